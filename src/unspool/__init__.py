@@ -1,0 +1,1 @@
+"""unspool turns any next-token model into finished, well-formed output, fast."""

@@ -1,0 +1,1 @@
+"""Rules that an output must follow."""

@@ -1,0 +1,105 @@
+"""What the loop asks of a constraint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from unspool.constraints.token_set import Allowed
+
+if TYPE_CHECKING:
+    from unspool.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a constraint may know about one request."""
+
+    prompt: tuple[int, ...]
+    tokenizer: "Tokenizer | None"
+    eos_tokens: tuple[int, ...]
+    budget: int
+    """How many tokens the output may have, the room left in the context counted."""
+    vocab_size: int
+    """The width of the model's logits, which may differ from the tokenizer's count."""
+    prefix: tuple[int, ...] = ()
+    """Tokens that the output must start with. The state is advanced through them like any others."""
+
+
+class ConstraintState(ABC):
+    """One sequence's progress. Any object with the four abstract members will do; the rest have these defaults.
+
+    End tokens are the engine's business: it removes them from `allowed()`, offers them where the state is complete,
+    and does not advance the state by them. A complete state that allows nothing ends the output.
+    """
+
+    @abstractmethod
+    def allowed(self) -> Allowed:
+        """The legal next tokens: ids, a range, a list of ranges, a boolean mask or a `TokenSet`."""
+
+    @abstractmethod
+    def advance(self, token: int) -> None:
+        """Take a legal token, in place."""
+
+    @abstractmethod
+    def copy(self) -> Self: ...
+
+    @property
+    @abstractmethod
+    def complete(self) -> bool:
+        """Whether the tokens so far are a valid value."""
+
+    keeps_budget: bool = False
+    """True where `start` refuses a budget that is too small and `allowed()` holds only tokens after which the value
+    can still be completed within it. Otherwise the engine keeps the budget, with `finish`."""
+    steered: bool = False
+    """Under `keeps_budget`: whether the budget has narrowed a choice, which makes the result "closed"."""
+    visual: bool = False
+    """Whether the next token is a visual code, for `guidance_on="visual"`."""
+
+    def forced(self) -> Sequence[int]:
+        """Tokens that come next whatever the model says. A lone allowed token is forced without this."""
+        return ()
+
+    def finish(self) -> Sequence[int] | None:
+        """A short run of tokens that completes the value, or None if none is known. The engine checks it."""
+        return None
+
+    def likely(self) -> Sequence[int]:
+        """Tokens that will probably come next, as a draft."""
+        return ()
+
+    def partial(self) -> Any:
+        """All frames or blocks finished so far, as a list or array that is a prefix of the final value.
+
+        A stream gives each once. None, the default, means that the value comes only at the end.
+        """
+        return None
+
+
+class Constraint(ABC):
+    """A rule that an output must follow. Immutable, and reusable across requests and threads."""
+
+    @abstractmethod
+    def start(self, setup: Setup) -> ConstraintState:
+        """Return one sequence's state, or raise `InputError`. This runs on the caller's thread."""
+
+    def parse(self, tokens: Sequence[int]) -> Any:
+        """The value of a complete output, given without its end token. Raise if it is not valid."""
+        return list(tokens)
+
+    def parse_with(self, setup: Setup, tokens: Sequence[int]) -> Any:
+        """What the engine calls. Override it instead of `parse` where the value needs the tokenizer or the prompt."""
+        return self.parse(tokens)
+
+    def default_max_tokens(self, setup: Setup) -> int | None:
+        """The longest output, if that is bounded. Here `setup.budget` is only the room in the context."""
+        return None
+
+    def text_tokens(self) -> Allowed | None:
+        """The ids that are text, if not all: only they reach `text` and the repetition penalty."""
+        return None
+
+    def negative_suffix(self, setup: Setup) -> Sequence[int]:
+        """The end of the prompt that guidance's negative branch needs too, such as a half-finished image."""
+        return ()

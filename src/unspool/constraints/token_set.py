@@ -1,0 +1,88 @@
+"""A set of token ids, convertible between the forms that constraints give and that kernels take."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.errors import InputError
+
+
+class TokenSet:
+    """Immutable. Each form is computed once, so a constraint that keeps its sets pays for no conversion twice."""
+
+    __slots__ = ("_bits", "_count", "_ids", "size")
+
+    def __init__(self, bits: NDArray[np.uint32], size: int) -> None:
+        """Token i is bit i % 32 of word i // 32; there are ceil(size / 32) words and no bit at or past `size`."""
+        self._bits = bits
+        self.size = size
+        self._ids: NDArray[np.int32] | None = None
+        self._count: int | None = None
+
+    @classmethod
+    def of(cls, allowed: "Allowed", size: int) -> "TokenSet":
+        """Read ids, a range, a list of ranges or a boolean mask, for a vocabulary of `size` ids."""
+        if isinstance(allowed, TokenSet):
+            return allowed if allowed.size == size else cls.of(allowed.ids, size)
+        parts: Any = [allowed] if isinstance(allowed, range) else allowed
+        if not hasattr(parts, "shape"):
+            parts = list(parts)
+            if any(isinstance(part, range) for part in parts):
+                parts = np.concatenate([_spell_out(part) for part in parts])
+        ids = np.asarray(parts)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "biu"):
+            raise InputError("a constraint's allowed() must give ids, ranges or a one-dimensional boolean mask")
+        if ids.dtype.kind == "b":
+            ids = np.flatnonzero(ids)
+        mask = np.zeros(-(-size // 32) * 32, dtype=np.bool_)
+        if ids.size:
+            if (worst := ids.min()) < 0 or (worst := ids.max()) >= size:
+                raise InputError(f"the constraint allows id {worst}, outside the model's vocabulary of {size} ids")
+            mask[ids] = True
+        return cls(np.packbits(mask, bitorder="little").view(np.uint32), size)
+
+    @property
+    def bits(self) -> NDArray[np.uint32]:
+        return self._bits
+
+    @property
+    def mask(self) -> NDArray[np.bool_]:
+        return np.unpackbits(self._bits.view(np.uint8), count=self.size, bitorder="little").view(np.bool_)
+
+    @property
+    def ids(self) -> NDArray[np.int32]:
+        """Ascending."""
+        if self._ids is None:
+            self._ids = np.flatnonzero(self.mask).astype(np.int32)
+        return self._ids
+
+    def __len__(self) -> int:
+        if self._count is None:
+            self._count = int(np.bitwise_count(self._bits).sum())
+        return self._count
+
+    def __contains__(self, token: int) -> bool:
+        return 0 <= token < self.size and bool(int(self._bits[token >> 5]) >> (token & 31) & 1)
+
+    def including(self, tokens: Iterable[int]) -> "TokenSet":
+        return self._flipped({token for token in tokens if 0 <= token < self.size and token not in self})
+
+    def excluding(self, tokens: Iterable[int]) -> "TokenSet":
+        return self._flipped({token for token in tokens if token in self})
+
+    def _flipped(self, tokens: set[int]) -> "TokenSet":
+        if not tokens:
+            return self
+        bits = self._bits.copy()
+        for token in tokens:
+            bits[token >> 5] ^= np.uint32(1 << (token & 31))
+        return TokenSet(bits, self.size)
+
+
+Allowed: TypeAlias = TokenSet | range | Iterable[int] | Iterable[range] | NDArray[Any]
+
+
+def _spell_out(part: range | int) -> NDArray[np.int64]:
+    return np.arange(part.start, part.stop, part.step) if isinstance(part, range) else np.array([part])

@@ -1,0 +1,1 @@
+"""The public engine and its one decode loop."""

@@ -1,0 +1,81 @@
+"""What the engine returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from unspool.errors import UnspoolError
+
+FinishReason: TypeAlias = Literal["stop", "length", "closed", "error"]
+
+
+@dataclass
+class Stats:
+    """What one request cost, all its candidates together."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    forced_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    model_calls: int = 0
+    preemptions: int = 0
+    cache_bytes: int = 0
+    seconds: float = 0.0
+    seconds_to_first_token: float | None = None
+
+
+class TraceEntry(dict[str, Any]):
+    """How one token came about: `source`, and what the back end adds. Keys also read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+@dataclass
+class Result:
+    text: str | None = None
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: FinishReason = "stop"
+    stop_reason: str | int | None = None
+    value: Any = None
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    """For each token, the best ids and their log-probabilities, best first."""
+    score: float | None = None
+    rank_score: float | None = None
+    is_greedy: bool | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    seed: int | None = None
+    error: UnspoolError | None = None
+    stats: Stats = field(default_factory=Stats, compare=False)
+    trace: list[TraceEntry] = field(default_factory=list, repr=False, compare=False)
+    candidates: list["Result"] = field(default_factory=list, repr=False, compare=False)
+
+
+@dataclass
+class Chunk:
+    """What is new in candidate `index`. The last chunk of a stream carries the `result`."""
+
+    index: int = 0
+    text: str | None = None
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    trace: list[TraceEntry] = field(default_factory=list)
+    value: Any = None
+    result: Result | None = None
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    backend: str
+    precision: str | None
+    instruction_set: str | None
+    threads: int | None
+    context_length: int | None
+    eos_tokens: tuple[int, ...]
+    vocab_size: int
+    cache_bytes: int
