@@ -1,0 +1,280 @@
+"""ActionChunk: the constraint under which a policy's tokens always decode to the shape that was asked for."""
+
+import copy
+import itertools
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from unspool.actions import checks
+from unspool.actions.checks import Floats
+from unspool.actions.codec import Codec
+from unspool.actions.lanes import IdMap, Lane, OutsideLane, TiledLane
+from unspool.actions.tiling import NEVER
+from unspool.constraints.protocol import Constraint, ConstraintState, Setup
+from unspool.constraints.token_set import Allowed, TokenSet
+from unspool.errors import InputError
+
+_UNLIMITED = NEVER << 16
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Some of a chunk's axes, such as one arm's. What is left out is taken from the chunk."""
+
+    codec: Any = None
+    _: KW_ONLY
+    dims: int | None = None
+    token_offset: int | None = None
+    token_ids: Sequence[int] | None = None
+
+
+class ActionChunk(Constraint):
+    """`opening`, then tokens that cover `horizon` frames at `fps` exactly, then `closing`.
+
+    The value is a (horizon, axes) array, with the segments' axes side by side. `dims` counts one segment's axes, and
+    `start` holds all of them. Codec id i is the model's `token_offset + i`, or `token_ids[i]`. `segments` is a count
+    or a list of `Segment`s. They follow each other, or with `interleave`, each token goes to the first of those that
+    have the fewest finished frames.
+    """
+
+    def __init__(
+        self,
+        codec: Any,
+        horizon: int,
+        *,
+        fps: float | None = None,
+        dims: int | None = None,
+        start: ArrayLike | None = None,
+        segments: int | Sequence[Segment] = 1,
+        interleave: bool = False,
+        token_offset: int | None = None,
+        token_ids: Sequence[int] | None = None,
+        opening: int | Sequence[int] = (),
+        closing: int | Sequence[int] = (),
+    ) -> None:
+        self._horizon = horizon = checks.whole(horizon, "horizon")
+        fps = checks.frame_rate(fps)
+        self._opening, self._closing = _markers(opening, "opening"), _markers(closing, "closing")
+        self._interleave = interleave
+        self._lanes: list[Lane] = []
+        for segment in _segments(segments):
+            own = codec if segment.codec is None else segment.codec
+            kind = TiledLane if isinstance(own, Codec) else OutsideLane
+            lane = kind(own, horizon, fps, dims if segment.dims is None else segment.dims)
+            if segment.token_offset is None and segment.token_ids is None:
+                lane.id_map = IdMap.of(lane.vocab_size, token_offset, token_ids)
+            else:
+                lane.id_map = IdMap.of(lane.vocab_size, segment.token_offset, segment.token_ids)
+            self._lanes.append(lane)
+        self._streams = all(lane.streams for lane in self._lanes)
+        if interleave and not self._streams:
+            raise InputError("interleave needs codecs that finish frames one by one: ActionCodec or BinCodec")
+        self._check_overlaps()
+        starts = [None] * len(self._lanes) if start is None else self._split(self._flat_start(start))
+        for lane, own_start in zip(self._lanes, starts, strict=True):
+            lane.start_from(own_start)
+
+    def encode(self, actions: ArrayLike) -> list[int]:
+        """The model's ids for (horizon, axes) actions, markers included: what a policy is trained to give."""
+        values = checks.frames(actions, "actions", self._width())
+        if len(values) != self._horizon:
+            raise InputError(f"actions has {len(values)} frames, but the horizon is {self._horizon}")
+        parts = zip(self._lanes, self._split(values), strict=True)
+        return _ChunkState(self).spell([lane.encode(part) for lane, part in parts])
+
+    def parse(self, tokens: Sequence[int]) -> Floats:
+        """The (horizon, axes) actions of the model's ids, markers included. Raises unless they are one whole chunk."""
+        state = _ChunkState(self)
+        for token in checks.token_list(tokens, "tokens").tolist():
+            state.advance(token)
+        if not state.complete:
+            raise InputError(f"the {len(tokens)} tokens stop short of a whole chunk: {state.lacking()}")
+        return np.hstack([lane.decode() for lane in state.lanes])
+
+    def parse_with(self, setup: Setup, tokens: Sequence[int]) -> Floats:
+        # An output comes without its end token, even one that belongs to `closing`.
+        if self._closing and (last := self._closing[-1]) in setup.eos_tokens and list(tokens[-1:]) != [last]:
+            tokens = [*tokens, last]
+        return self.parse(tokens)
+
+    def start(self, setup: Setup) -> ConstraintState:
+        self._check_vocabulary(setup)
+        ahead = _ChunkState(self)
+        for token in setup.prefix:
+            ahead.advance(token)
+        enough = len(setup.prefix) + ahead.need()
+        if enough <= setup.budget:
+            return _ChunkState(self, setup.vocab_size, setup.budget)
+        if not all(lane.exact for lane in self._lanes):
+            # An outside codec may well need fewer than its bound; the engine then keeps the budget, with `finish`.
+            return _ChunkState(self, setup.vocab_size)
+        raise InputError(
+            f"a chunk of {self._horizon} frames does not fit in {setup.budget} tokens; max_tokens={enough} would do, "
+            f"and {self.default_max_tokens(setup)} leaves the policy every choice"
+        )
+
+    def default_max_tokens(self, setup: Setup) -> int | None:
+        bounds = [lane.longest for lane in self._lanes if lane.longest is not None]
+        return len(self._opening) + sum(bounds) + len(self._closing) if len(bounds) == len(self._lanes) else None
+
+    def text_tokens(self) -> Allowed:
+        return ()
+
+    def _width(self) -> int | None:
+        widths = [lane.dims for lane in self._lanes if lane.dims is not None]
+        return sum(widths) if len(widths) == len(self._lanes) else None
+
+    def _flat_start(self, start: Any) -> Floats:
+        """One number for each axis, given in one row or in a row for each segment."""
+        rows = start if isinstance(start, list | tuple) else checks.floats(start, "start")
+        if np.iterable(rows) and len(rows) == len(self._lanes) and all(np.iterable(row) for row in rows):
+            parts = zip(rows, self._lanes, strict=True)
+            return np.concatenate([checks.per_axis(row, "start", lane.dims, broadcast=False) for row, lane in parts])
+        return np.atleast_1d(checks.per_axis(start, "start", self._width(), broadcast=False))
+
+    def _split(self, values: Floats) -> list[Any]:
+        if len(self._lanes) > 1 and self._width() is None:
+            raise InputError("dims is missing: it says which axes belong to which segment")
+        return np.split(values, list(itertools.accumulate(lane.dims or 0 for lane in self._lanes[:-1])), axis=-1)
+
+    def _check_overlaps(self) -> None:
+        for (i, one), (j, other) in itertools.combinations(enumerate(self._lanes), 2):
+            same_profile = one.codec is other.codec and np.array_equal(one.id_map.ids, other.id_map.ids)
+            if not same_profile and (shared := one.id_map.codes.keys() & other.id_map.codes.keys()):
+                raise InputError(
+                    f"the ids of segments {i} and {j} overlap, from {min(shared)} to {max(shared)}. Segments may share "
+                    "ids only if they have the same codec object and the same mapping"
+                )
+        self._check_apart(self._opening, "opening")
+        self._check_apart(self._closing, "closing")
+
+    def _check_apart(self, tokens: Sequence[int], name: str) -> None:
+        for token in tokens:
+            if any(token in lane.id_map.codes for lane in self._lanes):
+                raise InputError(f"the {name} id {token} overlaps the codec's ids")
+
+    def _check_vocabulary(self, setup: Setup) -> None:
+        highest = max([*self._opening, *self._closing, *(lane.id_map.highest for lane in self._lanes)])
+        if highest >= setup.vocab_size:
+            raise InputError(f"the chunk uses id {highest}, outside the model's vocabulary of {setup.vocab_size} ids")
+        self._check_apart(setup.eos_tokens, "model's end")
+        for token in (*self._opening, *self._closing[:-1]):
+            if token in setup.eos_tokens:
+                raise InputError(f"the model's end id {token} may stand only last in closing")
+
+
+class _ChunkState(ConstraintState):
+    def __init__(self, chunk: ActionChunk, vocab_size: int = 0, budget: int | None = None) -> None:
+        self._chunk = chunk
+        self._vocab_size = vocab_size
+        self.keeps_budget = budget is not None
+        self._budget = _UNLIMITED if budget is None else budget
+        self._taken = 0
+        self._opening, self._closing = chunk._opening, chunk._closing
+        self.lanes = [lane.copy() for lane in chunk._lanes]
+        self._turn: int | None = 0
+        self._frames: Floats | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self._turn is None and not self._closing
+
+    def forced(self) -> Sequence[int]:
+        return self._closing if self._turn is None else self._opening
+
+    def allowed(self) -> TokenSet:
+        if self._turn is None or self._opening:
+            return TokenSet.of(self.forced()[:1], self._vocab_size)
+        lane = self.lanes[self._turn]
+        return lane.allowed(self._budget_of(lane), self._vocab_size)
+
+    def advance(self, token: int) -> None:
+        if self._turn is None or self._opening:
+            if not (markers := tuple(self.forced())) or markers[0] != token:
+                raise self._illegal(token, f"the marker {markers[0]} belongs there" if markers else "it is complete")
+            self._opening, self._closing = (markers[1:], self._closing) if self._opening else ((), markers[1:])
+        else:
+            lane = self.lanes[self._turn]
+            if (code := lane.id_map.codes.get(token)) is None:
+                raise self._illegal(token, f"it is not an action id, and {self.lacking()}")
+            budget = self._budget_of(lane)
+            narrowed = self.steered or lane.narrowed(budget)
+            if not lane.advance(code, budget):
+                raise self._illegal(token, "it does not fit what is still uncovered")
+            self.steered = narrowed
+            if lane.done or self._chunk._interleave:
+                self._pass_turn()
+        self._taken += 1
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin.lanes = [lane.copy() for lane in self.lanes]
+        return twin
+
+    def finish(self) -> list[int] | None:
+        rests = [rest for lane in self.lanes if (rest := lane.finish()) is not None]
+        return self.copy().spell(rests) if len(rests) == len(self.lanes) else None
+
+    def partial(self) -> Floats | None:
+        if not self._chunk._streams:
+            return None
+        ready = min(lane.frames_ready for lane in self.lanes)
+        if self._frames is None or len(self._frames) < ready:
+            self._frames = np.hstack([lane.decode()[:ready] for lane in self.lanes])
+        return self._frames.copy()
+
+    def need(self) -> int:
+        return len(self._opening) + sum(lane.need for lane in self.lanes) + len(self._closing)
+
+    def lacking(self) -> str:
+        if self._turn is None or self._opening:
+            return f"the marker {self.forced()[0]} is missing"
+        segment = f"segment {self._turn}" if len(self.lanes) > 1 else "the chunk"
+        return f"{segment} does not cover its {self._chunk._horizon} frames yet"
+
+    def spell(self, codes: Sequence[Sequence[int]]) -> list[int]:
+        """Advance to the end through each lane's codec ids, and return the model's ids in their order."""
+        tokens = []
+        queues = [list(reversed(own)) for own in codes]
+        while not self.complete:
+            if self._turn is None or self._opening:
+                tokens.append(self.forced()[0])
+            elif queues[self._turn]:
+                tokens.append(int(self.lanes[self._turn].id_map.ids[queues[self._turn].pop()]))
+            else:
+                break
+            self.advance(tokens[-1])
+        if any(queues) or not self.complete:
+            raise InputError("the codec's encoding is not a whole chunk under its own grammar")
+        return tokens
+
+    def _budget_of(self, lane: Lane) -> int:
+        """The tokens that one lane may spend, if everything else is to fit."""
+        others = sum(other.need for other in self.lanes if other is not lane) if len(self.lanes) > 1 else 0
+        return self._budget - self._taken - len(self._closing) - others
+
+    def _pass_turn(self) -> None:
+        waiting = [index for index, lane in enumerate(self.lanes) if not lane.done]
+        order = (lambda index: self.lanes[index].frames_ready) if self._chunk._interleave else int
+        self._turn = min(waiting, key=order, default=None)
+
+    def _illegal(self, token: int, reason: str) -> InputError:
+        return InputError(f"token {self._taken} (id {token}) cannot continue the action chunk: {reason}")
+
+
+def _markers(tokens: Any, name: str) -> tuple[int, ...]:
+    if tokens is None:
+        return ()
+    return tuple(checks.token_list([tokens] if isinstance(tokens, int | np.integer) else tokens, name).tolist())
+
+
+def _segments(segments: Any) -> Sequence[Segment]:
+    if not isinstance(segments, Sequence):
+        return [Segment()] * checks.whole(segments, "segments")
+    if not segments or not all(isinstance(segment, Segment) for segment in segments):
+        raise InputError("segments must be a count or a list of Segment(codec, token_offset=...)")
+    return segments

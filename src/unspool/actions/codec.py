@@ -1,0 +1,117 @@
+"""What the built-in codecs share: argument checks, the grammar and exact counts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numpy.typing import ArrayLike
+
+from unspool.actions import checks
+from unspool.actions.checks import Floats, Ints
+from unspool.actions.tiling import ChunkGrammar, Tiling
+from unspool.errors import InputError
+
+MAX_CELLS = 1 << 20
+"""A grammar's tables grow with the chunk, so a mistyped horizon is refused instead of filling the memory."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One chunk: `horizon` source frames, held as `steps` of the codec's own, each of `dims` cells."""
+
+    horizon: int
+    steps: int
+    dims: int
+
+
+class Codec(ABC):
+    """Actions of the shape (frames, axes) to tokens and back. A codec is immutable."""
+
+    _streams = True
+    """Whether the first tokens settle the first frames."""
+    _units_per_cell = 1
+
+    @property
+    @abstractmethod
+    def _tiling(self) -> Tiling: ...
+
+    @property
+    @abstractmethod
+    def dims(self) -> int | None:
+        """The number of axes, or None where any number will do."""
+
+    @property
+    def vocab_size(self) -> int:
+        return self._tiling.vocab_size
+
+    def encode(self, actions: ArrayLike, *, fps: float | None = None, start: ArrayLike | None = None) -> list[int]:
+        """The codec's ids for (frames, axes) actions. `start` is the state one frame before the first."""
+        values = checks.frames(actions, "actions", self.dims)
+        shape = self._shape(len(values), fps, values.shape[1])
+        return self._encode(values, shape, self._start(start, shape.dims))
+
+    def decode(
+        self,
+        tokens: Sequence[int],
+        *,
+        fps: float | None = None,
+        start: ArrayLike | None = None,
+        horizon: int | None = None,
+        dims: int | None = None,
+    ) -> Floats:
+        """The (horizon, dims) actions. Raises unless the tokens cover exactly that."""
+        ids = checks.token_list(tokens, "tokens", self.vocab_size)
+        dims = self._dims(dims)
+        cells = self._tiling.covered(ids) / self._units_per_cell
+        if horizon is None:
+            if cells == 0 or cells % dims:
+                raise InputError(f"the tokens hold {cells:.10g} values, which are not whole frames of {dims} axes")
+            horizon = self._horizon(int(cells) // dims, fps)
+        shape = self._shape(horizon, fps, dims)
+        if cells != shape.steps * dims:
+            raise InputError(
+                f"the tokens hold {cells:.10g} values, but {horizon} frames of {dims} axes need {shape.steps * dims}"
+            )
+        return self._decode(ids, shape, self._start(start, dims))
+
+    def grammar(self, horizon: int, *, fps: float | None = None, dims: int | None = None) -> ChunkGrammar:
+        """The sequences that decode to `horizon` frames."""
+        return ChunkGrammar(self._tiling, self._units(self._shape(horizon, fps, dims)))
+
+    def max_tokens_for_horizon(self, horizon: int, *, fps: float | None = None, dims: int | None = None) -> int:
+        return self.grammar(horizon, fps=fps, dims=dims).max_tokens
+
+    def _shape(self, horizon: int, fps: float | None, dims: int | None) -> Shape:
+        horizon = checks.whole(horizon, "horizon")
+        return Shape(horizon, self._steps(horizon, fps), self._dims(dims))
+
+    def _units(self, shape: Shape) -> int:
+        if shape.steps * shape.dims > MAX_CELLS:
+            raise InputError(f"a chunk of {shape.steps} steps and {shape.dims} axes is past {MAX_CELLS} cells")
+        return shape.steps * shape.dims * self._units_per_cell
+
+    def _dims(self, dims: int | None) -> int:
+        if dims is None:
+            if self.dims is None:
+                raise InputError(f"dims is missing: {type(self).__name__}'s tokens do not say how many axes there are")
+            return self.dims
+        dims = checks.whole(dims, "dims")
+        if self.dims not in (None, dims):
+            raise InputError(f"dims is {dims}, but the codec has {self.dims} axes")
+        return dims
+
+    def _steps(self, horizon: int, fps: float | None) -> int:
+        return horizon
+
+    def _horizon(self, steps: int, fps: float | None) -> int:
+        return steps
+
+    def _start(self, start: ArrayLike | None, dims: int) -> Floats | None:
+        return None if start is None else checks.per_axis(start, "start", dims, broadcast=False)
+
+    @abstractmethod
+    def _encode(self, actions: Floats, shape: Shape, start: Floats | None) -> list[int]: ...
+
+    @abstractmethod
+    def _decode(self, tokens: Ints, shape: Shape, start: Floats | None) -> Floats:
+        """The frames that legal tokens settle: all, or in a codec that streams, the first few."""

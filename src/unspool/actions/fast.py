@@ -1,0 +1,128 @@
+"""The FAST codec: a cosine transform along time, rounded, read as text and cut up by byte-level BPE."""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from unspool.actions import checks
+from unspool.actions.checks import Floats, Ints
+from unspool.actions.codec import Codec, Shape
+from unspool.actions.storage import read_json
+from unspool.actions.tiling import Tiling
+from unspool.errors import InputError
+
+_LAST_CHARACTER = 0x7FF
+"""The last that takes two bytes."""
+_LEGAL = re.compile(rb"([\x80-\xbf])?(?:[\x00-\x7f]|[\xc2-\xdf][\x80-\xbf])*[\xc2-\xdf]?")
+
+
+class FastCodec(Codec):
+    """Physical Intelligence's FAST tokenizer. Make one with `FastCodec.load`."""
+
+    _streams = False
+    # A token may end inside a character, so the unit is half a coefficient: the phase says that a lead byte is pending.
+    _units_per_cell = 2
+
+    def __init__(self, tokenizer: Any, scale: float, min_token: int, bounds: tuple[Floats, Floats], dims: int | None):
+        self._tokenizer, self._scale, self._min_token = tokenizer, scale, min_token
+        self._middle, self._half_range = (bounds[0] + bounds[1]) / 2, (bounds[1] - bounds[0]) / 2
+        self._axes = len(bounds[0]) if bounds[0].ndim else dims
+        self._bytes = _token_bytes(tokenizer.get_vocab())
+        matches = [_LEGAL.fullmatch(piece) if piece else None for piece in self._bytes]
+        self._shapes = Tiling(
+            [-1 if match is None else int(match[1] is not None) for match in matches],
+            [sum(2 if byte < 0x80 else 1 for byte in piece) for piece in self._bytes],
+            period=2,
+        )
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], *, low: ArrayLike = -1.0, high: ArrayLike = 1.0) -> Self:
+        """Read `tokenizer.json` and `processor_config.json`. Actions from `low` to `high` are FAST's -1 to 1."""
+        from tokenizers import Tokenizer
+
+        bounds = checks.value_range(low, high)
+        config_file, tokenizer_file = Path(folder, "processor_config.json"), Path(folder, "tokenizer.json")
+        for file in (config_file, tokenizer_file):
+            if not file.is_file():
+                raise InputError(f"{folder} is not a FAST tokenizer's folder: it has no {file.name}")
+        config = read_json(config_file)
+        scale, min_token = (config.get(key) if isinstance(config, dict) else None for key in ("scale", "min_token"))
+        if not isinstance(scale, int | float) or not 0 < scale < math.inf or not isinstance(min_token, int):
+            raise InputError(f"{config_file} is damaged: it needs a positive scale and a whole min_token")
+        try:
+            tokenizer = Tokenizer.from_str(tokenizer_file.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise InputError(f"{tokenizer_file} is damaged: {error}") from error
+        if type(tokenizer.pre_tokenizer).__name__ != "ByteLevel" or not tokenizer.get_vocab():
+            raise InputError(f"{tokenizer_file} is not a byte-level BPE vocabulary, as FAST's is")
+        dims = config.get("action_dim")
+        return cls(tokenizer, scale, min_token, bounds, None if dims is None else checks.whole(dims, "action_dim"))
+
+    @property
+    def _tiling(self) -> Tiling:
+        return self._shapes
+
+    @property
+    def dims(self) -> int | None:
+        return self._axes
+
+    def _horizon(self, steps: int, fps: float | None) -> int:
+        # Tokens that are a whole frequency short would decode without complaint, to other motion.
+        raise InputError("horizon is missing: FAST needs it to tell a whole chunk from a truncated one")
+
+    def _encode(self, actions: Floats, shape: Shape, start: Floats | None) -> list[int]:
+        coefficients = np.around(_dct((actions - self._middle) / self._half_range) * self._scale)
+        characters = coefficients - self._min_token
+        if len(outside := np.argwhere(~((characters >= 0) & (characters <= _LAST_CHARACTER)))):
+            frequency, axis = outside[0]
+            raise InputError(
+                f"axis {axis} is past FAST's limit: its coefficient {frequency} is {coefficients[frequency, axis]:g}, "
+                f"outside {self._min_token} to {self._min_token + _LAST_CHARACTER}. Scale the actions to [-1, 1] "
+                "(low= and high= do so), or use shorter chunks"
+            )
+        text = "".join(map(chr, characters.astype(np.int64).ravel().tolist()))
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        # BPE drops a byte that its vocabulary lacks, and says nothing.
+        if b"".join(self._bytes[token] for token in tokens) != text.encode():
+            raise InputError("these actions have a coefficient that this FAST vocabulary cannot spell")
+        return tokens
+
+    def _decode(self, tokens: Ints, shape: Shape, start: Floats | None) -> Floats:
+        text = b"".join([self._bytes[token] for token in tokens.tolist()]).decode()
+        characters = np.frombuffer(text.encode("utf-32-le"), dtype="<i4").reshape(shape.steps, shape.dims)
+        return _inverse_dct((characters + self._min_token) / self._scale) * self._half_range + self._middle
+
+
+def _token_bytes(vocabulary: dict[str, int]) -> list[bytes]:
+    """Undo byte-level BPE's spelling: printable bytes stand for themselves, the rest count on from 256."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    byte_of = {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+    pieces = [b""] * (max(vocabulary.values()) + 1)
+    for spelling, token in vocabulary.items():
+        # A refitted FAST has entries that are not in this spelling, and that its encoder never gives.
+        if all(letter in byte_of for letter in spelling):
+            pieces[token] = bytes(byte_of[letter] for letter in spelling)
+    return pieces
+
+
+def _twiddles(length: int) -> Any:
+    """What turns the Fourier transform of a mirrored signal into its orthonormal DCT-II."""
+    twiddles = np.exp(-0.5j * np.pi * np.arange(length) / length) / math.sqrt(2 * length)
+    twiddles[0] /= math.sqrt(2)
+    return twiddles[:, None]
+
+
+def _dct(values: Floats) -> Floats:
+    spectrum = np.fft.rfft(np.concatenate([values, values[::-1]]), axis=0)[: len(values)]
+    return np.asarray((spectrum * _twiddles(len(values))).real)
+
+
+def _inverse_dct(coefficients: Floats) -> Floats:
+    length = len(coefficients)
+    return np.fft.irfft(coefficients / _twiddles(length), n=2 * length, axis=0)[:length]

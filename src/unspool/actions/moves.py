@@ -1,0 +1,278 @@
+"""ActionCodec: drift-free quantised moves, merged into tokens that are learned from episodes."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from unspool.actions import checks
+from unspool.actions.checks import Floats, Ints
+from unspool.actions.codec import Codec, Shape
+from unspool.actions.grid import Axis, Grid, resample, steps_for
+from unspool.actions.merges import MAX_BASE_TOKENS, Speller, learn_merges
+from unspool.actions.storage import read_document, write_document
+from unspool.actions.tiling import Tiling
+from unspool.errors import InputError, UnspoolWarning
+
+_FORMAT = "unspool action codec"
+_FILE_IN_FOLDER = "action_codec.json"
+_HEADROOM = 1.5
+"""New episodes move faster than any that were seen; the default limit leaves room for that."""
+_LONGEST_TOKEN = 16
+"""In steps."""
+_MAX_STEPS = 1 << 24
+
+
+class _Vocabulary:
+    """All that fitting finds."""
+
+    def __init__(self, rate: float, grid: Grid, merges: list[list[int]]) -> None:
+        self.rate, self.grid, self.merges = rate, grid, merges
+        self.cells = [[cell] for cell in range(grid.size)] + merges
+        dims = len(grid.axes)
+        self.axis_of = np.repeat(np.arange(dims), grid.levels)
+        self.tiling = Tiling([self.axis_of[cells[0]] for cells in self.cells], list(map(len, self.cells)), dims)
+
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller(self.cells)
+
+
+class ActionCodec(Codec):
+    """Absolute positions in, absolute positions out, each within its axis's tolerance. Make one with `fit` or `load`.
+
+    A token covers a run of cells, step by step and axis by axis, so the first tokens settle the first frames.
+    """
+
+    _vocabulary: _Vocabulary | None = None
+
+    @classmethod
+    def fit(
+        cls,
+        episodes: Iterable[ArrayLike],
+        *,
+        fps: float | None = None,
+        tolerance: ArrayLike | None = None,
+        absolute: Sequence[int | str] = (),
+        rate: float | None = None,
+        max_move: ArrayLike | None = None,
+        vocab_size: int = 4096,
+        names: Sequence[str] | None = None,
+    ) -> Self:
+        """Return a new codec for (frames, axes) episodes recorded at `fps`.
+
+        `tolerance` and `max_move` (for one step) are numbers, or one number for each axis. Axes in `absolute` are coded
+        by value, over the range seen. `rate` is the codec's own, by default `fps`. `vocab_size` is an upper bound.
+        """
+        fps = checks.frame_rate(fps)
+        rate = fps if rate is None else checks.frame_rate(rate, "rate")
+        vocab_size = checks.whole(vocab_size, "vocab_size")
+        sources = _episodes(episodes)
+        dims = sources[0].shape[1]
+        if tolerance is None:
+            raise InputError("tolerance is missing: give the largest error that each axis may have, in its own unit")
+        tolerances = _positive(tolerance, "tolerance", dims)
+        if names is not None and (len(names) != dims or len({str(name) for name in names}) != dims):
+            raise InputError(f"names must be {dims} different names, one for each axis")
+        is_absolute = np.isin(np.arange(dims), _axis_numbers(absolute, names, dims))
+        paths = []
+        for source in sources:
+            if (frames := len(source) - 1) > 0:
+                steps = resample(source[1:], source[0], is_absolute, frames, _step_count(frames, fps, rate))
+                paths.append(np.vstack([source[0], steps]))
+        if not paths:
+            raise InputError("fitting needs an episode of at least two frames")
+        seen = np.max([np.abs(np.diff(path, axis=0)).max(axis=0) for path in paths], axis=0)
+        limits = seen * _HEADROOM if max_move is None else _positive(max_move, "max_move", dims)
+        if len(fast := np.flatnonzero((seen > limits) & ~is_absolute)):
+            raise InputError(f"axis {fast[0]} moves {seen[fast[0]]:g} in a step, past max_move={limits[fast[0]]:g}")
+        everything = np.concatenate(sources)
+        axes = []
+        for index, column in enumerate(everything.T):
+            name, error = None if names is None else str(names[index]), float(tolerances[index])
+            if is_absolute[index]:
+                axes.append(Axis.of_values(name, error, float(column.min()), float(column.max())))
+            else:
+                axes.append(Axis.of_moves(name, error, float(limits[index])))
+        grid = Grid(axes)
+        if grid.size > min(vocab_size, MAX_BASE_TOKENS):
+            worst = int(grid.levels.argmax())
+            raise InputError(
+                f"these tolerances need {grid.size} ids before any merge ({grid.levels[worst]} for axis {worst}), but "
+                f"vocab_size is {vocab_size}: raise it or the tolerance, and check that no episode holds a jump"
+            )
+        merges = learn_merges(_windows(paths, grid), grid.size, vocab_size, _LONGEST_TOKEN * dims)
+        return cls._of(_Vocabulary(rate, grid, merges))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        file = _file(path)
+        content = read_document(file, _FORMAT)
+        try:
+            return cls._of(_checked_vocabulary(content))
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{file} is damaged: {error}") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one JSON file; into an existing folder, as `action_codec.json`."""
+        write_document(_file(path), _FORMAT, self._content())
+
+    @property
+    def dims(self) -> int:
+        return len(self._fitted.grid.axes)
+
+    @property
+    def rate(self) -> float:
+        """Steps per second. The tolerance holds where `fps` equals it."""
+        return self._fitted.rate
+
+    @property
+    def tolerance(self) -> Floats:
+        return self._fitted.grid.tolerance.copy()
+
+    @property
+    def names(self) -> list[str] | None:
+        names = [axis.name for axis in self._fitted.grid.axes if axis.name is not None]
+        return names or None
+
+    def __repr__(self) -> str:
+        if self._vocabulary is None:
+            return "<ActionCodec, not fitted>"
+        return f"<ActionCodec of {self.dims} axes at {self.rate:g} Hz, {self.vocab_size} ids>"
+
+    @classmethod
+    def _of(cls, vocabulary: _Vocabulary) -> Self:
+        codec = cls()
+        codec._vocabulary = vocabulary
+        return codec
+
+    @property
+    def _fitted(self) -> _Vocabulary:
+        if self._vocabulary is None:
+            raise InputError("this codec is not fitted: use the one that ActionCodec.fit or ActionCodec.load returns")
+        return self._vocabulary
+
+    @property
+    def _tiling(self) -> Tiling:
+        return self._fitted.tiling
+
+    def _content(self) -> dict[str, Any]:
+        fitted = self._fitted
+        return {"rate": fitted.rate, "axes": [asdict(axis) for axis in fitted.grid.axes], "merges": fitted.merges}
+
+    def _steps(self, horizon: int, fps: float | None) -> int:
+        return _step_count(horizon, checks.frame_rate(fps), self.rate)
+
+    def _horizon(self, steps: int, fps: float | None) -> int:
+        fps = checks.frame_rate(fps)
+        horizon = _step_count(steps, self.rate, fps)
+        if any(other > 0 and self._steps(other, fps) == steps for other in (horizon - 1, horizon + 1)):
+            warnings.warn(
+                f"more than one horizon at {fps:g} Hz makes {steps} steps at {self.rate:g} Hz; decoding {horizon} "
+                "frames. Pass horizon= to choose",
+                UnspoolWarning,
+                stacklevel=3,
+            )
+        return horizon
+
+    def _start(self, start: ArrayLike | None, dims: int) -> Floats | None:
+        if start is None:
+            if not self._fitted.grid.absolute.all():
+                raise InputError("start is missing: this codec holds moves, so it needs the state before the first")
+            return np.zeros(dims)
+        return super()._start(start, dims)
+
+    def _encode(self, actions: Floats, shape: Shape, start: Floats | None) -> list[int]:
+        assert start is not None
+        grid = self._fitted.grid
+        steps = resample(actions, start, grid.absolute, shape.horizon, shape.steps)
+        return self._fitted.speller.spell(grid.quantise(steps, start, shape.horizon).ravel().tolist())
+
+    def _decode(self, tokens: Ints, shape: Shape, start: Floats | None) -> Floats:
+        assert start is not None
+        fitted = self._fitted
+        cells = [cell for token in tokens.tolist() for cell in fitted.cells[token]]
+        ids = np.array(cells[: len(cells) - len(cells) % shape.dims], dtype=np.int64).reshape(-1, shape.dims)
+        return resample(fitted.grid.values(ids, start), start, fitted.grid.absolute, shape.steps, shape.horizon)
+
+
+def _step_count(horizon: int, fps: float, rate: float) -> int:
+    if (steps := steps_for(horizon, fps, rate)) > _MAX_STEPS:
+        raise InputError(f"{horizon} frames at {fps:g} Hz are more than {_MAX_STEPS} steps at {rate:g} Hz")
+    return steps
+
+
+def _file(path: str | os.PathLike[str]) -> Path:
+    return Path(path, _FILE_IN_FOLDER) if Path(path).is_dir() else Path(path)
+
+
+def _episodes(episodes: Any) -> list[Floats]:
+    if getattr(episodes, "ndim", None) == 2:
+        episodes = [episodes]
+    if not isinstance(episodes, Iterable):
+        raise InputError("episodes must be a list of (frames, axes) arrays")
+    checked: list[Floats] = []
+    for index, episode in enumerate(episodes):
+        checked.append(checks.frames(episode, f"episode {index}", checked[0].shape[1] if checked else None))
+    if not checked:
+        raise InputError("there are no episodes to fit")
+    return checked
+
+
+def _positive(value: ArrayLike, name: str, dims: int) -> Floats:
+    array = checks.per_axis(value, name, dims)
+    if len(bad := np.flatnonzero(array <= 0)):
+        raise InputError(f"{name} must be positive, but is {array[bad[0]]:g} at axis {bad[0]}")
+    return array
+
+
+def _axis_numbers(axes: Any, names: Sequence[str] | None, dims: int) -> list[int]:
+    numbers = []
+    for axis in axes if isinstance(axes, Iterable) and not isinstance(axes, str) else [axes]:
+        if names is not None and isinstance(axis, str) and axis in names:
+            numbers.append(list(names).index(axis))
+        elif isinstance(axis, int | np.integer) and not isinstance(axis, bool) and -dims <= axis < dims:
+            numbers.append(int(axis) % dims)
+        else:
+            known = f" or one of {', '.join(names)}" if names is not None else ""
+            raise InputError(f"absolute names the axis {axis!r}, which is not a number from 0 to {dims - 1}{known}")
+    return numbers
+
+
+def _windows(paths: list[Floats], grid: Grid) -> Iterator[Ints]:
+    """Overlapping stretches, each quantised from its own start as a chunk is."""
+    for path in paths:
+        for first in range(0, len(path) - 1, _LONGEST_TOKEN // 2):
+            steps = path[first + 1 : first + 1 + 2 * _LONGEST_TOKEN]
+            yield grid.quantise(steps, path[first], len(steps)).ravel()
+
+
+def _checked_vocabulary(content: dict[str, Any]) -> _Vocabulary:
+    """The checksum shows accidents; this catches a file that some other program wrote wrongly."""
+    axes = [Axis(**fields) for fields in content["axes"]]
+    for axis in axes:
+        checks.whole(axis.levels, "levels")
+        sized = 0 < axis.spacing <= 2 * axis.tolerance * (1 + 1e-9) < math.inf
+        if not sized or not (axis.levels % 2 if axis.low is None else math.isfinite(axis.low)):
+            raise ValueError(f"an axis is impossible: {axis}")
+    if not 0 < sum(axis.levels for axis in axes) <= MAX_BASE_TOKENS:
+        raise ValueError("it has no axes, or too many levels")
+    grid = Grid(axes)
+    merges = content["merges"]
+    cells = checks.token_list([cell for merge in merges for cell in merge], "merges", grid.size)
+    lengths = np.array([len(merge) for merge in merges], dtype=np.int64)
+    if (lengths < 2).any():
+        raise ValueError("a merged token has fewer than two cells")
+    vocabulary = _Vocabulary(checks.frame_rate(content["rate"], "rate"), grid, merges)
+    follows = np.diff(vocabulary.axis_of[cells]) % len(axes) == 1 % len(axes)
+    follows[np.cumsum(lengths)[:-1] - 1] = True
+    if not follows.all():
+        raise ValueError("a merged token skips an axis")
+    return vocabulary

@@ -1,0 +1,57 @@
+"""Versioned JSON files that show damage."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from unspool.errors import InputError
+
+VERSION = 1
+
+
+def checksum(content: Any) -> str:
+    """Of the content, not the bytes, so that an editor's line ends or indentation do no harm."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def write_document(path: Path, kind: str, content: dict[str, Any]) -> None:
+    document = {"format": kind, "version": VERSION, "sha256": checksum(content), "content": content}
+    write_whole(path, (json.dumps(document, separators=(",", ":"), allow_nan=False) + "\n").encode())
+
+
+def read_document(path: Path, kind: str) -> dict[str, Any]:
+    document = read_json(path)
+    if not isinstance(document, dict) or document.get("format") != kind:
+        raise InputError(f"{path} is not an {kind} file, or is damaged")
+    if (version := document.get("version")) != VERSION:
+        raise InputError(f"{path} has version {version!r} of its format, and this unspool reads version {VERSION}")
+    content = document.get("content")
+    if not isinstance(content, dict) or document.get("sha256") != checksum(content):
+        raise InputError(f"{path} is damaged: its content does not match its checksum")
+    return content
+
+
+def read_json(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"there is no file {path}")
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or is not JSON: {error}") from error
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """A failure leaves what was at `path` untouched."""
+    if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
