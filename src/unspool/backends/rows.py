@@ -47,8 +47,8 @@ class RowOps:
         """The best columns above -inf and their values, best first, ties to the lowest column."""
         return _choose.top(row, count)
 
-    def draw(self, row: Any, ids: NDArray[np.int32] | None, sampling: Sampling, key: int) -> int:
-        """Choose a column, or return NOT_FINITE or NOTHING_LEFT. `ids` are the columns' token ids, if not 0, 1, ...
+    def draw(self, row: Any, sampling: Sampling, key: int) -> int:
+        """Choose a token, or return NOT_FINITE or NOTHING_LEFT.
 
         Temperature 0 takes the best. Otherwise top-k, top-p and min-p cut in that order, and the survivor with the
         largest `(logit - best) / temperature + noise(key, id)` wins, where, in 32-bit unsigned arithmetic,
@@ -56,6 +56,6 @@ class RowOps:
             mix(h): h ^= h >> 16; h *= 0x85EBCA6B; h ^= h >> 13; h *= 0xC2B2AE35; h ^= h >> 16
             noise = -log(-log1p(-(mix(mix(id + low(key)) ^ high(key)) + 0.5) / 2**32))
 
-        Noise by id gives the same token from a masked row and from a subset, and rounding seldom changes it.
+        With noise by id, rounding seldom changes the token, and a draft model tends to draw the same one.
         """
-        return _choose.draw(row, ids, *sampling, key)
+        return _choose.draw(row, *sampling, key)
