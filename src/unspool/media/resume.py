@@ -1,0 +1,87 @@
+"""Reads where a prompt leaves off: in text, or inside an image or a video."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from unspool.constraints.protocol import Setup
+from unspool.errors import InputError
+from unspool.media.state import TEXT, Kind, MediaState, Rules
+from unspool.media.vocab import CODE, MediaVocab
+
+KINDS: tuple[Kind, ...] = ("image", "video")
+
+
+class Resumed(NamedTuple):
+    state: MediaState
+    tokens: Sequence[int] = ()
+    """The part of the open block that is in the prompt."""
+
+
+def resume(rules: Rules, setup: Setup, codes_done: int | None) -> Resumed:
+    """The state in which the output starts."""
+    if rules.first == "image" and not rules.vocab.image_start:
+        return _resume_by_count(rules, setup, codes_done)
+    resumed = _resume_by_tags(rules, setup, codes_done)
+    found = 0 if resumed is None else resumed.state.codes_done
+    if codes_done not in (None, found):
+        raise InputError(f"codes_done is {codes_done}, but the prompt ends after {found} codes of an image")
+    return resumed or Resumed(MediaState(rules, rules.first, setup.tokenizer))
+
+
+def describe_mismatch(state: MediaState, vocab: MediaVocab, token: int, index: int) -> str:
+    def name(choice: int) -> str:
+        if choice in vocab.timestamp_of:
+            return f"timestamp {vocab.timestamp_of[choice]}"
+        return {CODE: "a visual code", TEXT: "text"}.get(choice, f"id {choice}")
+
+    names = [name(choice) for choice in state.choices()] or ["nothing"]
+    expected = " or ".join(names) if len(names) <= 3 else f"{names[0]} to {names[-1]}"
+    return f"it has {name(token)} at index {index}, where {expected} belongs"
+
+
+def _resume_by_tags(rules: Rules, setup: Setup, codes_done: int | None) -> Resumed | None:
+    prompt, vocab = setup.prompt, rules.vocab
+    kind_of = {rules.opener(kind)[0]: kind for kind in KINDS if rules.opener(kind)}
+    start = next((index for index in reversed(range(len(prompt))) if prompt[index] in kind_of), None)
+    if start is None:
+        return None
+    kind = kind_of[prompt[start]]
+    closer = vocab.image_end if kind == "image" else vocab.video_end
+    state = MediaState(rules, kind, setup.tokenizer)
+    end = _walk(state, prompt, start)
+    if state.complete:
+        # With no closer to leave out, this is how a prompt says that the last code is already there.
+        at_last_code = rules.first == kind and not closer and end == len(prompt) and codes_done != 0
+        return Resumed(state, prompt[start:]) if at_last_code else None
+    if end < len(prompt):
+        later = range(max(end - len(closer) + 1, start), len(prompt))
+        if closer and any(prompt[index : index + len(closer)] == closer for index in later):
+            return None  # A closed block is the prompt's own business, whatever its size.
+        mismatch = describe_mismatch(state, vocab, prompt[end], end)
+        raise InputError(f"the prompt's unfinished {kind} does not fit the constraint: {mismatch}")
+    if kind != rules.first and kind not in rules.openable:
+        raise InputError(f"the prompt ends inside an unfinished {kind}, which this constraint cannot finish")
+    return Resumed(state, prompt[start:])
+
+
+def _resume_by_count(rules: Rules, setup: Setup, codes_done: int | None) -> Resumed:
+    prompt, vocab = setup.prompt, rules.vocab
+    if codes_done is None and prompt and (prompt[-1] in vocab.code_of or prompt[-1:] == vocab.row_end[-1:]):
+        raise InputError("the prompt may end inside an image, and there is no opener to tell: give codes_done")
+    if not codes_done:
+        return Resumed(MediaState(rules, "image", setup.tokenizer))
+    places = [index for index, place in enumerate(vocab.image_layout) if place == CODE] + [len(vocab.image_layout)]
+    # The tags after the last code may be in the prompt or not.
+    for length in range(places[codes_done - 1] + 1, min(places[codes_done], len(prompt)) + 1):
+        state = MediaState(rules, "image", setup.tokenizer)
+        if _walk(state, prompt, len(prompt) - length) == len(prompt):
+            return Resumed(state, prompt[-length:])
+    raise InputError(f"codes_done is {codes_done}, but the prompt does not end with that many codes of an image")
+
+
+def _walk(state: MediaState, tokens: Sequence[int], index: int) -> int:
+    """Advance to the end of the block, and return the index of the first token not taken."""
+    while index < len(tokens) and not state.complete and state.permits(tokens[index]):
+        state.advance(tokens[index])
+        index += 1
+    return index
