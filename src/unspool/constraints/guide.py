@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
-from unspool.constraints.protocol import Constraint, ConstraintState, Setup
+from unspool.constraints.protocol import Constraint, ConstraintState, SearchingState, Setup, optional
+from unspool.constraints.search import Search
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
+
+__all__ = ["Guide", "optional"]
 
 
 class Guide:
@@ -21,15 +23,28 @@ class Guide:
         self._refused = False
         self._allowed: TokenSet | None = None
         self._held: list[int] | None = None
+        """None where the state keeps the budget itself. Never changed in place, as copies share it."""
         ahead = self.state.copy()
-        if not self._walk(ahead, setup.prefix):
-            raise InputError("the constraint does not allow the prefix")
-        if not optional(ahead, "keeps_budget") and (rest := self._search(ahead)) is not None:
-            self._held = [*setup.prefix, *rest]
-            if len(self._held) > setup.budget:
-                raise InputError(
-                    f"the constraint cannot finish within {setup.budget} tokens; max_tokens={len(self._held)} would do"
-                )
+        for token in setup.prefix:
+            if token in setup.eos_tokens or not optional(ahead, "permits")(token, setup):
+                raise InputError("the constraint does not allow the prefix")
+            ahead.advance(token)
+        if optional(ahead, "keeps_budget"):
+            return
+        rest = self._ending(ahead, setup.budget - len(setup.prefix), ())
+        if rest is None:
+            if isinstance(ahead, SearchingState):
+                cause = "it may allow nothing that this model's tokens can spell"
+            else:
+                cause = "give its state a finish() that returns legal tokens, other than end tokens, that complete it"
+            raise InputError(
+                f"found no way to complete the constraint{' after the prefix' * bool(setup.prefix)}: {cause}"
+            )
+        self._held = [*setup.prefix, *rest]
+        if len(self._held) > setup.budget:
+            raise InputError(
+                f"the constraint cannot finish within {setup.budget} tokens; max_tokens={len(self._held)} would do"
+            )
 
     @property
     def complete(self) -> bool:
@@ -40,11 +55,23 @@ class Guide:
         """Whether the budget has changed the output."""
         return self._refused or optional(self.state, "steered")
 
+    @property
+    def screens(self) -> bool:
+        """Whether `try_advance` can refuse an allowed token at all."""
+        return self._held is not None
+
     def allowed(self) -> TokenSet:
-        """The legal tokens, without end tokens. `try_advance` may still refuse one for the budget's sake."""
+        """The legal tokens, without end tokens. `try_advance` may still refuse one."""
         if self._allowed is None:
             self._allowed = TokenSet.of(self.state.allowed(), self.setup.vocab_size).excluding(self.setup.eos_tokens)
         return self._allowed
+
+    def certain(self) -> TokenSet | None:
+        """Tokens that `try_advance` is known to take, found without trying each."""
+        if self._held is None:
+            return self.allowed()
+        neutral: TokenSet | None = optional(self.state, "neutral")() if len(self._held) < self._left else None
+        return neutral
 
     def forced(self) -> Sequence[int]:
         """The tokens that come next whatever the model says."""
@@ -53,61 +80,61 @@ class Guide:
             return [int(self.allowed().ids[0])]
         return forced
 
+    def likely(self) -> Sequence[int]:
+        """Tokens that will probably come next, as a draft."""
+        likely: Sequence[int] = optional(self.state, "likely")()
+        return likely
+
     def fallback(self) -> int | None:
-        """A token that `try_advance` will take, where the value is incomplete and a completion is held."""
+        """A token that `try_advance` will take, where the value is incomplete and a completion is held.
+
+        It need not be in `allowed()`, which spells forced text in one way only.
+        """
         return self._held[0] if self._held else None
 
     def try_advance(self, token: int) -> bool:
-        """Take a legal token, unless no completion would fit after it; then only `closed` changes."""
-        if self._held is None:
+        """Take a legal token, unless no completion would fit after it; then only `closed` can change."""
+        held = self._held
+        if held is None:
             self.state.advance(token)
-        elif self._held[:1] == [token]:
+        elif held and held[0] == token:
             self.state.advance(token)
-            self._held = self._held[1:]
+            self._held = held[1:]
+        elif len(held) < self._left and optional(self.state, "completed_by")([token, *held], self.setup):
+            self.state.advance(token)
         else:
             after = self.state.copy()
             after.advance(token)
-            fits = len(self._held) < self._left and self._completes(after, self._held)
-            held = self._held if fits else self._search(after)
-            if held is None or len(held) >= self._left:
+            found = self._ending(after, self._left - 1, held)
+            if found is None:
+                return False
+            if len(found) >= self._left:
                 self._refused = True
                 return False
-            self.state, self._held = after, held
+            self.state, self._held = after, found
+        if self._held and self.state.complete:
+            self._held = []
         self._left -= 1
         self._allowed = None
         return True
 
     def accepts(self, tokens: Sequence[int]) -> bool:
         """Whether `tokens`, from the very start, are a complete value."""
-        return self._completes(self.constraint.start(self.setup), tokens)
+        return bool(optional(self.constraint.start(self.setup), "completed_by")(list(tokens), self.setup))
 
     def copy(self) -> "Guide":
         twin = copy.copy(self)
         twin.state = self.state.copy()
         return twin
 
-    def _search(self, state: ConstraintState) -> list[int] | None:
+    def _ending(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
         if state.complete:
             return []
-        proposal = optional(state, "finish")()
-        return list(proposal) if proposal is not None and self._completes(state, proposal) else None
-
-    def _completes(self, state: ConstraintState, tokens: Sequence[int]) -> bool:
-        state = state.copy()
-        return self._walk(state, tokens) and state.complete
-
-    def _walk(self, state: ConstraintState, tokens: Sequence[int]) -> bool:
-        for token in tokens:
-            if token not in TokenSet.of(state.allowed(), self.setup.vocab_size):
-                return False
-            state.advance(token)
-        return True
-
-
-def optional(state: ConstraintState, name: str) -> Any:
-    """An optional member of a state, which need not derive from `ConstraintState`."""
-    try:
-        return getattr(state, name)
-    except AttributeError:
-        default = getattr(ConstraintState, name)
-        return default.__get__(state) if callable(default) else default
+        if isinstance(state, SearchingState):
+            return state.ending(room, hint)
+        if (proposal := optional(state, "finish")()) is not None:
+            tokens = [int(token) for token in proposal]
+            has_end = not set(tokens).isdisjoint(self.setup.eos_tokens)
+            if not has_end and optional(state, "completed_by")(tokens, self.setup):
+                return tokens
+        return Search(self.setup).run(state, room, hint)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from unspool.constraints.token_set import Allowed
+from unspool.constraints.token_set import Allowed, TokenSet
 
 if TYPE_CHECKING:
     from unspool.text.tokenizer import Tokenizer
@@ -24,6 +24,9 @@ class Setup:
     """The width of the model's logits, which may differ from the tokenizer's count."""
     prefix: tuple[int, ...] = ()
     """Tokens that the output must start with. The state is advanced through them like any others."""
+    starts_text: bool = False
+    """Whether the output is decoded as a text of its own, as a translation is, rather than continuing the prompt.
+    A SentencePiece decoder then drops its first space."""
 
 
 class ConstraintState(ABC):
@@ -56,13 +59,18 @@ class ConstraintState(ABC):
     """Under `keeps_budget`: whether the budget has narrowed a choice, which makes the result "closed"."""
     visual: bool = False
     """Whether the next token is a visual code, for `guidance_on="visual"`."""
+    loose: bool = False
+    """Whether `allowed()` may hold tokens after which no value can be completed. The engine never takes those."""
 
     def forced(self) -> Sequence[int]:
         """Tokens that come next whatever the model says. A lone allowed token is forced without this."""
         return ()
 
     def finish(self) -> Sequence[int] | None:
-        """A short run of tokens that completes the value, or None if none is known. The engine checks it."""
+        """A short run of tokens that completes the value, or None if none is known. The engine checks it.
+
+        Without one the engine searches, which is slower and gives up on long or well-hidden endings.
+        """
         return None
 
     def likely(self) -> Sequence[int]:
@@ -76,9 +84,39 @@ class ConstraintState(ABC):
         """
         return None
 
+    # The rest are fast paths. Their defaults are right for any state, but work out a mask for every token.
+
+    def permits(self, token: int, setup: Setup) -> bool:
+        """Whether `advance` may be called with this token."""
+        return token in TokenSet.of(self.allowed(), setup.vocab_size)
+
+    def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
+        """Whether these tokens are legal from here and make the value complete. The state does not change."""
+        state = self.copy()
+        for token in tokens:
+            if not optional(state, "permits")(token, setup):
+                return False
+            state.advance(token)
+        return state.complete
+
+    def neutral(self) -> TokenSet | None:
+        """Legal tokens that leave the state as it is, such as the plain text of a string with no length limit."""
+        return None
+
+
+class SearchingState(ConstraintState):
+    """A state that looks for its own endings, and can try harder where the room is tight."""
+
+    @abstractmethod
+    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+        """A checked completion of at most `room` tokens, else the shortest found. `hint` completed an earlier state."""
+
 
 class Constraint(ABC):
     """A rule that an output must follow. Immutable, and reusable across requests and threads."""
+
+    textual: bool = False
+    """Whether the value depends on the text alone, so that beams with the same text are one candidate."""
 
     @abstractmethod
     def start(self, setup: Setup) -> ConstraintState:
@@ -103,3 +141,12 @@ class Constraint(ABC):
     def negative_suffix(self, setup: Setup) -> Sequence[int]:
         """The end of the prompt that guidance's negative branch needs too, such as a half-finished image."""
         return ()
+
+
+def optional(state: ConstraintState, name: str) -> Any:
+    """An optional member of a state, which need not derive from `ConstraintState`."""
+    try:
+        return getattr(state, name)
+    except AttributeError:
+        default = getattr(ConstraintState, name)
+        return default.__get__(state) if callable(default) else default

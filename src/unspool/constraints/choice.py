@@ -1,0 +1,126 @@
+"""One of a list of strings."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from unspool.constraints.cache import Recent
+from unspool.constraints.matcher import first_space
+from unspool.constraints.protocol import Constraint, ConstraintState, Setup
+from unspool.constraints.token_set import TokenSet
+from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
+from unspool.errors import InputError, UnspoolError
+
+MAX_CHOICE_BYTES = 1_000_000
+
+
+class Choice(Constraint):
+    """The output is one of `strings`, each in the tokenizer's own spelling. `value` is that string."""
+
+    textual = True
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        if isinstance(strings, str | bytes | dict) or not isinstance(strings, Iterable):
+            raise InputError(f"Choice takes a list of strings, not {type(strings).__name__}")
+        given = list(strings)
+        if not given:
+            raise InputError("Choice needs at least one string")
+        for option in given:
+            if not isinstance(option, str):
+                raise InputError(f"Choice takes strings, not {option!r}")
+        self.strings = tuple(dict.fromkeys(given))
+        try:
+            self._options = {option.encode(): option for option in self.strings}
+        except UnicodeEncodeError as error:
+            raise InputError(f"a choice is not valid Unicode: {error}") from None
+        if sum(map(len, self._options)) > MAX_CHOICE_BYTES:
+            raise InputError(f"the choices exceed the limit of {MAX_CHOICE_BYTES:,} bytes")
+        self._tries: Recent[_Trie] = Recent(4)
+
+    def __repr__(self) -> str:
+        return f"Choice({list(self.strings)!r})"
+
+    def __reduce__(self) -> tuple[type[Self], tuple[tuple[str, ...]]]:
+        return type(self), (self.strings,)
+
+    def start(self, setup: Setup) -> ConstraintState:
+        trie = self._trie(setup)
+        return _ChoiceState(trie, 0, len(trie.paths), 0)
+
+    def default_max_tokens(self, setup: Setup) -> int:
+        return 1 + max(map(len, self._trie(setup).paths))
+
+    def parse_with(self, setup: Setup, tokens: Sequence[int]) -> str:
+        vocabulary = vocabulary_for(setup)
+        text = vocabulary.join(tokens).removeprefix(first_space(setup, vocabulary))
+        if text not in self._options:
+            raise UnspoolError(f"the output is none of the choices: {text[:200]!r}")
+        return self._options[text]
+
+    def _trie(self, setup: Setup) -> "_Trie":
+        vocabulary = vocabulary_for(setup)
+        key = vocabulary, first_space(setup, vocabulary), tuple(setup.prefix)
+        return self._tries.get(key, lambda: _Trie(self._spell(*key), vocabulary.size))
+
+    def _spell(self, vocabulary: Vocabulary, first: bytes, prefix: tuple[int, ...]) -> list[tuple[int, ...]]:
+        written = vocabulary.join(prefix)
+        paths = []
+        for data, option in self._options.items():
+            if (text := first + data).startswith(written):
+                if (tokens := vocabulary.spell(text[len(written) :])) is None:
+                    raise InputError(f"this model's tokens cannot spell the choice {option!r}")
+                paths.append((*prefix, *tokens))
+        if not paths:
+            raise InputError("no choice starts with the prefix")
+        return paths
+
+
+class _Trie:
+    """Sorted token paths: a node is a slice of them and a depth."""
+
+    def __init__(self, paths: list[tuple[int, ...]], size: int) -> None:
+        self.paths = sorted(paths)
+        self._size = size
+        self._masks: Recent[TokenSet] = Recent(256)
+
+    def children(self, low: int, high: int, depth: int) -> TokenSet:
+        def gather() -> TokenSet:
+            return TokenSet.of({path[depth] for path in self.paths[low:high] if len(path) > depth}, self._size)
+
+        return self._masks.get((low, depth), gather)
+
+
+class _ChoiceState(ConstraintState):
+    def __init__(self, trie: _Trie, low: int, high: int, depth: int) -> None:
+        self._trie, self._low, self._high, self._depth = trie, low, high, depth
+
+    def allowed(self) -> TokenSet:
+        return self._trie.children(self._low, self._high, self._depth)
+
+    def advance(self, token: int) -> None:
+        place = slice(self._depth, self._depth + 1)
+        low = bisect_left(self._trie.paths, (token,), self._low, self._high, key=lambda path: path[place])
+        high = bisect_right(self._trie.paths, (token,), low, self._high, key=lambda path: path[place])
+        if low == high:
+            raise InputError(f"no choice goes on with token {token}")
+        self._low, self._high, self._depth = low, high, self._depth + 1
+
+    def copy(self) -> Self:
+        return type(self)(self._trie, self._low, self._high, self._depth)
+
+    @property
+    def complete(self) -> bool:
+        return len(self._trie.paths[self._low]) == self._depth
+
+    def permits(self, token: int, setup: Setup) -> bool:
+        return token in self.allowed()
+
+    def forced(self) -> Sequence[int]:
+        first, last = self._trie.paths[self._low], self._trie.paths[self._high - 1]
+        end = self._depth
+        while end < len(first) and first[end] == last[end]:
+            end += 1
+        return first[self._depth : end]
+
+    def finish(self) -> Sequence[int]:
+        return min(self._trie.paths[self._low : self._high], key=len)[self._depth :]

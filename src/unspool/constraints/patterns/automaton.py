@@ -1,0 +1,218 @@
+"""Follows a text through regex conditions without backtracking, and finds the shortest way to end it."""
+
+import heapq
+import string
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Sequence
+from itertools import count
+from typing import TypeAlias
+
+from unspool.constraints.patterns import characters
+from unspool.constraints.patterns.characters import Ranges
+from unspool.constraints.patterns.tree import IMPOSSIBLE, Chain, Chars, Condition, Either, Expression
+from unspool.errors import InputError
+
+MAX_WAYS = 5_000
+"""How many ways of matching one text may be open at once."""
+_MAX_STATES = 5_000
+_MAX_SEARCH = 60_000
+
+_Rest: TypeAlias = "tuple[Expression, int, _Rest] | None"
+"""What remains to be matched, as a linked list: an expression, how many of its items or rounds are done, and more."""
+
+_FAVOURITES = "a0Ax1" + string.ascii_lowercase + string.digits + string.ascii_uppercase + "_-. " + string.punctuation
+_RANK = {character: rank for rank, character in reversed(list(enumerate(_FAVOURITES)))} | {'"': 200, "\\": 200}
+
+
+class State:
+    """Where each condition stands after some text."""
+
+    __slots__ = ("accepts", "distance", "edges", "groups", "next")
+
+    def __init__(self, rests: Sequence[frozenset[_Rest]], wanted: Sequence[bool]) -> None:
+        opened = [_open(ways) for ways in rests]
+        self.edges = [edges for edges, _ in opened]
+        self.accepts = all(done == want for (_, done), want in zip(opened, wanted, strict=True))
+        distances = (
+            min(map(_distance, ways), default=IMPOSSIBLE) for ways, want in zip(rests, wanted, strict=True) if want
+        )
+        self.distance = max(distances, default=0)
+        """No ending is shorter."""
+        self.next: dict[str, State] = {}
+        self.groups: list[tuple[Ranges, str]] | None = None
+
+
+class Automaton:
+    """States are made as they are needed, and forgotten when there are too many."""
+
+    def __init__(self, conditions: Sequence[Condition]) -> None:
+        self._wanted = [want for _, want in conditions]
+        self._states: dict[tuple[frozenset[_Rest], ...], State] = {}
+        self._start = tuple(frozenset[_Rest]([(expression, 0, None)]) for expression, _ in conditions)
+        self._endings: dict[tuple[State, int], str] = {}
+
+    def run(self, text: str) -> State:
+        state = self._state(self._start)
+        for character in text:
+            state = state.next.get(character) or self._step(state, character)
+        return state
+
+    def ending(
+        self,
+        text: str,
+        least: int = 0,
+        most: int | None = None,
+        avoid: Collection[str] = (),
+        first: Ranges | None = None,
+    ) -> str | None:
+        """The shortest addition that makes `text` a match of `least` to `most` characters that is not in `avoid`.
+
+        Its first character is from `first`, if that is given.
+        """
+        state = self.run(text)
+        need, room = max(0, least - len(text)), IMPOSSIBLE - 1 if most is None else most - len(text)
+        if first is None:
+            if (known := self._endings.get((state, need))) is None:
+                if (known := self._search(state, need, room, (), None)) is None:
+                    return None
+                if len(self._endings) > _MAX_STATES:
+                    self._endings = {}
+                self._endings[state, need] = known
+            if len(known) > room or text + known not in avoid:
+                return known if len(known) <= room else None
+        return self._search(state, need, room, [word[len(text) :] for word in avoid if word.startswith(text)], first)
+
+    def _search(self, start: State, need: int, room: int, avoid: Sequence[str], first: Ranges | None) -> str | None:
+        """A*, deepest first among equals, so a plain run of characters costs one visit each."""
+        order = count()
+        queue = [(0, 0, next(order), start, "", avoid)]
+        seen: set[tuple[State, int, str | None]] = set()
+        while queue and len(seen) < _MAX_SEARCH:
+            *_, state, added, words = heapq.heappop(queue)
+            if (key := (state, min(len(added), need or 1), added if words else None)) in seen:
+                continue
+            seen.add(key)
+            if state.accepts and len(added) >= need and added not in words and (added or first is None):
+                return added
+            taken = {word[len(added) : len(added) + 1] for word in words}
+            for character in self._worth_trying(state, taken, None if added else first):
+                after = state.next.get(character) or self._step(state, character)
+                longer = added + character
+                if (bound := max(need, len(longer) + after.distance)) <= room:
+                    still = [word for word in words if word.startswith(longer)]
+                    heapq.heappush(queue, (bound, -len(longer), next(order), after, longer, still))
+        return None
+
+    def _worth_trying(self, state: State, taken: set[str], within: Ranges | None) -> Iterator[str]:
+        """One character of each kind that the state tells apart, and more while they lead to words to avoid."""
+        if state.groups is None:
+            state.groups = _group(state.edges, self._wanted)
+        for ranges, best in state.groups:
+            if within is None and best not in taken:
+                yield best
+                continue
+            for character in _by_preference(ranges if within is None else characters.intersect(ranges, within)):
+                yield character
+                if character not in taken:
+                    break
+
+    def _step(self, state: State, character: str) -> State:
+        code = ord(character)
+        rests = tuple(
+            frozenset(rest for ranges, rests in edges.items() if _holds(ranges.ranges, code) for rest in rests)
+            for edges in state.edges
+        )
+        after = self._state(rests)
+        if len(state.next) < 512:
+            state.next[character] = after
+        return after
+
+    def _state(self, rests: tuple[frozenset[_Rest], ...]) -> State:
+        if (state := self._states.get(rests)) is None:
+            if len(self._states) > _MAX_STATES:
+                self._states, self._endings = {}, {}
+            state = self._states[rests] = State(rests, self._wanted)
+        return state
+
+
+def _open(ways: frozenset[_Rest]) -> tuple[dict[Chars, list[_Rest]], bool]:
+    """What follows each class of characters that may come next, and whether the text may end here."""
+    edges: dict[Chars, list[_Rest]] = {}
+    seen: set[_Rest] = set()
+    pending = list(ways)
+    while pending:
+        if (way := pending.pop()) in seen:
+            continue
+        seen.add(way)
+        if len(seen) > MAX_WAYS:
+            raise InputError(f"the regex is too ambiguous: it exceeds the limit of {MAX_WAYS:,} ways to match one text")
+        if way is None:
+            continue
+        expression, done, rest = way
+        if isinstance(expression, Chars):
+            edges.setdefault(expression, []).append(rest)
+        elif isinstance(expression, Either):
+            pending += [(item, 0, rest) for item in expression.items]
+        elif isinstance(expression, Chain):
+            more = (expression, done + 1, rest) if done + 1 < len(expression.items) else rest
+            pending.append((expression.items[done], 0, more) if expression.items else rest)
+        else:
+            if done >= expression.low:
+                pending.append(rest)
+            if expression.high is None or done < expression.high:
+                rounds = min(done + 1, expression.low) if expression.high is None else done + 1
+                pending.append((expression.item, 0, (expression, rounds, rest)))
+    return edges, None in seen
+
+
+def _distance(way: _Rest) -> int:
+    total = 0
+    while way is not None:
+        expression, done, way = way
+        if done == 0:
+            total += expression.shortest
+        elif isinstance(expression, Chain):
+            total += expression.tails[done]
+        elif not isinstance(expression, Chars | Either):
+            total += max(0, expression.low - done) * expression.item.shortest
+    return min(total, IMPOSSIBLE)
+
+
+def _group(edges: Sequence[dict[Chars, list[_Rest]]], wanted: Sequence[bool]) -> list[tuple[Ranges, str]]:
+    """Split the characters that can come next into kinds that lead to the same state, each with its plainest member."""
+    possible = characters.EVERY
+    for classes, want in zip(edges, wanted, strict=True):
+        if want:
+            possible = characters.intersect(possible, characters.union(r for chars in classes for r in chars.ranges))
+    kinds = [possible] if possible else []
+    for ranges in {chars.ranges for classes in edges for chars in classes}:
+        outside = characters.complement(ranges)
+        kinds = [part for kind in kinds for side in (ranges, outside) if (part := characters.intersect(kind, side))]
+    groups = [(kind, next(_by_preference(kind))) for kind in kinds]
+    return sorted(groups, key=lambda group: (_RANK.get(group[1], 300), group[1]))
+
+
+def _by_preference(ranges: Ranges) -> Iterator[str]:
+    """Plain ASCII first: every tokenizer has it, and JSON needs no escape for it."""
+    yield from (character for character in sorted(_RANK, key=_RANK.__getitem__) if _holds(ranges, ord(character)))
+    for floor, ceiling in (0xE0, 0x10FFFF), (9, 0xDF), (0, 8):
+        for low, high in ranges:
+            yield from (c for c in map(chr, range(max(low, floor), min(high, ceiling) + 1)) if c not in _RANK)
+
+
+def _holds(ranges: Ranges, code: int) -> bool:
+    place = bisect_right(ranges, (code, 0x110000))
+    return place > 0 and ranges[place - 1][1] >= code
+
+
+def split_unfinished(data: bytes) -> tuple[str, bytes, Ranges | None]:
+    """The whole characters of UTF-8 text, the bytes of an unfinished last one, and the characters that it may become."""
+    text = data.decode(errors="ignore")
+    if not (tail := data[len(text.encode()) :]):
+        return text, tail, None
+    size = 2 if tail[0] < 0xE0 else 3 if tail[0] < 0xF0 else 4
+    code = tail[0] & (0x7F >> size)
+    for byte in tail[1:]:
+        code = code << 6 | byte & 0x3F
+    free = 6 * (size - len(tail))
+    return text, tail, ((max(code << free, (0x80, 0x800, 0x10000)[size - 2]), min(((code + 1) << free) - 1, 0x10FFFF)),)

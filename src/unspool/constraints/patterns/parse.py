@@ -1,0 +1,216 @@
+"""Reduces a regex to conditions on the whole text.
+
+JSON Schema's dialect and Python's disagree on a few characters, such as whether \\w holds é. Where a text must match,
+a class means what both agree on; where it must not, what either would match. So both validators pass the output.
+"""
+
+import importlib
+import re
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
+
+from unspool.constraints.patterns import characters
+from unspool.constraints.patterns.characters import Ranges
+from unspool.constraints.patterns.tree import (
+    ANY_TEXT,
+    EMPTY,
+    NOTHING,
+    Chain,
+    Chars,
+    Condition,
+    Either,
+    Expression,
+    Repeat,
+)
+from unspool.errors import InputError
+
+MAX_PATTERN_CHARACTERS = 100_000
+MAX_PATTERN_DEPTH = 40
+MAX_REPEAT = 100_000
+
+# The standard library's own parser, so that a pattern means here what it means to `re`.
+_parser: Any = importlib.import_module("re._parser")
+_START, _END = Chain(()), Chain(())
+_CLASS_LETTERS = {"DIGIT": "d", "WORD": "w", "SPACE": "s"}
+_UNSUPPORTED = {
+    "GROUPREF": "a backreference",
+    "GROUPREF_EXISTS": "a conditional group",
+    "ASSERT": "look-around, other than look-ahead at the very start",
+    "ASSERT_NOT": "look-around, other than look-ahead at the very start",
+    "POSSESSIVE_REPEAT": "a possessive repeat",
+    "ATOMIC_GROUP": "an atomic group",
+}
+
+
+@lru_cache(maxsize=512)
+def conditions(pattern: str, *, whole: bool = False, wide: bool = False) -> tuple[Condition, ...]:
+    """All hold where the pattern is found in a text or, with `whole`, matches all of it.
+
+    They may miss a match on which the dialects differ; with `wide` they may add one instead.
+    """
+    if len(pattern) > MAX_PATTERN_CHARACTERS:
+        raise InputError(f"the regex exceeds the limit of {MAX_PATTERN_CHARACTERS:,} characters")
+    try:
+        parsed = _parser.parse(_to_python(pattern))
+    except RecursionError:
+        raise InputError(f"the regex exceeds the limit of {MAX_PATTERN_DEPTH} nested groups") from None
+    except (re.error, OverflowError) as error:
+        raise InputError(f"the regex cannot be read: {error}") from None
+    items, flags = list(parsed), parsed.state.flags
+    anchored = bool(items) and str(items[0][1]).startswith("AT_BEGINNING") and not flags & re.MULTILINE
+    found: list[Condition] = []
+    first = int(anchored)
+    while (whole or anchored) and first < len(items) and items[first][0].name in ("ASSERT", "ASSERT_NOT"):
+        operator, (direction, body) = items[first]
+        if direction < 0:
+            break
+        wanted = operator.name == "ASSERT"
+        found.append((_Reader(wide == wanted).placed(body, flags, EMPTY, ANY_TEXT), wanted))
+        del items[first]
+    around = EMPTY if whole else ANY_TEXT
+    return ((_Reader(wide).placed(items, flags, around, around), True), *found)
+
+
+class _Reader:
+    def __init__(self, wide: bool) -> None:
+        self._wide = wide
+
+    def placed(self, items: Iterable[Any], flags: int, before: Expression, after: Expression) -> Expression:
+        """The pattern with `before` and `after` around it, except where an anchor stands."""
+        expression = self._chain(items, flags, 0)
+        # To Python, $ also matches before a final newline.
+        end = Repeat(Chars(((10, 10),)), 0, 1) if self._wide and after is ANY_TEXT else EMPTY
+        expression = _pad(_pad(expression, _START, before, EMPTY), _END, after, end)
+        if _has(expression, _START) or _has(expression, _END):
+            raise InputError("the regex has ^ or $ in its middle, which cannot be enforced")
+        return expression
+
+    def _chain(self, items: Iterable[Any], flags: int, depth: int) -> Expression:
+        if depth > MAX_PATTERN_DEPTH:
+            raise InputError(f"the regex exceeds the limit of {MAX_PATTERN_DEPTH} nested groups")
+        parts = [self._item(operator.name, value, flags, depth) for operator, value in items]
+        return parts[0] if len(parts) == 1 else Chain(parts)
+
+    def _item(self, operator: str, value: Any, flags: int, depth: int) -> Expression:
+        match operator:
+            case "LITERAL":
+                return Chars(characters.intersect(self._cased(((value, value),), flags), characters.EVERY))
+            case "NOT_LITERAL":
+                return Chars(characters.complement(self._cased(((value, value),), flags)))
+            case "ANY":
+                breaks = "" if flags & re.DOTALL else "\n" if self._wide else "\n\r\u2028\u2029"
+                return Chars(characters.complement(characters.of(breaks)))
+            case "IN":
+                return Chars(self._class(value, flags))
+            case "BRANCH":
+                return Either(self._chain(branch, flags, depth + 1) for branch in value[1])
+            case "SUBPATTERN":
+                return self._chain(value[3], (flags | value[1]) & ~value[2], depth + 1)
+            case "MAX_REPEAT" | "MIN_REPEAT":
+                low, high = value[0], None if value[1] is _parser.MAXREPEAT else value[1]
+                if max(low, high or 0) > MAX_REPEAT:
+                    raise InputError(f"the regex exceeds the limit of {MAX_REPEAT:,} repeats")
+                return Repeat(self._chain(value[2], flags, depth + 1), low, high)
+            case "AT" if "BOUNDARY" in value.name:
+                raise InputError("the regex has a word boundary, which cannot be enforced")
+            case "AT" if self._wide and flags & re.MULTILINE:
+                raise InputError("the regex has multi-line anchors, which cannot be excluded")
+            case "AT":
+                return _START if "BEGINNING" in value.name else _END
+            case "FAILURE":
+                return NOTHING
+        raise InputError(f"the regex has {_UNSUPPORTED.get(operator, operator)}, which cannot be enforced")
+
+    def _class(self, members: list[Any], flags: int) -> Ranges:
+        names = [value.name for operator, value in members if operator.name == "CATEGORY"]
+        negated = members[0][0].name == "NEGATE"
+
+        def reading(meaning: Callable[[str], Ranges]) -> Ranges:
+            ranges = [(v, v) if op.name == "LITERAL" else v for op, v in members if op.name in ("LITERAL", "RANGE")]
+            ranges = list(self._cased(characters.union(ranges), flags))
+            for name in names:
+                named = meaning(_CLASS_LETTERS[name.rpartition("_")[2]])
+                ranges += characters.complement(named) if "NOT" in name else named
+            outside = characters.complement(ranges)
+            return outside if negated else characters.complement(outside)
+
+        ecma = reading(characters.ecma_class)
+        # Python's \d and \w hold ECMAScript's, and their tables take a while to build.
+        if not names or (not self._wide and not negated and set(names) <= {"CATEGORY_DIGIT", "CATEGORY_WORD"}):
+            return ecma
+        python = reading(characters.python_class)
+        return characters.union([*ecma, *python]) if self._wide else characters.intersect(ecma, python)
+
+    @staticmethod
+    def _cased(ranges: Ranges, flags: int) -> Ranges:
+        if not flags & re.IGNORECASE:
+            return ranges
+        letters = "".join(chr(code) for low, high in ranges for code in range(low, min(high, 0x2FFF) + 1))
+        others = (letter.swapcase() for letter in letters)
+        return characters.union([*ranges, *characters.of("".join(other for other in others if len(other) == 1))])
+
+
+def _pad(expression: Expression, anchor: Expression, free: Expression, held: Expression) -> Expression:
+    """Put `free` at the anchor's side of every branch that lacks the anchor, and `held` in the anchor's place."""
+    side = 1 if anchor is _START else -1
+    if expression is anchor:
+        return held
+    if not _has(expression, anchor):
+        return expression if free is EMPTY else Chain([free, expression][::side])
+    if isinstance(expression, Either):
+        return Either(_pad(item, anchor, free, held) for item in expression.items)
+    if isinstance(expression, Repeat):
+        if expression.high != 1 and expression.low > 1:
+            return expression
+        # Only the outermost round can touch the edge; a search needs no further one.
+        once = _pad(expression.item, anchor, free, held)
+        if expression.high != 1 and free is EMPTY:
+            return expression
+        return once if expression.low else Either([once, free])
+    assert isinstance(expression, Chain)
+    outer, *inner = expression.items[::side]
+    if outer is anchor and inner:
+        return Chain([held, _pad(Chain(inner[::side]), anchor, EMPTY, EMPTY)][::side])
+    return Chain([_pad(outer, anchor, free, held), *inner][::side])
+
+
+def _has(expression: Expression, anchor: Expression) -> bool:
+    if isinstance(expression, Chars):
+        return False
+    items = (expression.item,) if isinstance(expression, Repeat) else expression.items
+    return expression is anchor or any(_has(item, anchor) for item in items)
+
+
+def _to_python(pattern: str) -> str:
+    """Respell what ECMAScript has and `re` lacks: \\p{L}, \\u{...}, \\cX, (?<name>...) and [^]."""
+
+    def escape(text: str, in_class: bool) -> str:
+        if text[1] in "pP" and len(text) > 2:
+            ranges = characters.category({"Letter": "L", "Number": "N"}.get(text[3:-1], text[3:-1]))
+            if not ranges:
+                raise InputError(f"the regex has {text}; only general categories such as \\p{{L}} are known")
+            ranges = characters.complement(ranges) if text[1] == "P" else ranges
+            members = "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges)
+            return members if in_class else f"[{members}]"
+        if text.startswith("\\u{"):
+            return f"\\U{int(text[3:-1], 16):08x}"
+        return f"\\x{ord(text[2]) % 32:02x}" if len(text) == 3 else {"\\z": "\\Z"}.get(text, text)
+
+    escapes = r"\\[pP]\{\w*\}|\\u\{[0-9a-fA-F]{1,6}\}|\\c[A-Za-z]|\\."
+
+    def part(found: re.Match[str]) -> str:
+        text = found[0]
+        if text[0] == "\\":
+            return escape(text, False)
+        if text[0] == "(":
+            return "(?P<"
+        if re.search(r"\[:[a-z]+:\]", text[1:]):
+            raise InputError("the regex has a POSIX class such as [:alpha:]; write its characters out")
+        if text == "[^]":
+            return r"[\s\S]"
+        # Escaped, these are literal and draw no warning about nested sets.
+        members = re.sub(escapes + r"|[\[&~|]", lambda m: escape(m[0], True) if m[0][1:] else "\\" + m[0], text[1:])
+        return "[" + members
+
+    return re.sub(escapes + r"|\(\?<(?![=!])|\[\^\](?![^\[]*\])|\[\^?\]?(?:[^\]\\]|\\.)*+\]", part, pattern, flags=re.S)

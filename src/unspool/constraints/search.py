@@ -1,0 +1,155 @@
+"""Looks for a short completion of any state, through its masks alone. It may fail, but is never wrong."""
+
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from unspool.constraints.protocol import ConstraintState, Setup, optional
+from unspool.constraints.token_set import TokenSet
+
+Move: TypeAlias = Sequence[int]
+
+FEW_TOKENS = 24
+"""A mask this small is tried whole."""
+_HINT_TAILS = 24
+
+
+class Search:
+    """One attempt. Its work is counted in states, not seconds, so the same request always gives the same ending."""
+
+    walk_states = 20_000
+    sweep_states = 2_000
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._work = 0
+
+    def run(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
+        """A completion of at most `room` tokens, else the shortest found."""
+        best = self._tail_of(hint, state)
+        for attempt, work in (self._walk, self.walk_states), (self._sweep, self.sweep_states):
+            if best is not None and len(best) <= room:
+                break
+            self._work = work
+            if (found := attempt(state, hint)) is not None:
+                found = self.respell(state, found)
+                best = found if best is None or len(found) < len(best) else best
+        return best
+
+    def moves(self, state: ConstraintState, allowed: TokenSet) -> Iterator[Move]:
+        """Legal runs of tokens worth trying, the most promising first."""
+        ids = allowed.ids
+        if len(ids) > FEW_TOKENS:
+            # Markers and closers tend to stand at the ends of a range.
+            gaps = np.flatnonzero(np.diff(ids) > 1)[-FEW_TOKENS:]
+            spread = np.linspace(0, len(ids) - 1, 8).astype(np.int64)
+            ids = ids[np.unique(np.concatenate([gaps, gaps + 1, spread, [1, 2, len(ids) - 2]]))]
+        return ([token] for token in ids.tolist())
+
+    def closes(self, move: Move, allowed: TokenSet) -> bool:
+        """Whether this move is known to lead towards the end, although it may lead to a mask seen before."""
+        return False
+
+    def respell(self, state: ConstraintState, tokens: list[int]) -> list[int]:
+        """The same completion in as few tokens as can be found."""
+        return tokens
+
+    def identity(self, state: ConstraintState, allowed: TokenSet) -> Hashable:
+        """What tells states apart, as far as it can be seen from outside."""
+        return self._look(allowed), tuple(_plain(value) for value in getattr(state, "__dict__", {}).values())
+
+    def _walk(self, state: ConstraintState, hint: Sequence[int]) -> list[int] | None:
+        """Go straight on, always towards the mask that has been seen least."""
+        path: list[int] = []
+        allowed = self._allowed(state)
+        seen = Counter([self._look(allowed)])
+        while self._work > 0:
+            moves = list(self.moves(state, allowed))
+            for move in moves:
+                for tail in (hint, hint[1:]) if hint else ((),):
+                    if self._completes(state, [*move, *tail]):
+                        return [*path, *move, *tail]
+            best = None
+            for move in moves:
+                after, mask = self._take(state, move)
+                if after.complete:
+                    return [*path, *move]
+                visits = 0 if self.closes(move, allowed) else seen[self._look(mask)]
+                if len(mask) and (best is None or visits < best[0]):
+                    best = visits, move, after, mask
+                    if visits == 0:
+                        break
+            if best is None:
+                return None
+            visits, move, state, allowed = best
+            path += move
+            # In a long run of like tokens, looking at every move again would teach nothing.
+            while visits and len(move) == 1 and move[0] in allowed and seen[look := self._look(allowed)] % 16:
+                seen[look] += 1
+                state, allowed = self._take(state, move)
+                path += move
+                if state.complete:
+                    return path
+            seen[self._look(allowed)] += 1
+            if (rest := self._tail_of(hint, state)) is not None:
+                return path + rest
+        return None
+
+    def _sweep(self, state: ConstraintState, hint: Sequence[int]) -> list[int] | None:
+        """Breadth first, which finds the fewest moves where the machine is small."""
+        allowed = self._allowed(state)
+        queue = deque([(state, allowed, list[int]())])
+        seen = Counter([self.identity(state, allowed)])
+        while queue and self._work > 0:
+            here, mask, path = queue.popleft()
+            siblings = set()
+            for move in self.moves(here, mask):
+                after, after_mask = self._take(here, move)
+                if after.complete:
+                    return [*path, *move]
+                # States that look alike may differ, so each look is followed a few times.
+                if (name := self.identity(after, after_mask)) not in siblings and seen[name] < 3:
+                    siblings.add(name)
+                    seen[name] += 1
+                    queue.append((after, after_mask, [*path, *move]))
+        return self._last_token(state, allowed)
+
+    def _last_token(self, state: ConstraintState, allowed: TokenSet) -> list[int] | None:
+        """One token that ends the value, hidden among many that do not."""
+        for token in allowed.ids[: self.walk_states * 4].tolist():
+            after = state.copy()
+            after.advance(token)
+            if after.complete:
+                return [token]
+        return None
+
+    def _tail_of(self, hint: Sequence[int], state: ConstraintState) -> list[int] | None:
+        for start in reversed(range(min(len(hint), _HINT_TAILS))):
+            if self._completes(state, hint[start:]):
+                return list(hint[start:])
+        return None
+
+    def _completes(self, state: ConstraintState, tokens: Sequence[int]) -> bool:
+        return bool(optional(state, "completed_by")(tokens, self.setup))
+
+    def _take(self, state: ConstraintState, move: Move) -> tuple[ConstraintState, TokenSet]:
+        self._work -= 1
+        state = state.copy()
+        for token in move:
+            state.advance(token)
+        return state, self._allowed(state)
+
+    def _allowed(self, state: ConstraintState) -> TokenSet:
+        return TokenSet.of(state.allowed(), self.setup.vocab_size).excluding(self.setup.eos_tokens)
+
+    @staticmethod
+    def _look(allowed: TokenSet) -> int:
+        return hash(allowed.bits.tobytes())
+
+
+def _plain(value: Any) -> Hashable:
+    if isinstance(value, list | tuple | set | frozenset) and len(value) <= 64:
+        return tuple(_plain(item) for item in value)
+    return value if isinstance(value, int | float | str | bytes) else None
