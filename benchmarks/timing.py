@@ -6,7 +6,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,6 @@ def write_json(path: Path, report: Mapping[str, Any]) -> None:
     """Save a report that may hold `Measured` values, with the hardware."""
 
     def encode(value: Any) -> Any:
-        return {"median": value.median, "samples": value.samples} if isinstance(value, Measured) else asdict(value)
+        return {"median": value.median, "samples": value.samples} if isinstance(value, Measured) else vars(value)
 
     path.write_text(json.dumps({"hardware": hardware(), **report}, indent=1, default=encode) + "\n")
