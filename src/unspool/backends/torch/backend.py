@@ -1,0 +1,180 @@
+"""The back end over a transformers model: it picks a driver for each request and hands logits to the loop."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from torch import Tensor
+
+from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
+from unspool.backends.torch import description
+from unspool.backends.torch.conditions import check_request
+from unspool.backends.torch.resident import Abilities, ResidentDriver
+from unspool.backends.torch.rows import TensorRowOps
+from unspool.backends.torch.store import PackedState
+from unspool.backends.torch.trial import Driver, Trial
+from unspool.backends.torch.view import Head, View, fingerprint, output_head
+from unspool.errors import InputError, UnspoolError
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    threads: int
+
+    def __init__(self, model: Any, *, threads: int | None = None, watched: bool = True) -> None:
+        """`watched` says that somebody else holds the model and may change it."""
+        if not isinstance(model, transformers.GenerationMixin):
+            raise InputError(
+                f"{type(model).__name__} does not generate tokens: use its class with a language-model head"
+            )
+        self._model = model
+        self._watched = watched
+        self._rope = description.rope_switch(model)
+        self.threads = threads or torch.get_num_threads()
+        self.encoder_decoder = bool(model.config.is_encoder_decoder)
+        self._resident: ResidentDriver | None = None
+        self._head: Head | None = None
+        with self._computing():
+            self._plain = self._choose_driver()
+            self._version: Hashable | None = None
+            self._rebuild()
+        recurrent = self._resident is not None and self._resident.recurrent
+        self.context_length = None if recurrent else description.context_length(model)
+        self.source_length = description.source_length(model)
+        self.input_vocab_size = description.input_vocab_size(model, self.vocab_size)
+        self.precision = "exact" if model.dtype == torch.float32 else str(model.dtype).removeprefix("torch.")
+        self.config = description.decoder_config(model).to_dict() | {
+            key: value for key, value in model.config.to_dict().items() if value is not None
+        }
+        self.generation_config = description.generation_config(model)
+        self.speculates = self._resident is None and self._rope is None
+        if model.device.type != "cpu":
+            self.row_ops = TensorRowOps()
+
+    def _choose_driver(self) -> Driver:
+        model = self._model
+        if self.encoder_decoder and model.main_input_name != "input_ids":
+            # There is no audio or image to try it on, so it gets the calls that `generate()` would make, and no others.
+            self.vocab_size = description.decoder_config(model).vocab_size
+            self._resident = ResidentDriver(View(model), Abilities(batches=True))
+            return self._resident
+        trial = Trial(model)
+        self.vocab_size = trial.vocab_size
+        if packed := trial.packed():
+            return packed
+        self._resident = trial.resident()
+        return self._resident
+
+    @property
+    def method(self) -> str:
+        """How requests without a context are run; docs/models.md explains the names."""
+        if not isinstance(self._plain, ResidentDriver):
+            return "packed"
+        able = self._plain.abilities
+        if not able.caches:
+            return "uncached"
+        return "ragged batches" if able.pads_cache else "level batches" if able.batches else "one by one"
+
+    def _drivers(self) -> set[Driver]:
+        return {self._plain, self._resident or self._plain}
+
+    def _rebuild(self) -> None:
+        for driver in self._drivers():
+            driver.view = View(self._model, driver.attention_name)
+        self._head = None
+        self._version = fingerprint(self._model) if self._watched else 0
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Both settings belong to the calling thread, which may be the owner's."""
+        before = torch.get_num_threads()
+        if before != self.threads:
+            torch.set_num_threads(self.threads)
+        try:
+            with torch.inference_mode():
+                yield
+        finally:
+            if before != self.threads:
+                torch.set_num_threads(before)
+
+    def weights_version(self) -> Hashable | None:
+        if self._watched and fingerprint(self._model) != self._version:
+            with self._computing():
+                self._rebuild()
+        return self._version
+
+    def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
+        return check_request(self._model, prompt, context)
+
+    def cuts(self, context: Context | None) -> Cuts:
+        if self._rope and (self._rope.keeps_changing or self._plain is self._resident):
+            return "fixed"
+        # An image may be attended to in both directions, and its features cannot be split.
+        return "after_prompt" if context and not self.encoder_decoder else "anywhere"
+
+    def open(self, context: Context | None) -> Any:
+        if not context:
+            return self._plain.open(None)
+        if self._resident is None:
+            with self._computing():
+                self._resident = Trial(self._model).resident()
+                self._resident.view = View(self._model)
+        return self._resident.open(context)
+
+    def _driver_of(self, state: Any) -> Any:
+        return self._plain if isinstance(state, PackedState) else self._resident
+
+    def fork(self, state: Any, length: int) -> Any:
+        return self._driver_of(state).fork(state, length)
+
+    def close(self, state: Any) -> None:
+        self._driver_of(state).close(state)
+
+    def used_bytes(self) -> int:
+        return sum(driver.used_bytes() for driver in self._drivers())
+
+    def bytes_needed(self, length: int, shared: int = 0) -> int:
+        return self._plain.bytes_needed(length)
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Array]:
+        return self._advance(feeds, hidden=False)
+
+    def hidden(self, feeds: Sequence[Feed]) -> list[Array]:
+        self._require_decoder_only()
+        return self._advance([replace(feed, rows=len(feed.tokens)) for feed in feeds], hidden=True)
+
+    def _advance(self, feeds: Sequence[Feed], hidden: bool) -> list[Array]:
+        results: dict[int, Array] = {}
+        with self._computing():
+            for driver in self._drivers():
+                own = {index: feed for index, feed in enumerate(feeds) if self._driver_of(feed.state) is driver}
+                if own:
+                    results.update(zip(own, map(self._export, driver.forward(list(own.values()), hidden)), strict=True))
+        return [results[index] for index in range(len(feeds))]
+
+    def _export(self, values: Tensor) -> Array:
+        values = values.float().contiguous()
+        return values if isinstance(self.row_ops, TensorRowOps) else values.cpu().numpy()
+
+    def head(self, hidden: Array, vocab: NDArray[np.int32] | None = None) -> Array:
+        self._require_decoder_only()
+        with self._computing():
+            self._head = self._head or Head(self._model)
+            logits = self._head(hidden if isinstance(hidden, Tensor) else torch.tensor(hidden))
+            return self._export(logits if vocab is None else logits[:, torch.tensor(vocab, dtype=torch.int64)])
+
+    def head_weights(self) -> NDArray[np.float32]:
+        self._require_decoder_only()
+        head: Any = output_head(self._model)
+        weights: NDArray[np.float32] = head.weight.detach().float().cpu().numpy()
+        weights.flags.writeable = False  # It may be the model's own memory.
+        return weights
+
+    def _require_decoder_only(self) -> None:
+        if self.encoder_decoder:
+            raise UnspoolError("hidden states and the head alone are offered for decoder-only models")

@@ -1,0 +1,84 @@
+"""Read a transformers model's limits and defaults from its configs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+_DECODER_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len")
+_ENCODER_LIMITS = ("max_encoder_position_embeddings", "max_position_embeddings")
+
+
+@dataclass(frozen=True)
+class RopeSwitch:
+    """Rotary frequencies that change once the largest position in a call passes `length`."""
+
+    length: int
+    keeps_changing: bool
+    """True for dynamic scaling; LongRoPE changes once."""
+    factor: float
+
+
+def decoder_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def rope_switch(model: Any) -> RopeSwitch | None:
+    config = decoder_config(model)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in (rope, *rope.values()):
+        kind = settings.get("rope_type", "") if isinstance(settings, dict) else ""
+        if kind == "longrope":
+            return RopeSwitch(settings["original_max_position_embeddings"], False, 1.0)
+        if "dynamic" in kind:
+            return RopeSwitch(config.max_position_embeddings, True, settings.get("factor") or 1.0)
+    return None
+
+
+def _limit(config: Any, names: tuple[str, ...]) -> int | None:
+    values = (getattr(config, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def context_length(model: Any) -> int | None:
+    limit = _limit(decoder_config(model), _DECODER_LIMITS)
+    switch = rope_switch(model)
+    return int(limit * switch.factor) if limit and switch else limit
+
+
+def source_length(model: Any) -> int | None:
+    if not model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        return None
+    return _limit(getattr(model.config, "encoder", model.config), _ENCODER_LIMITS)
+
+
+def input_vocab_size(model: Any, vocab_size: int) -> int:
+    try:
+        size = len(model.get_input_embeddings().weight)
+    except (AttributeError, NotImplementedError):
+        return vocab_size
+    if model.config.is_encoder_decoder:
+        return max(size, vocab_size)
+    # Some models put their placeholders just past the embedding table.
+    placeholders = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return max([size, *(token + 1 for token in placeholders if isinstance(token, int))])
+
+
+def generation_config(model: Any) -> dict[str, Any]:
+    """The keys that the model really sets."""
+    config = getattr(model, "generation_config", None)
+    if config is None:
+        return {}
+    defaults = transformers.GenerationConfig().to_dict()
+    return {
+        key: value
+        for key, value in config.to_dict().items()
+        if value is not None and value != defaults.get(key) and not key.startswith("_")
+    }
+
+
+def start_token(model: Any) -> int | None:
+    """The token that an encoder-decoder model's output begins with."""
+    configs = (getattr(model, "generation_config", None), model.config, decoder_config(model))
+    values = (getattr(config, key, None) for key in ("decoder_start_token_id", "bos_token_id") for config in configs)
+    return next((value for value in values if isinstance(value, int)), None)

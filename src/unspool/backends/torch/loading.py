@@ -1,0 +1,132 @@
+"""Get a transformers model with the precision and device that the caller asked for."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from unspool.backends.protocol import Backend
+from unspool.backends.torch.backend import TorchBackend
+from unspool.checkpoint import Checkpoint
+from unspool.errors import InputError
+
+_AUTO_CLASSES = {
+    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "AutoModelForSpeechSeq2Seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING",
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+}
+
+
+def load(
+    source: Checkpoint | Any,
+    *,
+    precision: str | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    trust_remote_code: bool = False,
+) -> Backend:
+    if precision not in (None, "exact"):
+        raise InputError(f"the torch back end has precision 'exact' only, not {precision!r}")
+    place = None if device is None else _find_device(device)
+    if isinstance(source, Checkpoint):
+        place = place or torch.device("cpu")
+        exact = precision == "exact" or place.type == "cpu"
+        model = _read(source, torch.float32 if exact else "auto", trust_remote_code).to(place)
+        return TorchBackend(model, threads=threads, watched=False)
+    if not isinstance(source, transformers.PreTrainedModel):
+        raise InputError(
+            f"{type(source).__name__} is not a transformers model: wrap it with from_function, from_recurrent or "
+            "from_stateful of unspool.backends"
+        )
+    if source.device.type == "meta":
+        raise InputError(f"this {type(source).__name__} has no weights: it is on the meta device")
+    dtype = torch.float32 if precision == "exact" else source.dtype
+    if dtype != source.dtype or place not in (None, source.device):
+        # The owner's model must stay as it is.
+        converted = copy.deepcopy(source).to(place)
+        return TorchBackend(converted if dtype == source.dtype else converted.float(), threads=threads, watched=False)
+    return TorchBackend(source, threads=threads, watched=True)
+
+
+def _find_device(name: str) -> torch.device:
+    try:
+        device = torch.empty(0, device=name).device
+    except Exception as error:  # The type depends on the device and on how torch was built.
+        raise InputError(f"cannot use device {name!r}: {_first_line(error)}") from error
+    if device.type == "meta":
+        raise InputError("cannot use device 'meta': it holds no values")
+    return device
+
+
+def _read(checkpoint: Checkpoint, dtype: Any, trust_remote_code: bool) -> Any:
+    name, folder = checkpoint.name, checkpoint.folder
+    if "auto_map" in checkpoint.config:
+        if trust_remote_code:
+            folder = _with_code(checkpoint)
+        elif checkpoint.config.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise InputError(f"{name!r} brings code of its own, which runs only with trust_remote_code=True")
+    for key, value in checkpoint.config.items():
+        # Such a value names a repository of kernels, which transformers would fetch and run.
+        if "_implementation" in key and "/" in str(value) and not trust_remote_code:
+            raise InputError(f"{name!r} sets {key} to {value!r}, which runs only with trust_remote_code=True")
+    try:
+        with _quiet():
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            model, report = _model_class(config, trust_remote_code).from_pretrained(
+                folder, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+            )
+    except Exception as error:
+        raise InputError(f"cannot load {name!r}: {_first_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        # transformers fills them with random numbers.
+        raise InputError(f"{name!r} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}")
+    return model
+
+
+def _with_code(checkpoint: Checkpoint) -> Any:
+    """Add the Python files to a snapshot from the Hub, which is downloaded without them."""
+    folder = checkpoint.folder
+    if folder.parent.name == "snapshots" and not any(folder.glob("*.py")):
+        from huggingface_hub import snapshot_download
+
+        try:
+            snapshot_download(checkpoint.name, revision=folder.name, allow_patterns="*.py")
+        except Exception as error:
+            raise InputError(f"cannot fetch the code of {checkpoint.name!r}: {_first_line(error)}") from error
+    return folder
+
+
+def _model_class(config: Any, trust_remote_code: bool) -> Any:
+    if trust_remote_code:
+        for auto in _AUTO_CLASSES:
+            if auto in getattr(config, "auto_map", ()):
+                return getattr(transformers, auto)
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if isinstance(named, type) and issubclass(named, transformers.GenerationMixin):
+            return named
+    for auto, mapping in _AUTO_CLASSES.items():
+        decoder_alone = auto == "AutoModelForCausalLM" and config.is_encoder_decoder
+        if not decoder_alone and type(config) in getattr(transformers, mapping):
+            return getattr(transformers, auto)
+    raise InputError(f"a {config.model_type} model does not predict tokens")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging = transformers.utils.logging
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,295 @@
+"""Drive a model through its own cache object. Sequences that step together stay in one batch between calls.
+
+A batch is copied only when its members change or another state still needs it. Prompts are never padded, so padding
+cannot enter a recurrent state; only stored keys and values are, where the model has shown that it can cope.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from unspool.backends.protocol import Context, Feed
+from unspool.backends.torch import caches
+from unspool.backends.torch.conditions import Extras, Source
+from unspool.backends.torch.description import decoder_config, rope_switch
+from unspool.backends.torch.view import View
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a model has been seen to do correctly."""
+
+    caches: bool = True
+    """Without it, every step computes the whole sequence."""
+    takes_positions: bool = False
+    continues_in_chunks: bool = False
+    batches: bool = False
+    pads_cache: bool = False
+    pads_source: bool = False
+
+
+@dataclass(eq=False)
+class _Batch:
+    cache: Any
+    lengths: list[int]
+    sources: list[Source]
+    source_inputs: dict[str, Any]
+    holders: set["ResidentState"] = field(default_factory=set)
+    size: int = 0
+
+
+@dataclass(eq=False)
+class ResidentState:
+    context: Context | None
+    source: Source | None = None
+    extras: Extras | None = None
+    tokens: list[int] = field(default_factory=list)
+    batch: _Batch | None = None
+    row: int = 0
+    before_drafts: "ResidentState | None" = None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    def cache_row(self) -> caches.Row:
+        assert self.batch is not None
+        stored = self.batch.lengths[self.row]
+        padding = max(self.batch.lengths) - stored
+        return caches.Row(
+            self.batch.cache, self.row, padding, stored, self.length, self.source.length if self.source else 0
+        )
+
+
+@dataclass
+class _Work:
+    """What is left of a feed."""
+
+    feed: Feed
+    done: int = 0
+    size: int = 0
+    """How many tokens go into the next call."""
+    inputs: dict[str, Any] = field(default_factory=dict)
+    values: list[Tensor] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> list[int]:
+        return list(self.feed.tokens[self.done : self.done + self.size])
+
+    @property
+    def rows(self) -> int:
+        return min(max(self.done + self.size - len(self.feed.tokens) + self.feed.rows, 0), self.size)
+
+
+class ResidentDriver:
+    attention_name: str | None = None
+
+    def __init__(self, view: View, abilities: Abilities) -> None:
+        self.view = view
+        self.abilities = abilities
+        self.recurrent = False
+        self._encoder_decoder: bool = view.model.config.is_encoder_decoder
+        self._rope = rope_switch(view.model)
+        self._cache_name = next((name for name in _CACHE_NAMES if name in view.parameters), "cache")
+        self._used = 0
+        self._fixed_bytes = 0
+        self._token_bytes = 0
+
+    def open(self, context: Context | None) -> ResidentState:
+        return self._fresh(context, Source(context or {}) if self._encoder_decoder else None)
+
+    def _fresh(self, context: Context | None, source: Source | None) -> ResidentState:
+        if source:
+            source.holders += 1
+        return ResidentState(context, source)
+
+    def fork(self, state: ResidentState, length: int) -> ResidentState:
+        trims = state.extras is None and (state.batch is None or caches.can_trim(state.batch.cache))
+        if length < state.length and not trims and state.before_drafts:
+            return self.fork(state.before_drafts, length)
+        child = self._fresh(state.context, state.source)
+        if length > 0 and (trims or length >= state.length):
+            child.tokens, child.extras = state.tokens[:length], state.extras
+            self._move(child, state.batch, state.row)
+        return child
+
+    def close(self, state: ResidentState) -> None:
+        self._move(state, None)
+        self._forget_drafts(state)
+        source, state.source = state.source, None
+        if source:
+            source.holders -= 1
+            if not source.holders:
+                self._used -= caches.size_of(source.outputs)
+
+    def used_bytes(self) -> int:
+        return self._used
+
+    def bytes_needed(self, length: int) -> int:
+        return self._fixed_bytes + length * self._token_bytes
+
+    def forward(self, feeds: Sequence[Feed], hidden: bool = False) -> list[Tensor]:
+        works = [_Work(feed) for feed in feeds]
+        for feed in feeds:
+            self._forget_drafts(feed.state)
+            if (source := feed.state.source) and source.outputs is None:
+                source.encode(self.view)
+                self._used += caches.size_of(source.outputs)
+        before = {feed.state.batch for feed in feeds}
+        while waiting := [work for work in works if work.done < len(work.feed.tokens)]:
+            groups: dict[Hashable, list[_Work]] = {}
+            for work in waiting:
+                self._cut(work)
+                groups.setdefault(self._batch_key(work), []).append(work)
+            for group in groups.values():
+                self._step(sorted(group, key=lambda work: work.feed.state.row), hidden)
+        for batch in before - {feed.state.batch for feed in feeds} - {None}:
+            self._break_up(batch)
+        return [work.values[0] if len(work.values) == 1 else torch.cat(work.values) for work in works]
+
+    def _forget_drafts(self, state: ResidentState) -> None:
+        if state.before_drafts:
+            self.close(state.before_drafts)
+            state.before_drafts = None
+
+    def _cut(self, work: _Work) -> None:
+        """Decide how many of the feed's tokens go into the next call."""
+        feed, state = work.feed, work.feed.state
+        sure = len(feed.tokens) - feed.tentative
+        if work.done == sure:
+            state.before_drafts = self.fork(state, state.length)
+        work.size = (sure if work.done < sure else len(feed.tokens)) - work.done
+        has_extras = bool(state.context) and not self._encoder_decoder
+        if state.length:
+            if has_extras or not self.abilities.continues_in_chunks:
+                work.size = 1
+        elif has_extras:
+            work.size = min(work.size, feed.prompt_length or work.size)
+            state.extras = Extras.start(self.view, state.context, work.tokens)
+        if state.extras:
+            cache = state.batch.cache if state.batch else self._empty_cache()
+            work.inputs = state.extras.inputs(self.view, state.tokens + work.tokens, work.size, cache)
+
+    def _batch_key(self, work: _Work) -> Hashable:
+        state: ResidentState = work.feed.state
+        able = self.abilities
+        extras = Extras.batch_key(work.inputs) if state.length else None
+        if not able.batches or (state.extras and extras is None):
+            return state
+        any_length = state.length > 0 and able.pads_cache and (work.size == 1 or self.recurrent)
+        source = state.source.batch_key(able.pads_source) if state.source else None
+        # A scored prompt must not make its neighbours compute a row of logits for each of their tokens.
+        return None if any_length else state.length, work.size, work.rows > 1, source, extras
+
+    def _step(self, group: list[_Work], hidden: bool) -> None:
+        states: list[ResidentState] = [work.feed.state for work in group]
+        batch = self._gather(states)
+        inputs = self._inputs(group, batch)
+        if self._rope:
+            self.view.reset_rope()
+        values, output = self.view.run(inputs, max(1, *(work.rows for work in group)), hidden)
+        for state, work, own in zip(states, group, values, strict=True):
+            work.values.append(own[len(own) - work.rows :])
+            state.tokens += work.tokens
+            work.done += work.size
+            if state.extras:
+                state.extras = state.extras.advanced(self.view, output)
+        batch.lengths = [state.length for state in states]
+        if self._caches(states[0]):
+            returned = (output.get(name) for name in _CACHE_NAMES)
+            batch.cache = next((cache for cache in returned if cache is not None), batch.cache)
+            self.recurrent = caches.is_recurrent(batch.cache)
+        self._measure(batch)
+
+    def _caches(self, state: ResidentState) -> bool:
+        return self.abilities.caches or state.extras is not None
+
+    def _inputs(self, group: list[_Work], batch: _Batch) -> dict[str, Any]:
+        view, first = self.view, group[0]
+        prefix = "decoder_" if self._encoder_decoder else ""
+        if not self._caches(first.feed.state):
+            whole = view.ids([work.feed.state.tokens + work.tokens for work in group])
+            return {f"{prefix}input_ids": whole, "use_cache": False, **batch.source_inputs}
+        if first.feed.state.extras:
+            inputs = Extras.join([work.inputs for work in group])
+        else:
+            inputs = {f"{prefix}input_ids": view.ids([work.tokens for work in group]), **batch.source_inputs}
+            if self.abilities.takes_positions:
+                positions = [list(range(length, length + first.size)) for length in batch.lengths]
+                inputs[f"{prefix}position_ids"] = view.ids(positions)
+        width = max(batch.lengths)
+        if min(batch.lengths) < width and not self.recurrent:
+            starts = view.ids([[width - length] for length in batch.lengths])
+            inputs[f"{prefix}attention_mask"] = (torch.arange(width + first.size, device=view.device) >= starts).long()
+        return inputs | {self._cache_name: batch.cache, "use_cache": True}
+
+    def _empty_cache(self) -> Any:
+        model = self.view.model
+        if not model._supports_default_dynamic_cache():
+            return None
+        cache = transformers.DynamicCache(config=decoder_config(model))
+        if self._encoder_decoder:
+            return transformers.EncoderDecoderCache(cache, transformers.DynamicCache(config=decoder_config(model)))
+        return cache
+
+    def _gather(self, states: list[ResidentState]) -> _Batch:
+        """A batch of exactly these states, in this order, which the model may change."""
+        old = states[0].batch
+        lengths = [state.length for state in states]
+        in_order = all(state.batch is old and state.row == row for row, state in enumerate(states))
+        if old and in_order and old.lengths == lengths and len(old.holders) == len(states):
+            return old
+        batch = self._copy_rows(states)
+        for row, state in enumerate(states):
+            self._move(state, batch, row)
+        return batch
+
+    def _copy_rows(self, states: list[ResidentState]) -> _Batch:
+        old = states[0].batch
+        sources = [state.source for state in states if state.source]
+        # Beams change places but not sources, and what comes from a source is never written again.
+        same_sources = old if old and old.sources == sources else None
+        if old is None or old.cache is None:
+            cache = self._empty_cache() if self._caches(states[0]) else None
+        else:
+            cross_attention = getattr(old.cache, "cross_attention_cache", None) if same_sources else None
+            cache = caches.join([state.cache_row() for state in states], cross_attention)
+        inputs = same_sources.source_inputs if same_sources else Source.decoder_inputs(sources) if sources else {}
+        return _Batch(cache, [state.length for state in states], sources, inputs)
+
+    def _break_up(self, batch: _Batch) -> None:
+        """Give what stays behind in a batch rows of its own, so that a retired state does not keep the others alive."""
+        if len(batch.lengths) == 1:
+            return
+        for state in list(batch.holders):
+            alone = self._copy_rows([state])
+            self._move(state, alone)
+            self._measure(alone)
+
+    def _move(self, state: ResidentState, batch: _Batch | None, row: int = 0) -> None:
+        if state.batch:
+            state.batch.holders.remove(state)
+            if not state.batch.holders:
+                self._used -= state.batch.size
+        state.batch, state.row = batch, row
+        if batch:
+            batch.holders.add(state)
+
+    def _measure(self, batch: _Batch) -> None:
+        if batch.size and self.recurrent:
+            return
+        size = caches.size_of(batch.cache)
+        self._used += size - batch.size
+        batch.size = size
+        if len(batch.lengths) == 1 and not self._token_bytes:
+            self._token_bytes = caches.token_bytes(batch.cache)
+            self._fixed_bytes = max(size - batch.lengths[0] * self._token_bytes, 0)
+
+    def with_abilities(self, **changes: bool) -> "ResidentDriver":
+        return ResidentDriver(self.view, replace(self.abilities, **changes))

@@ -1,0 +1,132 @@
+"""Keys and values for the packed driver: one growing buffer a sequence, shared by forks and copied on write."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+_GRAIN = 16
+
+
+def capacity_for(length: int) -> int:
+    return -(-(length + length // 4) // _GRAIN) * _GRAIN
+
+
+class Buffer:
+    """Per attention call of the model, keys and values of shape [1, heads, capacity, width]."""
+
+    def __init__(self, capacity: int) -> None:
+        self.layers: list[tuple[Tensor, Tensor]] = []
+        self.tokens = np.zeros(capacity, np.int64)
+        self.writes = np.zeros(capacity, np.int64)
+        """Which write filled each position. Two buffers hold the same values as far as these agree."""
+        self.holders: set[PackedState] = set()
+        self.long_rope = False
+
+    @property
+    def capacity(self) -> int:
+        return len(self.tokens)
+
+    def write(self, layer: int, start: int, key: Tensor, value: Tensor, first: int) -> tuple[Tensor, Tensor]:
+        """Store a run's keys and values, and return all from position `first` to the run's end."""
+        if layer == len(self.layers):
+            self.layers.append((self._allocate(key), self._allocate(value)))
+        keys, values = self.layers[layer]
+        count = key.shape[2]
+        keys.narrow(2, start, count).copy_(key)
+        values.narrow(2, start, count).copy_(value)
+        return keys.narrow(2, first, start + count - first), values.narrow(2, first, start + count - first)
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        return like.new_empty((1, like.shape[1], self.capacity, like.shape[3]))
+
+    def common_length(self, other: "Buffer", length: int) -> int:
+        differing = np.flatnonzero(self.writes[:length] != other.writes[:length])
+        return int(differing[0]) if len(differing) else length
+
+    def copy_from(self, source: "Buffer", length: int) -> None:
+        start = self.common_length(source, length)
+        self.tokens[start:length] = source.tokens[start:length]
+        self.writes[start:length] = source.writes[start:length]
+        self.long_rope = source.long_rope
+        if not self.layers:
+            self.layers = [(self._allocate(keys), self._allocate(values)) for keys, values in source.layers]
+        for own, others in zip(self.layers, source.layers, strict=True):
+            for target, origin in zip(own, others, strict=True):
+                target.narrow(2, start, length - start).copy_(origin.narrow(2, start, length - start))
+
+
+@dataclass(eq=False)
+class PackedState:
+    length: int = 0
+    buffer: Buffer | None = field(default=None, repr=False)
+
+
+class Store:
+    def __init__(self) -> None:
+        self.used_tokens = 0
+        self._writes = 0
+        self._spares: list[Buffer] = []
+        """Freed since the last step. A dropped beam's buffer differs from its siblings' in the last tokens only."""
+
+    def fork(self, state: PackedState, length: int) -> PackedState:
+        child = PackedState(min(length, state.length))
+        if child.length and state.buffer:
+            self._hold(child, state.buffer)
+        return child
+
+    def release(self, state: PackedState) -> None:
+        buffer, state.buffer = state.buffer, None
+        if buffer is None:
+            return
+        buffer.holders.remove(state)
+        if not buffer.holders:
+            self.used_tokens -= buffer.capacity
+            self._spares.append(buffer)
+            if not self.used_tokens:
+                self.drop_spares()
+
+    def drop_spares(self) -> None:
+        self._spares.clear()
+
+    def append(self, state: PackedState, tokens: list[int]) -> Buffer:
+        """Make room for `tokens` where no other state reads, and count them as absorbed."""
+        start, end = state.length, state.length + len(tokens)
+        buffer = state.buffer
+        if buffer is None:
+            buffer = Buffer(capacity_for(end))
+            self._hold(state, buffer)
+        elif any(holder.length > start for holder in buffer.holders):
+            buffer = self._move([state], buffer, start, end)
+        elif end > buffer.capacity:
+            buffer = self._move(list(buffer.holders), buffer, start, end)
+        self._writes += 1
+        buffer.tokens[start:end] = tokens
+        buffer.writes[start:end] = self._writes
+        state.length = end
+        return buffer
+
+    def _hold(self, state: PackedState, buffer: Buffer) -> None:
+        if not buffer.holders:
+            self.used_tokens += buffer.capacity
+        buffer.holders.add(state)
+        state.buffer = buffer
+
+    def _move(self, states: list[PackedState], source: Buffer, length: int, end: int) -> Buffer:
+        related = [
+            spare
+            for spare in self._spares
+            if end <= spare.capacity <= capacity_for(end) and spare.writes[0] == source.writes[0]
+        ]
+        if related:
+            target = max(related, key=lambda spare: spare.common_length(source, length))
+            self._spares.remove(target)
+        else:
+            target = Buffer(capacity_for(end))
+        target.copy_from(source, length)
+        for state in states:
+            source.holders.remove(state)
+            self._hold(state, target)
+        if not source.holders:
+            self.used_tokens -= source.capacity
+        return target

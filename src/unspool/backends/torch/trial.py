@@ -1,0 +1,149 @@
+"""Try the ways to drive a model on a few tokens, and keep the fastest that gives the logits of its plain `forward`.
+
+Flags on the class do not tell: models read their cache's length, ignore masks, or keep state in their modules.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unspool.backends.protocol import Context, Feed
+from unspool.backends.torch import attention, caches
+from unspool.backends.torch.description import decoder_config, input_vocab_size, rope_switch
+from unspool.backends.torch.packed import PackedDriver
+from unspool.backends.torch.resident import Abilities, ResidentDriver
+from unspool.backends.torch.view import View
+from unspool.errors import InputError, UnspoolWarning
+
+Driver: TypeAlias = PackedDriver | ResidentDriver
+Call: TypeAlias = dict[int, int]
+"""How many more tokens each of the sequences is fed."""
+
+_LENGTHS = (7, 7)
+_APART: list[Call] = [{0: 3}, {1: 2}, {0: 1}, {1: 1}, {0: 1}]
+_CHUNKS: list[Call] = [{0: 1}, {0: 3}, {0: 2}]
+_LEVEL: list[Call] = [{0: 2, 1: 2}, {1: 1, 0: 1}]
+_RAGGED: list[Call] = [{0: 5, 1: 2}, {1: 1, 0: 1}, {0: 1, 1: 1}]
+_PACKED: list[Call] = [{0: 4, 1: 2}, {1: 3, 0: 1}]
+
+
+class Trial:
+    """The owner's hooks are left out: they may count calls, or be random."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._view = View(model, hooks=False)
+        self._name = type(model).__name__
+        self._failure = ""
+        self._tokens = _ordinary_tokens(model)
+        self._contexts: list[Context | None] = [None, None]
+        try:
+            self._expect((4, 4))
+        except Exception as error:
+            raise InputError(f"cannot run {self._name} on tokens: {type(error).__name__}: {error}") from error
+        self.vocab_size: int = self._expected[0].shape[-1]
+
+    def _expect(self, source_lengths: tuple[int, int]) -> None:
+        view = self._view
+        self._expected = []
+        for index, tokens in enumerate(self._tokens):
+            inputs: dict[str, Any] = {"input_ids": view.ids([tokens]), "use_cache": False}
+            if self._model.config.is_encoder_decoder:
+                source = np.array([tokens[::-1][: source_lengths[index]]])
+                self._contexts[index] = {"input_ids": source}
+                inputs |= {"input_ids": view.ids(source), "decoder_input_ids": inputs["input_ids"]}
+            self._expected.append(view.run(inputs, len(tokens))[0][0].float())
+
+    def packed(self) -> PackedDriver | None:
+        wanted = {"position_ids", "cache"}
+        if self._model.config.is_encoder_decoder or not wanted <= self._view.parameters:
+            return None
+        driver = PackedDriver(View(self._model, attention.NAME, hooks=False))
+        return driver if self._passes(driver, _PACKED) else None
+
+    def resident(self) -> ResidentDriver:
+        prefix = "decoder_" if self._model.config.is_encoder_decoder else ""
+        driver = ResidentDriver(self._view, Abilities(takes_positions=f"{prefix}position_ids" in self._view.parameters))
+        if not self._passes(driver, _APART, slack=30):
+            driver = driver.with_abilities(takes_positions=False)
+            if not self._passes(driver, _APART, slack=30):
+                return self._without_cache()
+        if rope_switch(self._model):
+            return driver  # Its frequencies depend on the longest sequence in a call, at lengths not tried here.
+        driver = self._adding(driver, "continues_in_chunks", _CHUNKS)
+        driver = self._adding(driver, "batches", _LEVEL, lambda state: caches.can_join(state.batch.cache))
+        if not driver.abilities.batches:
+            return driver
+        # Llama 4 scales queries by the cache's length, which only shows after thousands of tokens.
+        if not getattr(decoder_config(self._model), "attn_temperature_tuning", False):
+            driver = self._adding(driver, "pads_cache", _RAGGED)
+        if prefix:
+            self._expect((3, 6))
+            driver = self._adding(driver, "pads_source", _LEVEL)
+        return driver
+
+    def _without_cache(self) -> ResidentDriver:
+        reason = self._failure
+        driver = ResidentDriver(self._view, Abilities(caches=False, continues_in_chunks=True))
+        if not self._passes(driver, _APART, slack=30):
+            raise InputError(f"cannot decode with {self._name}, which must be a causal model: {self._failure}")
+        message = f"{self._name} runs without a cache, so each step computes the whole sequence (with one, {reason})"
+        warnings.warn(message, UnspoolWarning, stacklevel=2)
+        return driver
+
+    def _adding(
+        self, driver: ResidentDriver, ability: str, calls: list[Call], check: Callable[[Any], bool] = bool
+    ) -> ResidentDriver:
+        better = driver.with_abilities(**{ability: True})
+        return better if self._passes(better, calls, check=check) else driver
+
+    def _passes(self, driver: Driver, calls: list[Call], slack: int = 1, check: Callable[[Any], bool] = bool) -> bool:
+        """`slack` widens the tolerance where the alternative is worse than a slower path."""
+        states: list[Any] = [driver.open(context) for context in self._contexts]
+        given, expected = [], []
+        try:
+            for call in calls:
+                feeds = []
+                for index, count in call.items():
+                    state = states[index]
+                    states[index] = driver.fork(state, state.length)
+                    run = slice(state.length, state.length + count)
+                    feeds.append(Feed(states[index], self._tokens[index][run], rows=count))
+                    expected.append(self._expected[index][run])
+                    states.append(state)  # It stays open, so that its fork has to copy.
+                given += driver.forward(feeds)
+            self._failure = "logits change with the tokens that follow"
+            return check(states[0]) and self._agree(torch.cat(given).float(), torch.cat(expected), slack)
+        except Exception as error:
+            self._failure = f"it raises {type(error).__name__}: {error}"
+            return False
+        finally:
+            for state in states:
+                driver.close(state)
+
+    def _agree(self, given: Tensor, expected: Tensor, slack: int) -> bool:
+        # Some models ban ids with a huge negative logit, which must not set the scale.
+        usable = expected > -1e4
+        if given.shape != expected.shape or not usable.any():
+            return False
+        given, expected = given.where(usable, 0), expected.where(usable, 0)
+        error, scale = (given - expected).abs(), expected.abs().max()
+        if self._model.dtype in (torch.float32, torch.float64):
+            return bool(error.max() <= 1e-4 * slack * scale)
+        # In 16 bits, rounding may send a token to another expert, so only the mean says anything.
+        return bool(error.mean() <= torch.finfo(self._model.dtype).eps * 2 * slack**0.5 * scale)
+
+
+def _ordinary_tokens(model: Any) -> list[list[int]]:
+    """Two sequences without padding or placeholders."""
+    configs = (model.config, decoder_config(model))
+    settings = [item for config in configs for item in vars(config).items()]
+    special = {value for key, value in settings if key.endswith(("_id", "_index")) and isinstance(value, int)}
+    size = min(input_vocab_size(model, 1000), getattr(configs[1], "vocab_size", None) or 1000, 1000)
+    usable = [token for token in range(size) if token not in special] or [0]
+    generator = np.random.default_rng(0)
+    return [generator.choice(usable, length).tolist() for length in _LENGTHS]
