@@ -1,11 +1,14 @@
 """What the engine returns."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeAlias
 
 from unspool.errors import UnspoolError
 
 FinishReason: TypeAlias = Literal["stop", "length", "closed", "error"]
+LOWEST_LOGPROB = -9999.0
 
 
 @dataclass
@@ -79,3 +82,40 @@ class EngineInfo:
     eos_tokens: tuple[int, ...]
     vocab_size: int
     cache_bytes: int
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    running: int = 0
+    waiting: int = 0
+    used_bytes: int = 0
+    retired: int = 0
+    """How many states the prefix cache holds."""
+
+
+def to_json(result: Result) -> dict[str, Any]:
+    """A result as strict JSON. A log-probability of -inf becomes `LOWEST_LOGPROB`."""
+    record = {name: value for name, value in vars(result).items() if name != "candidates"}
+    record["error"] = result.error and str(result.error)
+    if len(result.candidates) > 1:
+        record["candidates"] = [to_json(candidate) for candidate in result.candidates]
+    plain: dict[str, Any] = _plain(record)
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return LOWEST_LOGPROB if value == -math.inf else value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if is_dataclass(value):
+        return {item.name: _plain(getattr(value, item.name)) for item in fields(value) if item.repr}
+    return str(value)

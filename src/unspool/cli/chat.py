@@ -1,0 +1,58 @@
+"""`unspool chat`: a conversation in the terminal."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+from unspool.cli.display import open_engine, show_figures, show_stream
+from unspool.cli.flags import ModelFlags, model_flags, option_flags
+from unspool.cli.generate import Budget, System, Workspace
+from unspool.errors import InputError
+
+
+@model_flags
+@option_flags
+def chat(
+    model: ModelFlags,
+    options: dict[str, Any],
+    system: System = None,
+    workspace: Workspace = None,
+    budget: Budget = None,
+) -> None:
+    """Talk to a model. /reset forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."""
+    with open_engine(model, workspace, budget, options) as engine:
+        if engine.tokenizer is None or engine.tokenizer.template is None:
+            raise InputError("this model has no chat template; use `unspool generate`")
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        messages = opening
+        while (line := _next_line()) not in (None, "/exit", "/quit"):
+            if line == "/reset":
+                messages = opening
+            elif line:
+                asked = [*messages, {"role": "user", "content": line}]
+                try:
+                    with engine.stream(asked, **options) as chunks:
+                        result = show_stream(chunks)
+                except KeyboardInterrupt:
+                    print("\n[stopped; that turn is forgotten]", file=sys.stderr)
+                    continue
+                except InputError as error:
+                    if not sys.stdin.isatty():
+                        raise
+                    print(f"error: {error} (/reset starts afresh)", file=sys.stderr)
+                    continue
+                messages = [*asked, {"role": "assistant", "content": result.text or ""}]
+                show_figures(engine, result)
+
+
+def _next_line() -> str | None:
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives input() line editing)
+    try:
+        return input("> " if is_typed and sys.stdout.isatty() else "").strip().lstrip("\ufeff")
+    except EOFError:
+        return None
+    except UnicodeDecodeError as error:
+        raise InputError(f"standard input is not text: {error}") from None

@@ -1,0 +1,68 @@
+"""What `generate` and `chat` show: the text on standard output, and progress and figures on standard error."""
+
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unspool.cli.flags import ModelFlags
+from unspool.errors import InputError
+
+if TYPE_CHECKING:
+    from unspool.engine.engine import Engine
+    from unspool.results import Chunk, Result
+
+_EDIT_COLOURS = (None, 36, 32, 33, 31)
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def open_engine(model: ModelFlags, workspace: Path | None, budget: int | None, options: dict[str, Any]) -> "Engine":
+    if budget is not None and workspace is None:
+        raise InputError("--budget needs --workspace")
+    if sys.stderr.isatty():
+        print(f"Loading {model.given['model']} ...", file=sys.stderr)
+    engine = model.load()
+    if workspace is None:
+        return engine
+    from unspool.workspace import Routing, attach
+
+    if budget is not None:
+        options["routing"] = Routing(budget=budget)
+    return attach(engine, workspace)
+
+
+def show_stream(chunks: Iterable["Chunk"], *, colour_edits: bool = False) -> "Result":
+    """Print the first candidate as it comes, and any others after it."""
+    result = None
+    for chunk in chunks:
+        result = chunk.result
+        if chunk.index == 0:
+            edits = max((entry.get("edits", 0) for entry in chunk.trace), default=0) if colour_edits else 0
+            colour = _EDIT_COLOURS[min(edits, len(_EDIT_COLOURS) - 1)]
+            text = _printable(chunk)
+            print(text if colour is None else f"\x1b[{colour}m{text}\x1b[0m", end="", flush=True)
+    assert result is not None
+    print()
+    for candidate in result.candidates[1:]:
+        print("---", _printable(candidate), sep="\n")
+    return result
+
+
+def show_figures(engine: "Engine", result: "Result") -> None:
+    stats, info = result.stats, engine.info
+    count = sum(len(candidate.tokens) for candidate in result.candidates)
+    setting = ", ".join(filter(None, (info.backend, info.precision, info.instruction_set)))
+    ending = {"length": "; cut at the token limit", "closed": "; closed early to fit the token limit"}
+    print(
+        f"[{stats.prompt_tokens} tokens in, {count} out, {stats.seconds:.2f} s, {count / stats.seconds:.0f} tokens/s"
+        f"; {setting}{ending.get(result.finish_reason, '')}]",
+        file=sys.stderr,
+    )
+
+
+def _printable(piece: "Chunk | Result") -> str:
+    if piece.text is None:
+        return "".join(f"{token} " for token in piece.tokens)
+    # A model's text must not be able to drive the terminal.
+    return _TERMINAL_CONTROLS.sub("", piece.text) if sys.stdout.isatty() else piece.text

@@ -1,0 +1,155 @@
+"""Flags that several commands share: those that load a model, and those that are a request's options."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import typer
+
+from unspool.errors import InputError
+
+if TYPE_CHECKING:
+    from unspool.engine.engine import Engine
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+Command = Callable[..., Any]
+
+
+class _Flag(NamedTuple):
+    kind: Any
+    help: str
+    default: Any = None
+
+
+_MODEL = {
+    "model": _Flag(str, "A Hub id or a folder.", DEFAULT_MODEL),
+    "backend": _Flag(str, "auto, native or torch."),
+    "precision": _Flag(str, "int8, int4 or exact."),
+    "device": _Flag(str, "A torch device, such as cuda."),
+    "threads": _Flag(int, "By default, the cores that this process may use."),
+    "tokenizer": _Flag(str, "An id or a folder, where it is not the model's."),
+    "revision": _Flag(str, "A branch, tag or commit on the Hub."),
+    "draft_model": _Flag(str, "A smaller model with the same vocabulary, for speculation."),
+    "cache_bytes": _Flag(int, "The most memory for cached state."),
+    "eos_tokens": _Flag(list[int], "An end token's id, instead of the model's own; repeat for more."),
+    "bos_token": _Flag(int, "The id that an empty prompt starts with."),
+    "defaults": _Flag(str, "'none' ignores the model's generation config."),
+    "trust_remote_code": _Flag(bool, "Run code that comes with the model."),
+}
+_DECODING = {
+    "max_tokens": _Flag(int, "The most new tokens; 256 by default."),
+    "min_tokens": _Flag(int, "The fewest new tokens."),
+    "temperature": _Flag(float, "0 is greedy."),
+    "top_k": _Flag(int, "Sample among the k likeliest tokens."),
+    "top_p": _Flag(float, "Sample among the likeliest tokens that hold this mass."),
+    "min_p": _Flag(float, "Drop tokens under this share of the best one's probability."),
+    "seed": _Flag(int, "Makes sampling repeatable."),
+    "n": _Flag(int, "How many candidates to return."),
+    "beams": _Flag(int, "The width of a beam search."),
+    "length_penalty": _Flag(float, "The power of the length that divides a beam's score."),
+    "early_stopping": _Flag(bool, "End a beam search once enough beams have finished."),
+    "repetition_penalty": _Flag(float, "Above 1, discourages tokens already seen."),
+    "no_repeat_ngram": _Flag(int, "Never repeat an n-gram of this size."),
+    "frequency_penalty": _Flag(float, "Taken off a token's logit for each time it was written."),
+    "presence_penalty": _Flag(float, "Taken off the logit of a token that was written."),
+    "logit_bias": _Flag(str, "A JSON object from token ids to amounts."),
+    "skip_best_first": _Flag(bool, "Ban the best token at the first step."),
+    "no_repeat_token": _Flag(bool, "Ban the token just before."),
+    "stop": _Flag(list[str], "Stop at this string; repeat for more."),
+    "stop_tokens": _Flag(list[int], "Stop at this id; repeat for more."),
+    "ignore_eos": _Flag(bool, "Write on past end tokens."),
+    "prefix": _Flag(str, "Text that the output must start with."),
+    "logprobs": _Flag(int, "Report log-probabilities, with this many alternatives."),
+    "template_args": _Flag(str, "A JSON object of further arguments for the chat template."),
+    "negative_prompt": _Flag(str, "What guidance steers away from."),
+    "guidance_scale": _Flag(float, "The strength of guidance; 1 is off."),
+    "speculate": _Flag(str, "auto, off, or a fixed draft length."),
+    "window": _Flag(int, "Predict each token from only this many before it."),
+    "truncate": _Flag(str, "keep_end or keep_start of a prompt that does not fit."),
+    "max_prompt_tokens": _Flag(int, "The longest prompt that fits."),
+}
+_CONSTRAINT = {
+    "schema": _Flag(Path, "A JSON Schema file that the output must match."),
+    "regex": _Flag(str, "A regular expression that the output must match."),
+    "choice": _Flag(list[str], "One of the allowed outputs; repeat for more."),
+    "grammar": _Flag(Path, "A Lark or GBNF file that the output must match."),
+}
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    given: dict[str, Any]
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments of `unspool.load`."""
+        return dict(self.given)
+
+    def load(self) -> "Engine":
+        from unspool.loading import load
+
+        return load(**self.given)
+
+
+def model_flags(command: Command) -> Command:
+    """Give a command the flags of `unspool.load`, gathered in its parameter `model`."""
+    return _gathered(command, "model", {"Model": _MODEL}, ModelFlags)
+
+
+def option_flags(command: Command) -> Command:
+    """Give a command a request's options as flags, gathered in its parameter `options`."""
+    return _gathered(command, "options", {"Decoding": _DECODING, "Constraints": _CONSTRAINT}, _options)
+
+
+def _gathered(
+    command: Command, target: str, panels: dict[str, dict[str, _Flag]], gather: Callable[[dict[str, Any]], Any]
+) -> Command:
+    added = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=typer.Option(flag.default, *_spellings(name), help=flag.help, rich_help_panel=panel),
+            annotation=flag.kind | None,
+        )
+        for panel, flags in panels.items()
+        for name, flag in flags.items()
+    ]
+
+    @functools.wraps(command)
+    def with_flags(**values: Any) -> Any:
+        flags = {parameter.name: values.pop(parameter.name) for parameter in added}
+        given = {name: value for name, value in flags.items() if value is not None and value not in ([], ())}
+        return command(**values, **{target: gather(given)})
+
+    own = inspect.signature(command, eval_str=True).parameters.values()
+    kept = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own if parameter.name != target]
+    with_flags.__dict__["__signature__"] = inspect.Signature(kept + added)
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in kept + added}
+    return with_flags
+
+
+def _spellings(name: str) -> list[str]:
+    return ["--" + name.replace("_", "-"), *{"n": ["-n"], "model": ["-m"]}.get(name, [])]
+
+
+def _options(given: dict[str, Any]) -> dict[str, Any]:
+    from unspool.options import check_options
+
+    for name in ("logit_bias", "template_args"):
+        if name in given:
+            try:
+                given[name] = json.loads(given[name])
+            except ValueError as error:
+                raise InputError(f"{_spellings(name)[0]} must be a JSON object: {error}") from None
+    if (speculate := given.get("speculate")) is not None:
+        is_off = speculate.lower() in ("off", "false", "no")
+        given["speculate"] = False if is_off else int(speculate) if speculate.isdecimal() else speculate
+    if fields := {name: given.pop(name) for name in _CONSTRAINT if name in given}:
+        from unspool.constraints import from_fields
+
+        given["constraint"] = from_fields(**fields)
+    check_options(given)  # Before the model loads.
+    return given

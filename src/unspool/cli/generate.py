@@ -1,0 +1,77 @@
+"""`unspool generate`: one prompt, one answer."""
+
+import codecs
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from unspool.cli.display import open_engine, show_figures, show_stream
+from unspool.cli.flags import ModelFlags, model_flags, option_flags
+from unspool.errors import InputError
+from unspool.results import to_json
+
+System = Annotated[str | None, typer.Option(help="A system message.")]
+Workspace = Annotated[Path | None, typer.Option(help="A trained workspace to decode with.")]
+Budget = Annotated[int | None, typer.Option(help="The most workspace rounds a token.")]
+
+
+@model_flags
+@option_flags
+def generate(
+    model: ModelFlags,
+    options: dict[str, Any],
+    prompt: Annotated[str | None, typer.Argument(help="Read from standard input if left out.")] = None,
+    system: System = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as one JSON object.")] = False,
+    workspace: Workspace = None,
+    budget: Budget = None,
+    colour: Annotated[bool, typer.Option("--colour", "--color", help="Colour tokens by their edits.")] = False,
+) -> None:
+    """Answer one prompt."""
+    text = _standard_input() if prompt is None or prompt == "-" else prompt
+    with open_engine(model, workspace, budget, options) as engine:
+        chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None
+        if system is not None and not chats:
+            raise InputError("--system needs a model with a chat template, and no --raw")
+
+        def framed(content: str) -> Any:
+            if engine.tokenizer is None:
+                return _ids(content)
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            return [*opening, {"role": "user", "content": content}] if chats else content
+
+        if "negative_prompt" in options:
+            options["negative_prompt"] = framed(options["negative_prompt"])
+        if as_json:
+            result = engine.generate(framed(text), **options)
+            print(json.dumps(to_json(result), allow_nan=False))
+        else:
+            result = show_stream(engine.stream(framed(text), **options), colour_edits=colour)
+        show_figures(engine, result)
+
+
+def _standard_input() -> str:
+    if sys.stdin is None:
+        raise InputError("give a PROMPT, or pipe one in")
+    if sys.stdin.isatty():
+        print("Type the prompt, then Ctrl-D.", file=sys.stderr)
+    data = sys.stdin.buffer.read()
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = data.decode(encoding).replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeDecodeError as error:
+        raise InputError(f"standard input is not UTF-8 text: byte {error.start} cannot be read") from None
+    if not text:
+        raise InputError("the prompt is empty: give a PROMPT, or pipe one in")
+    return text
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip("[] \n").replace(",", " ").split()]
+    except ValueError:
+        raise InputError("this model has no tokenizer: give token ids such as '1 5 9', or --tokenizer") from None

@@ -1,0 +1,48 @@
+"""A request's further model inputs: a private copy, and a key for their content."""
+
+import copy
+import hashlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def private_copy(value: Any) -> Any:
+    """The request runs later and on another thread, so the caller's arrays may have changed by then."""
+    if isinstance(value, Mapping):
+        return {key: private_copy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(private_copy, value))
+    return value.detach().clone() if _is_tensor(value) else copy.deepcopy(value)
+
+
+def content_key(value: Any) -> bytes | None:
+    """Equal only for equal content; None for an object whose content cannot be read."""
+    digest = hashlib.blake2b(digest_size=24)
+    return digest.digest() if _absorb(value, digest) else None
+
+
+def _absorb(value: Any, digest: "hashlib.blake2b") -> bool:
+    if isinstance(value, Mapping):
+        digest.update(b"mapping")
+        value = sorted(value.items(), key=lambda item: repr(item[0]))
+    if isinstance(value, list | tuple):
+        digest.update(f"{type(value).__name__} {len(value)};".encode())
+        return all(_absorb(item, digest) for item in value)
+    if _is_tensor(value):
+        digest.update(f"{value.dtype} {tuple(value.shape)};".encode())
+        value = value.detach().cpu().contiguous().flatten().view(sys.modules["torch"].uint8).numpy()
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        digest.update(f"{value.dtype} {value.shape};".encode() + value.tobytes())
+        return True
+    if value is None or isinstance(value, bool | int | float | str | bytes):
+        digest.update(f"{value!r};".encode())
+        return True
+    return False
+
+
+def _is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)

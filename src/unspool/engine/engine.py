@@ -1,0 +1,198 @@
+"""The public face of the loop."""
+
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from unspool.backends.protocol import Backend
+from unspool.engine.calls import Call, ChunkReader, Stream, failed
+from unspool.engine.loop import Loop
+from unspool.engine.planner import Order, Planner
+from unspool.engine.prompts import check_range, is_chat, unpad
+from unspool.engine.runner import Runner
+from unspool.errors import InputError, UnspoolError, as_unspool_error
+from unspool.options import SCORE_OPTIONS, Request, check_options, settle, token_ids
+from unspool.results import Chunk, EngineInfo, LoadReport, Result
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+
+class Engine:
+    """Made by `unspool.load`. Threads and tasks may share it; their calls are batched."""
+
+    def __init__(self, planner: Planner, *, owned: Sequence[Backend] = (), beside: Backend | None = None) -> None:
+        self.backend = backend = planner.backend
+        self.tokenizer = planner.encoder.tokenizer
+        self.info = EngineInfo(
+            backend.name,
+            backend.precision,
+            backend.instruction_set,
+            backend.threads,
+            backend.context_length,
+            planner.eos_tokens,
+            backend.vocab_size,
+            planner.cache_bytes,
+        )
+        self._planner = planner
+        self._loop = Loop(backend, planner.cache_bytes, planner.draft_backend)
+        self._runner = Runner.join(self._loop, beside or backend, list(owned))
+        self._close = weakref.finalize(self, self._runner.leave, self._loop)
+
+    def generate(self, prompt: Any, **options: Any) -> Result:
+        with self._call([self._order(prompt, options)]) as call:
+            return _successful(call.results()[0])
+
+    async def agenerate(self, prompt: Any, **options: Any) -> Result:
+        order, events = await self._off_the_event_loop(lambda: self._order(prompt, options))
+        with self._call([order], events=events) as call:
+            return _successful((await call.aresults())[0])
+
+    def generate_batch(self, prompts: Iterable[Any], **options: Any) -> list[Result]:
+        """Results in input order. An item that fails has `finish_reason == "error"`, and the rest finish."""
+        self._check_usable()
+        check_options(options)
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable) or is_chat(prompts):
+            raise InputError("generate_batch takes a list of prompts; for one prompt use generate")
+        planned: list[Order | Result] = []
+        for item in unpad(prompts) if isinstance(prompts, Mapping) else prompts:
+            try:
+                planned.append(self._order(item, options))
+            except Exception as error:
+                planned.append(failed(as_unspool_error(error, "preparing the request")))
+        with self._call([order for order in planned if isinstance(order, Order)]) as call:
+            results = iter(call.results())
+        return [next(results) if isinstance(item, Order) else item for item in planned]
+
+    def stream(self, prompt: Any, **options: Any) -> Stream:
+        return Stream(self._call([self._order(prompt, options)], streams=True), self)
+
+    async def astream(self, prompt: Any, **options: Any) -> AsyncGenerator[Chunk, None]:
+        order, events = await self._off_the_event_loop(lambda: self._order(prompt, options))
+        reader = ChunkReader(order)
+        with self._call([order], streams=True, events=events) as call:
+            while True:
+                for chunk in reader.chunks((await call.areceive())[1]):
+                    yield chunk
+                    if chunk.result is not None:
+                        return
+
+    def score(self, prompt: Any, continuations: Iterable[Any], **options: Any) -> list[Result]:
+        """The log-probability of each continuation, text or ids. The prompt is computed once."""
+        return self.score_batch(_pairs(prompt, continuations), **options)
+
+    def score_batch(self, pairs: Iterable[tuple[Any, Any]], **options: Any) -> list[Result]:
+        groups = self._score_orders(pairs, options)
+        with self._call([order for order, _ in groups]) as call:
+            return _in_input_order(groups, call.results())
+
+    async def ascore(self, prompt: Any, continuations: Iterable[Any], **options: Any) -> list[Result]:
+        pairs = _pairs(prompt, continuations)
+        groups, events = await self._off_the_event_loop(lambda: self._score_orders(pairs, options))
+        with self._call([order for order, _ in groups], events=events) as call:
+            return _in_input_order(groups, await call.aresults())
+
+    def encode(self, prompt: Any, **options: Any) -> list[int]:
+        """The ids that `generate` would feed. Without `truncate`, a prompt that is too long comes back whole."""
+        prompt, settled, _ = self._planner.with_tools(prompt, settle(check_options(options), {}))
+        if settled.truncate is not None:
+            return self._planner.source(prompt, settled) or []
+        return self._planner.encoder.encode(prompt, settled.template_args)
+
+    def decode(self, tokens: Any, *, control: bool = False) -> str:
+        """The text of some ids. `control` spells control tokens out instead of dropping them."""
+        tokenizer, ids = self._planner.encoder.needs_tokenizer("decode"), token_ids("tokens", tokens)
+        check_range("tokens", ids, max(self._planner.encoder.input_size, tokenizer.vocab_size or 0))
+        return tokenizer.decode(ids, control=control)
+
+    def clear_cache(self) -> None:
+        self._check_usable()
+        self._runner.call(self._loop.clear_cache)
+
+    def close(self) -> None:
+        """Fail what is running and free the model. An engine that is dropped closes itself."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<unspool.Engine {self.info}>"
+
+    @property
+    def closed(self) -> bool:
+        """Whether it was closed, or its loop has died."""
+        return not self._close.alive or not self._runner.alive
+
+    def load_report(self) -> LoadReport:
+        """A reading for monitoring, as of the last step. It does not wait for the loop."""
+        return self._loop.report
+
+    def wrapped(self, backend: Backend) -> "Engine":
+        """An engine like this one over a back end that wraps this one's. The two take turns on one thread."""
+        self.clear_cache()
+        return Engine(
+            replace(self._planner, encoder=replace(self._planner.encoder, backend=backend)), beside=self.backend
+        )
+
+    @contextmanager
+    def borrow_backend(self) -> Iterator[Backend]:
+        """Use the back end directly, while the loop waits."""
+        self._check_usable()
+        with self._runner.standing_still():
+            yield self.backend
+
+    def _check_usable(self) -> None:
+        self._runner.check_caller()
+        if not self._close.alive:
+            raise UnspoolError("the engine was closed")
+
+    def _order(self, prompt: Any, options: Mapping[str, Any]) -> Order:
+        self._check_usable()
+        if isinstance(prompt, Request):
+            prompt, options = prompt.prompt, {**options, **prompt.options}
+        return self._planner.generation(prompt, check_options(options))
+
+    def _score_orders(self, pairs: Iterable[Any], options: Mapping[str, Any]) -> list[tuple[Order, list[int]]]:
+        self._check_usable()
+        pairs = list(pairs)
+        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+            raise InputError("score_batch takes pairs of a prompt and a continuation")
+        return self._planner.scoring(pairs, check_options(options, SCORE_OPTIONS))
+
+    def _call(self, orders: list[Order], **how: Any) -> Call:
+        return Call(self._runner, self._loop, orders, **how)
+
+    async def _off_the_event_loop(self, prepare: Callable[[], T]) -> tuple[T, "asyncio.AbstractEventLoop"]:
+        """Tokenising and compiling a constraint can take a while."""
+        import asyncio
+
+        self._check_usable()
+        return await asyncio.to_thread(prepare), asyncio.get_running_loop()
+
+
+def _successful(result: Result) -> Result:
+    if result.error is not None:
+        raise result.error
+    return result
+
+
+def _pairs(prompt: Any, continuations: Iterable[Any]) -> list[tuple[Any, Any]]:
+    if isinstance(continuations, str | bytes) or not isinstance(continuations, Iterable):
+        raise InputError("continuations must be a list, each item text or token ids")
+    return [(prompt, continuation) for continuation in continuations]
+
+
+def _in_input_order(groups: list[tuple[Order, list[int]]], results: list[Result]) -> list[Result]:
+    scored = {}
+    for (_, positions), result in zip(groups, results, strict=True):
+        for position, candidate in zip(positions, _successful(result).candidates, strict=True):
+            scored[position] = replace(candidate, candidates=[candidate])
+    return [scored[position] for position in range(len(scored))]

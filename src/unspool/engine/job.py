@@ -1,0 +1,110 @@
+"""One request inside the loop, and what it sends back to its caller."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from unspool.engine.planner import Order
+from unspool.errors import UnspoolError
+from unspool.results import Chunk, Result
+from unspool.strategies.beams import BeamSearch
+from unspool.strategies.hypothesis import Hypothesis
+from unspool.strategies.lane import Lane
+from unspool.strategies.sampling import Sampler
+from unspool.strategies.strategy import Progress, Strategy
+
+MOST_UNREAD = 64
+"""Steps that a stream may run ahead of its reader."""
+
+
+class Outcome(NamedTuple):
+    """A finished job's hypotheses. Parsing a value can be slow, so that is left to the caller's thread."""
+
+    finished: list[tuple[Hypothesis, Result]]
+    error: UnspoolError | None
+
+
+class Job:
+    def __init__(self, order: Order, send: Callable[["Job", "Update | Outcome"], None], streams: bool) -> None:
+        self.order = order
+        self.plan = order.plan
+        self.cancelled = False
+        self.finished = False
+        self.suspect = False
+        """A model call that it was part of has raised, so it runs alone until it gets a row."""
+        self.weights_version: object = None
+        self.sent = self.read = 0
+        """Each is written by one thread only."""
+        self._send = send
+        self._streams = streams
+        self._strategy: Strategy | None = None
+        self._given: Counter[tuple[int, str]] = Counter()
+        self._created = time.perf_counter()
+
+    @property
+    def live(self) -> list[Hypothesis]:
+        return [] if self._strategy is None else self._strategy.live
+
+    @property
+    def paused(self) -> bool:
+        return self.sent - self.read >= MOST_UNREAD
+
+    def sides(self) -> Iterator[list[Lane]]:
+        """The lanes that wait for the model, grouped by branch, as only those of one branch can share a state."""
+        for lanes in zip(*(hypothesis.lanes for hypothesis in self.live), strict=True):
+            if hungry := [lane for lane in lanes if lane.hungry]:
+                yield hungry
+
+    def advance(self, retired: list[Lane]) -> None:
+        """Choose tokens by the rows that have come, and tell the caller."""
+        if self._strategy is None:
+            self._strategy = (BeamSearch if self.plan.options.beams > 1 else Sampler)(self.plan)
+        self._strategy.advance(retired)
+        stats = self.plan.stats
+        if stats.seconds_to_first_token is None and (not self.live or any(not h.at_first_choice for h in self.live)):
+            stats.seconds_to_first_token = time.perf_counter() - self._created
+        if self._streams and self.live:
+            update = [chunk for progress in self._strategy.progress() if (chunk := self._news(progress))]
+            if update:
+                self.sent += 1
+                self._send(self, update)
+
+    def release(self) -> bool:
+        """Free its states, which it can compute again. Return whether it had any."""
+        lanes = [lane for hypothesis in self.live for lane in hypothesis.lanes if lane.state is not None]
+        for hypothesis in self.live:
+            hypothesis.release_draft_lane()
+        for lane in lanes:
+            lane.release()
+        return bool(lanes)
+
+    def finish(self, error: UnspoolError | None = None) -> None:
+        if self.finished:
+            return
+        finished = self._strategy.results() if error is None and self._strategy is not None else []
+        self.finished = True
+        if finished:
+            self.plan.stats.cache_bytes = self.plan.bytes_needed(max(len(result.tokens) for _, result in finished))
+        self.plan.stats.seconds = time.perf_counter() - self._created
+        self._strategy = None
+        self._send(self, Outcome(finished, error))
+
+    def _news(self, progress: Progress) -> Chunk | None:
+        index, hypothesis, tokens, text = progress
+        first, characters = self._given[index, "tokens"], self._given[index, "text"]
+        if tokens <= first and len(text or "") <= characters:
+            return None
+        self._given[index, "tokens"], self._given[index, "text"] = max(first, tokens), max(characters, len(text or ""))
+        new = slice(first, tokens)
+        return Chunk(
+            index,
+            text and text[characters:],
+            hypothesis.output[new],
+            hypothesis.logprobs[new] if self.plan.wants_logprobs else None,
+            hypothesis.top_logprobs[new] if self.plan.options.logprobs else None,
+            hypothesis.trace[new],
+        )
+
+
+Update = list[Chunk]

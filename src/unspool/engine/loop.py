@@ -1,0 +1,164 @@
+"""The decode loop. A step is: admit, draft, schedule, one model call, deliver."""
+
+import time
+from collections.abc import Sequence
+
+from unspool.backends.protocol import Array, Backend
+from unspool.engine.job import Job
+from unspool.engine.prefix_cache import PrefixCache
+from unspool.engine.scheduler import Entry, Scheduler
+from unspool.errors import InputError, UnspoolError, as_unspool_error
+from unspool.results import LoadReport
+from unspool.strategies.draft_model import DraftModel
+from unspool.strategies.drafts import Drafter
+from unspool.strategies.lane import Lane
+
+
+class Loop:
+    """Only the runner's thread touches it."""
+
+    def __init__(self, backend: Backend, cache_bytes: int, draft_backend: Backend | None) -> None:
+        self.backend = backend
+        self.cache = PrefixCache(backend)
+        self.scheduler = Scheduler(backend, self.cache, cache_bytes, draft_backend)
+        self._drafter = Drafter(draft_backend and DraftModel(draft_backend))
+        self.report = LoadReport()
+        """Replaced whole, so that other threads may read it."""
+
+    def step(self) -> bool:
+        """Return whether there was anything to do."""
+        for job in [job for job in self.scheduler.running if job.cancelled]:
+            self._end(job, UnspoolError("the request was cancelled"))
+        admitted = self._admit()
+        seated = self.scheduler.seated()
+        self._update_report()
+        if not seated:
+            return admitted
+        suspect = next((job for job in seated if job.suspect), None)
+        if suspect is None:
+            self._drafter.propose([hypothesis for job in seated for hypothesis in job.live])
+        if batch := self._schedule(seated, suspect):
+            self._run(batch)
+        return True
+
+    def stop(self, error: UnspoolError) -> None:
+        """Fail every request, and free all states."""
+        jobs = self.scheduler.running + [job for queue in self.scheduler.waiting for job in queue]
+        self.scheduler.running.clear()
+        self.scheduler.waiting.clear()
+        try:
+            for job in jobs:
+                job.release()
+            self.cache.clear()
+        finally:
+            for job in jobs:
+                job.finish(error)
+
+    def clear_cache(self) -> None:
+        self.cache.clear()
+        self._update_report()
+
+    def _update_report(self) -> None:
+        running, waiting = len(self.scheduler.running), sum(map(len, self.scheduler.waiting))
+        self.report = LoadReport(running, waiting, self.scheduler.used_bytes(), len(self.cache))
+
+    def _admit(self) -> bool:
+        admitted = 0
+        # Requests that need no model call free their seats at once, so their number needs a bound of its own.
+        while admitted < 256 and (job := self.scheduler.admit()) is not None:
+            if not admitted:
+                self.cache.check_weights()
+            admitted += 1
+            job.weights_version = self.cache.version
+            self._advance(job)
+        return admitted > 0
+
+    def _schedule(self, seated: list[Job], suspect: Job | None) -> list[Entry]:
+        batch: list[Entry] = []
+        budget, growth = self.backend.step_tokens, 0
+        for place, job in enumerate(seated):
+            if budget <= 0 or place >= self.scheduler.seats:
+                break
+            if suspect is not None and job is not suspect:
+                continue
+            try:
+                entries = self.scheduler.entries(job, budget)
+            except Exception as error:
+                self._end(job, as_unspool_error(error, "the model"))
+                continue
+            growth += self.scheduler.growth(entries)
+            if not self.scheduler.make_room(job, seated, growth):
+                break
+            batch += entries
+            budget -= sum(len(entry.feed.tokens) for entry in entries)
+        return batch
+
+    def _run(self, batch: list[Entry]) -> None:
+        by_job: dict[Job, list[tuple[Entry, int, Array]]] = {entry.job: [] for entry in batch}
+        feeds = [entry.feed for entry in batch]
+        lengths = [feed.state.length + len(feed.tokens) for feed in feeds]
+        started = time.perf_counter()
+        try:
+            outputs = self.backend.forward(feeds)
+            if len(outputs) != len(feeds):
+                raise InputError(f"the back end gave {len(outputs)} arrays of logits for {len(feeds)} feeds")
+        except Exception as error:
+            self._isolate(list(by_job), as_unspool_error(error, "the model"))
+            return
+        self._drafter.cost.observe(sum(len(feed.tokens) for feed in feeds), time.perf_counter() - started)
+        for entry, length, logits in zip(batch, lengths, outputs, strict=True):
+            by_job[entry.job].append((entry, length, logits))
+        for job, answers in by_job.items():
+            job.plan.stats.model_calls += 1
+            self._advance(job, answers)
+
+    def _isolate(self, jobs: list[Job], error: UnspoolError) -> None:
+        """The call's states may be half updated, and only running each request alone shows whose fault it was."""
+        if len(jobs) == 1:
+            self._end(jobs[0], error)
+            return
+        for job in jobs:
+            job.release()
+            job.suspect = True
+
+    def _advance(self, job: Job, answers: Sequence[tuple[Entry, int, Array]] = ()) -> None:
+        retired: list[Lane] = []
+        failure = None
+        try:
+            for answer in answers:
+                self._deliver(*answer)
+            job.advance(retired)
+            for lane in retired:
+                self._keep(job, lane, lane_goes_on=False)
+        except Exception as error:
+            failure = as_unspool_error(error, "decoding")
+        for lane in retired:
+            lane.release()
+        if failure is not None or not job.live:
+            self._end(job, failure)
+
+    def _deliver(self, entry: Entry, length: int, logits: Array) -> None:
+        job, lane, feed, followers = entry
+        if feed.state.length != length:
+            raise InputError(f"after forward, the back end's state.length is {feed.state.length}; expected {length}")
+        if feed.rows:
+            lane.receive(feed, logits)
+            job.suspect = False
+        for follower in followers:
+            row = follower.next_row
+            if row in lane.rows and follower.base + row == length and follower.tokens[:length] == lane.tokens[:length]:
+                follower.rows[row], follower.next_row = lane.rows[row], row + 1
+                follower.follow(lane, length)
+        if length - len(feed.tokens) < lane.base <= length <= len(lane.tokens) - lane.drafts:
+            self._keep(job, lane, lane_goes_on=True)
+
+    def _keep(self, job: Job, lane: Lane, *, lane_goes_on: bool) -> None:
+        if job.weights_version == self.cache.version:
+            self.cache.keep(lane, lane_goes_on=lane_goes_on)
+            while self.scheduler.used_bytes() > self.scheduler.cache_bytes and self.cache.evict():
+                pass
+
+    def _end(self, job: Job, error: UnspoolError | None) -> None:
+        job.release()
+        job.finish(error)
+        self.scheduler.remove(job)

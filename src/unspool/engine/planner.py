@@ -1,0 +1,240 @@
+"""Turn a call into plans. All that can be refused is refused here, on the caller's thread, before any model call."""
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unspool.backends.protocol import Backend, Context
+from unspool.constraints.guide import Guide
+from unspool.constraints.protocol import Constraint, Setup
+from unspool.constraints.token_set import TokenSet
+from unspool.defaults import ModelDefaults
+from unspool.engine.context import content_key, private_copy
+from unspool.engine.prompts import PromptEncoder, check_range, is_chat
+from unspool.errors import InputError, as_unspool_error
+from unspool.options import DEFAULT_MAX_TOKENS, MAX_DRAFT, Options, settle
+from unspool.results import Result, Stats
+from unspool.strategies.plan import Branch, Plan
+from unspool.text.chat import check_messages
+
+_UNBOUNDED = 2**31 - 1
+_MOST_CONTINUATIONS = 32
+
+
+@dataclass(frozen=True)
+class Order:
+    """A plan, with what the caller's side still has to do with its result."""
+
+    plan: Plan
+    read_calls: Callable[[Result], Any] | None = None
+    limit_is_default: bool = False
+
+
+@dataclass(frozen=True)
+class Planner:
+    encoder: PromptEncoder
+    eos_tokens: tuple[int, ...]
+    defaults: ModelDefaults
+    cache_bytes: int
+    draft_backend: Backend | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return self.encoder.backend
+
+    def generation(self, prompt: Any, given: Mapping[str, Any]) -> Order:
+        """`given` has been through `check_options`."""
+        options = settle(given, self.defaults.options)
+        prompt, options, read_calls = self.with_tools(prompt, options)
+        self._check_against_model(options)
+        source = self.source(prompt, options)
+        branch = self._branch(source, options.context)
+        prefix = self.encoder.output_tokens("prefix", options.prefix) if options.prefix else []
+        inherited = self.defaults.inherited(len(branch.prompt))
+        if options.constraint is not None and self.defaults.first_token is not None:
+            branch = replace(branch, prompt=[*branch.prompt, self.defaults.first_token])
+        if "min_tokens" not in given:
+            options = replace(options, min_tokens=inherited.get("min_tokens", 0))
+        plan = Plan(
+            backend=self.backend,
+            tokenizer=self.encoder.tokenizer,
+            options=options,
+            branch=branch,
+            given_prompt=branch.prompt if source is None else source,
+            prefixes=[prefix] * (1 if options.beams > 1 else options.n),
+            budget=self._room(branch, options),
+            continues_text=self._continues_text(prompt, source, options),
+            seed=secrets.randbits(31) if options.seed is None else options.seed,
+            eos_tokens=frozenset(self.eos_tokens),
+            suppressed=self.defaults.suppressed,
+            suppressed_first=self.defaults.suppressed_first,
+            stats=Stats(prompt_tokens=len(source or ())),
+        )
+        try:
+            limit_is_default = self._bound(plan, given.get("max_tokens"), inherited.get("max_tokens"))
+        except Exception as error:
+            if options.constraint is None or isinstance(error, InputError):
+                raise
+            raise as_unspool_error(error, "the constraint") from error
+        self._check_memory(plan)
+        return Order(plan, read_calls, limit_is_default)
+
+    def scoring(self, pairs: Sequence[tuple[Any, Any]], given: Mapping[str, Any]) -> list[tuple[Order, list[int]]]:
+        """One order for each distinct prompt, with the positions of its pairs."""
+        options = Options(**given)
+        self._check_against_model(options)
+        groups: dict[tuple[int, ...] | None, list[tuple[int, list[int]]]] = {}
+        for position, (prompt, continuation) in enumerate(pairs):
+            source, tokens = self._split(prompt, continuation, options)
+            groups.setdefault(None if source is None else tuple(source), []).append((position, tokens))
+        orders = []
+        for key, members in groups.items():
+            source = None if key is None else list(key)
+            branch = self._branch(source, options.context)
+            for start in range(0, len(members), _MOST_CONTINUATIONS):
+                positions, prefixes = zip(*members[start : start + _MOST_CONTINUATIONS], strict=True)
+                longest = max(map(len, prefixes))
+                if longest > self._room(branch, options) + 1:
+                    raise InputError(f"a continuation of {longest} tokens does not fit the model's context")
+                plan = Plan(self.backend, self.encoder.tokenizer, options, branch, branch.prompt, prefixes, longest)
+                plan.scoring, plan.continues_text = True, not self.backend.encoder_decoder
+                plan.stats.prompt_tokens = len(source or ())
+                self._check_memory(plan)
+                orders.append((Order(plan), list(positions)))
+        return orders
+
+    def with_tools(self, prompt: Any, options: Options) -> tuple[Any, Options, Callable[[Result], Any] | None]:
+        has_calls = is_chat(prompt) and any(m.get("tool_calls") or m["role"] == "tool" for m in check_messages(prompt))
+        if not options.tools and not has_calls and options.tool_choice in (None, "none", "auto"):
+            return prompt, options, None
+        if not is_chat(prompt):
+            raise InputError("tools and tool_choice need chat messages as the prompt")
+        from unspool import tools
+
+        template = self.encoder.needs_template()
+        plan = tools.plan(check_messages(prompt), options.tools, options.tool_choice, template, options.constraint)
+        template_args = {**options.template_args, **plan.template_args}
+        return plan.messages, replace(options, template_args=template_args, constraint=plan.constraint), plan.calls
+
+    def source(self, prompt: Any, options: Options, name: str = "the prompt") -> list[int] | None:
+        if prompt is None and self.backend.encoder_decoder:
+            return None
+        self.encoder.refuse_hopeless(prompt, options)
+        tokens = self.encoder.encode(prompt, options.template_args, name)
+        room = self.backend.context_length or _UNBOUNDED
+        wanted = min(DEFAULT_MAX_TOKENS, room // 2) if options.max_tokens is None else options.max_tokens
+        wanted = max(1, wanted if wanted < room else room // 2)
+        needed = int(options.max_tokens != 0)
+        return self.encoder.fit(tokens, options, needed=needed, wanted=wanted, framed=isinstance(prompt, str))
+
+    def _split(self, prompt: Any, continuation: Any, options: Options) -> tuple[list[int] | None, list[int]]:
+        self.encoder.refuse_hopeless(prompt, options)
+        if isinstance(prompt, str) and isinstance(continuation, str) and not self.backend.encoder_decoder:
+            source, tokens = self.encoder.split_jointly(prompt, continuation)
+        else:
+            tokens = self.encoder.output_tokens("the continuation", continuation)
+            if prompt is None and self.backend.encoder_decoder:
+                return None, tokens
+            source = self.encoder.encode(prompt, options.template_args)
+        fed = max(0, len(tokens) - 1)  # The last token is only predicted.
+        return self.encoder.fit(source, options, needed=fed, wanted=fed, framed=isinstance(prompt, str)), tokens
+
+    def _branch(self, source: list[int] | None, context: Context | None) -> Branch:
+        tokens, context = self.backend.prepare(source, private_copy(context) if context else None)
+        if not tokens:
+            raise InputError("the model needs a prompt")
+        return Branch(list(tokens), context, content_key(context), self.backend.cuts(context))
+
+    def _room(self, branch: Branch, options: Options) -> int:
+        if options.window is not None or self.backend.context_length is None:
+            return _UNBOUNDED
+        return self.backend.context_length - len(branch.prompt)
+
+    def _continues_text(self, prompt: Any, source: list[int] | None, options: Options) -> bool:
+        """Whether a first space is part of the output. A constraint counts it, as it knows tokens by their bytes."""
+        starts_afresh = is_chat(prompt) or source == [self.encoder.bos_token]
+        return not self.backend.encoder_decoder and (options.constraint is not None or not starts_afresh)
+
+    def _bound(self, plan: Plan, asked: int | None, inherited: int | None) -> bool:
+        """Settle the budget, and with it all that depends on it. Return whether the limit is only a default."""
+        options, constraint, prefix = plan.options, plan.options.constraint, plan.prefixes[0]
+        setup = Setup(
+            tuple(plan.branch.prompt), plan.tokenizer, self.eos_tokens, plan.budget, self.backend.vocab_size, (*prefix,)
+        )
+        setup = replace(setup, starts_text=self.backend.encoder_decoder)
+        if options.guidance_scale != 1:
+            plan.negative = self._negative(plan, constraint.negative_suffix(setup) if constraint else ())
+            setup = replace(setup, budget=min(setup.budget, self._room(plan.negative, options)))
+        own = constraint.default_max_tokens(setup) if constraint and asked is None else None
+        default = max(inherited or DEFAULT_MAX_TOKENS, options.min_tokens)
+        limit = next(value for value in (asked, own, default) if value is not None)
+        plan.budget = min(limit, setup.budget)
+        if len(prefix) > plan.budget:
+            raise InputError(f"the prefix has {len(prefix)} tokens, but the output may have only {plan.budget}")
+        if constraint is None:
+            plan.forced = self._forced(plan)
+        else:
+            self._constrain(plan, constraint, replace(setup, budget=plan.budget), limit)
+        return asked is None
+
+    def _constrain(self, plan: Plan, constraint: Constraint, setup: Setup, limit: int) -> None:
+        try:
+            plan.guide = Guide(constraint, setup)
+        except InputError as error:
+            if setup.budget < limit:
+                error.args = (f"{error} (the prompt leaves room for only {setup.budget} tokens in the context)",)
+            raise
+        if (text_tokens := constraint.text_tokens()) is not None:
+            plan.text_tokens = TokenSet.of(text_tokens, self.backend.vocab_size)
+
+    def _forced(self, plan: Plan) -> dict[int, int]:
+        base = len(plan.branch.prompt)
+        forced = {position - base: token for position, token in self.defaults.forced.items() if position >= base}
+        if self.defaults.first_token is not None and base == 1:
+            forced[0] = self.defaults.first_token
+        if self.defaults.last_token is not None and not plan.options.ignore_eos:
+            forced[plan.budget - 1] = self.defaults.last_token
+        return forced
+
+    def _negative(self, plan: Plan, suffix: Sequence[int]) -> Branch:
+        options = plan.options
+        if options.negative_prompt is not None:
+            source = self.source(options.negative_prompt, options, "negative_prompt")
+            source = source and [*source, *suffix]
+        elif options.negative_context is not None:
+            source = list(plan.given_prompt) if plan.stats.prompt_tokens else None
+        elif options.context or self.backend.encoder_decoder:
+            raise InputError("guidance_scale needs a negative_prompt or a negative_context")
+        else:  # As in transformers, the last token alone stands for no prompt.
+            source = list(suffix) or plan.branch.prompt[-1:]
+        branch = self._branch(source, options.context if options.negative_context is None else options.negative_context)
+        if self.backend.encoder_decoder:
+            branch = replace(branch, prompt=plan.branch.prompt)
+        if self._room(branch, options) < 1:
+            raise InputError(f"negative_prompt has {len(branch.prompt)} tokens, which fill the model's context")
+        return branch
+
+    def _check_against_model(self, options: Options) -> None:
+        check_range("stop_tokens", options.stop_tokens, self.backend.vocab_size)
+        check_range("logit_bias", list(options.logit_bias), self.backend.vocab_size)
+        if options.stop:
+            self.encoder.needs_tokenizer("stop")
+        if options.routing is not None:
+            self.backend.check_routing(options.routing)
+        if (options.window or 0) > (self.backend.context_length or _UNBOUNDED):
+            raise InputError(
+                f"window={options.window} is more than the model's context of {self.backend.context_length}"
+            )
+        if options.guidance_on == "visual" and options.guidance_scale != 1 and options.constraint is None:
+            raise InputError("guidance_on='visual' needs a constraint of unspool.media, which says what is visual")
+
+    def _check_memory(self, plan: Plan) -> None:
+        needed = plan.bytes_needed(plan.budget)
+        if self.draft_backend is not None and plan.speculates:
+            needed += plan.width * self.draft_backend.bytes_needed(len(plan.branch.prompt) + plan.budget + MAX_DRAFT)
+        if needed > self.cache_bytes:
+            raise InputError(
+                f"the request needs {needed} bytes of cache ({plan.width * len(plan.branches)} sequences of up to "
+                f"{len(plan.branch.prompt) + plan.budget} tokens), but cache_bytes is {self.cache_bytes}"
+            )

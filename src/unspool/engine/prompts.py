@@ -1,0 +1,136 @@
+"""A caller's prompt as the tokens that the model reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from unspool.backends.protocol import Backend
+from unspool.errors import InputError
+from unspool.options import Options, token_ids
+from unspool.text.chat import ChatTemplate, check_messages, encode_chat
+from unspool.text.tokenizer import Tokenizer
+
+_MOST_CHARACTERS_A_TOKEN = 256
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    backend: Backend
+    tokenizer: Tokenizer | None
+    bos_token: int | None
+
+    @property
+    def input_size(self) -> int:
+        return self.backend.input_vocab_size or self.backend.vocab_size
+
+    def needs_tokenizer(self, what: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(f"{what} needs a tokenizer, and this model has none; pass token ids, or load(tokenizer=)")
+        return self.tokenizer
+
+    def needs_template(self) -> ChatTemplate:
+        template = self.needs_tokenizer("a chat prompt").template
+        if template is None:
+            raise InputError("this model has no chat template; pass the prompt as a string")
+        return template
+
+    def encode(self, prompt: Any, template_args: Mapping[str, Any], name: str = "the prompt") -> list[int]:
+        if isinstance(prompt, str):
+            tokens = self.needs_tokenizer("a text prompt").encode(prompt, control=True, framed=True)
+            if len(tokens) > 1 and tokens[0] == tokens[1] == self.bos_token and self._adds_bos():
+                del tokens[0]
+        elif is_chat(prompt):
+            messages = check_messages(prompt)
+            tokens = encode_chat(self.needs_tokenizer("a chat prompt"), self.needs_template(), messages, template_args)
+        elif isinstance(prompt, list | tuple | range) or hasattr(prompt, "tolist"):
+            tokens = token_ids(name, prompt)
+        else:
+            raise InputError(f"{name} must be a string, chat messages or token ids, not {type(prompt).__name__}")
+        check_range(name, tokens, self.input_size)
+        return tokens or self.start(name)
+
+    def start(self, name: str = "the prompt") -> list[int]:
+        if self.bos_token is None:
+            raise InputError(f"{name} is empty and the model has no start token; give some text, or load(bos_token=)")
+        return [self.bos_token]
+
+    def refuse_hopeless(self, prompt: Any, options: Options) -> None:
+        """Spare the tokenizer a text that cannot fit however it is split."""
+        room = self.backend.source_length if self.backend.encoder_decoder else self.backend.context_length
+        if room is None or options.truncate or options.window or not isinstance(prompt, str):
+            return
+        if len(prompt) > room * _MOST_CHARACTERS_A_TOKEN:
+            raise InputError(f"the prompt has {len(prompt)} characters, far too many for the model's {room} tokens")
+
+    def fit(self, tokens: list[int], options: Options, *, needed: int, wanted: int, framed: bool) -> list[int]:
+        """Refuse or truncate a prompt that leaves no room for `needed` more tokens; a cut leaves room for `wanted`."""
+        longest = kept = self.backend.source_length
+        reason = f"the model's encoder takes {longest}"
+        if not self.backend.encoder_decoder:
+            room = None if options.window else self.backend.context_length
+            longest, kept = (None, None) if room is None else (room - needed, room - wanted)
+            reason = f"the model's context of {room} must also hold {needed} of the output"
+        if options.max_prompt_tokens is not None and (longest is None or options.max_prompt_tokens <= longest):
+            longest = kept = options.max_prompt_tokens
+            reason = f"max_prompt_tokens is {longest}"
+        if longest is None or kept is None or len(tokens) <= longest:
+            return tokens
+        if options.truncate is None or kept < 1:
+            advice = "; shorten it, or pass truncate='keep_end' or 'keep_start'" if kept > 0 else ""
+            raise InputError(f"the prompt has {len(tokens)} tokens, but {reason}{advice}")
+        # The tokenizer's own first and last tokens stay, as the model has never seen a text without them.
+        frame = self.tokenizer.encode("", framed=True) if framed and self.tokenizer and kept > 2 else []
+        if options.truncate == "keep_end":
+            head = int(tokens[0] in frame)
+            return tokens[:head] + tokens[len(tokens) - kept + head :]
+        tail = int(tokens[-1] in frame)
+        return tokens[: kept - tail] + tokens[len(tokens) - tail :]
+
+    def output_tokens(self, name: str, output: str | Sequence[int]) -> list[int]:
+        """Text or ids that stand where the model's own output would."""
+        if not isinstance(output, str):
+            tokens = token_ids(name, output)
+        elif self.backend.encoder_decoder:
+            tokens = self.needs_tokenizer(f"{name} as text").encode(output, control=True)
+        else:
+            tokens = self.needs_tokenizer(f"{name} as text").encode_continuation(output, control=True)
+        check_range(name, tokens, self.backend.vocab_size)
+        return tokens
+
+    def split_jointly(self, prompt: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Tokenise the two as one text; a token that spans the seam belongs to the continuation."""
+        whole = self.encode(prompt + continuation, {})
+        if not continuation:
+            return whole, []
+        tokenizer = self.needs_tokenizer("a text prompt")
+        alone = self.encode(head, {}) if (head := prompt.rstrip(" ")) else tokenizer.encode("", framed=True)
+        seam = next((at for at, pair in enumerate(zip(alone, whole, strict=False)) if pair[0] != pair[1]), len(alone))
+        check_range("the continuation", whole[seam:], self.backend.vocab_size)
+        return whole[:seam] or self.start(), whole[seam:]
+
+    def _adds_bos(self) -> bool:
+        return self.tokenizer is not None and self.tokenizer.encode("", framed=True)[:1] == [self.bos_token]
+
+
+def check_range(name: str, tokens: Sequence[int], size: int) -> None:
+    if tokens and ((worst := min(tokens)) < 0 or (worst := max(tokens)) >= size):
+        raise InputError(f"{name} holds id {worst}, out of range for the model's vocabulary (0 to {size - 1})")
+
+
+def unpad(batch: Mapping[str, Any]) -> list[list[int]]:
+    """The rows of a tokenizer's padded output, without their padding."""
+    if unknown := set(batch) - {"input_ids", "attention_mask", "token_type_ids"}:
+        raise InputError(f"a padded batch cannot carry {', '.join(sorted(unknown))}; use Request(ids, context=...)")
+    if "input_ids" not in batch:
+        raise InputError("a padded batch must have input_ids")
+    rows = [token_ids("a row of input_ids", row) for row in batch["input_ids"]]
+    if "attention_mask" not in batch:
+        return rows
+    masks = [list(mask) for mask in batch["attention_mask"]]
+    if [len(mask) for mask in masks] != [len(row) for row in rows]:
+        raise InputError("attention_mask must have the shape of input_ids")
+    return [[t for t, kept in zip(row, mask, strict=True) if kept] for row, mask in zip(rows, masks, strict=True)]

@@ -1,0 +1,157 @@
+"""The one thread that owns a back end, and steps every loop that uses it."""
+
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import ClassVar
+
+from unspool.backends.protocol import Backend
+from unspool.engine.job import Job
+from unspool.engine.loop import Loop
+from unspool.errors import UnspoolError, as_unspool_error
+
+
+class Runner:
+    _by_backend: ClassVar[dict[int, "Runner"]] = {}
+    _registry = threading.RLock()
+
+    def __init__(self) -> None:
+        self._loops: list[Loop] = []
+        self._engines = 0
+        self._owned: list[Backend] = []
+        # SimpleQueue.put takes no lock, so a finaliser may call it from any thread at any moment.
+        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._gate = threading.RLock()
+        self._failure: UnspoolError | None = None
+        self._pid = os.getpid()
+        self._borrower: threading.Thread | None = None
+        self._thread = threading.Thread(target=self._run, name="unspool-loop", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def join(cls, loop: Loop, beside: Backend, owned: list[Backend]) -> "Runner":
+        """Put a loop on the thread that runs `beside`. Back ends in `owned` are shut down when the thread ends."""
+        with cls._registry:
+            runner = cls._by_backend.get(id(beside))
+            if runner is None or runner._failure is not None or runner._pid != os.getpid():
+                runner = cls()
+            cls._by_backend[id(beside)] = cls._by_backend[id(loop.backend)] = runner
+            runner._engines += 1
+            runner._owned += owned
+            runner._inbox.put(lambda: runner._loops.append(loop))
+        return runner
+
+    def leave(self, loop: Loop) -> None:
+        """Fail a loop's requests and free its states. The last loop to leave ends the thread."""
+        if self._pid != os.getpid():
+            return
+        with self._registry:
+            self._engines -= 1
+            is_last = not self._engines
+            if is_last:
+                for key in [key for key, runner in self._by_backend.items() if runner is self]:
+                    del self._by_backend[key]
+
+        def stop() -> None:
+            self._loops.remove(loop)
+            loop.stop(UnspoolError("the engine was closed"))
+
+        self._inbox.put(stop)
+        if is_last:
+            self._inbox.put(None)
+        if threading.current_thread() not in (self._thread, self._borrower):
+            with suppress(UnspoolError):
+                self._thread.join() if is_last else self.call(lambda: None)
+
+    @property
+    def alive(self) -> bool:
+        return self._failure is None
+
+    def check_caller(self) -> None:
+        """Raise where waiting for the loop would never end."""
+        if self._pid != os.getpid():
+            raise UnspoolError("an engine cannot be used after os.fork(); load one in the child process")
+        if threading.current_thread() in (self._thread, self._borrower):
+            raise UnspoolError("an engine cannot be called from inside its own processor, constraint or back end")
+
+    def submit(self, loop: Loop, jobs: list[Job]) -> None:
+        def enqueue() -> None:
+            if loop in self._loops:
+                loop.scheduler.waiting.append(deque(jobs))
+            else:
+                for job in jobs:
+                    job.finish(self._failure or UnspoolError("the engine was closed"))
+
+        if jobs:
+            self._post(enqueue)
+
+    def wake(self) -> None:
+        self._inbox.put(lambda: None)
+
+    def call(self, action: Callable[[], None]) -> None:
+        """Run an action between two steps, and wait for it."""
+        done = threading.Event()
+
+        def run() -> None:
+            try:
+                action()
+            finally:
+                done.set()
+
+        self._post(run)
+        done.wait()
+
+    @contextmanager
+    def standing_still(self) -> Iterator[None]:
+        """Hold the thread between two steps, so that the caller may use the back end."""
+        held, released = threading.Event(), threading.Event()
+        try:
+            self._post(lambda: (held.set(), released.wait()))
+            held.wait()
+            self._borrower = threading.current_thread()
+            yield
+        finally:
+            if self._borrower is threading.current_thread():
+                self._borrower = None
+            released.set()
+
+    def _post(self, action: Callable[[], object]) -> None:
+        self.check_caller()
+        with self._gate:
+            if self._failure is not None:
+                raise UnspoolError(str(self._failure)) from self._failure.__cause__
+            self._inbox.put(action)
+
+    def _run(self) -> None:
+        failure = UnspoolError("the engine was closed")
+        try:
+            self._serve()
+        except BaseException as error:
+            failure = UnspoolError(f"the engine's loop has died: {as_unspool_error(error, 'it')}")
+            failure.__cause__ = error
+        with self._gate:
+            self._failure = failure
+        loops, self._loops = self._loops, []
+        for loop in loops:
+            with suppress(BaseException):
+                loop.stop(failure)
+        while not self._inbox.empty():  # Whoever posted before the gate shut is still waiting for an answer.
+            with suppress(BaseException):
+                (self._inbox.get() or int)()
+                self._loops.clear()
+        for backend in self._owned:
+            backend.shutdown()
+
+    def _serve(self) -> None:
+        busy = False
+        while True:
+            while not busy or not self._inbox.empty():
+                if (action := self._inbox.get()) is None:
+                    return
+                action()
+                busy = True
+            action = None  # It may hold a finished request's data.
+            busy = any([loop.step() for loop in self._loops])  # noqa: C419 (every loop must step)

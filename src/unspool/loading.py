@@ -1,0 +1,167 @@
+"""`unspool.load`: from a name, a folder, a model or a back end to an engine."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+from unspool.backends.protocol import Backend
+from unspool.checkpoint import Checkpoint, open_checkpoint
+from unspool.defaults import ModelDefaults, listed_tokens, read_defaults
+from unspool.engine.engine import Engine
+from unspool.engine.planner import Planner
+from unspool.engine.prompts import PromptEncoder, check_range
+from unspool.errors import InputError, MissingExtraError, require
+from unspool.options import one_of, whole
+from unspool.text.tokenizer import Tokenizer, load_tokenizer, read_tokenizer, same_vocabulary
+
+_SMALLEST_DEFAULT_CACHE = 2**31
+
+
+def load(
+    model: Any,
+    *,
+    backend: Literal["auto", "native", "torch"] = "auto",
+    precision: Literal["int8", "int4", "exact"] | None = None,
+    device: Any = None,
+    threads: int | None = None,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    draft_model: Any = None,
+    cache_bytes: int | None = None,
+    eos_tokens: int | Sequence[int] | None = None,
+    bos_token: int | None = None,
+    defaults: Literal["model", "none"] = "model",
+    trust_remote_code: bool = False,
+) -> Engine:
+    """Load a Hub id, a folder, a transformers model or a `Backend`. docs/api.md describes the arguments."""
+    one_of("auto", "native", "torch")("backend", backend)
+    one_of("int8", "int4", "exact", None)("precision", precision)
+    one_of("model", "none")("defaults", defaults)
+    one_of(True, False)("trust_remote_code", trust_remote_code)
+    threads = None if threads is None else whole(1, 1024)("threads", threads)
+    cache_bytes = None if cache_bytes is None else whole(1, 2**62)("cache_bytes", cache_bytes)
+    bos_token = None if bos_token is None else whole(0)("bos_token", bos_token)
+    device = None if device is None else str(device)
+    owned: list[Backend] = []
+
+    def open_backend(source: Any) -> Backend:
+        if isinstance(source, Backend):
+            return source
+        owned.append(_open_backend(source, backend, precision, device, threads, trust_remote_code))
+        return owned[-1]
+
+    if isinstance(model, Backend) and (backend != "auto" or precision or device or threads) and draft_model is None:
+        raise InputError("backend, precision, device and threads do not apply to a Backend, which runs as it is")
+    source = _source(model, revision)
+    try:
+        text = _tokenizer(source, tokenizer, trust_remote_code)
+        target, draft = open_backend(source), None
+        if draft_model is not None:
+            draft_source = _source(draft_model, None)
+            draft = open_backend(draft_source)
+            _check_draft(target, text, draft, _tokenizer(draft_source, None, trust_remote_code))
+        planner = Planner(
+            PromptEncoder(target, text, _start_token(target, text, bos_token)),
+            _end_tokens(target, text, eos_tokens),
+            read_defaults(target.generation_config) if defaults == "model" else ModelDefaults(),
+            cache_bytes or _default_cache_bytes(target),
+            draft,
+        )
+    except BaseException:
+        for opened in owned:
+            opened.shutdown()
+        raise
+    return Engine(planner, owned=owned)
+
+
+def _source(model: Any, revision: str | None) -> Any:
+    if isinstance(model, str | os.PathLike):
+        return open_checkpoint(model, revision)
+    if isinstance(model, Backend):
+        if not isinstance(getattr(model, "vocab_size", None), int) or model.vocab_size < 1:
+            raise InputError("a Backend must set vocab_size, the width of its logits")
+        return model
+    if hasattr(model, "config") and hasattr(model, "parameters"):
+        return model
+    raise InputError(
+        f"cannot load a {type(model).__name__}: pass a Hub id, a folder, a transformers model or a Backend "
+        "(unspool.backends.from_function, from_recurrent and from_stateful wrap a model of your own)"
+    )
+
+
+def _open_backend(
+    source: Any, kind: str, precision: str | None, device: str | None, threads: int | None, trust_remote_code: bool
+) -> Backend:
+    obstacle: str | None = "torch was asked for"
+    if kind != "torch":
+        from unspool.backends import native
+
+        if not isinstance(source, Checkpoint):
+            obstacle = "the model is in memory"
+        elif device not in (None, "cpu"):
+            obstacle = f"the device is {device!r}"
+        elif (obstacle := native.unsupported(source)) is None:
+            return native.load(source, precision, threads)
+        if kind == "native":
+            raise InputError(f"the native back end cannot run this model: {obstacle}")
+    if precision in ("int8", "int4"):
+        raise InputError(f"precision={precision!r} needs the native back end, but {obstacle}")
+    for module in ("torch", "transformers"):
+        require(module, "torch", f"the torch back end ({obstacle})")
+    from unspool.backends import torch
+
+    return torch.load(source, precision=precision, device=device, threads=threads, trust_remote_code=trust_remote_code)
+
+
+def _tokenizer(source: Any, given: Any, trust_remote_code: bool) -> Tokenizer | None:
+    if given is not None:
+        return load_tokenizer(given, trust_remote_code=trust_remote_code)
+    if isinstance(source, Checkpoint):
+        return read_tokenizer(source.folder, trust_remote_code)
+    if not isinstance(source, Backend) and (origin := getattr(source, "name_or_path", None)):
+        with suppress(InputError, MissingExtraError):  # A model in memory may come from anywhere; then it works on ids.
+            return load_tokenizer(origin, trust_remote_code=trust_remote_code)
+    return None
+
+
+def _configs(backend: Backend) -> list[Mapping[str, Any]]:
+    return [backend.generation_config, backend.config, backend.config.get("text_config") or {}]
+
+
+def _end_tokens(backend: Backend, tokenizer: Tokenizer | None, given: Any) -> tuple[int, ...]:
+    if given is not None:
+        tokens = listed_tokens({"eos_tokens": given}, "eos_tokens")
+        check_range("eos_tokens", tokens, backend.vocab_size)
+    else:
+        tokens = [token for config in _configs(backend) for token in listed_tokens(config, "eos_token_id")]
+        tokens += [] if tokenizer is None or tokenizer.eos_token is None else [tokenizer.eos_token]
+    return tuple(dict.fromkeys(token for token in tokens if 0 <= token < backend.vocab_size))
+
+
+def _start_token(backend: Backend, tokenizer: Tokenizer | None, given: int | None) -> int | None:
+    size = backend.input_vocab_size or backend.vocab_size
+    if given is not None:
+        check_range("bos_token", [given], size)
+        return given
+    known = [tokenizer and tokenizer.bos_token, *(config.get("bos_token_id") for config in _configs(backend))]
+    return next((token for token in known if isinstance(token, int) and 0 <= token < size), None)
+
+
+def _check_draft(target: Backend, text: Tokenizer | None, draft: Backend, draft_text: Tokenizer | None) -> None:
+    if target.encoder_decoder or draft.encoder_decoder or draft.cuts(None) != "anywhere":
+        raise InputError("draft_model needs two decoder-only models, and a draft model that can be cut anywhere")
+    if text is not None and draft_text is not None:
+        if not same_vocabulary(text, draft_text):
+            raise InputError("draft_model has another vocabulary than the model")
+    elif draft.vocab_size != target.vocab_size:
+        raise InputError(f"draft_model has {draft.vocab_size} ids, but the model has {target.vocab_size}")
+
+
+def _default_cache_bytes(backend: Backend) -> int:
+    """Room for two full contexts, within half of the machine's memory."""
+    wanted = max(_SMALLEST_DEFAULT_CACHE, 2 * backend.bytes_needed(backend.context_length or 0))
+    try:
+        return min(wanted, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2)
+    except (AttributeError, ValueError):
+        return wanted

@@ -1,0 +1,184 @@
+"""Speculation: guess the next tokens, so that one model call can confirm several.
+
+A guess counts only where it equals the token that the sampler draws anyway, so drafts never change the output.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from unspool.strategies.draft_model import DraftModel
+from unspool.strategies.hypothesis import Hypothesis
+
+_LONGEST_DRAFT = 12
+_PRIOR_BY_MATCH = (0.0, 0.12, 0.3, 0.45, 0.55, 0.62, 0.68, 0.75, 0.85)
+"""How often a lookup is right, by the length of the match behind it, before a request has shown its own rate."""
+_HINT, _MODEL = "hint", "model"
+_PRIOR_OF_OTHERS = 0.75
+_PRIOR_WEIGHT = 6.0
+_MEMORY = 0.97
+_MARGIN = 0.08
+_RETRY_MODEL_EVERY = 32
+
+Kind = int | str
+
+
+class StepCost:
+    """Fits `seconds = fixed + per_token * tokens` to the model calls, to price one more drafted token."""
+
+    def __init__(self) -> None:
+        self._per_token: float | None = None
+        self._fixed: float | None = None
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        if tokens >= 32:
+            # A drafted token also needs its logits, which a prompt's token does not.
+            self._per_token = _blend(self._per_token, 1.4 * seconds / tokens)
+        else:
+            self._fixed = _blend(self._fixed, seconds * self._free_tokens() / (self._free_tokens() + tokens))
+
+    def break_even(self, sequences: int) -> float:
+        """The chance of acceptance above which a drafted token pays. It nears 1 as the batch fills."""
+        return _MARGIN + sequences / (sequences + self._free_tokens())
+
+    def share_of_step(self, seconds: float, sequences: int) -> float:
+        return seconds / (self._fixed * (1 + sequences / self._free_tokens())) if self._fixed else 0.0
+
+    def _free_tokens(self) -> float:
+        """How many tokens cost as much as the call itself."""
+        if not self._fixed or not self._per_token:
+            return 8.0
+        return min(32.0, max(2.0, self._fixed / self._per_token))
+
+
+@dataclass
+class _Record:
+    """How one hypothesis's guesses have fared, drafted or not."""
+
+    history: str = ""
+    """One character a token, so that `str.rfind` does the lookup."""
+    guess: Sequence[int] = ()
+    kinds: Sequence[Kind] = ()
+    guessed_at: int = 0
+    model_asked_at: int = -_RETRY_MODEL_EVERY
+    counts: dict[Kind, tuple[float, float]] = field(default_factory=dict)
+
+    def learn(self, output: list[int]) -> None:
+        for guessed, kind, token in zip(self.guess, self.kinds, output[self.guessed_at :], strict=False):
+            hits, trials = self.counts.get(kind, (0.0, 0.0))
+            self.counts[kind] = (hits * _MEMORY + (guessed == token), trials * _MEMORY + 1)
+            if guessed != token:
+                break
+        self.guess, self.guessed_at = (), len(output)
+
+    def chance(self, kind: Kind) -> float:
+        hits, trials = self.counts.get(kind, (0.0, 0.0))
+        prior = _PRIOR_BY_MATCH[kind] if isinstance(kind, int) else _PRIOR_OF_OTHERS
+        return (hits + prior * _PRIOR_WEIGHT) / (trials + _PRIOR_WEIGHT)
+
+    def worthwhile(self, kinds: Sequence[Kind], break_even: float) -> int:
+        """How many tokens of a guess are likely enough to be reached and accepted."""
+        chance = 1.0
+        for length, kind in enumerate(kinds):
+            chance *= self.chance(kind)
+            if chance < break_even:
+                return length
+        return len(kinds)
+
+
+class Drafter:
+    def __init__(self, model: DraftModel | None) -> None:
+        self.model = model
+        self.cost = StepCost()
+        self._records: WeakKeyDictionary[Hypothesis, _Record] = WeakKeyDictionary()
+
+    def propose(self, hypotheses: Sequence[Hypothesis]) -> None:
+        """Add drafts to those that wait for just their next token."""
+        break_even = self.cost.break_even(len(hypotheses))
+        for_model: dict[Hypothesis, int] = {}
+        for hypothesis in hypotheses:
+            setting = hypothesis.plan.options.speculate
+            if not hypothesis.plan.speculates or (setting == "auto" and break_even > 0.9):
+                continue
+            if not (room := _room(hypothesis)):
+                continue
+            record = self._records.get(hypothesis) or self._records.setdefault(hypothesis, _Record())
+            record.learn(hypothesis.output)
+            limit = min(room, _LONGEST_DRAFT if setting == "auto" else setting)
+            record.guess, record.kinds = _guess(hypothesis, record, limit)
+            length = record.worthwhile(record.kinds, break_even) if setting == "auto" else len(record.guess)
+            if wanted := self._model_length(hypothesis, record, limit, length, len(hypotheses)):
+                for_model[hypothesis] = wanted
+            else:
+                _attach(hypothesis, record.guess[:length])
+        if for_model and self.model is not None:
+            for hypothesis, guess in self.model.guess(for_model).items():
+                record = self._records[hypothesis]
+                record.guess, record.kinds = guess, [_MODEL] * len(guess)
+                _attach(hypothesis, guess)
+
+    def _model_length(self, hypothesis: Hypothesis, record: _Record, limit: int, free: int, sequences: int) -> int:
+        """How many tokens to ask the draft model for, given a lookup that offers `free` tokens at no cost."""
+        if self.model is None or not self.model.serves(hypothesis):
+            return 0
+        if hypothesis.plan.options.speculate != "auto":
+            return limit
+        price = self.cost.break_even(sequences) + self.cost.share_of_step(self.model.seconds_a_call, sequences)
+        length = record.worthwhile([_MODEL] * limit, price)
+        if len(hypothesis.output) - record.model_asked_at >= _RETRY_MODEL_EVERY:
+            length = max(length, 1)  # Acceptance can be measured only by drafting.
+        if length <= free:
+            return 0
+        record.model_asked_at = len(hypothesis.output)
+        return length
+
+
+def _room(hypothesis: Hypothesis) -> int:
+    """How many tokens may be drafted now: none in the middle of a prompt or of an earlier draft."""
+    if hypothesis.finish_reason is not None:
+        return 0
+    for lane in hypothesis.lanes:
+        if lane.drafts or lane.rows or lane.state is None or len(lane.tokens) - lane.absorbed > 32:
+            return 0
+    return max(0, hypothesis.plan.budget - len(hypothesis.output) - 1)
+
+
+def _guess(hypothesis: Hypothesis, record: _Record, limit: int) -> tuple[Sequence[int], Sequence[Kind]]:
+    """What followed the longest earlier match of the last tokens, or else the constraint's own hint."""
+    prompt, output, guide = hypothesis.plan.given_prompt, hypothesis.output, hypothesis.guide
+    record.history = record.history or _spell(prompt)
+    record.history += _spell(output[len(record.history) - len(prompt) :])
+    history, matched, end = record.history, 0, len(record.history) - 1
+    while matched < min(len(_PRIOR_BY_MATCH) - 1, len(history)):
+        start = history.rfind(history[-matched - 1 :], 0, end)
+        if start < 0:
+            break
+        matched += 1
+        end = start + matched
+    period = history[end : end + limit] if matched else ""
+    guess = [ord(character) for character in (period * limit)[:limit]]
+    if guide is not None and guess and guess[0] not in guide.allowed():
+        guess = []
+    if guide is not None and (not guess or matched < 3) and len(hint := guide.likely()):
+        return [int(token) for token in hint[:limit]], [_HINT] * min(limit, len(hint))
+    return guess, [min(matched + ahead, len(_PRIOR_BY_MATCH) - 1) for ahead in range(len(guess))]
+
+
+def _attach(hypothesis: Hypothesis, guess: Sequence[int]) -> None:
+    size = hypothesis.plan.backend.vocab_size
+    guess = guess[: next((at for at, token in enumerate(guess) if not 0 <= token < size), len(guess))]
+    if guess:
+        for lane in hypothesis.lanes:
+            lane.draft(guess)
+        hypothesis.plan.stats.drafted_tokens += len(guess)
+        hypothesis.ask()
+
+
+def _spell(tokens: Sequence[int]) -> str:
+    return "".join([chr(min(token, sys.maxunicode)) for token in tokens])
+
+
+def _blend(average: float | None, value: float) -> float:
+    # A stall says nothing about the model, so one reading may at most double the estimate's target.
+    return value if average is None else 0.8 * average + 0.2 * min(value, 2 * average)

@@ -1,0 +1,273 @@
+"""One candidate output: its tokens, text and constraint, and the rules by which it ends."""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+
+from unspool.constraints.guide import optional
+from unspool.constraints.token_set import TokenSet
+from unspool.errors import UnspoolError
+from unspool.results import FinishReason, Result, TraceEntry
+from unspool.strategies.lane import Lane
+from unspool.strategies.plan import Plan
+from unspool.strategies.shaping import needs_whole_row, not_finite
+from unspool.text.transcript import Transcript
+
+MOST_REFUSALS = 8
+"""How many of the model's choices the budget may refuse before the held completion takes over."""
+_NARROW = 4
+"""A mask is worth passing to the head when it leaves at most one id in this many."""
+
+
+class Hypothesis:
+    def __init__(self, plan: Plan, index: int) -> None:
+        self.plan = plan
+        self.index = index
+        self.prefix = plan.prefixes[index]
+        self.output: list[int] = []
+        self.trace: list[TraceEntry] = []
+        self.logprobs: list[float] = []
+        """May lag behind `output`: forced tokens are scored by the next model call."""
+        self.top_logprobs: list[dict[int, float]] = []
+        self.is_greedy = True
+        self.at_first_choice = True
+        self.steered = False
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.lane = Lane(plan.backend, plan.branch, plan.options.window)
+        self.negative = plan.negative and Lane(plan.backend, plan.negative, plan.options.window)
+        self.draft_lane: Lane | None = None
+        self.draft_failed = False
+        self.guide = plan.guide and plan.guide.copy()
+        self.transcript = plan.tokenizer and Transcript(plan.tokenizer, plan.continues_text, plan.options.stop)
+        self._value_tokens: list[int] | None = None
+        self._normaliser = (-1, 0.0)
+        self._check_limits()
+
+    @property
+    def lanes(self) -> tuple[Lane, ...]:
+        return (self.lane,) if self.negative is None else (self.lane, self.negative)
+
+    @property
+    def scored(self) -> int:
+        """How many tokens have all that the result says of them."""
+        return len(self.logprobs if self.plan.wants_logprobs else self.output)
+
+    @property
+    def done(self) -> bool:
+        return self.finish_reason is not None and self.scored == len(self.output)
+
+    @property
+    def has_logits(self) -> bool:
+        step = len(self.output)
+        return step in self.lane.rows and (self.negative is None or step in self.negative.rows)
+
+    @property
+    def is_guided(self) -> bool:
+        if self.negative is None:
+            return False
+        return self.plan.options.guidance_on == "all" or bool(self.guide and optional(self.guide.state, "visual"))
+
+    @property
+    def may_end_after_next(self) -> bool:
+        return len(self.output) + 1 >= self.plan.options.min_tokens
+
+    @property
+    def first_free_position(self) -> int:
+        """The first position after the prefix and the model's own opening tokens."""
+        openers = (position + 1 for position in self.plan.forced if position < self.plan.budget - 1)
+        return max(len(self.prefix), *openers, 0)
+
+    def history(self) -> list[int]:
+        return self.plan.branch.prompt + self.output
+
+    def forced_token(self) -> int | None:
+        step = len(self.output)
+        if step < len(self.prefix):
+            return self.prefix[step]
+        if self.guide is None:
+            return self.plan.forced.get(step)
+        forced = self.guide.forced()
+        return int(forced[0]) if len(forced) else None
+
+    def legal(self) -> TokenSet | None:
+        """What the constraint lets the model choose from."""
+        if self.guide is None:
+            return None
+        may_end = self.guide.complete and self.may_end_after_next
+        return self.guide.allowed().including(self.plan.end_tokens) if may_end else self.guide.allowed()
+
+    def take(self, token: int, *, forced: bool = False) -> bool:
+        """Append a token, unless the constraint could then not finish within the budget."""
+        guide, step = self.guide, len(self.output)
+        may_end = step >= len(self.prefix) and (guide is None or (guide.complete and not forced))
+        ends = may_end and token in self.plan.end_tokens and (guide is None or self.may_end_after_next)
+        was_complete = guide is not None and guide.complete
+        if guide is not None and not ends and not guide.try_advance(token):
+            self.steered |= guide.closed
+            return False
+        drafted = self.lane.append(token)
+        if self.negative is not None:
+            self.negative.append(token)
+            self.negative.rows.pop(step, None)
+        self.plan.stats.accepted_tokens += drafted
+        self.at_first_choice &= forced
+        self.output.append(token)
+        self.trace.append(TraceEntry(source="forced" if forced else "drafted" if drafted else "sampled"))
+        self.read_rows()
+        if ends:
+            self._value_tokens = self.output[:-1]
+            at_limit = forced and step + 1 == self.plan.budget
+            self._finish("length" if at_limit else "stop", None if at_limit else token)
+        elif not self._add_text(token, was_complete):
+            self._check_limits()
+        return True
+
+    def take_way_out(self) -> None:
+        """Go on along the held completion, when the budget has refused the model's own choices."""
+        assert self.guide is not None
+        if self.guide.complete:
+            self._finish("closed")
+        elif (token := self.guide.fallback()) is None or not self.take(token, forced=True):
+            raise UnspoolError(f"the constraint has no way to finish from step {len(self.output)}")
+
+    def read_rows(self) -> None:
+        """Use the rows that have come for tokens already in the output, and let them go."""
+        rows = self.lane.rows
+        step = len(self.logprobs) if self.plan.wants_logprobs else len(self.output) - 1
+        while step < len(self.output) and step in rows:
+            if self.plan.wants_logprobs:
+                self._score(step)
+            self.trace[step].update(rows.pop(step).trace or ())
+            step += 1
+
+    def logprob(self, step: int, token: int) -> float:
+        logit = self.plan.backend.row_ops.take(self.lane.rows[step].logits, np.array([token]))[0]
+        return float(logit - np.float32(self.normaliser(step)))
+
+    def normaliser(self, step: int) -> float:
+        if self._normaliser[0] != step:
+            value = self.plan.backend.row_ops.log_normaliser(self.lane.rows[step].logits)
+            if not math.isfinite(value):
+                raise not_finite(step)
+            self._normaliser = (step, value)
+        return self._normaliser[1]
+
+    def ask(self) -> None:
+        """Tell the lanes which rows are needed next."""
+        step = len(self.output)
+        if self.finish_reason is not None:
+            self.lane.want(self.scored, step)
+            return
+        vocab = None
+        if self.plan.backend.supports_vocab and not self.lane.drafts and not needs_whole_row(self):
+            legal = self.legal()
+            vocab = legal.ids if legal is not None and len(legal) * _NARROW <= legal.size else None
+        for lane in self.lanes:
+            lane.want(self.scored if lane is self.lane else step, step + 1 + lane.drafts)
+            lane.vocab = vocab
+
+    def release_draft_lane(self) -> None:
+        if self.draft_lane is not None:
+            self.draft_lane.release()
+            self.draft_lane = None
+
+    def twin(self) -> "Hypothesis":
+        """A copy whose lanes have no states yet."""
+        twin = copy.copy(self)
+        twin.output, twin.trace = self.output.copy(), self.trace.copy()
+        twin.logprobs, twin.top_logprobs = self.logprobs.copy(), self.top_logprobs.copy()
+        twin.lane, twin.negative = self.lane.twin(), self.negative and self.negative.twin()
+        twin.guide, twin.transcript = self.guide and self.guide.copy(), copy.copy(self.transcript)
+        return twin
+
+    def result(self) -> Result:
+        plan = self.plan
+        assert self.finish_reason is not None
+        result = Result(None, self.output.copy(), self.finish_reason, self.stop_reason, seed=plan.seed)
+        result.text = self.transcript and self.transcript.text
+        result.stats, result.trace = plan.stats, self.trace.copy()
+        if plan.wants_logprobs:
+            result.logprobs, result.score = self.logprobs.copy(), sum(self.logprobs, 0.0)
+            result.top_logprobs = self.top_logprobs.copy() if plan.options.logprobs else None
+            result.is_greedy = self.is_greedy if plan.scoring else None
+        return result
+
+    def value(self) -> Any:
+        if self.guide is None:
+            return None
+        tokens = self.output if self._value_tokens is None else self._value_tokens
+        return self.guide.constraint.parse_with(self.guide.setup, tokens)
+
+    def _score(self, step: int) -> None:
+        token, count = self.output[step], self.plan.options.logprobs or 0
+        self.logprobs.append(self.logprob(step, token))
+        if count or self.plan.scoring:
+            best, values = self.plan.backend.row_ops.top(self.lane.rows[step].logits, max(count, 1))
+            self.is_greedy &= best[0] == token
+            logprobs = np.array(values[:count], dtype=np.float32) - np.float32(self.normaliser(step))
+            self.top_logprobs.append(dict(zip(best, logprobs.tolist(), strict=False)))
+
+    def _add_text(self, token: int, was_complete: bool) -> bool:
+        """Return whether a stop string ended the output."""
+        plan, transcript = self.plan, self.transcript
+        if transcript is None or token in plan.eos_tokens:
+            return False
+        if plan.text_tokens is not None and token not in plan.text_tokens:
+            return False
+        transcript.add(token)
+        if not plan.options.stop or len(self.output) < max(plan.options.min_tokens, len(self.prefix) + 1):
+            return False
+        for start, stop in transcript.new_stops():
+            if self.guide is None or self._is_value(transcript.text[:start], was_complete):
+                transcript.cut(start)
+                self._finish("stop", stop)
+                return True
+        return False
+
+    def _is_value(self, text: str, was_complete: bool) -> bool:
+        """Whether the output cut to `text` is a complete value; a stop string is left out, so it cannot help."""
+        guide, tokenizer = self.guide, self.plan.tokenizer
+        assert guide is not None and tokenizer is not None
+        if not (was_complete or guide.complete):
+            return False
+        kept, decoded = self.output.copy(), text + "?"
+        while kept and not text.startswith(decoded):
+            kept.pop()
+            is_text = self.plan.text_tokens
+            decoded = tokenizer.decode_continuation([t for t in kept if is_text is None or t in is_text])
+        kept += tokenizer.encode_continuation(text[len(decoded) :]) if text[len(decoded) :] else []
+        if not guide.accepts(kept):
+            return False
+        self._value_tokens = kept
+        return True
+
+    def _check_limits(self) -> None:
+        guide, step = self.guide, len(self.output)
+        if step < len(self.prefix):
+            return
+        if self.plan.scoring:
+            self._finish("stop")
+        elif guide is None:
+            if step >= self.plan.budget:
+                self._finish("length")
+        elif not len(guide.forced()) and not len(guide.allowed()):
+            if not guide.complete:
+                raise UnspoolError(f"the constraint allows no token at step {step}, and is not complete")
+            self._finish("stop")
+        elif step >= self.plan.budget:
+            if not guide.complete:
+                raise UnspoolError(f"the constraint is not complete after {step} tokens, and gave no way to finish")
+            self._finish("length" if getattr(guide.state, "in_free_text", False) else "closed")
+
+    def _finish(self, reason: FinishReason, cause: str | int | None = None) -> None:
+        is_closed = reason == "stop" and (self.steered or (self.guide is not None and self.guide.closed))
+        self.finish_reason, self.stop_reason = "closed" if is_closed else reason, cause
+        for lane in self.lanes:
+            lane.drop_drafts()
+            lane.end_row = min(lane.end_row, len(self.output))
+        self.release_draft_lane()
+        if self.transcript is not None:
+            self.transcript.flush()

@@ -1,0 +1,162 @@
+"""One run of tokens on its way through the model.
+
+Row j is the logits that predict token j of the output, so it needs the first `len(prompt) + j` tokens absorbed.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.backends.protocol import Array, Backend, Feed
+from unspool.errors import InputError
+from unspool.strategies.plan import Branch
+
+_MOST_ROWS = 64
+"""Rows in one feed; a long continuation is scored chunk by chunk."""
+
+
+class Row(NamedTuple):
+    logits: Array
+    trace: dict[str, Any] | None
+
+
+class Lane:
+    def __init__(self, backend: Backend, branch: Branch, window: int | None = None) -> None:
+        self.backend = backend
+        self.branch = branch
+        self.window = window
+        self.tokens = list(branch.prompt)
+        self.base = len(branch.prompt)
+        self.drafts = 0
+        """How many trailing tokens are only a guess."""
+        self.state: Any = None
+        self.rows: dict[int, Row] = {}
+        self.next_row = self.end_row = 0
+        """The rows that are wanted and have not come."""
+        self.vocab: NDArray[np.int32] | None = None
+        self._offset = 0
+        self._window_row = 0
+
+    @property
+    def hungry(self) -> bool:
+        return self.next_row < self.end_row
+
+    @property
+    def absorbed(self) -> int:
+        return int(self._offset + self.state.length)
+
+    @property
+    def reusable_length(self) -> int:
+        """The most tokens that a state may already hold, if the next wanted row is still to come from it."""
+        return self.base + self.next_row - 1
+
+    @property
+    def cacheable(self) -> bool:
+        return self.window is None and self.branch.cuts == "anywhere" and self.branch.context_key is not None
+
+    def want(self, first: int, end: int) -> None:
+        self.next_row = max(self.next_row, first)
+        self.end_row = max(self.end_row, end)
+
+    def append(self, token: int) -> bool:
+        """Add a token of the output; return whether it was drafted."""
+        if self.drafts and self.tokens[-self.drafts] == token:
+            self.drafts -= 1
+            return True
+        self.drop_drafts()
+        self.tokens.append(token)
+        return False
+
+    def draft(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        self.drafts += len(tokens)
+
+    def drop_drafts(self) -> None:
+        if not self.drafts:
+            return
+        del self.tokens[-self.drafts :]
+        self.drafts = 0
+        valid_rows = len(self.tokens) - self.base + 1
+        self.next_row, self.end_row = min(self.next_row, valid_rows), min(self.end_row, valid_rows)
+        self.rows = {number: row for number, row in self.rows.items() if number < valid_rows}
+        if self.state is not None and self.state.length > len(self.tokens):
+            self._rewind(len(self.tokens))
+
+    def rewind_to_row(self, row: int) -> None:
+        """Want only this row, even if it has come before."""
+        self.next_row, self.end_row = row, row + 1
+        if self.state.length > self.reusable_length:
+            self._rewind(self.reusable_length)
+
+    def feed(self, budget: int, stop: int | None = None) -> Feed:
+        """The next run of tokens, at most `budget` long and not past `stop`, where the back end allows a cut."""
+        goal = self.base + self.end_row - 1
+        first_cut = self.base
+        if self.window is not None:
+            first_cut = goal = self.base + self.next_row
+            self._slide(max(0, goal - self.window))
+        start = self.absorbed
+        end = min(goal, start + budget, self.reusable_length + _MOST_ROWS, stop or goal)
+        if self.branch.cuts != "anywhere" and start < first_cut:
+            end = first_cut
+        elif self.branch.cuts == "fixed":
+            end = start + 1
+        rows = max(0, end - self.reusable_length)
+        tentative = min(end - start, max(0, end - len(self.tokens) + self.drafts))
+        vocab = self.vocab if rows == 1 and stop is None else None
+        return Feed(self.state, self.tokens[start:end], rows, vocab, tentative, self.base - self._offset)
+
+    def receive(self, feed: Feed, logits: Array) -> None:
+        width = self.backend.vocab_size if feed.vocab is None else len(feed.vocab)
+        if isinstance(logits, np.ndarray) or not hasattr(logits, "shape"):
+            logits = np.ascontiguousarray(logits, dtype=np.float32)
+        if tuple(logits.shape) != (feed.rows, width):
+            raise InputError(f"the model gave logits of shape {tuple(logits.shape)}; expected {(feed.rows, width)}")
+        if feed.vocab is not None:
+            columns, logits = logits, np.full((1, self.backend.vocab_size), -np.inf, dtype=np.float32)
+            logits[0, feed.vocab] = columns[0]
+        for number in range(feed.rows):
+            self.rows[self.next_row] = Row(logits[number], feed.trace[number] if feed.trace else None)
+            self.next_row += 1
+
+    def meeting_point(self, leader: "Lane") -> int:
+        """How far a sibling's state can stand in for this lane's. Lanes that wait for the same row share it too."""
+        if self.window is not None:
+            return 0
+        limit = min(self.reusable_length + (self.next_row == leader.next_row), len(leader.tokens))
+        point = min(self.base, limit)
+        while point < limit and self.tokens[point] == leader.tokens[point]:
+            point += 1
+        return point
+
+    def follow(self, leader: "Lane", length: int) -> None:
+        """Start from a fork of a sibling's state."""
+        length = min(length, self.reusable_length)
+        whole_prompt_needed = self.branch.cuts != "anywhere" and length < self.base
+        self.state = self.backend.fork(leader.state, 0 if whole_prompt_needed else length)
+
+    def twin(self) -> "Lane":
+        """A copy that has no state yet."""
+        twin = copy.copy(self)
+        twin.tokens, twin.rows, twin.state = self.tokens.copy(), self.rows.copy(), None
+        return twin
+
+    def release(self) -> None:
+        state, self.state = self.state, None
+        if state is not None:
+            self.backend.close(state)
+
+    def _slide(self, offset: int) -> None:
+        # Until the window moves, a carried state equals a fresh one only where cuts cannot change the bits.
+        is_stale = offset != self._offset or (self._window_row != self.next_row and not self.backend.same_bits)
+        if is_stale and self.state.length:
+            self._rewind(0)
+        self._offset, self._window_row = offset, self.next_row
+
+    def _rewind(self, length: int) -> None:
+        shorter = self.backend.fork(self.state, length)
+        self.release()
+        self.state = shorter

@@ -1,0 +1,101 @@
+"""A request with everything decided, as the loop receives it."""
+
+import hashlib
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from unspool.backends.protocol import Backend, Context, Cuts
+from unspool.backends.rows import Sampling
+from unspool.constraints.guide import Guide
+from unspool.constraints.token_set import TokenSet
+from unspool.options import Options
+from unspool.results import Stats
+from unspool.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Branch:
+    """What the model is conditioned on. Guidance has a second one."""
+
+    prompt: list[int]
+    context: Context | None
+    context_key: bytes | None
+    """The context's content, or None where that cannot be known, which keeps it out of the prefix cache."""
+    cuts: Cuts
+
+
+@dataclass
+class Plan:
+    backend: Backend
+    tokenizer: Tokenizer | None
+    options: Options
+    branch: Branch
+    given_prompt: Sequence[int]
+    """The caller's tokens: the source, where the model has an encoder."""
+    prefixes: Sequence[Sequence[int]]
+    """What each candidate must start with; when scoring, the whole of it."""
+    budget: int
+    scoring: bool = False
+    negative: Branch | None = None
+    guide: Guide | None = None
+    text_tokens: TokenSet | None = None
+    continues_text: bool = True
+    seed: int | None = None
+    eos_tokens: frozenset[int] = frozenset()
+    forced: Mapping[int, int] = field(default_factory=dict)
+    """Tokens that the model's defaults demand, by their position in the output."""
+    suppressed: frozenset[int] = frozenset()
+    suppressed_first: frozenset[int] = frozenset()
+    stats: Stats = field(default_factory=Stats)
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        return Sampling(self.options.temperature, self.options.top_k, self.options.top_p, self.options.min_p)
+
+    @cached_property
+    def wants_logprobs(self) -> bool:
+        return self.scoring or self.options.logprobs is not None or self.options.beams > 1
+
+    @cached_property
+    def speculates(self) -> bool:
+        """Beams have no one next token to guess, and a window starts afresh for each."""
+        options, cuts_freely = self.options, all(branch.cuts != "fixed" for branch in self.branches)
+        wanted = self.backend.speculates if options.speculate == "auto" else bool(options.speculate)
+        return wanted and cuts_freely and options.beams == 1 and options.window is None and not self.scoring
+
+    @property
+    def branches(self) -> tuple[Branch, ...]:
+        return (self.branch,) if self.negative is None else (self.branch, self.negative)
+
+    @property
+    def width(self) -> int:
+        """How many hypotheses run at once."""
+        return self.options.beams if self.options.beams > 1 else len(self.prefixes)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset(self.options.stop_tokens).union(() if self.options.ignore_eos else self.eos_tokens)
+
+    @cached_property
+    def _randomness(self) -> bytes:
+        return hashlib.blake2b(f"{self.seed}:".encode() + array("q", self.given_prompt).tobytes()).digest()[:32]
+
+    def bytes_needed(self, output_length: int) -> int:
+        """The most cache that the request holds, when its hypotheses have reached this length."""
+        needed, total = self.backend.bytes_needed, 0
+        for branch in self.branches:
+            shared, length = len(branch.prompt), len(branch.prompt) + output_length
+            if self.options.window is not None:
+                total += self.width * needed(min(length, self.options.window))
+            else:
+                total += needed(length) if self.width == 1 else needed(shared) + self.width * needed(length, shared)
+        return total
+
+    def key(self, candidate: int, position: int) -> int:
+        """The random bits of one draw, which depend on nothing else that is running."""
+        if not self.options.temperature:
+            return 0
+        place = f"{candidate}:{position}".encode()
+        return int.from_bytes(hashlib.blake2b(self._randomness + place, digest_size=8).digest(), "little")

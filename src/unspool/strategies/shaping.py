@@ -1,0 +1,143 @@
+"""From the model's logits to the scores that a token is chosen by: guidance, penalties, bans, processors, mask."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from unspool.backends.protocol import Array
+from unspool.constraints.token_set import TokenSet
+from unspool.errors import InputError, UnspoolError, as_unspool_error
+from unspool.strategies.plan import Plan
+
+if TYPE_CHECKING:
+    from unspool.strategies.hypothesis import Hypothesis
+
+
+def needs_whole_row(hypothesis: "Hypothesis") -> bool:
+    """Whether the next choice reads logits of tokens that the constraint rules out."""
+    plan, options = hypothesis.plan, hypothesis.plan.options
+    return (
+        plan.wants_logprobs
+        or bool(options.logits_processors)
+        or _normalises(hypothesis)
+        or (options.skip_best_first and hypothesis.at_first_choice)
+    )
+
+
+def shape(hypothesis: "Hypothesis", legal: TokenSet | None) -> Array:
+    """The scores for the next token. This is the model's own row, not to be written to, if nothing applies."""
+    plan, options, ops = hypothesis.plan, hypothesis.plan.options, hypothesis.plan.backend.row_ops
+    logits = hypothesis.lane.rows[len(hypothesis.output)].logits
+    row = _guided(hypothesis, logits)
+    bans = _bans(hypothesis)
+    skips_best = options.skip_best_first and hypothesis.at_first_choice
+    penalised = options.repetition_penalty != 1 or options.frequency_penalty or options.presence_penalty
+    if row is logits:
+        if not (penalised or bans or skips_best or options.logit_bias or options.logits_processors or legal):
+            return row
+        row = ops.adopt(row, row)
+    if penalised:
+        _penalise(hypothesis, row)
+    if bias := {token: amount for token, amount in options.logit_bias.items() if amount > -math.inf}:
+        _add(plan, row, bias.keys(), list(bias.values()))
+    if skips_best:
+        bans.update(ops.top(row, 1)[0])
+    if legal is not None and len(legal) <= len(bans) and bans.issuperset(legal.ids.tolist()):
+        bans.clear()
+    if bans:
+        ops.put(row, _columns([token for token in bans if token < len(row)]), -math.inf)
+    for processor in options.logits_processors:
+        try:
+            row = ops.adopt(processor(hypothesis.history(), row), logits)
+        except Exception as error:
+            raise as_unspool_error(error, f"at step {len(hypothesis.output)}, a logits processor") from error
+        if tuple(row.shape) != tuple(logits.shape):
+            raise InputError(f"a logits processor gave shape {tuple(row.shape)}; expected {tuple(logits.shape)}")
+    if legal is not None:
+        ops.keep(row, legal.bits)
+    return row
+
+
+def not_finite(step: int) -> UnspoolError:
+    return UnspoolError(f"the logits hold NaN or infinity at step {step}")
+
+
+def nothing_left(step: int) -> UnspoolError:
+    return InputError(f"no token is left at step {step}: the model, bans, processors and constraint rule out all")
+
+
+def _normalises(hypothesis: "Hypothesis") -> bool:
+    """Raw logits serve wherever a shift changes nothing, so that a part of the row gives the same bits as all."""
+    options = hypothesis.plan.options
+    reads_values = options.repetition_penalty != 1 or bool(options.logits_processors)
+    return options.beams > 1 or (reads_values and hypothesis.is_guided)
+
+
+def _guided(hypothesis: "Hypothesis", logits: Array) -> Array:
+    step, normalises = len(hypothesis.output), _normalises(hypothesis)
+    conditional = logits - hypothesis.normaliser(step) if normalises else logits
+    if hypothesis.negative is None or not hypothesis.is_guided:
+        return conditional
+    negative = hypothesis.negative.rows[step].logits
+    if normalises:
+        negative = negative - hypothesis.plan.backend.row_ops.log_normaliser(negative)
+    with np.errstate(invalid="ignore", over="ignore"):
+        mixed = negative + hypothesis.plan.options.guidance_scale * (conditional - negative)
+    # A token that either branch rules out has no direction to be guided in.
+    ruled_out = (negative == -math.inf) | (conditional == -math.inf)
+    mixed[ruled_out] = conditional[ruled_out]
+    return mixed
+
+
+def _penalise(hypothesis: "Hypothesis", row: Array) -> None:
+    plan, options, ops = hypothesis.plan, hypothesis.plan.options, hypothesis.plan.backend.row_ops
+    if options.repetition_penalty != 1:
+        seen = _columns(set(hypothesis.history()))
+        seen = seen[seen < len(row)]
+        if plan.text_tokens is not None:
+            seen = seen[plan.text_tokens.mask[seen]]
+        values, penalty = ops.take(row, seen), np.float32(options.repetition_penalty)
+        with np.errstate(over="ignore"):
+            ops.put(row, seen, np.where(values < 0, values * penalty, values / penalty))
+    if (options.frequency_penalty or options.presence_penalty) and hypothesis.output:
+        counts = Counter(hypothesis.output)
+        amounts = [-options.frequency_penalty * count - options.presence_penalty for count in counts.values()]
+        _add(plan, row, counts.keys(), amounts)
+
+
+def _bans(hypothesis: "Hypothesis") -> set[int]:
+    plan, options = hypothesis.plan, hypothesis.plan.options
+    bans = set(plan.suppressed)
+    if plan.suppressed_first and len(hypothesis.output) == hypothesis.first_free_position:
+        bans |= plan.suppressed_first
+    if options.logit_bias:
+        bans.update(token for token, amount in options.logit_bias.items() if amount == -math.inf)
+    if not hypothesis.may_end_after_next and hypothesis.guide is None:
+        bans |= plan.end_tokens
+    if options.no_repeat_token:
+        bans.add((hypothesis.output or plan.branch.prompt)[-1])
+    if options.no_repeat_ngram:
+        bans.update(_ngram_endings(np.array(hypothesis.history()), options.no_repeat_ngram))
+    return bans
+
+
+def _ngram_endings(history: "np.ndarray[tuple[int], np.dtype[np.int64]]", size: int) -> list[int]:
+    """The tokens that would repeat an n-gram of `history`."""
+    ends = np.arange(size - 1, len(history))
+    for back in range(1, size):
+        if not len(ends):
+            break
+        ends = ends[history[ends - back] == history[-back]]
+    return [int(token) for token in history[ends]]
+
+
+def _add(plan: Plan, row: Array, tokens: Collection[int], amounts: list[float]) -> None:
+    ops, columns = plan.backend.row_ops, _columns(tokens)
+    ops.put(row, columns, ops.take(row, columns) + np.array(amounts, dtype=np.float32))
+
+
+def _columns(tokens: Collection[int]) -> "np.ndarray[tuple[int], np.dtype[np.int64]]":
+    return np.fromiter(tokens, dtype=np.int64, count=len(tokens))

@@ -1,0 +1,202 @@
+"""One face for every kind of tokenizer."""
+
+import json
+import os
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from unspool.checkpoint import locate, read_json
+from unspool.errors import InputError, require
+from unspool.text.chat import ChatTemplate, read_template
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer(ABC):
+    vocab_size: int | None = None
+    control_tokens: Mapping[str, int] = {}
+    bos_token: int | None = None
+    eos_token: int | None = None
+    template: ChatTemplate | None = None
+
+    def encode(self, text: str, *, control: bool = False, framed: bool = False) -> list[int]:
+        """`control` reads the names of control tokens as those tokens; `framed` adds the tokenizer's BOS and EOS."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode: lone surrogate at character {error.start}") from None
+        return self._encode(text, control, framed)
+
+    @abstractmethod
+    def _encode(self, text: str, control: bool, framed: bool) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int], *, control: bool = False) -> str:
+        """`control` spells control tokens out instead of dropping them."""
+
+    def to_json(self) -> str | None:
+        """The text of tokenizer.json, where there is such a thing."""
+        return None
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(self.control_tokens.values())
+
+    @cached_property
+    def anchor(self) -> list[int]:
+        """A neutral token to decode after, since some tokenizers drop the first space of a text."""
+        try:
+            return self.encode("a")[-1:]
+        except Exception:  # A user's own alphabet may lack the letter.
+            return []
+
+    def encode_continuation(self, text: str, *, control: bool = False) -> list[int]:
+        """Encode text that follows other text, without the space that some tokenizers put first."""
+        tokens = self.encode(text, control=control)
+        if self.decode_continuation(tokens, control=control) == text or self.to_json() is None:
+            return tokens
+        lead, joined = self.encode("\n"), self.encode("\n" + text, control=control)
+        return joined[len(lead) :] if joined[: len(lead)] == lead else tokens
+
+    def decode_continuation(self, tokens: Sequence[int], *, control: bool = False) -> str:
+        return self.decode([*self.anchor, *tokens], control=control)[len(self.decode(self.anchor)) :]
+
+    def token_bytes(self, token: int) -> bytes:
+        """One token's own bytes, which may be part of a character."""
+        return self.decode_continuation([token], control=True).encode()
+
+
+class HubTokenizer(Tokenizer):
+    """A tokenizer of the `tokenizers` library."""
+
+    def __init__(self, source: str, named: Mapping[str, str], template: str | Mapping[str, str] | None) -> None:
+        from tokenizers import Tokenizer as Core
+
+        self._source = source
+        self._core = Core.from_str(source)
+        self._core.no_padding()
+        self._core.no_truncation()
+        self._encoding = threading.Lock()
+        self.vocab_size = self._core.get_vocab_size()
+        added = self._core.get_added_tokens_decoder()
+        self.control_tokens = {token.content: id for id, token in added.items() if token.special}
+        self.bos_token = self._core.token_to_id(named["bos_token"]) if "bos_token" in named else None
+        self.eos_token = self._core.token_to_id(named["eos_token"]) if "eos_token" in named else None
+        self.template = ChatTemplate(template, named, self.control_tokens) if template else None
+
+    def _encode(self, text: str, control: bool, framed: bool) -> list[int]:
+        with self._encoding:
+            if self._core.encode_special_tokens == control:
+                self._core.encode_special_tokens = not control
+            if len(text) < 10_000:
+                return list(self._core.encode(text, add_special_tokens=framed).ids)
+            # Only the batch call lets go of the GIL, which the loop needs.
+            return list(self._core.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
+
+    def decode(self, tokens: Sequence[int], *, control: bool = False) -> str:
+        return str(self._core.decode(tokens, skip_special_tokens=not control))
+
+    def to_json(self) -> str:
+        return self._source
+
+    def token_bytes(self, token: int) -> bytes:
+        whole = super().token_bytes(token)
+        if "\ufffd".encode() not in whole:
+            return whole
+        piece = self._core.id_to_token(token)
+        if fallback := _BYTE_FALLBACK.fullmatch(piece):
+            return bytes.fromhex(fallback[1])
+        return bytes(_BYTE_LEVEL[c] for c in piece) if all(c in _BYTE_LEVEL for c in piece) else whole
+
+
+class ForeignTokenizer(Tokenizer):
+    """Any object with `encode` and `decode`."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self._from_transformers = hasattr(inner, "all_special_ids")
+        size = getattr(inner, "vocab_size", None)
+        self.vocab_size = size if isinstance(size, int) else None
+        self.bos_token = getattr(inner, "bos_token_id", None)
+        self.eos_token = getattr(inner, "eos_token_id", None)
+        if self._from_transformers:
+            self.vocab_size = len(inner)
+            self.control_tokens = dict(zip(inner.all_special_tokens, inner.all_special_ids, strict=True))
+            if inner.chat_template:
+                named = _named_tokens(inner.special_tokens_map)
+                self.template = ChatTemplate(inner.chat_template, named, self.control_tokens)
+
+    def _encode(self, text: str, control: bool, framed: bool) -> list[int]:
+        settings = {"add_special_tokens": framed, "split_special_tokens": not control}
+        tokens = self._inner.encode(text, **(settings if self._from_transformers else {}))
+        return [int(token) for token in getattr(tokens, "ids", tokens)]
+
+    def decode(self, tokens: Sequence[int], *, control: bool = False) -> str:
+        settings = {"skip_special_tokens": not control} if self._from_transformers else {}
+        return str(self._inner.decode(list(tokens), **settings))
+
+
+def load_tokenizer(source: Any, *, revision: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
+    """Load from an id or a folder, or wrap a Hugging Face tokenizer or any object with `encode` and `decode`."""
+    if isinstance(source, Tokenizer):
+        return source
+    if isinstance(source, str | os.PathLike):
+        tokenizer = read_tokenizer(locate(source, revision, weights=False), trust_remote_code)
+        if tokenizer is None:
+            raise InputError(f"{os.fspath(source)!r} holds no tokenizer")
+        return tokenizer
+    if hasattr(source, "backend_tokenizer"):
+        named = _named_tokens(source.special_tokens_map)
+        return HubTokenizer(source.backend_tokenizer.to_str(), named, source.chat_template)
+    if hasattr(source, "to_str") and hasattr(source, "get_added_tokens_decoder"):
+        return HubTokenizer(source.to_str(), {}, None)
+    if callable(getattr(source, "encode", None)) and callable(getattr(source, "decode", None)):
+        return ForeignTokenizer(source)
+    raise InputError(f"tokenizer must be an id, a folder, or have encode and decode; got {type(source).__name__}")
+
+
+def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer | None:
+    """The tokenizer in a model's folder, if it has one."""
+    config = read_json(folder / "tokenizer_config.json")
+    path = folder / "tokenizer.json"
+    try:
+        if path.exists():
+            named = _named_tokens(read_json(folder / "special_tokens_map.json") | config)
+            return HubTokenizer(path.read_text(encoding="utf-8-sig"), named, read_template(folder, config))
+        if not (config or (folder / "vocab.json").exists() or any(folder.glob("*.model"))):
+            return None
+        transformers = require("transformers", "torch", "a tokenizer without tokenizer.json")
+        return load_tokenizer(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
+    except (InputError, ImportError):
+        raise
+    except Exception as error:  # `tokenizers` raises a bare Exception.
+        raise InputError(f"cannot read the tokenizer in {folder}: {error}") from error
+
+
+def same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
+    """Whether ids mean the same to both, as far as that can be known."""
+    sources = first.to_json(), second.to_json()
+    if sources[0] is None or sources[1] is None or sources[0] == sources[1]:
+        return True
+    return bool(json.loads(sources[0])["model"].get("vocab") == json.loads(sources[1])["model"].get("vocab"))
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    values = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}
+    return {name: value["content"] if isinstance(value, dict) else str(value) for name, value in values.items()}
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others as characters from U+0100 on."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = sorted(set(range(256)) - printable)
+    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_LEVEL = _byte_level_alphabet()
