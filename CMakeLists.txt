@@ -1,0 +1,88 @@
+# Builds the native back end (unspool._native) and the sampler (unspool._choose).
+cmake_minimum_required(VERSION 3.18)
+project(unspool LANGUAGES CXX)
+
+option(UNSPOOL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(UNSPOOL_SELF_TEST "Build only the kernels' self-test, which needs no Python" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+# The same bits in any batch: the compiler must not fuse a product and a sum in one tile and not in another.
+if(MSVC)
+  add_compile_options(/fp:precise)
+  add_compile_definitions(NOMINMAX)
+else()
+  add_compile_options(-ffp-contract=off)
+endif()
+if(UNSPOOL_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -g1)
+  add_compile_definitions(UNSPOOL_SANITIZE _GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+add_library(unspool_core STATIC
+  csrc/attention.cpp csrc/forward.cpp csrc/head.cpp csrc/pack.cpp csrc/pages.cpp csrc/pool.cpp
+  csrc/weights.cpp csrc/kernels/dispatch.cpp)
+target_include_directories(unspool_core PUBLIC csrc)
+target_link_libraries(unspool_core PUBLIC Threads::Threads)
+if(NOT MSVC)
+  target_compile_options(unspool_core PRIVATE -Wall -Wextra)
+endif()
+
+# One kernel source, compiled once for each CPU family. Only these objects may use the family's instructions.
+function(add_kernels family)
+  string(TOUPPER ${family} upper)
+  add_library(kernels_${family} OBJECT csrc/kernels/kernels.cpp)
+  target_include_directories(kernels_${family} PRIVATE csrc)
+  target_compile_definitions(kernels_${family} PRIVATE UNSPOOL_${upper} UNSPOOL_FAMILY=${family})
+  target_compile_options(kernels_${family} PRIVATE ${ARGN})
+  target_sources(unspool_core PRIVATE $<TARGET_OBJECTS:kernels_${family}>)
+  target_compile_definitions(unspool_core PRIVATE UNSPOOL_HAS_${upper})
+endfunction()
+
+# The compiler knows the target better than CMAKE_SYSTEM_PROCESSOR does. A universal macOS build is portable only.
+include(CheckCXXSourceCompiles)
+include(CheckCXXCompilerFlag)
+check_cxx_source_compiles("#if !defined(__x86_64__) && !defined(_M_X64)\n#error\n#endif\nint main() {}" TARGET_X86)
+check_cxx_source_compiles("#ifndef __aarch64__\n#error\n#endif\nint main() {}" TARGET_ARM)
+
+add_kernels(portable)
+if(TARGET_X86 AND CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+  add_kernels(avx2 /arch:AVX2)
+  add_kernels(avx_vnni /arch:AVX2)
+  add_kernels(avx512_vnni /arch:AVX512)
+elseif(TARGET_X86)
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 ${avx2})
+  check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI)
+  if(HAS_AVX_VNNI)
+    add_kernels(avx_vnni ${avx2} -mavxvnni)
+  endif()
+  add_kernels(avx512_vnni ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
+elseif(TARGET_ARM)
+  add_kernels(neon_dot -march=armv8.2-a+dotprod)
+endif()
+
+if(UNSPOOL_SELF_TEST)
+  add_executable(self_test tests/native/self_test.cpp)
+  target_link_libraries(self_test PRIVATE unspool_core)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native csrc/bindings.cpp)
+target_link_libraries(_native PRIVATE unspool_core)
+install(TARGETS _native LIBRARY DESTINATION unspool)
+
+add_subdirectory(csrc/choose)

@@ -1,0 +1,336 @@
+// The module unspool._native. Everything that comes from Python is checked here.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+#include <optional>
+#include <stdexcept>
+
+#include "kernels/dispatch.h"
+#include "pack.h"
+#include "transformer.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace unspool {
+namespace {
+
+using ByteArray = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using IdArray = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using TensorTable = std::map<std::string, std::tuple<size_t, size_t, std::string>>;
+
+constexpr size_t kMostRows = size_t{1} << 24;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// Runs `work` without the GIL.
+template <class Work>
+void released(const Work& work) {
+  // At exit, Python ends a daemon thread that asks for the GIL by unwinding it. Our frames hold Python objects and
+  // nanobind's may not be unwound, so such a thread waits for the process to end instead.
+  struct Park {
+    bool armed = true;
+    ~Park() {
+      while (armed) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  };
+  PyThreadState* state = PyEval_SaveThread();
+  std::exception_ptr error;
+  try {
+    work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  {
+    Park park;
+    PyEval_RestoreThread(state);
+    park.armed = false;
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+// Fresh memory for results, which lives as long as any NumPy array over it.
+class Results {
+ public:
+  explicit Results(size_t floats) {
+    std::unique_ptr<float[]> memory(new float[floats + 16]);
+    owner_ = nb::capsule(memory.get(), [](void* p) noexcept { delete[] static_cast<float*>(p); });
+    data_ = reinterpret_cast<float*>(padded(reinterpret_cast<uintptr_t>(memory.release()), 64));
+  }
+  float* data() const { return data_; }
+  nb::object view(const float* first, size_t rows, size_t columns) const {
+    return nb::ndarray<nb::numpy, float>(const_cast<float*>(first), {rows, columns}, owner_).cast();
+  }
+
+ private:
+  nb::capsule owner_;
+  float* data_;
+};
+
+Shape read_shape(nb::handle source) {
+  const auto integer = [&](const char* name) { return nb::cast<int>(source.attr(name)); };
+  const auto floats = [&](const char* name) { return nb::cast<std::vector<float>>(source.attr(name)); };
+  return {integer("vocab"),
+          integer("width"),
+          integer("inner"),
+          integer("heads"),
+          integer("kv_heads"),
+          integer("head_size"),
+          integer("context"),
+          nb::cast<bool>(source.attr("gated")),
+          nb::cast<bool>(source.attr("layer_norm")),
+          activation_named(nb::cast<std::string>(source.attr("activation"))),
+          nb::cast<float>(source.attr("epsilon")),
+          nb::cast<std::vector<int>>(source.attr("windows")),
+          floats("query_scales"),
+          floats("frequencies"),
+          nb::cast<float>(source.attr("rotary_scale"))};
+}
+
+// The pages' mutex guards the transformer too. Its holder never waits for the GIL, so it may be taken with or without.
+class Model {
+ public:
+  Model(nb::handle shape, ByteArray data, const TensorTable& table, const std::string& family, int threads)
+      : shape_(read_shape(shape)), data_(data) {
+    require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
+    std::map<std::string, Tensor> tensors;
+    for (const auto& [name, entry] : table)
+      tensors[name] = {std::get<0>(entry), std::get<1>(entry), std::get<2>(entry)};
+    transformer_ = std::make_unique<Transformer>(Weights(shape_, data.data(), data.size(), tensors),
+                                                 kernels_named(family), threads);
+    pages_ = std::make_shared<Pages>(transformer_->page_bytes());
+  }
+
+  size_t page_bytes() const { return pages_->page_bytes(); }
+  size_t used_bytes() const { return pages_->used_bytes(); }
+  std::unique_ptr<Sequence> open() const { return std::make_unique<Sequence>(pages_); }
+
+  std::unique_ptr<Sequence> fork(const Sequence& parent, int64_t length) const {
+    require(length >= 0, "cannot fork at a negative length");
+    auto child = open();
+    std::lock_guard lock(pages_->mutex());
+    check_usable(parent);
+    child->inherit(parent, static_cast<int>(std::min<int64_t>(length, parent.length())));
+    return child;
+  }
+
+  void close(Sequence& sequence) const {
+    require(sequence.store() == pages_.get(), "the state belongs to another model");
+    std::lock_guard lock(pages_->mutex());
+    sequence.close();
+  }
+
+  void shutdown() {
+    {
+      std::lock_guard lock(pages_->mutex());
+      transformer_.reset();
+      pages_->wind_down();
+    }
+    data_ = {};
+  }
+
+  // With `logits` false, gives the hidden state of every token instead.
+  nb::list forward(nb::iterable given, bool logits) {
+    std::vector<nb::object> states;  // Kept alive, whatever other threads do to the feeds.
+    std::vector<Feed> feeds;
+    std::vector<std::optional<std::vector<int>>> vocabs;
+    for (nb::handle feed : given) {
+      states.push_back(feed.attr("state"));
+      feeds.push_back(read_feed(states.back(), feed, logits));
+      vocabs.push_back(logits ? read_vocab(feed.attr("vocab")) : std::nullopt);
+    }
+    // Whole rows come first, among the hidden states and among the logits.
+    size_t rows = 0;
+    for (size_t i = 0; i < feeds.size(); ++i) {
+      if (!vocabs[i]) feeds[i].first_row = rows, rows += feeds[i].rows;
+    }
+    const size_t full_rows = rows, columns = logits ? shape_.vocab : shape_.width;
+    size_t floats = full_rows * columns;
+    for (size_t i = 0; i < feeds.size(); ++i) {
+      if (vocabs[i]) feeds[i].first_row = rows, rows += feeds[i].rows, floats += feeds[i].rows * vocabs[i]->size();
+    }
+    require(rows <= kMostRows, "too many rows in one call");
+    const Results results(floats);
+    std::vector<Subset> subsets;
+    nb::list arrays;
+    float* next = results.data() + full_rows * columns;
+    for (size_t i = 0; i < feeds.size(); ++i) {
+      if (!vocabs[i]) {
+        arrays.append(results.view(results.data() + feeds[i].first_row * columns, feeds[i].rows, columns));
+        continue;
+      }
+      const size_t ids = vocabs[i]->size();
+      arrays.append(results.view(next, feeds[i].rows, ids));
+      if (feeds[i].rows) subsets.push_back({feeds[i].first_row, feeds[i].rows, std::move(*vocabs[i]), next});
+      next += feeds[i].rows * ids;
+    }
+    with_transformer([&](Transformer& transformer) {
+      check_feeds(feeds);
+      if (!logits) return transformer.forward(feeds, results.data());
+      const std::unique_ptr<float[]> hidden(new float[rows * shape_.width]);
+      transformer.forward(feeds, hidden.get());
+      transformer.head(hidden.get(), full_rows, results.data(), subsets);
+    });
+    return arrays;
+  }
+
+  nb::object head(FloatRows hidden, nb::handle vocab) {
+    const size_t rows = hidden.shape(0);
+    if (hidden.shape(1) != size_t(shape_.width) || rows > kMostRows) {
+      throw std::invalid_argument("hidden states must be [rows, " + std::to_string(shape_.width) + "]");
+    }
+    auto ids = read_vocab(vocab);
+    const size_t columns = ids ? ids->size() : shape_.vocab;
+    const Results results(rows * columns);
+    std::vector<Subset> subsets;
+    if (ids) subsets.push_back({0, static_cast<int>(rows), std::move(*ids), results.data()});
+    with_transformer([&](Transformer& transformer) {
+      transformer.head(hidden.data(), subsets.empty() ? rows : 0, results.data(), subsets);
+    });
+    return results.view(results.data(), rows, columns);
+  }
+
+  nb::object head_weights() {
+    const Results results(size_t(shape_.vocab) * shape_.width);
+    with_transformer([&](Transformer& transformer) {
+      const Matrix& head = transformer.weights().head;
+      std::vector<float> row(head.columns);
+      for (int id = 0; id < shape_.vocab; ++id) {
+        unpack_row(head, id, row.data());
+        std::copy_n(row.data(), shape_.width, results.data() + size_t(id) * shape_.width);
+      }
+    });
+    return results.view(results.data(), shape_.vocab, shape_.width);
+  }
+
+ private:
+  template <class Work>
+  void with_transformer(const Work& work) {
+    released([&] {
+      std::lock_guard lock(pages_->mutex());
+      require(transformer_ != nullptr, "the model has been shut down");
+      work(*transformer_);
+    });
+  }
+
+  [[noreturn]] void refuse_id(const std::string& id) const {
+    throw std::invalid_argument("token id " + id + " is not an integer from 0 to " + std::to_string(shape_.vocab - 1));
+  }
+
+  Feed read_feed(nb::handle state, nb::handle source, bool logits) const {
+    Feed feed{};
+    require(nb::try_cast(state, feed.sequence, false) && feed.sequence, "a feed's state must come from open or fork");
+    // A tuple, because converting an item may run code that changes a list.
+    const nb::object tokens = source.attr("tokens");
+    for (nb::handle token : nb::tuple(nb::handle(tokens))) {
+      const Py_ssize_t id = PyNumber_AsSsize_t(token.ptr(), nullptr);
+      if (id < 0 || id >= shape_.vocab) PyErr_Clear(), refuse_id(nb::repr(token).c_str());
+      feed.tokens.push_back(static_cast<int>(id));
+    }
+    require(feed.tokens.size() <= kMostRows, "too many tokens in one feed");
+    const int size = feed.rows = static_cast<int>(feed.tokens.size());
+    require(!logits || (nb::try_cast(source.attr("rows"), feed.rows) && feed.rows >= 0 && feed.rows <= size),
+            "a feed's rows must be from 0 to its count of tokens");
+    return feed;
+  }
+
+  std::optional<std::vector<int>> read_vocab(nb::handle source) const {
+    if (source.is_none()) return std::nullopt;
+    IdArray array;
+    require(nb::try_cast(source, array), "vocab must be a one-dimensional array of ids");
+    std::vector<int> ids(array.size());
+    if (!ids.empty()) std::memcpy(ids.data(), array.data(), ids.size() * sizeof(int));
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (ids[i] < 0 || ids[i] >= shape_.vocab) refuse_id(std::to_string(ids[i]));
+      require(i == 0 || ids[i - 1] <= ids[i], "vocab must be in ascending order");
+    }
+    return ids;
+  }
+
+  void check_usable(const Sequence& sequence) const {
+    require(sequence.store() == pages_.get(), "the state belongs to another model");
+    require(!sequence.closed(), "the state is closed");
+  }
+
+  void check_feeds(const std::vector<Feed>& feeds) const {
+    std::vector<const Sequence*> seen;
+    for (const Feed& feed : feeds) {
+      check_usable(*feed.sequence);
+      const size_t length = feed.sequence->length() + feed.tokens.size();
+      if (length > size_t(shape_.context)) {
+        throw std::invalid_argument(std::to_string(length) + " tokens do not fit the model's context of " +
+                                    std::to_string(shape_.context));
+      }
+      seen.push_back(feed.sequence);
+    }
+    std::sort(seen.begin(), seen.end());
+    require(std::adjacent_find(seen.begin(), seen.end()) == seen.end(), "a state appears twice in one call");
+  }
+
+  const Shape shape_;
+  ByteArray data_;
+  std::shared_ptr<Pages> pages_;
+  std::unique_ptr<Transformer> transformer_;
+};
+
+nb::object pack_rows(const std::string& name, FloatRows rows) {
+  const Format format = format_named(name);
+  require(rows.shape(0) <= kMostRows && rows.shape(1) >= 1 && rows.shape(1) <= kMostRows, "cannot pack this shape");
+  const int count = static_cast<int>(rows.shape(0)), columns = static_cast<int>(rows.shape(1));
+  const size_t bytes = packed_bytes(format, count, columns);
+  const Results results(bytes / sizeof(float));
+  released([&] { pack(format, rows.data(), count, columns, reinterpret_cast<uint8_t*>(results.data())); });
+  return results.view(results.data(), 1, bytes / sizeof(float)).attr("view")("uint8")[nb::int_(0)];
+}
+
+}  // namespace
+}  // namespace unspool
+
+NB_MODULE(_native, module) {
+  using namespace unspool;
+  nb::set_leak_warnings(false);  // A model may well be open when the interpreter exits.
+  nb::register_exception_translator([](const std::exception_ptr& error, void*) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const std::invalid_argument& refusal) {
+      PyErr_SetString(nb::module_::import_("unspool.errors").attr("InputError").ptr(), refusal.what());
+    }
+  });
+
+  module.attr("PAGE_TOKENS") = kPage;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Family& family : usable_families()) names.push_back(family.name);
+    return names;
+  });
+  module.def("pack", &pack_rows, "format"_a, "rows"_a);
+  module.def("checksum", [](ByteArray data) {
+    uint64_t sum;
+    released([&] { sum = checksum(data.data(), data.size()); });
+    return sum;
+  });
+
+  nb::class_<Sequence>(module, "State").def_prop_ro("length", &Sequence::length);
+  nb::class_<Model>(module, "Model")
+      .def(nb::init<nb::handle, ByteArray, const TensorTable&, const std::string&, int>(), "shape"_a, "data"_a,
+           "tensors"_a, "instruction_set"_a, "threads"_a)
+      .def_prop_ro("page_bytes", &Model::page_bytes)
+      .def("used_bytes", &Model::used_bytes)
+      .def("open", &Model::open)
+      .def("fork", &Model::fork, "state"_a, "length"_a)
+      .def("close", &Model::close, "state"_a)
+      .def("forward", &Model::forward, "feeds"_a, "logits"_a)
+      .def("head", &Model::head, "hidden"_a, "vocab"_a.none())
+      .def("head_weights", &Model::head_weights)
+      .def("shutdown", &Model::shutdown);
+}

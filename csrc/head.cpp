@@ -1,0 +1,61 @@
+// From hidden states to logits, whole or for some ids.
+#include "transformer.h"
+
+namespace unspool {
+
+void Transformer::prepare_head(const float* hidden, size_t rows) {
+  inputs_.reserve(rows);
+  each_row(static_cast<int>(rows), [&](int row, int thread) {
+    float* values = scratch_[thread];
+    std::fill(std::copy_n(hidden + size_t(row) * shape_.width, shape_.width, values), values + residual_.stride(),
+              0.0f);
+    prepare(weights_.head, 0, weights_.head.columns / kGroup, values, inputs_[row]);
+  });
+}
+
+// Computes only the panels that hold a wanted id.
+void Transformer::head_subset(const Subset& subset, int first_id, int end_id, int thread) const {
+  const auto& ids = subset.ids;
+  float* panel_logits = scratch_[thread];
+  for (auto id = std::lower_bound(ids.begin(), ids.end(), first_id); id != ids.end() && *id < end_id;) {
+    const int panel = *id / kPanel;
+    const auto next = std::find_if(id, ids.end(), [&](int other) { return other / kPanel != panel; });
+    for (int first = 0; first < subset.rows; first += kBlockTokens) {
+      const int count = std::min(kBlockTokens, subset.rows - first);
+      kernels_.multiply({&weights_.head, panel, 1, inputs_[subset.first_row + first], inputs_.stride(), count,
+                         panel_logits, kPanel, false});
+      for (int row = 0; row < count; ++row) {
+        float* logits = subset.logits + (first + row) * ids.size();
+        for (auto at = id; at != next; ++at) logits[at - ids.begin()] = panel_logits[row * kPanel + *at % kPanel];
+      }
+    }
+    id = next;
+  }
+}
+
+// Whole rows and subsets share one sweep, so that the head is read from memory once.
+void Transformer::head(const float* hidden, size_t full_rows, float* logits, const std::vector<Subset>& subsets) {
+  constexpr int kTaskIds = 2 * kGroup;
+  revive_pool();
+  size_t rows = full_rows;
+  for (const Subset& subset : subsets) rows += subset.rows;
+  if (rows == 0) return;
+  prepare_head(hidden, rows);
+  const size_t vocab = shape_.vocab;
+  pool_->run(count_of(shape_.vocab, kTaskIds), [&](int task, int thread) {
+    const int first_id = task * kTaskIds, ids = std::min(kTaskIds, shape_.vocab - first_id);
+    for (size_t first = 0; first < full_rows; first += kBlockTokens) {
+      const int count = static_cast<int>(std::min<size_t>(kBlockTokens, full_rows - first));
+      float* output = logits + first * vocab + first_id;
+      const bool ragged = ids % kPanel;  // The last panel's padding must not run into the next row.
+      kernels_.multiply({&weights_.head, first_id / kPanel, count_of(ids, kPanel), inputs_[first], inputs_.stride(),
+                         count, ragged ? scratch_[thread] : output, ragged ? kTaskIds : vocab, false});
+      for (int row = 0; ragged && row < count; ++row) {
+        std::copy_n(scratch_[thread] + row * kTaskIds, ids, output + row * vocab);
+      }
+    }
+    for (const Subset& subset : subsets) head_subset(subset, first_id, first_id + ids, thread);
+  });
+}
+
+}  // namespace unspool

@@ -1,0 +1,89 @@
+// What the kernels of every CPU family offer, and the data layouts that they share with the rest of the library.
+//
+// Plain data only: an inline function here would be compiled with each family's instructions, and the linker could
+// hand an older CPU the newer copy.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace unspool {
+
+constexpr int kPanel = 16;     // Output rows that are interleaved, one to a lane.
+constexpr int kGroup = 64;     // Inputs that are rotated and scaled together.
+constexpr int kPage = 16;      // Positions in a page of the cache.
+constexpr int kSegment = 256;  // Positions under one softmax. Segments are merged in order.
+
+// A panel holds 16 rows. A "quad" is 64 bytes: four consecutive columns of each row.
+//   kFloat32, kBfloat16  [column][row]
+//   kInt8                16 float scales, then quads of value + 128
+//   kInt6                16 float scales, then four quads of value + 32 in every three; the fourth is in the top bits
+//   kInt4                16 bfloat16 scales a group, padded to 64 bytes, then two quads of kLevels indices in each one
+enum class Format { kFloat32, kBfloat16, kInt8, kInt6, kInt4 };
+enum class Activation { kSilu, kGeluTanh, kGelu, kRelu };
+
+// The 4-bit code book, plus 64. It is denser near zero, because rotated weights are close to Gaussian.
+constexpr uint8_t kLevels[16] = {1, 16, 27, 36, 44, 51, 57, 63, 69, 75, 81, 88, 95, 103, 113, 126};
+
+struct Matrix {
+  Format format;
+  int rows;
+  int columns;  // A multiple of kGroup.
+  size_t panel_bytes;
+  const uint8_t* data;
+  const float* bias;   // One for each row of each panel, or null.
+  const float* shift;  // Quantised formats multiply (input - shift) * scale. Both are given, or both are null.
+  const float* scale;
+};
+
+// One group of one token's input to a quantised matrix.
+struct Block {
+  int8_t values[kGroup];
+  float scale;
+  int32_t sum;
+};
+
+struct Product {
+  const Matrix* matrix;
+  int first_panel, panels;
+  const uint8_t* input;  // For each token: Blocks, or floats for a float format.
+  size_t input_stride;   // In bytes.
+  int tokens;
+  float* output;  // Where the first panel of the first token goes.
+  size_t output_stride;
+  bool accumulate;
+};
+
+// Query rows of one sequence that share a key-value head, against one segment of its positions. In a page, the head's
+// keys are [dimension][position] and its values, which follow them, are [position][dimension].
+struct Attention {
+  const float* queries;  // [rows][width], scaled.
+  const int* begin;      // Each row sees the positions from begin to before end. Neither falls from row to row,
+  const int* end;        // and each row sees some of the segment.
+  int rows;
+  int width;  // The head's size, padded to a multiple of 16.
+  int segment;
+  uint8_t* const* pages;
+  size_t offset;    // Of the head's keys in a page.
+  bool half;        // Whether the cache holds float16.
+  float* partials;  // [rows][width + 16]: the weighted sum, then the largest score and the sum of the weights.
+};
+
+struct Kernels {
+  // Layer norm if `centre`, else RMS norm. `bias` may be null. Arrays are zero-padded to a multiple of 16.
+  void (*normalise)(const float* input, int size, const float* gain, const float* bias, float epsilon, bool centre,
+                    float* output);
+  // Rotates and quantises `groups` groups that start at `first_group` of the matrix's columns.
+  void (*quantise)(const Matrix& matrix, int first_group, int groups, const float* input, Block* output);
+  void (*multiply)(const Product& product);
+  // values = activation(values), times `factors` unless that is null.
+  void (*activate)(Activation activation, float* values, const float* factors, int size);
+  // Turns the pairs (i, i + half) by their angles, and scales them.
+  void (*turn)(const float* input, const float* cosines, const float* sines, int half, float scale, float* output);
+  void (*remember)(const float* key, const float* value, int width, bool half, int slot, uint8_t* head);
+  void (*attend)(const Attention& attention);
+  // Folds the partial result of a later segment into that of the earlier ones.
+  void (*merge)(float* total, const float* partial, int width);
+};
+
+}  // namespace unspool

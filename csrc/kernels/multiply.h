@@ -1,0 +1,182 @@
+// Matrix products. Each output is one lane's sum over the columns in order, whatever the tile that computes it.
+#pragma once
+
+// A format's `quad` gives one register of unsigned weights, each kOffset too high, from a run of four quads.
+struct Int8 {
+  static constexpr int kOffset = 128, kRunBytes = 256;
+  static constexpr bool kGroupScales = false, kUnsigned = kUnsignedBytes;
+  UNSPOOL_INLINE static Bytes quad(const uint8_t* run, int index) { return load_bytes(run + 64 * index); }
+};
+
+struct Int6 {
+  static constexpr int kOffset = 32, kRunBytes = 192;
+  static constexpr bool kGroupScales = false, kUnsigned = kUnsignedSmall;
+  UNSPOOL_INLINE static Bytes quad(const uint8_t* run, int index) {
+    if (index < 3) return field<0, 63>(load_bytes(run + 64 * index));
+    return either(either(field<6, 3>(load_bytes(run)), field<4, 12>(load_bytes(run + 64))),
+                  field<2, 48>(load_bytes(run + 128)));
+  }
+};
+
+struct Int4 {
+  static constexpr int kOffset = 64, kRunBytes = 128;
+  static constexpr bool kGroupScales = true, kUnsigned = kUnsignedSmall;
+  UNSPOOL_INLINE static Bytes quad(const uint8_t* run, int index) {
+    const Bytes pairs = load_bytes(run + 64 * (index / 2));
+    return level(index % 2 ? field<4, 15>(pairs) : field<0, 15>(pairs));
+  }
+};
+
+// The part of a product that fits in registers.
+struct Tile {
+  int panel, token;
+  uintptr_t ahead;  // Where to prefetch, and how far to move on for each line of weights that is used.
+  size_t pace;
+};
+
+UNSPOOL_INLINE void deliver(const Product& product, int panel, int token, Vector value) {
+  float* output = product.output + token * product.output_stride + (panel - product.first_panel) * kPanel;
+  if (product.matrix->bias) value = value + Vector::at(product.matrix->bias + panel * kPanel);
+  (product.accumulate ? value + Vector::at(output) : value).put(output);
+}
+
+template <class Weights, int Tokens, int Panels>
+UNSPOOL_OUTLINE void integer_tile(const Product& product, const Tile& tile) {
+  // A small tile splits its sums, so that no dot product waits for the one before. Integers add up in any order.
+  constexpr int kChains = Tokens * Panels * kParts <= 2 ? 4 : Tokens * Panels * kParts <= 4 ? 2 : 1;
+  const Matrix& matrix = *product.matrix;
+  const int groups = matrix.columns / kGroup;
+  const size_t panel_bytes = matrix.panel_bytes, input_stride = product.input_stride, pace = tile.pace;
+  const uint8_t* scales = matrix.data + tile.panel * panel_bytes;
+  const uint8_t* run = scales + panel_bytes - size_t{4} * groups * Weights::kRunBytes;
+  const uint8_t* inputs = product.input + tile.token * input_stride;
+  uintptr_t ahead = tile.ahead;
+  const auto block = [&](int token) { return reinterpret_cast<const Block*>(inputs + token * input_stride); };
+
+  Vector totals[Tokens][Panels];
+  UNSPOOL_EACH_CELL(Tokens, Panels) totals[r][c] = 0.0f;
+  for (int group = 0; group < groups; ++group, inputs += sizeof(Block)) {
+    Ints sums[kChains][Tokens][Panels * kParts];
+    UNSPOOL_EACH_CELL(Tokens, Panels) {
+      const Ints excess = splat_int(Weights::kUnsigned ? -Weights::kOffset * block(r)->sum : 0);
+      UNSPOOL_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) {
+        UNSPOOL_EACH_PART sums[chain][r][c * kParts + part] = chain ? splat_int(0) : excess;
+      }
+    }
+    if constexpr (Weights::kGroupScales) fetch(ahead), ahead += pace * Panels / 2;
+    UNSPOOL_ROLLED
+    for (int column = 0; column < kGroup; column += 16, run += Weights::kRunBytes) {
+      UNSPOOL_UNROLL
+      for (int index = 0; index < 4; ++index) {
+        Bytes weights[Panels * kParts];
+        UNSPOOL_UNROLL
+        for (int c = 0; c < Panels; ++c) {
+          if (index < Weights::kRunBytes / 64) fetch(ahead), ahead += pace;
+          UNSPOOL_EACH_PART weights[c * kParts + part] =
+              Weights::quad(run + c * panel_bytes + part * 4 * kLanes, index);
+        }
+        UNSPOOL_UNROLL
+        for (int r = 0; r < Tokens; ++r) {
+          const Bytes input = splat_quad(block(r)->values + column + 4 * index);
+          UNSPOOL_UNROLL
+          for (int c = 0; c < Panels; ++c) {
+            UNSPOOL_EACH_PART {
+              Ints& sum = sums[index % kChains][r][c * kParts + part];
+              sum = dot<Weights::kOffset>(sum, weights[c * kParts + part], input);
+            }
+          }
+        }
+      }
+    }
+    UNSPOOL_EACH_CELL(Tokens, Panels) {
+      Vector value;
+      UNSPOOL_EACH_PART {
+        Ints sum = sums[0][r][c * kParts + part];
+        UNSPOOL_UNROLL
+        for (int chain = 1; chain < kChains; ++chain) sum = add_ints(sum, sums[chain][r][c * kParts + part]);
+        value.parts[part] = to_floats(sum);
+      }
+      if constexpr (Weights::kGroupScales) {
+        value = value * Vector::at(reinterpret_cast<const Bfloat*>(scales + c * panel_bytes) + group * kPanel);
+      }
+      totals[r][c] = fused(value, block(r)->scale, totals[r][c]);
+    }
+  }
+  UNSPOOL_EACH_CELL(Tokens, Panels) {
+    Vector value = totals[r][c];
+    if constexpr (!Weights::kGroupScales) {
+      value = value * Vector::at(reinterpret_cast<const float*>(scales + c * panel_bytes));
+    }
+    deliver(product, tile.panel + c, tile.token + r, value);
+  }
+}
+
+template <class T, int Tokens, int Panels>
+UNSPOOL_OUTLINE void float_tile(const Product& product, const Tile& tile) {
+  const Matrix& matrix = *product.matrix;
+  const T* panels[Panels];
+  uintptr_t ahead[Panels];
+  UNSPOOL_UNROLL
+  for (int c = 0; c < Panels; ++c) {
+    panels[c] = reinterpret_cast<const T*>(matrix.data + (tile.panel + c) * matrix.panel_bytes);
+    ahead[c] = address(panels[c]) + 2048;
+  }
+  Vector sums[Tokens][Panels];
+  UNSPOOL_EACH_CELL(Tokens, Panels) sums[r][c] = 0.0f;
+  add_products(sums, reinterpret_cast<const float*>(product.input + tile.token * product.input_stride),
+               product.input_stride / sizeof(float), panels, kPanel, matrix.columns, ahead);
+  UNSPOOL_EACH_CELL(Tokens, Panels) deliver(product, tile.panel + c, tile.token + r, sums[r][c]);
+}
+
+// Covers a product with tiles of at most Tokens by Panels, and calls compute(tokens, panels, tile) on each.
+template <int Tokens, int Panels, class Compute>
+UNSPOOL_INLINE void cover(const Product& product, bool wide, Compute compute) {
+  constexpr size_t kLookAhead = 4096;
+  const Matrix& matrix = *product.matrix;
+  const int passes = (product.tokens + Tokens - 1) / Tokens, end = product.first_panel + product.panels;
+  for (int panel = product.first_panel; panel < end;) {
+    const int panels = wide && panel + Panels <= end ? Panels : 1;
+    // One pass over one panel is a plain stream. Otherwise the passes share out the fetching of the next panels, so
+    // that memory stays busy all the while.
+    const size_t bytes = panels * matrix.panel_bytes;
+    Tile tile{panel, 0, address(matrix.data + panel * matrix.panel_bytes), size_t((63 + passes) / passes)};
+    tile.ahead += panels * passes == 1 ? kLookAhead : bytes;
+    for (; tile.token < product.tokens; tile.token += Tokens, tile.ahead += bytes / passes) {
+      with_count<Tokens>(product.tokens - tile.token, [&](auto tokens) {
+        panels == 1 ? compute(tokens, Count<1>(), tile) : compute(tokens, Count<Panels>(), tile);
+      });
+    }
+    panel += panels;
+  }
+}
+
+template <class Weights>
+void multiply_integers(const Product& product) {
+  cover<kIntTokens, kIntPanels>(product, product.tokens > 4, [&](auto tokens, auto panels, const Tile& tile) {
+    integer_tile<Weights, decltype(tokens)::value, decltype(panels)::value>(product, tile);
+  });
+}
+
+template <class T>
+void multiply_floats(const Product& product) {
+  cover<kFloatRows, kFloatVectors>(product, true, [&](auto tokens, auto panels, const Tile& tile) {
+    float_tile<T, decltype(tokens)::value, decltype(panels)::value>(product, tile);
+  });
+}
+
+void multiply(const Product& product) {
+  if (product.tokens == 0) return;
+  switch (product.matrix->format) {
+    case Format::kFloat32:
+      return multiply_floats<float>(product);
+    case Format::kBfloat16:
+      return multiply_floats<Bfloat>(product);
+    case Format::kInt8:
+      return multiply_integers<Int8>(product);
+    case Format::kInt6:
+      return multiply_integers<Int6>(product);
+    case Format::kInt4:
+      return multiply_integers<Int4>(product);
+  }
+}

@@ -1,0 +1,112 @@
+// Kernels that work on one token at a time: norms, quantisation, activations and rotary positions.
+#pragma once
+
+void normalise(const float* input, int size, const float* gain, const float* bias, float epsilon, bool centre,
+               float* output) {
+  if (centre) {
+    Vector sum = 0.0f;
+    for (int i = 0; i < size; i += 16) sum = sum + Vector::at(input + i);
+    const Vector mean = total(sum) / static_cast<float>(size);
+    for (int i = 0; i < size; i += 16) (Vector::at(input + i) - mean).put(output + i);
+    for (int i = size; i % 16; ++i) output[i] = 0;
+    input = output;
+  }
+  Vector squares = 0.0f;
+  for (int i = 0; i < size; i += 16) squares = fused(Vector::at(input + i), Vector::at(input + i), squares);
+  const Vector scale = 1 / sqrtf(total(squares) / static_cast<float>(size) + epsilon);
+  for (int i = 0; i < size; i += 16) {
+    const Vector scaled = Vector::at(input + i) * scale * Vector::at(gain + i);
+    (bias ? scaled + Vector::at(bias + i) : scaled).put(output + i);
+  }
+}
+
+template <int Distance>
+UNSPOOL_INLINE Vector butterfly(const Vector& x) {
+  constexpr auto sign = [](int lane) { return lane & Distance ? -1.0f : 1.0f; };
+  static constexpr float kSigns[16] = {sign(0), sign(1), sign(2),  sign(3),  sign(4),  sign(5),  sign(6),  sign(7),
+                                       sign(8), sign(9), sign(10), sign(11), sign(12), sign(13), sign(14), sign(15)};
+  return fused(x, Vector::at(kSigns), exchanged<Distance>(x));
+}
+
+// The Hadamard rotation spreads an outlier over its group, so that one scale suits all of it. The weights carry the
+// same rotation and its factor of 1/64. It also spreads a NaN or an infinity, which then reaches the block's scale.
+void quantise(const Matrix& matrix, int first_group, int groups, const float* input, Block* output) {
+  for (int group = 0; group < groups; ++group) {
+    Vector x[4];
+    UNSPOOL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      x[i] = Vector::at(input + group * kGroup + 16 * i);
+      const int column = (first_group + group) * kGroup + 16 * i;
+      if (matrix.scale) x[i] = (x[i] - Vector::at(matrix.shift + column)) * Vector::at(matrix.scale + column);
+      x[i] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(x[i]))));
+    }
+    const Vector a = x[0] + x[1], b = x[0] - x[1], c = x[2] + x[3], d = x[2] - x[3];
+    x[0] = a + c, x[1] = b + d, x[2] = a - c, x[3] = b - d;
+    const float peak =
+        largest(maximum(maximum(magnitude(x[0]), magnitude(x[1])), maximum(magnitude(x[2]), magnitude(x[3]))));
+    const Vector inverse = peak > 1e-30f ? 127 / peak : 0.0f;
+    Block& block = output[group];
+    Vector sum = 0.0f;
+    UNSPOOL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const Vector rounded = (x[i] * inverse + 0x1.8p23f) - 0x1.8p23f;
+      UNSPOOL_EACH_PART store_rounded(block.values + 16 * i + part * kLanes, rounded.parts[part]);
+      sum = sum + rounded;
+    }
+    const float whole = total(sum);
+    const bool finite = whole == whole;
+    block.scale = finite ? peak * (1.0f / 127) : whole;
+    block.sum = finite ? static_cast<int32_t>(whole) : 0;
+  }
+}
+
+UNSPOOL_INLINE Vector times_sigmoid(const Vector& x, const Vector& of) {
+  return x / (exponential(minimum(80.0f, Vector(0.0f) - of)) + 1.0f);
+}
+
+// x times the normal distribution function, by formula 7.1.26 of Abramowitz and Stegun for erfc.
+UNSPOOL_INLINE Vector gelu(const Vector& x) {
+  const Vector size = magnitude(x), z = size * 0.70710678f;
+  const Vector t = Vector(1.0f) / fused(z, 0.3275911f, 1.0f);
+  Vector series = fused(t, 1.061405429f, -1.453152027f);
+  series = fused(series, t, 1.421413741f);
+  series = fused(series, t, -0.284496736f);
+  series = fused(series, t, 0.254829592f);
+  return maximum(0.0f, x) - size * 0.5f * series * t * exponential(Vector(0.0f) - z * z);
+}
+
+void activate(Activation activation, float* values, const float* factors, int size) {
+  for (int i = 0; i < size; i += 16) {
+    Vector x = Vector::at(values + i);
+    switch (activation) {
+      case Activation::kSilu:
+        x = times_sigmoid(x, x);
+        break;
+      case Activation::kGeluTanh:  // (1 + tanh u) / 2 is the sigmoid of 2u.
+        x = times_sigmoid(x, x * fused(x * x, 1.59576912f * 0.044715f, 1.59576912f));
+        break;
+      case Activation::kGelu:
+        x = gelu(x);
+        break;
+      case Activation::kRelu:
+        x = maximum(0.0f, x);
+        break;
+    }
+    (factors ? x * Vector::at(factors + i) : x).put(values + i);
+  }
+}
+
+void turn(const float* input, const float* cosines, const float* sines, int half, float scale, float* output) {
+  int i = 0;
+  for (; i + 16 <= half; i += 16) {
+    const Vector a = Vector::at(input + i), b = Vector::at(input + half + i);
+    const Vector cosine = Vector::at(cosines + i), sine = Vector::at(sines + i);
+    ((a * cosine - b * sine) * scale).put(output + i);
+    ((b * cosine + a * sine) * scale).put(output + half + i);
+  }
+  for (; i < half; ++i) {
+    const float a = input[i], b = input[half + i];
+    output[i] = (a * cosines[i] - b * sines[i]) * scale;
+    output[half + i] = (b * cosines[i] + a * sines[i]) * scale;
+  }
+}

@@ -1,0 +1,61 @@
+// A pool of threads for jobs of a few microseconds.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace unspool {
+
+// Each thread starts on its own consecutive share of a job's tasks, which keeps its reads sequential, and then takes
+// from the far end of the others' shares. A job ends when its tasks are done, not when every thread has looked in, so
+// a worker that is asleep or descheduled delays nothing that it has not begun.
+class Pool {
+ public:
+  explicit Pool(int threads);  // The caller of `run` is one of them.
+  ~Pool();
+
+  int threads() const { return static_cast<int>(shares_.size()); }
+  // Whether this is a copy in a forked process. Such a pool has no threads, and must be neither used nor destroyed.
+  bool orphaned() const;
+
+  // Calls body(task, thread) for every task. The body must not throw.
+  template <class Body>
+  void run(int tasks, const Body& body) {
+    if (tasks <= 1 || workers_.empty()) {
+      for (int task = 0; task < tasks; ++task) body(task, 0);
+      return;
+    }
+    start(tasks, &body,
+          [](const void* erased, int task, int thread) { (*static_cast<const Body*>(erased))(task, thread); });
+  }
+
+ private:
+  using Call = void (*)(const void*, int, int);
+  struct alignas(128) Share {
+    std::atomic<uint64_t> range{0};  // The next task in the low half, and the end in the high half.
+  };
+
+  void start(int tasks, const void* body, Call call);
+  void drain(int thread);
+  void work(int thread);
+  void stop();
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  const long process_;
+  alignas(128) std::atomic<uint64_t> job_{0};
+  const void* body_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<int> unfinished_{0};
+  alignas(128) std::atomic<int> sleepers_{0};
+  std::atomic<bool> caller_sleeps_{false};
+  std::mutex mutex_;
+  std::condition_variable wake_, finished_;
+};
+
+}  // namespace unspool

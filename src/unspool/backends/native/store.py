@@ -1,0 +1,154 @@
+"""Keep packed weights on disk, and map them into memory.
+
+A file is the tensors, then a JSON index, then three 64-bit numbers: the index's length, the format's version and a
+checksum of all that comes before it.
+"""
+
+import contextlib
+import hashlib
+import json
+import mmap
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool import _native
+from unspool.backends.native.shape import Shape
+from unspool.backends.native.tensors import weight_files
+from unspool.checkpoint import Checkpoint, cache_folder
+
+VERSION = 1
+"""Raise it whenever the same checkpoint would pack to other bytes."""
+
+_TRAILER = 24
+_HUGE_PAGE = 2**21
+_ABANDONED_SECONDS = 3600
+
+Tensors = dict[str, tuple[int, int, str]]
+Pieces = Iterable[tuple[str, str, NDArray[np.uint8]]]
+
+
+class Packed(NamedTuple):
+    data: NDArray[np.uint8]
+    tensors: Tensors
+    """Each one's offset, size and format."""
+
+
+def packed_weights(checkpoint: Checkpoint, shape: Shape, precision: str, threads: int) -> Packed:
+    """Open the cached file, or make it if it is missing, stale or damaged."""
+    paths = weight_files(checkpoint.folder)
+    source = str(checkpoint.folder.resolve())
+    # The change time catches a file that was replaced by one of the same size and modification time.
+    stats = [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in paths]
+    origin = {"source": source, "fingerprint": _digest(stats, shape, precision)}
+    path = cache_folder() / "packed" / f"{_digest(source)}-{precision}.v{VERSION}"
+    if packed := _open(path, origin["fingerprint"]):
+        return packed
+
+    from unspool.backends.native.packing import pack
+
+    with contextlib.suppress(OSError):
+        return _save(path, origin, pack(checkpoint.name, paths, shape, precision, threads))
+    # The cache is read-only or full, which only costs time and private memory.
+    return _in_memory(pack(checkpoint.name, paths, shape, precision, threads))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def _map(file: BinaryIO) -> NDArray[np.uint8]:
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def _read_index(file: BinaryIO) -> Any:
+    size = file.seek(-_TRAILER, os.SEEK_END)
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(size, 2**24):
+        raise ValueError("not a file of packed weights")
+    file.seek(size - length)
+    return json.loads(file.read(length))
+
+
+def _open(path: Path, fingerprint: str) -> Packed | None:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+        index = _read_index(file)
+        if index["fingerprint"] == fingerprint:
+            data = _map(file)
+            # The checksum also brings the pages in, which the first step would otherwise do.
+            if data[-16:].tobytes() == _number(VERSION) + _number(_native.checksum(data[:-8])):
+                return Packed(data, {name: tuple(entry) for name, entry in index["tensors"].items()})
+    return None
+
+
+def _number(value: int) -> bytes:
+    return value.to_bytes(8, "little")
+
+
+def _note(tensors: Tensors, name: str, format: str, offset: int, size: int) -> None:
+    start = tensors[name][0] if name in tensors else offset
+    tensors[name] = (start, offset + size - start, format)
+
+
+def _save(path: Path, origin: dict[str, str], pieces: Pieces) -> Packed:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _prune(path.parent)
+    temporary = path.with_name(f"{os.urandom(8).hex()}.partial")
+    try:
+        with temporary.open("x+b") as file:
+            tensors: Tensors = {}
+            pending = bytearray()
+            for name, format, piece in pieces:
+                _note(tensors, name, format, file.tell() + len(pending), len(piece))
+                pending += piece.data
+                # Whole, aligned huge pages let the operating system cache the file in pages of that size.
+                if whole := len(pending) // _HUGE_PAGE * _HUGE_PAGE:
+                    file.write(memoryview(pending)[:whole])
+                    del pending[:whole]
+            index = json.dumps({**origin, "tensors": tensors}).encode()
+            file.write(pending + index + _number(len(index)) + _number(VERSION))
+            file.flush()
+            # No fsync: after a crash, the checksum finds what did not reach the disk.
+            file.write(_number(_native.checksum(_map(file))))
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if packed := _open(path, origin["fingerprint"]):
+        return packed
+    raise OSError(f"{path} changed as soon as it was written")
+
+
+def _in_memory(pieces: Pieces) -> Packed:
+    tensors: Tensors = {}
+    kept, size = [], 0
+    for name, format, piece in pieces:
+        _note(tensors, name, format, size, len(piece))
+        kept.append(piece)
+        size += len(piece)
+    data = np.frombuffer(mmap.mmap(-1, size), np.uint8)
+    while kept:  # From the end, freeing each piece, so that the weights are never held twice.
+        piece = kept.pop()
+        size -= len(piece)
+        data[size : size + len(piece)] = piece
+    return Packed(data, tensors)
+
+
+def _prune(folder: Path) -> None:
+    """Delete what a killed process left, and the packed weights of checkpoints that are gone."""
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            if path.suffix == ".partial":
+                useless = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+            else:
+                with path.open("rb") as file:
+                    useless = not Path(_read_index(file)["source"]).exists()
+            if useless:
+                path.unlink()
