@@ -1,0 +1,83 @@
+"""Log-probabilities in the two shapes of OpenAI's API."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unspool.text.tokenizer import Tokenizer
+
+FLOOR = -9999.0
+"""Stands for an impossible token, since JSON has no infinity."""
+
+
+def floored(logprob: float) -> float:
+    return float(logprob) if logprob > FLOOR else FLOOR
+
+
+class Spelling:
+    """Names tokens, also those that are part of a character or have no text."""
+
+    def __init__(self, tokenizer: "Tokenizer | None") -> None:
+        self._tokenizer = tokenizer
+
+    def bytes_of(self, token: int) -> bytes:
+        if self._tokenizer is None or token >= (self._tokenizer.vocab_size or token + 1):
+            return b""
+        return self._tokenizer.token_bytes(token)
+
+    def name(self, token: int) -> str:
+        raw = self.bytes_of(token)
+        try:
+            return raw.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def chat_entry(self, token: int, logprob: float, best: Mapping[int, float]) -> dict[str, Any]:
+        return self._entry(token, logprob) | {"top_logprobs": [self._entry(*pair) for pair in best.items()]}
+
+    def completion_entries(
+        self, tokens: Sequence[int], logprobs: Sequence[float | None], best: Sequence[Mapping[int, float]]
+    ) -> dict[str, list[Any]]:
+        """All but `text_offset`. A token with no log-probability, the prompt's first, has null entries."""
+        return {
+            "tokens": [self.name(token) for token in tokens],
+            "token_logprobs": [None if logprob is None else floored(logprob) for logprob in logprobs],
+            "top_logprobs": [
+                None if logprob is None else self._by_name({**top, token: logprob})
+                for token, logprob, top in zip(tokens, logprobs, best, strict=True)
+            ],
+        }
+
+    def offsets(self, tokens: Sequence[int], text: str) -> list[int]:
+        """The character of `text` at which each token starts. A token that `text` lacks takes no room."""
+        raw, position, characters, offsets = text.encode(), 0, 0, []
+        for token in tokens:
+            inside_character = position < len(raw) and _continues(raw[position])
+            offsets.append(characters - inside_character)
+            piece = self.bytes_of(token)
+            if position == 0 and not raw.startswith(piece):
+                piece = piece.removeprefix(b" ")  # SentencePiece puts a space before the first word.
+            if raw.startswith(piece, position) or token not in self._special_ids():
+                characters += sum(not _continues(byte) for byte in raw[position : position + len(piece)])
+                position += len(piece)
+        return offsets
+
+    def width(self, token: int) -> int:
+        """How many characters start in a generated token."""
+        return 0 if token in self._special_ids() else sum(not _continues(byte) for byte in self.bytes_of(token))
+
+    def _special_ids(self) -> Any:
+        return () if self._tokenizer is None else self._tokenizer.special_ids
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        return {"token": self.name(token), "logprob": floored(logprob), "bytes": list(self.bytes_of(token))}
+
+    def _by_name(self, best: Mapping[int, float]) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, logprob in best.items():
+            named.setdefault(self.name(token), floored(logprob))  # Of two ids with one spelling, the better stays.
+        return named
+
+
+def _continues(byte: int) -> bool:
+    return byte & 0xC0 == 0x80
