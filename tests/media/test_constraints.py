@@ -163,7 +163,7 @@ def test_default_limits_hold_the_longest_block():
     assert Video(TAGGED, first_timestamp=1, max_timestamp=2).default_max_tokens(setup_for()) == 2 + 2 * 7
     assert Video(TAGGED).default_max_tokens(setup_for([13, 15, 22])) == 5 + 7 + 1
     assert Image(TAGGED, then="text").default_max_tokens(setup_for()) == 6 + 256
-    assert Interleaved(TAGGED).default_max_tokens(setup_for()) == 30 + 256
+    assert Interleaved(TAGGED).default_max_tokens(setup_for()) == 2 * 30 + 256
     assert Text(TAGGED).default_max_tokens(setup_for()) is None
 
 

@@ -18,7 +18,7 @@ Decoder: TypeAlias = Callable[[NDArray[np.int64]], Any]
 
 @dataclass
 class TextBlock:
-    kind: Literal["text"] = field(default="text", init=False, repr=False)
+    kind: Literal["text"] = field(default="text", init=False)
     tokens: list[int]
     text: str | None = None
     """None where the model has no tokenizer."""
@@ -50,7 +50,7 @@ class _Picture:
 
 @dataclass(eq=False)
 class ImageBlock(_Picture):
-    kind: Literal["image"] = field(default="image", init=False, repr=False)
+    kind: Literal["image"] = field(default="image", init=False)
     codes: NDArray[np.int64]
     """[height, width], counted from 0: places in the codebook, not token ids."""
     palette: InitVar[ArrayLike | None] = None
@@ -76,7 +76,7 @@ class ImageBlock(_Picture):
 
 @dataclass(eq=False)
 class VideoBlock(_Picture):
-    kind: Literal["video"] = field(default="video", init=False, repr=False)
+    kind: Literal["video"] = field(default="video", init=False)
     codes: NDArray[np.int64]
     """[frames, height, width]."""
     timestamps: list[int]

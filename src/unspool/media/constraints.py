@@ -13,7 +13,7 @@ from unspool.media.vocab import MediaVocab, whole_number
 Then: TypeAlias = Literal["stop", "text"]
 
 TEXT_ALLOWANCE = 256
-"""What the default limit adds for text, beside the longest block."""
+"""What the default limit adds for text."""
 
 
 class _MediaConstraint(Constraint):
@@ -49,7 +49,8 @@ class _MediaConstraint(Constraint):
             return None
         open_block = resume(rules, setup, self._codes_done).state.to_close(longest=True)
         new_block = max((rules.length(kind, longest=True) for kind in rules.openable), default=0)
-        return max(open_block, new_block, 1) + (TEXT_ALLOWANCE if rules.then_text else 0)
+        # With room for only one block, the limit would forbid a second, and so every such output would be "closed".
+        return max(2 * new_block, open_block, 1) + (TEXT_ALLOWANCE if rules.then_text else 0)
 
     def text_tokens(self) -> Sequence[range]:
         return self._rules.vocab.text
@@ -59,7 +60,7 @@ class _MediaConstraint(Constraint):
 
     def _read(self, state: MediaState, tokens: Sequence[int]) -> list[Block]:
         for index, token in enumerate(map(int, tokens)):
-            if not state.permits(token):
+            if not state.fits(token):
                 raise InputError(
                     f"the output is malformed: {describe_mismatch(state, self._rules.vocab, token, index)}"
                 )

@@ -25,7 +25,7 @@ def resume(rules: Rules, setup: Setup, codes_done: int | None) -> Resumed:
     found = 0 if resumed is None else resumed.state.codes_done
     if codes_done not in (None, found):
         raise InputError(f"codes_done is {codes_done}, but the prompt ends after {found} codes of an image")
-    return resumed or Resumed(MediaState(rules, rules.first, setup.tokenizer))
+    return resumed or Resumed(MediaState(rules, rules.first, setup))
 
 
 def describe_mismatch(state: MediaState, vocab: MediaVocab, token: int, index: int) -> str:
@@ -47,7 +47,7 @@ def _resume_by_tags(rules: Rules, setup: Setup, codes_done: int | None) -> Resum
         return None
     kind = kind_of[prompt[start]]
     closer = vocab.image_end if kind == "image" else vocab.video_end
-    state = MediaState(rules, kind, setup.tokenizer)
+    state = MediaState(rules, kind, setup)
     end = _walk(state, prompt, start)
     if state.complete:
         # With no closer to leave out, this is how a prompt says that the last code is already there.
@@ -69,11 +69,11 @@ def _resume_by_count(rules: Rules, setup: Setup, codes_done: int | None) -> Resu
     if codes_done is None and prompt and (prompt[-1] in vocab.code_of or prompt[-1:] == vocab.row_end[-1:]):
         raise InputError("the prompt may end inside an image, and there is no opener to tell: give codes_done")
     if not codes_done:
-        return Resumed(MediaState(rules, "image", setup.tokenizer))
+        return Resumed(MediaState(rules, "image", setup))
     places = [index for index, place in enumerate(vocab.image_layout) if place == CODE] + [len(vocab.image_layout)]
     # The tags after the last code may be in the prompt or not.
     for length in range(places[codes_done - 1] + 1, min(places[codes_done], len(prompt)) + 1):
-        state = MediaState(rules, "image", setup.tokenizer)
+        state = MediaState(rules, "image", setup)
         if _walk(state, prompt, len(prompt) - length) == len(prompt):
             return Resumed(state, prompt[-length:])
     raise InputError(f"codes_done is {codes_done}, but the prompt does not end with that many codes of an image")
@@ -81,7 +81,7 @@ def _resume_by_count(rules: Rules, setup: Setup, codes_done: int | None) -> Resu
 
 def _walk(state: MediaState, tokens: Sequence[int], index: int) -> int:
     """Advance to the end of the block, and return the index of the first token not taken."""
-    while index < len(tokens) and not state.complete and state.permits(tokens[index]):
+    while index < len(tokens) and not state.complete and state.fits(tokens[index]):
         state.advance(tokens[index])
         index += 1
     return index

@@ -4,7 +4,7 @@ import copy
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
 from unspool.media.blocks import Block, ImageBlock, TextBlock, VideoBlock
 from unspool.media.vocab import CODE, TIMESTAMP, MediaVocab
-
-if TYPE_CHECKING:
-    from unspool.text.tokenizer import Tokenizer
 
 Kind: TypeAlias = Literal["image", "video"]
 Part: TypeAlias = Literal["text", "image", "opener", "frame", "between", "closer", "done"]
@@ -78,9 +75,9 @@ class MediaState(ConstraintState):
     keeps_budget = True
     _masks: Masks
 
-    def __init__(self, rules: Rules, first: Kind | None, tokenizer: "Tokenizer | None") -> None:
+    def __init__(self, rules: Rules, first: Kind | None, setup: Setup | None) -> None:
         self._rules = rules
-        self._tokenizer = tokenizer
+        self._setup = setup
         self._left: float = math.inf
         self._blocks: tuple[Block, ...] = ()
         self._content: list[int] = []  # The open block's codes, or its text ids.
@@ -101,6 +98,11 @@ class MediaState(ConstraintState):
         return self._part in ("text", "done")
 
     @property
+    def in_free_text(self) -> bool:
+        """Text that the limit cuts off ends with "length", as it would without a constraint."""
+        return self._part == "text"
+
+    @property
     def codes_done(self) -> int:
         return self._rules.vocab.grid_size if self.complete else len(self._content)
 
@@ -110,7 +112,7 @@ class MediaState(ConstraintState):
     def choices(self) -> Choices:
         return self._choices_within(self._left)
 
-    def permits(self, token: int) -> bool:
+    def fits(self, token: int) -> bool:
         """Like `token in allowed()`, but also for ids that a model takes in and cannot give out."""
         vocab, choices = self._rules.vocab, self.choices()
         return (
@@ -159,8 +161,11 @@ class MediaState(ConstraintState):
         """The finished blocks, and the text so far."""
         if self._part != "text" or not self._content:
             return self.partial()
-        tokens = self._content.copy()
-        return [*self._blocks, TextBlock(tokens, None if self._tokenizer is None else self._tokenizer.decode(tokens))]
+        setup, text = self._setup, None
+        if setup is not None and setup.tokenizer is not None:
+            starts_text = setup.starts_text and not any(block.kind == "text" for block in self._blocks)
+            text = (setup.tokenizer.decode if starts_text else setup.tokenizer.decode_continuation)(self._content)
+        return [*self._blocks, TextBlock(self._content.copy(), text)]
 
     def to_close(self, *, longest: bool = False) -> int:
         """The fewest or the most tokens that finish the open block."""
