@@ -16,6 +16,8 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 DEFAULT_CHAT_TOKENS = 4096
 DEFAULT_COMPLETION_TOKENS = 16
+MOST_STOPS = 64
+"""Each is looked for after every token, on the thread that all requests share."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ def _options(engine: "Engine", body: Body, limits: Limits) -> dict[str, Any]:
         options["temperature"] = 1.0
     if body.top_k == -1:  # vLLM's spelling of "off".
         options["top_k"] = 0
+    if isinstance(body.stop, list) and len(body.stop) > MOST_STOPS:
+        raise WireError(f"stop has {len(body.stop)} strings; the limit is {MOST_STOPS}", param="stop")
     if body.stop is not None:
         options["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
     if isinstance(body.negative_prompt, list) and any(isinstance(item, dict) for item in body.negative_prompt):

@@ -1,6 +1,7 @@
 """One candidate as a choice in a response, whole or piece by piece."""
 
 import hashlib
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -75,16 +76,13 @@ class TextChoice:
     def _choice(self, part: Result | Chunk) -> Json:
         choice: Json = {"index": self.index, "text": part.text or "", "logprobs": None, "finish_reason": None}
         if self.with_logprobs:
-            offsets = []
-            for token in part.tokens:
-                offsets.append(self.offset)
-                self.offset += self.spelling.width(token)
+            offsets, self.offset = self.spelling.offsets_from(self.offset, part.tokens)
             entries = self.spelling.completion_entries(part.tokens, part.logprobs or (), _best(part, len(part.tokens)))
             choice["logprobs"] = entries | {"text_offset": offsets}
         if part.text is None:
             choice["tokens"] = part.tokens
         if self.with_trace:
-            choice["trace"] = _trace(part, len(part.tokens))
+            choice["trace"] = _trace(part)
         return choice
 
 
@@ -147,7 +145,7 @@ class ChatChoice:
             content = [self.spelling.chat_entry(part.tokens[at], logprobs[at], best[at]) for at in shown]
             fields["logprobs"] = {"content": content, "refusal": None}
         if self.with_trace:
-            trace = _trace(part, len(part.tokens))
+            trace = _trace(part)
             fields["trace"] = [trace[at] for at in shown]
         return fields
 
@@ -156,14 +154,14 @@ def _best(part: Result | Chunk, count: int) -> Sequence[Mapping[int, float]]:
     return part.top_logprobs or [{}] * count
 
 
-def _trace(part: Result | Chunk, count: int) -> list[Json]:
-    entries = to_json(Result(trace=part.trace))["trace"] if count else []
+def _trace(part: Result | Chunk) -> list[Json]:
+    entries = to_json(Result(trace=part.trace))["trace"]
     return [{"token": token, **entry} for token, entry in zip(part.tokens, entries, strict=True)]
 
 
 def _outcome(result: Result) -> Json:
-    if result.error is not None:
-        raise result.error
     reason = "tool_calls" if result.tool_calls else "length" if result.finish_reason == "length" else "stop"
     outcome = {"finish_reason": reason, "stop_reason": result.stop_reason, "closed": result.finish_reason == "closed"}
-    return outcome if result.rank_score is None else outcome | {"rank_score": max(result.rank_score, -1e30)}
+    return (
+        outcome if result.rank_score is None else outcome | {"rank_score": max(result.rank_score, -sys.float_info.max)}
+    )

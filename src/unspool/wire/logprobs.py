@@ -3,15 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from unspool.results import LOWEST_LOGPROB
+
 if TYPE_CHECKING:
     from unspool.text.tokenizer import Tokenizer
 
-FLOOR = -9999.0
-"""Stands for an impossible token, since JSON has no infinity."""
-
 
 def floored(logprob: float) -> float:
-    return float(logprob) if logprob > FLOOR else FLOOR
+    return float(logprob) if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
 
 
 class Spelling:
@@ -19,6 +18,7 @@ class Spelling:
 
     def __init__(self, tokenizer: "Tokenizer | None") -> None:
         self._tokenizer = tokenizer
+        self._special_ids = frozenset[int]() if tokenizer is None else tokenizer.special_ids
 
     def bytes_of(self, token: int) -> bytes:
         if self._tokenizer is None or token >= (self._tokenizer.vocab_size or token + 1):
@@ -57,17 +57,19 @@ class Spelling:
             piece = self.bytes_of(token)
             if position == 0 and not raw.startswith(piece):
                 piece = piece.removeprefix(b" ")  # SentencePiece puts a space before the first word.
-            if raw.startswith(piece, position) or token not in self._special_ids():
+            if raw.startswith(piece, position) or token not in self._special_ids:
                 characters += sum(not _continues(byte) for byte in raw[position : position + len(piece)])
                 position += len(piece)
         return offsets
 
-    def width(self, token: int) -> int:
-        """How many characters start in a generated token."""
-        return 0 if token in self._special_ids() else sum(not _continues(byte) for byte in self.bytes_of(token))
-
-    def _special_ids(self) -> Any:
-        return () if self._tokenizer is None else self._tokenizer.special_ids
+    def offsets_from(self, start: int, tokens: Sequence[int]) -> tuple[list[int], int]:
+        """Likewise for generated tokens that follow `start` characters, and the count after them."""
+        offsets = []
+        for token in tokens:
+            piece = b"" if token in self._special_ids else self.bytes_of(token)
+            offsets.append(max(start - (bool(piece) and _continues(piece[0])), 0))
+            start += sum(not _continues(byte) for byte in piece)
+        return offsets, start
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         return {"token": self.name(token), "logprob": floored(logprob), "bytes": list(self.bytes_of(token))}

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Coroutine, Iterable
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from unspool.results import Chunk, Result, Stats
+from unspool.results import Result
 from unspool.tools import reader_for
 from unspool.wire.bodies import ChatBody, CompletionBody
 from unspool.wire.call import Call
@@ -38,13 +38,11 @@ class Reply:
 
         async def answer(position: int) -> list[Json]:
             echo = await self._echo(position)
-            result = self._nothing_generated(echo) or await self._engine.agenerate(
-                self._call.prompts[position], **self._call.options
-            )
+            result = await self._engine.agenerate(self._call.prompts[position], **self._call.options)
             self.results.append(result)
             return [
                 choice.whole(candidate)
-                for choice, candidate in zip(self._choices(position, echo), _candidates(result), strict=False)
+                for choice, candidate in zip(self._choices(position, echo), result.candidates, strict=False)
             ]
 
         answers = await _all(answer(position) for position in range(len(self._call.prompts)))
@@ -68,10 +66,10 @@ class Reply:
         echo = await self._echo(position)
         choices = self._choices(position, echo)
         unopened = dict(enumerate(choices))
-        async with aclosing(self._chunks(position, echo)) as chunks:
+        async with aclosing(self._engine.astream(self._call.prompts[position], **self._call.options)) as chunks:
             async for chunk in chunks:
                 # Beams may give fewer than n candidates, so a choice opens only when it has something to say.
-                finished = [] if chunk.result is None else _candidates(chunk.result)
+                finished = [] if chunk.result is None else chunk.result.candidates
                 for index in (chunk.index, *range(len(finished))):
                     if index in unopened and (opening := unopened.pop(index).opening()) is not None:
                         yield opening
@@ -81,14 +79,6 @@ class Reply:
                     self.results.append(chunk.result)
                     for choice, candidate in zip(choices, finished, strict=False):
                         yield choice.ending(candidate)
-
-    async def _chunks(self, position: int, echo: Echo | None) -> AsyncGenerator[Chunk]:
-        if (empty := self._nothing_generated(echo)) is not None:
-            yield Chunk(text="", result=empty)
-            return
-        async with aclosing(self._engine.astream(self._call.prompts[position], **self._call.options)) as chunks:
-            async for chunk in chunks:
-                yield chunk
 
     async def _echo(self, position: int) -> Echo | None:
         body, prompt = self._call.body, self._call.prompts[position]
@@ -108,16 +98,7 @@ class Reply:
             return Echo(text, tokens, Result())
         options = {name: self._call.options.get(name) for name in ("logprobs", "routing", "window")}
         [scored] = await self._engine.ascore(tokens[:1], [tokens[1:]], **options)
-        if scored.error is not None:
-            raise scored.error
         return Echo(text, tokens, scored)
-
-    def _nothing_generated(self, echo: Echo | None) -> Result | None:
-        """The result at `max_tokens=0`, which the engine does not take."""
-        if echo is None or self._call.options["max_tokens"] > 0:
-            return None
-        empty = Result(text="", finish_reason="length", stats=Stats(prompt_tokens=len(echo.tokens)))
-        return dataclasses.replace(empty, candidates=[empty] * self._call.body.n)
 
     def _choices(self, position: int, echo: Echo | None) -> list[Choice]:
         body, options = self._call.body, self._call.options
@@ -132,19 +113,13 @@ class Reply:
 
     def _totals(self) -> Json:
         prompt = sum(result.stats.prompt_tokens for result in self.results)
-        completion = sum(len(candidate.tokens) for result in self.results for candidate in _candidates(result))
+        completion = sum(len(candidate.tokens) for result in self.results for candidate in result.candidates)
         cached = sum(result.stats.cached_tokens for result in self.results)
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         totals: Json = {"usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}}
         if self._call.body.trace and len(self.results) == 1:
             totals |= {"stats": dataclasses.asdict(self.results[0].stats), "seed": self.results[0].seed}
         return totals
-
-
-def _candidates(result: Result) -> list[Result]:
-    if result.error is not None:
-        raise result.error
-    return result.candidates or [result]
 
 
 async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -1,0 +1,160 @@
+"""Many clients at once, some leaving and some malformed: python -m benchmarks.server_soak"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+import unspool
+from benchmarks.server_client import post, serving
+from unspool.server import create_app
+from unspool.wire import CHAT, COMPLETIONS
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+KINDS = [
+    (COMPLETIONS, {}),
+    (COMPLETIONS, {"n": 2, "logprobs": 2}),
+    (COMPLETIONS, {"beams": 2, "temperature": 0}),
+    (COMPLETIONS, {"echo": True, "logprobs": 1, "stop": "."}),
+    (COMPLETIONS, {"negative_prompt": "The", "guidance_scale": 1.5}),
+    (COMPLETIONS, {"regex": "[a-z ]{3,30}\\."}),
+    (CHAT, {"top_p": 0.9, "logprobs": True}),
+    (CHAT, {"schema": CITY}),
+    (CHAT, {"tools": TOOLS, "tool_choice": "required", "max_tokens": 40}),
+]
+PLACES = ["Lisbon", "Oslo", "Kyoto", "Lima", "Cairo", "Perth", "Quebec"]
+JUNK = [None, True, -1, 1e308, 2**70, "", "\ud800", "(", [], [[]], [10**9], [None], {}, {"type": 1}, {"$ref": "#/no"}]
+FIELDS = ["prompt", "messages", "n", "beams", "temperature", "stop", "logit_bias", "schema", "regex", "tools", "seed"]
+BROKEN = [b"", b"{", b"[1]", b"\xff\xfe", b'{"prompt": NaN}', b"[" * 5000, b'{"prompt": "a", "no_such": 1}']
+
+
+@dataclass
+class Report:
+    statuses: Counter = field(default_factory=Counter)
+    disconnects: int = 0
+    compared: int = 0
+    different: int = 0
+    megabytes: list[float] = field(default_factory=list)
+    """The process's resident memory, once a second."""
+    leaked_bytes: int = 0
+    stuck: int = 0
+
+    @property
+    def server_errors(self) -> int:
+        return sum(count for status, count in self.statuses.items() if status >= 500)
+
+
+def seeded_request(number: int) -> tuple[str, dict]:
+    path, fields = KINDS[number % len(KINDS)]
+    text = f"The weather in {PLACES[number % len(PLACES)]} on day {number} is"
+    prompt = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
+    return path, {"seed": number, "temperature": 0.8, "max_tokens": 12, **prompt, **fields}
+
+
+def essence(choices: list[dict]) -> dict[int, Any]:
+    """Each choice's text, tool calls, log-probabilities and ending, from whole choices or a stream's pieces alike."""
+    answers: dict[int, Any] = {}
+    for choice in choices:
+        answer = answers.setdefault(choice["index"], {"text": "", "logprobs": []})
+        message, logprobs = choice.get("message") or choice.get("delta") or {}, choice["logprobs"] or {}
+        answer["text"] += choice.get("text") or message.get("content") or ""
+        for call in message.get("tool_calls", ()):
+            answer["text"] += call["function"].get("name", "") + call["function"]["arguments"]
+        answer["logprobs"] += logprobs.get("token_logprobs") or logprobs.get("content") or []
+        answer["finish_reason"] = choice["finish_reason"]
+    return answers
+
+
+async def ask(port: int, path: str, body: Any, report: Report) -> dict[int, Any] | None:
+    async with post(port, path, body) as connection:
+        status = await connection.status()
+        if status == 200 and isinstance(body, dict) and body.get("stream"):
+            events = [event async for event in connection.events()]
+            status = 500 if any("error" in event for event in events) else 200
+        else:
+            events = [await connection.json()]
+    report.statuses[status] += 1
+    if status >= 500:
+        print("server error:", events[-1], "for", body)
+    return essence([choice for event in events for choice in event["choices"]]) if status == 200 else None
+
+
+async def client(port: int, rng: random.Random, deadline: float, solo: list[Any], report: Report) -> None:
+    while time.monotonic() < deadline:
+        number, roll = rng.randrange(len(solo)), rng.random()
+        path, body = seeded_request(number)
+        body["stream"] = rng.random() < 0.5
+        if roll < 0.1:
+            await ask(port, path, rng.choice(BROKEN), report)
+        elif roll < 0.25:
+            await ask(port, path, body | {rng.choice(FIELDS): rng.choice(JUNK)}, report)
+        elif roll < 0.45:
+            async with post(port, path, body | {"max_tokens": 300, "ignore_eos": True}) as connection:
+                if body["stream"] and rng.random() < 0.5:
+                    report.statuses[await connection.status()] += 1
+                await asyncio.sleep(rng.choice([0, 0.01, 0.3]))
+            report.disconnects += 1
+        else:
+            answer = await ask(port, path, body, report)
+            report.compared += 1
+            if answer != solo[number]:
+                report.different += 1
+                print("differs:", json.dumps(body), answer, solo[number])
+
+
+async def crowd(port: int, clients: int, seconds: float, requests: int) -> Report:
+    report = Report()
+    solo = [await ask(port, *seeded_request(number), Report()) for number in range(requests)]
+    assert all(solo)
+    deadline = time.monotonic() + seconds
+    work = asyncio.gather(*(client(port, random.Random(seed), deadline, solo, report) for seed in range(clients)))
+    while not work.done():
+        report.megabytes.append(psutil.Process().memory_info().rss / 2**20)
+        await asyncio.wait([work], timeout=1)
+    await work
+    return report
+
+
+def soak(engine: unspool.Engine, clients: int, seconds: float, requests: int) -> Report:
+    with serving(create_app(engine)) as port:
+        report = asyncio.run(crowd(port, clients, seconds, requests))
+        # Measured while the server is still up, since its shutdown would cancel whatever was left.
+        patience = time.monotonic() + 10
+        while (load := engine.load_report()).running + load.waiting and time.monotonic() < patience:
+            time.sleep(0.01)
+        report.stuck = load.running + load.waiting
+        engine.clear_cache()
+        with engine.borrow_backend() as backend:
+            report.leaked_bytes = backend.used_bytes()
+    return report
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--seconds", type=float, default=300)
+    parser.add_argument("--requests", type=int, default=63, help="different seeded requests")
+    parser.add_argument("--cache-bytes", type=int, default=128 * 2**20)
+    args = parser.parse_args()
+    with unspool.load(args.model, cache_bytes=args.cache_bytes) as engine:
+        report = soak(engine, args.clients, args.seconds, args.requests)
+    fifth = max(len(report.megabytes) // 5, 1)
+    memory = [statistics.median(report.megabytes[at : at + fifth]) for at in range(0, len(report.megabytes), fifth)]
+    print(f"statuses: {dict(sorted(report.statuses.items()))}; disconnects: {report.disconnects}")
+    print(f"seeded answers: {report.compared}, of which {report.different} differ from their solo run")
+    print(f"resident MiB, by fifth of the run: {', '.join(f'{value:.0f}' for value in memory[:5])}")
+    print(f"afterwards: {report.stuck} requests and {report.leaked_bytes} bytes of cache pages held")
+    raise SystemExit(bool(report.server_errors or report.different or report.stuck or report.leaked_bytes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Servers on loopback ports."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import openai
+import pytest
+
+from benchmarks.server_client import serving
+from tests.server.puppet import load_puppet
+from unspool.server import create_app
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+@dataclass
+class Served:
+    engine: object
+    port: int
+    client: openai.OpenAI
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def model(self):
+        return self.engine.backend
+
+    def fetch(self, path, body=None, headers=None):
+        """The status, the text and the headers. Bytes are sent as they are."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            response = opener.open(urllib.request.Request(self.url + path, data, headers or {}))
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.read().decode(), response.headers
+
+    def post(self, path, body):
+        status, text, _ = self.fetch(path, body)
+        return status, strict_json(text)
+
+    def events(self, path, body):
+        status, text, headers = self.fetch(path, body | {"stream": True})
+        assert (status, headers.get_content_type()) == (200, "text/event-stream"), text
+        *events, done, nothing = text.split("\n\n")
+        assert (done, nothing) == ("data: [DONE]", "")
+        return [strict_json(event.removeprefix("data: ")) for event in events]
+
+    def wait_for(self, running, waiting=0):
+        deadline = time.monotonic() + 30
+        while ((load := self.engine.load_report()).running, load.waiting) != (running, waiting):
+            assert time.monotonic() < deadline, load
+            time.sleep(0.002)
+
+
+@contextmanager
+def served(engine, **settings):
+    with serving(create_app(engine, **settings)) as port:
+        http = openai.DefaultHttpxClient(trust_env=False)
+        with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0, http_client=http) as c:
+            yield Served(engine, port, c)
+
+
+@pytest.fixture(scope="session")
+def smol_server(smol):
+    with served(smol, model="smol") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gpt2_server(gpt2):
+    with served(gpt2, model="gpt2") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _puppet_server():
+    with load_puppet() as engine, served(engine, model="puppet") as server:
+        yield server
+
+
+@pytest.fixture
+def server(_puppet_server):
+    _puppet_server.wait_for(0)
+    _puppet_server.engine.clear_cache()
+    _puppet_server.model.reset()
+    return _puppet_server
+
+
+@pytest.fixture
+def start_server(server):
+    """Starts one more server, by default on the puppet."""
+    with ExitStack() as stack:
+        yield lambda engine=server.engine, **settings: stack.enter_context(served(engine, **settings))
