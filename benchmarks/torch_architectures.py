@@ -14,7 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from tests.torch_backend.tiny import VOCAB, build, plain_logits, tiny_config
 from unspool.backends.torch import load
-from unspool.errors import InputError
+from unspool.errors import InputError, UnspoolWarning
 from unspool.testing import check_backend
 
 LARGEST = 5_000_000
@@ -47,7 +47,8 @@ def examine(model_type):
     except Exception as error:
         return "not shrunk", str(error)
     try:
-        backend = load(model)
+        with warnings.catch_warnings(record=True, action="always", category=UnspoolWarning) as caught:
+            backend = load(model)
     except InputError as error:
         return "refused", str(error)
     try:
@@ -59,7 +60,7 @@ def examine(model_type):
             check_backend(backend, tolerance=1e-3)
     except AssertionError as error:
         return "WRONG", str(error)
-    return backend.method, ""
+    return backend.method, " ".join(str(each.message) for each in caught if each.category is UnspoolWarning)
 
 
 def main():

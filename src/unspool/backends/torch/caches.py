@@ -60,6 +60,11 @@ def is_recurrent(cache: Any) -> bool:
     return _is_list_of_tensors(cache)
 
 
+def recurrent_states(cache: Any) -> list[Tensor]:
+    stored = [getattr(layer, "recurrent_states", {}) for layer in getattr(cache, "layers", ())]
+    return [tensor for tensor in _tensors(stored, set()) if tensor.is_floating_point()]
+
+
 def size_of(cache: Any) -> int:
     return sum(tensor.nbytes for tensor in _tensors(cache, set()))
 

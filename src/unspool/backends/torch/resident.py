@@ -166,7 +166,7 @@ class ResidentDriver:
             state.before_drafts = self.fork(state, state.length)
         work.size = (sure if work.done < sure else len(feed.tokens)) - work.done
         has_extras = bool(state.context) and not self._encoder_decoder
-        if state.length:
+        if state.length or self._encoder_decoder:
             if has_extras or not self.abilities.continues_in_chunks:
                 work.size = 1
         elif has_extras:
@@ -282,12 +282,13 @@ class ResidentDriver:
             batch.holders.add(state)
 
     def _measure(self, batch: _Batch) -> None:
-        if batch.size and self.recurrent:
+        fresh = not batch.size
+        if self.recurrent and not fresh:
             return
         size = caches.size_of(batch.cache)
         self._used += size - batch.size
         batch.size = size
-        if len(batch.lengths) == 1 and not self._token_bytes:
+        if len(batch.lengths) == 1 and fresh:
             self._token_bytes = caches.token_bytes(batch.cache)
             self._fixed_bytes = max(size - batch.lengths[0] * self._token_bytes, 0)
 

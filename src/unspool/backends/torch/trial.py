@@ -23,6 +23,8 @@ Driver: TypeAlias = PackedDriver | ResidentDriver
 Call: TypeAlias = dict[int, int]
 """How many more tokens each of the sequences is fed."""
 
+_NARROW = (torch.float16, torch.bfloat16)
+_SLACK = 50
 _LENGTHS = (7, 7)
 _APART: list[Call] = [{0: 3}, {1: 2}, {0: 1}, {1: 1}, {0: 1}]
 _CHUNKS: list[Call] = [{0: 1}, {0: 3}, {0: 2}]
@@ -31,12 +33,24 @@ _RAGGED: list[Call] = [{0: 5, 1: 2}, {1: 1, 0: 1}, {0: 1, 1: 1}]
 _PACKED: list[Call] = [{0: 4, 1: 2}, {1: 3, 0: 1}]
 
 
+class _Widened(dict[str, Any]):
+    """Gives 16-bit weights in float32, one at a time. In 16 bits, rounding is as large as some faults."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        return value.float() if value is not None and value.dtype in _NARROW else value
+
+
 class Trial:
     """The owner's hooks are left out: they may count calls, or be random."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._view = View(model, hooks=False)
+        # Quantised weights, and a `forward` that was replaced, can only run in their own type.
+        self._exact = model.dtype not in _NARROW or not (
+            getattr(model, "is_quantized", False) or any("forward" in vars(module) for module in model.modules())
+        )
+        self._view = self._trial_view(None)
         self._name = type(model).__name__
         self._failure = ""
         self._tokens = _ordinary_tokens(model)
@@ -46,6 +60,15 @@ class Trial:
         except Exception as error:
             raise InputError(f"cannot run {self._name} on tokens: {type(error).__name__}: {error}") from error
         self.vocab_size: int = self._expected[0].shape[-1]
+
+    def _trial_view(self, attention_name: str | None) -> View:
+        widen = self._exact and self._model.dtype in _NARROW
+        if widen and "flash" in str(self._model.config._attn_implementation):
+            attention_name = attention_name or "eager"
+        view = View(self._model, attention_name, hooks=False)
+        for module in view.model.modules() if widen else ():
+            module._parameters, module._buffers = _Widened(module._parameters), _Widened(module._buffers)
+        return view
 
     def _expect(self, source_lengths: tuple[int, int]) -> None:
         view = self._view
@@ -62,35 +85,52 @@ class Trial:
         wanted = {"position_ids", "cache"}
         if self._model.config.is_encoder_decoder or not wanted <= self._view.parameters:
             return None
-        driver = PackedDriver(View(self._model, attention.NAME, hooks=False))
+        driver = PackedDriver(self._trial_view(attention.NAME))
         return driver if self._passes(driver, _PACKED) else None
 
     def resident(self) -> ResidentDriver:
         prefix = "decoder_" if self._model.config.is_encoder_decoder else ""
         driver = ResidentDriver(self._view, Abilities(takes_positions=f"{prefix}position_ids" in self._view.parameters))
-        if not self._passes(driver, _APART, slack=30):
-            driver = driver.with_abilities(takes_positions=False)
-            if not self._passes(driver, _APART, slack=30):
-                return self._without_cache()
+        choices = [driver, driver.with_abilities(takes_positions=False)]
+        passing = (each for slack in (1, _SLACK) for each in choices if self._passes(each, _APART, slack))
+        if (chosen := next(passing, None)) is None:
+            return self._without_cache()
+        driver = chosen
         if rope_switch(self._model):
             return driver  # Its frequencies depend on the longest sequence in a call, at lengths not tried here.
-        driver = self._adding(driver, "continues_in_chunks", _CHUNKS)
+        if self._chunks_read_state(driver):
+            driver = self._adding(driver, "continues_in_chunks", _CHUNKS)
         driver = self._adding(driver, "batches", _LEVEL, lambda state: caches.can_join(state.batch.cache))
         if not driver.abilities.batches:
             return driver
         # Llama 4 scales queries by the cache's length, which only shows after thousands of tokens.
-        if not getattr(decoder_config(self._model), "attn_temperature_tuning", False):
+        if self._exact and not getattr(decoder_config(self._model), "attn_temperature_tuning", False):
             driver = self._adding(driver, "pads_cache", _RAGGED)
         if prefix:
             self._expect((3, 6))
             driver = self._adding(driver, "pads_source", _LEVEL)
         return driver
 
+    def _chunks_read_state(self, driver: ResidentDriver) -> bool:
+        """Mamba scans a chunk from a zero state, which may hardly move the logits. A NaN in the state cannot hide."""
+        driver = driver.with_abilities(continues_in_chunks=True)
+        state, tokens = driver.open(self._contexts[0]), self._tokens[0]
+        try:
+            driver.forward([Feed(state, tokens[:2])])
+            stored = caches.recurrent_states(state.batch.cache) if state.batch else []
+            for tensor in stored:
+                tensor.fill_(torch.nan)
+            return not stored or bool(driver.forward([Feed(state, tokens[2:4])])[0].isnan().any())
+        except Exception:
+            return False
+
     def _without_cache(self) -> ResidentDriver:
         reason = self._failure
         driver = ResidentDriver(self._view, Abilities(caches=False, continues_in_chunks=True))
-        if not self._passes(driver, _APART, slack=30):
-            raise InputError(f"cannot decode with {self._name}, which must be a causal model: {self._failure}")
+        if not self._passes(driver, _APART, _SLACK):
+            raise InputError(
+                f"cannot decode with {self._name}, which must be a causal model: fed step by step, {self._failure}"
+            )
         message = f"{self._name} runs without a cache, so each step computes the whole sequence (with one, {reason})"
         warnings.warn(message, UnspoolWarning, stacklevel=2)
         return driver
@@ -116,7 +156,7 @@ class Trial:
                     expected.append(self._expected[index][run])
                     states.append(state)  # It stays open, so that its fork has to copy.
                 given += driver.forward(feeds)
-            self._failure = "logits change with the tokens that follow"
+            self._failure = "its logits differ from those of one pass over the whole sequence"
             return check(states[0]) and self._agree(torch.cat(given).float(), torch.cat(expected), slack)
         except Exception as error:
             self._failure = f"it raises {type(error).__name__}: {error}"
@@ -132,7 +172,7 @@ class Trial:
             return False
         given, expected = given.where(usable, 0), expected.where(usable, 0)
         error, scale = (given - expected).abs(), expected.abs().max()
-        if self._model.dtype in (torch.float32, torch.float64):
+        if self._exact:
             return bool(error.max() <= 1e-4 * slack * scale)
         # In 16 bits, rounding may send a token to another expert, so only the mean says anything.
         return bool(error.mean() <= torch.finfo(self._model.dtype).eps * 2 * slack**0.5 * scale)
