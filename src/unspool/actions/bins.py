@@ -1,5 +1,7 @@
 """OpenVLA's codec: one token for each value, from even bins."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -37,6 +39,9 @@ class BinCodec(Codec):
     @property
     def dims(self) -> int | None:
         return self._axes
+
+    def _content(self) -> dict[str, Any]:
+        return {"bins": self.vocab_size, "low": self._low.tolist(), "high": self._high.tolist()}
 
     def _encode(self, actions: Floats, shape: Shape, start: Floats | None) -> list[int]:
         if len(outside := np.argwhere((actions < self._low) | (actions > self._high))):

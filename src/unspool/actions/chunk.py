@@ -70,8 +70,7 @@ class ActionChunk(Constraint):
             else:
                 lane.id_map = IdMap.of(lane.vocab_size, segment.token_offset, segment.token_ids)
             self._lanes.append(lane)
-        self._streams = all(lane.streams for lane in self._lanes)
-        if interleave and not self._streams:
+        if interleave and not all(lane.streams for lane in self._lanes):
             raise InputError("interleave needs codecs that finish frames one by one: ActionCodec or BinCodec")
         self._check_overlaps()
         starts = [None] * len(self._lanes) if start is None else self._split(self._flat_start(start))
@@ -177,7 +176,7 @@ class _ChunkState(ConstraintState):
         self._opening, self._closing = chunk._opening, chunk._closing
         self.lanes = [lane.copy() for lane in chunk._lanes]
         self._turn: int | None = 0
-        self._frames: Floats | None = None
+        self._frames: Floats = np.empty((0, chunk._width() or 0))
 
     @property
     def complete(self) -> bool:
@@ -219,11 +218,9 @@ class _ChunkState(ConstraintState):
         rests = [rest for lane in self.lanes if (rest := lane.finish()) is not None]
         return self.copy().spell(rests) if len(rests) == len(self.lanes) else None
 
-    def partial(self) -> Floats | None:
-        if not self._chunk._streams:
-            return None
+    def partial(self) -> Floats:
         ready = min(lane.frames_ready for lane in self.lanes)
-        if self._frames is None or len(self._frames) < ready:
+        if len(self._frames) < ready:
             self._frames = np.hstack([lane.decode()[:ready] for lane in self.lanes])
         return self._frames.copy()
 

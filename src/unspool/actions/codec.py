@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from unspool.actions import checks
 from unspool.actions.checks import Floats, Ints
+from unspool.actions.storage import checksum
 from unspool.actions.tiling import ChunkGrammar, Tiling
 from unspool.errors import InputError
 
@@ -108,6 +110,13 @@ class Codec(ABC):
 
     def _start(self, start: ArrayLike | None, dims: int) -> Floats | None:
         return None if start is None else checks.per_axis(start, "start", dims, broadcast=False)
+
+    def _fingerprint(self) -> str:
+        """Equal for codecs that give tokens the same meaning."""
+        return checksum(self._content())
+
+    @abstractmethod
+    def _content(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def _encode(self, actions: Floats, shape: Shape, start: Floats | None) -> list[int]: ...

@@ -71,6 +71,10 @@ class FastCodec(Codec):
     def dims(self) -> int | None:
         return self._axes
 
+    def _content(self) -> dict[str, Any]:
+        numbers = [float(self._scale), self._min_token, self._middle.tolist(), self._half_range.tolist()]
+        return {"numbers": numbers, "tokens": [piece.hex() for piece in self._bytes]}
+
     def _horizon(self, steps: int, fps: float | None) -> int:
         # Tokens that are a whole frequency short would decode without complaint, to other motion.
         raise InputError("horizon is missing: FAST needs it to tell a whole chunk from a truncated one")

@@ -241,7 +241,7 @@ class OutsideLane(Lane):
         # Rounding to the codec's steps and back can gain or lose a frame. Asking for a slightly different rate gives
         # the whole motion in `horizon` frames, resampled by the codec, which alone knows what its axes mean.
         arguments = self._arguments(self.codec.decode)
-        fps, slowest, fastest = self.fps, self.fps / 2, self.fps * 2
+        fps, slowest, fastest = self.fps, 0.0, self.fps * 4
         counts = []
         for _ in range(24):
             batch = checks.floats(self.codec.decode([self.codes.copy()], fps=fps, **arguments), "the decoded actions")

@@ -1,0 +1,338 @@
+"""Reads and writes episodes as .npy, .npz and CSV files."""
+
+import csv
+import io
+import itertools
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.actions import checks
+from unspool.actions.checks import Floats
+from unspool.actions.storage import write_whole
+from unspool.actions.tables import Table, read_table
+from unspool.errors import InputError
+
+_SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".txt")
+# These match names as `_plain` gives them.
+_EPISODE = re.compile(r"(episode|ep|demo|traj|trajectory)( ?(index|idx|id|number|no))?")
+_CLOCK = re.compile(
+    r"(t|time|time ?stamp|stamp|date|datetime|elapsed|seconds|frame|step|time ?step)"
+    r"( ?(index|idx|id|number|no)| (s|sec|secs|seconds|ms|us|ns|utc))?"
+)
+_COUNTER = re.compile(r"|index|idx|id|row|no|unnamed \d+|task (index|id)")
+_BOUNDARIES = ("episode_offsets", "episode_ends", "episode_lengths")
+
+
+@dataclass
+class Recording:
+    """Episodes of one width. `notes` say what was left out, for the user to check."""
+
+    episodes: list[Floats]
+    names: list[str] | None = None
+    fps: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def ordered_as(self, names: Sequence[str] | None) -> "Recording":
+        """The named axes in that order, if this has them all. With other names altogether, the order stands."""
+        if names is None or self.names is None or list(names) == self.names:
+            return self
+        have, want = [_plain(name) for name in self.names], [_plain(name) for name in names]
+        if len(set(want)) == len(want) and all(have.count(name) == 1 for name in want):
+            order = [have.index(name) for name in want]
+            extra = [name for index, name in enumerate(self.names) if index not in order]
+            notes = self.notes + ([f"left out, as not among the axes: {', '.join(extra)}"] if extra else [])
+            return Recording([episode[:, order] for episode in self.episodes], list(names), self.fps, notes)
+        if len(have) != len(want) or any(name in want and name != want[i] for i, name in enumerate(have)):
+            raise InputError(
+                f"the data has the {len(have)} axes {', '.join(self.names)}, but the {len(want)} axes "
+                f"{', '.join(names)} are expected"
+            )
+        note = f"took {', '.join(self.names)} for {', '.join(names)}"
+        return Recording(self.episodes, list(names), self.fps, [*self.notes, note])
+
+
+def read_recording(paths: Sequence[Path], columns: Sequence[str] = ()) -> Recording:
+    """The episodes of all files, and of the files in folders. `columns` are names, or numbers from 0."""
+    whole: Recording | None = None
+    for path in itertools.chain.from_iterable(map(_files, paths)):
+        try:
+            part = _read_file(path, columns)
+            if whole is not None:
+                part = part.ordered_as(whole.names)
+                checks.frames(part.episodes[0], "its episodes", whole.episodes[0].shape[1])
+                if None not in (part.fps, whole.fps) and part.fps != whole.fps:
+                    raise InputError(f"its fps is {part.fps:g}, but an earlier file's is {whole.fps:g}")
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+        if whole is None:
+            whole = part
+        else:
+            whole.episodes += part.episodes
+            whole.notes += [note for note in part.notes if note not in whole.notes]
+            whole.fps = whole.fps or part.fps
+    if whole is None:
+        raise InputError("no data file was given")
+    return whole
+
+
+def write_recording(path: Path, recording: Recording) -> None:
+    """In a layout that `read_recording` reads back."""
+    episodes, suffix = recording.episodes, path.suffix.lower()
+    buffer = io.BytesIO()
+    if suffix == ".npy":
+        if len({len(episode) for episode in episodes}) > 1:
+            raise InputError("episodes of different lengths do not fit in one .npy array: write .npz or .csv")
+        np.save(buffer, episodes[0] if len(episodes) == 1 else np.stack(episodes))
+    elif suffix == ".npz":
+        rate: dict[str, Any] = {} if recording.fps is None else {"fps": recording.fps}
+        np.savez(buffer, actions=np.concatenate(episodes), episode_offsets=np.cumsum([0, *map(len, episodes)]), **rate)
+    elif suffix == ".csv":
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        names = recording.names or [f"axis{index}" for index in range(episodes[0].shape[1])]
+        # A spreadsheet would run a name that starts like a formula.
+        header = [f"'{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name for name in names]
+        several = len(episodes) > 1
+        writer.writerow(["episode"] * several + header)
+        for index, episode in enumerate(episodes):
+            writer.writerows([index] * several + frame for frame in episode.tolist())
+        buffer.write(text.getvalue().encode())
+    else:
+        raise InputError(f"the output must end in .npy, .npz or .csv, unlike {path}")
+    write_whole(path, buffer.getvalue())
+
+
+def load_arrays(data: bytes) -> NDArray[Any] | dict[str, NDArray[Any] | None] | None:
+    """An .npy's array, an .npz's arrays (None for the pickled), or None if the data is neither."""
+    if not data.startswith((b"\x93NUMPY", b"PK")):
+        return None
+    try:
+        if data.startswith(b"\x93NUMPY"):
+            if (array := _unless_pickled(data)) is None:
+                raise _pickled("it")
+            return array
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = [name for name in archive.namelist() if name.endswith(".npy")]
+            if not members:
+                raise InputError("it is an archive with no NumPy arrays; save a spreadsheet as CSV")
+            return {name.removesuffix(".npy"): _unless_pickled(archive.read(name)) for name in members}
+    except InputError:
+        raise
+    except (ValueError, EOFError, SyntaxError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"it is damaged: {error}") from error
+
+
+def _unless_pickled(data: bytes) -> NDArray[Any] | None:
+    if re.search(rb"'\|O\d*'", data.partition(b"\n")[0]):
+        return None
+    array: NDArray[Any] = np.load(io.BytesIO(data), allow_pickle=False)
+    return array
+
+
+def _pickled(what: str) -> InputError:
+    return InputError(
+        f"{what} holds pickled objects, which could run code and are not read. Save episodes of different lengths "
+        "with np.savez(file, *episodes)"
+    )
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"there is no file {path}")
+    if not path.is_dir():
+        return [path]
+    files = [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")]
+    if not files:
+        raise InputError(f"{path} has no .npy, .npz or .csv files")
+    return sorted(files, key=lambda file: _natural(file.name))
+
+
+def _natural(name: str) -> list[Any]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def _plain(name: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", name.casefold()))
+
+
+def _read_file(path: Path, columns: Sequence[str]) -> Recording:
+    data = path.read_bytes()
+    arrays = load_arrays(data)
+    if arrays is None:
+        recording = _from_table(read_table(data), columns)
+    elif isinstance(arrays, dict):
+        recording = _from_archive(arrays, columns)
+    elif arrays.dtype.names:
+        recording = _from_archive({name: arrays[name] for name in arrays.dtype.names}, columns, take_all=True)
+    else:
+        recording = _from_episodes(list(arrays) if arrays.ndim == 3 else [arrays], columns)
+    if not recording.episodes:
+        raise InputError("it has no episodes")
+    width = recording.episodes[0].shape[1]
+    recording.episodes = [checks.frames(e, f"episode {i}", width) for i, e in enumerate(recording.episodes)]
+    if recording.names is not None and len(set(recording.names)) < width:
+        recording.names = None
+    return recording
+
+
+def _from_episodes(arrays: Sequence[Any], columns: Sequence[str]) -> Recording:
+    episodes = [_as_columns(array, f"episode {i}") for i, array in enumerate(arrays)]
+    return Recording([e[:, _find(columns, [""] * e.shape[1])] if columns else e for e in episodes])
+
+
+def _as_columns(array: Any, name: str) -> Floats:
+    if array is None:
+        raise _pickled(name)
+    values = checks.floats(array, name)
+    if values.ndim not in (1, 2):
+        raise InputError(f"{name} must have the shape (frames, axes), not {values.shape}")
+    return values[:, None] if values.ndim == 1 else values
+
+
+def _from_archive(arrays: dict[str, Any], columns: Sequence[str], *, take_all: bool = False) -> Recording:
+    fps = arrays.get("fps")
+    fps = None if fps is None or fps.size == 0 or np.unique(fps).size > 1 else checks.frame_rate(fps.flat[0])
+    labels = next((array for name, array in arrays.items() if _EPISODE.fullmatch(_plain(name))), None)
+    keys = [
+        name
+        for name, array in arrays.items()
+        if (array is None or (array.ndim and array.dtype.kind in "biuf"))
+        and name not in ("fps", *_BOUNDARIES)
+        and not _is_bookkeeping(name)
+    ]
+    numbered = all(re.fullmatch(r"(arr|episode|ep|demo|traj|trajectory)?[ _-]?\d+", key) for key in keys)
+    if keys and numbered and not take_all and all(arrays[key] is None or arrays[key].ndim < 3 for key in keys):
+        recording = _from_episodes([arrays[key] for key in sorted(keys, key=_natural)], columns)
+        recording.fps = fps
+        return recording
+    if columns:
+        chosen = [list(arrays)[index] for index in _find(columns, list(arrays), by_number=take_all)]
+    elif keys and (take_all or len(keys) == 1):
+        chosen = keys
+    elif not (chosen := [key for key in keys if key.lower() in ("actions", "action")][:1]):
+        shapes = ", ".join(f"{key} {'(pickled)' if arrays[key] is None else arrays[key].shape}" for key in keys)
+        raise InputError(f"choose among its arrays with --columns: {shapes}" if keys else "it has no array of actions")
+    names: list[str] = []
+    parts = [arrays[key] for key in chosen]
+    if any(part is not None and part.ndim == 3 for part in parts):
+        if len({None if part is None else part.shape[:2] for part in parts}) > 1:
+            raise InputError(f"{', '.join(chosen)} differ in their numbers of episodes or frames")
+        cuts = np.arange(1, len(parts[0])) * parts[0].shape[1]
+        parts = [part.reshape(-1, *part.shape[2:]) for part in parts]
+    else:
+        cuts = None
+    parts = [_as_columns(part, key) for key, part in zip(chosen, parts, strict=True)]
+    if len({len(part) for part in parts}) > 1:
+        raise InputError(f"{', '.join(chosen)} differ in their numbers of frames")
+    for key, part in zip(chosen, parts, strict=True):
+        names += _axis_names(key, part)
+    frames = np.hstack(parts)
+    if cuts is None:
+        cuts = _archive_cuts(arrays, labels, len(frames))
+    unused = [] if columns else [key for key in keys if key not in chosen]
+    notes = [f"took {chosen[0]} and left out {', '.join(unused)}"] if unused else []
+    is_named = take_all or len(chosen) > 1
+    return Recording(np.split(frames, cuts), names if is_named else None, fps, notes)
+
+
+def _archive_cuts(arrays: dict[str, Any], labels: Any, frames: int) -> Any:
+    for name in _BOUNDARIES:
+        if name in arrays:
+            marks = checks.token_list(arrays[name], name)
+            marks = np.cumsum(marks) if name == "episode_lengths" else marks
+            starts_only = name == "episode_offsets" and len(marks) and marks[0] == 0 and marks[-1] < frames
+            if not len(marks) or (np.diff(marks) <= 0).any() or not (marks[-1] == frames or starts_only):
+                raise InputError(f"{name} does not divide the {frames} frames into episodes")
+            return marks[(marks > 0) & (marks < frames)]
+    if labels is None or labels.ndim == 0:
+        return []
+    if labels.size != frames:
+        raise InputError(f"it has {labels.size} episode numbers for {frames} frames")
+    return _cuts(labels.ravel().tolist())
+
+
+def _from_table(table: Table, columns: Sequence[str]) -> Recording:
+    header = table.names or [""] * table.width
+    notes = table.notes
+    if columns:
+        chosen = _find(columns, header)
+    else:
+        # Only the first column of a header goes unnamed for being an index.
+        kept = [not table.names or (i > 0 and not name) or not _is_bookkeeping(name) for i, name in enumerate(header)]
+        chosen = [index for index in range(table.width) if kept[index] and table.holds_numbers(index)]
+        skipped = [
+            name or f"column {i}" for i, name in enumerate(header) if i not in chosen and (name or any(table.text(i)))
+        ]
+        notes += [f"left out, as not actions: {', '.join(skipped)} (choose with --columns)"] if skipped else []
+        if not chosen:
+            raise InputError("none of its columns looks like actions; choose with --columns")
+    parts = table.numbers(chosen)
+    names = [name for index, part in zip(chosen, parts, strict=True) for name in _axis_names(header[index], part)]
+    unused = [(index, _plain(name)) for index, name in enumerate(header) if index not in chosen]
+    labels = next((table.text(index) for index, name in unused if _EPISODE.fullmatch(name)), [])
+    # Where cells were merged in a spreadsheet, only an episode's first row has its label.
+    cuts = _cuts(list(itertools.accumulate(labels, lambda above, label: label or above)))
+    for index, name in unused:
+        if _CLOCK.fullmatch(name):
+            _check_order(table, index, cuts)
+    is_named = table.names is not None and all(names) and not all(name.isdigit() for name in names)
+    return Recording(np.split(np.hstack(parts), cuts), names if is_named else None, None, notes)
+
+
+def _check_order(table: Table, clock: int, cuts: list[int]) -> None:
+    try:
+        times = table.numbers([clock])[0][:, 0]
+    except InputError:  # Dates and the like are not compared.
+        return
+    if back := sorted(set((np.flatnonzero(np.diff(times) < 0) + 1).tolist()) - set(cuts)):
+        raise InputError(
+            f"time goes backwards at line {table.rows[back[0]].line}: sort the rows, or if a new episode starts "
+            "there, add a column named episode"
+        )
+
+
+def _cuts(labels: list[Any]) -> list[int]:
+    cuts = [index for index in range(1, len(labels)) if labels[index] != labels[index - 1]]
+    seen = set(labels[:1])
+    for cut in cuts:
+        if labels[cut] in seen:
+            raise InputError(f"the frames of episode {labels[cut]} are not together: sort by episode, then by time")
+        seen.add(labels[cut])
+    return cuts
+
+
+def _is_bookkeeping(name: str) -> bool:
+    return any(pattern.fullmatch(_plain(name)) for pattern in (_EPISODE, _CLOCK, _COUNTER))
+
+
+def _axis_names(name: str, values: Floats) -> list[str]:
+    return [name] if values.shape[1] == 1 else [f"{name}{index}" for index in range(values.shape[1])]
+
+
+def _find(columns: Sequence[str], names: list[str], *, by_number: bool = True) -> list[int]:
+    found = []
+    for column in columns:
+        matches = [i for i, name in enumerate(names) if name == column] or [
+            i for i, name in enumerate(names) if name and _plain(name) == _plain(column)
+        ]
+        if len(matches) > 1:
+            raise InputError(f"several of its columns are named {column}; choose by number")
+        if matches:
+            found += matches
+        elif by_number and (span := re.fullmatch(r"(\d+)(?:-(\d+))?", column)):
+            first, last = int(span[1]), int(span[2] or span[1])
+            if not first <= last < len(names):
+                raise InputError(f"it has no column {column}: its columns are 0 to {len(names) - 1}")
+            found += range(first, last + 1)
+        else:
+            known = ", ".join(filter(None, names)) or f"0 to {len(names) - 1}, without names"
+            raise InputError(f"it has no column {column}: its columns are {known}")
+    return found

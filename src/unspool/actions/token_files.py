@@ -1,0 +1,136 @@
+"""Encoded episodes, and the files that hold them."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from unspool.actions import checks
+from unspool.actions.checks import Floats
+from unspool.actions.codec import Codec
+from unspool.actions.recordings import load_arrays
+from unspool.actions.storage import read_document, write_document
+from unspool.actions.tables import MISSING, decode_text
+from unspool.errors import InputError
+
+_FORMAT = "unspool action tokens"
+
+
+@dataclass
+class EncodedChunk:
+    horizon: int
+    start: list[float]
+    tokens: list[int]
+
+
+@dataclass
+class Encoded:
+    """Episodes as chunks of tokens, with all that decoding needs but the codec, of which it keeps a fingerprint."""
+
+    codec: str
+    fps: float | None
+    names: list[str] | None
+    episodes: list[list[EncodedChunk]]
+
+    @classmethod
+    def of(
+        cls, codec: Codec, episodes: Sequence[Floats], fps: float | None, names: list[str] | None, horizon: int | None
+    ) -> Self:
+        """Each chunk starts from the true frame before it, and an episode's first chunk from its own first frame."""
+        encoded: list[list[EncodedChunk]] = []
+        for index, episode in enumerate(episodes):
+            encoded.append([])
+            length = horizon or len(episode)
+            for first in range(0, len(episode), length):
+                actions, start = episode[first : first + length], episode[max(first - 1, 0)]
+                try:
+                    tokens = codec.encode(actions, fps=fps, start=start)
+                except InputError as error:
+                    chunk = f", in the chunk from frame {first}" if first else ""
+                    raise InputError(f"episode {index}{chunk}: {error}") from error
+                encoded[-1].append(EncodedChunk(len(actions), start.tolist(), tokens))
+        return cls(codec._fingerprint(), fps, names, encoded)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        content = read_document(path, _FORMAT)
+        try:
+            episodes = [[EncodedChunk(**chunk) for chunk in episode] for episode in content["episodes"]]
+            return cls(content["codec"], content["fps"], content["names"], episodes)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged: {error}") from error
+
+    def save(self, path: Path) -> None:
+        write_document(path, _FORMAT, asdict(self))
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(chunk.tokens) for episode in self.episodes for chunk in episode)
+
+    def decode(self, codec: Codec) -> list[Floats]:
+        if codec._fingerprint() != self.codec:
+            raise InputError("these tokens were made with another codec, or with another --low and --high")
+
+        def frames(chunk: EncodedChunk) -> Floats:
+            dims = len(chunk.start)
+            return codec.decode(chunk.tokens, fps=self.fps, start=chunk.start, horizon=chunk.horizon, dims=dims)
+
+        return [np.concatenate([frames(chunk) for chunk in episode]) for episode in self.episodes]
+
+
+def read_tokens(path: Path) -> Encoded | list[int]:
+    """A file that `Encoded.save` wrote, or one chunk's bare ids as .npy, .npz, JSON or text."""
+    if not path.is_file():
+        raise InputError(f"there is no file {path}")
+    data = path.read_bytes()
+    try:
+        arrays = load_arrays(data)
+        if arrays is not None:
+            return _ids_of_array(arrays)
+        text = decode_text(data).strip()
+        if not text.startswith("{"):
+            return _ids_of_text(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return Encoded.load(path)
+
+
+def _ids_of_array(arrays: Any) -> list[int]:
+    if isinstance(arrays, dict):
+        if len(arrays) > 1 and "tokens" not in arrays:
+            raise InputError("it has several arrays, and none is named tokens")
+        arrays = arrays.get("tokens", next(iter(arrays.values())))
+    values = np.atleast_1d(checks.floats(arrays, "its array").squeeze())
+    if values.ndim != 1 or not (np.isfinite(values) & (values == np.floor(values))).all():
+        raise InputError("it must hold one chunk's ids, as a flat array of whole numbers")
+    return [int(value) for value in values]
+
+
+def _ids_of_text(text: str) -> list[int]:
+    lines = [line for line in text.splitlines() if not line.startswith("# ")]
+    rows = [words for line in lines if (words := re.findall(r"[^\s,;|\[\]\"]+", line))]
+    while rows and not any(MISSING.fullmatch(word) or re.match(r"[-+]?\d", word) for word in rows[0]):
+        del rows[0]  # A title or a header.
+    # A list in brackets may wrap over lines, but a table's columns are not all ids.
+    if (
+        len(rows) > 1
+        and max(map(len, rows)) > 1
+        and not (text.startswith("[") and not re.search(r"\].*\[", text, re.S))
+    ):
+        raise InputError("it must hold one chunk's ids, in one row or one column")
+    ids = []
+    for word in (word for row in rows for word in row):
+        try:
+            value = float(word)
+        except ValueError:
+            value = 0.5
+        if not value.is_integer():
+            raise InputError(f"{json.dumps(word, ensure_ascii=False)} is not a token id")
+        ids.append(int(value))
+    if not ids:
+        raise InputError("it has no token ids")
+    return ids

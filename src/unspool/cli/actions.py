@@ -1,0 +1,219 @@
+"""`unspool actions fit|encode|decode`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from unspool.errors import InputError
+
+if TYPE_CHECKING:
+    from unspool.actions.codec import Codec
+    from unspool.actions.recordings import Recording
+    from unspool.actions.report import Report
+
+app = typer.Typer(help="Turn robot actions into tokens and back.", no_args_is_help=True)
+
+Data = Annotated[list[Path], typer.Argument(help="Episodes: .npy, .npz or CSV files, or folders of them.")]
+Columns = Annotated[
+    str | None, typer.Option(help="The axes: CSV columns or .npz arrays by name, or columns by number (q,grip or 1-7).")
+]
+Fps = Annotated[float | None, typer.Option(help="The data's frames per second, unless the file has them.")]
+Plot = Annotated[Path | None, typer.Option(help="Draw the motion and the error to this .png, .svg or .pdf.")]
+CodecName = Annotated[str, typer.Option("--codec", help="A file from `fit`, a FAST folder, or `bins` for OpenVLA's.")]
+Low = Annotated[str | None, typer.Option(help="For FAST and bins: what maps to -1; one number, or one for each axis.")]
+High = Annotated[str | None, typer.Option(help="For FAST and bins: what maps to 1.")]
+
+
+@app.command()
+def fit(
+    data: Data,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The codec file to write.")],
+    tolerance: Annotated[str, typer.Option(help="The largest error: one number, or one for each axis (0.01,0.02).")],
+    fps: Fps = None,
+    columns: Columns = None,
+    absolute: Annotated[
+        str | None, typer.Option(help="Axes coded by value, such as grippers: names or numbers.")
+    ] = None,
+    rate: Annotated[float | None, typer.Option(help="The codec's steps per second; by default the data's.")] = None,
+    max_move: Annotated[str | None, typer.Option(help="The largest move in a step; 1.5 times any seen.")] = None,
+    vocab_size: Annotated[int, typer.Option(help="The most ids that the codec may have.")] = 4096,
+    holdout: Annotated[
+        float, typer.Option(min=0, max=0.9, help="The share of episodes to leave out of the fit and report on.")
+    ] = 0.0,
+    plot: Plot = None,
+) -> None:
+    """Learn a codec from episodes, and report its error and compression."""
+    from unspool.actions import ActionCodec
+    from unspool.actions.token_files import Encoded
+
+    _check_outputs(output, plot, data)
+    recording = _read(data, columns)
+    fps = _fps(fps, recording.fps)
+    episodes, names = recording.episodes, recording.names
+    held = [int((index + 1) * holdout + 1e-9) > int(index * holdout + 1e-9) for index in range(len(episodes))]
+    if holdout and not any(held):
+        raise InputError(f"--holdout {holdout:g} of {len(episodes)} episodes leaves none out")
+    codec = ActionCodec.fit(
+        [episode for episode, is_held in zip(episodes, held, strict=True) if not is_held],
+        fps=fps,
+        tolerance=_numbers(tolerance, "--tolerance"),
+        absolute=[
+            int(a) if a.removeprefix("-").isdecimal() and a not in (names or ()) else a for a in _items(absolute)
+        ],
+        rate=rate,
+        max_move=_numbers(max_move, "--max-move"),
+        vocab_size=vocab_size,
+        names=names,
+    )
+    judged = [episode for episode, is_held in zip(episodes, held, strict=True) if is_held or not holdout]
+    try:
+        encoded = Encoded.of(codec, judged, fps, names, None)
+    except InputError as error:
+        raise InputError(f"{'held-out ' if holdout else ''}{error}") from error
+    codec.save(output)
+    _say(f"wrote {output}: {codec.vocab_size:,} ids at {codec.rate:g} Hz")
+    _say("on the held-out episodes:" if holdout else "on the episodes that it was fitted on (see --holdout):")
+    _show(_report(codec, encoded.decode(codec), encoded.token_count, names, fps, judged), plot)
+
+
+@app.command()
+def encode(
+    data: Data,
+    codec_name: CodecName,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The JSON file of tokens to write.")],
+    fps: Fps = None,
+    columns: Columns = None,
+    horizon: Annotated[int | None, typer.Option(min=1, help="Frames in a chunk; by default a whole episode.")] = None,
+    low: Low = None,
+    high: High = None,
+    plot: Plot = None,
+) -> None:
+    """Turn episodes into tokens, and report the error and compression."""
+    from unspool.actions.token_files import Encoded
+
+    _check_outputs(output, plot, [*data, Path(codec_name)])
+    if output.suffix.lower() in (".npy", ".npz", ".csv"):
+        raise InputError(f"tokens are written as JSON, with their chunks' starts and horizons: rename {output}")
+    codec = _load_codec(codec_name, low, high)
+    recording = _read(data, columns, getattr(codec, "names", None))
+    fps = _fps(fps, recording.fps, required=hasattr(codec, "rate"))
+    names = recording.names or getattr(codec, "names", None)
+    encoded = Encoded.of(codec, recording.episodes, fps, names, horizon)
+    encoded.save(output)
+    _show(_report(codec, encoded.decode(codec), encoded.token_count, names, fps, recording.episodes), plot)
+
+
+@app.command()
+def decode(
+    tokens: Annotated[Path, typer.Argument(help="A file from `encode`, or one chunk's ids as .npy, JSON or text.")],
+    codec_name: CodecName,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .npy, .npz or .csv file to write.")],
+    reference: Annotated[Path | None, typer.Option(help="The original episodes, to report the error.")] = None,
+    columns: Columns = None,
+    fps: Fps = None,
+    start: Annotated[str | None, typer.Option(help="For bare ids: the state before the first frame.")] = None,
+    horizon: Annotated[int | None, typer.Option(min=1, help="For bare ids: the number of frames.")] = None,
+    dims: Annotated[int | None, typer.Option(min=1, help="For bare ids of FAST or bins: the number of axes.")] = None,
+    low: Low = None,
+    high: High = None,
+    plot: Plot = None,
+) -> None:
+    """Turn tokens back into actions."""
+    from unspool.actions.recordings import Recording, write_recording
+    from unspool.actions.token_files import Encoded, read_tokens
+
+    _check_outputs(output, plot, [tokens, Path(codec_name), *([reference] if reference else [])])
+    codec = _load_codec(codec_name, low, high)
+    content = read_tokens(tokens)
+    if isinstance(content, Encoded):
+        if (start, horizon, dims) != (None, None, None):
+            raise InputError(f"--start, --horizon and --dims are for bare ids, and {tokens} has its own")
+        fps = _fps(fps, content.fps, required=False)
+        episodes, count, names = content.decode(codec), content.token_count, content.names
+    else:
+        fps = _fps(fps, None, required=hasattr(codec, "rate"))
+        state = None if start is None else _numbers(start, "--start", as_list=True)
+        episodes = [codec.decode(content, fps=fps, start=state, horizon=horizon, dims=dims)]
+        count, names = len(content), getattr(codec, "names", None)
+    original = None if reference is None else _read([reference], columns, names).episodes
+    report = _report(codec, episodes, count, names, fps, original)
+    write_recording(output, Recording(episodes, names, fps))
+    _show(report, plot)
+
+
+def _read(paths: list[Path], columns: str | None, names: list[str] | None = None) -> "Recording":
+    from unspool.actions.recordings import read_recording
+
+    recording = read_recording(paths, _items(columns)).ordered_as(names)
+    for note in recording.notes:
+        _say(note)
+    return recording
+
+
+def _load_codec(name: str, low: str | None, high: str | None) -> "Codec":
+    from unspool.actions import ActionCodec, BinCodec, FastCodec
+
+    if (low is None) != (high is None):
+        raise InputError("--low and --high go together")
+    bounds = {} if low is None else {"low": _numbers(low, "--low"), "high": _numbers(high, "--high")}
+    if name == "bins":
+        return BinCodec(**bounds)
+    if Path(name).is_dir() and not Path(name, "action_codec.json").exists():
+        return FastCodec.load(name, **bounds)
+    if bounds:
+        raise InputError("--low and --high are for FAST and bins; a fitted codec takes actions in their own units")
+    return ActionCodec.load(name)
+
+
+def _fps(given: float | None, stored: float | None, *, required: bool = True) -> float | None:
+    from unspool.actions.checks import frame_rate
+
+    if given is None:
+        if stored is None and required:
+            raise InputError("--fps is missing: give the data's frames per second, which is never guessed")
+        return stored
+    if stored is not None and abs(given - stored) > 1e-6 * stored:  # A file may hold 29.97 as float32.
+        raise InputError(f"--fps is {given:g}, but the file says {stored:g}")
+    return frame_rate(given, "--fps")
+
+
+def _items(text: str | None) -> list[str]:
+    return [item.strip() for item in (text or "").split(",") if item.strip()]
+
+
+def _numbers(text: str | None, flag: str, *, as_list: bool = False) -> Any:
+    if text is None:
+        return None
+    try:
+        numbers = [float(item) for item in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise InputError(f"{flag} must be numbers with commas between them, not {text!r}") from None
+    return numbers[0] if len(numbers) == 1 and not as_list else numbers
+
+
+def _check_outputs(output: Path, plot: Path | None, inputs: list[Path]) -> None:
+    from unspool.actions.report import check_plot
+
+    if plot is not None:
+        check_plot(plot)
+    if output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise InputError(f"{output} is an input, and would be overwritten")
+
+
+def _report(
+    codec: "Codec", decoded: Any, tokens: int, names: list[str] | None, fps: float | None, original: Any
+) -> "Report":
+    from unspool.actions.report import Report
+
+    return Report(decoded, tokens, names, fps, original, getattr(codec, "tolerance", None))
+
+
+def _show(report: "Report", plot: Path | None) -> None:
+    _say(str(report))
+    if plot is not None:
+        report.plot(plot)
+
+
+def _say(text: str) -> None:
+    typer.echo(text, err=True)
