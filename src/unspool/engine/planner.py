@@ -13,7 +13,7 @@ from unspool.defaults import ModelDefaults
 from unspool.engine.context import content_key, private_copy
 from unspool.engine.prompts import PromptEncoder, check_range, is_chat
 from unspool.errors import InputError, as_unspool_error
-from unspool.options import DEFAULT_MAX_TOKENS, MAX_DRAFT, Options, settle
+from unspool.options import DEFAULT_MAX_TOKENS, Options, settle
 from unspool.results import Result, Stats
 from unspool.strategies.plan import Branch, Plan
 from unspool.text.chat import check_messages
@@ -232,7 +232,7 @@ class Planner:
     def _check_memory(self, plan: Plan) -> None:
         needed = plan.bytes_needed(plan.budget)
         if self.draft_backend is not None and plan.speculates:
-            needed += plan.width * self.draft_backend.bytes_needed(len(plan.branch.prompt) + plan.budget + MAX_DRAFT)
+            needed += plan.width * self.draft_backend.bytes_needed(len(plan.branch.prompt) + plan.budget)
         if needed > self.cache_bytes:
             raise InputError(
                 f"the request needs {needed} bytes of cache ({plan.width * len(plan.branches)} sequences of up to "

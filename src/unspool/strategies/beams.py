@@ -50,7 +50,7 @@ class BeamSearch(Strategy):
         while self._settled < shortest and len({hypothesis.output[self._settled] for hypothesis in everyone}) == 1:
             self._settled += 1
         texts = [each.transcript.safe_text() for each in everyone if each.transcript is not None]
-        yield Progress(0, first, self._settled, commonprefix(texts) if texts else None)
+        yield Progress(0, first, self._settled, commonprefix(texts) if texts else None)  # noqa: RUF071
 
     def results(self) -> list[tuple[Hypothesis, Result]]:
         results = []

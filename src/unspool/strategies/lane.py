@@ -107,7 +107,8 @@ class Lane:
         rows = max(0, end - self.reusable_length)
         tentative = min(end - start, max(0, end - len(self.tokens) + self.drafts))
         vocab = self.vocab if rows == 1 and stop is None else None
-        return Feed(self.state, self.tokens[start:end], rows, vocab, tentative, self.base - self._offset)
+        prompt_end = self.base if self.branch.cuts == "anywhere" else first_cut
+        return Feed(self.state, self.tokens[start:end], rows, vocab, tentative, prompt_end - self._offset)
 
     def receive(self, feed: Feed, logits: Array) -> None:
         width = self.backend.vocab_size if feed.vocab is None else len(feed.vocab)

@@ -1,0 +1,79 @@
+"""`unspool generate` and `unspool chat`."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.models import GPT2, SMOL
+from unspool.cli import main
+
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_generate_runs_without_torch(smol):
+    program = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; import unspool.__main__"
+    command = [sys.executable, "-c", program, "generate", QUESTION, "--model", SMOL]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == smol.generate([{"role": "user", "content": QUESTION}]).text + "\n"
+    assert "Paris" in done.stdout and "tokens/s" in done.stderr
+
+
+@pytest.mark.parametrize("stdin", [b"One\ntwo\n", b"\xef\xbb\xbfOne\r\ntwo\r\n", "One\ntwo".encode("utf-16")])
+def test_standard_input_and_json(run, smol, stdin):
+    flags = ["--raw", "--json", "--beams", 2, "-n", 2, "--max-tokens", 4, "--logit-bias", '{"28": -5}']
+    status, output, _ = run("generate", "-m", SMOL, *flags, stdin=stdin)
+    expected = smol.generate("One\ntwo", beams=2, n=2, max_tokens=4, logit_bias={28: -5})
+    assert status == 0
+    assert [(c["text"], c["score"]) for c in json.loads(output)["candidates"]] == [
+        (candidate.text, candidate.score) for candidate in expected.candidates
+    ]
+
+
+def test_constraint_flags(run, tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"type": "boolean"}', encoding="utf-8-sig")
+    (grammar := tmp_path / "grammar.lark").write_text('start: "true" | "false"')
+    choices = ["--choice", "true", "--choice", "false"]
+    for flags in (["--schema", schema], ["--grammar", grammar], ["--regex", "true|false"], choices):
+        assert run("generate", "Is it?", "-m", SMOL, *flags)[:2] in [(0, "true\n"), (0, "false\n")]
+
+
+def test_chat_remembers_until_reset(run, smol):
+    _, output, _ = run("chat", "-m", SMOL, "--max-tokens", 6, stdin=b"Hi\nWhy?\n/reset\nHi\n/exit\nignored\n")
+    messages = [{"role": "user", "content": "Hi"}]
+    first = smol.generate(messages, max_tokens=6).text
+    messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "Why?"}]
+    assert output == f"{first}\n{smol.generate(messages, max_tokens=6).text}\n{first}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "a", "--bogus"], "--bogus"),
+        (["generate", "a", "--top-p", 3], "top_p"),
+        (["generate", "a", "--beams", "many"], "--beams"),
+        (["generate", "a", "--model", "./nowhere"], "unknown model"),
+        (["generate", "a", "--schema", "nowhere.json"], "nowhere.json"),
+        (["generate", "a", "--logit-bias", "{"], "--logit-bias"),
+        (["generate", "a", "--budget", 2], "--workspace"),
+        (["generate"], "prompt is empty"),
+        (["chat", "-m", GPT2], "no chat template"),
+        (["dance"], "dance"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(run, arguments, cause):
+    status, output, error = run(*arguments)
+    assert (status, output, error.count("\n")) == (2, "", 1) and cause in error

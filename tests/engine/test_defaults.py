@@ -1,0 +1,72 @@
+"""A model's generation config fills in what the caller leaves out."""
+
+import pytest
+
+import unspool
+from tests.support.models import SMOL, ToyBackend, script
+from tests.support.toys import Letters, toy_engine
+
+
+def engine_with(defaults="model", **config):
+    return toy_engine(ToyBackend(Letters.vocab_size, generation_config=config), defaults=defaults)
+
+
+def tokens(engine, **options):
+    return [candidate.tokens for candidate in engine.generate("abc", seed=1, **options).candidates]
+
+
+@pytest.mark.parametrize(
+    ("config", "given", "meaning"),
+    [
+        (
+            {"max_length": 8, "num_beams": 3, "length_penalty": 2.0},
+            {},
+            {"max_tokens": 5, "beams": 3, "length_penalty": 2},
+        ),
+        ({"max_new_tokens": 6, "temperature": 0.5, "top_k": 3}, {}, {"max_tokens": 6}),
+        ({"do_sample": True, "top_k": 3}, {}, {"top_k": 3}),
+        ({"do_sample": True, "temperature": 0.5}, {"top_p": 0.8}, {"temperature": 0.5, "top_p": 0.8}),
+        ({"do_sample": True, "top_k": 3}, {"beams": 2}, {"beams": 2}),
+        ({"do_sample": True, "top_k": 3}, {"temperature": 0}, {}),
+        ({"num_beams": 3}, {"temperature": 0.7}, {"temperature": 0.7}),
+        ({"num_beams": 3}, {"n": 2}, {"beams": 3, "n": 2}),
+        ({"repetition_penalty": 9.0}, {"repetition_penalty": None}, {}),
+        ({"suppress_tokens": [1, 2, 3, 4, 5]}, {}, {"logit_bias": dict.fromkeys(range(1, 6), -1e9)}),
+    ],
+)
+def test_inherited_options(config, given, meaning):
+    assert tokens(engine_with(**config), **given) == tokens(engine_with(), **meaning)
+    assert tokens(engine_with("none", **config), max_tokens=9) == tokens(engine_with(), max_tokens=9)
+
+
+def test_lengths_and_forced_tokens():
+    eager = {"logit_bias": {0: 99}}
+    assert len(tokens(engine_with(), min_tokens=5, **eager)[0]) == 5
+    assert (
+        len(tokens(engine_with(min_new_tokens=5), **eager)[0])
+        == len(tokens(engine_with(min_length=8), **eager)[0])
+        == 6
+    )
+    result = engine_with(forced_bos_token_id=7, forced_eos_token_id=0).generate("a", max_tokens=4, min_tokens=4)
+    assert (result.tokens[::3], result.finish_reason) == ([7, 0], "length")
+
+
+def test_a_key_that_is_not_applied_warns():
+    with pytest.warns(unspool.UnspoolWarning, match="typical_p"):
+        engine_with(do_sample=True, typical_p=0.5)
+
+
+@pytest.mark.parametrize("end", [0, 2, 5])
+def test_every_end_token_stops(end):
+    backend = ToyBackend(49152, generation_config={"eos_token_id": [0]}, config={"eos_token_id": 5})
+    result = unspool.load(backend, tokenizer=SMOL).generate("Hi", logits_processors=[script([100, 101, 102, end])])
+    assert (result.tokens, result.finish_reason, result.stop_reason) == ([100, 101, 102, end], "stop", end)
+
+
+def test_a_model_without_a_tokenizer_works_on_ids():
+    engine = unspool.load(ToyBackend(9), bos_token=1)
+    result = engine.generate([], max_tokens=3)
+    assert (result.text, result.tokens) == (None, engine.generate([1], max_tokens=3).tokens)
+    assert engine.generate([1], max_tokens=0).stats.model_calls == 0
+    with pytest.raises(unspool.InputError, match="needs a tokenizer"):
+        engine.generate([1], stop=".")

@@ -1,0 +1,180 @@
+"""Every feature with every other, against a cache-free reference. UNSPOOL_TEST_ROUNDS raises the count."""
+
+import os
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import unspool
+from tests.support.models import ToyBackend
+from tests.support.reference import Reference
+from tests.support.toys import Letters, Listed, assert_no_leak, assert_stream_joins, toy_engine
+from unspool.backends import from_function, from_recurrent
+
+ROUNDS = int(os.environ.get("UNSPOOL_TEST_ROUNDS", "25"))
+SIZE = Letters.vocab_size
+TOYS = {
+    "paged": {"speculates": True},
+    "recurrent": {"trims": False, "speculates": True, "same_bits": False},
+    "whole prompt": {"cuts": "after_prompt", "supports_vocab": False},
+    "fixed cuts": {"cuts": "fixed", "trims": False, "same_bits": False},
+}
+KINDS = [*TOYS, "from_function", "from_recurrent", "native", "torch"]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=SIZE, num_key_value_heads=1, initializer_range=0.3, **shape)
+    model = transformers.LlamaForCausalLM(config).eval()
+    model.save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    return model, folder
+
+
+def open_model(kind, chance, llama):
+    """A back end, and the function from tokens to logits that it stands for."""
+    toy = ToyBackend(SIZE, chance.randrange(1000), memory=chance.choice([None, 1, 2]), **TOYS.get(kind, {}))
+    if kind in TOYS:
+        return toy, toy.logits
+    if kind == "from_function":
+        return from_function(lambda tokens: toy.logits([int(token) for token in tokens]), vocab_size=SIZE), toy.logits
+    if kind == "from_recurrent":
+        table = np.random.default_rng(toy.seed).normal(size=(2, SIZE, SIZE)).astype(np.float32)
+
+        def step(token, state):
+            state = np.tanh(state @ table[0] / 3 + table[1, token])
+            return 3 * state, state
+
+        def whole(tokens):
+            state = np.zeros(SIZE, np.float32)
+            for token in tokens:
+                logits, state = step(token, state)
+            return logits
+
+        return from_recurrent(step, np.zeros(SIZE, np.float32), vocab_size=SIZE), whole
+    known = {}
+
+    def uncached(tokens):
+        if tuple(tokens) not in known:
+            with torch.inference_mode():
+                known[tuple(tokens)] = llama[0](torch.tensor([tokens]), use_cache=False).logits[0, -1].numpy()
+        return known[tuple(tokens)]
+
+    return None, uncached
+
+
+def draw_request(chance, stem):
+    def ids(low, high):
+        return [chance.randrange(1, SIZE) for _ in range(chance.randint(low, high))]
+
+    def sometimes(share, **more):
+        options.update(more if chance.random() < share else {})
+
+    options = {"max_tokens": chance.randint(1, 14), "seed": chance.randrange(100)}
+    strategy = chance.choice(["greedy", "sample", "beams"])
+    if strategy == "sample":
+        options.update(temperature=chance.choice([0.3, 1.0, 1.7]), n=chance.randint(1, 3))
+        sometimes(0.3, top_k=chance.randint(1, 8))
+        sometimes(0.3, top_p=chance.uniform(0.2, 0.95))
+        sometimes(0.3, min_p=chance.uniform(0.01, 0.4))
+    if strategy == "beams":
+        options.update(beams=(width := chance.randint(2, 4)), n=chance.randint(1, width))
+        sometimes(0.5, length_penalty=chance.choice([0.0, 0.6, 2.0]))
+        sometimes(0.3, early_stopping=True)
+    sometimes(0.3, logprobs=chance.randint(0, 3))
+    sometimes(0.25, guidance_scale=chance.choice([0.5, 2.5]), negative_prompt=ids(1, 20))
+    sometimes(0.2, window=chance.randint(1, 12))
+    sometimes(0.2, repetition_penalty=1.4)
+    sometimes(0.15, frequency_penalty=0.3, presence_penalty=0.4)
+    sometimes(0.15, logit_bias={chance.randrange(SIZE): 2.0})
+    sometimes(0.15, no_repeat_ngram=3)
+    sometimes(0.1, no_repeat_token=True)
+    sometimes(0.15, min_tokens=chance.randint(0, options["max_tokens"]))
+    sometimes(0.15, ignore_eos=True)
+    sometimes(0.6, speculate=chance.choice([False, 1, 4]))
+    language = None
+    if chance.random() < 0.35:
+        words = [ids(1, 3)]
+        for _ in range(chance.randint(0, 7)):
+            words.append(chance.choice(words)[: chance.randint(0, 6)] + ids(1, 3))
+        # A limit that bites is checked for the best single path, which is all that the engine promises there.
+        shortest = min(map(len, words)) if strategy == "greedy" else max(map(len, words)) + 1
+        options.update(constraint=Listed(words), max_tokens=max(options["max_tokens"], shortest))
+        language = options["constraint"].words
+        sometimes(0.2, prefix=min(words, key=len)[:1])
+    else:
+        sometimes(0.3, stop=[chance.choice(["ab", "d", "a ", "cdc", "ba"]) for _ in range(2)])
+        sometimes(0.15, stop_tokens=ids(1, 1))
+        sometimes(0.15, prefix=ids(1, min(3, options["max_tokens"])))
+        sometimes(0.1, skip_best_first=True)
+    return stem[: chance.randint(0, len(stem))] + ids(1, 6), options, language
+
+
+def check(result, model, prompt, options, language):
+    reference = Reference(model, prompt, options, eos=[0], decode=Letters().decode, language=language)
+    assert result.error is None, (prompt, options)
+    expected = reference.candidates()
+    found = [candidate.tokens for candidate in result.candidates]
+    assert found == expected, (prompt, options, language)
+    for candidate in result.candidates:
+        assert candidate.text == reference.ending(candidate.tokens)
+        assert language is None or tuple(candidate.value) in language
+        if "logprobs" in options or "beams" in options:
+            assert candidate.logprobs == pytest.approx(reference.logprobs(candidate.tokens), abs=1e-3)
+
+
+def room_for(backend, prompt, options):
+    width = options.get("beams", options.get("n", 1))
+    prompts = filter(None, [prompt, options.get("negative_prompt")])
+    return sum((width + (width > 1)) * backend.bytes_needed(len(each) + options["max_tokens"]) for each in prompts)
+
+
+def run_round(kind, seed, llama, seen):
+    chance = random.Random(f"{kind} {seed}")
+    backend, model = open_model(kind, chance, llama)
+    stem = [chance.randrange(1, SIZE) for _ in range(40)]
+    requests = [draw_request(chance, stem) for _ in range(6)]
+    if backend is not None and any("beams" in options for _, options, _ in requests) and kind != "from_recurrent":
+        # With a short memory, different beams tie exactly, and then any order is right.
+        getattr(model, "__self__", backend).memory = None
+    owner = None if backend else unspool.load(llama[1], backend=kind, precision="exact")
+    backend = backend or owner.backend
+    backend.step_tokens = chance.choice([3, 16, 512])
+    settings = {"defaults": "none"}
+    if chance.random() < 0.3:
+        settings["draft_model"] = ToyBackend(SIZE, getattr(backend, "seed", 0), memory=2, trims=chance.random() < 0.5)
+    if chance.random() < 0.5 and backend.bytes_needed(64):
+        sizes = [room_for(backend, prompt, options) for prompt, options, _ in requests]
+        settings["cache_bytes"] = max(*sizes, backend.bytes_needed(60)) + 180 * ("draft_model" in settings)
+    with toy_engine(backend, **settings) as engine:
+        abandoned = engine.stream(stem, max_tokens=20, ignore_eos=True)
+        streams = [engine.stream(prompt, **options) for prompt, options, _ in requests[:3]]
+        next(abandoned)
+        abandoned.close()
+        batch = [unspool.Request(prompt, **options) for prompt, options, _ in requests]
+        results = engine.generate_batch(batch * 3)
+        for result, request in zip(results, requests * 3, strict=True):
+            check(result, model, *request)
+            seen.update({name: value for name, value in vars(result.stats).items() if isinstance(value, int)})
+            seen["closed"] += result.finish_reason == "closed"
+        for stream, result in zip(streams, results, strict=False):
+            assert_stream_joins(stream, result)
+        assert_no_leak(engine)
+        assert not getattr(settings.get("draft_model"), "states", None)
+    if owner:
+        owner.close()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_mix_of_features_equals_the_reference(kind, llama):
+    seen = Counter()
+    for seed in range(ROUNDS // 3 if kind in ("native", "torch") else ROUNDS):
+        run_round(kind, seed, llama, seen)
+    assert seen["forced_tokens"]
+    if kind in ("paged", "native", "torch"):
+        assert seen["preemptions"] and seen["cached_tokens"] and 0 < seen["accepted_tokens"] < seen["drafted_tokens"]
