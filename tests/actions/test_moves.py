@@ -50,6 +50,12 @@ def test_a_continuous_absolute_axis_needs_no_start():
     assert np.abs(round_trip(codec, values, None, fps=10) - values).max() <= 0.003
 
 
+def test_absolute_values_midway_between_even_levels_keep_the_tolerance():
+    values = np.linspace(0, 1, 101)[:, None]
+    codec = ActionCodec.fit([values], fps=10, tolerance=0.01, absolute=[0])
+    assert np.abs(round_trip(codec, values, None, fps=10) - values).max() <= 0.01
+
+
 def test_an_axis_that_never_moves_fits():
     codec = ActionCodec.fit([np.ones((9, 2))], fps=10, tolerance=0.1, absolute=[-1])
     assert np.array_equal(round_trip(codec, np.ones((4, 2)), [1, 1], fps=10), np.ones((4, 2)))

@@ -64,7 +64,7 @@ class ActionChunk(Constraint):
         for segment in _segments(segments):
             own = codec if segment.codec is None else segment.codec
             kind = TiledLane if isinstance(own, Codec) else OutsideLane
-            lane = kind(own, horizon, fps, dims if segment.dims is None else segment.dims)
+            lane: Lane = kind(own, horizon, fps, dims if segment.dims is None else segment.dims)
             if segment.token_offset is None and segment.token_ids is None:
                 lane.id_map = IdMap.of(lane.vocab_size, token_offset, token_ids)
             else:

@@ -33,7 +33,7 @@ class Axis:
     @classmethod
     def of_values(cls, name: str | None, tolerance: float, low: float, high: float) -> Self:
         """Both ends are levels, so that a gripper's open and closed come back exactly."""
-        spaces = _spaces(high - low, 2 * tolerance)
+        spaces = int(high > low) if high - low <= 2 * tolerance else _spaces(high - low, 2 * tolerance * _SHRINK)
         return cls(name, tolerance, (high - low) / spaces if spaces else 2 * tolerance, spaces + 1, low)
 
 
@@ -64,7 +64,7 @@ class Grid:
             places = np.floor((steps - origin) / self._spacing + 0.5)
             nearest = np.clip(places, 0, self.levels - 1)
             moves = np.diff(places, axis=0, prepend=0)
-            missed = np.abs(origin + nearest * self._spacing - steps) * _SHRINK > self.tolerance
+            missed = (places != nearest) & (np.abs(origin + nearest * self._spacing - steps) > self.tolerance)
         if len(wrong := np.argwhere(np.where(self.absolute, missed, ~(np.abs(moves) <= -self._lowest)))):
             step, axis = wrong[0]
             frame = -(-(step + 1) * horizon // len(steps)) - 1

@@ -277,9 +277,10 @@ def _from_table(table: Table, columns: Sequence[str]) -> Recording:
     parts = table.numbers(chosen)
     names = [name for index, part in zip(chosen, parts, strict=True) for name in _axis_names(header[index], part)]
     unused = [(index, _plain(name)) for index, name in enumerate(header) if index not in chosen]
-    labels = next((table.text(index) for index, name in unused if _EPISODE.fullmatch(name)), [])
+    labels: list[str] = next((table.text(index) for index, name in unused if _EPISODE.fullmatch(name)), [])
     # Where cells were merged in a spreadsheet, only an episode's first row has its label.
-    cuts = _cuts(list(itertools.accumulate(labels, lambda above, label: label or above)))
+    labels = list(itertools.accumulate(labels, lambda above, label: label or above))
+    cuts = _cuts(labels)
     for index, name in unused:
         if _CLOCK.fullmatch(name):
             _check_order(table, index, cuts)
