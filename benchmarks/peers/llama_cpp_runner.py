@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.peers.runner import Job, Runner, cached
 
 _BATCH = 2048  # llama.cpp's own defaults: it computes a batch in pieces of 512.
+_SMALL_PIECE = 128
 _EXTRACTION_CONTEXT = 1024
 
 
@@ -50,6 +51,7 @@ def _quantise(source: Path, target: Path, precision: str) -> None:
 class LlamaCpp(Runner):
     package = "llama-cpp-python"
     settings = ("flash attention", "plain attention")
+    prompt_settings = (f"flash attention, {_SMALL_PIECE} tokens at a time",)
 
     @classmethod
     def convert(cls, checkpoint, precision):
@@ -58,7 +60,7 @@ class LlamaCpp(Runner):
 
     def __init__(self, path, precision, threads, setting):
         self.api = _library()
-        self.path, self.threads, self.flash = path, threads, setting == "flash attention"
+        self.threads, self.setting = threads, setting
         self.model = _model(path)
         self.vocab = self.api.llama_model_get_vocab(self.model)
         self.vocab_size = self.api.llama_vocab_n_tokens(self.vocab)
@@ -80,7 +82,10 @@ class LlamaCpp(Runner):
         params = api.llama_context_default_params()
         params.n_ctx, params.n_seq_max, params.n_batch = streams * length, streams, _BATCH
         params.n_threads = params.n_threads_batch = self.threads
-        params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED if self.flash else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        flash = self.setting.startswith("flash")
+        params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        if self.setting in self.prompt_settings:
+            params.n_ubatch = _SMALL_PIECE
         params.no_perf = True
         self.context, self.shape = api.llama_init_from_model(self.model, params), (streams, length)
         self.memory = api.llama_get_memory(self.context)

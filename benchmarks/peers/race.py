@@ -6,11 +6,14 @@ from functools import partial
 from typing import Any
 
 from benchmarks.peers import ENGINES
+from benchmarks.peers.runner import Job
+from benchmarks.peers.tasks import decode_rate
 from benchmarks.peers.worker import Worker
 from benchmarks.timing import Measured, alternate
 
 _CLOSE_SETTING = 0.9
 _CLOSE_PEER = 0.7
+_MANY_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,12 @@ def is_peer(name: str) -> bool:
 
 
 def contenders(engines: Mapping[str, Worker], task: Callable[..., float], argument: Any) -> Contenders:
+    times_prompts = isinstance(argument, Job) and task is not decode_rate
+    long_prompts = times_prompts and sum(map(len, argument.prompts)) > _MANY_TOKENS
     return {
         (name, setting): partial(worker.call, task, argument, setting=setting)
         for name, worker in engines.items()
-        for setting in worker.runner.settings
+        for setting in worker.runner.settings + (worker.runner.prompt_settings if long_prompts else ())
     }
 
 

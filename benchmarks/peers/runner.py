@@ -36,6 +36,8 @@ class Runner(ABC):
     """The distribution to install."""
     settings: ClassVar[tuple[str, ...]] = ("",)
     """Ways to run that may be the fastest. A benchmark tries each and keeps the best."""
+    prompt_settings: ClassVar[tuple[str, ...]] = ()
+    """More of them, which differ from the first only in how they read many prompt tokens."""
 
     @abstractmethod
     def __init__(self, path: Path, precision: str, threads: int, setting: str) -> None: ...

@@ -3,13 +3,17 @@
 import multiprocessing
 import os
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.runner import Job, Runner
+
+_DISTURBED = 0.1
 
 
 class Worker:
@@ -59,11 +63,23 @@ def _serve(pipe, runner: type[Runner], path: Path, precision: str, threads: int)
                 warm_up = Job([list(range(100, 132))], 3)
                 loaded[setting].reset(warm_up)
                 loaded[setting].generate(warm_up)
+            start, waited = time.perf_counter(), _seconds_waited()
             value = task(loaded[setting], *arguments)
+            if (share := (_seconds_waited() - waited) / (time.perf_counter() - start)) > _DISTURBED:
+                print(f"disturbed: {runner.package} waited for a core {share:.0%} of the time", file=sys.stderr)
             _wait_until_idle()
             pipe.send((None, value))
         except Exception:
             pipe.send((traceback.format_exc(), None))
+
+
+def _seconds_waited() -> float:
+    """How long this process's threads have been ready to run without a core. Zero except on Linux."""
+    total = 0
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # The thread has ended.
+            total += int(file.read_text().split()[1])
+    return total / 1e9
 
 
 def _wait_until_idle() -> None:
