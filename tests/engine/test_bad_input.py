@@ -144,7 +144,7 @@ def test_a_request_that_cannot_fit_the_cache_is_refused():
 def test_the_edge_of_the_context(gpt2):
     result = gpt2.generate([13] * 1020, max_tokens=50, ignore_eos=True)
     assert (len(result.tokens), result.finish_reason) == (4, "length")
-    with pytest.raises(InputError, match="1030 tokens.*1024"):
+    with pytest.raises(InputError, match=r"1030 tokens.*1024"):
         gpt2.generate([13] * 1030, max_tokens=50)
     prompt = list(range(1030))
     assert gpt2.encode(prompt, max_tokens=50, truncate="keep_end") == prompt[-974:]

@@ -36,6 +36,7 @@ class Call:
     ) -> None:
         self._runner, self._loop = runner, loop
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._arrived: asyncio.Event | None
         self._arrived, ring = (None, None) if events is None else _doorbell(events)
         put = self._messages.put  # Jobs must not refer to the call, or a dropped stream would live on.
 
@@ -61,7 +62,7 @@ class Call:
         if unfinished := [job for job in self.jobs if not job.finished and not job.cancelled]:
             for job in unfinished:
                 job.cancelled = True
-            self._runner.wake()
+            self._runner.wake(self._loop.drop_cancelled)
 
     def receive(self) -> Message:
         self._runner.check_caller()

@@ -21,14 +21,12 @@ class Loop:
         self.backend = backend
         self.cache = PrefixCache(backend)
         self.scheduler = Scheduler(backend, self.cache, cache_bytes, draft_backend)
-        self._drafter = Drafter(draft_backend and DraftModel(draft_backend))
+        self._drafter = Drafter(DraftModel(draft_backend) if draft_backend else None)
         self.report = LoadReport()
         """Replaced whole, so that other threads may read it."""
 
     def step(self) -> bool:
         """Return whether there was anything to do."""
-        for job in [job for job in self.scheduler.running if job.cancelled]:
-            self._end(job, UnspoolError("the request was cancelled"))
         admitted = self._admit()
         seated = self.scheduler.seated()
         self._update_report()
@@ -53,6 +51,11 @@ class Loop:
         finally:
             for job in jobs:
                 job.finish(error)
+
+    def drop_cancelled(self) -> None:
+        self.scheduler.drop_cancelled()
+        for job in [job for job in self.scheduler.running if job.cancelled]:
+            self._end(job, UnspoolError("the request was cancelled"))
 
     def clear_cache(self) -> None:
         self.cache.clear()

@@ -88,8 +88,9 @@ class Runner:
         if jobs:
             self._post(enqueue)
 
-    def wake(self) -> None:
-        self._inbox.put(lambda: None)
+    def wake(self, action: Callable[[], None] = lambda: None) -> None:
+        """Have the thread look at its loops again. This never blocks or raises, so a finaliser may call it."""
+        self._inbox.put(action)
 
     def call(self, action: Callable[[], None]) -> None:
         """Run an action between two steps, and wait for it."""
@@ -108,8 +109,13 @@ class Runner:
     def standing_still(self) -> Iterator[None]:
         """Hold the thread between two steps, so that the caller may use the back end."""
         held, released = threading.Event(), threading.Event()
+
+        def hold() -> None:
+            held.set()
+            released.wait()
+
         try:
-            self._post(lambda: (held.set(), released.wait()))
+            self._post(hold)
             held.wait()
             self._borrower = threading.current_thread()
             yield
@@ -140,7 +146,8 @@ class Runner:
                 loop.stop(failure)
         while not self._inbox.empty():  # Whoever posted before the gate shut is still waiting for an answer.
             with suppress(BaseException):
-                (self._inbox.get() or int)()
+                if (action := self._inbox.get()) is not None:
+                    action()
                 self._loops.clear()
         for backend in self._owned:
             backend.shutdown()

@@ -38,7 +38,8 @@ class Scheduler:
 
     def seated(self) -> list[Job]:
         """The running requests that take part in the next step."""
-        jobs, sequences = [], 0
+        jobs: list[Job] = []
+        sequences = 0
         for job in self.running:
             if len(jobs) >= self.seats or sequences >= _MOST_SEQUENCES:
                 break
@@ -49,24 +50,25 @@ class Scheduler:
 
     def admit(self) -> Job | None:
         """Move the next waiting request in, if there is a seat for it."""
-        while self.waiting:
-            queue = self.waiting.popleft()
-            job = queue.popleft()
-            if not job.cancelled:
-                self.running.append(job)
-                if self.seated()[-1] is not job:
-                    queue.appendleft(self.running.pop())
-                    self.waiting.appendleft(queue)
-                    return None
-            if queue:
-                self.waiting.append(queue)
-            if not job.cancelled:
-                return job
-        return None
+        if not self.waiting:
+            return None
+        self.running.append(job := self.waiting[0][0])
+        if self.seated()[-1] is not job:
+            self.running.pop()
+            return None
+        queue = self.waiting.popleft()
+        queue.popleft()
+        if queue:
+            self.waiting.append(queue)
+        return job
+
+    def drop_cancelled(self) -> None:
+        queues = (deque(job for job in queue if not job.cancelled) for queue in self.waiting)
+        self.waiting = deque(queue for queue in queues if queue)
 
     def remove(self, job: Job) -> None:
         self.running.remove(job)
-        self.seats = min(self.seats + 1, _MOST_SEQUENCES)
+        self.seats = min(self.seats + 1, _MOST_SEQUENCES) if self.running else _MOST_SEQUENCES
 
     def entries(self, job: Job, budget: int) -> list[Entry]:
         """A request's feeds, within a budget of tokens."""

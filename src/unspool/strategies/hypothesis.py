@@ -37,11 +37,11 @@ class Hypothesis:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.lane = Lane(plan.backend, plan.branch, plan.options.window)
-        self.negative = plan.negative and Lane(plan.backend, plan.negative, plan.options.window)
+        self.negative = Lane(plan.backend, plan.negative, plan.options.window) if plan.negative else None
         self.draft_lane: Lane | None = None
         self.draft_failed = False
         self.guide = plan.guide and plan.guide.copy()
-        self.transcript = plan.tokenizer and Transcript(plan.tokenizer, plan.continues_text, plan.options.stop)
+        self.transcript = Transcript(plan.tokenizer, plan.continues_text, plan.options.stop) if plan.tokenizer else None
         self._value_tokens: list[int] | None = None
         self._normaliser = (-1, 0.0)
         self._check_limits()
@@ -187,7 +187,7 @@ class Hypothesis:
         plan = self.plan
         assert self.finish_reason is not None
         result = Result(None, self.output.copy(), self.finish_reason, self.stop_reason, seed=plan.seed)
-        result.text = self.transcript and self.transcript.text
+        result.text = self.transcript.text if self.transcript else None
         result.stats, result.trace = plan.stats, self.trace.copy()
         if plan.wants_logprobs:
             result.logprobs, result.score = self.logprobs.copy(), sum(self.logprobs, 0.0)
