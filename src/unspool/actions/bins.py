@@ -32,14 +32,6 @@ class BinCodec(Codec):
         self._values: Floats = np.append(middles, middles[-1])
         self._shapes = Tiling([0] * bins, [1] * bins, period=1)
 
-    @property
-    def _tiling(self) -> Tiling:
-        return self._shapes
-
-    @property
-    def dims(self) -> int | None:
-        return self._axes
-
     def _content(self) -> dict[str, Any]:
         return {"bins": self.vocab_size, "low": self._low.tolist(), "high": self._high.tolist()}
 

@@ -32,15 +32,17 @@ class Codec(ABC):
     _streams = True
     """Whether the first tokens settle the first frames."""
     _units_per_cell = 1
+    _shapes: Tiling
+    _axes: int | None
 
     @property
-    @abstractmethod
-    def _tiling(self) -> Tiling: ...
+    def _tiling(self) -> Tiling:
+        return self._shapes
 
     @property
-    @abstractmethod
     def dims(self) -> int | None:
         """The number of axes, or None where any number will do."""
+        return self._axes
 
     @property
     def vocab_size(self) -> int:

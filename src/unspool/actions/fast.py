@@ -63,14 +63,6 @@ class FastCodec(Codec):
         dims = config.get("action_dim")
         return cls(tokenizer, scale, min_token, bounds, None if dims is None else checks.whole(dims, "action_dim"))
 
-    @property
-    def _tiling(self) -> Tiling:
-        return self._shapes
-
-    @property
-    def dims(self) -> int | None:
-        return self._axes
-
     def _content(self) -> dict[str, Any]:
         numbers = [float(self._scale), self._min_token, self._middle.tolist(), self._half_range.tolist()]
         return {"numbers": numbers, "tokens": [piece.hex() for piece in self._bytes]}

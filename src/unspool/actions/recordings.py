@@ -279,7 +279,8 @@ def _from_table(table: Table, columns: Sequence[str]) -> Recording:
     unused = [(index, _plain(name)) for index, name in enumerate(header) if index not in chosen]
     labels: list[str] = next((table.text(index) for index, name in unused if _EPISODE.fullmatch(name)), [])
     # Where cells were merged in a spreadsheet, only an episode's first row has its label.
-    labels = list(itertools.accumulate(labels, lambda above, label: label or above))
+    for row in range(1, len(labels)):
+        labels[row] = labels[row] or labels[row - 1]
     cuts = _cuts(labels)
     for index, name in unused:
         if _CLOCK.fullmatch(name):
