@@ -220,7 +220,10 @@ class _Checker:
                 expected = to_float32(self._reference(case.tokens[:end])).reshape(-1, self._backend.vocab_size)[-1:]
                 self._compare(case.after(end), expected, f"from the reference after {end} tokens", own=False)
             if self._cuts != "fixed":
-                (logits,) = self._forward(self._feed(self._open(case), case, end))
+                state = self._open(case)
+                if self._cuts == "after_prompt" and end > case.prompt_length:
+                    self._forward(self._next(state, case))
+                (logits,) = self._forward(self._feed(state, case, end))
                 how = f"between {end} tokens fed at once and one at a time; if that is meant, cuts() must say 'fixed'"
                 self._compare(logits, case.after(end), how)
 
@@ -232,7 +235,7 @@ class _Checker:
             state = self._open(case)
             while state.length < len(case.tokens):
                 end = min(state.length + size, len(case.tokens))
-                end = end if self._cuts == "anywhere" else max(end, case.prompt_length)
+                end = end if self._cuts == "anywhere" or state.length else case.prompt_length
                 rows = max(min(end - state.length, end - case.prompt_length + 1), 0)
                 (logits,) = self._forward(self._feed(state, case, end, rows))
                 self._compare(logits, case.after(end, rows), f"after {end} tokens fed {size} at a time")
