@@ -1,12 +1,11 @@
 """Text constraints whose masks come from llguidance."""
 
-import copy
 import json
 import re
 import string
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,10 +16,14 @@ from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.errors import InputError, UnspoolError
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLParserLimits
 
 MAX_SHORTEST_BYTES = 20_000
 """The longest that a constraint's shortest output may be."""
+
+Answer = TypeVar("Answer")
+_Taken: TypeAlias = "tuple[int, _Taken] | None"
+"""The tokens so far, last first, as a linked list that copies share."""
 
 _CLOSERS = b"}])"
 _PROBES = ('"}])>0aA' + string.punctuation + "\n 1xfz9FZ\t").encode()
@@ -58,7 +61,7 @@ def check_lark(lark: str, what: str) -> None:
     """Refuse a faulty grammar before any tokenizer is at hand."""
     from llguidance import LLMatcher
 
-    if error := LLMatcher.validate_grammar(_package(lark, b"")):
+    if error := LLMatcher.validate_grammar(_package(lark, b""), limits=_limits()):
         raise InputError(f"{what} cannot be compiled: {_brief(error)}")
 
 
@@ -72,56 +75,50 @@ class TextState(SearchingState):
         self.unwritten = first_space(setup, vocabulary)
         """What must come before the text proper."""
         self._key = lark, self.unwritten
-        # Copies share their lexer, so one request's work speeds up the next; so would its failure, hence the check.
         self._matcher = self._fresh()
-        if not self._matcher.validate_tokens([vocabulary.size]) and self._matcher.is_error():
-            vocabulary.matchers.drop(self._key)
-            self._matcher = self._fresh()
+        self._taken: _Taken = None
         self._allowed: TokenSet | None = None
 
     def allowed(self) -> TokenSet:
         if self._allowed is None:
             size = self.vocabulary.size
-            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: -(-size // 32)]
+            bits = np.frombuffer(self._ask(lambda matcher: matcher.compute_bitmask()), np.uint32)[: -(-size // 32)]
             if size % 32:
                 bits = bits.copy()
                 bits[-1] &= (1 << size % 32) - 1
-            if self._matcher.is_error() and "NoExtensionBias" not in self._matcher.get_error():
-                raise self._failure()
             self._allowed = TokenSet(bits, size)
         return self._allowed
 
     def advance(self, token: int) -> None:
-        if not self._matcher.consume_token(token):
-            raise self._failure()
+        if not self._ask(lambda matcher: matcher.try_consume_tokens([token]), doubt=True):
+            raise InputError(f"the constraint does not allow token {token} here")
+        self._taken = token, self._taken
         self._allowed = None
         piece = self.vocabulary.pieces[token][len(self.unwritten) :]
         self.unwritten = b""
         self._read(piece)
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _matcher=self._matcher.deep_copy())
         return twin
 
     @property
     def complete(self) -> bool:
-        return self._matcher.is_accepting()
+        return self._ask(lambda matcher: matcher.is_accepting())
 
     def forced(self) -> Sequence[int]:
-        tokens = [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+        tokens = self._ask(lambda matcher: [] if matcher.is_stopped() else matcher.compute_ff_tokens())
         return tokens if self._in_range(tokens) else ()
 
     def permits(self, token: int, setup: Setup) -> bool:
         return self.permits_all([token])
 
     def permits_all(self, tokens: Sequence[int]) -> bool:
-        return self._in_range(tokens) and self._matcher.validate_tokens(list(tokens)) == len(tokens)
+        return self._in_range(tokens) and self._passes(list(tokens))
 
     def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
-        if not tokens:
-            return self.complete
-        return self._in_range(tokens) and self._matcher.validate_tokens([*tokens, self.vocabulary.size]) > len(tokens)
+        return self._in_range(tokens) and self._passes([*tokens, self.vocabulary.size]) if tokens else self.complete
 
     def finish(self) -> Sequence[int] | None:
         return self.ending(0, ())
@@ -144,18 +141,43 @@ class TextState(SearchingState):
         return self.vocabulary.matchers.get(self._key, self._compile).deep_copy()
 
     def _compile(self) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher
 
-        limits = LLParserLimits(verbose_errors=False)
         grammar = _package(*self._key, forcing=self.vocabulary.spells_bytewise)
-        matcher = LLMatcher(self.vocabulary.compiled, grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(self.vocabulary.compiled, grammar, log_level=0, limits=_limits())
         if matcher.is_error():
             raise InputError(f"the constraint cannot be compiled: {_brief(matcher.get_error())}")
         return matcher
 
-    def _failure(self) -> InputError:
-        self.vocabulary.matchers.drop(self._key)
-        return InputError(f"the constraint cannot go on: {_brief(self._matcher.get_error())}")
+    def _passes(self, tokens: list[int]) -> bool:
+        return self._ask(lambda matcher: matcher.validate_tokens(tokens) == len(tokens), doubt=True)
+
+    def _ask(self, question: Callable[["LLMatcher"], Answer], *, doubt: bool = False) -> Answer:
+        """All states of a grammar share one lexer, so that each request speeds up the next. When that lexer reaches a
+        limit it fails for all of them; each then moves to a new one, and fails only if the fault is its own."""
+        answer = question(self._matcher)
+        if _fault(self._matcher, doubt and not answer):
+            self.vocabulary.matchers.drop(self._key)
+            tokens, taken = [], self._taken
+            while taken is not None:
+                token, taken = taken
+                tokens.append(token)
+            self._matcher = self._fresh()
+            self._matcher.consume_tokens(tokens[::-1])
+            answer = question(self._matcher)
+            if fault := _fault(self._matcher, doubt and not answer):
+                self.vocabulary.matchers.drop(self._key)
+                raise InputError(f"the constraint exceeds the limits on work for one token: {_brief(fault)}")
+        return answer
+
+
+def _fault(matcher: "LLMatcher", probe: bool) -> str | None:
+    """A spent lexer rejects tokens in silence. It owns up only when it is made to take one, so `probe` tries a copy."""
+    if matcher.is_error():
+        return None if "NoExtensionBias" in matcher.get_error() else matcher.get_error()
+    if probe and not (twin := matcher.deep_copy()).consume_token(0) and twin.get_error().startswith("lexer error"):
+        return twin.get_error()
+    return None
 
 
 class _TextSearch(Search):
@@ -197,6 +219,19 @@ class _TextSearch(Search):
 
     def _last_token(self, state: ConstraintState, allowed: TokenSet) -> None:
         return None
+
+
+def _limits() -> "LLParserLimits":
+    """Above llguidance's defaults, since checking a long ending spends the same fuel as the mask before it."""
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(
+        max_items_in_row=20_000,
+        initial_lexer_fuel=2_000_000,
+        step_lexer_fuel=1_000_000,
+        step_max_items=500_000,
+        verbose_errors=False,
+    )
 
 
 def _package(lark: str, first: bytes, forcing: bool = True) -> str:

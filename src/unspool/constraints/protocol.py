@@ -59,6 +59,8 @@ class ConstraintState(ABC):
     """Under `keeps_budget`: whether the budget has narrowed a choice, which makes the result "closed"."""
     visual: bool = False
     """Whether the next token is a visual code, for `guidance_on="visual"`."""
+    in_free_text: bool = False
+    """Whether a complete value is in the middle of free text, so that the limit ends it with "length", not "closed"."""
     loose: bool = False
     """Whether `allowed()` may hold tokens after which no value can be completed. The engine never takes those."""
 

@@ -81,9 +81,9 @@ class _Reader:
         expression = self._chain(items, flags, 0)
         # To Python, $ also matches before a final newline.
         end = Repeat(Chars(((10, 10),)), 0, 1) if self._wide and after is ANY_TEXT else EMPTY
-        expression = _pad(_pad(expression, _START, before, EMPTY), _END, after, end)
-        if _has(expression, _START) or _has(expression, _END):
-            raise InputError("the regex has ^ or $ in its middle, which cannot be enforced")
+        for anchor, free, held in (_START, before, EMPTY), (_END, after, end):
+            # An anchor that is left has text on its outer side, and cannot match.
+            expression = _replace(_pad(expression, anchor, free, held), anchor, EMPTY if self._wide else NOTHING)
         return expression
 
     def _chain(self, items: Iterable[Any], flags: int, depth: int) -> Expression:
@@ -161,18 +161,28 @@ def _pad(expression: Expression, anchor: Expression, free: Expression, held: Exp
     if isinstance(expression, Either):
         return Either(_pad(item, anchor, free, held) for item in expression.items)
     if isinstance(expression, Repeat):
-        if expression.high != 1 and expression.low > 1:
-            return expression
-        # Only the outermost round can touch the edge; a search needs no further one.
-        once = _pad(expression.item, anchor, free, held)
-        if expression.high != 1 and free is EMPTY:
-            return expression
-        return once if expression.low else Either([once, free])
+        # Only the outermost round touches the edge.
+        item, low, high = expression.item, expression.low, expression.high
+        others = [] if high == 1 else [Repeat(item, max(low - 1, 0), high and high - 1)]
+        rounds = NOTHING if high == 0 else Chain([_pad(item, anchor, free, held), *others][::side])
+        return rounds if low else Either([rounds, free])
     assert isinstance(expression, Chain)
     outer, *inner = expression.items[::side]
-    if outer is anchor and inner:
-        return Chain([held, _pad(Chain(inner[::side]), anchor, EMPTY, EMPTY)][::side])
-    return Chain([_pad(outer, anchor, free, held), *inner][::side])
+    rest = Chain(inner[::side])
+    padded = Chain([_pad(outer, anchor, free, held), rest][::side])
+    if outer is anchor:
+        return Chain([held, _pad(rest, anchor, EMPTY, EMPTY)][::side])
+    if _has(rest, anchor) and outer.shortest == 0 and not _has(outer, _END if anchor is _START else _START):
+        return Either([padded, _pad(rest, anchor, NOTHING, held)])
+    return padded
+
+
+def _replace(expression: Expression, anchor: Expression, stand_in: Expression) -> Expression:
+    if expression is anchor or isinstance(expression, Chars) or not _has(expression, anchor):
+        return stand_in if expression is anchor else expression
+    if isinstance(expression, Repeat):
+        return Repeat(_replace(expression.item, anchor, stand_in), expression.low, expression.high)
+    return type(expression)(_replace(item, anchor, stand_in) for item in expression.items)
 
 
 def _has(expression: Expression, anchor: Expression) -> bool:

@@ -1,0 +1,93 @@
+"""A compiled schema, and one sequence's progress through it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from unspool.constraints.matcher import TextState, check_lark
+from unspool.constraints.protocol import Setup
+from unspool.constraints.schema.cursor import Cursor
+from unspool.constraints.schema.effort import Effort
+from unspool.constraints.schema.lark import write_lark
+from unspool.constraints.schema.reader import read
+from unspool.constraints.schema.shapes import Style
+from unspool.constraints.schema.solver import Solver
+from unspool.constraints.schema.validator import fault
+from unspool.constraints.token_set import TokenSet
+from unspool.errors import UnspoolError
+
+_MAX_SCREENED = 128
+
+
+class CompiledSchema:
+    def __init__(self, schema: Any, whitespace: int) -> None:
+        effort = Effort()
+        style = Style(b",", b":") if whitespace else Style(b", ", b": ")
+        self._rule = read(schema, effort)
+        root = Solver(style, effort).solve(self._rule)
+        self.lark = write_lark(root, whitespace, effort)
+        check_lark(self.lark, "the schema")
+        self.cursor = Cursor.start(root, style)
+        self.notes = tuple(effort.notes)
+
+    def validated(self, text: str) -> Any:
+        try:
+            value = json.loads(text, object_pairs_hook=_without_repeats)
+            problem = fault(self._rule, value)
+        except (ValueError, RecursionError) as error:
+            problem = str(error)
+        if problem is not None:
+            raise UnspoolError(f"the output does not validate against the schema: {problem}")
+        return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("an object repeats a key")
+    return members
+
+
+class JsonState(TextState):
+    """llguidance gives the mask. The cursor plans the ending, and rejects what a grammar cannot: a repeated key or
+    item, or a number that rounds out of range."""
+
+    def __init__(self, schema: CompiledSchema, setup: Setup) -> None:
+        super().__init__(schema.lark, setup)
+        self._cursor: Cursor | None = schema.cursor
+
+    def allowed(self) -> TokenSet:
+        if self._allowed is None:
+            allowed = super().allowed()
+            if self._cursor is None:
+                self._allowed = TokenSet.of((), allowed.size)
+            elif len(allowed) <= _MAX_SCREENED and any(way.shape.unique for way in self._cursor.level.ways):
+                # Among unique items from a short list, most tokens can be dead ends: too many to meet by redrawing.
+                self._allowed = allowed.excluding([t for t in allowed.ids.tolist() if not self._leads_on(t)])
+        return super().allowed()
+
+    @property
+    def complete(self) -> bool:
+        return self._cursor is not None and self._cursor.complete and super().complete
+
+    def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
+        if self._cursor is None or not super().completed_by(tokens, setup):
+            return False
+        return self._cursor.read(self.vocabulary.join(tokens), to_the_end=True) is not None
+
+    def neutral(self) -> TokenSet | None:
+        return self.vocabulary.plain_text if self._cursor and self._cursor.in_plain_string else None
+
+    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+        if self._cursor is None:
+            return None
+        if (rest := self._cursor.ending()) is None:
+            # The plan can miss a way to make an item unique, but elsewhere it misses only what does not exist.
+            return super().ending(room, hint) if self._cursor.inside_unique_item else None
+        return self.spelt(rest, room) or super().ending(room, hint)
+
+    def _leads_on(self, token: int) -> bool:
+        after = self._cursor and self._cursor.read(self.vocabulary.pieces[token])
+        return after is not None and (after.inside_unique_item or after.ending() is not None)
+
+    def _read(self, piece: bytes) -> None:
+        self._cursor = self._cursor and self._cursor.read(piece)

@@ -1,0 +1,258 @@
+"""Follows JSON text through a schema's shapes, to plan its shortest ending and to see what a grammar cannot.
+
+The grammar has passed the text already, so it is known to be the start of well-formed JSON.
+"""
+
+import re
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from unspool.constraints.schema.scalars import Strings
+from unspool.constraints.schema.shapes import Arrays, Node, Objects, Style, identify, shortest_of
+
+_LEXEME = re.compile(rb'[ \t\n\r]*+(?:([][{},:]|"(?:[^"\\]++|\\.)*+"|true|false|null|[-0-9][-+.eE0-9]*+(?=.)))?', re.S)
+_MAX_RETRIES = 8
+
+
+class Expect(Enum):
+    FIRST = "the first member, or the end of the container"
+    MEMBER = "a member, after a comma"
+    COLON = "the colon after a key"
+    VALUE = "a value, after a colon or at the very start"
+    COMMA = "a comma, or the end of the container"
+
+
+class Way(NamedTuple):
+    """One shape that the open container may still turn out to have."""
+
+    owner: Node
+    shape: Arrays | Objects
+    position: int
+    """How many of an object's fields lie behind."""
+    awaited: Node | None
+
+
+class Level:
+    """An open array or object, or the document itself. Immutable but for its memory of endings."""
+
+    __slots__ = ("_endings", "count", "expect", "parent", "seen", "start", "watched", "ways")
+
+    def __init__(
+        self,
+        parent: "Level | None",
+        start: int,
+        ways: Sequence[Way],
+        expect: Expect,
+        count: int,
+        seen: frozenset[Hashable],
+    ) -> None:
+        self.parent, self.start, self.ways, self.expect = parent, start, ways, expect
+        self.count, self.seen = count, seen
+        """The finished members, and their keys or, where they must be unique, their values."""
+        self.watched: bool = any(way.shape.unique for way in ways) or (parent is not None and parent.watched)
+        """Whether this is, or lies within, an array of unique items."""
+        self._endings: dict[Node | None, bytes | None] = {}
+
+    @property
+    def wants_key(self) -> bool:
+        return self.expect in (Expect.FIRST, Expect.MEMBER) and isinstance(self.ways[0].shape, Objects)
+
+    def awaited(self) -> list[Node]:
+        return list({way.awaited: None for way in self.ways if way.awaited is not None})
+
+    def then(
+        self, ways: Sequence[Way], expect: Expect, more: int = 0, seen: Collection[Hashable] = ()
+    ) -> "Level | None":
+        known = self.seen.union(seen) if seen else self.seen
+        return Level(self.parent, self.start, ways, expect, self.count + more, known) if ways else None
+
+    def closing(self, way: Way, position: int, count: int, seen: Collection[Hashable], outward: bool) -> bytes | None:
+        """What must follow `count` members: this container's end and, if `outward`, those of all around it."""
+        if self.parent is None:
+            return b""
+        members = way.shape.needed(position, count, seen)
+        if members is None or (outer := self.parent.after(way.owner)) is None:
+            return None
+        comma = way.shape.style.comma
+        return comma * bool(count and members) + comma.join(members) + way.shape.closer + outer * outward
+
+    def after(self, node: Node | None) -> bytes | None:
+        """The rest of the document once a value of `node` is finished or, given None, from here."""
+        if node not in self._endings:
+            # Outermost first, so that deep nesting does not become deep recursion.
+            unknown, level = [], self.parent
+            while level is not None and not level._endings:
+                unknown.append(level)
+                level = level.parent
+            for level in reversed(unknown):
+                for awaited in level.awaited():
+                    level.after(awaited)
+            count = self.count + (node is not None)
+            ways = [way for way in self.ways if node is None or way.awaited is node]
+            self._endings[node] = shortest_of([self.closing(way, way.position, count, self.seen, True) for way in ways])
+        return self._endings[node]
+
+
+class Cursor(NamedTuple):
+    level: Level
+    text: bytes
+    begun: int
+    """Where the unfinished scalar starts; the text's length if there is none."""
+
+    @staticmethod
+    def start(root: Node, style: Style) -> "Cursor":
+        document = Arrays(style, (), root, 1, 1, False)
+        return Cursor(Level(None, 0, [Way(root, document, 0, root)], Expect.VALUE, 0, frozenset()), b"", 0)
+
+    def read(self, data: bytes, *, to_the_end: bool = False) -> "Cursor | None":
+        """None if no value starts so. With `to_the_end`, None unless that completes the document."""
+        level: Level | None = self.level
+        text, place = self.text + data + b" " * to_the_end, self.begun
+        while level is not None and (found := _LEXEME.match(text, place)):
+            place = found.end()
+            if not found[1]:
+                done = level.parent is None and level.expect is Expect.COMMA
+                return Cursor(level, text, place) if done or not to_the_end else None
+            level = _take(level, found[1], text, found.start(1))
+            planned = to_the_end and level is not None and level.expect is Expect.COMMA and not level.watched
+            if planned and level and level.after(None) == text[place:-1]:
+                return Cursor(level, text, place)
+        return None
+
+    @property
+    def complete(self) -> bool:
+        return self.level.parent is None and self.read(b"", to_the_end=True) is not None
+
+    @property
+    def inside_unique_item(self) -> bool:
+        return self.level.parent is not None and self.level.parent.watched
+
+    @property
+    def in_plain_string(self) -> bool:
+        """Whether plain characters added here change nothing about what must follow."""
+        level, begun = self.level, self.text[self.begun :]
+        if begun[:1] != b'"' or level.wants_key or level.watched or b"\\" in begun[-6:]:
+            return False
+        if begun[-4:].decode(errors="replace").endswith("\ufffd"):
+            return False
+        return all(any(isinstance(s, Strings) and s.unbounded for s in node.scalars) for node in level.awaited())
+
+    def ending(self) -> bytes | None:
+        """The shortest text that completes the document, if one is found."""
+        if not self.level.watched:
+            return self._step((), outward=True)
+        # Whether an item is new shows only at its end, so go container by container, and vary the first step.
+        tried: set[Hashable] = set()
+        for _ in range(_MAX_RETRIES):
+            if (first := self._step(tried, outward=False)) is None:
+                return None
+            cursor = self.read(first)
+            while cursor is not None and cursor.level.watched:
+                step = cursor._step((), outward=False)
+                cursor = None if step is None else cursor.read(step)
+            if cursor is not None and (rest := cursor.ending()) is not None:
+                return cursor.text[len(self.text) :] + rest
+            scalar = _LEXEME.match(self.text[self.begun :] + first.removeprefix(b":"))
+            if not scalar or not scalar[1] or scalar[1] in b"[]{},":
+                return None
+            tried.add(identify(scalar[1]))
+        return None
+
+    def _step(self, avoid: Collection[Hashable], *, outward: bool) -> bytes | None:
+        level, begun = self.level, self.text[self.begun :]
+        style = level.ways[0].shape.style
+        if level.expect is Expect.COMMA or (level.expect is Expect.FIRST and not begun):
+            return shortest_of(
+                [level.closing(way, way.position, level.count, level.seen, outward) for way in level.ways]
+            )
+        lead = b""
+        if level.expect is Expect.COLON:
+            lead = style.colon
+        elif not begun and self.text[-1:] in (b",", b":"):
+            lead = style.comma[1:]
+        options = (
+            _key_endings(level, begun, outward) if level.wants_key else _value_endings(level, begun, avoid, outward)
+        )
+        best = shortest_of(list(options))
+        return None if best is None else lead + best
+
+
+def _value_endings(level: Level, begun: bytes, avoid: Collection[Hashable], outward: bool) -> Iterator[bytes]:
+    values: dict[tuple[Node, bool], bytes | None] = {}
+    for way in level.ways:
+        if (node := way.awaited) is None:
+            continue
+        unique = way.shape.unique
+        if (node, unique) not in values:
+            taken = level.seen.union(avoid) if unique else avoid
+            values[node, unique] = node.ending(begun, taken) if begun else node.other_than(taken)
+        if (value := values[node, unique]) is not None:
+            seen = level.seen | {identify(begun + value)} if unique else level.seen
+            if (rest := level.closing(way, way.position, level.count + 1, seen, outward)) is not None:
+                yield value + rest
+
+
+def _key_endings(level: Level, begun: bytes, outward: bool) -> Iterator[bytes]:
+    for way in level.ways:
+        assert isinstance(shape := way.shape, Objects)
+        reach, fields = shape.reach(way.position), len(shape.fields)
+        places = [p for p in range(way.position, min(reach + 1, fields)) if shape.keys[p].startswith(begun)]
+        if not shape.least and reach in places:
+            places = [reach]  # The required field must come anyway.
+        for place in places:
+            if shape.fields[place].node.shortest is not None:
+                rest = level.closing(way, place + 1, level.count + 1, level.seen, outward)
+                if rest is not None:
+                    yield shape.member(place)[len(begun) :] + rest
+        for keys, values in shape.others if reach == fields else ():
+            if values.shortest is not None and (key := keys.ending(begun, level.seen)) is not None:
+                seen = level.seen | {identify(begun + key)} if level.count + 1 < shape.least else level.seen
+                if (rest := level.closing(way, fields, level.count + 1, seen, outward)) is not None:
+                    yield key + shape.style.colon + values.shortest + rest
+
+
+def _take(level: Level, lexeme: bytes, text: bytes, start: int) -> Level | None:
+    if lexeme in b"[{":
+        ways = [
+            Way(node, shape, 0, shape.item(0) if isinstance(shape, Arrays) else None)
+            for node in level.awaited()
+            for shape in node.containers
+            if shape.opener == lexeme
+        ]
+        return Level(level, start, ways, Expect.FIRST, 0, frozenset()) if ways else None
+    if lexeme in b"]}":
+        whole = {way.owner for way in level.ways if way.shape.needed(way.position, level.count, level.seen) == []}
+        return level.parent and _finish_value(level.parent, whole, text[level.start : start + 1])
+    if lexeme == b":":
+        return level.then(level.ways, Expect.VALUE)
+    if lexeme == b",":
+        if isinstance(level.ways[0].shape, Objects):
+            return level.then(level.ways, Expect.MEMBER)
+        ways = [
+            way._replace(awaited=way.shape.item(level.count)) for way in level.ways if isinstance(way.shape, Arrays)
+        ]
+        return level.then([way for way in ways if way.awaited], Expect.MEMBER)
+    if level.wants_key:
+        name = identify(lexeme)
+        return None if name in level.seen else level.then(list(_after_key(level, lexeme)), Expect.COLON, 0, [name])
+    return _finish_value(level, [node for node in level.awaited() if node.accepts(lexeme)], lexeme)
+
+
+def _after_key(level: Level, key: bytes) -> Iterator[Way]:
+    for owner, shape, position, _ in level.ways:
+        assert isinstance(shape, Objects)
+        reach = shape.reach(position)
+        if (place := shape.places.get(key)) is not None:
+            if position <= place <= reach:
+                yield Way(owner, shape, place + 1, shape.fields[place].node)
+        elif reach == len(shape.fields):
+            yield from (Way(owner, shape, reach, values) for keys, values in shape.others if keys.accepts(key))
+
+
+def _finish_value(level: Level, fitting: Collection[Node], text: bytes) -> Level | None:
+    ways = [way for way in level.ways if way.awaited in fitting]
+    if not any(way.shape.unique for way in ways):
+        return level.then(ways, Expect.COMMA, 1)
+    name = identify(text)
+    return level.then([way for way in ways if not (way.shape.unique and name in level.seen)], Expect.COMMA, 1, [name])

@@ -1,0 +1,26 @@
+"""The limits on compiling one schema, and what the user should hear about it."""
+
+import time
+
+from unspool.errors import InputError
+
+MAX_DEPTH = 64
+MAX_STEPS = 300_000
+
+
+class Effort:
+    """Counts steps, not seconds, so that a schema is accepted or refused alike on every machine."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.notes: dict[str, None] = {}
+
+    def spend(self, steps: int = 1) -> None:
+        before, self.steps = self.steps, self.steps + steps
+        if self.steps > MAX_STEPS:
+            raise InputError(f"the schema is too complex: compiling it exceeds the limit of {MAX_STEPS:,} steps")
+        if before >> 6 != self.steps >> 6:
+            time.sleep(0)  # Hands the GIL to the decode loop, which would otherwise wait 5 ms for it at every call.
+
+    def note(self, keyword: str, path: str, what: str) -> None:
+        self.notes[f"{keyword!r} at {path}: {what}"] = None

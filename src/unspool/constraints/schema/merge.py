@@ -1,0 +1,111 @@
+"""What several rules say together about one kind of value."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+from unspool.constraints.schema.rules import ANYTHING, NOTHING, Rule
+from unspool.constraints.schema.scalars import Numbers
+from unspool.constraints.schema.validator import found_in
+
+Rules: TypeAlias = tuple[Rule, ...]
+"""All hold for one value."""
+Applied: TypeAlias = Mapping[Rule, tuple[int, ...]]
+"""The rules that one choice among the alternatives leaves, each with its place in the document."""
+
+
+def together(rules: Iterable[Rule]) -> Rules:
+    found = tuple(rule for rule in dict.fromkeys(rule.bare for rule in rules) if rule)
+    return (NOTHING,) if NOTHING in found else found
+
+
+def counts(rules: Collection[Rule], what: str) -> tuple[int, int | None]:
+    """The tightest of, say, minItems and maxItems."""
+    low, high = "min" + what, "max" + what
+    return (
+        max((rule[low] for rule in rules if low in rule), default=0),
+        min((rule[high] for rule in rules if high in rule), default=None),
+    )
+
+
+def numbers(rules: Collection[Rule]) -> Numbers | None:
+    lows = [(r[k], k != "minimum") for r in rules for k in ("minimum", "exclusiveMinimum") if k in r]
+    highs = [(r[k], k != "maximum") for r in rules for k in ("maximum", "exclusiveMaximum") if k in r]
+    low, high = max(lows, default=None), min(highs, key=lambda bound: (bound[0], not bound[1]), default=None)
+    whole = any("number" not in rule.get("type", ["number"]) for rule in rules)
+    broken = any("notInteger" in rule for rule in rules)
+    if (whole and broken) or (low and high and (low[0] > high[0] or (low[0] == high[0] and (low[1] or high[1])))):
+        return None
+    return Numbers(
+        low,
+        high,
+        True if whole else False if broken else None,
+        tuple(rule["multipleOf"] for rule in rules if "multipleOf" in rule),
+        tuple(rule["notMultipleOf"] for rule in rules if "notMultipleOf" in rule),
+        frozenset(value for rule in rules for value in rule.get("notEnum", ())),
+    )
+
+
+def item_rules(rules: Collection[Rule], place: int) -> Rules:
+    return together(
+        rule["prefixItems"][place] if place < len(rule.get("prefixItems", ())) else rule.get("items", ANYTHING)
+        for rule in rules
+    )
+
+
+def prefix_length(rules: Collection[Rule]) -> int:
+    return max((len(rule.get("prefixItems", ())) for rule in rules), default=0)
+
+
+def required(rules: Collection[Rule]) -> dict[str, None]:
+    return {name: None for rule in rules for name in rule.get("required", ())}
+
+
+def key_order(applied: Applied) -> list[str]:
+    """Declared properties as they stand in the document, then names that are only required, then forbidden ones."""
+    rules = sorted(
+        (rule for rule in applied if "properties" in rule),
+        key=lambda rule: (*applied[rule], list(rule).index("properties")),
+    )
+    declared = [(name, sub) for rule in rules for name, sub in rule["properties"].items()]
+    names = [name for name, sub in declared if sub is not NOTHING]
+    return list(dict.fromkeys([*names, *required(sorted(applied, key=applied.__getitem__)), *(n for n, _ in declared)]))
+
+
+def patterns(rules: Collection[Rule]) -> list[str]:
+    return list({pattern: None for rule in rules for pattern in rule.get("patternProperties", ())})
+
+
+def value_rules(rules: Collection[Rule], name: str | None, matched: Collection[str] = ()) -> Rules:
+    """For the value of `name`, or of an undeclared key that the `matched` patterns find."""
+    found = []
+    for rule in rules:
+        own = [
+            sub
+            for pattern, sub in rule.get("patternProperties", {}).items()
+            if (pattern in matched if name is None else found_in(pattern, name))
+        ]
+        if name in rule.get("properties", ()):
+            own.insert(0, rule["properties"][name])
+        found += own or [rule.get("additionalProperties", ANYTHING)]
+    return together(found)
+
+
+def unevaluated(applied: Applied) -> Iterator[Rule]:
+    """The `unevaluated` keywords as plain ones, now that it is known which subschemas apply."""
+    for rule, place in applied.items():
+        if "unevaluatedProperties" not in rule and "unevaluatedItems" not in rule:
+            continue
+        beneath = [other for other, its in applied.items() if its[: len(place)] == place]
+        inner = [other for other in beneath if other is not rule]
+        if "unevaluatedProperties" in rule and not (
+            any("additionalProperties" in other for other in beneath)
+            or any("unevaluatedProperties" in other for other in inner)
+        ):
+            yield Rule(
+                rule.path,
+                properties={name: ANYTHING for other in beneath for name in other.get("properties", ())},
+                patternProperties=dict.fromkeys(patterns(beneath), ANYTHING),
+                additionalProperties=rule["unevaluatedProperties"],
+            )
+        if "unevaluatedItems" in rule and not any(other.get("items", ANYTHING) is not ANYTHING for other in beneath):
+            yield Rule(rule.path, prefixItems=[ANYTHING] * prefix_length(beneath), items=rule["unevaluatedItems"])

@@ -1,0 +1,94 @@
+"""One dialect for every draft of JSON Schema, with references resolved."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from unspool.errors import InputError
+
+
+class Rule(dict[str, Any]):
+    """A subschema in the 2020-12 vocabulary, less `$ref`, `const`, `if` and the dependencies, which are rewritten.
+
+    Subschemas are Rules, and may form cycles. `type` is a list; `enum` maps each value's `identity` to the value.
+    """
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+    __ne__ = object.__ne__
+
+    def __init__(self, path: str, /, **keywords: Any) -> None:
+        super().__init__(keywords)
+        self.path = path
+        self._negation: Rule | None = None
+
+    def __repr__(self) -> str:
+        return self.path
+
+    @property
+    def bare(self) -> "Rule":
+        """What this rule only refers to, or itself."""
+        rule = self
+        while len(rule) == 1 and len(rule.get("allOf", ())) == 1:
+            rule = rule["allOf"][0]
+        return rule
+
+    def negation(self, keyword: str = "not", path: str | None = None) -> "Rule":
+        """Always the same object, so that recursion through a negation ends. The arguments name it in warnings."""
+        if (rule := self.bare) is not self:
+            return rule.negation(keyword, path or self.path)
+        if not self or self is NOTHING:
+            return ANYTHING if self else NOTHING
+        if list(self) == ["not"]:
+            return self["not"]  # type: ignore[no-any-return]
+        if self._negation is None:
+            self._negation = Negation(path or self.path, self, keyword)
+        return self._negation
+
+
+class Negation(Rule):
+    def __init__(self, path: str, rule: Rule, keyword: str) -> None:
+        super().__init__(path, **{"not": rule})
+        self.keyword = keyword
+
+
+ANYTHING = Rule("true")
+NOTHING = Rule("false", enum={})
+
+KINDS = ("object", "array", "string", "number", "boolean", "null")
+
+
+def kind_of(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else "boolean"
+    return {dict: "object", list: "array", str: "string"}.get(type(value), "number")
+
+
+def allows_kind(rule: Rule, kind: str) -> bool:
+    types = rule.get("type")
+    return types is None or kind in types or (kind == "number" and "integer" in types)
+
+
+def identity(value: Any) -> Hashable:
+    """Equal for equal JSON values: 1 is 1.0, but not true. Strings and numbers stand for themselves."""
+    if isinstance(value, dict):
+        return frozenset((key, identity(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return ("array", *map(identity, value))
+    return ("boolean", value) if isinstance(value, bool) else value
+
+
+def one_of_values(path: str, values: Iterable[Any]) -> Rule:
+    return Rule(path, enum={identity(value): value for value in values})
+
+
+def spelt_out(path: str, value: dict[str, Any] | list[Any]) -> Rule:
+    """A constant object or array, as rules about its members."""
+    if isinstance(value, list):
+        items = [one_of_values(path, [item]) for item in value]
+        return Rule(path, type=["array"], prefixItems=items, minItems=len(items), maxItems=len(items))
+    properties = {key: one_of_values(path, [item]) for key, item in value.items()}
+    return Rule(path, type=["object"], properties=properties, required=list(value), additionalProperties=NOTHING)
+
+
+def refusal(keyword: str, path: str, reason: object) -> InputError:
+    return InputError(f"schema keyword {keyword!r} at {path}: {reason}")

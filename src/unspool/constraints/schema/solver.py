@@ -1,0 +1,427 @@
+"""Works out a schema's combinations and negations, leaving plain shapes. It may narrow the language, never widen it."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+from unspool.constraints.matcher import MAX_SHORTEST_BYTES
+from unspool.constraints.patterns.automaton import Automaton
+from unspool.constraints.patterns.parse import conditions
+from unspool.constraints.patterns.tree import Condition
+from unspool.constraints.schema import merge
+from unspool.constraints.schema.effort import Effort
+from unspool.constraints.schema.formats import FORMATS
+from unspool.constraints.schema.merge import Applied, Rules
+from unspool.constraints.schema.rules import (
+    ANYTHING,
+    KINDS,
+    NOTHING,
+    Rule,
+    allows_kind,
+    identity,
+    kind_of,
+    one_of_values,
+    refusal,
+    spelt_out,
+)
+from unspool.constraints.schema.scalars import Strings, exact, to_text
+from unspool.constraints.schema.shapes import Arrays, Field, Node, Objects, Style, enclose, shortest_of
+from unspool.constraints.schema.validator import fault
+from unspool.constraints.schema.violations import violations
+from unspool.errors import InputError
+
+_MAX_PRODUCT = 64
+"""Shapes kept for one value, beyond the alternatives that the schema lists itself."""
+_MAX_WAYS_OUT = 12
+"""Shapes kept for one alternative that must also break some rules."""
+_MAX_DETOURS = 300
+_MAX_KEY_KINDS = 64
+_MAX_LOOKAHEAD = 6
+_AFTER_ALL = (1 << 30,)
+_FINITE = {"boolean": [True, False], "null": [None]}
+_STRING = Rule("#", type=["string"])
+
+_Placed: TypeAlias = tuple[Rule, tuple[int, ...]]
+
+
+class _Branch(NamedTuple):
+    applied: Applied
+    todo: tuple[_Placed, ...]
+    choices: tuple[tuple[Rule, str, tuple[int, ...]], ...] = ()
+    late: tuple[tuple[Rule, str], ...] = ()
+    """`not` and `contains`, which are settled once everything else is known."""
+
+
+class Solver:
+    def __init__(self, style: Style, effort: Effort) -> None:
+        self._style = style
+        self._effort = effort
+        self._nodes: dict[Rules, Node] = {}
+        self._unexpanded: dict[Node, Rules] = {}
+        self._expanding: list[Node] = []
+        self._conceivable: dict[Rules, bool] = {}
+        self._automata: dict[tuple[Condition, ...], Automaton] = {}
+        self._pattern_rules: dict[str, Rule] = {}
+        self._too_long: str | None = None
+
+    def solve(self, rule: Rule) -> Node:
+        root = self._node(merge.together([rule]))
+        nodes, seen = [root], {root}
+        for node in nodes:
+            self._expand(node)
+            for child in (child for shape in node.containers for child in shape.children):
+                if child not in seen:
+                    seen.add(child)
+                    nodes.append(child)
+        self._find_shortest(nodes[::-1])
+        if root.shortest is None:
+            raise InputError(self._why_empty(root))
+        return root
+
+    def _node(self, rules: Rules) -> Node:
+        if rules not in self._nodes:
+            self._effort.spend(3)
+            node = self._nodes[rules] = Node(rules[0].path if rules else "#")
+            self._unexpanded[node] = rules
+        return self._nodes[rules]
+
+    def _expand(self, node: Node) -> None:
+        if (rules := self._unexpanded.pop(node, None)) is None:
+            return
+        self._expanding.append(node)
+        listed: dict[Any, Any] = {}
+        for kind in KINDS:
+            if not all(allows_kind(rule, kind) for rule in rules):
+                continue
+            if kind in _FINITE:
+                listed.update(one_of_values("", _FINITE[kind])["enum"])
+                continue
+            start = _Branch({}, tuple((rule, (place,)) for place, rule in enumerate(rules)))
+            for applied in self._alternatives(kind, start, node.path):
+                if (values := _listed(applied, kind)) is not None:
+                    listed.update(values)
+                else:
+                    self._add(node, kind, applied)
+        constants = []
+        for value in listed.values():
+            if not self._valid(rules, value):
+                continue
+            if isinstance(value, dict | list):
+                self._add(node, kind_of(value), {spelt_out(node.path, value): ()})
+            else:
+                constants.append((to_text(value), identity(value)))
+        node.constants = dict(sorted(constants, key=lambda constant: len(constant[0])))
+        self._expanding.pop()
+
+    def _valid(self, rules: Rules, value: Any) -> bool:
+        self._effort.spend(1 + len(rules))
+        return all(fault(rule, value) is None for rule in rules)
+
+    def _alternatives(self, kind: str, start: _Branch, path: str) -> Iterator[Applied]:
+        offered: dict[tuple[Rule, str], int] = {}
+        for count, branch in enumerate(self._choose(kind, start, offered)):
+            if count >= _MAX_PRODUCT + sum(offered.values()):
+                self._effort.note("anyOf", path, f"only the first {count} combinations of its alternatives are offered")
+                return
+            yield from self._settle(kind, branch)
+
+    def _choose(
+        self, kind: str, start: _Branch, offered: dict[tuple[Rule, str], int], *, loosely: bool = False
+    ) -> Iterator[_Branch]:
+        """Every way through anyOf and oneOf that is not plainly contradictory. `loosely` reads oneOf as anyOf."""
+        pending = [start]
+        while pending:
+            if (branch := self._absorb(kind, pending.pop())) is None:
+                continue
+            if _listed(branch.applied, kind) is not None:
+                yield _Branch(branch.applied, ())  # Each listed value is validated as a whole.
+            elif not self._consistent(kind, branch.applied):
+                continue
+            elif not branch.choices:
+                yield branch
+            else:
+                rule, keyword, place = branch.choices[0]
+                options = rule[keyword]
+                offered[rule, keyword] = len(options)
+                for number, option in reversed(list(enumerate(options))):
+                    late = branch.late
+                    if keyword == "oneOf" and not loosely:
+                        self._effort.spend(len(options) // 8)
+                        others = (other for n, other in enumerate(options) if n != number)
+                        late += tuple((Rule(rule.path, oneOf=other), "oneOf") for other in others)
+                    pending.append(_Branch(branch.applied, ((option, (*place, number)),), branch.choices[1:], late))
+
+    def _absorb(self, kind: str, branch: _Branch) -> _Branch | None:
+        """Take in the rules that hold in any case, and queue those that offer a choice."""
+        applied, todo, choices, late = dict(branch.applied), list(branch.todo[::-1]), branch.choices, branch.late
+        while todo:
+            rule, place = todo.pop()
+            self._effort.spend()
+            if rule in applied:
+                continue
+            if not allows_kind(rule, kind):
+                return None
+            applied[rule] = place
+            for number, (keyword, value) in enumerate(rule.items()):
+                if keyword == "allOf":
+                    todo += [(sub, (*place, number, n)) for n, sub in enumerate(value)][::-1]
+                elif keyword in ("anyOf", "oneOf"):
+                    choices += ((rule, keyword, (*place, number)),)
+                elif keyword == "not" or (keyword == "contains" and kind == "array"):
+                    late += ((rule, keyword),)
+        if any(keyword != "contains" and rule[keyword].bare in applied for rule, keyword in late):
+            return None
+        return _Branch(applied, (), choices, late)
+
+    def _settle(self, kind: str, start: _Branch) -> Iterator[Applied]:
+        """Ways to break what must be broken and to place what must be contained."""
+        pending, found, detours = [start], 0, 0
+        while pending:
+            branch = pending.pop()
+            # A rule that cannot hold anyway needs no breaking.
+            late = branch.late
+            while (
+                late and late[0][1] != "contains" and not self._might_hold(kind, branch.applied, late[0][0][late[0][1]])
+            ):
+                late = late[1:]
+            if not late:
+                found += 1
+                yield branch.applied
+            if found >= _MAX_WAYS_OUT or (detours := detours + 1) > _MAX_DETOURS:
+                if pending or late:
+                    rule, keyword = start.late[0]
+                    self._effort.note(
+                        getattr(rule, "keyword", keyword), rule.path, "only some ways to meet it are offered"
+                    )
+                return
+            if late:
+                after = []
+                for way in self._ways(kind, branch.applied, *late[0]):
+                    taken = _Branch(branch.applied, ((way, _AFTER_ALL),), (), late[1:])
+                    after += [b for b in islice(self._choose(kind, taken, {}), _MAX_PRODUCT) if self._fillable(b, way)]
+                pending += after[::-1]
+
+    def _ways(self, kind: str, applied: Applied, rule: Rule, keyword: str) -> Iterator[Rule]:
+        if keyword == "contains":
+            yield from self._placements(applied, rule)
+            return
+        name = getattr(rule, "keyword", keyword)
+        for way in violations(rule[keyword].bare, kind, applied, name, rule.path):
+            if way is None:
+                self._effort.note(name, rule.path, "only some ways to meet it are offered")
+            else:
+                yield way
+
+    def _placements(self, applied: Applied, rule: Rule) -> Iterator[Rule]:
+        sub, least, most = rule["contains"], rule.get("minContains", 1), rule.get("maxContains")
+        if least == 0 and most is None:
+            yield ANYTHING
+            return
+        if least > MAX_SHORTEST_BYTES // 10:
+            raise refusal("minContains", rule.path, f"it exceeds the limit of {MAX_SHORTEST_BYTES // 10:,}")
+        self._effort.note("contains", rule.path, "the items that it asks for stand together, near the start")
+        filler = ANYTHING if most is None else sub.negation("maxContains", rule.path)
+        first = rule.get("containsFrom", 0)
+        for count in range(least, least + 1 if most is None else min(most, least + 2) + 1):
+            for place in range(first, max(first, merge.prefix_length(applied)) + 3 if count else 1):
+                items = [filler] * place + [sub] * count
+                yield Rule(rule.path, prefixItems=items, items=filler, minItems=len(items))
+
+    def _fillable(self, branch: _Branch, way: Rule) -> bool:
+        """Whether the value that must be wrong can be. Weeds out ways that would use up the quota for nothing."""
+        for name in way.get("required", ()):
+            self._expand_soon(node := self._node(merge.value_rules(branch.applied, name)))
+            settled = node not in self._unexpanded and node not in self._expanding
+            if settled and not (node.constants or node.scalars or node.containers):
+                return False
+        return True
+
+    def _expand_soon(self, node: Node) -> None:
+        if len(self._expanding) < _MAX_LOOKAHEAD:
+            self._expand(node)
+
+    # The next three err only towards "yes", since a "no" excuses a rule from being broken.
+
+    def _might_hold(self, kind: str, applied: Applied, *more: Rule) -> bool:
+        for branch in self._choose(kind, _Branch(applied, tuple((rule, ()) for rule in more)), {}, loosely=True):
+            values = _listed(branch.applied, kind)
+            if values is None or any(self._valid(_standard(branch.applied), value) for value in values.values()):
+                return True
+        return False
+
+    def _consistent(self, kind: str, applied: Applied) -> bool:
+        if kind == "number":
+            return merge.numbers(applied) is not None
+        least, most = merge.counts(applied, {"string": "Length", "array": "Items"}.get(kind, "Properties"))
+        names = merge.required(applied) if kind == "object" else {}
+        self._effort.spend(len(names) * len(applied) // 8)
+        if most is not None and max(least, len(names)) > most:
+            return False
+        places = range(min(least, merge.prefix_length(applied) + 1) if kind == "array" else 0)
+        return all(self._could_exist(merge.value_rules(applied, name)) for name in names) and all(
+            self._could_exist(merge.item_rules(applied, place)) for place in places
+        )
+
+    def _could_exist(self, rules: Rules) -> bool:
+        if rules == (NOTHING,) or len(rules) < 2:
+            return rules != (NOTHING,)
+        if rules not in self._conceivable:
+            self._conceivable[rules] = True
+            if len(self._expanding) < 2 * _MAX_LOOKAHEAD:
+                self._expanding.append(Node(""))
+                kinds = [kind for kind in KINDS if all(allows_kind(rule, kind) for rule in rules)]
+                self._conceivable[rules] = any(
+                    any(self._valid(rules, value) for value in _FINITE[kind])
+                    if kind in _FINITE
+                    else self._might_hold(kind, {}, *rules)
+                    for kind in kinds
+                )
+                self._expanding.pop()
+        return self._conceivable[rules]
+
+    def _add(self, node: Node, kind: str, applied: Applied) -> None:
+        self._effort.spend(3)
+        rules = [*applied, *merge.unevaluated(applied)]
+        if kind == "object":
+            node.containers.append(self._objects(applied, rules, node.path))
+        elif kind == "array":
+            length = merge.prefix_length(rules)
+            *prefix, rest = (self._node(merge.item_rules(rules, place)) for place in range(length + 1))
+            unique = any("uniqueItems" in rule for rule in rules)
+            node.containers.append(Arrays(self._style, prefix, rest, *merge.counts(rules, "Items"), unique))
+        elif (
+            shape := self._strings(rules) if kind == "string" else merge.numbers(rules)
+        ) and shape not in node.scalars:
+            self._effort.spend(5)
+            if shape.ending(b"", ()) is not None:
+                node.scalars.append(shape)
+            for rule in rules if kind == "number" else ():
+                if (multiple := rule.get("multipleOf")) and exact(multiple) != multiple:
+                    self._effort.note("multipleOf", rule.path, "multiples that fail in floating point are left out")
+
+    def _strings(self, rules: list[Rule]) -> Strings | None:
+        found: list[Condition] = []
+        for rule in rules:
+            if "pattern" in rule:
+                found += conditions(rule["pattern"])
+            if "format" in rule:
+                found += conditions(FORMATS[rule["format"]].narrow, whole=True)
+            if "notFormat" in rule:
+                found.append((conditions(FORMATS[rule["notFormat"]].wide, whole=True, wide=True)[0][0], False))
+            if "notPattern" in rule:
+                try:
+                    (main, _), *ahead = conditions(rule["notPattern"], wide=True)
+                except InputError as error:
+                    raise refusal("pattern", rule.path, error) from None
+                # Failing any one part will do; the look-aheads are the part that says most.
+                found.append((ahead[0][0], not ahead[0][1]) if ahead else (main, False))
+                if ahead:
+                    self._effort.note("pattern", rule.path, "only some texts that fail it are offered")
+        parts = tuple(dict.fromkeys(found))
+        if parts not in self._automata:
+            self._effort.spend(30 * len(parts))
+            self._automata[parts] = Automaton(parts)
+        least, most = merge.counts(rules, "Length")
+        if least > MAX_SHORTEST_BYTES or any(wanted and part.shortest > MAX_SHORTEST_BYTES for part, wanted in parts):
+            self._note_too_long(rules[0].path)
+            return None
+        excluded = frozenset(value for rule in rules for value in rule.get("notEnum", ()))
+        return Strings(least, most, parts, excluded, self._automata[parts])
+
+    def _objects(self, applied: Applied, rules: list[Rule], path: str) -> Objects:
+        names, needed = merge.key_order(applied), merge.required(rules)
+        naming = merge.together(rule["propertyNames"] for rule in rules if "propertyNames" in rule)
+        self._effort.spend(len(names) * (1 + len(rules) // 4))
+        fields = []
+        for name in names:
+            own = merge.value_rules(rules, name) if not naming or self._valid(naming, name) else (NOTHING,)
+            if own != (NOTHING,) or name in needed:
+                fields.append(Field(name, self._node(own), name in needed))
+        others = []
+        for matched, key_rules in self._key_kinds(merge.patterns(rules), naming, path):
+            if (own := merge.value_rules(rules, None, matched)) != (NOTHING,):
+                unnamed = [self._other_than(names, path)] if names else []
+                others.append((self._node((*key_rules, *unnamed)), self._node(own)))
+        return Objects(self._style, fields, others, *merge.counts(rules, "Properties"))
+
+    def _other_than(self, names: list[str], path: str) -> Rule:
+        return self._pattern_rules.setdefault(repr(sorted(names)), one_of_values(path, names).negation())
+
+    def _key_kinds(self, patterns: list[str], naming: Rules, path: str) -> list[tuple[tuple[str, ...], Rules]]:
+        """Split the undeclared keys by which patterns find them."""
+        kinds: list[tuple[tuple[str, ...], Rules]] = [((), (_STRING, *naming))]
+        for pattern in patterns:
+            found = self._pattern_rules.setdefault("/" + pattern, Rule(path, pattern=pattern))
+            split = []
+            for matched, rules in kinds:
+                inside, outside = (*rules, found), (*rules, found.negation("patternProperties"))
+                if not self._has_text(inside):
+                    split.append((matched, outside))
+                    continue
+                split.append(((*matched, pattern), inside))
+                if self._has_text(outside):
+                    split.append((matched, outside))
+            if len(kinds := sorted(split, key=lambda kind: len(kind[0]))) > _MAX_KEY_KINDS:
+                self._effort.note(
+                    "patternProperties", path, "keys that match many of the patterns at once are left out"
+                )
+                del kinds[_MAX_KEY_KINDS:]
+        return kinds
+
+    def _has_text(self, rules: Rules) -> bool:
+        self._expand(node := self._node(rules))
+        return bool(node.constants or node.scalars)
+
+    def _find_shortest(self, nodes: list[Node]) -> None:
+        """Repeats until nothing shrinks, as nodes may refer to each other. Shapes with no finite value then go."""
+        for node in nodes:
+            node.shortest = node.ending(b"")
+        changed = True
+        while changed:
+            changed = False
+            for node in nodes:
+                best = shortest_of([node.shortest, *(self._shortest(shape, node) for shape in node.containers)])
+                if best is not node.shortest:
+                    node.shortest, changed = best, True
+        for node in nodes:
+            if node.shortest is not None:
+                node.containers = [shape for shape in node.containers if self._shortest(shape, node)]
+
+    def _shortest(self, shape: Arrays | Objects, node: Node) -> bytes | None:
+        members = shape.needed(0, 0, ())
+        self._effort.spend(1 + len(members or ()) // (1 if shape.unique else 8))
+        if members is None:
+            return None
+        if len(text := enclose(shape, members)) > MAX_SHORTEST_BYTES:
+            self._note_too_long(node.path)
+            return None
+        return text
+
+    def _note_too_long(self, path: str) -> None:
+        self._too_long = f"the shortest value at {path} exceeds the limit of {MAX_SHORTEST_BYTES:,} bytes"
+        self._effort.notes[self._too_long + ", and is left out"] = None
+
+    def _why_empty(self, node: Node) -> str:
+        if self._too_long:
+            return self._too_long
+        passed = set()
+        while node not in passed and len(node.containers) == 1:
+            passed.add(node)
+            shape = node.containers[0]
+            needed = [f.node for f in shape.fields if f.required] if isinstance(shape, Objects) else shape.children
+            node = next((child for child in needed if child.shortest is None and child.path != NOTHING.path), node)
+        keywords = [k for rules, known in self._nodes.items() if known is node for rule in rules for k in rule]
+        named = f" (keywords {', '.join(dict.fromkeys(keywords))})" if keywords and node.path != NOTHING.path else ""
+        notes = "".join(f"; {note}" for note in islice(self._effort.notes, 3))
+        return f"found no value that the schema allows at {node.path if named else '#'}{named}{notes}"
+
+
+def _listed(applied: Applied, kind: str) -> dict[Any, Any] | None:
+    """The values of this kind in the shortest enum that applies, if there is one."""
+    shortest = min((rule["enum"] for rule in applied if "enum" in rule), key=len, default=None)
+    return None if shortest is None else {name: value for name, value in shortest.items() if kind_of(value) == kind}
+
+
+def _standard(applied: Applied) -> Rules:
+    """The rules that are cheap to check: combinations are covered by their parts."""
+    return tuple(rule for rule in applied if not rule.keys() & {"anyOf", "oneOf", "allOf"} or "enum" in rule)

@@ -1,0 +1,81 @@
+"""Checks a value against rules with the jsonschema package, in time that no schema can blow up."""
+
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError
+from jsonschema.validators import extend
+
+from unspool.constraints.patterns.automaton import Automaton
+from unspool.constraints.patterns.parse import conditions
+from unspool.constraints.schema.rules import Rule, identity
+
+_call = threading.local()
+
+
+def fault(rule: Rule, value: Any) -> str | None:
+    """Why the value is invalid, if it is."""
+    _call.verdicts = {}
+    try:
+        error = next(_validator.descend(value, rule), None)
+    finally:
+        _call.verdicts = None
+    return None if error is None else f"{error.message[:200]} (at {error.json_path}, keyword {error.validator!r})"
+
+
+def found_in(pattern: str, text: str) -> bool:
+    """As `re.search`, which can backtrack for hours while it holds the GIL."""
+    return _automaton(pattern).run(text).accepts
+
+
+@lru_cache(maxsize=256)
+def _automaton(pattern: str) -> Automaton:
+    return Automaton(conditions(pattern))
+
+
+def _all_of(validator: Any, rules: list[Rule], value: Any, rule: Rule) -> Iterator[ValidationError]:
+    """References pass through here. Without the memory, rules that share a target would double the work each."""
+    for sub in rules:
+        if (key := (sub, id(value))) not in _call.verdicts:
+            error = next(validator.descend(value, sub), None)
+            _call.verdicts[key] = error and (error.message, error.validator, tuple(error.path)), value
+        if verdict := _call.verdicts[key][0]:
+            yield ValidationError(verdict[0], validator=verdict[1], path=verdict[2])
+            return
+
+
+def _enum(validator: Any, values: dict[Any, Any], value: Any, rule: Rule) -> Iterator[ValidationError]:
+    if identity(value) not in values:
+        yield ValidationError(f"{value!r} is not allowed by {rule.path}")
+
+
+def _pattern(validator: Any, pattern: str, value: Any, rule: Rule) -> Iterator[ValidationError]:
+    if isinstance(value, str) and not found_in(pattern, value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _patterned(validator: Any, patterns: dict[str, Rule], value: Any, rule: Rule) -> Iterator[ValidationError]:
+    for key in value if isinstance(value, dict) else ():
+        for pattern, sub in patterns.items():
+            if found_in(pattern, key):
+                yield from validator.descend(value[key], sub, path=key)
+
+
+def _additional(validator: Any, sub: Rule, value: Any, rule: Rule) -> Iterator[ValidationError]:
+    for key in value if isinstance(value, dict) else ():
+        if key not in rule.get("properties", ()) and not any(
+            found_in(p, key) for p in rule.get("patternProperties", ())
+        ):
+            yield from validator.descend(value[key], sub, path=key)
+
+
+_KEYWORDS = {
+    "allOf": _all_of,
+    "enum": _enum,
+    "pattern": _pattern,
+    "patternProperties": _patterned,
+    "additionalProperties": _additional,
+}
+_validator = extend(Draft202012Validator, _KEYWORDS)({}, format_checker=Draft202012Validator.FORMAT_CHECKER)  # type: ignore[no-untyped-call]

@@ -1,0 +1,84 @@
+"""The ways in which a value can break a rule, each as a rule that it can follow."""
+
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+from unspool.constraints.schema import merge
+from unspool.constraints.schema.merge import Applied
+from unspool.constraints.schema.rules import ANYTHING, NOTHING, Rule, kind_of, spelt_out
+
+_MAX_PAIRED = 8
+_OPPOSITES = {
+    "minimum": "exclusiveMaximum",
+    "maximum": "exclusiveMinimum",
+    "exclusiveMinimum": "maximum",
+    "exclusiveMaximum": "minimum",
+    "multipleOf": "notMultipleOf",
+}
+_COUNTED = {"string": "Length", "array": "Items", "object": "Properties"}
+
+
+def violations(rule: Rule, kind: str, applied: Applied, keyword: str, path: str) -> Iterator[Rule | None]:
+    """For a value of a kind that `rule` allows. None stands for ways that are left out, which narrows the language.
+
+    Keywords that start with "not" are known only to the solver. `keyword` and `path` say who asked.
+    """
+
+    def way(**keywords: Any) -> Rule:
+        return Rule(path, **keywords)
+
+    def broken(sub: Rule) -> Rule:
+        return sub.negation(keyword, path)
+
+    if kind == "object":
+        yield from (way(properties={name: NOTHING}) for name in rule.get("required", ()))
+        known = merge.key_order(applied)
+        for name in dict.fromkeys([*rule.get("properties", ()), *known]):
+            for sub in merge.value_rules([rule], name):
+                yield way(required=[name], properties={name: broken(sub)})
+        about_others = rule.get("patternProperties") or rule.get("additionalProperties") or rule.get("propertyNames")
+        is_open = merge.patterns(applied) or merge.value_rules(applied, None) != (NOTHING,)
+        if (about_others and is_open) or rule.get("propertyNames") or rule.get("unevaluatedProperties"):
+            yield None
+    elif kind == "array":
+        prefix = rule.get("prefixItems", [])
+        for place, sub in enumerate(prefix):
+            yield way(minItems=place + 1, prefixItems=[*[ANYTHING] * place, broken(sub)])
+        if rule.get("items"):
+            yield way(contains=broken(rule["items"]), containsFrom=len(prefix))
+        if "contains" in rule and rule.get("minContains", 1) > 0:
+            yield way(items=broken(rule["contains"]))
+        if rule.keys() & {"uniqueItems", "unevaluatedItems", "minContains", "maxContains"}:
+            yield None
+    elif kind == "string":
+        yield from (
+            way(**{opposite: rule[k]})
+            for k, opposite in (("pattern", "notPattern"), ("format", "notFormat"))
+            if k in rule
+        )
+    else:
+        yield from (way(**{opposite: rule[k]}) for k, opposite in _OPPOSITES.items() if k in rule)
+        if "number" not in rule.get("type", ["number"]):
+            yield way(notInteger=True)
+
+    if what := _COUNTED.get(kind):
+        least, most = merge.counts([rule], what)
+        if least:
+            yield way(**{"max" + what: least - 1})
+        if most is not None:
+            yield way(**{"min" + what: most + 1})
+    if "enum" in rule:
+        values = [value for value in rule["enum"].values() if kind_of(value) == kind]
+        whole = kind in ("object", "array")
+        yield way(allOf=[broken(spelt_out(path, value)) for value in values]) if whole else way(notEnum=values)
+    yield from map(broken, rule.get("allOf", ()))
+    if "not" in rule:
+        yield rule["not"]
+    for name in "anyOf", "oneOf":
+        if name in rule:
+            yield way(allOf=[broken(sub) for sub in rule[name]])
+    options = rule.get("oneOf", ())
+    yield from (way(allOf=list(pair)) for pair in combinations(options[:_MAX_PAIRED], 2))
+    if len(options) > _MAX_PAIRED:
+        yield None
