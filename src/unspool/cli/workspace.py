@@ -1,0 +1,142 @@
+"""`unspool workspace train|eval`."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unspool.cli.flags import ModelFlags, model_flags
+from unspool.errors import InputError
+
+app = typer.Typer(
+    help="Train and judge a workspace, which lets a model think longer on some tokens.", no_args_is_help=True
+)
+
+MaxTokens = Annotated[int | None, typer.Option(help="Use only this many tokens, from the start of the text.")]
+_LOG_SECONDS = 30
+
+
+@app.command()
+@model_flags
+def train(
+    model: ModelFlags,
+    text: Annotated[Path, typer.Option(help="The text file to learn from.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write; the same command resumes.")],
+    slots: Annotated[int, typer.Option(help="The number of slots.")] = 4,
+    width: Annotated[int, typer.Option(help="The width of a slot.")] = 64,
+    r_max: Annotated[int, typer.Option(help="The most rounds for one token.")] = 4,
+    epochs: Annotated[int, typer.Option(help="Passes over the text.")] = 2,
+    learning_rate: Annotated[float, typer.Option(help="The peak learning rate.")] = 2e-3,
+    window: Annotated[int, typer.Option(help="The tokens in one training sequence.")] = 512,
+    max_tokens: MaxTokens = None,
+    seed: Annotated[int, typer.Option(help="The seed of all randomness.")] = 0,
+    adapter: Annotated[bool, typer.Option(help="Also train the plain adapter that `eval` compares with.")] = True,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start afresh in a folder with another run.")] = False,
+) -> None:
+    """Train a workspace and its controller for a frozen model."""
+    from unspool import workspace
+
+    started, cpu_started = time.monotonic(), time.process_time()
+    with model.load() as engine, _progress() as progress:
+        workspace.train(
+            engine,
+            text,
+            output,
+            slots=slots,
+            width=width,
+            r_max=r_max,
+            epochs=epochs,
+            learning_rate=learning_rate,
+            window=window,
+            max_tokens=max_tokens,
+            seed=seed,
+            adapter=adapter,
+            name=model.arguments()["model"],
+            overwrite=overwrite,
+            progress=progress,
+        )
+    seconds, cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started
+    typer.echo(f"{output} is ready after {seconds:.0f} s ({cpu_seconds:.0f} s of CPU time)", err=True)
+
+
+@app.command("eval")
+@model_flags
+def evaluate(
+    model: ModelFlags,
+    folder: Annotated[Path, typer.Option("--workspace", help="The folder that `train` wrote.")],
+    text: Annotated[Path, typer.Option(help="A text file that training did not see.")],
+    plot: Annotated[Path | None, typer.Option(help="Draw loss against cost to this .png, .svg or .pdf.")] = None,
+    lambda_cost: Annotated[str | None, typer.Option(help="The values to sweep, such as 0,0.02,0.1.")] = None,
+    kappa_risk: Annotated[float, typer.Option(help="The weight of an action's expected harm.")] = 0.0,
+    cost: Annotated[str, typer.Option(help="The costs of read, mix and transform.")] = "1,1,1",
+    window: Annotated[int | None, typer.Option(help="The tokens in one sequence; by default as in training.")] = None,
+    max_tokens: MaxTokens = None,
+    seed: Annotated[int, typer.Option(help="The seed of random routing and of the bootstrap.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the table.")] = False,
+) -> None:
+    """Print held-out loss against mean cost: fixed budgets, the controller, random routing and a plain adapter."""
+    import dataclasses
+    import json
+
+    from unspool.workspace import evaluation, report
+
+    lambda_costs = evaluation.LAMBDAS if lambda_cost is None else _numbers(lambda_cost, "--lambda-cost")
+    costs = _numbers(cost, "--cost")
+    if plot is not None:
+        report.check_plot(plot)
+    with model.load() as engine, _progress() as progress:
+        result = evaluation.evaluate(
+            engine,
+            text,
+            folder,
+            lambda_costs=lambda_costs,
+            kappa_risk=kappa_risk,
+            cost=costs,
+            window=window,
+            max_tokens=max_tokens,
+            seed=seed,
+            progress=progress,
+        )
+    typer.echo(f"{result.model}: loss in nats over {result.tokens:,} tokens", err=True)
+    typer.echo(json.dumps(dataclasses.asdict(result)) if as_json else str(result))
+    if plot is not None:
+        result.plot(plot)
+
+
+def _numbers(text: str, flag: str) -> list[float]:
+    try:
+        return [float(item) for item in text.replace(",", " ").split()]
+    except ValueError:
+        raise InputError(f"{flag} must be numbers with commas between them, not {text!r}") from None
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar for each stage on a terminal, and a line now and then in a log."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, TaskID
+
+    console = Console(stderr=True)
+    bars = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
+    tasks: dict[str, TaskID] = {}
+    logged_at = 0.0
+
+    def report(stage: str, done: int, total: int) -> None:
+        nonlocal logged_at
+        if is_new := stage not in tasks:
+            tasks[stage] = bars.add_task(stage, total=total, completed=done)
+        if console.is_terminal:
+            bars.start()
+            bars.update(tasks[stage], completed=done)
+        elif is_new or done == total or time.monotonic() - logged_at >= _LOG_SECONDS:
+            typer.echo(f"{stage}: {done}/{total}", err=True)
+            logged_at = time.monotonic()
+
+    try:
+        yield report
+    finally:
+        if console.is_terminal:
+            bars.stop()

@@ -1,0 +1,92 @@
+"""Read a frozen back end's hidden states and logits in host memory, and recognise it again later."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from unspool.backends.protocol import Backend, Feed
+from unspool.errors import InputError
+from unspool.workspace.bank import Floats
+
+PROBE_TEXT = (
+    "The ferry left the harbour at dawn, and by noon the passengers could see the northern islands. "
+    "Why does ice float on water? It is less dense: about 0.92 grams per cubic centimetre."
+)
+_TOLERANCE = 0.15
+_INT4_TOLERANCE = 0.7
+_HEAD_TOLERANCE = 0.1
+_HEAD_ROWS, _HEAD_COLUMNS = 8, 256
+
+
+def to_host(values: Any) -> Floats:
+    return np.asarray(values if isinstance(values, np.ndarray) else values.detach().cpu().numpy(), np.float32)
+
+
+def hidden_states(backend: Backend, tokens: Sequence[int]) -> Any:
+    """The hidden states of a fresh sequence, [len(tokens), hidden], in the back end's own kind of array."""
+    state = backend.open(None)
+    try:
+        return backend.hidden([Feed(state, tokens, rows=0, prompt_length=len(tokens))])[0]
+    finally:
+        backend.close(state)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A backbone's name, and how it answers a few tokens.
+
+    Names and file hashes change with a copy or a precision and miss a model tuned in memory; behaviour does neither.
+    """
+
+    name: str
+    precision: str | None
+    vocab_size: int
+    tokens: list[int]
+    hidden: Floats
+    logits: Floats
+
+    def check(self, backend: Backend) -> None:
+        """Refuse any other backbone."""
+        if reason := self._difference(backend):
+            raise InputError(f"the workspace was trained for {self.name}, and this is another model: {reason}")
+
+    def _difference(self, backend: Backend) -> str | None:
+        if backend.encoder_decoder:
+            return "it has an encoder"
+        if backend.vocab_size != self.vocab_size:
+            return f"it has {backend.vocab_size} tokens, not {self.vocab_size}"
+        own = hidden_states(backend, self.tokens)
+        if own.shape[1] != self.hidden.shape[1]:
+            return f"its hidden states have width {own.shape[1]}, not {self.hidden.shape[1]}"
+        coarse = "int4" in (self.precision, backend.precision) and self.precision != backend.precision
+        if not (distance := _distance(to_host(own), self.hidden)) <= (_INT4_TOLERANCE if coarse else _TOLERANCE):
+            return f"its hidden states differ by {distance:.0%}"
+        if not (distance := _distance(_head_sample(backend, self.hidden, own), self.logits)) <= _HEAD_TOLERANCE:
+            return f"its head differs by {distance:.0%}"
+        return None
+
+
+def identify(backend: Backend, name: str, tokens: Sequence[int]) -> Identity:
+    own = hidden_states(backend, tokens)
+    hidden = to_host(own)
+    return Identity(
+        name, backend.precision, backend.vocab_size, list(tokens), hidden, _head_sample(backend, hidden, own)
+    )
+
+
+def _head_sample(backend: Backend, hidden: Floats, like: Any) -> Floats:
+    """[tokens, positions]: some logits of states without their constant part, so that each token's row shows."""
+    logits = to_host(backend.head(backend.row_ops.adopt((hidden - np.median(hidden, 0))[-_HEAD_ROWS:], like)))
+    return np.ascontiguousarray(logits[:, :: -(-backend.vocab_size // _HEAD_COLUMNS)].T)
+
+
+def _distance(rows: Floats, known: Floats) -> float:
+    """The typical error of a row against what varies between rows, since a few huge constants swamp the norm."""
+    spread = np.median(np.linalg.norm(known - np.median(known, 0), axis=1))
+    return float(np.median(np.linalg.norm(rows - known, axis=1))) / max(float(spread), 1e-30)
+
+
+def head_sample_size(vocab_size: int, positions: int) -> tuple[int, int]:
+    return len(range(0, vocab_size, -(-vocab_size // _HEAD_COLUMNS))), min(positions, _HEAD_ROWS)

@@ -1,0 +1,72 @@
+"""`evaluate`: the loss on held-out text, over the whole vocabulary, for each way of routing."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.errors import InputError, require
+from unspool.workspace import storage
+from unspool.workspace.report import Point, Report
+from unspool.workspace.routing import Routing
+from unspool.workspace.shape import check_count
+from unspool.workspace.text import Text, read_windows
+
+if TYPE_CHECKING:
+    from unspool.engine.engine import Engine
+
+LAMBDAS = (0.0, 0.02, 0.05, 0.1, 0.2, 0.5)
+_RESAMPLES = 2000
+
+
+def evaluate(
+    engine: "Engine",
+    text: Text,
+    folder: str | os.PathLike[str],
+    *,
+    lambda_costs: Sequence[float] = LAMBDAS,
+    kappa_risk: float = 0.0,
+    cost: Mapping[str, float] | Sequence[float] | None = None,
+    window: int | None = None,
+    max_tokens: int | None = None,
+    seed: int = 0,
+    progress: Callable[[str, int, int], object] | None = None,
+) -> Report:
+    """Compare budget 0, each fixed budget, the controller, random routing and the plain adapter.
+
+    `engine` is the backbone's own. `window` is by default the one that the workspace was trained with.
+    """
+    routings = [Routing(cost=cost, lambda_cost=value, kappa_risk=kappa_risk) for value in dict.fromkeys(lambda_costs)]
+    if not routings:
+        raise InputError("lambda_costs is empty")
+    check_count("seed", seed, 0)
+    saved = storage.load(folder)
+    with engine.borrow_backend() as backend:
+        saved.backbone.check(backend)
+    window = saved.training.get("window", 512) if window is None else window
+    windows = read_windows(engine, text, window, max_tokens)
+    if len(windows) < 2:
+        raise InputError(f"the text must be longer than one window of {window} tokens, for the bootstrap to resample")
+    require("torch", "torch", "evaluating a workspace")
+    from unspool.workspace.contest import Contest
+
+    contest = Contest(engine, saved, routings, seed)
+    losses, costs = contest.run(windows, progress or (lambda *_: None))
+    sizes = np.array([len(tokens) - 1 for tokens in windows])
+    tokens = int(sizes.sum())
+    points = []
+    for (kind, setting), loss in losses.items():
+        lead = bootstrap(losses["random", setting] - loss, sizes, seed) if kind == "controller" else None
+        spent = costs[kind, setting] / tokens if kind != "adapter" else None
+        points.append(Point(kind, setting, spent, float(loss.sum()) / tokens, lead))
+    return Report(saved.backbone.name, tokens, tuple(points))
+
+
+def bootstrap(sums: NDArray[np.float64], sizes: NDArray[np.int64], seed: int) -> tuple[float, float]:
+    """A 95% interval of a mean over tokens. Whole windows are resampled, since neighbouring tokens are alike."""
+    random = np.random.default_rng(seed)
+    draws = (random.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
+    low, high = np.quantile([sums[draw].sum() / sizes[draw].sum() for draw in draws], [0.025, 0.975])
+    return float(low), float(high)

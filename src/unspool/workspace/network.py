@@ -1,0 +1,109 @@
+"""The workspace in NumPy, for decoding: the twin of `model.py`.
+
+Every product is a `vecdot`, one dot product an output. A matrix product would round differently from one batch size to
+the next, and would wake BLAS threads that compete with the backbone's.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unspool.workspace.bank import Bank, Floats
+from unspool.workspace.routing import Plan
+from unspool.workspace.shape import ACTIONS, EPSILON, MIX, READ, STOP, Shape
+
+
+class Row(NamedTuple):
+    """A position whose logits are wanted."""
+
+    plan: Plan
+    bank: Bank
+    visible: int
+    """How many of the bank's entries it may read: those up to its own."""
+
+
+def normalise(values: Floats) -> Floats:
+    scaled: Floats = values / np.sqrt(np.vecdot(values, values) / values.shape[-1] + EPSILON)[..., None]
+    return scaled
+
+
+class Network:
+    def __init__(self, shape: Shape, weights: Mapping[str, Floats]) -> None:
+        self.shape = shape
+        self._weights = weights
+        self._slopes = shape.slopes()[:, None]
+
+    def entries(self, normalised: Floats) -> Floats:
+        return self._linear("entry", normalised)
+
+    def route(self, normalised: Floats, rows: Sequence[Row]) -> tuple[Floats, list[list[int]]]:
+        """Return the final slots less the first, [rows, slots * width], and each row's actions."""
+        summary = self._linear("summary", normalised)
+        first = self._linear("start", summary)
+        slots = first.reshape(len(rows), self.shape.slots, -1).copy()
+        taken: list[list[int]] = [[] for _ in rows]
+        live = list(range(len(rows)))
+        for round_ in range(self.shape.r_max):
+            live = [row for row in live if rows[row].plan.rounds > round_]
+            if not live:
+                break
+            plans = [rows[row].plan for row in live]
+            after = np.array([plan.rounds - round_ - 1 for plan in plans])
+            seen = normalise(slots[live])
+            actions = self._choose(summary[live], seen, plans, round_, after)
+            seen += self._weights["by_round"][round_]
+            seen += self._weights["by_left"][after]
+            for action in set(actions) - {STOP}:
+                places = [place for place, chosen in enumerate(actions) if chosen == action]
+                acting = [live[place] for place in places]
+                slots[acting] += self._act(action, seen[places], [rows[row] for row in acting])
+            for row, action in zip(live, actions, strict=True):
+                taken[row].append(action)
+            live = [row for row in live if taken[row][-1] != STOP]
+        return slots.reshape(first.shape) - first, taken
+
+    def readout(self, change: Floats) -> Floats:
+        shift: Floats = np.vecdot(change[:, None], self._weights["readout.weight"])
+        return shift
+
+    def _choose(
+        self, summary: Floats, slots: Floats, plans: Sequence[Plan], round_: int, after: np.ndarray
+    ) -> list[int]:
+        actions = [plan.forced[round_] if plan.forced and round_ < len(plan.forced) else STOP for plan in plans]
+        free = [place for place, plan in enumerate(plans) if plan.forced is None]
+        if not free:
+            return actions
+        inner = self._linear("controller.inner", np.concatenate([summary, slots.reshape(len(slots), -1)], 1)[free])
+        inner += self._weights["controller.by_round"][round_]
+        inner += self._weights["controller.by_left"][after[free]]
+        predicted = self._linear("controller.outer", np.maximum(inner, 0))
+        gains, risks = predicted[:, : len(ACTIONS)], np.logaddexp(predicted[:, len(ACTIONS) :], 0)
+        for place, gain, risk in zip(free, gains.tolist(), risks.tolist(), strict=True):
+            best = 0.0
+            for action, price in enumerate(plans[place].prices):
+                if (worth := gain[action] - plans[place].kappa_risk * risk[action] - price) > best:
+                    best, actions[place] = worth, action
+        return actions
+
+    def _act(self, action: int, seen: Floats, rows: Sequence[Row]) -> Floats:
+        if action == READ:
+            queries = self._linear("read_in", seen) * self.shape.width**-0.5
+            return self._linear("read_out", np.array([self._read(*pair) for pair in zip(queries, rows, strict=True)]))
+        if action == MIX:
+            inner = self._linear("mix_in", seen.reshape(len(seen), -1))
+            return self._linear("mix_out", np.maximum(inner, 0)).reshape(seen.shape)
+        return self._linear("transform_out", np.maximum(self._linear("transform_in", seen), 0))
+
+    def _read(self, queries: Floats, row: Row) -> Floats:
+        keys, values = row.bank.read(row.visible)
+        scores = np.vecdot(queries[:, None], keys) - self._slopes * np.arange(row.visible - 1, -1, -1, dtype=np.float32)
+        # Far entries would get subnormal weights, which are very slow to multiply.
+        weights = np.exp(np.maximum(scores - scores.max(1, keepdims=True), -50))
+        found: Floats = np.vecdot(weights[:, None], values) / weights.sum(1, keepdims=True)
+        return found
+
+    def _linear(self, name: str, values: Floats) -> Floats:
+        result: Floats = np.vecdot(values[..., None, :], self._weights[f"{name}.weight"])
+        result += self._weights[f"{name}.bias"]
+        return result

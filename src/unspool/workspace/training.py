@@ -1,0 +1,99 @@
+"""`train`: check the request, run or resume the stages, and save the workspace."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from unspool.errors import InputError, require
+from unspool.workspace import storage
+from unspool.workspace.backbone import PROBE_TEXT, Identity, identify
+from unspool.workspace.shape import Shape, check_count
+from unspool.workspace.text import Text, read_windows
+
+if TYPE_CHECKING:
+    from unspool.engine.engine import Engine
+
+
+def train(
+    engine: "Engine",
+    text: Text,
+    folder: str | os.PathLike[str],
+    *,
+    slots: int = 4,
+    width: int = 64,
+    r_max: int = 4,
+    epochs: int = 2,
+    learning_rate: float = 2e-3,
+    window: int = 512,
+    max_tokens: int | None = None,
+    seed: int = 0,
+    adapter: bool = True,
+    name: str | None = None,
+    overwrite: bool = False,
+    progress: Callable[[str, int, int], object] | None = None,
+) -> Path:
+    """Train a workspace for the engine's model on a text file or token ids, and return the folder that holds it.
+
+    The same call again resumes an interrupted run, and does nothing after a finished one. `adapter` also trains the
+    baseline that `evaluate` compares with. `name` is what the file calls the model. `progress(stage, done, total)` is
+    called at every step.
+    """
+    for setting, value in {"slots": slots, "width": width, "r_max": r_max, "epochs": epochs}.items():
+        check_count(setting, value, 1)
+    check_count("seed", seed, 0)
+    if not isinstance(learning_rate, int | float) or not 0 < learning_rate < math.inf:
+        raise InputError(f"learning_rate must be a finite number above 0, not {learning_rate!r}")
+    path = Path(folder).expanduser()
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file, and a workspace needs a folder")
+    windows = read_windows(engine, text, window, max_tokens)
+    if len(windows) < 2 or len(windows[1]) < len(windows[0]):
+        count = sum(len(tokens) - 1 for tokens in windows)
+        raise InputError(f"the text has {count} tokens to predict, and training needs two windows of {window}")
+    backbone = _identify(engine, name)
+    shape = Shape(backbone.hidden.shape[1], int(slots), int(width), int(r_max))
+    counts = {"slots": slots, "width": width, "r_max": r_max, "epochs": epochs, "window": window, "seed": seed}
+    settings = {setting: int(value) for setting, value in counts.items()} | {
+        "learning_rate": learning_rate,
+        "adapter": bool(adapter),
+        "text": hashlib.sha256(json.dumps(windows).encode()).hexdigest(),
+    }
+
+    torch = require("torch", "torch", "training a workspace")
+    from unspool.workspace.run import Run, refuse_other_settings
+    from unspool.workspace.stages import Stages
+
+    run = Run(path, settings, progress)
+    if (path / storage.FILE).exists() and not overwrite and not run.has("backbone"):
+        finished = storage.load(path)
+        refuse_other_settings(path, finished.training, settings)
+        _check(engine, finished.backbone)
+        return path
+    _check(engine, run.start(backbone, overwrite))
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        trained = Stages(engine, run, windows).train(shape, epochs, learning_rate, adapter)
+    storage.save(path, storage.Saved(shape, backbone, *trained, settings))
+    run.remove()
+    return path
+
+
+def _identify(engine: "Engine", name: str | None) -> Identity:
+    with engine.borrow_backend() as backend:
+        if backend.encoder_decoder:
+            raise InputError("a workspace is trained on plain text, so it needs a decoder-only model")
+        tokens = [(7919 * place + 1) % backend.vocab_size for place in range(32)]
+        if engine.tokenizer is not None and engine.tokenizer.to_json() is not None:
+            tokens = engine.tokenizer.encode(PROBE_TEXT, framed=True)[:64]
+        name = (
+            name or backend.config.get("_name_or_path") or f"a {backend.config.get('model_type', backend.name)} model"
+        )
+        return identify(backend, name, tokens[: backend.context_length])
+
+
+def _check(engine: "Engine", backbone: Identity) -> None:
+    with engine.borrow_backend() as backend:
+        backbone.check(backend)
