@@ -1,0 +1,70 @@
+"""What all rows of a job share: the model and the default options."""
+
+import hashlib
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unspool.batch.rows import digest
+
+if TYPE_CHECKING:
+    from unspool import Engine
+
+_SAME_RESULTS = ("threads", "cache_bytes", "draft_model", "trust_remote_code", "speculate")
+"""Settings that do not change a result, and so may differ when a job is resumed."""
+_MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template*", "*.safetensors", "*.bin")
+_SAMPLES = 64
+_SAMPLE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Job:
+    model: dict[str, Any]
+    """The arguments of `unspool.load`."""
+    options: dict[str, Any]
+    """Defaults for every row, with `system` and `raw`."""
+    workspace: Path | None
+    concurrency: int
+    model_digest: str
+    options_digest: str
+
+    def open_engine(self, stack: ExitStack) -> "Engine":
+        from unspool.loading import load
+
+        engine = stack.enter_context(load(**self.model))
+        if self.workspace is not None:
+            from unspool.workspace import attach
+
+            engine = stack.enter_context(attach(engine, self.workspace))
+        return engine
+
+
+def plan_job(model: dict[str, Any], options: dict[str, Any], concurrency: int, workspace: Path | None = None) -> Job:
+    model = {name: value for name, value in model.items() if value is not None}
+    identity = dict(model)
+    for name in ("model", "tokenizer", "draft_model"):
+        if name in model and (folder := Path(model[name]).expanduser()).is_dir():
+            model[name] = str(folder.absolute())  # A cluster's workers start in another folder.
+            identity[name] = _folder_digest(folder, _MODEL_FILES)
+    if workspace is not None:
+        workspace = workspace.absolute()
+        identity["workspace"] = _folder_digest(workspace, ("*.json", "*.safetensors", "*.npz"))
+    return Job(model, options, workspace, concurrency, _settings_digest(identity), _settings_digest(options))
+
+
+def _settings_digest(settings: dict[str, Any]) -> str:
+    return digest({name: settings[name] for name in sorted(settings) if name not in _SAME_RESULTS})
+
+
+def _folder_digest(folder: Path, patterns: tuple[str, ...]) -> str:
+    """A folder is known by its content, so it may move but not be trained further. Weights are only sampled."""
+    content = hashlib.sha256()
+    for path in sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}):
+        size = path.stat().st_size
+        content.update(f"{path.name} {size}".encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(offset)
+                content.update(file.read(_SAMPLE_BYTES))
+    return content.hexdigest()

@@ -1,0 +1,68 @@
+"""A job from start to finish: check the input, resume the output, and write the rest."""
+
+import warnings
+from collections.abc import Callable, Generator
+from contextlib import closing
+from pathlib import Path
+from typing import TypeAlias
+
+from unspool.batch.job import Job
+from unspool.batch.output import Output, open_output
+from unspool.batch.rows import FRAMING_FIELDS
+from unspool.batch.source import Source
+from unspool.errors import InputError, UnspoolWarning
+from unspool.options import check_options, settle
+
+Answerer: TypeAlias = Callable[[Job, Source, range], Generator[bytes]]
+"""Yields the records of the source's rows at some positions (from 0), in order."""
+
+_FIELDS_NAMED = 8
+
+
+def run_job(job: Job, source: Source, path: Path, answer: Answerer, report: Callable[[Output, int], None]) -> Output:
+    """`report` gets the output and the count of all rows, at the start and after each row."""
+    settle(check_options({name: value for name, value in job.options.items() if name not in FRAMING_FIELDS}), {})
+    if path.exists() and path.samefile(source.path):
+        raise InputError(f"{path} is the input; choose another output")
+    version = _version(source)
+    total = _survey(job, source)
+    with open_output(path) as output:
+        output.resume(job, source.rows())
+        report(output, total)
+        if output.done < total:
+            with closing(answer(job, source, range(output.done, total))) as records:
+                for record in records:
+                    output.append(record)
+                    report(output, total)
+    if output.done != total or _version(source) != version:
+        raise InputError(f"{source.name} changed while the job ran; run the command again to check the results")
+    return output
+
+
+def _version(source: Source) -> tuple[int, int]:
+    status = source.path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _survey(job: Job, source: Source) -> int:
+    """Count the rows, and find what is wrong with the file as a whole before any work is done."""
+    total = usable = 0
+    copied: dict[str, None] = {}
+    first_fault = None
+    for row in source.rows():
+        total += 1
+        usable += row.fault is None
+        first_fault = first_fault or (row.fault and f"line {row.line}: {row.fault}")
+        if len(copied) < _FIELDS_NAMED:
+            copied |= dict.fromkeys(row.extra)
+        if row.url is not None and job.options:
+            raise InputError(
+                f"{source.name} is in OpenAI's batch format, where options go in each body, "
+                f"not in flags ({', '.join(job.options)})"
+            )
+    if total and not usable:
+        raise InputError(f"no row of {source.name} can run; {first_fault} (see --column and --format)")
+    if copied:
+        names = ", ".join(map(repr, list(copied)[:_FIELDS_NAMED]))
+        warnings.warn(f"copied to each result's 'extra', and not shown to the model: {names}", UnspoolWarning, 2)
+    return total

@@ -1,0 +1,96 @@
+"""A job's input file, which can be read any number of times in bounded memory."""
+
+import codecs
+import gzip
+import io
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, cast
+
+from unspool.batch.encoding import detect_encoding
+from unspool.batch.json_rows import read_json_rows
+from unspool.batch.rows import Row
+from unspool.batch.table import read_table
+from unspool.errors import InputError
+
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    name: str
+    format: str
+    encoding: str
+    column: str
+
+    def rows(self) -> Iterator[Row]:
+        if self.format == "jsonl":
+            return read_json_rows(self._lines(), self.column, self.name)
+        if self.format == "csv":
+            return read_table(self._lines(), self.column, self.name)
+        lines = ((line, text.removesuffix("\n")) for line, text in enumerate(self._lines(), 1) if text.strip())
+        return (Row(number, line, number, text) for number, (line, text) in enumerate(lines, 1))
+
+    def _lines(self) -> Iterator[str]:
+        with _open_bytes(self.path, self.name) as file:
+            try:
+                for line in io.TextIOWrapper(file, self.encoding, "surrogateescape"):
+                    # Files that were joined have a mark at each start, and DOS ends a file with Ctrl-Z.
+                    yield line.lstrip("\ufeff").removesuffix("\x1a")
+            except UnicodeError as error:
+                raise InputError(f"{self.name} is not valid {self.encoding}: {error}") from error
+
+
+@contextmanager
+def open_source(
+    path: Path, format: str | None = None, encoding: str | None = None, column: str = "prompt"
+) -> Iterator[Source]:
+    """`-` is standard input. It is copied to a temporary file, as is any pipe, since a job reads its input again."""
+    name = "standard input" if str(path) == "-" else str(path)
+    format = format or _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    with ExitStack() as stack:
+        if str(path) == "-" or not path.is_file():
+            pipe = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="unspool-")), "input")
+            with path.open("wb") as copy:
+                shutil.copyfileobj(pipe, copy)
+        if encoding is None:
+            with _open_bytes(path, name) as file:
+                encoding = detect_encoding(file, name)
+        try:
+            "".encode(codecs.lookup(encoding).name)  # The second step refuses codecs that are not for text.
+        except LookupError:
+            raise InputError(f"unknown encoding {encoding!r}") from None
+        source = Source(path.absolute(), name, format or "lines", encoding, column)
+        yield source if format else _guess_format(source)
+
+
+def _guess_format(source: Source) -> Source:
+    """Without a telling suffix, a file is plain lines unless it starts like JSON or with the header of a table."""
+    first = next((row.prompt for row in source.rows()), "")
+    if re.match(r'\s*(\{\s*"|\[\s*\{|[\[{]\s*$)', first):
+        return replace(source, format="jsonl")
+    cells = [cell.strip(' "').lower() for cell in re.split(r"[,;\t|]", first)]
+    is_header = source.column.lower() in cells and not any(cell.count(" ") > 2 for cell in cells)
+    return replace(source, format="csv") if is_header else source
+
+
+@contextmanager
+def _open_bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file:
+        if not file.peek(2).startswith(b"\x1f\x8b"):
+            yield file
+            return
+        try:
+            with gzip.GzipFile(fileobj=file) as unpacked:
+                yield cast(IO[bytes], unpacked)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise InputError(f"{name} is a damaged gzip file: {error}") from error

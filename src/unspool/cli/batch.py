@@ -1,0 +1,62 @@
+"""`unspool batch`: answer a file of prompts, here or on a Ray cluster."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from unspool.cli.flags import ModelFlags, model_flags, option_flags
+from unspool.errors import InputError, require
+
+
+@model_flags
+@option_flags
+def batch(
+    model: ModelFlags,
+    options: dict[str, Any],
+    path: Annotated[Path, typer.Argument(metavar="INPUT", help="JSONL, CSV or plain lines; - is standard input.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A JSONL file, to start or to resume.")],
+    format: Annotated[str | None, typer.Option(help="jsonl, csv or lines; by default, as the suffix says.")] = None,
+    column: Annotated[str, typer.Option(help="The column or field that holds the prompt.")] = "prompt",
+    encoding: Annotated[str | None, typer.Option(help="The input's encoding, where it cannot be told.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message for every row.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue each text, without the chat template.")] = False,
+    workspace: Annotated[Path | None, typer.Option(help="A trained workspace to decode with.")] = None,
+    budget: Annotated[int | None, typer.Option(min=0, help="The most workspace rounds a token.")] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Rows that one engine runs at once.")] = 64,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster: auto or HOST:PORT.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Engines on Ray; by default, as many as fit.")] = None,
+) -> None:
+    """Answer every row of a file. Run the same command again to resume."""
+    from unspool.batch.answers import answer_here
+    from unspool.batch.job import plan_job
+    from unspool.batch.progress import Progress
+    from unspool.batch.run import Answerer, run_job
+    from unspool.batch.source import open_source
+    from unspool.options import one_of
+
+    one_of("jsonl", "csv", "lines")("--format", format or "lines")
+    if budget is not None and workspace is None:
+        raise InputError("--budget needs --workspace")
+    if workers is not None and ray is None:
+        raise InputError("--workers needs --ray")
+    if system is not None and raw:
+        raise InputError("--system needs the chat template, which --raw turns off")
+    more = {"system": system, "raw": raw or None, "routing": None if budget is None else {"budget": budget}}
+    options |= {name: value for name, value in more.items() if value is not None}
+    job = plan_job(model.arguments(), options, concurrency, workspace)
+
+    answer: Answerer = answer_here
+    if ray is not None:
+        require("ray.data", "ray", "unspool batch --ray")
+        from unspool.cluster.dataset import answer_on_ray
+
+        answer = partial(answer_on_ray, address=ray, workers=workers)
+    with open_source(path, format, encoding, column) as source, Progress() as progress:
+        results = run_job(job, source, output, answer, progress.report)
+    typer.echo(progress.summary(results), err=True)
+    if results.failed and results.failed == results.done:
+        raise typer.Exit(1)

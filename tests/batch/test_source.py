@@ -1,0 +1,180 @@
+import gzip
+import io
+import json
+import random
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from unspool import InputError, UnspoolWarning
+from unspool.batch.source import open_source
+
+
+@pytest.fixture
+def read(tmp_path):
+    def rows(name, content, **how):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        with open_source(tmp_path / name, **how) as source:
+            return list(source.rows())
+
+    return rows
+
+
+def requests(rows):
+    assert [row.fault for row in rows] == [None] * len(rows)
+    return [(row.id, row.prompt, row.options) for row in rows]
+
+
+EXPECTED = [("a", 'Café, "au lait"', {"max_tokens": 12, "temperature": 0.5}), ("b", "Two\nlines; here", {})]
+OBJECTS = [{"id": name, "prompt": prompt, **options} for name, prompt, options in EXPECTED]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+CSV = 'id,prompt,max_tokens,temperature\na,"Café, ""au lait""",12,0.5\nb,"Two\nlines; here",,\n'
+SEMICOLONS = 'ID;Prompt;Max Tokens;temperature\na;"Café, ""au lait""";12;0,5\nb;"Two\nlines; here";;\n'
+SPELLINGS = {
+    "plain.jsonl": JSONL,
+    "no-suffix": JSONL,
+    "blank-and-comments.jsonl": "// exported\n\n" + JSONL.replace("}\n", "},\n\n").rstrip(),
+    "joined.jsonl": JSONL.replace("}\n", "}\n\ufeff"),
+    "pandas.jsonl": JSONL.replace("12", "12.0").replace('here"', 'here", "max_tokens": null'),
+    "nested.jsonl": "".join(json.dumps({"id": i, "prompt": p, "options": o}) + "\n" for i, p, o in EXPECTED),
+    "array.json": json.dumps(OBJECTS),
+    "indented-array.json": json.dumps(OBJECTS, indent=2),
+    "array-in-lines.json": "[" + ",\n".join(map(json.dumps, OBJECTS)) + "]",
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
+    "plain.csv": CSV,
+    "export.txt": CSV,
+    "semicolons.csv": SEMICOLONS,
+    "sep-line.csv": "sep=;\n" + SEMICOLONS,
+    "tabs.tsv": SEMICOLONS.replace(";", "\t").replace("lines\t", "lines;"),
+    "title.csv": "My prompts,,,\n\n" + CSV + ",,,\n",
+    "spaced.csv": 'id, prompt, max_tokens, temperature\na, "Café, ""au lait""", 12, .5\nb, "Two\nlines; here"\n',
+    "index.csv": ',id,prompt,max_tokens,temperature,\n0,a,"Café, ""au lait""",12.0,5e-1,\n1,b,"Two\nlines; here",,,\n',
+    "header-again.csv": CSV.replace("b,", CSV.splitlines()[0] + "\nb,"),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling_and_encoding_gives_the_same_requests(read, name):
+    for newline in ("\n", "\r\n", "\r"):
+        text = SPELLINGS[name].replace("\n", newline)
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+            assert requests(read(name, text.encode(encoding))) == EXPECTED
+    assert requests(read(name + ".gz", gzip.compress(text.encode()))) == EXPECTED
+
+
+def test_plain_lines_are_split_only_at_line_ends(read):
+    rows = read("a.txt", "\ufeffWrite a prompt for me, please\r\n\r\n {braces} \u2028kept\r\nlast")
+    assert [(row.id, row.line, row.prompt) for row in rows] == [
+        (1, 1, "Write a prompt for me, please"),
+        (2, 3, " {braces} \u2028kept"),
+        (3, 4, "last"),
+    ]
+
+
+def test_a_table_of_one_column_keeps_commas(read):
+    assert [row.prompt for row in read("a.csv", 'prompt\nOne, two; three\n"Four\nfive"\n')] == [
+        "One, two; three",
+        "Four\nfive",
+    ]
+
+
+def test_cells_are_typed_by_their_column(read):
+    header = "id,question,stop,choice,ignore_eos,seed,regex,max_tokens,temperature,Note\n"
+    (row,) = read("a.csv", header + '007,12,5,"[""a""]",TRUE,9007199254740993,[1],1.000,"1,125",3\n', column="question")
+    assert (row.id, row.prompt, row.extra) == ("007", "12", {"Note": "3"})
+    assert row.options == {
+        "stop": "5",
+        "choice": ["a"],
+        "ignore_eos": True,
+        "seed": 9007199254740993,
+        "regex": "[1]",
+        "max_tokens": "1.000",  # Ambiguous, so it is left for the engine to refuse.
+        "temperature": 1.125,
+    }
+
+
+def test_windows_encoding_is_read_with_a_warning_and_other_scripts_are_not_guessed(read):
+    with pytest.warns(UnspoolWarning, match="cp1252"):
+        assert requests(read("a.csv", CSV.encode("cp1252"))) == EXPECTED
+    russian = "Привет, мир".encode("cp1251")
+    with pytest.raises(InputError, match="--encoding"):
+        read("a.txt", russian)
+    assert read("a.txt", russian, encoding="cp1251")[0].prompt == "Привет, мир"
+
+
+@pytest.mark.parametrize(
+    ("line", "row_id", "fault"),
+    [
+        ('{"id": "x", "prompt": "cut', "x", "not valid JSON"),
+        ('{"id": 5, "prompt": "a", "top_p": NaN}', 5, "NaN"),
+        ("[" * 100_000, 2, "not valid JSON"),
+        ("12", 2, "must be an object"),
+        ('{"id": "x", "text": "a"}', "x", "exactly one of"),
+        ('{"prompt": "a", "messages": []}', 2, "exactly one of"),
+        ('{"prompt": "a", "max_token": 3}', 2, "did you mean 'max_tokens'"),
+        ('{"prompt": "a", "max_new_tokens": 3}', 2, "did you mean 'max_tokens'"),
+        ('{"prompt": "a", "Temperature": 3}', 2, "did you mean 'temperature'"),
+        ('{"prompt": "a", "options": {"colour": 3}}', 2, "unknown option 'colour'"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_line_spoils_only_its_row(read, line, row_id, fault):
+    first, bad, last = read("a.jsonl", f'"one"\n{line}\n[3, 4]\n')
+    assert requests([first, last]) == [(1, "one", {}), (3, [3, 4], {})]
+    assert bad.id == row_id
+    assert fault in bad.fault
+
+
+def test_an_unquoted_separator_is_a_fault_not_a_shorter_prompt(read):
+    bad, good = read("a.csv", "id,prompt,\na,One, two\nb,Three,\n")
+    assert (bad.id, "more cells" in bad.fault, good.fault) == ("a", True, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "id,question\n1,a\n", "no column named 'prompt'.*--column"),
+        ("a.csv", "prompt,Prompt\na,b\n", "more than one column"),
+        ("a.csv", 'id,prompt\n1,a\n2,"open\n3,b\n', "line 3: a quote"),
+        ("a.json", '[\n{"prompt": "a"},\n', "ends before its array"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "row 2, near line 3"),
+        ("a.xlsx", b"PK\x03\x04rest", "workbook"),
+        ("a.bin", bytes(range(4)) * 100 + bytes(100), "not a text file"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged gzip"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+
+
+def test_a_long_array_is_read_across_its_blocks(read):
+    choose = random.Random(0)
+    objects = [{"prompt": '],{"' * choose.choice([1, 50, 30_000]), "seed": i} for i in range(60)]
+    rows = read("a.json", json.dumps(objects, indent=1))
+    assert [{"prompt": row.prompt, **row.options} for row in rows] == objects
+    assert [row.line for row in rows] == list(range(2, 242, 4))
+
+
+def test_standard_input_can_be_read_twice(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(JSONL.encode())))
+    with open_source(Path("-")) as source:
+        assert requests(list(source.rows())) == requests(list(source.rows())) == EXPECTED
+    assert not source.path.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "line", "closing"),
+    [("a.jsonl", "", '"{}"\n', ""), ("a.csv", "prompt\n", "{}\n", ""), ("a.json", "[\n", '"{}",\n', "]")],
+)
+def test_memory_does_not_grow_with_the_file(tmp_path, name, opening, line, closing):
+    (tmp_path / name).write_text(opening + line.format("x" * 10_000) * 2000 + closing)
+    tracemalloc.start()
+    with open_source(tmp_path / name) as source:
+        count = sum(1 for _ in source.rows())
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == 2000
+    assert peak < 5_000_000
