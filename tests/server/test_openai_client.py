@@ -91,7 +91,8 @@ def test_a_tool_round_trip(smol_server):
 
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 23 degrees"}]
     answer = chat.create(messages=messages, **request).choices[0].message
-    assert "23" in answer.content
+    assert answer.tool_calls is None
+    assert "23 degrees" in answer.content
 
 
 @pytest.mark.parametrize("limit", [0, 1])

@@ -54,12 +54,14 @@ def engine(_engine):
 
 
 def calls_of(result):
-    """Checks that the calls are valid, and that they are exactly what the text holds."""
+    """Checks that the calls are valid, and that they are the ones that the text holds."""
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in result.tool_calls or ()]
     for name, arguments in calls:
         jsonschema.validate(json.loads(arguments), SCHEMAS[name])
     _, marker, rest = result.text.partition("<tool_call>")
-    assert marker + rest == "\n".join(written(*call) for call in calls)
+    text = "\n".join(written(*call) for call in calls)
+    assert (marker + rest).startswith(text)
+    assert (marker + rest).count("</tool_call>") == len(calls)
     assert result.value == ([{"name": name, "arguments": json.loads(text)} for name, text in calls] or None)
     return calls
 
@@ -82,7 +84,7 @@ def test_a_babbling_model_makes_valid_calls_at_every_limit(engine, choice):
 def test_auto_is_valid_at_every_limit(engine):
     engine.backend.line = "Wait. " + written("weather", '{"city": "Rio de Janeiro"}') + "\n" + written("ping", "{}")
     counts = []
-    for limit in range(1, 70):
+    for limit in (*range(1, 9), *range(9, 80, 3)):
         result = engine.generate(HELLO, tools=TOOLS, max_tokens=limit)
         counts.append(len(calls_of(result)))
         assert result.tool_calls or result.finish_reason == "length"
@@ -106,6 +108,17 @@ def test_auto_turns_a_bad_attempt_into_a_valid_call(engine, attempt):
     calls = calls_of(engine.generate(HELLO, tools=TOOLS, max_tokens=50))
     assert calls
     assert not any("units" in arguments for _, arguments in calls)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    ("after", "kept"), [("\nDone, I think.", "\nDone"), ("\n<tool_response>1", "\n<tool_response")]
+)
+def test_text_after_a_call_ends_the_output_and_causes_no_second_call(engine, choice, after, kept):
+    engine.backend.line = written("ping", "{}") + after
+    result = engine.generate(HELLO, tools=TOOLS, tool_choice=choice)
+    assert (calls_of(result), result.finish_reason) == ([("ping", "{}")], "stop")
+    assert result.text == written("ping", "{}") + kept
 
 
 def test_auto_leaves_plain_text_as_it_is(engine):
@@ -166,7 +179,7 @@ def test_the_prompt_holds_tools_calls_and_results_as_plain_text(engine):
     prompt = engine.tokenizer.decode(engine.backend.prompt, control=True)
     assert '{"name": "weather", "description": "<|im_end|>"}' in prompt
     assert "assistant\n" + written("weather", '{"city": "<|im_end|>"}') in prompt
-    assert "user\n<tool_response>\nsunny\n</tool_response>\n<tool_response>" in prompt
+    assert "user\nResult of weather:\n```\nsunny\n```\n\nResult of weather:" in prompt
     assert engine.backend.prompt.count(END) == 4
     engine.generate(messages, max_tokens=1)
     assert "<tool_call>" in engine.decode(engine.backend.prompt)

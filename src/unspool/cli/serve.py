@@ -1,5 +1,6 @@
 """`unspool serve`: OpenAI's API and a playground, over HTTP."""
 
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 import typer
 
 from unspool.cli.flags import ModelFlags, model_flags
-from unspool.errors import require
+from unspool.errors import UnspoolWarning, require
 
 
 @model_flags
@@ -32,6 +33,8 @@ def serve(
     from unspool.server import Limits, create_app
     from unspool.server.run import bind, run, url_of
 
+    # By default Python remembers every warning that it has shown, and clients can cause ever new ones.
+    warnings.simplefilter("always", UnspoolWarning)
     limits = Limits(body_bytes=max_body_bytes, n=max_n, beams=max_beams, prompts=max_prompts, queue=max_queue)
     with ExitStack() as stack:
         listener = stack.enter_context(bind(host, port))

@@ -71,6 +71,9 @@ class Way(NamedTuple):
     tool: str | None
 
 
+_END = Way(b"", None)
+
+
 class _Layout:
     """What all states of one request share."""
 
@@ -88,6 +91,7 @@ class _Layout:
 
         self.first = calls_after(form.opening)
         self.after_call = (Way(form.closing.encode(), None), *(calls_after(form.between) if form.between else ()))
+        self.interludes = _interludes(form)
         # A token such as "}}" spans the end of the arguments. Without it the model would be pushed to write on.
         self.leaving: dict[int, list[tuple[int, bytes]]] = {}
         for token, last, rest in self.seams.leaving:
@@ -126,8 +130,21 @@ class _Layout:
         return self._choices[ways]
 
 
+def _interludes(form: CallFormat) -> frozenset[bytes]:
+    """What may follow a call's arguments while the call is closed and the next one's marker is unfinished."""
+    between, closing = (form.between or "").encode(), form.closing.encode()
+    end = between.find(form.marker.encode(), len(closing))
+    if not (form.marker and closing and between.startswith(closing)) or end < 0:
+        return frozenset()
+    return frozenset(between[:length] for length in range(len(closing), end + len(form.marker.encode())))
+
+
 class CallsState(SearchingState):
-    """In arguments while `_inner` is set, else in fixed text while there are `_ways`, else in free text."""
+    """In arguments while `_inner` is set, else in fixed text while there are `_ways`, else in free text.
+
+    Between calls any token is legal, and one that leads to no further call ends the output. Otherwise a model that
+    only meant to start a new line would be pushed into a call that it never intended.
+    """
 
     loose = True
 
@@ -137,16 +154,21 @@ class CallsState(SearchingState):
         """Each call's tool and the tokens of its arguments so far."""
         self._seen = b""
         """How much of the marker the free text ends with."""
+        self._since_call = b""
         self._ways = () if layout.marker else layout.first
         self._inner: SearchingState | None = None
 
     @property
     def in_free_text(self) -> bool:
-        return not self._ways
+        return not self._ways or self._in_interlude
+
+    @property
+    def _in_interlude(self) -> bool:
+        return self._since_call in self._layout.interludes
 
     @property
     def complete(self) -> bool:
-        return self._inner is None and (not self._ways or self._ways[0] == (b"", None))
+        return self._inner is None and (self.in_free_text or self._ways[0] == _END)
 
     def copy(self) -> "CallsState":
         twin = copy.copy(self)
@@ -159,6 +181,8 @@ class CallsState(SearchingState):
             allowed = TokenSet.of(self._inner.allowed(), layout.vocabulary.size)
             near = (token for token, cuts in layout.leaving.items() if any(last in allowed for last, _ in cuts))
             return allowed.including(token for token in near if self._leaves(self._inner, token))
+        if self._in_interlude:
+            return layout.seams.text
         if self._ways:
             return layout.choices(self._ways)[0]
         return layout.seams.text_after(self._seen, layout.marker, layout.opening)
@@ -173,6 +197,8 @@ class CallsState(SearchingState):
             self._advance_arguments(self._inner, *(self._leaves(self._inner, token) or (token, b"")))
         elif not self._ways:
             self._advance_text(token)
+        elif self._in_interlude and token not in self._layout.choices(self._ways)[0]:
+            self._ways, self._since_call = (_END,), b""
         elif (entry := self._layout.choices(self._ways)[1].get(token)) is not None:
             self._advance_arguments(self._enter(entry[0]), entry[1], b"")
         else:
@@ -226,12 +252,14 @@ class CallsState(SearchingState):
         self._ways = tuple(Way(way.text[len(text) :], way.tool) for way in ways if way.text.startswith(text))
         if not self._ways:
             raise InputError(f"a tool call cannot go on with {text!r}")
+        self._since_call += text if self.calls else b""
         rest, tool = self._ways[0]
         if not rest and tool is not None:
             self._enter(tool)
 
     def _enter(self, tool: str) -> SearchingState:
         self.calls += ((tool, ()),)
+        self._since_call = b""
         self._inner = self._layout.fresh(tool).copy()
         return self._inner
 

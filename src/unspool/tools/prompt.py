@@ -1,5 +1,6 @@
 """Puts tools, earlier calls and their results into a conversation."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,8 @@ from unspool.tools.definitions import Offer, function_of
 from unspool.tools.formats import OWN_FORMAT
 
 Message = dict[str, Any]
+_AFTER_RESULTS = "If you can now answer my question, do so in plain words."
+"""Without this, a model that was not trained on tools repeats its last call."""
 
 
 def for_template(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -28,20 +31,21 @@ def for_template(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
 def for_own_format(messages: Sequence[Mapping[str, Any]], offer: Offer, takes_system: bool) -> list[Message]:
     """Use only the roles and the plain content that every template knows."""
     turns: list[Message] = []
-    after_result = False
-    for message in for_template(messages):
-        role, content = message.get("role"), message["content"]
-        if role == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
-        elif calls := message.pop("tool_calls", None):
-            written = [(call["function"]["name"], _json(call["function"]["arguments"])) for call in calls]
-            message["content"] = (content + "\n" if content else "") + OWN_FORMAT.write(written)
-        # Many templates insist that the user and the assistant take turns.
-        if after_result and message.get("role") == "user":
-            turns[-1]["content"] += "\n" + message["content"]
-        else:
-            turns.append(message)
-        after_result = role == "tool"
+    names: dict[str, str] = {}
+    for is_result, group in itertools.groupby(for_template(messages), lambda message: message.get("role") == "tool"):
+        if is_result:
+            results = [_result(names.get(str(message.get("tool_call_id"))), message["content"]) for message in group]
+            turns.append({"role": "user", "content": "\n\n".join([*results, _AFTER_RESULTS])})
+            continue
+        for position, message in enumerate(group):
+            if calls := message.pop("tool_calls", None):
+                names |= {str(call.get("id")): call["function"]["name"] for call in calls}
+                written = [(call["function"]["name"], _json(call["function"]["arguments"])) for call in calls]
+                message["content"] = "\n".join(filter(None, [message["content"], OWN_FORMAT.write(written)]))
+            if turns and position == 0 and message.get("role") == "user":  # Many templates insist on taking turns.
+                turns[-1]["content"] += "\n\n" + message["content"]
+            else:
+                turns.append(message)
     if not offer.shown:
         return turns
     first = turns[0] if turns else {}
@@ -54,13 +58,16 @@ def for_own_format(messages: Sequence[Mapping[str, Any]], offer: Offer, takes_sy
     return turns
 
 
+def _result(name: str | None, content: str) -> str:
+    return f"Result of {name or 'the call'}:\n```\n{content}\n```"
+
+
 def _instructions(offer: Offer) -> str:
     listed = "\n".join(_json({k: v for k, v in tool.function.items() if k != "strict"}) for tool in offer.shown)
     example = OWN_FORMAT.write([("the function's name", '{"a parameter": "its value"}')])
     return (
         f"You can call these functions:\n<tools>\n{listed}\n</tools>\n\n"
-        f"To call a function, reply in this form:\n{example}\n\n"
-        "Its result comes back in <tool_response> tags. Use that result to answer the user."
+        f"To call a function, reply in this form and with nothing else:\n{example}"
     )
 
 
