@@ -8,14 +8,17 @@ from unspool.constraints.search import Search
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
 
-__all__ = ["Guide", "optional"]
+__all__ = ["Guide", "can_end_with", "optional"]
 
 
 class Guide:
     """Holds a checked completion that fits the budget, and takes a token only if one still exists after it."""
 
-    def __init__(self, constraint: Constraint, setup: Setup) -> None:
-        """Start before `setup.prefix`, or refuse with the budget that would do."""
+    def __init__(self, constraint: Constraint, setup: Setup, *, limited: bool = True) -> None:
+        """Start before `setup.prefix`, or refuse with the budget that would do.
+
+        Where the output is not `limited`, a completion is held only to keep a loose state out of dead ends.
+        """
         self.constraint = constraint
         self.setup = setup
         self.state: ConstraintState = constraint.start(setup)
@@ -29,7 +32,7 @@ class Guide:
             if token in setup.eos_tokens or not optional(ahead, "permits")(token, setup):
                 raise InputError("the constraint does not allow the prefix")
             ahead.advance(token)
-        if optional(ahead, "keeps_budget"):
+        if optional(ahead, "keeps_budget") or not (limited or optional(ahead, "loose")):
             return
         rest = self._ending(ahead, setup.budget - len(setup.prefix), ())
         if rest is None:
@@ -55,16 +58,15 @@ class Guide:
         """Whether the budget has changed the output."""
         return self._refused or optional(self.state, "steered")
 
-    @property
-    def screens(self) -> bool:
-        """Whether `try_advance` can refuse an allowed token at all."""
-        return self._held is not None
-
     def allowed(self) -> TokenSet:
         """The legal tokens, without end tokens. `try_advance` may still refuse one."""
         if self._allowed is None:
             self._allowed = TokenSet.of(self.state.allowed(), self.setup.vocab_size).excluding(self.setup.eos_tokens)
         return self._allowed
+
+    def permits(self, token: int) -> bool:
+        """Whether `try_advance` may be called with a token that was not drawn from `allowed()`."""
+        return token not in self.setup.eos_tokens and optional(self.state, "permits")(token, self.setup)
 
     def certain(self) -> TokenSet | None:
         """Tokens that `try_advance` is known to take, found without trying each."""
@@ -134,7 +136,24 @@ class Guide:
             return state.ending(room, hint)
         if (proposal := optional(state, "finish")()) is not None:
             tokens = [int(token) for token in proposal]
-            has_end = not set(tokens).isdisjoint(self.setup.eos_tokens)
-            if not has_end and optional(state, "completed_by")(tokens, self.setup):
+            if can_end_with(state, tokens, self.setup):
                 return tokens
         return Search(self.setup).run(state, room, hint)
+
+
+def can_end_with(state: ConstraintState, tokens: Sequence[int], setup: Setup) -> bool:
+    """Whether `tokens` complete `state`. An end token may only come last, and only where the state forces it."""
+    ends = setup.eos_tokens
+    if not set(tokens[:-1]).isdisjoint(ends):
+        return False
+    if not tokens or tokens[-1] not in ends:
+        return bool(optional(state, "completed_by")(tokens, setup))
+    state = state.copy()
+    for token in tokens[:-1]:
+        if not optional(state, "permits")(token, setup):
+            return False
+        state.advance(token)
+    if list(optional(state, "forced")()) != [tokens[-1]]:
+        return False
+    state.advance(tokens[-1])
+    return state.complete

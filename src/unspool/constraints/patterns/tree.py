@@ -81,7 +81,10 @@ def in_json(ranges: Ranges) -> str:
     ]
     options = [as_text(plain)] if plain else []
     if escaped:
-        options.append(r"\\(?:" + "|".join("".join(_code(ord(c)) for c in escape[1:]) for escape in escaped) + ")")
+        stems: dict[str, str] = {}
+        for escape in escaped:
+            stems[escape[1:-1]] = stems.get(escape[1:-1], "") + escape[-1]
+        options.append(r"\\(?:" + "|".join(stem + as_text(characters.of(last)) for stem, last in stems.items()) + ")")
     return f"(?:{'|'.join(options)})" if escaped else options[0]
 
 

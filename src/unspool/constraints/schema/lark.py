@@ -65,7 +65,10 @@ class _Writer:
             if shape not in self._numbers:
                 self._numbers[shape] = self._number(shape)
             return self._numbers[shape]
-        parts = [f"{'' if wanted else '~'}/{tree.write(part, tree.in_json)}/" for part, wanted in shape.conditions]
+        # Several "nowhere in the text" conditions together are too much for the lexer, so the cursor takes the rest.
+        nowhere = [part for part, wanted in shape.conditions if not wanted and _floats(part)]
+        kept = [(part, wanted) for part, wanted in shape.conditions if wanted or part not in nowhere[1:]]
+        parts = [f"{'' if wanted else '~'}/{tree.write(part, tree.in_json)}/" for part, wanted in kept]
         most = "" if shape.most is None or shape.most > _MAX_COUNTED else shape.most
         if shape.least or most != "" or not any(wanted for _, wanted in shape.conditions):
             parts.insert(0, f"/{_CHARACTER}{{{shape.least},{most}}}/")
@@ -143,6 +146,12 @@ class _Writer:
         opener, closer = self._edges[marks[0]], self._edges[marks[1]]
         options = [f"{opener} {members} {closer}"] if members else []
         return self._define("r", " | ".join(options + [f"{opener} /\\{marks[1]}/"] * may_be_empty))
+
+
+def _floats(expression: tree.Expression) -> bool:
+    while isinstance(expression, tree.Chain) and expression.items:
+        expression = expression.items[0]
+    return expression is tree.ANY_TEXT
 
 
 def _repeated(item: str, least: int, most: int | None) -> str:

@@ -219,7 +219,8 @@ class Solver:
             return
         if least > MAX_SHORTEST_BYTES // 10:
             raise refusal("minContains", rule.path, f"it exceeds the limit of {MAX_SHORTEST_BYTES // 10:,}")
-        self._effort.note("contains", rule.path, "the items that it asks for stand together, near the start")
+        asker = rule.get("askedBy", "contains")
+        self._effort.note(asker, rule.path, "the array items that meet it stand together, near the start")
         filler = ANYTHING if most is None else sub.negation("maxContains", rule.path)
         first = rule.get("containsFrom", 0)
         for count in range(least, least + 1 if most is None else min(most, least + 2) + 1):

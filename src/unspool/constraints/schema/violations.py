@@ -46,7 +46,7 @@ def violations(rule: Rule, kind: str, applied: Applied, keyword: str, path: str)
         for place, sub in enumerate(prefix):
             yield way(minItems=place + 1, prefixItems=[*[ANYTHING] * place, broken(sub)])
         if rule.get("items"):
-            yield way(contains=broken(rule["items"]), containsFrom=len(prefix))
+            yield way(contains=broken(rule["items"]), containsFrom=len(prefix), askedBy=keyword)
         if "contains" in rule and rule.get("minContains", 1) > 0:
             yield way(items=broken(rule["contains"]))
         if rule.keys() & {"uniqueItems", "unevaluatedItems", "minContains", "maxContains"}:

@@ -1,0 +1,219 @@
+"""Any constraint inside transformers' own `generate()`."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.constraints.cache import Recent
+from unspool.constraints.guide import Guide
+from unspool.constraints.protocol import Constraint, Setup
+from unspool.constraints.token_set import TokenSet
+from unspool.errors import InputError, require
+from unspool.text.tokenizer import Tokenizer, load_tokenizer
+
+__all__ = ["LogitsProcessor"]
+
+_UNLIMITED = 1 << 20
+_STEPS_KEPT = 32
+"""Assisted generation goes back over its drafts."""
+
+_tokenizers: Recent[tuple[Any, Tokenizer]] = Recent(4)
+
+
+class _Row(NamedTuple):
+    guide: Guide
+    ended: bool = False
+    fault: str | None = None
+
+
+class LogitsProcessor:
+    """Pass it in `generate(logits_processor=[...])`, after any others.
+
+    `prompt_length` is the width of the padded `input_ids`, or 1 for an encoder-decoder model. Give the same
+    `max_new_tokens` as to `generate()`, and every output is complete within it. A token that could overrun the limit
+    must be tried before it is offered, and only the best `candidates` such tokens of each step are.
+    """
+
+    def __init__(
+        self,
+        constraint: Constraint,
+        *,
+        prompt_length: int,
+        eos_token_id: int | Iterable[int],
+        pad_token_id: int | None = None,
+        tokenizer: Any = None,
+        max_new_tokens: int | None = None,
+        candidates: int = 64,
+    ) -> None:
+        if not isinstance(constraint, Constraint):
+            raise InputError(f"LogitsProcessor needs a Constraint, not a {type(constraint).__name__}")
+        self._constraint = constraint
+        self._prompt_length = _whole("prompt_length", prompt_length)
+        ends = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
+        self._ends = tuple(_whole("eos_token_id", end) for end in (ends if isinstance(ends, Iterable) else [ends]))
+        if not self._ends:
+            raise InputError("eos_token_id needs at least one id")
+        self._pad = None if pad_token_id is None else _whole("pad_token_id", pad_token_id)
+        self._limit = None if max_new_tokens is None else _whole("max_new_tokens", max_new_tokens, 1)
+        self._candidates = _whole("candidates", candidates, 1)
+        self._tokenizer = None
+        if tokenizer is not None:
+            # Reading a vocabulary takes a moment, and processors are often made anew for each call.
+            key = (id(tokenizer), len(tokenizer)) if hasattr(tokenizer, "__len__") else id(tokenizer)
+            self._tokenizer = _tokenizers.get(key, lambda: (tokenizer, load_tokenizer(tokenizer)))[1]
+        elif constraint.textual:
+            raise InputError(f"{type(constraint).__name__} needs the model's tokenizer: pass tokenizer=")
+        self._size = 0
+        self._text_tokens: TokenSet | None = None
+        self._rows: dict[int, dict[bytes, _Row]] = {}
+        """By length, then by the ids themselves, since beam search reorders its rows."""
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        torch = require("torch", "torch", "unspool.hf.LogitsProcessor")
+        ids = input_ids.detach().cpu().numpy().astype(np.int64)
+        if (length := ids.shape[1]) < self._prompt_length:
+            raise InputError(
+                f"prompt_length is {self._prompt_length}, but input_ids has only {length} tokens a row; "
+                "for an encoder-decoder model it is the decoder's prompt that counts, usually 1"
+            )
+        if scores.shape[-1] != self._size:
+            self._meet_vocabulary(scores.shape[-1])
+        rows = self._follow(ids)
+        values = scores.detach().float().cpu().numpy()
+        keep = np.zeros(values.shape, dtype=np.bool_)
+        over = [row.ended or row.fault is not None for row in rows]
+        for place, row in enumerate(rows):
+            if over[place]:
+                keep[place, self._ends[0]] = True
+            else:
+                keep[place] = self._offer(row.guide, values[place], length - self._prompt_length)
+        # generate() discards what a finished row draws, but it must be able to draw something.
+        scores = scores.masked_fill(torch.tensor(over, device=scores.device)[:, None], 0)
+        return scores.masked_fill(torch.from_numpy(~keep).to(scores.device), -np.inf)
+
+    def parse(self, sequence: Any) -> Any:
+        """The constraint's value for one row of what `generate()` returned, its prompt included."""
+        if not self._size:
+            raise InputError("parse() reads the output of a generate() call that used this processor")
+        ids = np.array(sequence.tolist() if hasattr(sequence, "tolist") else sequence, dtype=np.int64)
+        row, tokens = _Row(self._start(ids[: self._prompt_length].tolist())), []
+        for token in ids[self._prompt_length :].tolist():
+            if row.ended or row.fault is not None:
+                break
+            if token not in self._ends or token in row.guide.forced()[:1]:
+                tokens.append(token)
+            row = self._step(row, token)
+        if row.fault is not None or not row.guide.complete:
+            raise InputError(row.fault or "the output is not complete; give the processor max_new_tokens too")
+        return self._constraint.parse_with(row.guide.setup, tokens)
+
+    def _meet_vocabulary(self, size: int) -> None:
+        if (highest := max(self._ends)) >= size:
+            raise InputError(f"eos_token_id {highest} is outside the model's vocabulary of {size} ids")
+        if self._constraint.textual and (tokenizer := self._tokenizer) is not None:
+            count = tokenizer.vocab_size or 0
+            if not tokenizer.special_ids.issuperset(range(size, count)):
+                raise InputError(f"the model's vocabulary of {size} ids is too small for a tokenizer of {count}")
+        text = self._constraint.text_tokens()
+        self._text_tokens = None if text is None else TokenSet.of(text, size)
+        self._size, self._rows = size, {}
+
+    def _follow(self, ids: NDArray[np.int64]) -> list[_Row]:
+        length = ids.shape[1]
+        self._rows = {n: rows for n, rows in self._rows.items() if length - _STEPS_KEPT <= n <= length}
+        earlier = self._rows.get(length - 1, {})
+        self._rows[length] = {}
+        rows = [self._row(row) for row in ids]
+        sound = {row[: self._prompt_length].tobytes() for row, state in zip(ids, rows, strict=True) if not state.fault}
+        for row, state in zip(ids, rows, strict=True):
+            # Sampled beams fill spare rows with masked tokens, at a score that cannot win.
+            spare = row[:-1].tobytes() in earlier and row[: self._prompt_length].tobytes() in sound
+            if state.fault is not None and not spare:
+                raise InputError(state.fault)
+        return rows
+
+    def _row(self, ids: NDArray[np.int64]) -> _Row:
+        lengths = sorted(self._rows, reverse=True)
+        known = next((n for n in lengths if ids[:n].tobytes() in self._rows[n]), None)
+        if known is None:
+            known, row = self._prompt_length, _Row(self._start(ids[: self._prompt_length].tolist()))
+        else:
+            row = self._rows[known][ids[:known].tobytes()]
+        for token in ids[known:].tolist():
+            row = self._step(row, token)
+        self._rows[len(ids)][ids.tobytes()] = row
+        return row
+
+    def _start(self, prompt: Sequence[int]) -> Guide:
+        while len(prompt) > 1 and prompt[0] == self._pad:
+            prompt = prompt[1:]
+        # A decoder's prompt holds only control tokens, so the text starts with the output.
+        starts_text = self._tokenizer is not None and self._tokenizer.special_ids.issuperset(prompt)
+        budget = self._limit or _UNLIMITED
+        setup = Setup(tuple(prompt), self._tokenizer, self._ends, budget, self._size, starts_text=starts_text)
+        try:
+            return Guide(self._constraint, setup, limited=self._limit is not None)
+        except InputError as error:
+            raise InputError(str(error).replace("max_tokens", "max_new_tokens")) from None
+
+    def _step(self, row: _Row, token: int) -> _Row:
+        if row.ended or row.fault is not None:
+            return row
+        guide = row.guide
+        forced = token in guide.forced()[:1]
+        if token in self._ends and not forced:
+            early = f"end token {token} came before the constraint was complete; is prompt_length right?"
+            return _Row(guide, True, None if guide.complete else early)
+        guide = guide.copy()
+        if (forced or guide.permits(token)) and guide.try_advance(token):
+            return _Row(guide, token in self._ends)
+        fault = (
+            f"the output so far is not a legal prefix: the constraint does not allow token {token} there; "
+            f"is prompt_length={self._prompt_length} the padded prompt's width, and is this the last processor?"
+        )
+        return _Row(row.guide, fault=fault)
+
+    def _offer(self, guide: Guide, scores: NDArray[np.float32], written: int) -> NDArray[np.bool_]:
+        """The tokens of one row that are sure to be taken, as transformers cannot draw again."""
+        open_ids = scores > -np.inf
+        keep = np.zeros(self._size, dtype=np.bool_)
+        if forced := list(guide.forced()[:1]):
+            keep[forced] = open_ids[forced[0]] and guide.copy().try_advance(int(forced[0]))
+        else:
+            self._check_range(guide)
+            if written < (self._limit or _UNLIMITED):
+                if (certain := guide.certain()) is not None:
+                    keep = certain.mask & guide.allowed().mask & open_ids
+                doubtful = np.flatnonzero(guide.allowed().mask & open_ids & ~keep)
+                if len(doubtful) > self._candidates:
+                    doubtful = doubtful[np.argpartition(-scores[doubtful], self._candidates)[: self._candidates]]
+                keep[doubtful] = [guide.copy().try_advance(token) for token in doubtful.tolist()]
+            if guide.complete:
+                keep[list(self._ends)] = open_ids[list(self._ends)]
+        if not keep.any():
+            if (token := guide.fallback()) is None or not open_ids[token]:
+                raise InputError(
+                    f"every legal token at step {written} was suppressed by another logits processor, "
+                    "such as min_new_tokens, bad_words_ids or no_repeat_ngram_size"
+                )
+            keep[token] = True
+        return keep
+
+    def _check_range(self, guide: Guide) -> None:
+        """transformers would stop at such an id, and its reader would take it for padding."""
+        if self._constraint.textual:
+            return
+        allowed = TokenSet.of(guide.state.allowed(), self._size)
+        for name, token in [*(("eos_token_id", end) for end in self._ends), ("pad_token_id", self._pad)]:
+            is_text = len(allowed) == self._size or (token or 0) in (self._text_tokens or ())
+            if token is not None and token in allowed and not is_text:
+                raise InputError(f"{name} {token} lies inside the constraint's range of ids; choose one outside it")
+
+
+def _whole(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(value)
