@@ -44,7 +44,7 @@ class TextConstraint(Constraint):
         vocabulary = vocabulary_for(setup)
         tokens = [int(token) for token in tokens]
         text = vocabulary.join(token for token in tokens if 0 <= token < vocabulary.size)
-        if not TextState(self._lark, setup).completed_by(tokens, setup):
+        if not TextState(self._lark, setup).ends_with(tokens):
             raise UnspoolError(f"the output does not match its {type(self).__name__}: {text[:200]!r}")
         return self._value(text.removeprefix(first_space(setup, vocabulary)).decode())
 
@@ -112,7 +112,7 @@ class TextState(SearchingState):
         return tokens if self._in_range(tokens) else ()
 
     def permits(self, token: int, setup: Setup) -> bool:
-        return self.permits_all([token])
+        return self._in_range([token]) and self._passes([token], doubt=True)
 
     def permits_all(self, tokens: Sequence[int]) -> bool:
         return self._in_range(tokens) and self._passes(list(tokens))
@@ -129,7 +129,14 @@ class TextState(SearchingState):
     def spelt(self, rest: bytes, room: int) -> list[int] | None:
         """The tokens of a planned ending, if it passes the check."""
         tokens = self.vocabulary.spell_within(self.unwritten + rest, room)
-        return tokens if tokens is not None and self.completed_by(tokens, self.setup) else None
+        return tokens if tokens is not None and self.ends_with(tokens) else None
+
+    def ends_with(self, tokens: Sequence[int]) -> bool:
+        """As `completed_by`, where a "no" has consequences, and so must not be the word of a spent lexer."""
+        if self.completed_by(tokens, self.setup):
+            return True
+        retried = self._in_range(tokens) and self._passes([*tokens, self.vocabulary.size], doubt=True)
+        return retried and self.completed_by(tokens, self.setup)
 
     def _read(self, piece: bytes) -> None:
         """For subclasses that follow the text."""
@@ -149,8 +156,8 @@ class TextState(SearchingState):
             raise InputError(f"the constraint cannot be compiled: {_brief(matcher.get_error())}")
         return matcher
 
-    def _passes(self, tokens: list[int]) -> bool:
-        return self._ask(lambda matcher: matcher.validate_tokens(tokens) == len(tokens), doubt=True)
+    def _passes(self, tokens: list[int], *, doubt: bool = False) -> bool:
+        return self._ask(lambda matcher: matcher.validate_tokens(tokens) == len(tokens), doubt=doubt)
 
     def _ask(self, question: Callable[["LLMatcher"], Answer], *, doubt: bool = False) -> Answer:
         """All states of a grammar share one lexer, so that each request speeds up the next. When that lexer reaches a

@@ -39,6 +39,7 @@ _MAX_KEY_KINDS = 64
 _MAX_LOOKAHEAD = 6
 _AFTER_ALL = (1 << 30,)
 _FINITE = {"boolean": [True, False], "null": [None]}
+_COMBINING = {"allOf", "anyOf", "oneOf", "not", "unevaluatedProperties", "unevaluatedItems"}
 _STRING = Rule("#", type=["string"])
 
 _Placed: TypeAlias = tuple[Rule, tuple[int, ...]]
@@ -246,7 +247,8 @@ class Solver:
     def _might_hold(self, kind: str, applied: Applied, *more: Rule) -> bool:
         for branch in self._choose(kind, _Branch(applied, tuple((rule, ()) for rule in more)), {}, loosely=True):
             values = _listed(branch.applied, kind)
-            if values is None or any(self._valid(_standard(branch.applied), value) for value in values.values()):
+            own = () if values is None else _own_keywords(branch.applied)
+            if values is None or any(self._valid(own, value) for value in values.values()):
                 return True
         return False
 
@@ -423,6 +425,6 @@ def _listed(applied: Applied, kind: str) -> dict[Any, Any] | None:
     return None if shortest is None else {name: value for name, value in shortest.items() if kind_of(value) == kind}
 
 
-def _standard(applied: Applied) -> Rules:
-    """The rules that are cheap to check: combinations are covered by their parts."""
-    return tuple(rule for rule in applied if not rule.keys() & {"anyOf", "oneOf", "allOf"} or "enum" in rule)
+def _own_keywords(applied: Applied) -> Rules:
+    """Without the combinations: a negation that is still to be enforced must not be its own excuse."""
+    return tuple(Rule(rule.path, **{k: v for k, v in rule.items() if k not in _COMBINING}) for rule in applied)
