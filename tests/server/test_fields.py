@@ -124,6 +124,12 @@ def test_content_parts_and_the_developer_role(server):
     assert server.model.prompt.count(END) == 2
 
 
+@pytest.mark.parametrize("name", ["template_args", "chat_template_kwargs"])
+def test_template_arguments(server, name):
+    answer(server, CHAT, HELLO | {"max_tokens": 1, "seed": 0, name: {"add_generation_prompt": False}})
+    assert server.engine.decode(server.model.prompt).endswith("Hello\n")
+
+
 def test_a_chat_starts_with_a_single_start_token(start_server):
     spec = json.loads(smol_tokenizer().to_json())
     start, text = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}

@@ -12,7 +12,6 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-import unspool
 from benchmarks.server_soak import soak
 from tests.server.puppet import load_puppet
 from tests.support.models import SMOL
@@ -68,19 +67,16 @@ def test_a_disconnect_stops_the_work_and_frees_its_memory(server, stream, prompt
     assert server.model.open_states == 0
 
 
-def test_disconnects_while_queued_and_running_leak_no_page(start_server):
-    with unspool.load(SMOL, cache_bytes=16 * 2**20) as engine:
-        server, body = start_server(engine), ENDLESS | {"prompt": list(range(500, 700)), "max_tokens": 100}
-        connections = [
-            send(server.port, body | {"prompt": [at, *body["prompt"]], "stream": at % 2 == 0}) for at in range(6)
-        ]
-        eventually(lambda: engine.load_report().waiting > 0 and engine.load_report().used_bytes > 0)
-        for connection in connections:
-            connection.close()
-        eventually(lambda: metrics(server).get(("unspool_requests_total", COMPLETIONS, "499")) == 6)
-        server.wait_for(0)
-        engine.clear_cache()
-        assert engine.backend.used_bytes() == 0
+def test_disconnects_while_queued_and_running_leak_no_page(start_server, smol):
+    server = start_server(smol)
+    connections = [send(server.port, ENDLESS | {"max_tokens": 200, "n": 16, "stream": at % 2 == 0}) for at in range(8)]
+    eventually(lambda: smol.load_report().waiting >= 4 and smol.load_report().used_bytes > 0)
+    for connection in connections:
+        connection.close()
+    eventually(lambda: metrics(server).get(("unspool_requests_total", COMPLETIONS, "499")) == 8)
+    server.wait_for(0)
+    smol.clear_cache()
+    assert smol.backend.used_bytes() == 0
 
 
 def test_a_client_that_does_not_read_is_dropped(server, start_server):
@@ -138,20 +134,25 @@ def test_a_short_soak(server):
 SERVE = [sys.executable, "-c", "from unspool.cli import main; main()", "serve", "--model", SMOL]
 
 
-def test_sigterm_drains():
-    with subprocess.Popen([*SERVE, "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
+def test_sigterm_lets_requests_finish_until_the_time_is_up():
+    with subprocess.Popen(
+        [*SERVE, "--port", "0", "--drain-seconds", "3"], stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             port = int(re.fullmatch(r"Serving .* at http://127\.0\.0\.1:(\d+)\n", process.stderr.readline())[1])
-            with (
-                send(port, ENDLESS | {"max_tokens": 40, "stream": True}) as connection,
-                connection.makefile("rb") as reply,
-            ):
-                assert reply.readline().startswith(b"HTTP/1.1 200")
-                process.send_signal(signal.SIGTERM)
-                rest = reply.read()
-            assert b'"finish_reason":"length"' in rest
-            assert b"[DONE]" in rest
-            assert (process.wait(30), process.stderr.read()) == (0, "")
+            streams = []
+            for limit in (8000, 12):
+                with send(port, ENDLESS | {"max_tokens": limit, "stream": True}) as connection:
+                    streams.append(connection.makefile("rb"))
+                assert streams[-1].readline().startswith(b"HTTP/1.1 200")
+            process.send_signal(signal.SIGTERM)
+            with streams[0] as first, streams[1] as second:
+                short, long = second.read(), first.read()
+            assert b'"finish_reason":"length"' in short
+            assert b"[DONE]" in short
+            assert b"the server is shutting down" in long
+            assert process.wait(30) == 0
+            assert "Traceback" not in process.stderr.read()
         finally:
             process.kill()
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -90,6 +90,10 @@ class Exchange(Response):
                 answering.result()
         except (ClientDisconnect, ConnectionError):
             pass
+        except asyncio.CancelledError:  # The time to drain is up. Raising on would cost the client its reason.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._report(WireError("the server is shutting down", status=503), scope, receive, send)
         except Exception as error:
             await self._report(error, scope, receive, send)
         finally:

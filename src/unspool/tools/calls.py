@@ -159,7 +159,7 @@ class CallsState(SearchingState):
         self._inner: SearchingState | None = None
 
     @property
-    def in_free_text(self) -> bool:
+    def in_free_text(self) -> bool:  # type: ignore[override]
         return not self._ways or self._in_interlude
 
     @property

@@ -37,7 +37,7 @@ class _EitherState(SearchingState):
         self._setup = setup
 
     @property
-    def in_free_text(self) -> bool:
+    def in_free_text(self) -> bool:  # type: ignore[override]
         return isinstance(self._alive[-1], _FreeState)
 
     @property

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from unspool.wire.failures import WireError
 
@@ -108,7 +108,9 @@ class ChatBody(Body):
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
-    template_args: dict[str, Any] | None = None
+    template_args: dict[str, Any] | None = Field(
+        None, validation_alias=AliasChoices("template_args", "chat_template_kwargs")
+    )
 
 
 B = TypeVar("B", bound=Body)

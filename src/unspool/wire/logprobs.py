@@ -18,12 +18,15 @@ class Spelling:
 
     def __init__(self, tokenizer: "Tokenizer | None") -> None:
         self._tokenizer = tokenizer
+        self._known: dict[int, bytes] = {}
         self._special_ids = frozenset[int]() if tokenizer is None else tokenizer.special_ids
 
     def bytes_of(self, token: int) -> bytes:
-        if self._tokenizer is None or token >= (self._tokenizer.vocab_size or token + 1):
-            return b""
-        return self._tokenizer.token_bytes(token)
+        if token not in self._known:
+            tokenizer = self._tokenizer
+            is_padding = tokenizer is not None and tokenizer.vocab_size is not None and token >= tokenizer.vocab_size
+            self._known[token] = b"" if tokenizer is None or is_padding else tokenizer.token_bytes(token)
+        return self._known[token]
 
     def name(self, token: int) -> str:
         raw = self.bytes_of(token)
