@@ -12,6 +12,8 @@ import unspool
 from tests.actions.support import START, FifteenHertz, Lengths, make_episodes, write_fast
 from tests.support.models import ToyBackend
 from unspool.actions import ActionChunk, BinCodec
+from unspool.hf import LogitsProcessor
+from unspool.testing import check_constraint
 
 END = 2
 VOCABULARY = 1100
@@ -114,8 +116,10 @@ def test_markers_are_forced_and_no_step_runs_after_the_body(engine, backend):
     assert [token for call in backend.feeds for feed in call for token in feed.tokens] == [3, *result.tokens[:-2]]
 
 
-def test_the_protocol_is_kept(case):
-    unspool.testing.check_constraint(case[0], vocab_size=VOCABULARY, eos_tokens=[END])
+@pytest.mark.parametrize("tight", [False, True])
+def test_the_protocol_is_kept(case, tight):
+    chunk, _, budget = case
+    check_constraint(chunk, vocab_size=VOCABULARY, eos_tokens=[END], max_tokens=budget if tight else None, walks=8)
 
 
 @pytest.fixture(scope="module")
@@ -135,12 +139,12 @@ def test_transformers_gives_whole_chunks(llama, case, options):
 
     chunk, shape, budget = case
     torch.manual_seed(0)
-    processor = unspool.hf.LogitsProcessor(
-        chunk, prompt_length=2, eos_token_id=END, pad_token_id=0, max_new_tokens=budget
-    )
+    processor = LogitsProcessor(chunk, prompt_length=2, eos_token_id=END, pad_token_id=0, max_new_tokens=budget)
     prompts = torch.tensor([[3, 4], [8, 3]])
-    for row in llama.generate(prompts, logits_processor=[processor], max_new_tokens=budget, **options)[:, 2:].tolist():
-        assert chunk.parse(row[: row.index(END) + 1]).shape == shape
+    for row in llama.generate(prompts, logits_processor=[processor], max_new_tokens=budget, **options).tolist():
+        value = chunk.parse(row[2 : row.index(END) + 1])
+        assert value.shape == shape
+        assert np.array_equal(processor.parse(row), value)
 
 
 def test_the_example_runs(tmp_path):
