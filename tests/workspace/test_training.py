@@ -10,6 +10,7 @@ import unspool
 from tests.workspace.backbone import Backbone, half_predictable
 from tests.workspace.support import NAMES
 from unspool.workspace import Routing, attach, evaluate, run, storage, train
+from unspool.workspace.backbone import linear_head
 from unspool.workspace.evaluation import bootstrap
 from unspool.workspace.model import Adapter, Workspace
 from unspool.workspace.shape import Shape
@@ -85,7 +86,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(plain, tmp_path, monkeyp
     train(plain, SHORT, tmp_path / "cut", progress=lambda name, done, _: firsts.setdefault(name, done), **SIZES)
     assert (tmp_path / "cut" / storage.FILE).read_bytes() == (whole / storage.FILE).read_bytes()
     assert [path.name for path in (tmp_path / "cut").iterdir()] == [storage.FILE]
-    probes = 2 * 32
+    probes = 3 * 32
     assert plain.backend.hidden_tokens == probes + (299 - 64 if stage == "states" else 0)
     assert firsts[stage] == (0 if stage in ("states", "trials") else 1)
 
@@ -154,6 +155,13 @@ def test_the_shortlist_loss_and_its_gradient_are_close_to_the_true_ones():
         assert estimate.mean().item() == pytest.approx(true.mean().item(), abs=0.01)
         slopes = [torch.autograd.grad(values.sum(), shift)[0].flatten() for values in (estimate, true)]
         assert torch.cosine_similarity(*slopes, 0) > 0.98
+
+
+@pytest.mark.parametrize("scale", [1, 1 / 16])
+def test_training_sees_a_scale_that_follows_the_head(scale):
+    backbone = Backbone()
+    backbone.head_weights = lambda: backbone.weights / scale
+    np.testing.assert_allclose(linear_head(backbone, SHORT[:8]), backbone.weights, rtol=1e-3)
 
 
 def test_the_bootstrap_agrees_with_the_normal_interval():

@@ -33,6 +33,19 @@ def hidden_states(backend: Backend, tokens: Sequence[int]) -> Any:
         backend.close(state)
 
 
+def linear_head(backend: Backend, tokens: Sequence[int]) -> Floats:
+    """The head's matrix, times the slope of whatever follows it: some models scale or cap their logits."""
+    weights = np.require(backend.head_weights(), np.float32, ["C", "W"])
+    own = hidden_states(backend, tokens)
+    hidden = to_host(own)
+    step = np.random.default_rng(0).normal(0, 0.25 * hidden.std(), hidden.shape).astype(np.float32)
+    moved = to_host(backend.head(backend.row_ops.adopt(hidden + step, own))) - to_host(backend.head(own))
+    expected = step @ weights.T
+    finite = np.isfinite(moved)
+    slope = float(np.vdot(moved[finite], expected[finite])) / max(float(np.square(expected[finite]).sum()), 1e-30)
+    return weights if abs(slope - 1) < 0.02 else weights * np.float32(slope)
+
+
 @dataclass(frozen=True)
 class Identity:
     """A backbone's name, and how it answers a few tokens.

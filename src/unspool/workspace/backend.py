@@ -3,7 +3,6 @@
 import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from unspool.errors import InputError
 from unspool.workspace import storage
 from unspool.workspace.backbone import to_host
 from unspool.workspace.bank import Bank, Floats, Pages
-from unspool.workspace.network import Network, Row, normalise
+from unspool.workspace.network import Network, Row, added, normalise, pick
 from unspool.workspace.routing import NAMES, Routing, plan
 from unspool.workspace.shape import STOP
 
@@ -71,61 +70,74 @@ class WorkspaceBackend(Backend):
         self._backbone.close(state.inner)
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Array]:
-        rows = [row for feed in feeds for row in self._rows(feed)]  # First, since a caller's function may raise.
+        # The backbone's weights push everything else out of the CPU's caches, so each NumPy call here costs about ten
+        # microseconds. The usual step, with one row a feed, therefore gathers and copies nothing that it need not.
+        rows = self._routed_rows(feeds)  # First, since a caller's function may raise.
         inner = [Feed(f.state.inner, f.tokens, f.rows, None, f.tentative, f.prompt_length) for f in feeds]
         pieces = self._backbone.hidden(inner)
-        hidden = np.concatenate([to_host(piece) for piece in pieces])
+        hidden = to_host(pieces[0]) if len(pieces) == 1 else np.concatenate([to_host(piece) for piece in pieces])
         normalised = normalise(hidden)
         entries = self._network.entries(normalised)
         wanted: list[int] = []
-        for feed, end in zip(feeds, accumulate(len(feed.tokens) for feed in feeds), strict=True):
-            feed.state.bank.extend(entries[end - len(feed.tokens) : end])
-            wanted += range(end - feed.rows, end)
-        hidden = hidden[wanted]
-        trace = iter(self._edit(hidden, normalised[wanted], rows))
+        end = 0
         for feed in feeds:
-            feed.trace.extend(next(trace) for _ in range(feed.rows))
-        return self._logits(feeds, self.row_ops.adopt(hidden, pieces[0]))
+            start, end = end, end + len(feed.tokens)
+            feed.state.bank.extend(entries[start:end])
+            wanted += range(end - feed.rows, end)
+        if len(wanted) < end:
+            hidden, normalised = hidden[wanted], normalised[wanted]
+        if rows:
+            hidden = self._edited(hidden, normalised, rows, [entry for f in feeds for entry in f.trace])
+        return self._logits(
+            feeds, hidden if isinstance(pieces[0], np.ndarray) else self.row_ops.adopt(hidden, pieces[0])
+        )
 
-    def _rows(self, feed: Feed) -> list[Row]:
-        routing = _DEFAULT_ROUTING if feed.routing is None else feed.routing
-        end = feed.state.length + len(feed.tokens)
-        return [
-            Row(
-                plan(routing, max(0, visible - feed.prompt_length), self._network.shape.r_max), feed.state.bank, visible
-            )
-            for visible in range(end - feed.rows + 1, end + 1)
-        ]
+    def _routed_rows(self, feeds: Sequence[Feed]) -> dict[int, Row]:
+        """Start each wanted row's trace, and return those with a budget, by their place among all wanted rows."""
+        rows, place = {}, 0
+        for feed in feeds:
+            routing = _DEFAULT_ROUTING if feed.routing is None else feed.routing
+            bank = feed.state.bank
+            end = bank.length + len(feed.tokens)
+            feed.trace.clear()
+            for visible in range(end - feed.rows + 1, end + 1):
+                feed.trace.append({"actions": [], "edits": 0})
+                chosen = plan(routing, max(0, visible - feed.prompt_length), self._network.shape.r_max)
+                if chosen is not None:
+                    rows[place] = Row(chosen, bank, visible)
+                place += 1
+        return rows
 
-    def _edit(self, hidden: Floats, normalised: Floats, rows: Sequence[Row]) -> list[dict[str, Any]]:
-        """Route each row, add its readout to `hidden` in place, and return its trace."""
-        trace: list[dict[str, Any]] = [{"actions": [], "edits": 0} for _ in rows]
-        routed = [index for index, row in enumerate(rows) if row.plan.rounds]
-        if not routed:
-            return trace
-        change, taken = self._network.route(normalised[routed], [rows[index] for index in routed])
-        for index, actions in zip(routed, taken, strict=True):
-            trace[index] = {"actions": [NAMES[code] for code in actions], "edits": len(actions) - actions.count(STOP)}
-        if edited := [place for place, actions in enumerate(taken) if actions[0] != STOP]:
-            hidden[[routed[place] for place in edited]] += self._network.readout(change[edited])
-        return trace
+    def _edited(self, hidden: Floats, normalised: Floats, rows: dict[int, Row], trace: list[dict[str, Any]]) -> Floats:
+        """Route the rows and fill in their trace. Return `hidden` with the readout of those that were edited."""
+        places = list(rows)
+        change, taken = self._network.route(pick(normalised, places), list(rows.values()))
+        for place, actions in zip(places, taken, strict=True):
+            trace[place].update(actions=[NAMES[code] for code in actions], edits=len(actions) - actions.count(STOP))
+        if edited := [index for index, actions in enumerate(taken) if actions[0] != STOP]:
+            hidden = added(hidden, [places[index] for index in edited], self._network.readout(pick(change, edited)))
+        return hidden
 
     def _logits(self, feeds: Sequence[Feed], hidden: Array) -> list[Array]:
         """One pass over the head for all feeds that want the whole vocabulary, and one for each subset."""
-        ends = accumulate(feed.rows for feed in feeds)
-        spans = [range(end - feed.rows, end) for feed, end in zip(feeds, ends, strict=True)]
-        whole = [row for feed, span in zip(feeds, spans, strict=True) if feed.vocab is None for row in span]
-        shared = self._backbone.head(hidden[whole]) if whole else None
-        logits, taken = [], 0
-        for feed, span in zip(feeds, spans, strict=True):
+        logits: list[Array] = []
+        whole: list[int] = []
+        spans: dict[int, slice] = {}
+        end = 0
+        for index, feed in enumerate(feeds):
+            start, end = end, end + feed.rows
             if not feed.rows:
                 logits.append(np.empty((0, self.vocab_size if feed.vocab is None else len(feed.vocab)), np.float32))
             elif feed.vocab is not None:
-                logits.append(self._backbone.head(hidden[span.start : span.stop], feed.vocab))
+                logits.append(self._backbone.head(hidden[start:end], feed.vocab))
             else:
-                assert shared is not None
-                logits.append(shared[taken : taken + feed.rows])
-                taken += feed.rows
+                logits.append(None)
+                spans[index] = slice(len(whole), len(whole) + feed.rows)
+                whole += range(start, end)
+        if whole:
+            shared = self._backbone.head(pick(hidden, whole))
+            for index, span in spans.items():
+                logits[index] = shared[span]
         return logits
 
     def check_routing(self, routing: Any) -> None:

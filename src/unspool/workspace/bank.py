@@ -8,11 +8,10 @@ Floats = NDArray[np.float32]
 
 
 class _Page:
-    __slots__ = ("keys", "users", "values")
+    __slots__ = ("entries", "users")
 
     def __init__(self, width: int) -> None:
-        self.keys = np.empty((PAGE, width), np.float32)
-        self.values = np.empty((width, PAGE), np.float32)  # Transposed, so that a read sums along rows.
+        self.entries = np.empty((PAGE, 2 * width), np.float32)
         self.users = 1
 
 
@@ -48,30 +47,27 @@ class Bank:
 
     def extend(self, entries: Floats) -> None:
         """Append entries [count, 2 * width]: keys, then values."""
-        width = self._source.width
-        while len(entries):
+        done = 0
+        while done < len(entries):
             offset = self.length % PAGE
-            piece, entries = entries[: PAGE - offset], entries[PAGE - offset :]
-            page = self._writable_page(offset)
-            page.keys[offset : offset + len(piece)] = piece[:, :width]
-            page.values[:, offset : offset + len(piece)] = piece[:, width:].T
-            self.length += len(piece)
+            count = min(PAGE - offset, len(entries) - done)
+            self._writable_page(offset).entries[offset : offset + count] = entries[done : done + count]
+            self.length += count
+            done += count
 
     def _writable_page(self, offset: int) -> _Page:
         if not offset:
             self._pages.append(self._source.take())
         elif (shared := self._pages[-1]).users > 1:
             own = self._pages[-1] = self._source.take()
-            own.keys[:offset], own.values[:, :offset] = shared.keys[:offset], shared.values[:, :offset]
+            own.entries[:offset] = shared.entries[:offset]
             self._source.release(shared)
         return self._pages[-1]
 
     def read(self, length: int) -> tuple[Floats, Floats]:
-        """The first `length` keys [length, width] and values [width, length]."""
-        pages = self._pages[: -(-length // PAGE)]
-        keys = np.concatenate([page.keys for page in pages])
-        values = np.concatenate([page.values for page in pages], axis=1)
-        return keys[:length], values[:, :length]
+        """The first `length` keys and values, both [length, width]."""
+        entries = np.concatenate([page.entries for page in self._pages[: -(-length // PAGE)]])
+        return entries[:length, : self._source.width], entries[:length, self._source.width :]
 
     def fork(self, length: int) -> "Bank":
         child = Bank(self._source)

@@ -1,9 +1,10 @@
 """The workspace in NumPy, for decoding: the twin of `model.py`.
 
-Every product is a `vecdot`, one dot product an output. A matrix product would round differently from one batch size to
+Every layer is a `vecdot`, one dot product an output. A matrix product would round differently from one batch size to
 the next, and would wake BLAS threads that compete with the backbone's.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -28,11 +29,32 @@ def normalise(values: Floats) -> Floats:
     return scaled
 
 
+def _softplus(value: float) -> float:
+    return max(value, 0) + math.log1p(math.exp(-abs(value)))
+
+
+def pick(values: Floats, places: list[int]) -> Floats:
+    """The rows at some ascending places; `values` itself where that is all of them."""
+    return values if len(places) == len(values) else values[places]
+
+
+def added(values: Floats, places: list[int], change: Floats) -> Floats:
+    """A copy with `change` added to the rows at some ascending places."""
+    if len(places) == len(values):
+        return values + change
+    values = values.copy()
+    values[places] += change
+    return values
+
+
 class Network:
     def __init__(self, shape: Shape, weights: Mapping[str, Floats]) -> None:
         self.shape = shape
         self._weights = weights
         self._slopes = shape.slopes()[:, None]
+        # Both are indexed by the round, then by the rounds after it.
+        self._timing = weights["by_round"][:, None] + weights["by_left"]
+        self._controller_timing = weights["controller.by_round"][:, None] + weights["controller.by_left"]
 
     def entries(self, normalised: Floats) -> Floats:
         return self._linear("entry", normalised)
@@ -41,7 +63,7 @@ class Network:
         """Return the final slots less the first, [rows, slots * width], and each row's actions."""
         summary = self._linear("summary", normalised)
         first = self._linear("start", summary)
-        slots = first.reshape(len(rows), self.shape.slots, -1).copy()
+        slots = first.reshape(len(rows), self.shape.slots, -1)
         taken: list[list[int]] = [[] for _ in rows]
         live = list(range(len(rows)))
         for round_ in range(self.shape.r_max):
@@ -49,15 +71,14 @@ class Network:
             if not live:
                 break
             plans = [rows[row].plan for row in live]
-            after = np.array([plan.rounds - round_ - 1 for plan in plans])
-            seen = normalise(slots[live])
-            actions = self._choose(summary[live], seen, plans, round_, after)
-            seen += self._weights["by_round"][round_]
-            seen += self._weights["by_left"][after]
+            after = [plan.rounds - round_ - 1 for plan in plans]
+            seen = normalise(pick(slots, live))
+            actions = self._choose(pick(summary, live), seen, plans, round_, after)
             for action in set(actions) - {STOP}:
                 places = [place for place, chosen in enumerate(actions) if chosen == action]
                 acting = [live[place] for place in places]
-                slots[acting] += self._act(action, seen[places], [rows[row] for row in acting])
+                timed = pick(seen, places) + self._timing[round_].take([after[place] for place in places], 0)
+                slots = added(slots, acting, self._act(action, timed, [rows[row] for row in acting]))
             for row, action in zip(live, actions, strict=True):
                 taken[row].append(action)
             live = [row for row in live if taken[row][-1] != STOP]
@@ -68,21 +89,21 @@ class Network:
         return shift
 
     def _choose(
-        self, summary: Floats, slots: Floats, plans: Sequence[Plan], round_: int, after: np.ndarray
+        self, summary: Floats, slots: Floats, plans: Sequence[Plan], round_: int, after: list[int]
     ) -> list[int]:
         actions = [plan.forced[round_] if plan.forced and round_ < len(plan.forced) else STOP for plan in plans]
         free = [place for place, plan in enumerate(plans) if plan.forced is None]
         if not free:
             return actions
-        inner = self._linear("controller.inner", np.concatenate([summary, slots.reshape(len(slots), -1)], 1)[free])
-        inner += self._weights["controller.by_round"][round_]
-        inner += self._weights["controller.by_left"][after[free]]
+        seen = np.concatenate([summary, slots.reshape(len(slots), -1)], 1)
+        inner = self._linear("controller.inner", pick(seen, free))
+        inner += self._controller_timing[round_].take([after[place] for place in free], 0)
         predicted = self._linear("controller.outer", np.maximum(inner, 0))
-        gains, risks = predicted[:, : len(ACTIONS)], np.logaddexp(predicted[:, len(ACTIONS) :], 0)
-        for place, gain, risk in zip(free, gains.tolist(), risks.tolist(), strict=True):
+        for place, outputs in zip(free, predicted.tolist(), strict=True):
             best = 0.0
             for action, price in enumerate(plans[place].prices):
-                if (worth := gain[action] - plans[place].kappa_risk * risk[action] - price) > best:
+                gain, risk = outputs[action], _softplus(outputs[len(ACTIONS) + action])
+                if (worth := gain - plans[place].kappa_risk * risk - price) > best:
                     best, actions[place] = worth, action
         return actions
 
@@ -100,7 +121,7 @@ class Network:
         scores = np.vecdot(queries[:, None], keys) - self._slopes * np.arange(row.visible - 1, -1, -1, dtype=np.float32)
         # Far entries would get subnormal weights, which are very slow to multiply.
         weights = np.exp(np.maximum(scores - scores.max(1, keepdims=True), -50))
-        found: Floats = np.vecdot(weights[:, None], values) / weights.sum(1, keepdims=True)
+        found: Floats = np.einsum("st,tw->sw", weights, values) / weights.sum(1, keepdims=True)
         return found
 
     def _linear(self, name: str, values: Floats) -> Floats:

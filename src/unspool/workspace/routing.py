@@ -53,10 +53,13 @@ def action_costs(routing: Routing) -> tuple[float, ...]:
     return routing.cost
 
 
-def plan(routing: Routing, position: int, r_max: int) -> Plan:
-    budget = _budget(_at(routing.budget, position, "budget"))
-    rounds = r_max if budget is None else min(budget, r_max)
-    forced = _actions(_at(routing.actions, position, "actions")) if rounds else None
+def plan(routing: Routing, position: int, r_max: int) -> Plan | None:
+    """None at budget 0."""
+    budget = _budget(_at(routing.budget, position, "budget")) if callable(routing.budget) else routing.budget
+    if budget == 0:
+        return None
+    rounds = r_max if budget is None else min(int(budget), r_max)
+    forced = _actions(_at(routing.actions, position, "actions"))
     prices = tuple(routing.lambda_cost * cost for cost in action_costs(routing))
     return Plan(rounds, forced, prices, routing.kappa_risk)
 

@@ -45,7 +45,7 @@ class _ChosenLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shift: Tensor, ids: Tensor, head: Tensor) -> Tensor:
         ctx.save_for_backward(ids, head)
-        pieces = zip(shift.split(8), ids.split(8), strict=True)
+        pieces = zip(torch.split(shift, 8), torch.split(ids, 8), strict=True)
         return torch.cat([rows[:, None] @ embedding(chosen, head).mT for rows, chosen in pieces])[:, 0]
 
     @staticmethod

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unspool.errors import InputError
-from unspool.workspace.backbone import hidden_states, to_host
+from unspool.workspace.backbone import hidden_states, linear_head, to_host
 from unspool.workspace.bank import Floats
 from unspool.workspace.controller import ControllerLoss, best_fixed_routes, try_actions
 from unspool.workspace.model import Adapter, Workspace, normalise
@@ -46,7 +46,7 @@ class Stages:
         held += held == 1 and len(windows) > 2 and len(windows[-1]) < len(windows[0])
         self._taught = len(windows) - held
         with engine.borrow_backend() as backend:
-            self._head = torch.from_numpy(np.require(backend.head_weights(), np.float32, ["C", "W"]))
+            self._head = torch.from_numpy(linear_head(backend, windows[0][:-1][:HEAD_ROWS]))
         self._counts = torch.from_numpy(np.bincount(np.concatenate(windows[: self._taught])))
         self._common = self._counts.argsort(descending=True, stable=True)[:COMMON]
         self._loss = ShortlistLoss(self._head, self._common)
@@ -90,10 +90,10 @@ class Stages:
 
         self._run.optimise(stage, model, loss, epochs * self._taught, rate, _DECAY)
         with torch.no_grad():
-            model.readout.weight *= gain
+            model.readout.weight.mul_(gain)
             for layer in model.inputs():
                 layer.weight.copy_(layer.weight @ whiten.T)
-                layer.bias -= layer.weight @ centre
+                layer.bias.sub_(layer.weight @ centre)
 
     def _whitening(self) -> tuple[Tensor, Tensor]:
         sample = torch.cat([self._window(index)[0] for index in range(0, self._taught, 1 + self._taught // 32)])

@@ -75,7 +75,7 @@ def load(folder: str | os.PathLike[str]) -> Saved:
 
 def _assemble(header: dict[str, Any], tensors: dict[str, Floats]) -> Saved:
     shape = Shape(**header["shape"])
-    backbone = Identity(**header["backbone"], **{name: tensors[f"backbone.{name}"] for name in _PROBES})
+    backbone = Identity(**header["backbone"], hidden=tensors["backbone.hidden"], logits=tensors["backbone.logits"])
     if not backbone.tokens or not all(type(id_) is int and 0 <= id_ < backbone.vocab_size for id_ in backbone.tokens):
         raise ValueError("the backbone's probe holds tokens outside its vocabulary")
     sizes = shape.weights() | {
