@@ -5,10 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.media.layouts import LAYOUTS, VOCABS, obeys, parse, plain, setup_for
+from tests.media.layouts import EOS, LAYOUTS, SIZE, VOCABS, obeys, parse, plain, setup_for
 from unspool import media
 from unspool.errors import InputError
 from unspool.media import Image, Interleaved, MediaVocab, Text, Video
+from unspool.testing import check_constraint
 
 TAGGED, ROWS, EMU3, JANUS, LLAMAGEN = (VOCABS[name] for name in ("tagged", "rows", "emu3", "janus", "llamagen"))
 FRAME = [[0, 1], [2, 3]]
@@ -109,6 +110,21 @@ def test_an_image_without_an_opener_resumes_by_count(name):
         setup = setup_for([35, *block[:cut]])  # The class id before the image looks like a code.
         assert list(constraint.negative_suffix(setup)) == block[:cut]
         assert constraint.parse_with(setup, block[cut:])[0].codes.tolist() == FRAME
+
+
+@pytest.mark.parametrize(
+    ("constraint", "prompt"),
+    [
+        (Image(EMU3), [1]),
+        (Image(LLAMAGEN, codes_done=1, then="text"), [1, 30]),
+        (Video(ROWS), [13, 15, 21, 30]),
+        (Video(VOCABS["scattered"], frames=2, then="text"), [1]),
+        (Text(TAGGED), [1]),
+        (Interleaved(TAGGED), [1, 10]),
+    ],
+)
+def test_the_constraint_protocol_is_kept(constraint, prompt):
+    check_constraint(constraint, vocab_size=SIZE, eos_tokens=[EOS], prompt=prompt, max_tokens=30, walks=10)
 
 
 def test_the_last_code_is_already_there():

@@ -74,6 +74,9 @@ class MediaState(ConstraintState):
 
     keeps_budget = True
     _masks: Masks
+    _part: Part
+    _layout: tuple[int, ...]
+    _position: int
 
     def __init__(self, rules: Rules, first: Kind | None, setup: Setup | None) -> None:
         self._rules = rules
@@ -82,9 +85,7 @@ class MediaState(ConstraintState):
         self._blocks: tuple[Block, ...] = ()
         self._content: list[int] = []  # The open block's codes, or its text ids.
         self._timestamps: tuple[int, ...] = ()
-        self._part: Part = "text"
-        self._layout: tuple[int, ...] = ()
-        self._position = 0
+        self._enter("text")
         if first is not None:
             self._open(first)
 
@@ -96,11 +97,6 @@ class MediaState(ConstraintState):
     @property
     def complete(self) -> bool:
         return self._part in ("text", "done")
-
-    @property
-    def in_free_text(self) -> bool:
-        """Text that the limit cuts off ends with "length", as it would without a constraint."""
-        return self._part == "text"
 
     @property
     def codes_done(self) -> int:
@@ -224,7 +220,7 @@ class MediaState(ConstraintState):
 
     def _enter(self, part: Part, layout: tuple[int, ...] = ()) -> None:
         self._part, self._layout, self._position = part, layout, 0
-        self.visual = layout[:1] == (CODE,)
+        self.visual, self.in_free_text = layout[:1] == (CODE,), part == "text"
 
     def _fill(self, token: int) -> None:
         vocab, place = self._rules.vocab, self._layout[self._position]
