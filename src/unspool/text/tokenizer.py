@@ -31,7 +31,10 @@ class Tokenizer(ABC):
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: lone surrogate at character {error.start}") from None
-        return self._encode(text, control, framed)
+        try:
+            return self._encode(text, control, framed)
+        except Exception as error:  # `tokenizers` raises a bare Exception, and a user's own may raise anything.
+            raise InputError(f"the tokenizer cannot encode this text: {type(error).__name__}: {error}") from error
 
     @abstractmethod
     def _encode(self, text: str, control: bool, framed: bool) -> list[int]: ...
@@ -53,7 +56,7 @@ class Tokenizer(ABC):
         """A neutral token to decode after, since some tokenizers drop the first space of a text."""
         try:
             return self.encode("a")[-1:]
-        except Exception:  # A user's own alphabet may lack the letter.
+        except InputError:  # A user's own alphabet may lack the letter.
             return []
 
     def encode_continuation(self, text: str, *, control: bool = False) -> list[int]:
