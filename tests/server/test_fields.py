@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ import pytest
 import unspool
 from benchmarks.server_soak import essence
 from tests.server.puppet import END, load_puppet, smol_tokenizer
+from tests.workspace.backbone import Backbone
 from unspool.backends import from_function
 from unspool.text.tokenizer import HubTokenizer
 from unspool.wire import CHAT, COMPLETIONS
+from unspool.workspace import attach
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 NOTE = {
@@ -158,6 +161,16 @@ def test_a_model_without_text_and_with_impossible_tokens(start_server):
     assert choice["tokens"] == [1, 1]
     assert choice["logprobs"]["token_logprobs"][:2] == [None, -9999]
     assert list(choice["logprobs"]["top_logprobs"][2]) == ["token_id:1", "token_id:0"]
+
+
+def test_routing_reaches_a_workspace(start_server):
+    folder = Path(__file__).parents[1] / "fixtures" / "workspace_v1"
+    with unspool.load(Backbone()) as plain, attach(plain, folder) as engine:
+        server, body = start_server(engine), {"prompt": [1, 2, 3], "max_tokens": 3, "temperature": 0, "trace": True}
+        for budget in (0, 2):
+            [choice] = answer(server, COMPLETIONS, body | {"routing": {"budget": budget, "actions": ["read", "mix"]}})
+            assert [entry["edits"] for entry in choice["trace"]] == [budget] * 3
+        assert server.post(COMPLETIONS, body | {"routing": {"actions": ["dance"]}})[0] == 400
 
 
 def test_trace_says_where_tokens_came_from(server):

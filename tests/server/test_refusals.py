@@ -90,8 +90,9 @@ def test_a_bad_body_gets_400(server, raw, cause):
     assert (status, cause in reply["error"]["message"]) == (400, True)
 
 
-def test_a_byte_order_mark_is_fine(server):
-    assert server.post(COMPLETIONS, b'\xef\xbb\xbf{"prompt": "a", "max_tokens": 1}\r\n')[0] == 200
+def test_a_byte_order_mark_and_a_whole_number_with_a_point_are_fine(server):
+    status, reply = server.post(COMPLETIONS, b'\xef\xbb\xbf{"prompt": "a", "max_tokens": 2.0, "seed": 1}\r\n')
+    assert (status, reply["usage"]["completion_tokens"]) == (200, 2)
 
 
 def places(value, path=()):

@@ -117,13 +117,13 @@ B = TypeVar("B", bound=Body)
 
 
 def read_body(kind: type[B], body: Any, nesting: int) -> B:
-    """Check decoded JSON against `kind`. A null counts as a field left out."""
+    """Check decoded JSON against `kind`. A null counts as a field left out, and 2.0 is 2, as in JSON itself."""
     if not isinstance(body, dict):
         raise WireError("the body must be a JSON object")
     for name, value in body.items():
         _check_values([name, value], nesting, name.encode(errors="replace").decode()[:80])
     given = {
-        name: value
+        name: int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
         for name, value in body.items()
         if value is not None and name not in IGNORED and NEUTRAL.get(name) != value
     }
