@@ -1,0 +1,145 @@
+"""Answer a batch job's rows on Ray Data, with one engine in each actor.
+
+Only the machine that runs the command touches the job's files. A task there reads the input into chunks, actors
+anywhere answer them, and the records come back in order, so the output and its resumption are those of a local job.
+"""
+
+import logging
+import os
+import pickle
+import socket
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from unspool.batch.answers import answer_rows
+from unspool.batch.job import Job
+from unspool.batch.source import Source
+from unspool.cluster.resources import reservation
+from unspool.errors import InputError, UnspoolError, UnspoolWarning, as_unspool_error
+
+_BATCHES_A_CHUNK = 4
+"""An engine runs short of rows at the end of each chunk, so a chunk holds several full batches."""
+_RETRIES = 8
+_CONNECT_SECONDS = 5
+
+
+class Worker:
+    """An actor. Chunks travel pickled, since rows of any shape fit no table's schema."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._failure = None
+        self._resources = ExitStack()
+        try:
+            self._engine = job.open_engine(self._resources)
+        except Exception as error:  # Ray would answer an exception here by starting the actor again.
+            self._failure = f"{socket.gethostname()} cannot load the model: {as_unspool_error(error, 'loading')}"
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if self._failure:
+            return {"chunk": _packed((self._failure, None, []))}
+        rows = [row for chunk in batch["chunk"] for row in pickle.loads(chunk)]
+        records = list(answer_rows(self._engine, self._job, rows))
+        return {"chunk": _packed((None, self._engine.info.instruction_set, records))}
+
+
+def _packed(value: Any) -> list[bytes]:
+    return [pickle.dumps(value)]
+
+
+def _read_chunks(_: Any, source: Source, positions: range, size: int) -> Iterator[dict[str, Any]]:
+    rows = islice(source.rows(), positions.start, positions.stop)
+    while chunk := list(islice(rows, size)):
+        yield {"chunk": _packed(chunk)}
+
+
+def answer_on_ray(
+    job: Job, source: Source, positions: range, *, address: str, workers: int | None = None
+) -> Generator[bytes]:
+    with _connection(address):
+        job, workers = _fit(job, workers)
+        size = max(1, min(job.concurrency * _BATCHES_A_CHUNK, len(positions) // (2 * workers)))
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        chunks = ray.data.from_items([0]).map_batches(
+            _read_chunks, fn_args=(source, positions, size), batch_size=None, num_cpus=0, scheduling_strategy=here
+        )
+        answers = chunks.map_batches(
+            Worker,
+            fn_constructor_args=(job,),
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(size=min(workers, len(positions)), max_tasks_in_flight_per_actor=2),
+            max_restarts=-1,
+            max_task_retries=_RETRIES,
+            **reservation(job.model),
+        )
+        instruction_sets = set()
+        for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
+            for failure, instruction_set, records in map(pickle.loads, batch["chunk"]):
+                if failure:
+                    raise InputError(failure)
+                instruction_sets.add(str(instruction_set))
+                yield from records
+        if len(instruction_sets) > 1:
+            kinds = ", ".join(sorted(instruction_sets))
+            warnings.warn(f"the workers' CPUs differ ({kinds}), so a second run may differ", UnspoolWarning, 2)
+
+
+@contextmanager
+def _connection(address: str) -> Iterator[None]:
+    _check_address(address)
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise InputError(f"cannot join the Ray cluster at {address}: {_gist(error)}") from error
+    try:
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.target_max_block_size = 1  # Each chunk is a block and a task of its own.
+        context.enable_progress_bars = context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        yield
+    except ray.exceptions.RayError as error:
+        raise UnspoolError(f"the job failed on Ray; run it again to resume ({_gist(error)})") from error
+    finally:
+        ray.shutdown()
+
+
+def _check_address(address: str) -> None:
+    """Ray itself would retry a dead address for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"--ray takes 'auto' or the head's HOST:PORT, on a node of the cluster, not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise InputError(f"no Ray cluster answers at {address} ({error})") from error
+
+
+def _gist(error: Exception) -> str:
+    return next(iter(str(getattr(error, "cause", None) or error).strip().splitlines()), type(error).__name__)
+
+
+def _fit(job: Job, workers: int | None) -> tuple[Job, int]:
+    """Fill the cluster: by default one engine a node, with its CPUs. Ray would wait for ever for what cannot fit."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+    if not nodes:
+        raise InputError("no node of the Ray cluster has a CPU")
+    engines_a_node = -(-(workers or 1) // len(nodes))
+    threads = job.model.get("threads") or max(1, int(min(node["CPU"] for node in nodes)) // engines_a_node)
+    job = replace(job, model=job.model | {"threads": threads})
+    needs = {name.removeprefix("num_")[:-1].upper(): amount for name, amount in reservation(job.model).items()}
+    room = sum(int(min(node.get(name, 0) // amount for name, amount in needs.items())) for node in nodes)
+    if room < (workers or 1):
+        each = " and ".join(f"{amount} {name}" for name, amount in needs.items())
+        raise InputError(f"the Ray cluster has room for {room} workers of {each} each; lower --workers or --threads")
+    return job, workers or room

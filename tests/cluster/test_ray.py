@@ -1,0 +1,66 @@
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import unspool
+from tests.batch import jobs
+from tests.batch.jobs import COMMAND, count_lines, wait_for_lines, write_rows
+from tests.cluster.namespace import ADDRESS, HEAD, isolated_cluster
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="ray is not installed")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with isolated_cluster() as running:
+        yield running
+
+
+@pytest.fixture
+def tiny(tmp_path_factory):
+    return jobs.shared_model(tmp_path_factory.getbasetemp())
+
+
+def test_a_job_survives_a_killed_worker_and_equals_the_local_run(cluster, tiny, tmp_path, tmp_path_factory):
+    source, expected = jobs.shared_large_job(tmp_path_factory.getbasetemp())
+    output = tmp_path / "out.jsonl"
+    output.write_bytes(expected[:1000])  # As if a local run had been killed in the middle of a line.
+    with cluster.start(*COMMAND, source, "-o", output, "-m", tiny, "--ray", ADDRESS) as process:
+        wait_for_lines(process, output, 2000)
+        workers = cluster.titled("ray::MapWorker")
+        assert len({worker.ppid() for worker in workers}) == len(workers) == 2, "one engine on each node"
+        workers[0].kill()
+        assert count_lines(output) < 8000
+        assert process.wait() == 0
+    assert output.read_bytes() == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--ray", ADDRESS, "--workers", 3], "room for 2 workers"),
+        (["--ray", ADDRESS, "--workers", 1, "--precision", "int3"], "cannot load the model: precision"),
+        (["--ray", f"{HEAD}:1"], "no Ray cluster answers"),
+    ],
+)
+def test_a_job_that_cannot_run_says_why_instead_of_waiting(cluster, tiny, tmp_path, flags, message):
+    source = write_rows(tmp_path / "in.jsonl", ["a"])
+    printed = cluster.run(*COMMAND, source, "-o", tmp_path / "out.jsonl", "-m", tiny, *flags, status=2)
+    assert message in printed
+    assert "Traceback" not in printed
+
+
+def test_replicas_answer_as_one_engine_does(cluster, tiny, tmp_path):
+    cluster.run(sys.executable, Path(__file__).with_name("serve_client.py"), tiny, tmp_path / "report.json")
+    with unspool.load(tiny) as engine:
+        messages = [{"role": "user", "content": "Hello"}]
+        answers = [engine.generate(messages, max_tokens=8, temperature=1, seed=seed).text for seed in range(32)]
+    assert json.loads((tmp_path / "report.json").read_text()) == {
+        "answers": answers,
+        "streamed": answers[0],
+        "statuses": [200, 400, 401],
+        "replicas": 2,
+    }
