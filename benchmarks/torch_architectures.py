@@ -17,7 +17,7 @@ from unspool.backends.torch import load
 from unspool.errors import InputError, UnspoolWarning
 from unspool.testing import check_backend
 
-LARGEST = 5_000_000
+LARGEST = 3_000_000
 SOURCE = [7, 21, 9, 40, 33, 12]
 
 

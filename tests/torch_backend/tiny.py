@@ -15,6 +15,7 @@ SMALL = {
     **dict.fromkeys(["intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 48),
     **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "intermediate_size_mlp"], 16),
     **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers"], 2),
+    **dict.fromkeys(["num_encoder_layers", "num_decoder_layers"], 2),
     **dict.fromkeys(["num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"], 4),
     **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 4),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
@@ -25,7 +26,8 @@ SMALL = {
     **dict.fromkeys(["sliding_window", "attention_chunk_size", "window_size"], WINDOW),
     **dict.fromkeys(["n_group", "n_groups", "topk_group", "first_k_dense_replace"], 1),
     **dict.fromkeys(["max_position_embeddings", "n_positions"], 128),
-    "rotary_dim": 4,
+    **dict.fromkeys(["rotary_dim", "mamba_n_heads", "linear_num_heads"], 4),
+    "linear_head_dim": 8,
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
@@ -55,6 +57,8 @@ def tiny_config(model_type, **settings):
     if defaults.get("is_encoder_decoder") is True:
         small.pop("is_decoder", None)
         small["decoder_start_token_id"] = 1
+    if model_type.startswith(("qwen3_5", "qwen4", "recurrent_gemma", "bailing_hybrid")):
+        small["num_hidden_layers"] = 4  # Their first attention layer comes late.
     return config_class(**small | OVERRIDES.get(model_type, {}) | settings)
 
 

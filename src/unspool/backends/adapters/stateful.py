@@ -15,6 +15,7 @@ from unspool.errors import InputError
 
 _Attributes: TypeAlias = list[tuple[Any, dict[str, Any]]]
 """Each object inside the module, with the attributes that it has for one sequence."""
+_MEASURE_EVERY = 16
 _CODE = (type, Enum, ModuleType, FunctionType, BuiltinFunctionType, MethodType)
 
 
@@ -116,9 +117,10 @@ class StatefulBackend(Adapter):
                 self._reset(state.context)
             output = self._step(state.context, arrays.ids_like([list(feed.tokens)], self._example))
         state.length += len(feed.tokens)
-        if fresh:
-            state.size = self._state_bytes = sum(arrays.size_of(self._own(own)) for _, own in state.attributes)
-            self._used += state.size
+        if fresh or state.length % _MEASURE_EVERY == 0:
+            self._state_bytes = sum(arrays.size_of(self._own(own)) for _, own in state.attributes)
+            self._used += self._state_bytes - state.size
+            state.size = self._state_bytes
         logits = self.read_logits(output, self._step, len(feed.tokens), feed.rows)
         if len(logits) < feed.rows:
             raise InputError(f"scoring needs step(ids) to return logits of shape [1, T, {self.vocab_size}]")
@@ -166,7 +168,7 @@ def _can_hold_state(value: Any) -> bool:
 
 @contextmanager
 def _swapped_in(attributes: _Attributes) -> Iterator[None]:
-    owners = [(part, vars(part)) for part, _ in attributes]
+    owners: _Attributes = [(part, vars(part)) for part, _ in attributes]
     try:
         for part, own in attributes:
             object.__setattr__(part, "__dict__", own)

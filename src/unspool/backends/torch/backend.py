@@ -115,7 +115,8 @@ class TorchBackend(Backend):
         if self._rope and (self._rope.keeps_changing or self._plain is self._resident):
             return "fixed"
         # An image may be attended to in both directions, and its features cannot be split.
-        return "after_prompt" if context and not self.encoder_decoder else "anywhere"
+        two_way = isinstance(self._plain, ResidentDriver) and self._plain.abilities.two_way_prompt
+        return "after_prompt" if two_way or (context and not self.encoder_decoder) else "anywhere"
 
     def open(self, context: Context | None) -> Any:
         if not context:
@@ -134,6 +135,11 @@ class TorchBackend(Backend):
 
     def close(self, state: Any) -> None:
         self._driver_of(state).close(state)
+
+    def shutdown(self) -> None:
+        self._model = self._head = None
+        for driver in self._drivers():
+            vars(driver).pop("view", None)
 
     def used_bytes(self) -> int:
         return sum(driver.used_bytes() for driver in self._drivers())

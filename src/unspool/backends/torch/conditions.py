@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
 from unspool.backends.protocol import Context
@@ -14,13 +15,11 @@ from unspool.backends.torch.description import start_token
 from unspool.backends.torch.view import View
 from unspool.errors import InputError
 
+_PLAIN = transformers.GenerationConfig()
 _PER_TOKEN = ("position_ids", "token_type_ids", "mm_token_type_ids")
 _OURS = (
     "cache",
     "cache_params",
-    "decoder_attention_mask",
-    "decoder_input_ids",
-    "decoder_inputs_embeds",
     "encoder_outputs",
     "inputs_embeds",
     "labels",
@@ -36,7 +35,7 @@ def check_request(model: Any, prompt: list[int] | None, context: Context | None)
     """Return the decoder's first tokens and the context, with an encoder's source moved into it."""
     name = type(model).__name__
     inputs = {key: value for key, value in (context or {}).items() if value is not None}
-    if reserved := [key for key in inputs if key in _OURS]:
+    if reserved := [key for key in inputs if key in _OURS or key.startswith("decoder_")]:
         raise InputError(f"context cannot set {reserved[0]}")
     reads_text = not model.config.is_encoder_decoder or model.main_input_name == "input_ids"
     if reads_text:
@@ -112,8 +111,10 @@ class Source:
 
     def encode(self, view: View) -> None:
         inputs = _on_device(view, self.context)
-        self._mask = inputs.get("attention_mask")
-        self.outputs = view.model.get_encoder()(**inputs, return_dict=True)
+        model, name = view.model, view.model.main_input_name
+        # Some models merge an image into the source in this hook, not in their encoder.
+        prepared = model._maybe_prepare_encoder_kwargs_for_generation(inputs.pop(name), inputs, name, _PLAIN)
+        self.outputs, self._mask = prepared["encoder_outputs"], prepared.get("attention_mask")
 
     def batch_key(self, pads: bool) -> Hashable:
         """Sources with one key can share a call."""
@@ -147,7 +148,8 @@ class Extras:
         values = _on_device(view, context) | {"attention_mask": torch.ones_like(ids)}
         if "position_ids" in view.parameters and "position_ids" not in values:
             values["position_ids"] = model._prepare_position_ids_for_generation(ids, values)
-        values = model._maybe_prepare_encoder_kwargs_for_generation(ids, values, "input_ids", model.generation_config)
+        values["attention_mask"] = None
+        values = model._maybe_prepare_encoder_kwargs_for_generation(ids, values, "input_ids", _PLAIN)
         return cls(values | {"use_cache": True})
 
     def inputs(self, view: View, tokens: list[int], count: int, cache: Any) -> dict[str, Any]:
@@ -170,20 +172,17 @@ class Extras:
     @staticmethod
     def batch_key(inputs: dict[str, Any]) -> Hashable | None:
         """Steps with one key can share a call; None where the step has inputs that only the model understands."""
-        marks = []
+        marks: list[Hashable] = []
         for key, value in sorted(inputs.items()):
             if key in _PER_TOKEN:
                 marks.append((key, value.shape))
-            elif key not in ("input_ids", "attention_mask") and not isinstance(value, bool | int | str):
-                return None
-            elif not isinstance(value, Tensor):
+            elif isinstance(value, bool | int | str):
                 marks.append((key, value))
+            elif key != "input_ids":
+                return None
         return tuple(marks)
 
     @staticmethod
     def join(inputs: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        if len(inputs) == 1:
-            return inputs[0]
         per_token = [key for key in ("input_ids", *_PER_TOKEN) if key in inputs[0]]
-        joined = inputs[0] | {key: torch.cat([each[key] for each in inputs], -2) for key in per_token}
-        return {key: value for key, value in joined.items() if key != "attention_mask"}
+        return inputs[0] | {key: torch.cat([each[key] for each in inputs], -2) for key in per_token}

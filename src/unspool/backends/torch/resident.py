@@ -27,6 +27,7 @@ class Abilities:
 
     caches: bool = True
     """Without it, every step computes the whole sequence."""
+    two_way_prompt: bool = False
     takes_positions: bool = False
     continues_in_chunks: bool = False
     batches: bool = False
@@ -169,9 +170,9 @@ class ResidentDriver:
         if state.length or self._encoder_decoder:
             if has_extras or not self.abilities.continues_in_chunks:
                 work.size = 1
-        elif has_extras:
+        elif has_extras or self.abilities.two_way_prompt:
             work.size = min(work.size, feed.prompt_length or work.size)
-            state.extras = Extras.start(self.view, state.context, work.tokens)
+            state.extras = Extras.start(self.view, state.context, work.tokens) if has_extras else None
         if state.extras:
             cache = state.batch.cache if state.batch else self._empty_cache()
             work.inputs = state.extras.inputs(self.view, state.tokens + work.tokens, work.size, cache)
@@ -179,8 +180,12 @@ class ResidentDriver:
     def _batch_key(self, work: _Work) -> Hashable:
         state: ResidentState = work.feed.state
         able = self.abilities
-        extras = Extras.batch_key(work.inputs) if state.length else None
-        if not able.batches or (state.extras and extras is None):
+        if not able.batches:
+            return state
+        # An image that takes up cache without placeholder tokens would put rows out of line.
+        in_line = state.extras and state.batch and state.batch.cache.get_seq_length() == max(state.batch.lengths)
+        extras = Extras.batch_key(work.inputs) if in_line else None
+        if state.extras and extras is None:
             return state
         any_length = state.length > 0 and able.pads_cache and (work.size == 1 or self.recurrent)
         source = state.source.batch_key(able.pads_source) if state.source else None
@@ -290,7 +295,8 @@ class ResidentDriver:
         batch.size = size
         if len(batch.lengths) == 1 and fresh:
             self._token_bytes = caches.token_bytes(batch.cache)
-            self._fixed_bytes = max(size - batch.lengths[0] * self._token_bytes, 0)
+            # What a source adds is left out: the next one may have any length.
+            self._fixed_bytes = 0 if batch.sources else max(size - batch.lengths[0] * self._token_bytes, 0)
 
     def with_abilities(self, **changes: bool) -> "ResidentDriver":
         return ResidentDriver(self.view, replace(self.abilities, **changes))

@@ -54,12 +54,12 @@ class Trial:
         self._name = type(model).__name__
         self._failure = ""
         self._tokens = _ordinary_tokens(model)
-        self._contexts: list[Context | None] = [None, None]
+        self._two_way = False
+        self._use_sources(4, 4)
         try:
-            self._expect((4, 4))
+            self.vocab_size: int = self._expected(0, 1).shape[-1]
         except Exception as error:
             raise InputError(f"cannot run {self._name} on tokens: {type(error).__name__}: {error}") from error
-        self.vocab_size: int = self._expected[0].shape[-1]
 
     def _trial_view(self, attention_name: str | None) -> View:
         widen = self._exact and self._model.dtype in _NARROW
@@ -70,16 +70,25 @@ class Trial:
             module._parameters, module._buffers = _Widened(module._parameters), _Widened(module._buffers)
         return view
 
-    def _expect(self, source_lengths: tuple[int, int]) -> None:
-        view = self._view
-        self._expected = []
-        for index, tokens in enumerate(self._tokens):
+    def _use_sources(self, *lengths: int) -> None:
+        self._known: dict[tuple[int, int], Tensor] = {}
+        self._contexts: list[Context | None] = [
+            {"input_ids": np.array([tokens[::-1][:length]])} if self._model.config.is_encoder_decoder else None
+            for tokens, length in zip(self._tokens, lengths, strict=True)
+        ]
+
+    def _expected(self, index: int, prompt_length: int) -> Tensor:
+        """The logits of one pass over a whole sequence."""
+        key = index, prompt_length if self._two_way else 0
+        if key not in self._known:
+            view, tokens = self._view, self._tokens[index]
             inputs: dict[str, Any] = {"input_ids": view.ids([tokens]), "use_cache": False}
-            if self._model.config.is_encoder_decoder:
-                source = np.array([tokens[::-1][: source_lengths[index]]])
-                self._contexts[index] = {"input_ids": source}
-                inputs |= {"input_ids": view.ids(source), "decoder_input_ids": inputs["input_ids"]}
-            self._expected.append(view.run(inputs, len(tokens))[0][0].float())
+            if context := self._contexts[index]:
+                inputs |= {"input_ids": view.ids(context["input_ids"]), "decoder_input_ids": inputs["input_ids"]}
+            if self._two_way:
+                inputs["token_type_ids"] = view.ids([[int(place >= prompt_length) for place in range(len(tokens))]])
+            self._known[key] = view.run(inputs, len(tokens))[0][0].float()
+        return self._known[key]
 
     def packed(self) -> PackedDriver | None:
         wanted = {"position_ids", "cache"}
@@ -94,11 +103,15 @@ class Trial:
         choices = [driver, driver.with_abilities(takes_positions=False)]
         passing = (each for slack in (1, _SLACK) for each in choices if self._passes(each, _APART, slack))
         if (chosen := next(passing, None)) is None:
-            return self._without_cache()
-        driver = chosen
+            looks_ahead = getattr(decoder_config(self._model), "use_bidirectional_attention", False)
+            if self._two_way or not looks_ahead or "token_type_ids" not in self._view.parameters:
+                return self._without_cache()
+            self._two_way = True  # As in PaliGemma, where `token_type_ids` mark the prompt.
+            return self.resident()
+        driver = chosen.with_abilities(two_way_prompt=self._two_way)
         if rope_switch(self._model):
             return driver  # Its frequencies depend on the longest sequence in a call, at lengths not tried here.
-        if self._chunks_read_state(driver):
+        if not self._two_way and self._chunks_read_state(driver):
             driver = self._adding(driver, "continues_in_chunks", _CHUNKS)
         driver = self._adding(driver, "batches", _LEVEL, lambda state: caches.can_join(state.batch.cache))
         if not driver.abilities.batches:
@@ -107,7 +120,7 @@ class Trial:
         if self._exact and not getattr(decoder_config(self._model), "attn_temperature_tuning", False):
             driver = self._adding(driver, "pads_cache", _RAGGED)
         if prefix:
-            self._expect((3, 6))
+            self._use_sources(3, 6)
             driver = self._adding(driver, "pads_source", _LEVEL)
         return driver
 
@@ -145,6 +158,7 @@ class Trial:
         """`slack` widens the tolerance where the alternative is worse than a slower path."""
         states: list[Any] = [driver.open(context) for context in self._contexts]
         given, expected = [], []
+        prompt_lengths: dict[int, int] = {}
         try:
             for call in calls:
                 feeds = []
@@ -153,7 +167,7 @@ class Trial:
                     states[index] = driver.fork(state, state.length)
                     run = slice(state.length, state.length + count)
                     feeds.append(Feed(states[index], self._tokens[index][run], rows=count))
-                    expected.append(self._expected[index][run])
+                    expected.append(self._expected(index, prompt_lengths.setdefault(index, count))[run])
                     states.append(state)  # It stays open, so that its fork has to copy.
                 given += driver.forward(feeds)
             self._failure = "its logits differ from those of one pass over the whole sequence"

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from unspool.backends.torch.linear import use_onednn
 from unspool.errors import UnspoolError
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -81,6 +82,7 @@ class View:
 
     def __init__(self, model: Any, attention: str | None = None, *, hooks: bool = True) -> None:
         self.model = structural_copy(model, attention, hooks=hooks)
+        use_onednn(self.model)
         self.device: torch.device = model.device
         self.parameters = set(inspect.signature(type(model).forward).parameters)
         self._growing_ropes = [each for each in self.model.modules() if hasattr(each, "original_max_seq_len")]
@@ -154,7 +156,8 @@ class Head:
 
 
 def _replay_first_output(module: Any) -> None:
-    forward, outputs = module.forward, []
+    forward = module.forward
+    outputs: list[Any] = []
 
     def replay(*arguments: Any, **keywords: Any) -> Any:
         if not outputs:
