@@ -3,15 +3,38 @@
 from functools import cache
 
 import numpy as np
+from tokenizers import Tokenizer, decoders, models, normalizers
 
+from tests.support.models import GPT2, SMOL
 from unspool.constraints import Setup
 from unspool.constraints.guide import Guide
 from unspool.text.tokenizer import load_tokenizer
 
-GPT2, SMOL, T5 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
-_SHAPES = {GPT2: (50257, (50256,)), SMOL: (49152, (2, 0)), T5: (32128, (1,))}
+T5, BYTES, LLAMA = "google-t5/t5-small", "one token a byte", "SentencePiece with byte fallback"
+_SHAPES = {
+    GPT2: (50257, (50256,)),
+    SMOL: (49152, (2, 0)),
+    T5: (32128, (1,)),
+    BYTES: (257, (256,)),
+    LLAMA: (300, (256,)),
+}
 
-tokenizer_of = cache(load_tokenizer)
+
+@cache
+def tokenizer_of(model):
+    if model not in (BYTES, LLAMA):
+        return load_tokenizer(model)
+    words = [] if model == BYTES else ["▁", *"yesno", "▁y", "es", "▁yes", "no", "▁no", '"', ",", '",', '▁"']
+    vocab = {name: token for token, name in enumerate([*(f"<0x{byte:02X}>" for byte in range(256)), "</s>", *words])}
+    merges = [("▁", "y"), ("e", "s"), ("▁y", "es"), ("n", "o"), ("▁", "no"), ('"', ","), ("▁", '"')] if words else []
+    core = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+    core.add_special_tokens(["</s>"])
+    steps = [decoders.ByteFallback(), decoders.Fuse()]
+    if model == LLAMA:
+        core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        steps = [decoders.Replace("▁", " "), *steps, decoders.Strip(" ", 1, 0)]
+    core.decoder = decoders.Sequence(steps)
+    return load_tokenizer(core)
 
 
 def setup_for(model=GPT2, budget=1000, **more):
@@ -58,9 +81,8 @@ def wander(constraint, setup, seed):
 
 def reaches(constraint, text, model=GPT2):
     """Whether a model that wants this text is given it, with room to spare."""
-    guide = Guide(constraint, setup_for(model, 100_000))
-    for token in tokenizer_of(model).encode(text):
-        if not (guide.state.permits(token, guide.setup) and guide.try_advance(token)):
-            return False
+    guide, tokens = Guide(constraint, setup_for(model, 100_000)), tokenizer_of(model).encode(text)
+    if not all(guide.permits(token) and guide.try_advance(token) for token in tokens):
+        return False
     assert not guide.closed
     return guide.complete

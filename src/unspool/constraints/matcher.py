@@ -68,7 +68,9 @@ def check_lark(lark: str, what: str) -> None:
 class TextState(SearchingState):
     loose = True  # A tokenizer may lack a byte that the grammar needs later.
 
-    def __init__(self, lark: str, setup: Setup, words: Sequence[bytes] = ()) -> None:
+    def __init__(self, lark: str, setup: Setup, words: Sequence[bytes] = (), spare: str | None = None) -> None:
+        """`spare` is a wider and cheaper grammar, for a subclass that checks the text itself."""
+        self._spare = spare
         self.setup = setup
         self.vocabulary = vocabulary = vocabulary_for(setup)
         self.words = words
@@ -111,6 +113,13 @@ class TextState(SearchingState):
         tokens = self._ask(lambda matcher: [] if matcher.is_stopped() else matcher.compute_ff_tokens())
         return tokens if self._in_range(tokens) else ()
 
+    def likely(self) -> Sequence[int]:
+        """Forced text that `forced` holds back, because a longer token might span its end."""
+        if self._matcher.is_stopped() or not self.vocabulary.spells_bytewise:
+            return ()
+        text = self._matcher.compute_ff_bytes()
+        return (self.vocabulary.spell(text) or ()) if text.strip() else ()
+
     def permits(self, token: int, setup: Setup) -> bool:
         return self._in_range([token]) and self._passes([token], doubt=True)
 
@@ -121,7 +130,7 @@ class TextState(SearchingState):
         return self._in_range(tokens) and self._passes([*tokens, self.vocabulary.size]) if tokens else self.complete
 
     def finish(self) -> Sequence[int] | None:
-        return self.ending(0, ())
+        return [] if self.complete else self.ending(0, ())
 
     def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
         return _TextSearch(self).run(self, room, hint)
@@ -162,20 +171,24 @@ class TextState(SearchingState):
     def _ask(self, question: Callable[["LLMatcher"], Answer], *, doubt: bool = False) -> Answer:
         """All states of a grammar share one lexer, so that each request speeds up the next. When that lexer reaches a
         limit it fails for all of them; each then moves to a new one, and fails only if the fault is its own."""
-        answer = question(self._matcher)
-        if _fault(self._matcher, doubt and not answer):
+        answer, attempt = question(self._matcher), 0
+        while fault := _fault(self._matcher, doubt and not answer):
             self.vocabulary.matchers.drop(self._key)
-            tokens, taken = [], self._taken
-            while taken is not None:
-                token, taken = taken
-                tokens.append(token)
-            self._matcher = self._fresh()
-            self._matcher.consume_tokens(tokens[::-1])
-            answer = question(self._matcher)
-            if fault := _fault(self._matcher, doubt and not answer):
-                self.vocabulary.matchers.drop(self._key)
+            if attempt and self._spare in (None, self._key[0]):
                 raise InputError(f"the constraint exceeds the limits on work for one token: {_brief(fault)}")
+            if attempt and self._spare is not None:
+                self._key = self._spare, self._key[1]
+            self._replay()
+            answer, attempt = question(self._matcher), attempt + 1
         return answer
+
+    def _replay(self) -> None:
+        tokens, taken = [], self._taken
+        while taken is not None:
+            token, taken = taken
+            tokens.append(token)
+        self._matcher = self._fresh()
+        self._matcher.consume_tokens(tokens[::-1])
 
 
 def _fault(matcher: "LLMatcher", probe: bool) -> str | None:

@@ -2,6 +2,7 @@
 
 import heapq
 import string
+import time
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from itertools import count
@@ -15,13 +16,14 @@ from unspool.errors import InputError
 MAX_WAYS = 5_000
 """How many ways of matching one text may be open at once."""
 _MAX_STATES = 5_000
-_MAX_SEARCH = 60_000
+_MAX_SEARCH = 4_000
 
 _Rest: TypeAlias = "tuple[Expression, int, _Rest] | None"
 """What remains to be matched, as a linked list: an expression, how many of its items or rounds are done, and more."""
 
 _FAVOURITES = "a0Ax1" + string.ascii_lowercase + string.digits + string.ascii_uppercase + "_-. " + string.punctuation
 _RANK = {character: rank for rank, character in reversed(list(enumerate(_FAVOURITES)))} | {'"': 200, "\\": 200}
+_RANKED = sorted(_RANK, key=_RANK.__getitem__)
 
 
 class State:
@@ -84,26 +86,30 @@ class Automaton:
 
     def _search(self, start: State, need: int, room: int, avoid: Sequence[str], first: Ranges | None) -> str | None:
         """A*, deepest first among equals, so a plain run of characters costs one visit each."""
+        words, taken = set(avoid), dict[str, set[str]]()
+        for word in words:
+            for end in range(len(word) + 1):
+                taken.setdefault(word[:end], set()).add(word[end : end + 1])
         order = count()
-        queue = [(0, 0, next(order), start, "", avoid)]
+        queue = [(0, 0, next(order), start, "")]
         seen: set[tuple[State, int, str | None]] = set()
-        while queue and len(seen) < _MAX_SEARCH:
-            *_, state, added, words = heapq.heappop(queue)
-            if (key := (state, min(len(added), need or 1), added if words else None)) in seen:
+        patience = _MAX_SEARCH + len(taken) + 2 * min(max(need, start.distance), _MAX_SEARCH * 10)
+        while queue and len(seen) < patience:
+            *_, state, added = heapq.heappop(queue)
+            if (key := (state, min(len(added), need or 1), added if added in taken else None)) in seen:
                 continue
             seen.add(key)
             if state.accepts and len(added) >= need and added not in words and (added or first is None):
                 return added
-            taken = {word[len(added) : len(added) + 1] for word in words}
-            for character in self._worth_trying(state, taken, None if added else first):
+            if len(seen) % 16 == 0:
+                time.sleep(0)  # Lets the decode loop have the GIL.
+            for character in self._worth_trying(state, taken.get(added, ()), None if added else first):
                 after = state.next.get(character) or self._step(state, character)
-                longer = added + character
-                if (bound := max(need, len(longer) + after.distance)) <= room:
-                    still = [word for word in words if word.startswith(longer)]
-                    heapq.heappush(queue, (bound, -len(longer), next(order), after, longer, still))
+                if (bound := max(need, len(added) + 1 + after.distance)) <= room:
+                    heapq.heappush(queue, (bound, -len(added), next(order), after, added + character))
         return None
 
-    def _worth_trying(self, state: State, taken: set[str], within: Ranges | None) -> Iterator[str]:
+    def _worth_trying(self, state: State, taken: Collection[str], within: Ranges | None) -> Iterator[str]:
         """One character of each kind that the state tells apart, and more while they lead to words to avoid."""
         if state.groups is None:
             state.groups = _group(state.edges, self._wanted)
@@ -194,7 +200,7 @@ def _group(edges: Sequence[dict[Chars, list[_Rest]]], wanted: Sequence[bool]) ->
 
 def _by_preference(ranges: Ranges) -> Iterator[str]:
     """Plain ASCII first: every tokenizer has it, and JSON needs no escape for it."""
-    yield from (character for character in sorted(_RANK, key=_RANK.__getitem__) if _holds(ranges, ord(character)))
+    yield from (character for character in _RANKED if _holds(ranges, ord(character)))
     for floor, ceiling in (0xE0, 0x10FFFF), (9, 0xDF), (0, 8):
         for low, high in ranges:
             yield from (c for c in map(chr, range(max(low, floor), min(high, ceiling) + 1)) if c not in _RANK)
@@ -206,7 +212,7 @@ def _holds(ranges: Ranges, code: int) -> bool:
 
 
 def split_unfinished(data: bytes) -> tuple[str, bytes, Ranges | None]:
-    """The whole characters of UTF-8 text, the bytes of an unfinished last one, and the characters that it may become."""
+    """The whole characters of UTF-8 text, the bytes of an unfinished last one, and what that may become."""
     text = data.decode(errors="ignore")
     if not (tail := data[len(text.encode()) :]):
         return text, tail, None

@@ -1,20 +1,21 @@
 """A compiled schema, and one sequence's progress through it."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from unspool.constraints.matcher import TextState, check_lark
 from unspool.constraints.protocol import Setup
 from unspool.constraints.schema.cursor import Cursor
-from unspool.constraints.schema.effort import Effort
+from unspool.constraints.schema.effort import MAX_DEPTH, Effort
 from unspool.constraints.schema.lark import write_lark
 from unspool.constraints.schema.reader import read
 from unspool.constraints.schema.shapes import Style
 from unspool.constraints.schema.solver import Solver
 from unspool.constraints.schema.validator import fault
 from unspool.constraints.token_set import TokenSet
-from unspool.errors import UnspoolError
+from unspool.errors import InputError, UnspoolError
 
 _MAX_SCREENED = 128
 
@@ -26,19 +27,31 @@ class CompiledSchema:
         self._rule = read(schema, effort)
         root = Solver(style, effort).solve(self._rule)
         self.lark = write_lark(root, whitespace, effort)
-        check_lark(self.lark, "the schema")
+        self.simple_lark = write_lark(root, whitespace, effort, simple=True) if " & " in self.lark else self.lark
+        """For where the lexer cannot intersect a string's conditions; the cursor then enforces them alone."""
+        try:
+            check_lark(self.lark, "the schema")
+        except InputError:
+            self.lark = self.simple_lark
+            check_lark(self.lark, "the schema")
         self.cursor = Cursor.start(root, style)
         self.notes = tuple(effort.notes)
 
     def validated(self, text: str) -> Any:
         try:
-            value = json.loads(text, object_pairs_hook=_without_repeats)
+            value = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_finite)
             problem = fault(self._rule, value)
         except (ValueError, RecursionError) as error:
             problem = str(error)
         if problem is not None:
             raise UnspoolError(f"the output does not validate against the schema: {problem}")
         return value
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is too large for a float")
+    return number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,7 +65,7 @@ class JsonState(TextState):
     item, or a number that rounds out of range."""
 
     def __init__(self, schema: CompiledSchema, setup: Setup) -> None:
-        super().__init__(schema.lark, setup)
+        super().__init__(schema.lark, setup, spare=schema.simple_lark)
         self._cursor: Cursor | None = schema.cursor
 
     def allowed(self) -> TokenSet:
@@ -78,7 +91,8 @@ class JsonState(TextState):
         return self.vocabulary.plain_text if self._cursor and self._cursor.in_plain_string else None
 
     def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
-        if self._cursor is None:
+        # Any deeper, and the validator or the user's own code might run out of stack.
+        if self._cursor is None or self._cursor.level.depth > MAX_DEPTH:
             return None
         if (rest := self._cursor.ending()) is None:
             # The plan can miss a way to make an item unique, but elsewhere it misses only what does not exist.

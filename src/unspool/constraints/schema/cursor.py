@@ -36,7 +36,7 @@ class Way(NamedTuple):
 class Level:
     """An open array or object, or the document itself. Immutable but for its memory of endings."""
 
-    __slots__ = ("_endings", "count", "expect", "parent", "seen", "start", "watched", "ways")
+    __slots__ = ("_endings", "count", "depth", "expect", "parent", "seen", "start", "watched", "ways")
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class Level:
         self.parent, self.start, self.ways, self.expect = parent, start, ways, expect
         self.count, self.seen = count, seen
         """The finished members, and their keys or, where they must be unique, their values."""
+        self.depth: int = 0 if parent is None else parent.depth + 1
         self.watched: bool = any(way.shape.unique for way in ways) or (parent is not None and parent.watched)
         """Whether this is, or lies within, an array of unique items."""
         self._endings: dict[Node | None, bytes | None] = {}
@@ -80,14 +81,6 @@ class Level:
     def after(self, node: Node | None) -> bytes | None:
         """The rest of the document once a value of `node` is finished or, given None, from here."""
         if node not in self._endings:
-            # Outermost first, so that deep nesting does not become deep recursion.
-            unknown, level = [], self.parent
-            while level is not None and not level._endings:
-                unknown.append(level)
-                level = level.parent
-            for level in reversed(unknown):
-                for awaited in level.awaited():
-                    level.after(awaited)
             count = self.count + (node is not None)
             ways = [way for way in self.ways if node is None or way.awaited is node]
             self._endings[node] = shortest_of([self.closing(way, way.position, count, self.seen, True) for way in ways])
@@ -195,7 +188,8 @@ def _value_endings(level: Level, begun: bytes, avoid: Collection[Hashable], outw
 
 def _key_endings(level: Level, begun: bytes, outward: bool) -> Iterator[bytes]:
     for way in level.ways:
-        assert isinstance(shape := way.shape, Objects)
+        shape = way.shape
+        assert isinstance(shape, Objects)
         reach, fields = shape.reach(way.position), len(shape.fields)
         places = [p for p in range(way.position, min(reach + 1, fields)) if shape.keys[p].startswith(begun)]
         if not shape.least and reach in places:

@@ -5,7 +5,8 @@ import time
 from unspool.errors import InputError
 
 MAX_DEPTH = 64
-MAX_STEPS = 300_000
+MAX_DISTINCT = 128
+MAX_STEPS = 200_000
 
 
 class Effort:

@@ -17,14 +17,15 @@ _MAX_EXACT = 10**15
 _MAX_COUNTED = 100_000
 
 
-def write_lark(root: Node, whitespace: int, effort: Effort) -> str:
+def write_lark(root: Node, whitespace: int, effort: Effort, *, simple: bool = False) -> str:
     """The grammar may allow more than the shapes do, such as a repeated key; the cursor sees to the rest."""
-    return _Writer(whitespace, effort).write(root)
+    return _Writer(whitespace, effort, simple).write(root)
 
 
 class _Writer:
-    def __init__(self, whitespace: int, effort: Effort) -> None:
-        self._effort = effort
+    def __init__(self, whitespace: int, effort: Effort, simple: bool) -> None:
+        self._effort = Effort() if simple else effort
+        self._simple = simple
         gap = rf"[ \t\n\r]{{0,{whitespace}}}" if whitespace else ""
         after = gap or " "
         # With this option the numbers' sub-grammars share the lexer of the rest.
@@ -65,15 +66,18 @@ class _Writer:
             if shape not in self._numbers:
                 self._numbers[shape] = self._number(shape)
             return self._numbers[shape]
-        # Several "nowhere in the text" conditions together are too much for the lexer, so the cursor takes the rest.
-        nowhere = [part for part, wanted in shape.conditions if not wanted and _floats(part)]
-        kept = [(part, wanted) for part, wanted in shape.conditions if wanted or part not in nowhere[1:]]
+        # Several conditions that may match anywhere are too much for the lexer, so the cursor takes the rest.
+        conditions = sorted(shape.conditions, key=lambda condition: not condition[1])
+        floating = [part for part, _ in conditions if _floats(part)]
+        kept = [(part, wanted) for part, wanted in conditions if part not in floating[1:]]
+        if self._simple:
+            kept = [condition for condition in kept[:1] if condition[1]]
         parts = [f"{'' if wanted else '~'}/{tree.write(part, tree.in_json)}/" for part, wanted in kept]
         most = "" if shape.most is None or shape.most > _MAX_COUNTED else shape.most
-        if shape.least or most != "" or not any(wanted for _, wanted in shape.conditions):
+        if not any(wanted for _, wanted in kept) or ((shape.least or most != "") and not self._simple):
             parts.insert(0, f"/{_CHARACTER}{{{shape.least},{most}}}/")
         body = f'"\\"" ({" & ".join(parts)}) "\\""'
-        if shape.excluded:
+        if shape.excluded and not (self._simple and kept):
             body = f"({body}) & ~({' | '.join(_literal(to_text(word)) for word in sorted(shape.excluded))})"
         return self._define("T", body)
 

@@ -143,7 +143,7 @@ class Objects:
         others: list[bytes] = []
         if (missing := self.least - count - len(places)) > 0:
             spare = [p for p in range(position, len(self.fields)) if p not in places and self.fields[p].node.shortest]
-            others = list(islice(self._other_members(seen), min(missing, MAX_SHORTEST_BYTES // 20)))
+            others = list(islice(self._other_members(seen), missing))
             ranked = sorted([(len(self.member(p)), p) for p in spare] + [(len(text), -1) for text in others])[:missing]
             if len(ranked) < missing:
                 return None

@@ -9,7 +9,7 @@ from unspool.constraints.patterns.automaton import Automaton
 from unspool.constraints.patterns.parse import conditions
 from unspool.constraints.patterns.tree import Condition
 from unspool.constraints.schema import merge
-from unspool.constraints.schema.effort import Effort
+from unspool.constraints.schema.effort import MAX_DISTINCT, Effort
 from unspool.constraints.schema.formats import FORMATS
 from unspool.constraints.schema.merge import Applied, Rules
 from unspool.constraints.schema.rules import (
@@ -291,6 +291,8 @@ class Solver:
             length = merge.prefix_length(rules)
             *prefix, rest = (self._node(merge.item_rules(rules, place)) for place in range(length + 1))
             unique = any("uniqueItems" in rule for rule in rules)
+            if unique:
+                _check_distinct(rules, "minItems", 0)
             node.containers.append(Arrays(self._style, prefix, rest, *merge.counts(rules, "Items"), unique))
         elif (
             shape := self._strings(rules) if kind == "string" else merge.numbers(rules)
@@ -333,6 +335,7 @@ class Solver:
 
     def _objects(self, applied: Applied, rules: list[Rule], path: str) -> Objects:
         names, needed = merge.key_order(applied), merge.required(rules)
+        _check_distinct(rules, "minProperties", len(needed))
         naming = merge.together(rule["propertyNames"] for rule in rules if "propertyNames" in rule)
         self._effort.spend(len(names) * (1 + len(rules) // 4))
         fields = []
@@ -417,6 +420,12 @@ class Solver:
         named = f" (keywords {', '.join(dict.fromkeys(keywords))})" if keywords and node.path != NOTHING.path else ""
         notes = "".join(f"; {note}" for note in islice(self._effort.notes, 3))
         return f"found no value that the schema allows at {node.path if named else '#'}{named}{notes}"
+
+
+def _check_distinct(rules: list[Rule], keyword: str, given: int) -> None:
+    for rule in rules:
+        if rule.get(keyword, 0) - given > MAX_DISTINCT:
+            raise refusal(keyword, rule.path, f"it exceeds the limit of {MAX_DISTINCT} members that must all differ")
 
 
 def _listed(applied: Applied, kind: str) -> dict[Any, Any] | None:
