@@ -9,6 +9,7 @@ import pytest
 from tests.actions.support import make_episodes, write_fast
 from unspool.actions import ActionCodec
 from unspool.actions.recordings import Recording, read_recording, write_recording
+from unspool.actions.storage import write_document
 from unspool.cli import main
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -86,6 +87,22 @@ def test_a_faulty_first_id_is_not_taken_for_a_header(run, first):
     assert "not a token id" in run("decode ids.csv --codec bins --dims 1 -o back.npy", status=2)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"episodes": []},
+        {"episodes": [[]]},
+        {"episodes": [[{"horizon": 1, "start": 1, "tokens": [1]}]]},
+        {"names": ["only"]},
+        {"fps": "10"},
+    ],
+)
+def test_a_token_file_that_was_written_wrongly_is_refused(run, change):
+    saved = json.loads((FIXTURES / "codec_tokens_v1.json").read_text())
+    write_document(Path("tokens.json"), saved["format"], saved["content"] | change)
+    assert "damaged" in run(f"decode tokens.json --codec {FIXTURES / 'codec_v1.json'} -o back.csv", status=2)
+
+
 def test_version_1_token_files_keep_their_meaning(run):
     for name in ("codec_v1.json", "codec_tokens_v1.json"):
         Path(name).write_bytes((FIXTURES / name).read_bytes())
@@ -103,6 +120,8 @@ def test_version_1_token_files_keep_their_meaning(run):
         ("fit data.csv -o out.json --fps 15 --tolerance 0.01 --holdout 0.1", "leaves none out"),
         ("fit data.csv -o out.json --fps 15 --tolerance 0.01 --plot out.doc", "a plot must end in"),
         ("fit data.csv -o data.csv --fps 15 --tolerance 0.01", "would be overwritten"),
+        ("fit . -o data.csv --fps 15 --tolerance 0.01", "would be overwritten"),
+        ("fit data.csv -o out.json --fps 15 --tolerance 1,1e-6,1", "for axis b"),
         ("fit absent.csv -o out.json --fps 15 --tolerance 0.01", "no file absent.csv"),
         ("encode data.csv -o out.json --fps 15 --codec data.csv", "damaged"),
         ("encode data.csv -o out.json --codec bins", "outside the bins' range"),

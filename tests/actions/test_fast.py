@@ -1,5 +1,7 @@
 """FastCodec against a reference made of scipy and tokenizers."""
 
+import json
+
 import numpy as np
 import pytest
 from scipy.fft import dct, idct
@@ -102,4 +104,15 @@ def test_damaged_and_missing_files_are_named(tmp_path, name):
             FastCodec.load(tmp_path)
     (tmp_path / name).unlink()
     with pytest.raises(InputError, match=f"no {name}"):
+        FastCodec.load(tmp_path)
+
+
+def test_numbers_that_would_fill_the_memory_or_overflow_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"processor_config\.json is damaged"):
+        write_fast(tmp_path, [b"a"], min_token=-(2**40))
+    write_fast(tmp_path, [b"a"])
+    saved = json.loads((tmp_path / "tokenizer.json").read_text())
+    saved["model"]["vocab"]["a"] = 2**21
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    with pytest.raises(InputError, match=f"it has the id {2**21}"):
         FastCodec.load(tmp_path)

@@ -1,5 +1,7 @@
 """Files as people save them give the same episodes, or an error that names the place."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,9 @@ NAMED = {
     "dates": prefixed("timestamp", *(f"2024-05-01 10:00:0{i}" for i in range(3))),
     "text column": prefixed("task", *['"pick; then pour, slowly"'] * 3),
     "text that starts with a digit": prefixed("task", "pour", '"2 cups, 1 jug"', "pour"),
+    "ros header": prefixed("field.header.seq,field.header.stamp", "7,1600", "8,1700", "9,1800"),
+    "rewards": prefixed("next.reward", 0, 0.5, 1),
+    "starts like a zip": prefixed("PKG", "arm", "arm", "arm"),
     "booleans": PLAIN.replace(",1\n", ",TRUE\n").replace(",0\n", ",False\n"),
     "minus sign": PLAIN.replace("-", "\u2212"),
 }
@@ -131,6 +136,9 @@ FLAT = TWO.reshape(6, 3)
         ({"q": FLAT.astype(">f4"), "episode_index": [5, 5, 5, 2, 2, 2], "task": "pour"}, ()),
         ({"g": FLAT[:, 2].astype(np.uint8), "q": FLAT[:, :2], "episode_offsets": [0, 3, 6]}, ["q", "g"]),
         ({"g": TWO[:, :, 2], "q": TWO[:, :, :2]}, ["q", "g"]),
+        ({"actions": FLAT, "terminals": np.arange(6) == 5, "timeouts": np.arange(6) == 2}, ()),
+        ({"q": FLAT, "dones": [0.0, 1, 1, 0, 1, 1], "rewards": np.ones(6)}, ()),
+        ({"actions": np.hstack([FLAT * 2, FLAT]), "states": FLAT, "episode_ends": [3, 6]}, ["3-4", "5"]),
     ],
 )
 def test_archives(tmp_path, arrays, columns):
@@ -138,6 +146,23 @@ def test_archives(tmp_path, arrays, columns):
     recording = read_recording([tmp_path / "data.npz"], columns)
     assert np.array_equal(recording.episodes, TWO)
     assert recording.fps == arrays.get("fps")
+
+
+def test_camera_frames_in_an_archive_are_not_loaded(tmp_path):
+    np.savez_compressed(tmp_path / "data.npz", q=VALUES, camera=np.zeros((3, 1000, 1000, 3), np.uint8))
+    tracemalloc.start()
+    episodes = read_recording([tmp_path / "data.npz"]).episodes
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(episodes, [VALUES]) and peak < 1_000_000
+    with pytest.raises(InputError, match=r"camera must have the shape \(frames, axes\), not \(3, 1000"):
+        read_recording([tmp_path / "data.npz"], ["camera"])
+
+
+@pytest.mark.parametrize(("off", "on"), [(False, True), (0, 1), ("0.000e+00", "1.000e+00")])
+def test_a_done_column_ends_episodes(tmp_path, off, on):
+    recording = read_text(tmp_path, prefixed("next.done", off, on, off))
+    assert [episode.tolist() for episode in recording.episodes] == [VALUES[:2].tolist(), VALUES[2:].tolist()]
 
 
 @pytest.mark.parametrize(
@@ -165,6 +190,8 @@ def test_faulty_arrays_and_archives(tmp_path):
     refused("several.npz", r"--columns: q \(3, 3\), dq")
     np.savez(tmp_path / "offsets.npz", q=VALUES, episode_ends=[2, 5])
     refused("offsets.npz", "does not divide")
+    np.savez(tmp_path / "rates.npz", q=TWO, fps=[10, 30])
+    refused("rates.npz", "fps runs from 10 to 30")
     np.save(tmp_path / "nan.npy", np.where(TWO == 2, np.nan, TWO))
     refused("nan.npy", "episode 1: NaN at frame 0, axis 2")
     for name in ("nan.npy", "several.npz"):

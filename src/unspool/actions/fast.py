@@ -18,6 +18,7 @@ from unspool.errors import InputError
 
 _LAST_CHARACTER = 0x7FF
 """The last that takes two bytes."""
+_MAX_IDS = 1 << 20
 _LEGAL = re.compile(rb"([\x80-\xbf])?(?:[\x00-\x7f]|[\xc2-\xdf][\x80-\xbf])*[\xc2-\xdf]?")
 
 
@@ -52,7 +53,8 @@ class FastCodec(Codec):
                 raise InputError(f"{folder} is not a FAST tokenizer's folder: it has no {file.name}")
         config = read_json(config_file)
         scale, min_token = (config.get(key) if isinstance(config, dict) else None for key in ("scale", "min_token"))
-        if not isinstance(scale, int | float) or not 0 < scale < math.inf or not isinstance(min_token, int):
+        is_whole = isinstance(min_token, int) and abs(min_token) < 1 << 30  # Characters are 32-bit numbers.
+        if not isinstance(scale, int | float) or not 1e-30 < scale < 1e30 or not is_whole:
             raise InputError(f"{config_file} is damaged: it needs a positive scale and a whole min_token")
         try:
             tokenizer = Tokenizer.from_str(tokenizer_file.read_text(encoding="utf-8-sig"))
@@ -60,6 +62,8 @@ class FastCodec(Codec):
             raise InputError(f"{tokenizer_file} is damaged: {error}") from error
         if type(tokenizer.pre_tokenizer).__name__ != "ByteLevel" or not tokenizer.get_vocab():
             raise InputError(f"{tokenizer_file} is not a byte-level BPE vocabulary, as FAST's is")
+        if (highest := max(tokenizer.get_vocab().values())) >= _MAX_IDS:
+            raise InputError(f"{tokenizer_file} is damaged: it has the id {highest}")
         dims = config.get("action_dim")
         return cls(tokenizer, scale, min_token, bounds, None if dims is None else checks.whole(dims, "action_dim"))
 

@@ -104,8 +104,9 @@ class ActionCodec(Codec):
         grid = Grid(axes)
         if grid.size > min(vocab_size, MAX_BASE_TOKENS):
             worst = int(grid.levels.argmax())
+            label = worst if names is None else names[worst]
             raise InputError(
-                f"these tolerances need {grid.size} ids before any merge ({grid.levels[worst]} for axis {worst}), but "
+                f"these tolerances need {grid.size} ids before any merge ({grid.levels[worst]} for axis {label}), but "
                 f"vocab_size is {vocab_size}: raise it or the tolerance, and check that no episode holds a jump"
             )
         merges = learn_merges(_windows(paths, grid), grid.size, vocab_size, _LONGEST_TOKEN * dims)
@@ -117,7 +118,7 @@ class ActionCodec(Codec):
         content = read_document(file, _FORMAT)
         try:
             return cls._of(_checked_vocabulary(content))
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{file} is damaged: {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -260,7 +261,8 @@ def _checked_vocabulary(content: dict[str, Any]) -> _Vocabulary:
     for axis in axes:
         checks.whole(axis.levels, "levels")
         sized = 0 < axis.spacing <= 2 * axis.tolerance * (1 + 1e-9) < math.inf
-        if not sized or not (axis.levels % 2 if axis.low is None else math.isfinite(axis.low)):
+        placed = axis.levels % 2 if axis.low is None else math.isfinite(axis.low)
+        if not (sized and placed and isinstance(axis.name, str | None)):
             raise ValueError(f"an axis is impossible: {axis}")
     if not 0 < sum(axis.levels for axis in axes) <= MAX_BASE_TOKENS:
         raise ValueError("it has no axes, or too many levels")

@@ -27,7 +27,11 @@ _CLOCK = re.compile(
     r"(t|time|time ?stamp|stamp|date|datetime|elapsed|seconds|frame|step|time ?step)"
     r"( ?(index|idx|id|number|no)| (s|sec|secs|seconds|ms|us|ns|utc))?"
 )
-_COUNTER = re.compile(r"|index|idx|id|row|no|unnamed \d+|task (index|id)")
+_COUNTER = re.compile(r"|index|idx|id|row|no|unnamed \d+|task (index|id)|(field )?header (seq|stamp( \w+)?)")
+_LAST_FRAME = re.compile(r"(next |is )?(dones?|terminals?|terminated|truncated|timeouts?)|is last")
+_SET = re.compile(r"true|1([.,]0*)?(e\+0+)?", re.IGNORECASE)
+_OUTCOME = re.compile(r"(next |is )?(rewards?|success)|is first")
+_SPAN = re.compile(r"(\d+)(?:-(\d+))?")
 _BOUNDARIES = ("episode_offsets", "episode_ends", "episode_lengths")
 
 
@@ -62,7 +66,7 @@ class Recording:
 def read_recording(paths: Sequence[Path], columns: Sequence[str] = ()) -> Recording:
     """The episodes of all files, and of the files in folders. `columns` are names, or numbers from 0."""
     whole: Recording | None = None
-    for path in itertools.chain.from_iterable(map(_files, paths)):
+    for path in itertools.chain.from_iterable(map(data_files, paths)):
         try:
             part = _read_file(path, columns)
             if whole is not None:
@@ -112,7 +116,7 @@ def write_recording(path: Path, recording: Recording) -> None:
 
 def load_arrays(data: bytes) -> NDArray[Any] | dict[str, NDArray[Any] | None] | None:
     """An .npy's array, an .npz's arrays (None for the pickled), or None if the data is neither."""
-    if not data.startswith((b"\x93NUMPY", b"PK")):
+    if not data.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")):
         return None
     try:
         if data.startswith(b"\x93NUMPY"):
@@ -123,11 +127,20 @@ def load_arrays(data: bytes) -> NDArray[Any] | dict[str, NDArray[Any] | None] | 
             members = [name for name in archive.namelist() if name.endswith(".npy")]
             if not members:
                 raise InputError("it is an archive with no NumPy arrays; save a spreadsheet as CSV")
-            return {name.removesuffix(".npy"): _unless_pickled(archive.read(name)) for name in members}
+            return {name.removesuffix(".npy"): _member(archive, name) for name in members}
     except InputError:
         raise
     except (ValueError, EOFError, SyntaxError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"it is damaged: {error}") from error
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> NDArray[Any] | None:
+    """Camera frames can fill gigabytes and are never actions, so only their shape is read."""
+    with archive.open(name) as member:
+        header = member.readline(1 << 16)
+    if shape := re.search(rb"'shape': \(((?:\d+, ){3,}\d+)\)", header):
+        return np.broadcast_to(np.uint8(0), [int(size) for size in shape[1].split(b",")])
+    return _unless_pickled(archive.read(name))
 
 
 def _unless_pickled(data: bytes) -> NDArray[Any] | None:
@@ -144,7 +157,8 @@ def _pickled(what: str) -> InputError:
     )
 
 
-def _files(path: Path) -> list[Path]:
+def data_files(path: Path) -> list[Path]:
+    """The file itself, or those of a folder that may hold episodes."""
     if not path.exists():
         raise InputError(f"there is no file {path}")
     if not path.is_dir():
@@ -191,20 +205,19 @@ def _from_episodes(arrays: Sequence[Any], columns: Sequence[str]) -> Recording:
 def _as_columns(array: Any, name: str) -> Floats:
     if array is None:
         raise _pickled(name)
+    if array.ndim not in (1, 2):
+        raise InputError(f"{name} must have the shape (frames, axes), not {array.shape}")
     values = checks.floats(array, name)
-    if values.ndim not in (1, 2):
-        raise InputError(f"{name} must have the shape (frames, axes), not {values.shape}")
     return values[:, None] if values.ndim == 1 else values
 
 
 def _from_archive(arrays: dict[str, Any], columns: Sequence[str], *, take_all: bool = False) -> Recording:
-    fps = arrays.get("fps")
-    fps = None if fps is None or fps.size == 0 or np.unique(fps).size > 1 else checks.frame_rate(fps.flat[0])
+    fps = _archive_fps(arrays.get("fps"))
     labels = next((array for name, array in arrays.items() if _EPISODE.fullmatch(_plain(name))), None)
     keys = [
         name
         for name, array in arrays.items()
-        if (array is None or (array.ndim and array.dtype.kind in "biuf"))
+        if (array is None or (1 <= array.ndim <= 3 and array.dtype.kind in "biuf"))
         and name not in ("fps", *_BOUNDARIES)
         and not _is_bookkeeping(name)
     ]
@@ -213,7 +226,9 @@ def _from_archive(arrays: dict[str, Any], columns: Sequence[str], *, take_all: b
         recording = _from_episodes([arrays[key] for key in sorted(keys, key=_natural)], columns)
         recording.fps = fps
         return recording
-    if columns:
+    # Numbers choose among the axes of the array that would be taken anyway.
+    by_axis = not take_all and all(_SPAN.fullmatch(column) and column not in arrays for column in columns)
+    if columns and not by_axis:
         chosen = [list(arrays)[index] for index in _find(columns, list(arrays), by_number=take_all)]
     elif keys and (take_all or len(keys) == 1):
         chosen = keys
@@ -226,21 +241,36 @@ def _from_archive(arrays: dict[str, Any], columns: Sequence[str], *, take_all: b
         if len({None if part is None else part.shape[:2] for part in parts}) > 1:
             raise InputError(f"{', '.join(chosen)} differ in their numbers of episodes or frames")
         cuts = np.arange(1, len(parts[0])) * parts[0].shape[1]
-        parts = [part.reshape(-1, *part.shape[2:]) for part in parts]
+        parts = [part.reshape(len(part) * part.shape[1], *part.shape[2:]) for part in parts]
     else:
         cuts = None
     parts = [_as_columns(part, key) for key, part in zip(chosen, parts, strict=True)]
     if len({len(part) for part in parts}) > 1:
-        raise InputError(f"{', '.join(chosen)} differ in their numbers of frames")
+        raise InputError(
+            f"{', '.join(chosen)} differ in their numbers of frames; arrays that are episodes must be numbered, as by "
+            "np.savez(file, *episodes)"
+        )
     for key, part in zip(chosen, parts, strict=True):
         names += _axis_names(key, part)
     frames = np.hstack(parts)
     if cuts is None:
         cuts = _archive_cuts(arrays, labels, len(frames))
-    unused = [] if columns else [key for key in keys if key not in chosen]
+    if columns and by_axis:
+        frames = frames[:, _find(columns, [""] * frames.shape[1])]
+    unused = [] if columns and not by_axis else [key for key in keys if key not in chosen]
     notes = [f"took {chosen[0]} and left out {', '.join(unused)}"] if unused else []
     is_named = take_all or len(chosen) > 1
     return Recording(np.split(frames, cuts), names if is_named else None, fps, notes)
+
+
+def _archive_fps(stored: Any) -> float | None:
+    if stored is None or stored.size == 0:
+        return None
+    rates = checks.floats(stored, "fps")
+    if rates.max() > 1.1 * rates.min() > 0:
+        raise InputError(f"its fps runs from {rates.min():g} to {rates.max():g}: save each rate's episodes apart")
+    # A rate that was measured, and so wavers, is left for the user to state.
+    return None if rates.max() > rates.min() else checks.frame_rate(rates.flat[0])
 
 
 def _archive_cuts(arrays: dict[str, Any], labels: Any, frames: int) -> Any:
@@ -253,7 +283,8 @@ def _archive_cuts(arrays: dict[str, Any], labels: Any, frames: int) -> Any:
                 raise InputError(f"{name} does not divide the {frames} frames into episodes")
             return marks[(marks > 0) & (marks < frames)]
     if labels is None or labels.ndim == 0:
-        return []
+        flags = [array for name, array in arrays.items() if _LAST_FRAME.fullmatch(_plain(name))]
+        return _cuts_after([flag.ravel().tolist() for flag in flags if flag is not None and flag.size == frames])
     if labels.size != frames:
         raise InputError(f"it has {labels.size} episode numbers for {frames} frames")
     return _cuts(labels.ravel().tolist())
@@ -281,7 +312,8 @@ def _from_table(table: Table, columns: Sequence[str]) -> Recording:
     # Where cells were merged in a spreadsheet, only an episode's first row has its label.
     for row in range(1, len(labels)):
         labels[row] = labels[row] or labels[row - 1]
-    cuts = _cuts(labels)
+    flags = [table.text(index) for index, name in unused if _LAST_FRAME.fullmatch(name)]
+    cuts = _cuts(labels) if labels else _cuts_after(flags)
     for index, name in unused:
         if _CLOCK.fullmatch(name):
             _check_order(table, index, cuts)
@@ -311,8 +343,14 @@ def _cuts(labels: list[Any]) -> list[int]:
     return cuts
 
 
+def _cuts_after(flags: list[list[Any]]) -> list[int]:
+    """A flag such as `done` may stay set for an episode's last few frames."""
+    ended = [any(_SET.fullmatch(str(flag)) for flag in frame) for frame in zip(*flags, strict=True)]
+    return [index for index in range(1, len(ended)) if ended[index - 1] and not ended[index]]
+
+
 def _is_bookkeeping(name: str) -> bool:
-    return any(pattern.fullmatch(_plain(name)) for pattern in (_EPISODE, _CLOCK, _COUNTER))
+    return any(pattern.fullmatch(_plain(name)) for pattern in (_EPISODE, _CLOCK, _COUNTER, _LAST_FRAME, _OUTCOME))
 
 
 def _axis_names(name: str, values: Floats) -> list[str]:
@@ -329,7 +367,7 @@ def _find(columns: Sequence[str], names: list[str], *, by_number: bool = True) -
             raise InputError(f"several of its columns are named {column}; choose by number")
         if matches:
             found += matches
-        elif by_number and (span := re.fullmatch(r"(\d+)(?:-(\d+))?", column)):
+        elif by_number and (span := _SPAN.fullmatch(column)):
             first, last = int(span[1]), int(span[2] or span[1])
             if not first <= last < len(names):
                 raise InputError(f"it has no column {column}: its columns are 0 to {len(names) - 1}")

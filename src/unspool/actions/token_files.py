@@ -60,8 +60,15 @@ class Encoded:
         content = read_document(path, _FORMAT)
         try:
             episodes = [[EncodedChunk(**chunk) for chunk in episode] for episode in content["episodes"]]
-            return cls(content["codec"], content["fps"], content["names"], episodes)
-        except (KeyError, TypeError) as error:
+            widths = {len(chunk.start) for episode in episodes for chunk in episode}
+            if (names := content["names"]) is not None:
+                names = [str(name) for name in names]
+                widths.add(len(names))
+            if not episodes or not all(episodes) or len(widths) > 1:
+                raise ValueError("it has an empty episode, or chunks that differ in their axes")
+            fps = None if content["fps"] is None else checks.frame_rate(content["fps"])
+            return cls(content["codec"], fps, names, episodes)
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{path} is damaged: {error}") from error
 
     def save(self, path: Path) -> None:

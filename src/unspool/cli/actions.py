@@ -92,7 +92,7 @@ def encode(
     """Turn episodes into tokens, and report the error and compression."""
     from unspool.actions.token_files import Encoded
 
-    _check_outputs(output, plot, [*data, Path(codec_name)])
+    _check_outputs(output, plot, data, codec_name)
     if output.suffix.lower() in (".npy", ".npz", ".csv"):
         raise InputError(f"tokens are written as JSON, with their chunks' starts and horizons: rename {output}")
     codec = _load_codec(codec_name, low, high)
@@ -123,7 +123,7 @@ def decode(
     from unspool.actions.recordings import Recording, write_recording
     from unspool.actions.token_files import Encoded, read_tokens
 
-    _check_outputs(output, plot, [tokens, Path(codec_name), *([reference] if reference else [])])
+    _check_outputs(output, plot, [tokens, *([reference] if reference else [])], codec_name)
     codec = _load_codec(codec_name, low, high)
     content = read_tokens(tokens)
     if isinstance(content, Encoded):
@@ -192,11 +192,15 @@ def _numbers(text: str | None, flag: str, *, as_list: bool = False) -> Any:
     return numbers[0] if len(numbers) == 1 and not as_list else numbers
 
 
-def _check_outputs(output: Path, plot: Path | None, inputs: list[Path]) -> None:
+def _check_outputs(output: Path, plot: Path | None, data: list[Path], codec_name: str | None = None) -> None:
+    from unspool.actions.recordings import data_files
     from unspool.actions.report import check_plot
 
     if plot is not None:
         check_plot(plot)
+    inputs = [file for path in data for file in data_files(path)]
+    if codec_name is not None:
+        inputs += [Path(codec_name), *Path(codec_name).glob("*.json")]
     if output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"{output} is an input, and would be overwritten")
 
