@@ -54,6 +54,7 @@ def test_a_small_overshoot_is_clipped_and_grey_becomes_rgb():
         ({"palette": COLOURS[:2]}, "none for code 2"),
         ({"palette": COLOURS, "decoder": np.copy}, "not both"),
         ({"palette": COLOURS, "scale": 0}, "scale"),
+        ({"palette": COLOURS, "scale": 5000}, "15000 x 10000 pixels"),
         ({"decoder": lambda codes: np.zeros((3, 8, 8))}, "height, width, 3"),
         ({"decoder": lambda codes: codes - 1.0}, "from -1 to 1"),
         ({"decoder": lambda codes: codes * np.nan}, "nan"),

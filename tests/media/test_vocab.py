@@ -90,6 +90,9 @@ def test_wrong_codes_are_refused(encode, message):
     [
         ({"height": 0}, "height"),
         ({"codes": []}, "at least one"),
+        ({"codes": [range(100, 1 << 20)] * 3}, "codes has 3145428 ids"),
+        ({"height": 1 << 22, "row_end": [12] * 9}, "with row_end"),
+        ({"palette": [10**400] * 6}, "array of numbers"),
         ({"codes": 512}, "must be a range"),
         ({"codes": [30, 31, 30]}, "id 30 is in codes twice"),
         ({"codes": range(-1, 0)}, "an id in codes"),

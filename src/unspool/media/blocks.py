@@ -15,6 +15,8 @@ from unspool.media.vocab import read_palette, whole_number
 Decoder: TypeAlias = Callable[[NDArray[np.int64]], Any]
 """From one grid of codes to pixels, [height, width] or [height, width, 3]: integers to 255, or floats to 1."""
 
+_MOST_PIXELS = 1 << 27
+
 
 @dataclass
 class TextBlock:
@@ -67,7 +69,7 @@ class ImageBlock(_Picture):
         scale: int = 1,
     ) -> None:
         """Write a PNG, or another format that the suffix names, with each pixel `scale` times as wide."""
-        picture = _enlarged(self.pixels(palette=palette, decoder=decoder), scale)
+        (picture,) = _enlarged(self.pixels(palette=palette, decoder=decoder)[None], scale)
         try:
             picture.save(path)
         except (ValueError, KeyError) as error:
@@ -103,7 +105,7 @@ class VideoBlock(_Picture):
             raise InputError(f"cannot save a video as {path}; use a name that ends in .gif or .png")
         if not 0.1 <= fps <= 100:  # A GIF counts time in hundredths of a second.
             raise InputError(f"fps must be from 0.1 to 100, not {fps!r}")
-        first, *rest = (_enlarged(frame, scale) for frame in self.pixels(palette=palette, decoder=decoder))
+        first, *rest = _enlarged(self.pixels(palette=palette, decoder=decoder), scale)
         first.save(path, save_all=True, append_images=rest, duration=round(1000 / fps), loop=0)
 
 
@@ -125,7 +127,10 @@ def _as_rgb(decoded: Any) -> NDArray[np.uint8]:
     return levels if levels.ndim == 3 else np.repeat(levels[..., None], 3, axis=2)
 
 
-def _enlarged(pixels: NDArray[np.uint8], scale: int) -> Any:
+def _enlarged(frames: NDArray[np.uint8], scale: int) -> list[Any]:
     pillow = require("PIL.Image", "plot", "saving a picture")
     scale = whole_number("scale", scale, least=1)
-    return pillow.fromarray(pixels).resize((pixels.shape[1] * scale, pixels.shape[0] * scale), pillow.NEAREST)
+    height, width = frames.shape[1] * scale, frames.shape[2] * scale
+    if scale > 1 and len(frames) * height * width > _MOST_PIXELS:
+        raise InputError(f"scale={scale} would make pictures of {width} x {height} pixels; it is a factor, not a size")
+    return [pillow.fromarray(frame).resize((width, height), pillow.NEAREST) for frame in frames]

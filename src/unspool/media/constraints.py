@@ -61,9 +61,9 @@ class _MediaConstraint(Constraint):
     def _read(self, state: MediaState, tokens: Sequence[int]) -> list[Block]:
         for index, token in enumerate(map(int, tokens)):
             if not state.fits(token):
-                raise InputError(
-                    f"the output is malformed: {describe_mismatch(state, self._rules.vocab, token, index)}"
-                )
+                mismatch = describe_mismatch(state, self._rules.vocab, token, index)
+                hint = "; if that is the end token, leave it out" if state.complete and index == len(tokens) - 1 else ""
+                raise InputError(f"the output is malformed: {mismatch}{hint}")
             state.advance(token)
         if not state.complete:
             raise InputError(f"the output ends inside a block, at least {state.to_close()} tokens short")

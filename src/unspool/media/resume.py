@@ -44,6 +44,7 @@ def _resume_by_tags(rules: Rules, setup: Setup, codes_done: int | None) -> Resum
     kind_of = {rules.opener(kind)[0]: kind for kind in KINDS if rules.opener(kind)}
     start = next((index for index in reversed(range(len(prompt))) if prompt[index] in kind_of), None)
     if start is None:
+        _check_no_stray_codes(vocab, prompt)
         return None
     kind = kind_of[prompt[start]]
     closer = vocab.image_end if kind == "image" else vocab.video_end
@@ -51,6 +52,7 @@ def _resume_by_tags(rules: Rules, setup: Setup, codes_done: int | None) -> Resum
     end = _walk(state, prompt, start)
     if state.complete:
         # With no closer to leave out, this is how a prompt says that the last code is already there.
+        _check_no_stray_codes(vocab, prompt[end:])
         at_last_code = rules.first == kind and not closer and end == len(prompt) and codes_done != 0
         return Resumed(state, prompt[start:]) if at_last_code else None
     if end < len(prompt):
@@ -62,6 +64,17 @@ def _resume_by_tags(rules: Rules, setup: Setup, codes_done: int | None) -> Resum
     if kind != rules.first and kind not in rules.openable:
         raise InputError(f"the prompt ends inside an unfinished {kind}, which this constraint cannot finish")
     return Resumed(state, prompt[start:])
+
+
+def _check_no_stray_codes(vocab: MediaVocab, outside: Sequence[int]) -> None:
+    """Starting a new block after them would quietly drop the one that the caller meant to finish."""
+    inner_tags = {*vocab.row_end, *vocab.frame_start, *vocab.frame_end}
+    last = next((token for token in reversed(outside) if token not in inner_tags), None)
+    if vocab.image_start and (last in vocab.code_of or last in vocab.timestamp_of):
+        raise InputError(
+            "the prompt ends in visual codes that belong to no open block: its opener is missing or was truncated "
+            "away, or the block has too many codes"
+        )
 
 
 def _resume_by_count(rules: Rules, setup: Setup, codes_done: int | None) -> Resumed:

@@ -26,6 +26,7 @@ CODE, TIMESTAMP = -1, -2
 _ID_FIELDS = ("text", "codes", "timestamps")
 _TAG_FIELDS = ("image_start", "image_end", "row_end", "video_start", "video_end", "frame_start", "frame_end")
 _LIMIT = 1 << 24  # Far past any real vocabulary or grid; a slip of the keyboard should not fill the memory.
+_MOST_IDS = 1 << 21
 
 
 @dataclass(frozen=True, init=False)
@@ -126,7 +127,7 @@ class MediaVocab:
                 if isinstance(saved.get(name), list):
                     saved[name] = [range(*run) if isinstance(run, list) else run for run in saved[name]]
             return cls(**saved)
-        except (OSError, ValueError, TypeError, RecursionError) as error:
+        except (OSError, ValueError, TypeError, OverflowError, RecursionError) as error:
             raise InputError(f"cannot read the media vocabulary {file}: {error}") from error
 
     @property
@@ -182,8 +183,8 @@ class MediaVocab:
     def _check_ids(self) -> None:
         if not self.codes:
             raise InputError("codes must hold at least one id")
-        if self.grid_size > _LIMIT:
-            raise InputError(f"height x width is {self.grid_size}; the most is {_LIMIT}")
+        if (size := self.height * (self.width + len(self.row_end))) > _LIMIT:
+            raise InputError(f"height x width, with row_end, is {size} tokens; the most is {_LIMIT}")
         ids = {"text": self.text_ids, "codes": self.code_ids, "timestamps": self.timestamp_ids}
         for one, other in combinations(ids, 2):
             if (shared := ids[one][np.isin(ids[one], ids[other])]).size:
@@ -231,7 +232,7 @@ def read_palette(palette: ArrayLike) -> NDArray[np.uint8]:
 def _whole_array(name: str, values: ArrayLike, largest: int) -> NDArray[np.int64]:
     try:
         array = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{name} must be an array of numbers: {error}") from error
     wrong = array[~((array >= 0) & (array <= largest) & (array == np.round(array)))]
     if wrong.size:
@@ -257,6 +258,8 @@ def _read_ids(name: str, ids: Ids) -> tuple[range, ...]:
             whole_number(f"an id in {name}", part[0])
             whole_number(f"an id in {name}", part[-1])
             parts.append(part)
+    if (count := sum(map(len, parts))) > _MOST_IDS:
+        raise InputError(f"{name} has {count} ids; the most is {_MOST_IDS}")
     tokens = _spell_out(parts)
     if not tokens.size:
         return ()
