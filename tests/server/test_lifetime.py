@@ -145,12 +145,14 @@ def test_sigterm_lets_requests_finish_until_the_time_is_up():
                 with send(port, ENDLESS | {"max_tokens": limit, "stream": True}) as connection:
                     streams.append(connection.makefile("rb"))
                 assert streams[-1].readline().startswith(b"HTTP/1.1 200")
+            signalled = time.monotonic()
             process.send_signal(signal.SIGTERM)
             with streams[0] as first, streams[1] as second:
                 short, long = second.read(), first.read()
             assert b'"finish_reason":"length"' in short
             assert b"[DONE]" in short
             assert b"the server is shutting down" in long
+            assert time.monotonic() - signalled > 2.9
             assert process.wait(30) == 0
             assert "Traceback" not in process.stderr.read()
         finally:
