@@ -40,18 +40,22 @@ def with_unspool(engine, prompts, limits, beams):
     return [result.tokens for result in engine.generate_batch(requests, beams=beams, ignore_eos=True, speculate=False)]
 
 
-def compare(case, model, engine, repeats):
+def compare(case, model, repeats):
     generator = np.random.default_rng(0)
     lengths, limits, beams = workload(case, generator)
     prompts = [generator.integers(100, 20_000, length).tolist() for length in lengths]
     outputs = {}
 
-    def contender(function, runner):
+    def timed(function, runner):
         function(runner, [prompts[0][:8]], [2], beams)
-        return lambda: seconds(lambda: outputs.update({function: function(runner, prompts, limits, beams)}))
+        return seconds(lambda: outputs.update({function: function(runner, prompts, limits, beams)}))
 
-    contenders = {"theirs": contender(with_transformers, model), "ours": contender(with_unspool, engine)}
-    times = alternate(contenders, repeats, warmups=0, pause=0.05)
+    def ours():
+        # A new engine each time: nothing is cached, and none of its threads is there while transformers runs.
+        with unspool.load(model) as engine:
+            return timed(with_unspool, engine)
+
+    times = alternate({"theirs": lambda: timed(with_transformers, model), "ours": ours}, repeats, warmups=0)
     same = sum(ours == theirs for ours, theirs in zip(outputs[with_unspool], outputs[with_transformers], strict=True))
     return (
         case,
@@ -93,8 +97,7 @@ def main():
     if compared := [case for case in cases if case != "recurrent"]:
         model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
         model.generation_config.eos_token_id = None
-        with unspool.load(model) as engine:
-            rows = [compare(case, model, engine, arguments.repeats) for case in compared]
+        rows = [compare(case, model, arguments.repeats) for case in compared]
         print(table(["case", "generate(), s", "unspool, s", "speed-up", "same tokens"], rows))
     if "recurrent" in cases:
         print(recurrent_cost())

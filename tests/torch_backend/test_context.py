@@ -21,7 +21,7 @@ VISION = {
     "image_size": 8,
     "patch_size": 4,
 }
-KINDS = ["llava", "paligemma", "qwen2_vl"]
+KINDS = ["llava", "paligemma", "qwen2_vl", "gemma3"]
 
 
 @functools.cache
@@ -36,6 +36,11 @@ def vision_model(kind):
         vision = transformers.SiglipVisionConfig(**VISION, vision_use_head=False)
         config = transformers.PaliGemmaConfig(
             vision_config=vision, text_config=tiny_config("gemma"), image_token_index=IMAGE, projection_dim=32
+        )
+    elif kind == "gemma3":
+        vision = transformers.SiglipVisionConfig(**VISION, vision_use_head=False)
+        config = transformers.Gemma3Config(
+            vision_config=vision, text_config=tiny_config("gemma3_text"), image_token_index=IMAGE, mm_tokens_per_image=4
         )
     else:
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
@@ -63,6 +68,8 @@ def request(kind, text, seed):
     context = {"pixel_values": torch.randn(1, 3, 8, 8, generator=generator)}
     if kind == "paligemma":
         context["token_type_ids"] = torch.zeros(1, len(prompt), dtype=torch.long)
+    elif kind == "gemma3":
+        context["token_type_ids"] = (torch.tensor([prompt]) == IMAGE).long()
     return prompt, context
 
 

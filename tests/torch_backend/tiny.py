@@ -35,10 +35,19 @@ SMALL = {
     "forced_eos_token_id": None,
     "is_decoder": True,
 }
+SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 8,
+}
 OVERRIDES = {
     "deepseek_v3": {"num_key_value_heads": 4},
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 8},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3n_text": SHARED_KEYS | {"activation_sparsity_pattern": [0.0] * 4},
+    "gemma4_text": SHARED_KEYS,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "imagegpt": {"vocab_size": 513},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},

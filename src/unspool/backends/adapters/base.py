@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.adapters.arrays import is_module, is_tensor
+from unspool.backends.openmp import dismiss_idle_workers
 from unspool.backends.protocol import Backend, Context
 from unspool.errors import InputError
 
@@ -72,7 +73,11 @@ class Adapter(Backend):
             raise InputError(f"context has {sorted(unused)}: give {usages} parameters of those names, or `context`")
         for call in self._calls:
             call.check(context)
+        dismiss_idle_workers()  # The caller is about to wait for the loop.
         return prompt, context
+
+    def rest(self) -> None:
+        dismiss_idle_workers()
 
     def weights_version(self) -> Hashable | None:
         return None  # The weights behind a callable cannot be watched.

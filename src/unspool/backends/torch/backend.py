@@ -11,6 +11,7 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unspool.backends.openmp import dismiss_idle_workers
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 from unspool.backends.torch import description
 from unspool.backends.torch.conditions import check_request
@@ -109,6 +110,7 @@ class TorchBackend(Backend):
         return self._version
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
+        dismiss_idle_workers()  # The caller is about to wait for the loop.
         return check_request(self._model, prompt, context)
 
     def cuts(self, context: Context | None) -> Cuts:
@@ -135,6 +137,9 @@ class TorchBackend(Backend):
 
     def close(self, state: Any) -> None:
         self._driver_of(state).close(state)
+
+    def rest(self) -> None:
+        dismiss_idle_workers()
 
     def shutdown(self) -> None:
         self._model = self._head = None
