@@ -215,7 +215,7 @@ def test_any_object_with_encode_and_decode_will_do():
             return ["abc ".index(letter) for letter in text]
 
         def decode(self, tokens):
-            return "".join("abc "[token] for token in tokens)
+            return "".join("abc "[token] for token in tokens if token < 4)
 
     setup, regex = Setup((), load_tokenizer(Letters()), (4,), 6, 6), Regex("[a-z]+ cab")
     assert re.fullmatch("[abc]+ cab", regex.parse_with(setup, wander(regex, setup, 0)[0]))

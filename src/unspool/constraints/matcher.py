@@ -205,6 +205,7 @@ class _TextSearch(Search):
 
     walk_states = 3_000
     sweep_states = 200
+    hint_tries = 200
 
     def __init__(self, state: TextState) -> None:
         super().__init__(state.setup)

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ Move: TypeAlias = Sequence[int]
 FEW_TOKENS = 24
 """A mask this small is tried whole."""
 _HINT_TAILS = 24
+_MAX_SCANS = 2
 
 
 class Search:
@@ -21,6 +23,8 @@ class Search:
 
     walk_states = 20_000
     sweep_states = 2_000
+    hint_tries = 2
+    """For how many moves the earlier completion is worth trying again."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -28,7 +32,7 @@ class Search:
 
     def run(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
         """A completion of at most `room` tokens, else the shortest found."""
-        best = self._tail_of(hint, state)
+        best = self._tail_of(hint[max(0, len(hint) - room) :], state)
         for attempt, work in (self._walk, self.walk_states), (self._sweep, self.sweep_states):
             if best is not None and len(best) <= room:
                 break
@@ -65,7 +69,11 @@ class Search:
         path: list[int] = []
         allowed = self._allowed(state)
         seen = Counter([self._look(allowed)])
-        while self._work > 0:
+        scans = _MAX_SCANS
+        for number in count():
+            if self._work <= 0:
+                break
+            hint = hint if number < self.hint_tries else ()
             moves = list(self.moves(state, allowed))
             for move in moves:
                 for tail in (hint, hint[1:]) if hint else ((),):
@@ -83,6 +91,9 @@ class Search:
                         break
             if best is None:
                 return None
+            stuck = best[0] and len(allowed) > len(moves) and (scans := scans - 1) >= 0
+            if stuck and (last := self._last_token(state, allowed)) is not None:
+                return path + last
             visits, move, state, allowed = best
             path += move
             # In a long run of like tokens, looking at every move again would teach nothing.
@@ -114,11 +125,11 @@ class Search:
                     siblings.add(name)
                     seen[name] += 1
                     queue.append((after, after_mask, [*path, *move]))
-        return self._last_token(state, allowed)
+        return None
 
     def _last_token(self, state: ConstraintState, allowed: TokenSet) -> list[int] | None:
         """One token that ends the value, hidden among many that do not."""
-        for token in allowed.ids[: self.walk_states * 4].tolist():
+        for token in allowed.ids.tolist():
             after = state.copy()
             after.advance(token)
             if after.complete:
@@ -126,7 +137,7 @@ class Search:
         return None
 
     def _tail_of(self, hint: Sequence[int], state: ConstraintState) -> list[int] | None:
-        for start in reversed(range(min(len(hint), _HINT_TAILS))):
+        for start in range(min(len(hint), _HINT_TAILS)):
             if self._completes(state, hint[start:]):
                 return list(hint[start:])
         return None

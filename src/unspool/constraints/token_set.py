@@ -1,6 +1,7 @@
 """A set of token ids, convertible between the forms that constraints give and that kernels take."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,12 +27,21 @@ class TokenSet:
         """Read ids, a range, a list of ranges or a boolean mask, for a vocabulary of `size` ids."""
         if isinstance(allowed, TokenSet):
             return allowed if allowed.size == size else cls.of(allowed.ids, size)
-        parts: Any = [allowed] if isinstance(allowed, range) else allowed
-        if not hasattr(parts, "shape"):
-            parts = list(parts)
-            if any(isinstance(part, range) for part in parts):
-                parts = np.concatenate([_spell_out(part) for part in parts])
-        ids = np.asarray(parts)
+        if hasattr(allowed, "shape"):
+            return cls._of_array(np.asarray(allowed), size)
+        parts: tuple[Any, ...] = (allowed,) if isinstance(allowed, range) else tuple(allowed)
+        if len(parts) <= _FEW_PARTS and all(type(part) in (int, range) for part in parts):
+            return _remembered(parts, size)
+        return cls._of_parts(parts, size)
+
+    @classmethod
+    def _of_parts(cls, parts: tuple[Any, ...], size: int) -> "TokenSet":
+        if any(isinstance(part, range) for part in parts):
+            return cls._of_array(np.concatenate([_spell_out(part) for part in parts]), size)
+        return cls._of_array(np.asarray(parts), size)
+
+    @classmethod
+    def _of_array(cls, ids: NDArray[Any], size: int) -> "TokenSet":
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "biu"):
             raise InputError("a constraint's allowed() must give ids, ranges or a one-dimensional boolean mask")
         if ids.dtype.kind == "b":
@@ -82,6 +92,10 @@ class TokenSet:
 
 
 Allowed: TypeAlias = TokenSet | range | Iterable[int] | Iterable[range] | NDArray[Any]
+
+_FEW_PARTS = 32
+# A small state machine gives the same few ranges over and over.
+_remembered = lru_cache(maxsize=256)(TokenSet._of_parts)
 
 
 def _spell_out(part: range | int) -> NDArray[np.int64]:

@@ -55,12 +55,13 @@ ANYTHING = Rule("true")
 NOTHING = Rule("false", enum={})
 
 KINDS = ("object", "array", "string", "number", "boolean", "null")
+_KIND_OF_TYPE: dict[type, str] = {dict: "object", list: "array", str: "string"}
 
 
 def kind_of(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return "null" if value is None else "boolean"
-    return {dict: "object", list: "array", str: "string"}.get(type(value), "number")
+    return _KIND_OF_TYPE.get(type(value), "number")
 
 
 def allows_kind(rule: Rule, kind: str) -> bool:

@@ -128,7 +128,7 @@ class Numbers:
     ) -> Iterator[tuple[int, Iterator[bytes]]]:
         """For each count of digits before and after the point: the text's length, and the first numbers in range."""
         near, far = (self.high, self.low) if sign else (self.low, self.high)
-        floor = max(0, exact(near[0]) * (-1 if sign else 1)) if near else 0
+        floor = max(Fraction(0), exact(near[0]) * (-1 if sign else 1)) if near else Fraction(0)
         ceiling = exact(far[0]) * (-1 if sign else 1) if far else None
         decimals = [0] if self.integer and not point else range(max(len(fraction), point), self._decimals(fraction))
         tiers_left = 3 + len(str(math.ceil(self.step or 1))) + len(str(tries))
