@@ -113,7 +113,8 @@ void Transformer::combine(const AttentionTask& task, int window, float* totals, 
 
 void Transformer::attend(int layer) {
   const int window = shape_.windows[layer];
-  if (layer == 0 || layer + 1 == shape_.layers() || window != shape_.windows[layer - 1]) plan_attention(window);
+  if (window != planned_window_) plan_attention(window);
+  planned_window_ = window;
   pool_->run(static_cast<int>(attention_tasks_.size()), [&](int index, int thread) {
     const AttentionTask& task = attention_tasks_[index];
     if (task.slot >= 0) return attend_segment(layer, task, task.first_segment, partials_[task.slot]);

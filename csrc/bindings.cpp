@@ -24,7 +24,6 @@ namespace {
 
 using ByteArray = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using IdArray = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using TensorTable = std::map<std::string, std::tuple<size_t, size_t, std::string>>;
 
 constexpr size_t kMostRows = size_t{1} << 24;
@@ -184,6 +183,38 @@ class Model {
     return arrays;
   }
 
+  // Runs one layer over whole sequences. Gives the inputs of its four matrices, and then the residual stream.
+  nb::list probe(const std::vector<std::vector<int>>& sequences, int layer, std::optional<FloatRows> residual) {
+    size_t rows = 0;
+    for (const std::vector<int>& tokens : sequences) {
+      rows += tokens.size();
+      for (int id : tokens) {
+        if (id < 0 || id >= shape_.vocab) refuse_id(std::to_string(id));
+      }
+    }
+    require(layer >= 0 && layer < shape_.layers() && rows <= kMostRows, "no such layer, or too many tokens");
+    require(!residual || (residual->shape(0) == rows && residual->shape(1) == size_t(shape_.width)),
+            "the residual stream must have a row for each token");
+    nb::list arrays;
+    const auto add = [&](int columns) {
+      const Results results(rows * columns);
+      arrays.append(results.view(results.data(), rows, columns));
+      return results.data();
+    };
+    Probe probe{layer, residual ? residual->data() : nullptr, nullptr, {}};
+    const int widths[] = {shape_.width, shape_.heads * shape_.head_size, shape_.width, shape_.inner};
+    for (int i = 0; i < 4; ++i) probe.inputs[i] = add(padded(widths[i], kGroup));
+    probe.after = add(shape_.width);
+    std::vector<std::unique_ptr<Sequence>> states;
+    std::vector<Feed> feeds;
+    for (const std::vector<int>& tokens : sequences) feeds.push_back({states.emplace_back(open()).get(), tokens, 0, 0});
+    with_transformer([&](Transformer& transformer) {
+      check_feeds(feeds);
+      transformer.forward(feeds, nullptr, probe);
+    });
+    return arrays;
+  }
+
   nb::object head(FloatRows hidden, nb::handle vocab) {
     const size_t rows = hidden.shape(0);
     if (hidden.shape(1) != size_t(shape_.width) || rows > kMostRows) {
@@ -202,14 +233,7 @@ class Model {
 
   nb::object head_weights() {
     const Results results(size_t(shape_.vocab) * shape_.width);
-    with_transformer([&](Transformer& transformer) {
-      const Matrix& head = transformer.weights().head;
-      std::vector<float> row(head.columns);
-      for (int id = 0; id < shape_.vocab; ++id) {
-        unpack_row(head, id, row.data());
-        std::copy_n(row.data(), shape_.width, results.data() + size_t(id) * shape_.width);
-      }
-    });
+    with_transformer([&](Transformer& transformer) { transformer.head_weights(results.data()); });
     return results.view(results.data(), shape_.vocab, shape_.width);
   }
 
@@ -244,16 +268,27 @@ class Model {
     return feed;
   }
 
+  // No conversion, which would wrap large ids around.
+  template <class Integer>
+  std::optional<std::vector<int>> read_ids(nb::handle source) const {
+    nb::ndarray<const Integer, nb::ndim<1>, nb::device::cpu> array;
+    if (!nb::try_cast(source, array, false)) return std::nullopt;
+    std::vector<int> ids(array.size());
+    for (size_t i = 0; i < ids.size(); ++i) {
+      Integer id;
+      std::memcpy(&id, static_cast<const void*>(array.data() + int64_t(i) * array.stride(0)), sizeof id);
+      if (id < 0 || id >= shape_.vocab) refuse_id(std::to_string(id));
+      ids[i] = static_cast<int>(id);
+    }
+    require(std::is_sorted(ids.begin(), ids.end()), "vocab must be in ascending order");
+    return ids;
+  }
+
   std::optional<std::vector<int>> read_vocab(nb::handle source) const {
     if (source.is_none()) return std::nullopt;
-    IdArray array;
-    require(nb::try_cast(source, array), "vocab must be a one-dimensional array of ids");
-    std::vector<int> ids(array.size());
-    if (!ids.empty()) std::memcpy(ids.data(), array.data(), ids.size() * sizeof(int));
-    for (size_t i = 0; i < ids.size(); ++i) {
-      if (ids[i] < 0 || ids[i] >= shape_.vocab) refuse_id(std::to_string(ids[i]));
-      require(i == 0 || ids[i - 1] <= ids[i], "vocab must be in ascending order");
-    }
+    auto ids = read_ids<int32_t>(source);
+    if (!ids) ids = read_ids<int64_t>(source);
+    require(ids.has_value(), "vocab must be a one-dimensional array of int32 or int64 ids");
     return ids;
   }
 
@@ -331,6 +366,7 @@ NB_MODULE(_native, module) {
       .def("close", &Model::close, "state"_a)
       .def("forward", &Model::forward, "feeds"_a, "logits"_a)
       .def("head", &Model::head, "hidden"_a, "vocab"_a.none())
+      .def("probe", &Model::probe, "sequences"_a, "layer"_a, "residual"_a.none())
       .def("head_weights", &Model::head_weights)
       .def("shutdown", &Model::shutdown);
 }

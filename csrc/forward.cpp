@@ -50,8 +50,9 @@ void Transformer::revive_pool() {
   pool_ = std::move(fresh);
 }
 
-void Transformer::forward(const std::vector<Feed>& feeds, float* hidden) {
+void Transformer::forward(const std::vector<Feed>& feeds, float* hidden, std::optional<Probe> probe) {
   revive_pool();
+  probe_ = probe;
   for (const Feed& feed : feeds) feed.sequence->reserve(static_cast<int>(feed.tokens.size()));
   runs_.clear();
   tokens_.clear();
@@ -75,28 +76,25 @@ void Transformer::forward(const std::vector<Feed>& feeds, float* hidden) {
 
 void Transformer::reserve(int tokens) {
   for (Table<float>* table : {&residual_, &angles_, &qkv_, &attended_}) table->reserve(tokens);
-  inputs_.reserve(tokens);
-  inner_inputs_.reserve(tokens);
+  reserve_inputs(tokens);
+  inner_inputs_.reserve(block_stride_);
   queries_.reserve(tokens * shape_.kv_heads);
+}
+
+void Transformer::reserve_inputs(size_t tokens) {
+  block_stride_ = tokens | 1;  // Odd, so that a token's groups do not compete for the same sets of the cache.
+  inputs_.reserve(block_stride_);
 }
 
 void Transformer::run_pass() {
   int rows = static_cast<int>(tokens_.size());
   reserve(rows);
+  planned_window_ = -1;
   each_row(rows, [&](int row, int thread) { embed(row, thread); });
-  for (int index = 0; index < shape_.layers(); ++index) {
-    const Layer& layer = weights_.layers[index];
-    prepare_normalised(layer.attention_norm, layer.qkv, rows);
-    multiply(layer.qkv, inputs_, rows, qkv_, false);
-    each_row(rows, [&](int row, int) { place_heads(index, row); });
-    if (index + 1 == shape_.layers()) rows = keep_wanted();
-    attend(index);
-    each_row(rows,
-             [&](int row, int) { prepare(layer.out, 0, layer.out.columns / kGroup, attended_[row], inputs_[row]); });
-    multiply(layer.out, inputs_, rows, residual_, true);
-    prepare_normalised(layer.feed_norm, layer.up, rows);
-    expand(layer, rows);
-    multiply(layer.down, inner_inputs_, rows, residual_, true);
+  if (probe_) {
+    run_probe(rows);
+  } else {
+    for (int index = 0; index < shape_.layers(); ++index) rows = run_layer(index, rows);
   }
   for (const Run& run : runs_) {
     for (int i = 0; i < run.wanted; ++i) {
@@ -106,6 +104,39 @@ void Transformer::run_pass() {
   }
   runs_.clear();
   tokens_.clear();
+}
+
+// Returns how many rows go on.
+int Transformer::run_layer(int index, int rows) {
+  const Layer& layer = weights_.layers[index];
+  prepare_normalised(layer.attention_norm, layer.qkv, rows);
+  multiply(layer.qkv, inputs_, rows, qkv_, false);
+  each_row(rows, [&](int row, int) { place_heads(index, row); });
+  if (index + 1 == shape_.layers() && !probe_) rows = keep_wanted();
+  attend(index);
+  each_row(rows, [&](int row, int) { prepare_row(layer.out, attended_[row], row); });
+  multiply(layer.out, inputs_, rows, residual_, true);
+  prepare_normalised(layer.feed_norm, layer.up, rows);
+  expand(layer, rows);
+  multiply(layer.down, inner_inputs_, rows, residual_, true);
+  return rows;
+}
+
+void Transformer::run_probe(int rows) {
+  const int width = shape_.width;
+  for (int row = 0; probe_->before && row < rows; ++row, probe_->before += width) {
+    std::copy_n(probe_->before, width, residual_[row]);
+  }
+  run_layer(probe_->layer, rows);
+  for (int row = 0; row < rows; ++row) probe_->after = std::copy_n(residual_[row], width, probe_->after);
+  const auto matrices = weights_.layers[probe_->layer].matrices();
+  for (int i = 0; i < 4; ++i) probe_->inputs[i] += size_t(rows) * matrices[i]->columns;
+}
+
+void Transformer::record(const Matrix& matrix, int first_group, int groups, const float* values, int row) const {
+  const auto matrices = weights_.layers[probe_->layer].matrices();
+  float* inputs = probe_->inputs[std::find(matrices.begin(), matrices.end(), &matrix) - matrices.begin()];
+  std::copy_n(values, groups * kGroup, inputs + size_t(row) * matrix.columns + first_group * kGroup);
 }
 
 void Transformer::embed(int row, int thread) {
@@ -128,6 +159,7 @@ void Transformer::embed(int row, int thread) {
 
 // Once the last layer has stored its keys and values, only the tokens whose hidden states are wanted need go on.
 int Transformer::keep_wanted() {
+  planned_window_ = -1;
   int rows = 0;
   for (Run& run : runs_) {
     const int skipped = run.count - run.wanted, from = run.row + skipped;
@@ -146,14 +178,23 @@ int Transformer::keep_wanted() {
   return rows;
 }
 
-// Writes some groups of one token's input to a matrix.
-void Transformer::prepare(const Matrix& matrix, int first_group, int groups, const float* values,
-                          uint8_t* input) const {
-  if (quantised(matrix.format)) {
-    kernels_.quantise(matrix, first_group, groups, values, reinterpret_cast<Block*>(input) + first_group);
-  } else {
-    std::copy_n(values, groups * kGroup, reinterpret_cast<float*>(input) + first_group * kGroup);
-  }
+Input Transformer::input(const Matrix& matrix, const Table<uint8_t>& table, size_t row) const {
+  if (quantised(matrix.format)) return {table[0] + row * sizeof(Block), block_stride_};
+  return {table[row], table.stride() / sizeof(float)};
+}
+
+// Writes some groups of some tokens' input to a matrix, from `first_row` of the table on.
+void Transformer::prepare(const Matrix& matrix, int first_group, int groups, int tokens, const float* values,
+                          size_t stride, const Table<uint8_t>& table, int first_row) const {
+  for (int i = 0; probe_ && i < tokens; ++i) record(matrix, first_group, groups, values + i * stride, first_row + i);
+  const Input target = input(matrix, table, first_row);
+  if (quantised(matrix.format)) return kernels_.quantise(matrix, first_group, groups, tokens, values, stride, target);
+  float* output = static_cast<float*>(target.data) + first_group * kGroup;
+  for (int i = 0; i < tokens; ++i) std::copy_n(values + i * stride, groups * kGroup, output + i * target.stride);
+}
+
+void Transformer::prepare_row(const Matrix& matrix, const float* values, int row) const {
+  prepare(matrix, 0, matrix.columns / kGroup, 1, values, 0, inputs_, row);
 }
 
 void Transformer::normalise(const Norm& norm, const float* input, float* output) const {
@@ -164,16 +205,16 @@ void Transformer::normalise(const Norm& norm, const float* input, float* output)
 void Transformer::prepare_normalised(const Norm& norm, const Matrix& matrix, int rows) {
   each_row(rows, [&](int row, int thread) {
     normalise(norm, residual_[row], scratch_[thread]);
-    prepare(matrix, 0, matrix.columns / kGroup, scratch_[thread], inputs_[row]);
+    prepare_row(matrix, scratch_[thread], row);
   });
 }
 
 void Transformer::multiply(const Matrix& matrix, const Table<uint8_t>& inputs, int rows, const Table<float>& output,
                            bool add) {
-  const int panels = count_of(matrix.rows, kPanel), size = quantised(matrix.format) ? 2 : 4;
+  const int panels = count_of(matrix.rows, kPanel), size = rows <= kFewTokens && quantised(matrix.format) ? 2 : 4;
   each_block(rows, count_of(panels, size), [&](int first, int count, int column, int) {
     const int panel = column * size;
-    kernels_.multiply({&matrix, panel, std::min(size, panels - panel), inputs[first], inputs.stride(), count,
+    kernels_.multiply({&matrix, panel, std::min(size, panels - panel), input(matrix, inputs, first), count,
                        output[first] + panel * kPanel, output.stride(), add});
   });
 }
@@ -185,11 +226,11 @@ void Transformer::expand(const Layer& layer, int rows) {
   each_block(rows, layer.down.columns / kGroup, [&](int first, int count, int group, int thread) {
     float* values = scratch_[thread];
     kernels_.multiply(
-        {&layer.up, group * panels, panels, inputs_[first], inputs_.stride(), count, values, size_t(width), false});
-    for (int row = first; row < first + count; ++row, values += width) {
-      kernels_.activate(shape_.activation, values, shape_.gated ? values + kGroup : nullptr, kGroup);
-      prepare(layer.down, group, 1, values, inner_inputs_[row]);
+        {&layer.up, group * panels, panels, input(layer.up, inputs_, first), count, values, size_t(width), false});
+    for (float* row = values; row < values + count * width; row += width) {
+      kernels_.activate(shape_.activation, row, shape_.gated ? row + kGroup : nullptr, kGroup);
     }
+    prepare(layer.down, group, 1, count, values, width, inner_inputs_, first);
   });
 }
 

@@ -35,7 +35,7 @@ float from_bfloat(uint16_t bits) {
 // Multiplies each group by the Hadamard matrix. Doing so twice multiplies by 64.
 void rotate(float* values, int size) {
   for (float* group = values; group < values + size; group += kGroup) {
-    // Three pairs of passes with the same strides each, which the compiler can vectorise.
+    // Six passes with the same strides, which the compiler can vectorise.
     float other[kGroup];
     const auto pass = [](const float* from, float* to) {
       for (int i = 0; i < kGroup / 2; ++i) {
@@ -60,31 +60,15 @@ size_t header_bytes(Format format, int columns) {
   return format == Format::kInt4 ? padded(size_t(columns) / kGroup * kPanel * 2, 64) : kPanel * 4;
 }
 
-// Chooses a row's codes, from 0 to 2 * Offset - 1, and returns their scale.
-template <int Offset>
-float round_evenly(const float* row, int columns, uint8_t* codes) {
+// Chooses a row's 8-bit codes, and returns their scale.
+float round_to_bytes(const float* row, int columns, uint8_t* codes) {
   const float peak = peak_of(row, columns);
-  std::fill_n(codes, columns, uint8_t{Offset});
+  std::fill_n(codes, columns, uint8_t{128});
   if (!std::isfinite(peak)) return NAN;
   if (peak < 1e-30f) return 0;
-  const auto code = [](float x) { return nearest(std::min(std::max(x, -float{Offset}), Offset - 1.0f)); };
-  float best_scale = peak / (Offset - 1), least_error = INFINITY;
-  // With few levels, it pays to clip the largest weights.
-  for (int clip = 0; Offset < 128 && clip < 6; ++clip) {
-    const float scale = peak / (Offset - 1) * (1 - 0.05f * clip), inverse = 1 / scale;
-    float errors[16] = {}, error = 0;
-    for (int i = 0; i < columns; i += 16) {
-      for (int j = 0; j < 16; ++j) {
-        const float miss = row[i + j] - code(row[i + j] * inverse) * scale;
-        errors[j] += miss * miss;
-      }
-    }
-    for (float part : errors) error += part;
-    if (error < least_error) least_error = error, best_scale = scale;
-  }
-  const float inverse = 1 / best_scale;
-  for (int i = 0; i < columns; ++i) codes[i] = static_cast<uint8_t>(static_cast<int>(code(row[i] * inverse)) + Offset);
-  return best_scale;
+  const float inverse = 127 / peak;
+  for (int i = 0; i < columns; ++i) codes[i] = static_cast<uint8_t>(static_cast<int>(nearest(row[i] * inverse)) + 128);
+  return peak / 127;
 }
 
 // The index of the level nearest to x, which is in the code book's units and within 128 of zero.
@@ -108,13 +92,15 @@ uint16_t round_to_levels(const float* group, uint8_t* codes) {
   if (peak < 1e-30f) return 0;
   float unit[kGroup], best_scale = 1.0f / 63, best_fit = 0;
   for (int i = 0; i < kGroup; ++i) unit[i] = group[i] / peak;
-  for (float reach : {51.f, -54.f, 57.f, -60.f, 63.f, -66.f, 69.f, -72.f}) {
+  for (float reach : {51.f, -54.f, 57.f, -60.f, 63.f, -66.f}) {
     float cross[4] = {};
     int energy = 0;
-    for (int i = 0; i < kGroup; ++i) {
-      const int level = kLevels[nearest_level(unit[i] * reach)] - 64;
-      cross[i % 4] += unit[i] * static_cast<float>(level);
-      energy += level * level;
+    for (int i = 0; i < kGroup; i += 4) {
+      for (int j = 0; j < 4; ++j) {
+        const int level = kLevels[nearest_level(unit[i + j] * reach)] - 64;
+        cross[j] += unit[i + j] * static_cast<float>(level);
+        energy += level * level;
+      }
     }
     const float sum = cross[0] + cross[1] + cross[2] + cross[3], scale = sum / static_cast<float>(energy);
     if (sum * scale > best_fit) best_fit = sum * scale, best_scale = scale;
@@ -134,8 +120,7 @@ void interleave(Format format, const uint8_t* codes, int columns, uint8_t* quads
     const auto put = [&](uint32_t bytes) { write(quads, bytes), quads += 64; };
     if (format == Format::kInt8) {
       for (int index = 0; index < 4; ++index) put(quad(index));
-    } else if (format == Format::kInt6) {
-      for (int index = 0; index < 3; ++index) put(quad(index) | (quad(3) >> 2 * index & 0x03030303) << 6);
+
     } else {
       for (int index = 0; index < 4; index += 2) put(quad(index) | quad(index + 1) << 4);
     }
@@ -148,9 +133,7 @@ int code_at(Format format, const uint8_t* quads, int column) {
   const int index = column % 16 / 4;
   quads += column % 4;
   if (format == Format::kInt8) return quads[(4 * run + index) * 64] - 128;
-  if (format == Format::kInt4) return kLevels[quads[(2 * run + index / 2) * 64] >> index % 2 * 4 & 15] - 64;
-  quads += 3 * run * 64;
-  return (index < 3 ? quads[index * 64] & 63 : quads[0] >> 6 | quads[64] >> 6 << 2 | quads[128] >> 6 << 4) - 32;
+  return kLevels[quads[(2 * run + index / 2) * 64] >> index % 2 * 4 & 15] - 64;
 }
 
 }  // namespace
@@ -159,13 +142,12 @@ Format format_named(const std::string& name) {
   if (name == "float32") return Format::kFloat32;
   if (name == "bfloat16") return Format::kBfloat16;
   if (name == "int8") return Format::kInt8;
-  if (name == "int6") return Format::kInt6;
   if (name == "int4") return Format::kInt4;
   throw std::invalid_argument("unknown weight format " + name);
 }
 
 size_t panel_bytes(Format format, int columns) {
-  constexpr size_t kBits[] = {32, 16, 8, 6, 4};
+  constexpr size_t kBits[] = {32, 16, 8, 4};
   columns = padded(columns, kGroup);
   return (quantised(format) ? header_bytes(format, columns) : 0) +
          kBits[static_cast<int>(format)] * columns * kPanel / 8;
@@ -198,8 +180,7 @@ void pack(Format format, const float* source, int rows, int columns, uint8_t* pa
         write(panel + (i / kGroup * kPanel + lane) * 2, round_to_levels(&values[i], &codes[i]));
       }
     } else {
-      write(panel + lane * 4,
-            (format == Format::kInt8 ? round_evenly<128> : round_evenly<32>)(values.data(), width, codes.data()));
+      write(panel + lane * 4, round_to_bytes(values.data(), width, codes.data()));
     }
     interleave(format, codes.data(), width, panel + header_bytes(format, width) + lane * 4);
   }

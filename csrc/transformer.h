@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "pages.h"
@@ -29,23 +30,34 @@ struct Subset {
   float* logits;         // [rows][ids.size()]
 };
 
+// Asks for one layer to be run alone, and for the inputs of its matrices, which calibrate 4-bit weights.
+struct Probe {
+  int layer;
+  const float* before;  // The residual stream, [tokens][shape.width]; null for the embeddings.
+  float* after;
+  float* inputs[4];  // Of qkv, out, up and down: [tokens][the matrix's columns].
+};
+
 // One thread at a time may use it. It trusts its arguments; bindings.cpp checks them.
 class Transformer {
  public:
   Transformer(Weights weights, const Kernels& kernels, int threads);
   ~Transformer();
 
-  const Weights& weights() const { return weights_; }
   size_t page_bytes() const { return head_offset(shape_.layers(), 0); }
 
   // Advances the sequences, and writes the wanted inputs of the head to `hidden`, [rows][shape.width].
-  void forward(const std::vector<Feed>& feeds, float* hidden);
+  void forward(const std::vector<Feed>& feeds, float* hidden, std::optional<Probe> probe = {});
   // The first `full_rows` of `hidden` get whole rows of `logits`; the subsets name the others.
   void head(const float* hidden, size_t full_rows, float* logits, const std::vector<Subset>& subsets);
 
+  // Writes the head as floats, [shape.vocab][shape.width].
+  void head_weights(float* output) const;
+
  private:
-  static constexpr int kPassTokens = 512;    // Bounds the scratch memory.
+  static constexpr int kPassTokens = 384;    // Bounds the scratch memory.
   static constexpr int kBlockTokens = 96;    // A task's tokens: their inputs stay in cache while the weights pass by.
+  static constexpr int kTileTokens = 12;     // Whole tiles for every family's kernels.
   static constexpr int kAttentionRows = 96;  // Likewise for the queries that share a segment of the cache.
 
   // The tokens of one feed in one pass.
@@ -71,10 +83,17 @@ class Transformer {
   void revive_pool();
   void reserve(int tokens);
   void run_pass();
+  int run_layer(int index, int rows);
+  void run_probe(int rows);
+  void record(const Matrix& matrix, int first_group, int groups, const float* values, int row) const;
   void embed(int row, int thread);
   int keep_wanted();
   void normalise(const Norm& norm, const float* input, float* output) const;
-  void prepare(const Matrix& matrix, int first_group, int groups, const float* values, uint8_t* input) const;
+  void reserve_inputs(size_t tokens);
+  Input input(const Matrix& matrix, const Table<uint8_t>& table, size_t row) const;
+  void prepare(const Matrix& matrix, int first_group, int groups, int tokens, const float* values, size_t stride,
+               const Table<uint8_t>& table, int first_row) const;
+  void prepare_row(const Matrix& matrix, const float* values, int row) const;
   void prepare_normalised(const Norm& norm, const Matrix& matrix, int rows);
   void multiply(const Matrix& matrix, const Table<uint8_t>& inputs, int rows, const Table<float>& output, bool add);
   void expand(const Layer& layer, int rows);
@@ -106,7 +125,7 @@ class Transformer {
   template <class Body>
   void each_block(int rows, int columns, const Body& body) {
     if (rows == 0) return;
-    const int size = padded(count_of(rows, count_of(rows, kBlockTokens)), 8);
+    const int size = padded(count_of(rows, count_of(rows, kBlockTokens)), kTileTokens);
     pool_->run(count_of(rows, size) * columns, [&](int task, int thread) {
       const int first = task / columns * size;
       body(first, std::min(size, rows - first), task % columns, thread);
@@ -120,12 +139,15 @@ class Transformer {
   const int attention_tokens_;  // In one attention task.
   std::unique_ptr<Pool> pool_;
 
+  std::optional<Probe> probe_;
+  int planned_window_ = -1;  // What attention_tasks_ were planned for; -1 once the runs have changed.
   std::vector<Run> runs_;
   std::vector<Token> tokens_;
   std::vector<AttentionTask> attention_tasks_, split_tasks_;
   // A row for each token of the pass.
   Table<float> residual_, angles_, qkv_, attended_;
   Table<uint8_t> inputs_, inner_inputs_;
+  size_t block_stride_ = 0;
   Table<float> queries_;  // [key-value head][token][query head of the group]
   Table<float> partials_;
   Table<float> scratch_;  // A row for each thread.

@@ -1,6 +1,7 @@
 // A model's shape, and checked views of its packed tensors.
 #pragma once
 
+#include <array>
 #include <map>
 #include <string>
 #include <vector>
@@ -46,6 +47,8 @@ struct Layer {
   Matrix out;
   Matrix up;  // Rows are padded to whole groups. If gated, each group of gate rows is followed by its up rows.
   Matrix down;
+
+  std::array<const Matrix*, 4> matrices() const { return {&qkv, &out, &up, &down}; }
 };
 
 struct Weights {

@@ -11,15 +11,15 @@ namespace unspool {
 
 constexpr int kPanel = 16;     // Output rows that are interleaved, one to a lane.
 constexpr int kGroup = 64;     // Inputs that are rotated and scaled together.
+constexpr int kFewTokens = 4;  // Up to this many, a product waits for memory and is best read a panel at a time.
 constexpr int kPage = 16;      // Positions in a page of the cache.
 constexpr int kSegment = 256;  // Positions under one softmax. Segments are merged in order.
 
 // A panel holds 16 rows. A "quad" is 64 bytes: four consecutive columns of each row.
 //   kFloat32, kBfloat16  [column][row]
 //   kInt8                16 float scales, then quads of value + 128
-//   kInt6                16 float scales, then four quads of value + 32 in every three; the fourth is in the top bits
 //   kInt4                16 bfloat16 scales a group, padded to 64 bytes, then two quads of kLevels indices in each one
-enum class Format { kFloat32, kBfloat16, kInt8, kInt6, kInt4 };
+enum class Format { kFloat32, kBfloat16, kInt8, kInt4 };
 enum class Activation { kSilu, kGeluTanh, kGelu, kRelu };
 
 // The 4-bit code book, plus 64. It is denser near zero, because rotated weights are close to Gaussian.
@@ -43,11 +43,16 @@ struct Block {
   int32_t sum;
 };
 
+// Some tokens' input to a matrix: floats, [token][column], or for a quantised one Blocks, [group][token].
+struct Input {
+  void* data;
+  size_t stride;  // Of the outer index, in floats or Blocks.
+};
+
 struct Product {
   const Matrix* matrix;
   int first_panel, panels;
-  const uint8_t* input;  // For each token: Blocks, or floats for a float format.
-  size_t input_stride;   // In bytes.
+  Input input;
   int tokens;
   float* output;  // Where the first panel of the first token goes.
   size_t output_stride;
@@ -73,8 +78,9 @@ struct Kernels {
   // Layer norm if `centre`, else RMS norm. `bias` may be null. Arrays are zero-padded to a multiple of 16.
   void (*normalise)(const float* input, int size, const float* gain, const float* bias, float epsilon, bool centre,
                     float* output);
-  // Rotates and quantises `groups` groups that start at `first_group` of the matrix's columns.
-  void (*quantise)(const Matrix& matrix, int first_group, int groups, const float* input, Block* output);
+  // Rotates and quantises values, [tokens][stride], that start at `first_group` of the matrix's columns.
+  void (*quantise)(const Matrix& matrix, int first_group, int groups, int tokens, const float* values, size_t stride,
+                   Input output);
   void (*multiply)(const Product& product);
   // values = activation(values), times `factors` unless that is null.
   void (*activate)(Activation activation, float* values, const float* factors, int size);

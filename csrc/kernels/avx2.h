@@ -61,11 +61,10 @@ UNSPOOL_INLINE Bytes splat_quad(const int8_t* p) {
   memcpy(&quad, p, 4);
   return _mm256_set1_epi32(quad);
 }
-template <int Shift, int Mask>
-UNSPOOL_INLINE Bytes field(Bytes x) {
-  return _mm256_and_si256(Shift ? _mm256_srli_epi32(x, Shift) : x, _mm256_set1_epi8(Mask));
+template <int Shift>
+UNSPOOL_INLINE Bytes nibbles(Bytes x) {
+  return _mm256_and_si256(Shift ? _mm256_srli_epi32(x, Shift) : x, _mm256_set1_epi8(15));
 }
-UNSPOOL_INLINE Bytes either(Bytes a, Bytes b) { return _mm256_or_si256(a, b); }
 UNSPOOL_INLINE Bytes level(Bytes x) { return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(kLevels)), x); }
 template <int Offset>
 UNSPOOL_INLINE Ints dot(Ints sum, Bytes weights, Bytes inputs) {

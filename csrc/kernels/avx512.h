@@ -2,7 +2,7 @@
 #pragma once
 
 constexpr int kLanes = 16;
-constexpr int kIntPanels = 2, kIntTokens = 8, kFloatVectors = 4, kFloatRows = 6;
+constexpr int kIntPanels = 4, kIntTokens = 6, kFloatVectors = 4, kFloatRows = 6;
 constexpr bool kUnsignedBytes = true, kUnsignedSmall = true;
 
 using Floats = __m512;
@@ -53,11 +53,10 @@ UNSPOOL_INLINE Bytes splat_quad(const int8_t* p) {
   memcpy(&quad, p, 4);
   return _mm512_set1_epi32(quad);
 }
-template <int Shift, int Mask>
-UNSPOOL_INLINE Bytes field(Bytes x) {
-  return _mm512_and_si512(Shift ? _mm512_srli_epi32(x, Shift) : x, _mm512_set1_epi8(Mask));
+template <int Shift>
+UNSPOOL_INLINE Bytes nibbles(Bytes x) {
+  return _mm512_and_si512(Shift ? _mm512_srli_epi32(x, Shift) : x, _mm512_set1_epi8(15));
 }
-UNSPOOL_INLINE Bytes either(Bytes a, Bytes b) { return _mm512_or_si512(a, b); }
 UNSPOOL_INLINE Bytes level(Bytes x) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(kLevels))), x);
 }

@@ -49,7 +49,7 @@ struct Bfloat {
 //   kLanes                          floats in a register
 //   kIntTokens, kIntPanels          the largest integer tile that fits its registers
 //   kFloatRows, kFloatVectors       the largest float tile
-//   kUnsignedBytes, kUnsignedSmall  whether `dot` leaves the offset of 8-bit, and of narrower, weights in its sum
+//   kUnsignedBytes, kUnsignedSmall  whether `dot` leaves the offset of 8-bit, and of 4-bit, weights in its sum
 // and the functions that portable.h spells out.
 #if defined(UNSPOOL_AVX512_VNNI)
 #include "kernels/avx512.h"

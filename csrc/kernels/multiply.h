@@ -8,22 +8,12 @@ struct Int8 {
   UNSPOOL_INLINE static Bytes quad(const uint8_t* run, int index) { return load_bytes(run + 64 * index); }
 };
 
-struct Int6 {
-  static constexpr int kOffset = 32, kRunBytes = 192;
-  static constexpr bool kGroupScales = false, kUnsigned = kUnsignedSmall;
-  UNSPOOL_INLINE static Bytes quad(const uint8_t* run, int index) {
-    if (index < 3) return field<0, 63>(load_bytes(run + 64 * index));
-    return either(either(field<6, 3>(load_bytes(run)), field<4, 12>(load_bytes(run + 64))),
-                  field<2, 48>(load_bytes(run + 128)));
-  }
-};
-
 struct Int4 {
   static constexpr int kOffset = 64, kRunBytes = 128;
   static constexpr bool kGroupScales = true, kUnsigned = kUnsignedSmall;
   UNSPOOL_INLINE static Bytes quad(const uint8_t* run, int index) {
     const Bytes pairs = load_bytes(run + 64 * (index / 2));
-    return level(index % 2 ? field<4, 15>(pairs) : field<0, 15>(pairs));
+    return level(index % 2 ? nibbles<4>(pairs) : nibbles<0>(pairs));
   }
 };
 
@@ -34,10 +24,17 @@ struct Tile {
   size_t pace;
 };
 
-UNSPOOL_INLINE void deliver(const Product& product, int panel, int token, Vector value) {
-  float* output = product.output + token * product.output_stride + (panel - product.first_panel) * kPanel;
-  if (product.matrix->bias) value = value + Vector::at(product.matrix->bias + panel * kPanel);
-  (product.accumulate ? value + Vector::at(output) : value).put(output);
+template <int Tokens, int Panels>
+UNSPOOL_INLINE void deliver(const Product& product, const Tile& tile, Vector (&values)[Tokens][Panels]) {
+  const size_t stride = product.output_stride;
+  float* output = product.output + tile.token * stride + (tile.panel - product.first_panel) * kPanel;
+  if (const float* bias = product.matrix->bias) {
+    UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c] = values[r][c] + Vector::at(bias + (tile.panel + c) * kPanel);
+  }
+  if (product.accumulate) {
+    UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c] = values[r][c] + Vector::at(output + r * stride + c * kPanel);
+  }
+  UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c].put(output + r * stride + c * kPanel);
 }
 
 template <class Weights, int Tokens, int Panels>
@@ -46,19 +43,23 @@ UNSPOOL_OUTLINE void integer_tile(const Product& product, const Tile& tile) {
   constexpr int kChains = Tokens * Panels * kParts <= 2 ? 4 : Tokens * Panels * kParts <= 4 ? 2 : 1;
   const Matrix& matrix = *product.matrix;
   const int groups = matrix.columns / kGroup;
-  const size_t panel_bytes = matrix.panel_bytes, input_stride = product.input_stride, pace = tile.pace;
+  const size_t panel_bytes = matrix.panel_bytes, stride = product.input.stride, pace = tile.pace;
   const uint8_t* scales = matrix.data + tile.panel * panel_bytes;
   const uint8_t* run = scales + panel_bytes - size_t{4} * groups * Weights::kRunBytes;
-  const uint8_t* inputs = product.input + tile.token * input_stride;
+  const Block* blocks = static_cast<const Block*>(product.input.data) + tile.token;
   uintptr_t ahead = tile.ahead;
-  const auto block = [&](int token) { return reinterpret_cast<const Block*>(inputs + token * input_stride); };
 
   Vector totals[Tokens][Panels];
   UNSPOOL_EACH_CELL(Tokens, Panels) totals[r][c] = 0.0f;
-  for (int group = 0; group < groups; ++group, inputs += sizeof(Block)) {
+  for (int group = 0; group < groups; ++group) {
+    const Block* block = blocks + group * stride;
+#ifdef __GNUC__
+    // The totals of a large tile belong in memory. Left to itself, the compiler shuffles them among the sums.
+    if constexpr (Tokens * Panels > 4) asm("" : "+m"(totals));
+#endif
     Ints sums[kChains][Tokens][Panels * kParts];
     UNSPOOL_EACH_CELL(Tokens, Panels) {
-      const Ints excess = splat_int(Weights::kUnsigned ? -Weights::kOffset * block(r)->sum : 0);
+      const Ints excess = splat_int(Weights::kUnsigned ? -Weights::kOffset * block[r].sum : 0);
       UNSPOOL_UNROLL
       for (int chain = 0; chain < kChains; ++chain) {
         UNSPOOL_EACH_PART sums[chain][r][c * kParts + part] = chain ? splat_int(0) : excess;
@@ -78,7 +79,7 @@ UNSPOOL_OUTLINE void integer_tile(const Product& product, const Tile& tile) {
         }
         UNSPOOL_UNROLL
         for (int r = 0; r < Tokens; ++r) {
-          const Bytes input = splat_quad(block(r)->values + column + 4 * index);
+          const Bytes input = splat_quad(block[r].values + column + 4 * index);
           UNSPOOL_UNROLL
           for (int c = 0; c < Panels; ++c) {
             UNSPOOL_EACH_PART {
@@ -100,16 +101,15 @@ UNSPOOL_OUTLINE void integer_tile(const Product& product, const Tile& tile) {
       if constexpr (Weights::kGroupScales) {
         value = value * Vector::at(reinterpret_cast<const Bfloat*>(scales + c * panel_bytes) + group * kPanel);
       }
-      totals[r][c] = fused(value, block(r)->scale, totals[r][c]);
+      totals[r][c] = fused(value, block[r].scale, totals[r][c]);
     }
   }
+  Vector values[Tokens][Panels];
   UNSPOOL_EACH_CELL(Tokens, Panels) {
-    Vector value = totals[r][c];
-    if constexpr (!Weights::kGroupScales) {
-      value = value * Vector::at(reinterpret_cast<const float*>(scales + c * panel_bytes));
-    }
-    deliver(product, tile.panel + c, tile.token + r, value);
+    const float* row_scales = reinterpret_cast<const float*>(scales + c * panel_bytes);
+    values[r][c] = Weights::kGroupScales ? totals[r][c] : totals[r][c] * Vector::at(row_scales);
   }
+  deliver(product, tile, values);
 }
 
 template <class T, int Tokens, int Panels>
@@ -124,15 +124,15 @@ UNSPOOL_OUTLINE void float_tile(const Product& product, const Tile& tile) {
   }
   Vector sums[Tokens][Panels];
   UNSPOOL_EACH_CELL(Tokens, Panels) sums[r][c] = 0.0f;
-  add_products(sums, reinterpret_cast<const float*>(product.input + tile.token * product.input_stride),
-               product.input_stride / sizeof(float), panels, kPanel, matrix.columns, ahead);
-  UNSPOOL_EACH_CELL(Tokens, Panels) deliver(product, tile.panel + c, tile.token + r, sums[r][c]);
+  add_products(sums, static_cast<const float*>(product.input.data) + tile.token * product.input.stride,
+               product.input.stride, panels, kPanel, matrix.columns, ahead);
+  deliver(product, tile, sums);
 }
 
 // Covers a product with tiles of at most Tokens by Panels, and calls compute(tokens, panels, tile) on each.
 template <int Tokens, int Panels, class Compute>
 UNSPOOL_INLINE void cover(const Product& product, bool wide, Compute compute) {
-  constexpr size_t kLookAhead = 4096;
+  constexpr size_t kLookAhead = 8192;
   const Matrix& matrix = *product.matrix;
   const int passes = (product.tokens + Tokens - 1) / Tokens, end = product.first_panel + product.panels;
   for (int panel = product.first_panel; panel < end;) {
@@ -153,7 +153,7 @@ UNSPOOL_INLINE void cover(const Product& product, bool wide, Compute compute) {
 
 template <class Weights>
 void multiply_integers(const Product& product) {
-  cover<kIntTokens, kIntPanels>(product, product.tokens > 4, [&](auto tokens, auto panels, const Tile& tile) {
+  cover<kIntTokens, kIntPanels>(product, product.tokens > kFewTokens, [&](auto tokens, auto panels, const Tile& tile) {
     integer_tile<Weights, decltype(tokens)::value, decltype(panels)::value>(product, tile);
   });
 }
@@ -174,8 +174,6 @@ void multiply(const Product& product) {
       return multiply_floats<Bfloat>(product);
     case Format::kInt8:
       return multiply_integers<Int8>(product);
-    case Format::kInt6:
-      return multiply_integers<Int6>(product);
     case Format::kInt4:
       return multiply_integers<Int4>(product);
   }

@@ -44,12 +44,10 @@ UNSPOOL_INLINE Bytes splat_quad(const int8_t* p) {
   memcpy(&quad, p, 4);
   return vreinterpretq_u8_u32(vdupq_n_u32(quad));
 }
-template <int Shift, int Mask>
-UNSPOOL_INLINE Bytes field(Bytes x) {
-  if constexpr (Shift > 0) x = vshrq_n_u8(x, Shift);
-  return Mask == (255 >> Shift) ? x : vandq_u8(x, vdupq_n_u8(Mask));
+template <int Shift>
+UNSPOOL_INLINE Bytes nibbles(Bytes x) {
+  return Shift ? vshrq_n_u8(x, 4) : vandq_u8(x, vdupq_n_u8(15));
 }
-UNSPOOL_INLINE Bytes either(Bytes a, Bytes b) { return vorrq_u8(a, b); }
 UNSPOOL_INLINE Bytes level(Bytes x) { return vqtbl1q_u8(vld1q_u8(kLevels), x); }
 template <int Offset>
 UNSPOOL_INLINE Ints dot(Ints sum, Bytes weights, Bytes inputs) {

@@ -65,11 +65,10 @@ UNSPOOL_INLINE Bytes load_bytes(const void* p) {
   return bytes;
 }
 UNSPOOL_INLINE Bytes splat_quad(const int8_t* p) { return load_bytes(p); }
-template <int Shift, int Mask>
-UNSPOOL_INLINE Bytes field(Bytes x) {
-  return x >> Shift & Mask * 0x01010101u;
+template <int Shift>
+UNSPOOL_INLINE Bytes nibbles(Bytes x) {
+  return x >> Shift & 0x0f0f0f0f;
 }
-UNSPOOL_INLINE Bytes either(Bytes a, Bytes b) { return a | b; }
 UNSPOOL_INLINE Bytes level(Bytes x) {
   Bytes levels = 0;
   for (int shift = 0; shift < 32; shift += 8) levels |= Bytes{kLevels[x >> shift & 15]} << shift;

@@ -30,33 +30,53 @@ UNSPOOL_INLINE Vector butterfly(const Vector& x) {
 
 // The Hadamard rotation spreads an outlier over its group, so that one scale suits all of it. The weights carry the
 // same rotation and its factor of 1/64. It also spreads a NaN or an infinity, which then reaches the block's scale.
-void quantise(const Matrix& matrix, int first_group, int groups, const float* input, Block* output) {
-  for (int group = 0; group < groups; ++group) {
-    Vector x[4];
-    UNSPOOL_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      x[i] = Vector::at(input + group * kGroup + 16 * i);
-      const int column = (first_group + group) * kGroup + 16 * i;
-      if (matrix.scale) x[i] = (x[i] - Vector::at(matrix.shift + column)) * Vector::at(matrix.scale + column);
-      x[i] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(x[i]))));
+UNSPOOL_INLINE void rotate(const Matrix& matrix, int group, const float* values, Vector (&x)[4]) {
+  Vector y[4];
+  UNSPOOL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    y[i] = Vector::at(values + 16 * i);
+    const int column = group * kGroup + 16 * i;
+    if (matrix.scale) y[i] = (y[i] - Vector::at(matrix.shift + column)) * Vector::at(matrix.scale + column);
+    y[i] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(y[i]))));
+  }
+  const Vector a = y[0] + y[1], b = y[0] - y[1], c = y[2] + y[3], d = y[2] - y[3];
+  x[0] = a + c, x[1] = b + d, x[2] = a - c, x[3] = b - d;
+}
+
+UNSPOOL_INLINE void round_block(const Vector (&x)[4], float peak, float inverse, Block& block) {
+  Vector sum = 0.0f;
+  UNSPOOL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const Vector rounded = (x[i] * inverse + 0x1.8p23f) - 0x1.8p23f;
+    UNSPOOL_EACH_PART store_rounded(block.values + 16 * i + part * kLanes, rounded.parts[part]);
+    sum = sum + rounded;
+  }
+  const float whole = total(sum);
+  const bool finite = whole == whole;
+  block.scale = finite ? peak * (1.0f / 127) : whole;
+  block.sum = finite ? static_cast<int32_t>(whole) : 0;
+}
+
+// A block is one long chain of dependent steps, so several go through each stage together.
+void quantise(const Matrix& matrix, int first_group, int groups, int tokens, const float* values, size_t stride,
+              Input output) {
+  constexpr int kTogether = 16;
+  for (int token = 0, group = 0; token < tokens;) {
+    Vector rotated[kTogether][4];
+    Block* blocks[kTogether];
+    float peaks[kTogether], inverses[kTogether];
+    int count = 0;
+    for (; count < kTogether && token < tokens; ++count) {
+      rotate(matrix, first_group + group, values + token * stride + group * kGroup, rotated[count]);
+      blocks[count] = static_cast<Block*>(output.data) + (first_group + group) * output.stride + token;
+      if (++group == groups) group = 0, ++token;
     }
-    const Vector a = x[0] + x[1], b = x[0] - x[1], c = x[2] + x[3], d = x[2] - x[3];
-    x[0] = a + c, x[1] = b + d, x[2] = a - c, x[3] = b - d;
-    const float peak =
-        largest(maximum(maximum(magnitude(x[0]), magnitude(x[1])), maximum(magnitude(x[2]), magnitude(x[3]))));
-    const Vector inverse = peak > 1e-30f ? 127 / peak : 0.0f;
-    Block& block = output[group];
-    Vector sum = 0.0f;
-    UNSPOOL_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const Vector rounded = (x[i] * inverse + 0x1.8p23f) - 0x1.8p23f;
-      UNSPOOL_EACH_PART store_rounded(block.values + 16 * i + part * kLanes, rounded.parts[part]);
-      sum = sum + rounded;
+    for (int i = 0; i < count; ++i) {
+      const Vector(&x)[4] = rotated[i];
+      peaks[i] = largest(maximum(maximum(magnitude(x[0]), magnitude(x[1])), maximum(magnitude(x[2]), magnitude(x[3]))));
+      inverses[i] = peaks[i] > 1e-30f ? 127 / peaks[i] : 0.0f;
     }
-    const float whole = total(sum);
-    const bool finite = whole == whole;
-    block.scale = finite ? peak * (1.0f / 127) : whole;
-    block.sum = finite ? static_cast<int32_t>(whole) : 0;
+    for (int i = 0; i < count; ++i) round_block(rotated[i], peaks[i], inverses[i], *blocks[i]);
   }
 }
 

@@ -9,10 +9,12 @@ import hashlib
 import json
 import mmap
 import os
+import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +24,7 @@ from unspool.backends.native.shape import Shape
 from unspool.backends.native.tensors import weight_files
 from unspool.checkpoint import Checkpoint, cache_folder
 
-VERSION = 1
+VERSION = 2
 """Raise it whenever the same checkpoint would pack to other bytes."""
 
 _TRAILER = 24
@@ -50,26 +52,34 @@ def packed_weights(checkpoint: Checkpoint, shape: Shape, precision: str, threads
     if packed := _open(path, origin["fingerprint"]):
         return packed
 
-    from unspool.backends.native.packing import pack
+    from unspool.backends.native import packing
+
+    def build(keep: Callable[[Pieces], Packed], keep_for_now: Callable[[Pieces], Packed]) -> Packed:
+        with packing.Packer(checkpoint.name, paths, shape, threads) as packer:
+            if precision == "int4":
+                packer.calibrate(*keep_for_now(packer.pack("int8")))
+            return keep(packer.pack(precision))
 
     with contextlib.suppress(OSError):
-        return _save(path, origin, pack(checkpoint.name, paths, shape, precision, threads))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _prune(path.parent)
+        return build(partial(_save, path, origin), partial(_in_unnamed_file, path.parent))
     # The cache is read-only or full, which only costs time and private memory.
-    return _in_memory(pack(checkpoint.name, paths, shape, precision, threads))
+    return build(_in_memory, _in_memory)
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
-def _map(file: BinaryIO) -> NDArray[np.uint8]:
+def _map(file: IO[bytes]) -> NDArray[np.uint8]:
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
 
 
-def _read_index(file: BinaryIO) -> Any:
+def _read_index(file: IO[bytes]) -> Any:
     size = file.seek(-_TRAILER, os.SEEK_END)
     length = int.from_bytes(file.read(8), "little")
     if length > min(size, 2**24):
@@ -98,23 +108,33 @@ def _note(tensors: Tensors, name: str, format: str, offset: int, size: int) -> N
     tensors[name] = (start, offset + size - start, format)
 
 
+def _write(file: IO[bytes], pieces: Pieces) -> Tensors:
+    tensors: Tensors = {}
+    pending = bytearray()
+    for name, format, piece in pieces:
+        _note(tensors, name, format, file.tell() + len(pending), len(piece))
+        pending += piece.data
+        # Whole, aligned huge pages let the operating system cache the file in pages of that size.
+        if whole := len(pending) // _HUGE_PAGE * _HUGE_PAGE:
+            file.write(memoryview(pending)[:whole])
+            del pending[:whole]
+    file.write(pending)
+    file.flush()
+    return tensors
+
+
+def _in_unnamed_file(folder: Path, pieces: Pieces) -> Packed:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        tensors = _write(file, pieces)
+        return Packed(_map(file), tensors)
+
+
 def _save(path: Path, origin: dict[str, str], pieces: Pieces) -> Packed:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _prune(path.parent)
     temporary = path.with_name(f"{os.urandom(8).hex()}.partial")
     try:
         with temporary.open("x+b") as file:
-            tensors: Tensors = {}
-            pending = bytearray()
-            for name, format, piece in pieces:
-                _note(tensors, name, format, file.tell() + len(pending), len(piece))
-                pending += piece.data
-                # Whole, aligned huge pages let the operating system cache the file in pages of that size.
-                if whole := len(pending) // _HUGE_PAGE * _HUGE_PAGE:
-                    file.write(memoryview(pending)[:whole])
-                    del pending[:whole]
-            index = json.dumps({**origin, "tensors": tensors}).encode()
-            file.write(pending + index + _number(len(index)) + _number(VERSION))
+            index = json.dumps({**origin, "tensors": _write(file, pieces)}).encode()
+            file.write(index + _number(len(index)) + _number(VERSION))
             file.flush()
             # No fsync: after a crash, the checksum finds what did not reach the disk.
             file.write(_number(_native.checksum(_map(file))))

@@ -1,0 +1,124 @@
+"""Packed weights are kept on disk, and rebuilt whenever they cannot be trusted."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_array_equal
+
+from tests.native.checkpoints import LLAMA, all_logits, load, random_tensors, write
+from unspool import _native
+from unspool.backends.native import packing, store
+from unspool.backends.native.shape import read_shape
+from unspool.backends.protocol import Feed
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / f"packed_weights.v{store.VERSION}"
+FIXTURE_CONFIG = LLAMA | {"vocab_size": 16, "hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write(tmp_path / "model")
+
+
+def logits(folder, precision="int8", threads=1):
+    return all_logits(load(folder, precision, threads), [1, 2, 3])
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_second_load_packs_nothing(folder, cache, monkeypatch, precision):
+    first = logits(folder, precision)
+    assert len(list(cache.iterdir())) == 1
+    monkeypatch.delattr(packing, "Packer")
+    assert_array_equal(logits(folder, precision), first)
+
+
+def test_packing_is_the_same_on_any_thread_count(folder, cache):
+    files = []
+    for threads in (1, 3):
+        load(folder, "int4", threads).shutdown()
+        files.append(next(cache.iterdir()).read_bytes())
+        shutil.rmtree(cache)
+    assert files[0] == files[1]
+
+
+@pytest.mark.parametrize("where", [0, 30_000, -300, -24, -16, -1])
+@pytest.mark.parametrize("damage", ["flip", "cut"])
+def test_a_damaged_file_is_rebuilt(folder, cache, where, damage):
+    expected = logits(folder)
+    (path,) = cache.iterdir()
+    whole = path.read_bytes()
+    damaged = bytearray(whole)
+    damaged[where] ^= 1
+    path.write_bytes(damaged if damage == "flip" else whole[:where])
+    assert_array_equal(logits(folder), expected)
+    assert path.read_bytes() == whole
+
+
+def test_new_weights_of_the_same_size_and_time_are_noticed(folder, tmp_path):
+    before, stat = load(folder, "int8"), (folder / "model.safetensors").stat()
+    old = all_logits(before, [1, 2, 3])
+    tensors = random_tensors(LLAMA, seed=1)
+    write(folder, LLAMA, tensors)
+    os.utime(folder / "model.safetensors", ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert_array_equal(logits(folder), logits(write(tmp_path / "fresh", LLAMA, tensors)))
+    assert_array_equal(all_logits(before, [1, 2, 3]), old)
+
+
+def test_a_new_config_is_noticed(folder, tmp_path):
+    logits(folder)
+    config = LLAMA | {"num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_array_equal(logits(folder), logits(write(tmp_path / "fresh", config, random_tensors(LLAMA))))
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_cache_that_cannot_be_written(folder, monkeypatch, precision):
+    expected = logits(folder, precision)
+    monkeypatch.setenv("UNSPOOL_CACHE", str(folder / "config.json" / "below a file"))
+    assert_array_equal(logits(folder, precision), expected)
+
+
+def test_an_interrupted_packing_leaves_nothing(folder, cache, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_native, "pack", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        load(folder)
+    assert not list(cache.iterdir())
+
+
+def test_packing_clears_away_only_what_is_of_no_use(folder, tmp_path, cache):
+    logits(write(tmp_path / "gone"))
+    (orphan,) = cache.iterdir()
+    logits(folder)
+    (cache / "busy.partial").touch()
+    (cache / "notes.txt").write_text("Somebody else's file, long enough to have a trailer.")
+    (cache / "abandoned.partial").touch()
+    os.utime(cache / "abandoned.partial", (0, 0))
+    shutil.rmtree(tmp_path / "gone")
+    before = set(cache.iterdir())
+    logits(folder, "exact")
+    assert before - set(cache.iterdir()) == {orphan, cache / "abandoned.partial"}
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_shows_on_a_terminal_while_packing(folder, capsys, monkeypatch, terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    load(folder)
+    assert ("Packing" in capsys.readouterr().err) == terminal
+    load(folder)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_saved_file_of_this_version_still_means_the_same(tmp_path):
+    """If this fails, the layout has changed: raise store.VERSION and save FIXTURE_CONFIG's int4 file anew."""
+    with FIXTURE.open("rb") as file:
+        packed = store._open(FIXTURE, store._read_index(file)["fingerprint"])
+    model = _native.Model(read_shape(FIXTURE_CONFIG), packed.data, packed.tensors, "portable", 1)
+    saved = model.forward([Feed(model.open(), [1, 2, 3], 3)], True)[0]
+    assert saved == pytest.approx(logits(write(tmp_path / "model", FIXTURE_CONFIG), "exact"), abs=0.6)
