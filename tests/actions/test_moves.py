@@ -244,3 +244,14 @@ def test_an_unfitted_codec_says_so(tmp_path):
     ):
         with pytest.raises(InputError, match="not fitted"):
             use()
+
+
+def test_a_masked_value_is_missing(codec):
+    actions = np.ma.masked_array(np.tile(START, (2, 1)), mask=[[0, 0, 0], [0, 1, 0]])
+    with pytest.raises(InputError, match="NaN at frame 1, axis 1"):
+        codec.encode(actions, fps=15, start=START)
+
+
+def test_a_path_that_ends_in_a_slash_is_a_folder(codec, tmp_path):
+    codec.save(f"{tmp_path}/policy/")
+    assert ActionCodec.load(tmp_path / "policy" / "action_codec.json").vocab_size == codec.vocab_size

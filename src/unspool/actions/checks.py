@@ -95,6 +95,8 @@ def token_list(value: Any, name: str, vocab_size: int | None = None) -> Ints:
 def _array(value: Any) -> NDArray[Any]:
     if isinstance(value, range):
         return np.arange(value.start, value.stop, value.step)
+    if np.ma.is_masked(value):  # Missing values, which must not pass for the numbers that lie under the mask.
+        return np.ma.filled(value.astype(np.float64), np.nan)
     # A tensor may be on a GPU, need a gradient, or have a type that NumPy lacks.
     return np.asarray(value.tolist() if hasattr(value, "detach") else value)
 

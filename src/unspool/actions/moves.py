@@ -122,7 +122,7 @@ class ActionCodec(Codec):
             raise InputError(f"{file} is damaged: {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one JSON file; into an existing folder, as `action_codec.json`."""
+        """Write one JSON file; into a folder that exists or ends in a slash, as `action_codec.json`."""
         write_document(_file(path), _FORMAT, self._content())
 
     @property
@@ -211,7 +211,8 @@ def _step_count(horizon: int, fps: float, rate: float) -> int:
 
 
 def _file(path: str | os.PathLike[str]) -> Path:
-    return Path(path, _FILE_IN_FOLDER) if Path(path).is_dir() else Path(path)
+    is_folder = Path(path).is_dir() or os.fspath(path).endswith(("/", os.sep))
+    return Path(path, _FILE_IN_FOLDER) if is_folder else Path(path)
 
 
 def _episodes(episodes: Any) -> list[Floats]:
