@@ -66,7 +66,7 @@ def locate(model: str | os.PathLike[str], revision: str | None, *, weights: bool
     if revision is None and (folder := _noted_folder(note)):
         return folder
     folder = _download(name, revision, weights)
-    if revision in (None, "main"):
+    if revision in (None, "main") and any(folder.glob("tokenizer*")):
         _write_note(note, folder)
     return folder
 
@@ -102,4 +102,13 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
     folder = fetch(*(f"*{suffix}" for suffix in _SMALL_FILES), *(["model*.safetensors"] if weights else []))
     if weights and not any(folder.glob("model*.safetensors")):
         folder = fetch("*.safetensors", "pytorch_model*.bin")
+    # Offline, the client returns whatever part of the model another program has left in its cache.
+    if weights and not _has_weights(folder):
+        raise InputError(f"{name!r} has no weights in {folder}; if the download is incomplete, try again online")
     return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    has_some = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return has_some and all((folder / shard).exists() for shard in set(shards))

@@ -1,12 +1,11 @@
 """What a model's generation_config.json asks for, in our terms."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from unspool.errors import InputError, UnspoolWarning
-from unspool.options import check_options, token_ids
+from unspool.errors import InputError, warn
+from unspool.options import Check, check_options, one_or_more_ids, whole
 
 _RENAMED = {
     "max_new_tokens": "max_tokens",
@@ -45,34 +44,56 @@ _UNSUPPORTED_SAMPLING_UNLESS = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": N
 @dataclass(frozen=True)
 class ModelDefaults:
     options: Mapping[str, Any] = field(default_factory=dict)
-    max_length: int | None = None
+    max_length: int = 0
     min_length: int = 0
     """Both lengths count the decoder's prompt."""
-    first_token: int | None = None
+    opening: tuple[int | None, ...] = ()
+    """What follows the decoder's start token, such as a language tag. None is a slot that the model fills."""
     last_token: int | None = None
-    """Forced at the start, and at the limit."""
-    forced: Mapping[int, int] = field(default_factory=dict)
-    """Tokens by their position in the decoder's whole sequence."""
+    """Forced at the limit."""
     suppressed: frozenset[int] = frozenset()
     suppressed_first: frozenset[int] = frozenset()
 
     def inherited(self, prompt_length: int) -> dict[str, Any]:
         """The default options for a prompt of this length."""
         options = dict(self.options)
-        if self.max_length is not None and self.max_length > prompt_length:
+        if self.max_length > prompt_length:
             options.setdefault("max_tokens", self.max_length - prompt_length)
         if self.min_length > prompt_length:
             options.setdefault("min_tokens", self.min_length - prompt_length + 1)
         return options
 
+    def opened(self, tags: Sequence[int]) -> list[int]:
+        """The whole opening, with the caller's own tags in its first places."""
+        opening = [*tags, *self.opening[len(tags) :]]
+        if None in opening:
+            raise InputError("this model's output opens with a tag, such as '<|en|>': start the prefix or text with it")
+        return [token for token in opening if token is not None]
+
 
 def listed_tokens(config: Mapping[str, Any], key: str) -> list[int]:
     """A key that may hold one id, several or none."""
-    value = config.get(key)
-    return [] if value is None else token_ids(key, [value] if isinstance(value, int) else value)
+    return [] if config.get(key) is None else one_or_more_ids(key, config[key])
 
 
-def read_defaults(generation_config: Mapping[str, Any]) -> ModelDefaults:
+def read_defaults(generation_config: Mapping[str, Any], vocab_size: int) -> ModelDefaults:
+    try:
+        return _read(generation_config, whole(0, vocab_size - 1))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the model's generation config cannot be used ({error}); pass defaults='none'") from None
+
+
+def _opening(config: Mapping[str, Any], token_id: Check) -> tuple[int | None, ...]:
+    positions = dict(config.get("forced_decoder_ids", []))
+    if positions and "no_timestamps_token_id" in config and config["no_timestamps_token_id"] not in positions.values():
+        positions[max(positions) + 1] = config["no_timestamps_token_id"]
+    if "forced_bos_token_id" in config:
+        positions[1] = config["forced_bos_token_id"]
+    tokens = map(positions.get, range(1, whole(0, 64)("a forced position", max(positions, default=0)) + 1))
+    return tuple(None if token is None else token_id("a forced token", token) for token in tokens)
+
+
+def _read(generation_config: Mapping[str, Any], token_id: Check) -> ModelDefaults:
     config = {key: value for key, value in generation_config.items() if value is not None}
     options = {ours: config[theirs] for theirs, ours in _RENAMED.items() if theirs in config}
     unsupported: dict[str, Any] = dict(_UNSUPPORTED_UNLESS)
@@ -88,22 +109,14 @@ def read_defaults(generation_config: Mapping[str, Any]) -> ModelDefaults:
         ends = listed_tokens(config, "eos_token_id")
         suppressed += [word[0] for word in config.pop("bad_words_ids", []) if word[0] not in ends]
     if ignored := [key for key, neutral in unsupported.items() if config.get(key, neutral) != neutral]:
-        message = f"the model's generation config sets {', '.join(ignored)}, which unspool does not apply"
-        warnings.warn(message, UnspoolWarning, stacklevel=4)
-    positions = dict(config.get("forced_decoder_ids", []))
-    if positions and "no_timestamps_token_id" in config and config["no_timestamps_token_id"] not in positions.values():
-        positions[max(positions) + 1] = config["no_timestamps_token_id"]
-    try:
-        options = check_options(options)
-    except InputError as error:
-        raise InputError(f"in the model's generation config, {error}; load it with defaults='none'") from None
+        warn(f"the model's generation config sets {', '.join(ignored)}, which unspool does not apply")
+    last_tokens = listed_tokens(config, "forced_eos_token_id")
     return ModelDefaults(
-        options=options,
-        max_length=config.get("max_length"),
-        min_length=config.get("min_length", 0),
-        first_token=config.get("forced_bos_token_id"),
-        last_token=next(iter(listed_tokens(config, "forced_eos_token_id")), None),
-        forced={position: token for position, token in positions.items() if token is not None},
-        suppressed=frozenset(suppressed),
-        suppressed_first=frozenset(listed_tokens(config, "begin_suppress_tokens")),
+        options=check_options(options),
+        max_length=whole(0)("max_length", config.get("max_length", 0)),
+        min_length=whole(0)("min_length", config.get("min_length", 0)),
+        opening=_opening(config, token_id),
+        last_token=token_id("forced_eos_token_id", last_tokens[0]) if last_tokens else None,
+        suppressed=frozenset(token for token in suppressed if token >= 0),
+        suppressed_first=frozenset(token for token in listed_tokens(config, "begin_suppress_tokens") if token >= 0),
     )

@@ -1,6 +1,8 @@
 """The errors and the warning that unspool raises."""
 
 import importlib
+import sys
+import warnings
 from types import ModuleType
 
 
@@ -18,6 +20,14 @@ class MissingExtraError(UnspoolError, ImportError):
 
 class UnspoolWarning(UserWarning):
     """The request runs, but not quite as the caller may expect."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's program that called into unspool."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).partition(".")[0] == "unspool":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UnspoolWarning, stacklevel=level)
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -64,7 +64,7 @@ def load(
         planner = Planner(
             PromptEncoder(target, text, _start_token(target, text, bos_token)),
             _end_tokens(target, text, eos_tokens),
-            read_defaults(target.generation_config) if defaults == "model" else ModelDefaults(),
+            read_defaults(target.generation_config, target.vocab_size) if defaults == "model" else ModelDefaults(),
             cache_bytes or _default_cache_bytes(target),
             draft,
         )

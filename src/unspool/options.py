@@ -94,16 +94,22 @@ def check_options(given: Mapping[str, Any], names: Iterable[str] | None = None) 
     return checked
 
 
+def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Join two layers of checked options. The upper one's sampling overrides the lower one's beams, and the reverse."""
+    values = dict(below)
+    if above.get("temperature", _truncates(above)):
+        values.pop("beams", None)
+    elif above.get("beams", 1) > 1:
+        values = {name: value for name, value in values.items() if name not in _SAMPLING}
+    return values | dict(above)
+
+
 def settle(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Options:
     """Join checked options with the model's defaults, and check them against each other."""
-    truncates = any(given.get(name, _OFF[name]) != _OFF[name] for name in ("top_k", "top_p", "min_p"))
-    values = dict(inherited)
-    if given.get("temperature", truncates):
-        values.pop("beams", None)
-    elif given.get("beams", 1) > 1:
-        values = {name: value for name, value in values.items() if name not in _SAMPLING}
-    values.update(given)
-    if truncates or (values.get("n", 1) > 1 and values.get("beams", 1) == 1):
+    values = overlay(inherited, given)
+    if "n" not in given and "n" in values and not values.get("temperature"):
+        values["n"] = min(values["n"], values.get("beams", 1))
+    if _truncates(given) or (values.get("n", 1) > 1 and values.get("beams", 1) == 1):
         values.setdefault("temperature", 1.0)
     options = Options(**values)
     if options.beams > 1 and options.temperature > 0:
@@ -129,6 +135,10 @@ def token_ids(name: str, value: Any) -> list[int]:
     raise _wrong(name, "one sequence of token ids", value)
 
 
+def one_or_more_ids(name: str, value: Any) -> list[int]:
+    return token_ids(name, [value] if _is_integer(value) else value)
+
+
 def whole(low: int, high: float = 2**31 - 1) -> Check:
     def check(name: str, value: Any) -> int:
         if not _is_integer(value) or not low <= value <= high:
@@ -146,6 +156,10 @@ def one_of(*choices: Any) -> Check:
         return value
 
     return check
+
+
+def _truncates(options: Mapping[str, Any]) -> bool:
+    return any(options.get(name, _OFF[name]) != _OFF[name] for name in ("top_k", "top_p", "min_p"))
 
 
 def _wrong(name: str, expected: str, value: Any) -> InputError:
@@ -238,7 +252,7 @@ _CHECKS: dict[str, Check] = {
     "no_repeat_token": _flag,
     "logits_processors": _several(callable, "callables (tokens, logits) -> logits"),
     "stop": _several(lambda stop: isinstance(stop, str) and stop, "one or more strings, none of them empty"),
-    "stop_tokens": lambda name, value: token_ids(name, [value] if _is_integer(value) else value),
+    "stop_tokens": one_or_more_ids,
     "ignore_eos": _flag,
     "prefix": lambda name, value: value if isinstance(value, str) else token_ids(name, value),
     "logprobs": whole(0),

@@ -174,3 +174,26 @@ def test_what_cannot_be_loaded(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"})[:-3])
     with pytest.raises(InputError, match=r"cannot read .*config\.json"):
         unspool.load(tmp_path)
+
+
+def test_truncation_leaves_room_and_treats_continuations_alike(engine):
+    for length in (33, 39, 90):
+        assert len(engine.generate("a" * length, max_tokens=8, truncate="keep_end", ignore_eos=True).tokens) == 8
+    short, long = engine.score("ab" * 40, ["a", "abcdef"], truncate="keep_end")
+    assert short.logprobs[0] == long.logprobs[0]
+
+
+def test_a_negative_prompt_without_a_scale_warns_at_the_callers_line(engine):
+    with pytest.warns(unspool.UnspoolWarning, match="guidance_scale") as caught:
+        engine.generate("a", negative_prompt="b", max_tokens=1)
+    assert caught[0].filename == __file__
+
+
+def test_an_incomplete_download_is_not_remembered(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "tokenizer.json").touch()
+    monkeypatch.setenv("UNSPOOL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *arguments, **settings: tmp_path)
+    with pytest.raises(InputError, match="incomplete"):
+        unspool.load("somebody/something")
+    assert not (tmp_path / "cache").exists()

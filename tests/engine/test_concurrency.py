@@ -65,6 +65,24 @@ def test_paused_streams_give_up_their_memory_and_resume():
         assert result.stats.preemptions and engine.backend.peak_bytes <= 150
 
 
+def test_a_paused_stream_resumes_only_when_its_reader_has_nearly_caught_up(engine):
+    stream = engine.stream("ab", **ENDLESS)
+    wait_until(lambda: len(engine.backend.feeds) >= MOST_UNREAD)
+    engine.clear_cache()
+    for _ in range(MOST_UNREAD // 2):
+        next(stream)
+    engine.generate("cd", **SHORT)
+    assert len(engine.backend.feeds) == MOST_UNREAD + 30
+
+
+def test_closing_a_queued_stream_frees_its_reader(engine):
+    with ThreadPoolExecutor(1) as pool, engine.borrow_backend():
+        stream = pool.submit(engine.stream, "ab", **ENDLESS).result()
+        stream._call.cancel()
+    with pytest.raises(UnspoolError, match="cancelled"):
+        next(stream)
+
+
 def test_the_oldest_request_is_never_preempted():
     with toy_engine(cache_bytes=70) as engine:
         results = engine.generate_batch([[token] * 5 for token in range(1, 7)], **SHORT)
@@ -104,7 +122,11 @@ def test_closing_fails_waiters_and_ends_the_thread():
 
 def test_a_dead_loop_fails_every_waiter(engine):
     stream = engine.stream("ab", **ENDLESS)
-    for call in (lambda: engine.generate("a", logits_processors=[lambda *_: sys.exit()]), lambda: list(stream)):
+    with pytest.raises(UnspoolError, match="SystemExit"):
+        engine.generate("a", logits_processors=[lambda *_: sys.exit()])
+    assert not engine.closed
+    engine.backend.weights_version = sys.exit
+    for call in (lambda: engine.generate("a"), lambda: list(stream)):
         with pytest.raises(UnspoolError, match=r"loop has died.*SystemExit"):
             call()
     with pytest.raises(UnspoolError, match="loop has died"):

@@ -30,6 +30,8 @@ def tokens(engine, **options):
         ({"do_sample": True, "top_k": 3}, {"temperature": 0}, {}),
         ({"num_beams": 3}, {"temperature": 0.7}, {"temperature": 0.7}),
         ({"num_beams": 3}, {"n": 2}, {"beams": 3, "n": 2}),
+        ({"num_beams": 4, "num_return_sequences": 4}, {"beams": 1}, {}),
+        ({"num_beams": 4, "num_return_sequences": 4}, {"beams": 2}, {"beams": 2, "n": 2}),
         ({"repetition_penalty": 9.0}, {"repetition_penalty": None}, {}),
         ({"suppress_tokens": [1, 2, 3, 4, 5]}, {}, {"logit_bias": dict.fromkeys(range(1, 6), -1e9)}),
     ],
@@ -70,3 +72,45 @@ def test_a_model_without_a_tokenizer_works_on_ids():
     assert engine.generate([1], max_tokens=0).stats.model_calls == 0
     with pytest.raises(unspool.InputError, match="needs a tokenizer"):
         engine.generate([1], stop=".")
+
+
+def test_the_models_opening_comes_before_a_prefix_a_constraint_and_a_score():
+    def engine_for(config):
+        backend = ToyBackend(49152, generation_config=config, encoder_decoder=True)
+        backend.prepare = lambda prompt, context: ([1], {"source": prompt})
+        return unspool.load(backend, tokenizer=SMOL)
+
+    engine, text = engine_for({"forced_decoder_ids": [[1, None], [2, 5]]}), "<repo_name>Hi"  # Id 3 is that tag.
+    word = engine.encode("Hi")
+    assert (
+        engine.generate("x", prefix=text, max_tokens=3).tokens == engine.score("x", [text])[0].tokens == [3, 5, *word]
+    )
+    assert engine.generate("x", prefix="<repo_name>", max_tokens=2).tokens == [3, 5]
+    engine.clear_cache()
+    assert engine.generate("x", prefix="<repo_name>", constraint=unspool.Choice(["a", "b"])).value in ("a", "b")
+    assert engine.backend.feeds[-1][0].tokens == [1, 3, 5]
+    for options in ({"prefix": "Hi"}, {"constraint": unspool.Choice(["a", "b"])}):
+        with pytest.raises(unspool.InputError, match="opens with a tag"):
+            engine.generate("x", **options)
+    assert engine_for({"forced_bos_token_id": 7}).generate("x", prefix="Hi", max_tokens=2).tokens == [7, *word]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"max_length": "20"},
+        {"min_new_tokens": "2"},
+        {"bad_words_ids": [5]},
+        {"forced_decoder_ids": [1]},
+        {"forced_eos_token_id": 99},
+    ],
+)
+def test_a_broken_config_is_refused_at_load(config):
+    with pytest.raises(unspool.InputError, match="generation config"):
+        engine_with(**config)
+
+
+def test_a_requests_strategy_overrides_its_batchs():
+    engine = engine_with()
+    (result,) = engine.generate_batch([unspool.Request("a", beams=2)], temperature=0.8, max_tokens=5, seed=0)
+    assert result == engine.generate("a", beams=2, max_tokens=5, seed=0)

@@ -20,7 +20,7 @@ SIZE = Letters.vocab_size
 TOYS = {
     "paged": {"speculates": True},
     "recurrent": {"trims": False, "speculates": True, "same_bits": False},
-    "whole prompt": {"cuts": "after_prompt", "supports_vocab": False},
+    "whole prompt": {"cuts": "after_prompt", "supports_vocab": False, "speculates": True},
     "fixed cuts": {"cuts": "fixed", "trims": False, "same_bits": False},
 }
 KINDS = [*TOYS, "from_function", "from_recurrent", "native", "torch"]

@@ -129,3 +129,26 @@ def test_a_continuation_is_tokenised_with_its_prompt(gpt2):
     for prompt, continuation in [("Answer: ", "Paris"), ("Answer:", " Paris"), ("Answer: Par", "is")]:
         assert gpt2.score(prompt, [continuation])[0].tokens == [6342]
     assert gpt2.score("", ["Hello"])[0].score == gpt2.score([50256], [[15496]])[0].score
+
+
+def test_a_long_run_of_stray_bytes_is_streamed(engines):
+    engine = engines[GPT2]
+    tokens = [*[231] * 30, 8582, 99, 231, *[8582] * 20, 8582, 99, 231]
+    result, pieces = written(engine, tokens)
+    assert result.text == engine.decode(tokens) and any(pieces[:20])
+
+
+def test_the_text_starts_with_the_whole_prefix(engines):
+    result = engines[GPT2].generate("a", prefix=" a\n", stop="\n\n", logit_bias={198: 99}, max_tokens=9)
+    assert (result.text, len(result.tokens)) == (" a\n", 4)
+    engine = unspool.load(engines[GPT2].backend, tokenizer=engines[GPT2].tokenizer, eos_tokens=198)
+    assert engine.generate("a", prefix="b\nc", max_tokens=3).text == "b\nc"
+
+
+@pytest.mark.parametrize(("truncate", "kept"), [("keep_start", "First"), ("keep_end", "last.")])
+def test_truncating_a_chat_spares_its_template(engines, truncate, kept):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"First{' more' * 99} last."}]
+    tokens = engines[SMOL].encode(messages, truncate=truncate, max_prompt_tokens=30)
+    text = engines[SMOL].decode(tokens, control=True)
+    assert text.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n")
+    assert text.endswith("<|im_end|>\n<|im_start|>assistant\n") and kept in text and len(tokens) == 30

@@ -97,6 +97,9 @@ class Backend(ABC):
     def close(self, state: Any) -> None:  # noqa: B027
         """Free a state."""
 
+    def rest(self) -> None:  # noqa: B027
+        """The loop has run out of work: let go of threads that would hold up other code."""
+
     def shutdown(self) -> None:  # noqa: B027
         """Free threads and memory when the last engine on this back end closes."""
 

@@ -24,6 +24,8 @@ def chat(
         if engine.tokenizer is None or engine.tokenizer.template is None:
             raise InputError("this model has no chat template; use `unspool generate`")
         opening = [] if system is None else [{"role": "system", "content": system}]
+        if "negative_prompt" in options:
+            options["negative_prompt"] = [*opening, {"role": "user", "content": options["negative_prompt"]}]
         messages = opening
         while (line := _next_line()) not in (None, "/exit", "/quit"):
             if line == "/reset":
@@ -42,7 +44,7 @@ def chat(
                     print(f"error: {error} (/reset starts afresh)", file=sys.stderr)
                     continue
                 messages = [*asked, {"role": "assistant", "content": result.text or ""}]
-                show_figures(engine, result)
+                show_figures(engine, result, options)
 
 
 def _next_line() -> str | None:

@@ -49,10 +49,14 @@ def show_stream(chunks: Iterable["Chunk"], *, colour_edits: bool = False) -> "Re
     return result
 
 
-def show_figures(engine: "Engine", result: "Result") -> None:
+def show_figures(engine: "Engine", result: "Result", options: dict[str, Any]) -> None:
     stats, info = result.stats, engine.info
     count = sum(len(candidate.tokens) for candidate in result.candidates)
     setting = ", ".join(filter(None, (info.backend, info.precision, info.instruction_set)))
+    if result.score is not None:
+        setting += f"; score {result.score:.3f}"
+    if options.keys() & {"temperature", "top_k", "top_p", "min_p", "n"} and "beams" not in options:
+        setting += f"; seed {result.seed}"
     ending = {"length": "; cut at the token limit", "closed": "; closed early to fit the token limit"}
     print(
         f"[{stats.prompt_tokens} tokens in, {count} out, {stats.seconds:.2f} s, {count / stats.seconds:.0f} tokens/s"

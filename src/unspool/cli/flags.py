@@ -59,7 +59,7 @@ _DECODING = {
     "logit_bias": _Flag(str, "A JSON object from token ids to amounts."),
     "skip_best_first": _Flag(bool, "Ban the best token at the first step."),
     "no_repeat_token": _Flag(bool, "Ban the token just before."),
-    "stop": _Flag(list[str], "Stop at this string; repeat for more."),
+    "stop": _Flag(list[str], r"Stop at this string, in which \n and \t are read as escapes; repeat for more."),
     "stop_tokens": _Flag(list[int], "Stop at this id; repeat for more."),
     "ignore_eos": _Flag(bool, "Write on past end tokens."),
     "prefix": _Flag(str, "Text that the output must start with."),
@@ -67,6 +67,7 @@ _DECODING = {
     "template_args": _Flag(str, "A JSON object of further arguments for the chat template."),
     "negative_prompt": _Flag(str, "What guidance steers away from."),
     "guidance_scale": _Flag(float, "The strength of guidance; 1 is off."),
+    "guidance_on": _Flag(str, "all, or visual codes only."),
     "speculate": _Flag(str, "auto, off, or a fixed draft length."),
     "window": _Flag(int, "Predict each token from only this many before it."),
     "truncate": _Flag(str, "keep_end or keep_start of a prompt that does not fit."),
@@ -142,8 +143,10 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
         if name in given:
             try:
                 given[name] = json.loads(given[name])
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 raise InputError(f"{_spellings(name)[0]} must be a JSON object: {error}") from None
+    if "stop" in given:
+        given["stop"] = [stop.replace("\\n", "\n").replace("\\t", "\t") for stop in given["stop"]]
     if (speculate := given.get("speculate")) is not None:
         is_off = speculate.lower() in ("off", "false", "no")
         given["speculate"] = False if is_off else int(speculate) if speculate.isdecimal() else speculate

@@ -51,7 +51,7 @@ def generate(
             print(json.dumps(to_json(result), allow_nan=False))
         else:
             result = show_stream(engine.stream(framed(text), **options), colour_edits=colour)
-        show_figures(engine, result)
+        show_figures(engine, result, options)
 
 
 def _standard_input() -> str:

@@ -1,7 +1,6 @@
 """The caller's side of a request: waiting for results, and reading a stream."""
 
 import queue
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -9,11 +8,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from unspool.constraints.guide import optional
-from unspool.engine.job import MOST_UNREAD, Job, Outcome, Update
+from unspool.engine.job import RESUMES_AT, Job, Outcome, Update
 from unspool.engine.loop import Loop
 from unspool.engine.planner import Order
 from unspool.engine.runner import Runner
-from unspool.errors import UnspoolError, UnspoolWarning, as_unspool_error
+from unspool.errors import UnspoolError, as_unspool_error, warn
 from unspool.results import Chunk, Result
 
 if TYPE_CHECKING:
@@ -88,7 +87,7 @@ class Call:
     def _count(self, message: Message) -> Message:
         job = message[0]
         job.read += 1
-        if job.sent - job.read >= MOST_UNREAD - 1:
+        if job.sent - job.read == RESUMES_AT:
             self._runner.wake()
         return message
 
@@ -203,8 +202,7 @@ def conclude(order: Order, outcome: Outcome) -> Result:
         return replace(failed(error), stats=stats, seed=order.plan.seed)
     candidates = [candidate for _, candidate in outcome.finished]
     if order.limit_is_default and any(candidate.finish_reason == "closed" for candidate in candidates):
-        message = f"the output was closed early to fit the default limit of {order.plan.budget} tokens; pass max_tokens"
-        warnings.warn(message, UnspoolWarning, stacklevel=2)
+        warn(f"the output was closed early to fit the default limit of {order.plan.budget} tokens; pass max_tokens")
     return replace(candidates[0], candidates=candidates)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from unspool.errors import InputError
+
 
 def private_copy(value: Any) -> Any:
     """The request runs later and on another thread, so the caller's arrays may have changed by then."""
@@ -15,7 +17,10 @@ def private_copy(value: Any) -> Any:
         return {key: private_copy(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(private_copy, value))
-    return value.detach().clone() if _is_tensor(value) else copy.deepcopy(value)
+    try:
+        return value.detach().clone() if _is_tensor(value) else copy.deepcopy(value)
+    except Exception as error:
+        raise InputError(f"context holds a {type(value).__name__}, which cannot be copied: {error}") from error
 
 
 def content_key(value: Any) -> bytes | None:

@@ -13,7 +13,7 @@ from unspool.engine.planner import Order, Planner
 from unspool.engine.prompts import check_range, is_chat, unpad
 from unspool.engine.runner import Runner
 from unspool.errors import InputError, UnspoolError, as_unspool_error
-from unspool.options import SCORE_OPTIONS, Request, check_options, settle, token_ids
+from unspool.options import SCORE_OPTIONS, Request, check_options, overlay, settle, token_ids
 from unspool.results import Chunk, EngineInfo, LoadReport, Result
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Engine:
         self._loop = Loop(backend, planner.cache_bytes, planner.draft_backend)
         self._runner = Runner.join(self._loop, beside or backend, list(owned))
         self._close = weakref.finalize(self, self._runner.leave, self._loop)
+        self._close.atexit = False  # The runner ends its own thread at exit.
 
     def generate(self, prompt: Any, **options: Any) -> Result:
         with self._call([self._order(prompt, options)]) as call:
@@ -98,7 +99,9 @@ class Engine:
 
     def encode(self, prompt: Any, **options: Any) -> list[int]:
         """The ids that `generate` would feed. Without `truncate`, a prompt that is too long comes back whole."""
-        prompt, settled, _ = self._planner.with_tools(prompt, settle(check_options(options), {}))
+        prompt, settled, _ = self._planner.with_tools(
+            prompt, settle(check_options(options), self._planner.defaults.options)
+        )
         if settled.truncate is not None:
             return self._planner.source(prompt, settled) or []
         return self._planner.encoder.encode(prompt, settled.template_args)
@@ -115,7 +118,9 @@ class Engine:
 
     def close(self) -> None:
         """Fail what is running and free the model. An engine that is dropped closes itself."""
-        self._close()
+        if self._close.alive:
+            self._close()
+            self._runner.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -157,12 +162,15 @@ class Engine:
     def _order(self, prompt: Any, options: Mapping[str, Any]) -> Order:
         self._check_usable()
         if isinstance(prompt, Request):
-            prompt, options = prompt.prompt, {**options, **prompt.options}
+            shared = {name: value for name, value in options.items() if name not in prompt.options}
+            return self._planner.generation(
+                prompt.prompt, overlay(check_options(shared), check_options(prompt.options))
+            )
         return self._planner.generation(prompt, check_options(options))
 
     def _score_orders(self, pairs: Iterable[Any], options: Mapping[str, Any]) -> list[tuple[Order, list[int]]]:
         self._check_usable()
-        pairs = list(pairs)
+        pairs = list(pairs) if isinstance(pairs, Iterable) else [pairs]
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
             raise InputError("score_batch takes pairs of a prompt and a continuation")
         return self._planner.scoring(pairs, check_options(options, SCORE_OPTIONS))

@@ -16,6 +16,8 @@ from unspool.strategies.strategy import Progress, Strategy
 
 MOST_UNREAD = 64
 """Steps that a stream may run ahead of its reader."""
+RESUMES_AT = 8
+"""A paused stream waits until its reader has nearly caught up, as resuming may mean computing its state again."""
 
 
 class Outcome(NamedTuple):
@@ -36,6 +38,7 @@ class Job:
         self.weights_version: object = None
         self.sent = self.read = 0
         """Each is written by one thread only."""
+        self._paused = False
         self._send = send
         self._streams = streams
         self._strategy: Strategy | None = None
@@ -48,7 +51,8 @@ class Job:
 
     @property
     def paused(self) -> bool:
-        return self.sent - self.read >= MOST_UNREAD
+        self._paused = self.sent - self.read >= (RESUMES_AT + 1 if self._paused else MOST_UNREAD)
+        return self._paused
 
     def sides(self) -> Iterator[list[Lane]]:
         """The lanes that wait for the model, grouped by branch, as only those of one branch can share a state."""

@@ -53,9 +53,11 @@ class Loop:
                 job.finish(error)
 
     def drop_cancelled(self) -> None:
-        self.scheduler.drop_cancelled()
+        error = UnspoolError("the request was cancelled")
+        for job in self.scheduler.drop_cancelled():
+            job.finish(error)
         for job in [job for job in self.scheduler.running if job.cancelled]:
-            self._end(job, UnspoolError("the request was cancelled"))
+            self._end(job, error)
 
     def clear_cache(self) -> None:
         self.cache.clear()
@@ -133,7 +135,7 @@ class Loop:
             job.advance(retired)
             for lane in retired:
                 self._keep(job, lane, lane_goes_on=False)
-        except Exception as error:
+        except BaseException as error:  # Ctrl-C never reaches this thread, so it is the request's own code.
             failure = as_unspool_error(error, "decoding")
         for lane in retired:
             lane.release()

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from unspool.backends.protocol import Backend, Context
@@ -12,7 +13,7 @@ from unspool.constraints.token_set import TokenSet
 from unspool.defaults import ModelDefaults
 from unspool.engine.context import content_key, private_copy
 from unspool.engine.prompts import PromptEncoder, check_range, is_chat
-from unspool.errors import InputError, as_unspool_error
+from unspool.errors import InputError, as_unspool_error, warn
 from unspool.options import DEFAULT_MAX_TOKENS, Options, settle
 from unspool.results import Result, Stats
 from unspool.strategies.plan import Branch, Plan
@@ -50,12 +51,13 @@ class Planner:
         self._check_against_model(options)
         source = self.source(prompt, options)
         branch = self._branch(source, options.context)
-        prefix = self.encoder.output_tokens("prefix", options.prefix) if options.prefix else []
         inherited = self.defaults.inherited(len(branch.prompt))
-        if options.constraint is not None and self.defaults.first_token is not None:
-            branch = replace(branch, prompt=[*branch.prompt, self.defaults.first_token])
+        branch, prefix = self._opened(branch, options)
+        if "guidance_scale" not in given and (options.negative_prompt is not None or options.negative_context):
+            warn("a negative prompt or context does nothing without guidance_scale")
         if "min_tokens" not in given:
             options = replace(options, min_tokens=inherited.get("min_tokens", 0))
+        tags = len(self._tags(prefix))
         plan = Plan(
             backend=self.backend,
             tokenizer=self.encoder.tokenizer,
@@ -64,6 +66,7 @@ class Planner:
             given_prompt=branch.prompt if source is None else source,
             prefixes=[prefix] * (1 if options.beams > 1 else options.n),
             budget=self._room(branch, options),
+            unranked=max(tags, len(self.defaults.opening)) if tags and self.backend.encoder_decoder else 0,
             continues_text=self._continues_text(prompt, source, options),
             seed=secrets.randbits(31) if options.seed is None else options.seed,
             eos_tokens=frozenset(self.eos_tokens),
@@ -90,7 +93,9 @@ class Planner:
             groups.setdefault(None if source is None else tuple(source), []).append((position, tokens))
         orders = []
         for key, members in groups.items():
-            source = None if key is None else list(key)
+            # One cut serves all of a prompt's continuations, so that their scores compare. The last token is not fed.
+            fed = max(1, *(len(tokens) for _, tokens in members)) - 1
+            source = None if key is None else self.encoder.fit(pairs[members[0][0]][0], list(key), options, fed, fed)
             branch = self._branch(source, options.context)
             for start in range(0, len(members), _MOST_CONTINUATIONS):
                 positions, prefixes = zip(*members[start : start + _MOST_CONTINUATIONS], strict=True)
@@ -125,20 +130,36 @@ class Planner:
         room = self.backend.context_length or _UNBOUNDED
         wanted = min(DEFAULT_MAX_TOKENS, room // 2) if options.max_tokens is None else options.max_tokens
         wanted = max(1, wanted if wanted < room else room // 2)
-        needed = int(options.max_tokens != 0)
-        return self.encoder.fit(tokens, options, needed=needed, wanted=wanted, framed=isinstance(prompt, str))
+        return self.encoder.fit(prompt, tokens, options, int(options.max_tokens != 0), wanted, name)
 
     def _split(self, prompt: Any, continuation: Any, options: Options) -> tuple[list[int] | None, list[int]]:
         self.encoder.refuse_hopeless(prompt, options)
-        if isinstance(prompt, str) and isinstance(continuation, str) and not self.backend.encoder_decoder:
-            source, tokens = self.encoder.split_jointly(prompt, continuation)
-        else:
-            tokens = self.encoder.output_tokens("the continuation", continuation)
-            if prompt is None and self.backend.encoder_decoder:
+        if not self.backend.encoder_decoder and isinstance(prompt, str) and isinstance(continuation, str):
+            return self.encoder.split_jointly(prompt, continuation)
+        tokens = self.encoder.output_tokens("the continuation", continuation)
+        if self.backend.encoder_decoder:
+            if isinstance(continuation, str) and tokens and self.defaults.opening:
+                tags = self._tags(tokens)
+                tokens = self.defaults.opened(tags) + tokens[len(tags) :]
+            if prompt is None:
                 return None, tokens
-            source = self.encoder.encode(prompt, options.template_args)
-        fed = max(0, len(tokens) - 1)  # The last token is only predicted.
-        return self.encoder.fit(source, options, needed=fed, wanted=fed, framed=isinstance(prompt, str)), tokens
+        prompt, options, _ = self.with_tools(prompt, options)
+        return self.encoder.encode(prompt, options.template_args), tokens
+
+    def _opened(self, branch: Branch, options: Options) -> tuple[Branch, list[int]]:
+        """The prefix, after the model's own opening. A constraint knows nothing of that, so there it joins the prompt."""
+        prefix = self.encoder.output_tokens("prefix", options.prefix) if options.prefix else []
+        if not self.defaults.opening or len(branch.prompt) > 1:
+            return branch, prefix
+        tags = self._tags(prefix)
+        rest = prefix[len(tags) :]
+        if options.constraint is not None:
+            return replace(branch, prompt=branch.prompt + self.defaults.opened(tags)), rest
+        return branch, self.defaults.opened(tags) + rest if rest and isinstance(options.prefix, str) else prefix
+
+    def _tags(self, tokens: list[int]) -> list[int]:
+        control = self.encoder.tokenizer.special_ids if self.encoder.tokenizer else frozenset()
+        return list(takewhile(control.__contains__, tokens))
 
     def _branch(self, source: list[int] | None, context: Context | None) -> Branch:
         tokens, context = self.backend.prepare(source, private_copy(context) if context else None)
@@ -189,10 +210,8 @@ class Planner:
             plan.text_tokens = TokenSet.of(text_tokens, self.backend.vocab_size)
 
     def _forced(self, plan: Plan) -> dict[int, int]:
-        base = len(plan.branch.prompt)
-        forced = {position - base: token for position, token in self.defaults.forced.items() if position >= base}
-        if self.defaults.first_token is not None and base == 1:
-            forced[0] = self.defaults.first_token
+        opening = self.defaults.opening[len(plan.branch.prompt) - 1 :]
+        forced = {position: token for position, token in enumerate(opening) if token is not None}
         if self.defaults.last_token is not None and not plan.options.ignore_eos:
             forced[plan.budget - 1] = self.defaults.last_token
         return forced
@@ -226,7 +245,8 @@ class Planner:
             raise InputError(
                 f"window={options.window} is more than the model's context of {self.backend.context_length}"
             )
-        if options.guidance_on == "visual" and options.guidance_scale != 1 and options.constraint is None:
+        has_text_ids = options.constraint is not None and options.constraint.text_tokens() is not None
+        if options.guidance_on == "visual" and options.guidance_scale != 1 and not has_text_ids:
             raise InputError("guidance_on='visual' needs a constraint of unspool.media, which says what is visual")
 
     def _check_memory(self, plan: Plan) -> None:
@@ -236,5 +256,6 @@ class Planner:
         if needed > self.cache_bytes:
             raise InputError(
                 f"the request needs {needed} bytes of cache ({plan.width * len(plan.branches)} sequences of up to "
-                f"{len(plan.branch.prompt) + plan.budget} tokens), but cache_bytes is {self.cache_bytes}"
+                f"{len(plan.branch.prompt) + plan.budget} tokens), but cache_bytes is {self.cache_bytes}; "
+                "raise it, or lower max_tokens, n or beams"
             )

@@ -1,6 +1,7 @@
 """A caller's prompt as the tokens that the model reads."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,8 @@ class PromptEncoder:
             if len(tokens) > 1 and tokens[0] == tokens[1] == self.bos_token and self._adds_bos():
                 del tokens[0]
         elif is_chat(prompt):
+            if template_args.get("continue_final_message"):
+                raise InputError("continue_final_message is not a template argument; pass that text as prefix")
             messages = check_messages(prompt)
             tokens = encode_chat(self.needs_tokenizer("a chat prompt"), self.needs_template(), messages, template_args)
         elif isinstance(prompt, list | tuple | range) or hasattr(prompt, "tolist"):
@@ -66,29 +69,40 @@ class PromptEncoder:
         if len(prompt) > room * _MOST_CHARACTERS_A_TOKEN:
             raise InputError(f"the prompt has {len(prompt)} characters, far too many for the model's {room} tokens")
 
-    def fit(self, tokens: list[int], options: Options, *, needed: int, wanted: int, framed: bool) -> list[int]:
-        """Refuse or truncate a prompt that leaves no room for `needed` more tokens; a cut leaves room for `wanted`."""
-        longest = kept = self.backend.source_length
+    def fit(
+        self, prompt: Any, tokens: list[int], options: Options, needed: int, wanted: int, name: str = "the prompt"
+    ) -> list[int]:
+        """Refuse a prompt that leaves no room for `needed` more tokens, or truncate it to leave room for `wanted`."""
+        longest = self.backend.source_length
         reason = f"the model's encoder takes {longest}"
         if not self.backend.encoder_decoder:
             room = None if options.window else self.backend.context_length
-            longest, kept = (None, None) if room is None else (room - needed, room - wanted)
+            longest = None if room is None else room - (wanted if options.truncate else needed)
             reason = f"the model's context of {room} must also hold {needed} of the output"
+            if room is not None and options.max_prompt_tokens is not None:
+                longest = room - needed
         if options.max_prompt_tokens is not None and (longest is None or options.max_prompt_tokens <= longest):
-            longest = kept = options.max_prompt_tokens
-            reason = f"max_prompt_tokens is {longest}"
-        if longest is None or kept is None or len(tokens) <= longest:
+            longest, reason = options.max_prompt_tokens, f"max_prompt_tokens is {options.max_prompt_tokens}"
+        if longest is None or len(tokens) <= longest:
             return tokens
-        if options.truncate is None or kept < 1:
-            advice = "; shorten it, or pass truncate='keep_end' or 'keep_start'" if kept > 0 else ""
-            raise InputError(f"the prompt has {len(tokens)} tokens, but {reason}{advice}")
-        # The tokenizer's own first and last tokens stay, as the model has never seen a text without them.
-        frame = self.tokenizer.encode("", framed=True) if framed and self.tokenizer and kept > 2 else []
+        if options.truncate is None or longest < 1:
+            advice = "; shorten it, or pass truncate='keep_end' or 'keep_start'" if longest > 0 else ""
+            raise InputError(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
+        frame = self._frame(prompt, options)
         if options.truncate == "keep_end":
-            head = int(tokens[0] in frame)
-            return tokens[:head] + tokens[len(tokens) - kept + head :]
-        tail = int(tokens[-1] in frame)
-        return tokens[: kept - tail] + tokens[len(tokens) - tail :]
+            head = _common_start(tokens, frame) if len(frame) < longest else 0
+            return tokens[:head] + tokens[len(tokens) - longest + head :]
+        tail = min(_common_start(tokens[::-1], frame[::-1]), longest - 1)
+        return tokens[: longest - tail] + tokens[len(tokens) - tail :]
+
+    def _frame(self, prompt: Any, options: Options) -> list[int]:
+        """The prompt without its text. A cut spares this, as the model has never seen a text without it."""
+        if is_chat(prompt):
+            turns = [message for message in check_messages(prompt) if message["role"] != "system"]
+            system = [message for message in prompt if message["role"] == "system"]
+            with suppress(InputError):
+                return self.encode([*system, {**turns[-1], "content": ""}] if turns else system, options.template_args)
+        return self.tokenizer.encode("", framed=True) if self.tokenizer and isinstance(prompt, str) else []
 
     def output_tokens(self, name: str, output: str | Sequence[int]) -> list[int]:
         """Text or ids that stand where the model's own output would."""
@@ -108,12 +122,17 @@ class PromptEncoder:
             return whole, []
         tokenizer = self.needs_tokenizer("a text prompt")
         alone = self.encode(head, {}) if (head := prompt.rstrip(" ")) else tokenizer.encode("", framed=True)
-        seam = next((at for at, pair in enumerate(zip(alone, whole, strict=False)) if pair[0] != pair[1]), len(alone))
+        seam = _common_start(alone, whole)
         check_range("the continuation", whole[seam:], self.backend.vocab_size)
         return whole[:seam] or self.start(), whole[seam:]
 
     def _adds_bos(self) -> bool:
         return self.tokenizer is not None and self.tokenizer.encode("", framed=True)[:1] == [self.bos_token]
+
+
+def _common_start(first: list[int], second: list[int]) -> int:
+    differences = (at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(differences, min(len(first), len(second)))
 
 
 def check_range(name: str, tokens: Sequence[int], size: int) -> None:

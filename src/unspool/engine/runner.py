@@ -1,5 +1,6 @@
 """The one thread that owns a back end, and steps every loop that uses it."""
 
+import atexit
 import os
 import queue
 import threading
@@ -15,7 +16,9 @@ from unspool.errors import UnspoolError, as_unspool_error
 
 
 class Runner:
-    _by_backend: ClassVar[dict[int, "Runner"]] = {}
+    _by_backend: ClassVar[dict[int, tuple["Runner", Backend]]] = {}
+    """By id, as a user's back end need not be hashable. Holding the back end keeps its id its own."""
+    _running: ClassVar[set["Runner"]] = set()
     _registry = threading.RLock()
 
     def __init__(self) -> None:
@@ -29,30 +32,31 @@ class Runner:
         self._pid = os.getpid()
         self._borrower: threading.Thread | None = None
         self._thread = threading.Thread(target=self._run, name="unspool-loop", daemon=True)
+        self._running.add(self)
         self._thread.start()
 
     @classmethod
     def join(cls, loop: Loop, beside: Backend, owned: list[Backend]) -> "Runner":
         """Put a loop on the thread that runs `beside`. Back ends in `owned` are shut down when the thread ends."""
         with cls._registry:
-            runner = cls._by_backend.get(id(beside))
+            runner, _ = cls._by_backend.get(id(beside), (None, None))
             if runner is None or runner._failure is not None or runner._pid != os.getpid():
                 runner = cls()
-            cls._by_backend[id(beside)] = cls._by_backend[id(loop.backend)] = runner
+            cls._by_backend |= {id(backend): (runner, backend) for backend in (beside, loop.backend)}
             runner._engines += 1
             runner._owned += owned
             runner._inbox.put(lambda: runner._loops.append(loop))
         return runner
 
     def leave(self, loop: Loop) -> None:
-        """Fail a loop's requests and free its states. The last loop to leave ends the thread."""
+        """Fail a loop's requests and free its states. The last to leave ends the thread. This never blocks."""
         if self._pid != os.getpid():
             return
         with self._registry:
             self._engines -= 1
             is_last = not self._engines
             if is_last:
-                for key in [key for key, runner in self._by_backend.items() if runner is self]:
+                for key in [key for key, (runner, _) in self._by_backend.items() if runner is self]:
                     del self._by_backend[key]
 
         def stop() -> None:
@@ -62,9 +66,23 @@ class Runner:
         self._inbox.put(stop)
         if is_last:
             self._inbox.put(None)
-        if threading.current_thread() not in (self._thread, self._borrower):
-            with suppress(UnspoolError):
-                self._thread.join() if is_last else self.call(lambda: None)
+
+    def wait(self) -> None:
+        """Return when the loops that have left have freed all that they held."""
+        with suppress(UnspoolError):
+            self.check_caller()
+            if self._engines:
+                self.call(lambda: None)
+            else:
+                self._thread.join()
+
+    @classmethod
+    def end_all(cls) -> None:
+        """A thread that is inside compiled code when the interpreter ends would crash it."""
+        for runner in list(cls._running):
+            runner._engines = 0
+            runner._inbox.put(None)
+            runner.wait()
 
     @property
     def alive(self) -> bool:
@@ -151,6 +169,7 @@ class Runner:
                 self._loops.clear()
         for backend in self._owned:
             backend.shutdown()
+        self._running.discard(self)
 
     def _serve(self) -> None:
         busy = False
@@ -162,3 +181,9 @@ class Runner:
                 busy = True
             action = None  # It may hold a finished request's data.
             busy = any([loop.step() for loop in self._loops])  # noqa: C419 (every loop must step)
+            if not busy:
+                for backend in [*self._owned, *(loop.backend for loop in self._loops)]:
+                    backend.rest()
+
+
+atexit.register(Runner.end_all)

@@ -62,9 +62,12 @@ class Scheduler:
             self.waiting.append(queue)
         return job
 
-    def drop_cancelled(self) -> None:
-        queues = (deque(job for job in queue if not job.cancelled) for queue in self.waiting)
+    def drop_cancelled(self) -> set[Job]:
+        """Take cancelled requests out of the queues."""
+        dropped = {job for queue in self.waiting for job in queue if job.cancelled}
+        queues = (deque(job for job in queue if job not in dropped) for queue in self.waiting)
         self.waiting = deque(queue for queue in queues if queue)
+        return dropped
 
     def remove(self, job: Job) -> None:
         self.running.remove(job)

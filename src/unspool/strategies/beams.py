@@ -74,7 +74,7 @@ class BeamSearch(Strategy):
 
     def _is_given(self, beam: Hypothesis, step: int) -> bool:
         """Tokens that the model's own defaults force count as certain, as in transformers."""
-        return step >= len(beam.prefix) and step in self._plan.forced
+        return step < self._plan.unranked or (step >= len(beam.prefix) and step in self._plan.forced)
 
     def _step(self, retired: list[Lane]) -> None:
         width, parents = self._plan.options.beams, self.live
@@ -152,8 +152,11 @@ class BeamSearch(Strategy):
                 return
             given, count = count, count * 4
 
+    def _rank(self, total: float, length: int) -> float:
+        return float(total / max(1, length - self._plan.unranked) ** self._plan.options.length_penalty)
+
     def _keep_finished(self, total: float, hypothesis: Hypothesis) -> None:
-        rank_score = total / max(1, len(hypothesis.output)) ** self._plan.options.length_penalty
+        rank_score = self._rank(total, len(hypothesis.output))
         finished = sorted([*self._finished, (rank_score, hypothesis)], key=lambda entry: -entry[0])
         guide = self._plan.guide
         if guide is not None and guide.constraint.textual:  # One string has many token paths; keep its best.
@@ -169,7 +172,7 @@ class BeamSearch(Strategy):
             return True
         looks_ahead = options.early_stopping == "never" and options.length_penalty > 0
         length = self._plan.budget if looks_ahead else len(best.hypothesis.output)
-        return bool(best.total / length**options.length_penalty <= self._finished[-1][0])
+        return self._rank(best.total, length) <= self._finished[-1][0]
 
 
 _WAY_OUT = -1

@@ -213,12 +213,14 @@ class Hypothesis:
     def _add_text(self, token: int, was_complete: bool) -> bool:
         """Return whether a stop string ended the output."""
         plan, transcript = self.plan, self.transcript
-        if transcript is None or token in plan.eos_tokens:
+        if transcript is None:
             return False
         if plan.text_tokens is not None and token not in plan.text_tokens:
             return False
         transcript.add(token)
-        if not plan.options.stop or len(self.output) < max(plan.options.min_tokens, len(self.prefix) + 1):
+        if len(self.output) <= len(self.prefix):
+            transcript.protect()
+        if not plan.options.stop or len(self.output) < plan.options.min_tokens:
             return False
         for start, stop in transcript.new_stops():
             if self.guide is None or self._is_value(transcript.text[:start], was_complete):

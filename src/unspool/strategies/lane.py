@@ -152,7 +152,8 @@ class Lane:
 
     def _slide(self, offset: int) -> None:
         # Until the window moves, a carried state equals a fresh one only where cuts cannot change the bits.
-        is_stale = offset != self._offset or (self._window_row != self.next_row and not self.backend.same_bits)
+        carries = self.backend.same_bits and self.branch.cuts == "anywhere"
+        is_stale = offset != self._offset or (self._window_row != self.next_row and not carries)
         if is_stale and self.state.length:
             self._rewind(0)
         self._offset, self._window_row = offset, self.next_row

@@ -38,6 +38,8 @@ class Plan:
     """What each candidate must start with; when scoring, the whole of it."""
     budget: int
     scoring: bool = False
+    unranked: int = 0
+    """How many opening tokens are tags, such as a language, which beams treat as part of the prompt."""
     negative: Branch | None = None
     guide: Guide | None = None
     text_tokens: TokenSet | None = None

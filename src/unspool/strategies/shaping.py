@@ -55,7 +55,8 @@ def shape(hypothesis: "Hypothesis", legal: TokenSet | None) -> Array:
         except Exception as error:
             raise as_unspool_error(error, f"at step {len(hypothesis.output)}, a logits processor") from error
         if tuple(row.shape) != tuple(logits.shape):
-            raise InputError(f"a logits processor gave shape {tuple(row.shape)}; expected {tuple(logits.shape)}")
+            shapes = f"got shape {tuple(row.shape)}, expected {tuple(logits.shape)}"
+            raise InputError(f"a logits processor must return the logits: {shapes}")
     if legal is not None:
         ops.keep(row, legal.bits)
     return row

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from unspool.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
+_LONGEST_CHARACTER = 4
 
 
 class Transcript:
@@ -18,7 +19,7 @@ class Transcript:
         self._pending: list[int] = []
         self._taken = len(tokenizer.decode(self._settled)) if self._settled else 0
         """How many characters of the settled and pending tokens are in `text` already."""
-        self._searched = 0
+        self._searched = self._protected = 0
 
     def add(self, token: int) -> None:
         if token in self._tokenizer.special_ids:
@@ -31,6 +32,12 @@ class Transcript:
         self._taken = max(self._taken, len(whole))
         if len(whole) == len(decoded) and (alone := self._tokenizer.decode(self._pending)):
             self._settled, self._pending, self._taken = self._pending, [], len(alone)
+        elif len(self._pending) > 3 * _LONGEST_CHARACTER:
+            self._settle_stray_bytes(decoded)
+
+    def protect(self) -> None:
+        """Let no stop string begin in the text so far."""
+        self._protected = len(self.text)
 
     def flush(self) -> None:
         """End the text, with a replacement character for an unfinished tail."""
@@ -40,7 +47,9 @@ class Transcript:
 
     def new_stops(self) -> Iterator[tuple[int, str]]:
         """Where stop strings that the last token completed begin, earliest first."""
-        found = ((self.text.find(stop, max(0, self._searched - len(stop) + 1)), stop) for stop in self._stops)
+        found = (
+            (self.text.find(stop, max(self._protected, self._searched - len(stop) + 1)), stop) for stop in self._stops
+        )
         return iter(sorted(match for match in found if match[0] >= 0))
 
     def cut(self, length: int) -> None:
@@ -50,8 +59,17 @@ class Transcript:
         """The text without any tail that may yet turn out to begin a stop string."""
         end = len(self.text)
         for stop in self._stops:
-            start = self.text.find(stop[0], max(0, len(self.text) - len(stop) + 1), end)
+            start = self.text.find(stop[0], max(self._protected, len(self.text) - len(stop) + 1), end)
             while start >= 0 and not stop.startswith(self.text[start:]):
                 start = self.text.find(stop[0], start + 1, end)
             end = end if start < 0 else start
         return self.text[:end]
+
+    def _settle_stray_bytes(self, decoded: str) -> None:
+        """Bytes further back than one character can no longer become one, so a long run need not be held."""
+        for held in range(_LONGEST_CHARACTER, 2 * _LONGEST_CHARACTER):
+            head, tail = self._tokenizer.decode(self._settled + self._pending[:-held]), self._pending[-held:]
+            if head + self._tokenizer.decode(tail) == decoded:
+                self.text += head[self._taken :]
+                self._settled, self._pending, self._taken = [], tail, max(0, self._taken - len(head))
+                return
