@@ -53,8 +53,8 @@ class FastCodec(Codec):
                 raise InputError(f"{folder} is not a FAST tokenizer's folder: it has no {file.name}")
         config = read_json(config_file)
         scale, min_token = (config.get(key) if isinstance(config, dict) else None for key in ("scale", "min_token"))
-        is_whole = isinstance(min_token, int) and abs(min_token) < 1 << 30  # Characters are 32-bit numbers.
-        if not isinstance(scale, int | float) or not 1e-30 < scale < 1e30 or not is_whole:
+        is_scale = isinstance(scale, int | float) and 1e-30 < scale < 1e30
+        if scale is None or not is_scale or not isinstance(min_token, int) or abs(min_token) >= 1 << 30:
             raise InputError(f"{config_file} is damaged: it needs a positive scale and a whole min_token")
         try:
             tokenizer = Tokenizer.from_str(tokenizer_file.read_text(encoding="utf-8-sig"))
