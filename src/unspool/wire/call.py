@@ -73,7 +73,7 @@ def _options(engine: "Engine", body: Body, limits: Limits) -> dict[str, Any]:
     if (constraint := _constraint(body)) is not None:
         options["constraint"] = constraint
     if body.routing is not None:
-        from unspool.workspace import Routing
+        from unspool.workspace.routing import Routing
 
         options["routing"] = Routing(**body.routing.model_dump(exclude_none=True))
     return options
