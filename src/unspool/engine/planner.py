@@ -147,7 +147,7 @@ class Planner:
         return self.encoder.encode(prompt, options.template_args), tokens
 
     def _opened(self, branch: Branch, options: Options) -> tuple[Branch, list[int]]:
-        """The prefix, after the model's own opening. A constraint knows nothing of that, so there it joins the prompt."""
+        """The prefix, after the model's own opening. Under a constraint, the opening joins the prompt instead."""
         prefix = self.encoder.output_tokens("prefix", options.prefix) if options.prefix else []
         if not self.defaults.opening or len(branch.prompt) > 1:
             return branch, prefix
