@@ -1,6 +1,6 @@
 """Whether the gains hold at scale: a 1B-class model, ten times the prompt, and ten times the requests.
 
-`size` runs a random checkpoint with the shape of Llama 3.2 1B against llama.cpp; it takes 9 GB in the user's cache.
+`size` runs a random checkpoint with the shape of Llama 3.2 1B against llama.cpp; it takes 8 GB in the user's cache.
 `growth` runs `--model`, each case in a fresh process, and gives the memory that the case adds to a loaded engine.
 """
 

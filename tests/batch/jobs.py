@@ -55,7 +55,7 @@ def mixed_rows(count):
     """Greedy, sampled, beam and constrained rows, and one in a hundred that is wrong."""
     kinds = [{}, {"temperature": 1.0, "logprobs": 0}, {"top_p": 0.9, "seed": 7}, {}, {"temperature": 0.7}] * 20
     kinds[10], kinds[20], kinds[30] = {"beams": 2}, {"regex": "[0-9]{3}"}, {"top_p": 2}
-    return [{"id": f"r{i}", "prompt": f"Row {i}", "max_tokens": 3 + i % 4, **kinds[i % 100]} for i in range(count)]
+    return [{"id": f"r{i}", "prompt": f"Row {i}", "max_tokens": 3 + i % 2, **kinds[i % 100]} for i in range(count)]
 
 
 def batch(*arguments):

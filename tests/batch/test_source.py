@@ -79,6 +79,12 @@ def test_a_table_of_one_column_keeps_commas(read):
     ]
 
 
+def test_ordinary_data_is_not_mistaken_for_a_header_or_for_openais_format(read):
+    assert [row.prompt for row in read("a.csv", "prompt\nprompt\n")] == ["prompt"]
+    (page,) = read("a.csv", "url,body\n/about,Our story\n", column="body")
+    assert (page.url, page.prompt, page.extra) == (None, "Our story", {"url": "/about"})
+
+
 def test_cells_are_typed_by_their_column(read):
     header = "id,question,stop,choice,ignore_eos,seed,regex,max_tokens,temperature,Note\n"
     (row,) = read("a.csv", header + '007,12,5,"[""a""]",TRUE,9007199254740993,[1],1.000,"1,125",3\n', column="question")

@@ -2,10 +2,9 @@
 
 import codecs
 import re
-import warnings
 from typing import IO
 
-from unspool.errors import InputError, UnspoolWarning
+from unspool.errors import InputError, warn
 
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -49,5 +48,5 @@ def detect_encoding(file: IO[bytes], name: str) -> str:
         return "utf-8"
     if foreign or good:  # Western text has single accents; whole words of high bytes are another script.
         raise InputError(f"{name} is not UTF-8; name its encoding, as in --encoding cp1251")
-    warnings.warn(f"{name} is not UTF-8, so it is read as cp1252; --encoding names another", UnspoolWarning, 2)
+    warn(f"{name} is not UTF-8, so it is read as cp1252; --encoding names another")
     return "cp1252"

@@ -58,7 +58,7 @@ def row_from_fields(number: int, line: int, given: Any, column: str) -> Row:
         return Row(number, line, number, given)
     if not isinstance(given, dict):
         return Row(number, line, number, given, fault="a row must be an object, a string or a list")
-    if "body" in given and "url" in given:
+    if "url" in given and isinstance(given.get("body"), dict) and column not in given:
         fault = None if given.get("method", "POST") == "POST" else "the method must be POST"
         return Row(number, line, given.get("custom_id", number), given["body"], url=str(given["url"]), fault=fault)
 

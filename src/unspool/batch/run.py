@@ -1,6 +1,5 @@
 """A job from start to finish: check the input, resume the output, and write the rest."""
 
-import warnings
 from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
@@ -10,7 +9,7 @@ from unspool.batch.job import Job
 from unspool.batch.output import Output, open_output
 from unspool.batch.rows import FRAMING_FIELDS
 from unspool.batch.source import Source
-from unspool.errors import InputError, UnspoolWarning
+from unspool.errors import InputError, warn
 from unspool.options import check_options, settle
 
 Answerer: TypeAlias = Callable[[Job, Source, range], Generator[bytes]]
@@ -64,5 +63,5 @@ def _survey(job: Job, source: Source) -> int:
         raise InputError(f"no row of {source.name} can run; {first_fault} (see --column and --format)")
     if copied:
         names = ", ".join(map(repr, list(copied)[:_FIELDS_NAMED]))
-        warnings.warn(f"copied to each result's 'extra', and not shown to the model: {names}", UnspoolWarning, 2)
+        warn(f"copied to each result's 'extra', and not shown to the model: {names}")
     return total

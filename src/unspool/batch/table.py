@@ -43,7 +43,8 @@ def read_table(lines: Iterator[str], column: str, name: str) -> Iterator[Row]:
             raise InputError(
                 f'{name}, line {line}: a quote is left open or has text after it ({error}); in quotes, write " as ""'
             ) from error
-        if not any(map(str.strip, cells)) or [_field_name(cell, column) for cell in cells] == names:
+        is_header_again = len(names) > 1 and [_field_name(cell, column) for cell in cells] == names
+        if is_header_again or not any(map(str.strip, cells)):
             continue
         number += 1
         given = {field: _value(field, cell, column) for field, cell in zip(names, cells, strict=False) if field}

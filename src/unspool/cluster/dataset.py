@@ -8,7 +8,6 @@ import logging
 import os
 import pickle
 import socket
-import warnings
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -22,7 +21,7 @@ from unspool.batch.answers import answer_rows
 from unspool.batch.job import Job
 from unspool.batch.source import Source
 from unspool.cluster.resources import reservation
-from unspool.errors import InputError, UnspoolError, UnspoolWarning, as_unspool_error
+from unspool.errors import InputError, UnspoolError, as_unspool_error, warn
 
 _BATCHES_A_CHUNK = 4
 """An engine runs short of rows at the end of each chunk, so a chunk holds several full batches."""
@@ -88,7 +87,7 @@ def answer_on_ray(
                 yield from records
         if len(instruction_sets) > 1:
             kinds = ", ".join(sorted(instruction_sets))
-            warnings.warn(f"the workers' CPUs differ ({kinds}), so a second run may differ", UnspoolWarning, 2)
+            warn(f"the workers' CPUs differ ({kinds}), so a second run may differ")
 
 
 @contextmanager
