@@ -24,11 +24,11 @@ PROMPT = "Write a long story about a lighthouse."
 
 
 class Clock:
-    """Times the guide's calls inside the engine, and books them to the model call that follows."""
+    """Times the guide's calls inside the engine, and books them to the token and the model call that follow."""
 
     def __init__(self):
-        self.guide, self.model = [], []
-        self._spent, self._inside = 0.0, False
+        self.model, self.by_call, self.by_token = [], [], []
+        self._for_call, self._for_token, self._inside = 0.0, 0.0, False
 
     @contextmanager
     def watching(self, backend):
@@ -41,8 +41,8 @@ class Clock:
             start = time.perf_counter()
             rows = forward(feeds)
             self.model.append(time.perf_counter() - start)
-            self.guide.append(self._spent)
-            self._spent = 0.0
+            self.by_call.append(self._for_call)
+            self._for_call = 0.0
             return rows
 
         with (
@@ -56,11 +56,14 @@ class Clock:
             if self._inside:
                 return method(*arguments)
             self._inside, start = True, time.perf_counter()
-            try:
-                return method(*arguments)
-            finally:
-                self._spent += time.perf_counter() - start
-                self._inside = False
+            answer = method(*arguments)
+            took, self._inside = time.perf_counter() - start, False
+            self._for_call += took
+            self._for_token += took
+            if answer is True and method.__name__ == "try_advance":
+                self.by_token.append(self._for_token)
+                self._for_token = 0.0
+            return answer
 
         return timed
 
@@ -70,8 +73,7 @@ def milliseconds(times):
 
 
 def per_step(engine, rows, extra):
-    """Each schema is new to the engine, so its lexer is cold."""
-    free, guided, starts = Clock(), Clock(), []
+    free, first, second, starts = Clock(), Clock(), Clock(), []
     for row in rows:
         start = time.perf_counter()
         try:
@@ -82,17 +84,21 @@ def per_step(engine, rows, extra):
         starts.append(time.perf_counter() - start)
         example = next((json.dumps(test["data"])[:300] for test in row["tests"] if test["valid"]), "")
         prompt = f"Example records, as JSON:\n{example}\n"
-        with guided.watching(engine.backend):
-            engine.generate(prompt, constraint=constraint, max_tokens=least + extra, speculate=False)
+        options = {"constraint": constraint, "max_tokens": least + extra, "temperature": 0.7, "speculate": False}
+        for seed, clock in enumerate([first, second]):
+            with clock.watching(engine.backend):
+                engine.generate(prompt, seed=seed, **options)
         with free.watching(engine.backend):
             engine.generate(prompt, max_tokens=6, ignore_eos=True, speculate=False)
-    step, work = milliseconds(free.model)[0], milliseconds(guided.guide)
+    step = milliseconds(free.model)[0]
     lines = [
-        ("Constraint work per model call, ms", *work),
-        (f"As a share of an unconstrained step of {step:.2f} ms", *(f"{value / step:.1%}" for value in work)),
-        ("Compiling a new schema and finding its first ending, ms", *milliseconds(starts)),
+        (f"Per {unit}, {use}", *(f"{ms:.2f} ms ({ms / step:.1%})" for ms in milliseconds(getattr(clock, times))))
+        for unit, times in (("token", "by_token"), ("model call", "by_call"))
+        for use, clock in (("a schema's first request", first), ("its second, with another seed", second))
     ]
-    print(f"{len(starts)} schemas, {len(guided.guide):,} model calls\n")
+    lines.append(("Compiling a schema and finding its first ending", *(f"{ms:.0f} ms" for ms in milliseconds(starts))))
+    print(f"{len(starts)} schemas, {len(first.by_token):,} tokens in {len(first.by_call):,} model calls")
+    print(f"Shares are of an unconstrained step of {step:.2f} ms\n")
     print(table(["", "median", "90th percentile", "99th percentile"], lines), end="\n\n")
 
 
@@ -102,12 +108,12 @@ def hard_inputs():
         deep = {"items": deep}
     rng = random.Random(0)
     puzzle = [{"oneOf": [{"required": [f"k{rng.randrange(40)}"]} for _ in range(3)]} for _ in range(60)]
-    wide = {f"field{n}": {"type": "string", "maxLength": n + 1} for n in range(40_000)}
+    wide = {f"field{n}": {"type": "string", "maxLength": n + 1} for n in range(30_000)}
     bounded = {"type": "array", "maxItems": 12, "items": {"type": "string", "maxLength": 150}}
     return {
         "12 strings of up to 150 characters": lambda: unspool.JsonSchema(bounded),
         "10,000 levels of nesting": lambda: unspool.JsonSchema(deep),
-        "40,000 different properties": lambda: unspool.JsonSchema({"properties": wide}),
+        "30,000 different properties": lambda: unspool.JsonSchema({"properties": wide}),
         "60 interlocking `oneOf`": lambda: unspool.JsonSchema({"type": "object", "allOf": puzzle}),
         "`(a{1000}){1000}`": lambda: unspool.Regex("(a{1000}){1000}"),
         "`((a?){300}){300}`": lambda: unspool.Regex("((a?){300}){300}"),
@@ -146,7 +152,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("schemas", type=Path)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--every", type=int, default=10, help="take every nth schema")
+    parser.add_argument("--every", type=int, default=20, help="take every nth schema")
     parser.add_argument("--extra", type=int, default=48, help="tokens above each schema's minimum")
     arguments = parser.parse_args()
 

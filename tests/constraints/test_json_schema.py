@@ -48,7 +48,6 @@ def values(constraint, model=BYTES, extras=(0, 1, 4, 40), seeds=2):
         ({**DRAFT4, "items": [{"const": 1}], "additionalItems": False}, "[1]", "[2]"),
         ({"type": "string", "maxLength": 2}, '"🦉\\n"', '"🦉🦉🦉"'),
         ({"type": "string", "pattern": r"^\p{Lu}\W$"}, '"É!"', '"Éé"'),
-        ({"type": "string", "not": {"pattern": "^a$"}}, '"ab"', '"a\\n"'),
         ({"const": 'a/"\\\x7f\x01é'}, '"a/\\"\\\\\\u007f\\u0001é"', '"a"'),
         (TREE, '{"kids": [{"kids": []}]}', '{"kids": [{}]}'),
         ({"$id": "urn:x#", "$ref": "#n", "$defs": {"n": {"$anchor": "n", "type": "null"}}}, "null", "1"),
@@ -61,6 +60,16 @@ def test_only_valid_text_is_reached_or_parsed(schema, good, bad):
     assert not reaches(constraint, bad, BYTES)
     with pytest.raises(UnspoolError, match="the output does not"):
         constraint.parse_with(setup_for(BYTES), list(bad.encode()))
+
+
+def test_text_on_which_regex_dialects_differ_is_left_out():
+    constraint = JsonSchema({"type": "string", "not": {"pattern": r"^\w$"}})
+    assert [reaches(constraint, text, BYTES) for text in ('"ab"', '"a"', '"é"', '"a\\n"')] == [
+        True,
+        False,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -298,6 +307,7 @@ def puzzle():
         ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "found no value"),
         ({"type": "array", "items": {"enum": [1, 2]}, "minItems": 3, "uniqueItems": True}, "uniqueItems"),
         (False, "found no value"),
+        ({"type": "string", "pattern": "a$b"}, "found no value"),
         ({"const": float("nan")}, "not JSON"),
         ({"const": {1, 2}}, "not JSON"),
         ([{"type": "null"}], "must be a dict"),

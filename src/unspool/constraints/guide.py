@@ -25,6 +25,7 @@ class Guide:
         self._left = setup.budget
         self._refused = False
         self._allowed: TokenSet | None = None
+        self._forced: Sequence[int] | None = None
         self._held: list[int] | None = None
         """None where the state keeps the budget itself. Never changed in place, as copies share it."""
         ahead = self.state.copy()
@@ -77,10 +78,11 @@ class Guide:
 
     def forced(self) -> Sequence[int]:
         """The tokens that come next whatever the model says."""
-        forced: Sequence[int] = optional(self.state, "forced")()
-        if len(forced) == 0 and not self.complete and len(self.allowed()) == 1:
-            return [int(self.allowed().ids[0])]
-        return forced
+        if self._forced is None:
+            forced: Sequence[int] = optional(self.state, "forced")()
+            alone = len(forced) == 0 and len(self.allowed()) == 1 and not self.complete
+            self._forced = [int(self.allowed().ids[0])] if alone else forced
+        return self._forced
 
     def likely(self) -> Sequence[int]:
         """Tokens that will probably come next, as a draft."""
@@ -102,7 +104,7 @@ class Guide:
         elif held and held[0] == token:
             self.state.advance(token)
             self._held = held[1:]
-        elif len(held) < self._left and optional(self.state, "completed_by")([token, *held], self.setup):
+        elif len(held) < self._left and self._still_completes(token, held):
             self.state.advance(token)
         else:
             after = self.state.copy()
@@ -117,7 +119,7 @@ class Guide:
         if self._held and self.state.complete:
             self._held = []
         self._left -= 1
-        self._allowed = None
+        self._allowed = self._forced = None
         return True
 
     def accepts(self, tokens: Sequence[int]) -> bool:
@@ -128,6 +130,11 @@ class Guide:
         twin = copy.copy(self)
         twin.state = self.state.copy()
         return twin
+
+    def _still_completes(self, token: int, held: list[int]) -> bool:
+        if (neutral := optional(self.state, "neutral")()) is not None and token in neutral:
+            return True
+        return bool(optional(self.state, "completed_by")([token, *held], self.setup))
 
     def _ending(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
         if state.complete:

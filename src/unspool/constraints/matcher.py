@@ -25,6 +25,7 @@ Answer = TypeVar("Answer")
 _Taken: TypeAlias = "tuple[int, _Taken] | None"
 """The tokens so far, last first, as a linked list that copies share."""
 
+_MAX_TRIMMED = 100
 _CLOSERS = b"}])"
 _PROBES = ('"}])>0aA' + string.punctuation + "\n 1xfz9FZ\t").encode()
 
@@ -80,6 +81,7 @@ class TextState(SearchingState):
         self._matcher = self._fresh()
         self._taken: _Taken = None
         self._allowed: TokenSet | None = None
+        self._forced: Sequence[int] | None = None
 
     def allowed(self) -> TokenSet:
         if self._allowed is None:
@@ -96,6 +98,8 @@ class TextState(SearchingState):
             raise InputError(f"the constraint does not allow token {token} here")
         self._taken = token, self._taken
         self._allowed = None
+        # The rest of a forced run stays forced, and tokenising it again is the dear part.
+        self._forced = self._forced[1:] or None if self._forced and self._forced[0] == token else None
         piece = self.vocabulary.pieces[token][len(self.unwritten) :]
         self.unwritten = b""
         self._read(piece)
@@ -110,8 +114,10 @@ class TextState(SearchingState):
         return self._ask(lambda matcher: matcher.is_accepting())
 
     def forced(self) -> Sequence[int]:
-        tokens = self._ask(lambda matcher: [] if matcher.is_stopped() else matcher.compute_ff_tokens())
-        return tokens if self._in_range(tokens) else ()
+        if self._forced is None:
+            tokens = self._ask(lambda matcher: [] if matcher.is_stopped() else matcher.compute_ff_tokens())
+            self._forced = tokens if self._in_range(tokens) else ()
+        return self._forced
 
     def likely(self) -> Sequence[int]:
         """Forced text that `forced` holds back, because a longer token might span its end."""
@@ -232,6 +238,12 @@ class _TextSearch(Search):
         return len(piece) == 1 and piece in _CLOSERS and not in_free_text
 
     def respell(self, state: ConstraintState, tokens: list[int]) -> list[int]:
+        # The walk takes detours. Checking a cut is cheap, but each check reads the whole ending.
+        for size in (16, 4, 2, 1) if len(tokens) <= _MAX_TRIMMED else ():
+            for start in reversed(range(len(tokens) - size + 1)):
+                cut = tokens[:start] + tokens[start + size :]
+                if len(cut) < len(tokens) and state.completed_by(cut, self.setup):
+                    tokens = cut
         shorter = self._vocabulary.spell_shortest(self._vocabulary.join(tokens))
         return shorter if shorter is not None and state.completed_by(shorter, self.setup) else tokens
 

@@ -13,11 +13,12 @@ from unspool.errors import InputError
 class TokenSet:
     """Immutable. Each form is computed once, so a constraint that keeps its sets pays for no conversion twice."""
 
-    __slots__ = ("_bits", "_count", "_ids", "size")
+    __slots__ = ("_bits", "_bytes", "_count", "_ids", "size")
 
     def __init__(self, bits: NDArray[np.uint32], size: int) -> None:
         """Token i is bit i % 32 of word i // 32; there are ceil(size / 32) words and no bit at or past `size`."""
         self._bits = bits
+        self._bytes = bits.tobytes()  # Once a model step has emptied the caches, any numpy call costs 20 us.
         self.size = size
         self._ids: NDArray[np.int32] | None = None
         self._count: int | None = None
@@ -70,11 +71,11 @@ class TokenSet:
 
     def __len__(self) -> int:
         if self._count is None:
-            self._count = int(np.bitwise_count(self._bits).sum())
+            self._count = int.from_bytes(self._bytes, "little").bit_count()
         return self._count
 
     def __contains__(self, token: int) -> bool:
-        return 0 <= token < self.size and bool(int(self._bits[token >> 5]) >> (token & 31) & 1)
+        return 0 <= token < self.size and bool(self._bytes[token >> 3] >> (token & 7) & 1)
 
     def including(self, tokens: Iterable[int]) -> "TokenSet":
         return self._flipped({token for token in tokens if 0 <= token < self.size and token not in self})

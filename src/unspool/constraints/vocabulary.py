@@ -60,6 +60,7 @@ class Vocabulary:
         """Whether a token's first bytes can be spelt alone too, which llguidance assumes when it forces tokens."""
         self.matchers: Recent[LLMatcher] = Recent(32)
         self._spellings: Recent[list[int] | None] = Recent(1024)
+        self._usual_spellings: Recent[list[int] | None] = Recent(1024)
         self._lock = threading.Lock()
         self._compiled: LLTokenizer | None = None
 
@@ -87,6 +88,9 @@ class Vocabulary:
 
     def spell(self, data: bytes) -> list[int] | None:
         """The tokens that the model has learnt for these bytes in the middle of a text, or None if none spell them."""
+        return self._usual_spellings.get(data, lambda: self._usual(data))
+
+    def _usual(self, data: bytes) -> list[int] | None:
         for tokens in self._encodings(data):
             if all(0 <= token < self.size and self.pieces[token] for token in tokens) and self.join(tokens) == data:
                 return tokens

@@ -15,6 +15,7 @@ from unspool.errors import InputError
 
 MAX_WAYS = 5_000
 """How many ways of matching one text may be open at once."""
+MAX_SEARCH_WAYS = 100_000
 _MAX_STATES = 5_000
 _MAX_SEARCH = 4_000
 
@@ -51,6 +52,7 @@ class Automaton:
         self._wanted = [want for _, want in conditions]
         self._states: dict[tuple[frozenset[_Rest], ...], State] = {}
         self._start = tuple(frozenset[_Rest]([(expression, 0, None)]) for expression, _ in conditions)
+        self._ways_opened = 0
         self._endings: dict[tuple[State, int], str] = {}
 
     def run(self, text: str) -> State:
@@ -94,7 +96,12 @@ class Automaton:
         queue = [(0, 0, next(order), start, "")]
         seen: set[tuple[State, int, str | None]] = set()
         patience = _MAX_SEARCH + len(taken) + 2 * min(max(need, start.distance), _MAX_SEARCH * 10)
+        ways_before = self._ways_opened
         while queue and len(seen) < patience:
+            if self._ways_opened - ways_before > MAX_SEARCH_WAYS:
+                raise InputError(
+                    f"the regex is too ambiguous: a match takes over the limit of {MAX_SEARCH_WAYS:,} steps"
+                )
             *_, state, added = heapq.heappop(queue)
             if (key := (state, min(len(added), need or 1), added if added in taken else None)) in seen:
                 continue
@@ -137,6 +144,7 @@ class Automaton:
         if (state := self._states.get(rests)) is None:
             if len(self._states) > _MAX_STATES:
                 self._states, self._endings = {}, {}
+            self._ways_opened += sum(map(len, rests))
             state = self._states[rests] = State(rests, self._wanted)
         return state
 

@@ -2,6 +2,7 @@
 
 import time
 
+from unspool.constraints.matcher import MAX_SHORTEST_BYTES
 from unspool.errors import InputError
 
 MAX_DEPTH = 64
@@ -15,6 +16,7 @@ class Effort:
     def __init__(self) -> None:
         self.steps = 0
         self.notes: dict[str, None] = {}
+        self.too_long: str | None = None
 
     def spend(self, steps: int = 1) -> None:
         before, self.steps = self.steps, self.steps + steps
@@ -25,3 +27,7 @@ class Effort:
 
     def note(self, keyword: str, path: str, what: str) -> None:
         self.notes[f"{keyword!r} at {path}: {what}"] = None
+
+    def note_too_long(self, path: str) -> None:
+        self.too_long = f"the shortest value at {path} exceeds the limit of {MAX_SHORTEST_BYTES:,} bytes"
+        self.notes[self.too_long + ", and is left out"] = None

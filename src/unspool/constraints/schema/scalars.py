@@ -35,10 +35,10 @@ class Strings:
 
     @property
     def unbounded(self) -> bool:
-        return self.most is None and not self.conditions and not self.excluded
+        return self.most is None and not (self.least or self.conditions or self.excluded)
 
     def accepts(self, text: bytes) -> bool:
-        if text[:1] != b'"' or (self.unbounded and not self.least):
+        if text[:1] != b'"' or self.unbounded:
             return text[:1] == b'"'
         value = json.loads(text)
         fits = self.least <= len(value) and (self.most is None or len(value) <= self.most)

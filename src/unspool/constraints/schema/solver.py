@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES
 from unspool.constraints.patterns.automaton import Automaton
 from unspool.constraints.patterns.parse import conditions
-from unspool.constraints.patterns.tree import Condition
+from unspool.constraints.patterns.tree import IMPOSSIBLE, Condition
 from unspool.constraints.schema import merge
 from unspool.constraints.schema.effort import MAX_DISTINCT, Effort
 from unspool.constraints.schema.formats import FORMATS
@@ -25,7 +25,8 @@ from unspool.constraints.schema.rules import (
     spelt_out,
 )
 from unspool.constraints.schema.scalars import Strings, exact, to_text
-from unspool.constraints.schema.shapes import Arrays, Field, Node, Objects, Style, enclose, shortest_of
+from unspool.constraints.schema.shapes import Arrays, Field, Node, Objects, Style
+from unspool.constraints.schema.shortest import find_shortest, why_empty
 from unspool.constraints.schema.validator import fault
 from unspool.constraints.schema.violations import violations
 from unspool.errors import InputError
@@ -63,7 +64,7 @@ class Solver:
         self._conceivable: dict[Rules, bool] = {}
         self._automata: dict[tuple[Condition, ...], Automaton] = {}
         self._pattern_rules: dict[str, Rule] = {}
-        self._too_long: str | None = None
+        self.met_unique_items = False
 
     def solve(self, rule: Rule) -> Node:
         root = self._node(merge.together([rule]))
@@ -74,9 +75,9 @@ class Solver:
                 if child not in seen:
                     seen.add(child)
                     nodes.append(child)
-        self._find_shortest(nodes[::-1])
+        find_shortest(nodes[::-1], self._effort)
         if root.shortest is None:
-            raise InputError(self._why_empty(root))
+            raise InputError(why_empty(root, {node: rules for rules, node in self._nodes.items()}, self._effort))
         return root
 
     def _node(self, rules: Rules) -> Node:
@@ -292,6 +293,7 @@ class Solver:
             *prefix, rest = (self._node(merge.item_rules(rules, place)) for place in range(length + 1))
             unique = any("uniqueItems" in rule for rule in rules)
             if unique:
+                self.met_unique_items = True
                 _check_distinct(rules, "minItems", 0)
             node.containers.append(Arrays(self._style, prefix, rest, *merge.counts(rules, "Items"), unique))
         elif (
@@ -327,8 +329,8 @@ class Solver:
             self._effort.spend(30 * len(parts))
             self._automata[parts] = Automaton(parts)
         least, most = merge.counts(rules, "Length")
-        if least > MAX_SHORTEST_BYTES or any(wanted and part.shortest > MAX_SHORTEST_BYTES for part, wanted in parts):
-            self._note_too_long(rules[0].path)
+        if MAX_SHORTEST_BYTES < max([least, *(part.shortest for part, wanted in parts if wanted)]) != IMPOSSIBLE:
+            self._effort.note_too_long(rules[0].path)
             return None
         excluded = frozenset(value for rule in rules for value in rule.get("notEnum", ()))
         return Strings(least, most, parts, excluded, self._automata[parts])
@@ -377,49 +379,6 @@ class Solver:
     def _has_text(self, rules: Rules) -> bool:
         self._expand(node := self._node(rules))
         return bool(node.constants or node.scalars)
-
-    def _find_shortest(self, nodes: list[Node]) -> None:
-        """Repeats until nothing shrinks, as nodes may refer to each other. Shapes with no finite value then go."""
-        for node in nodes:
-            node.shortest = node.ending(b"")
-        changed = True
-        while changed:
-            changed = False
-            for node in nodes:
-                best = shortest_of([node.shortest, *(self._shortest(shape, node) for shape in node.containers)])
-                if best is not node.shortest:
-                    node.shortest, changed = best, True
-        for node in nodes:
-            if node.shortest is not None:
-                node.containers = [shape for shape in node.containers if self._shortest(shape, node)]
-
-    def _shortest(self, shape: Arrays | Objects, node: Node) -> bytes | None:
-        members = shape.needed(0, 0, ())
-        self._effort.spend(1 + len(members or ()) // (1 if shape.unique else 8))
-        if members is None:
-            return None
-        if len(text := enclose(shape, members)) > MAX_SHORTEST_BYTES:
-            self._note_too_long(node.path)
-            return None
-        return text
-
-    def _note_too_long(self, path: str) -> None:
-        self._too_long = f"the shortest value at {path} exceeds the limit of {MAX_SHORTEST_BYTES:,} bytes"
-        self._effort.notes[self._too_long + ", and is left out"] = None
-
-    def _why_empty(self, node: Node) -> str:
-        if self._too_long:
-            return self._too_long
-        passed = set()
-        while node not in passed and len(node.containers) == 1:
-            passed.add(node)
-            shape = node.containers[0]
-            needed = [f.node for f in shape.fields if f.required] if isinstance(shape, Objects) else shape.children
-            node = next((child for child in needed if child.shortest is None and child.path != NOTHING.path), node)
-        keywords = [k for rules, known in self._nodes.items() if known is node for rule in rules for k in rule]
-        named = f" (keywords {', '.join(dict.fromkeys(keywords))})" if keywords and node.path != NOTHING.path else ""
-        notes = "".join(f"; {note}" for note in islice(self._effort.notes, 3))
-        return f"found no value that the schema allows at {node.path if named else '#'}{named}{notes}"
 
 
 def _check_distinct(rules: list[Rule], keyword: str, given: int) -> None:
