@@ -68,6 +68,25 @@ def test_a_wrong_finish_is_not_trusted(engine):
     assert sum(engine.generate([1], constraint=Sum(12, Liar), max_tokens=3).value) == 12
 
 
+class Thrifty(SumState):
+    """Takes only fives, as if nothing else fitted the budget."""
+
+    keeps_budget = True
+
+    def allowed(self):
+        return [14] if self.left else []
+
+    def withheld(self):
+        return [10] if self.left else []
+
+
+@pytest.mark.parametrize(("favourite", "reason"), [(10, "closed"), (14, "stop")])
+def test_a_withheld_token_closes_the_result_only_if_the_model_wants_it(engine, favourite, reason):
+    result = engine.generate([1], constraint=Sum(10, Thrifty), logit_bias={favourite: 30})
+    assert (result.value, result.finish_reason) == ([5, 5], reason)
+    check_constraint(Sum(10, Thrifty), vocab_size=20)
+
+
 def test_every_form_of_allowed_gives_the_same_set():
     mask = np.isin(np.arange(70), [3, 4, 69])
     for form in [69, 3, 4], [range(3, 5), range(69, 70)], mask, TokenSet.of(mask, 70):

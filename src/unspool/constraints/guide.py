@@ -62,7 +62,8 @@ class Guide:
     def allowed(self) -> TokenSet:
         """The legal tokens, without end tokens. `try_advance` may still refuse one."""
         if self._allowed is None:
-            self._allowed = TokenSet.of(self.state.allowed(), self.setup.vocab_size).excluding(self.setup.eos_tokens)
+            own = TokenSet.of(self.state.allowed(), self.setup.vocab_size)
+            self._allowed = own.excluding(self.setup.eos_tokens).including(self._withheld())
         return self._allowed
 
     def permits(self, token: int) -> bool:
@@ -72,7 +73,7 @@ class Guide:
     def certain(self) -> TokenSet | None:
         """Tokens that `try_advance` is known to take, found without trying each."""
         if self._held is None:
-            return self.allowed()
+            return self.allowed().excluding(self._withheld())
         neutral: TokenSet | None = optional(self.state, "neutral")() if len(self._held) < self._left else None
         return neutral
 
@@ -94,12 +95,17 @@ class Guide:
 
         It need not be in `allowed()`, which spells forced text in one way only.
         """
+        if self._withheld() and not self.complete:
+            return int(self.allowed().excluding(self._withheld()).ids[0])
         return self._held[0] if self._held else None
 
     def try_advance(self, token: int) -> bool:
         """Take a legal token, unless no completion would fit after it; then only `closed` can change."""
         held = self._held
         if held is None:
+            if token in self._withheld():
+                self._refused = True
+                return False
             self.state.advance(token)
         elif held and held[0] == token:
             self.state.advance(token)
@@ -135,6 +141,10 @@ class Guide:
         if (neutral := optional(self.state, "neutral")()) is not None and token in neutral:
             return True
         return bool(optional(self.state, "completed_by")([token, *held], self.setup))
+
+    def _withheld(self) -> Sequence[int]:
+        withheld: Sequence[int] = optional(self.state, "withheld")() if self._held is None else ()
+        return withheld
 
     def _ending(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
         if state.complete:

@@ -68,6 +68,13 @@ class ConstraintState(ABC):
         """Tokens that come next whatever the model says. A lone allowed token is forced without this."""
         return ()
 
+    def withheld(self) -> Sequence[int]:
+        """Under `keeps_budget`: a few tokens that only the budget keeps out of `allowed()`. Nothing is then forced.
+
+        Unlike `steered`, this makes the result "closed" only if the model chooses one of them. None is ever taken.
+        """
+        return ()
+
     def finish(self) -> Sequence[int] | None:
         """A short run of tokens that completes the value, or None if none is known. The engine checks it.
 
@@ -119,6 +126,8 @@ class Constraint(ABC):
 
     textual: bool = False
     """Whether the value depends on the text alone, so that beams with the same text are one candidate."""
+    has_visual: bool = False
+    """Whether its states are ever `visual`."""
 
     @abstractmethod
     def start(self, setup: Setup) -> ConstraintState:

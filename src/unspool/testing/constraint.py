@@ -102,7 +102,7 @@ class _Walk:
                 int(self._random.choice(ids[[0, -1]] if self._random.random() < 0.3 else ids)) for _ in range(_DRAWS)
             ]
         for token in draws:
-            if not optional(guide.state, "loose"):
+            if not optional(guide.state, "loose") and token not in optional(guide.state, "withheld")():
                 self._probe(guide.state, token)
             if guide.try_advance(token):
                 return token
