@@ -66,22 +66,23 @@ def compare(case, model, repeats):
     )
 
 
-def recurrent_cost(length=2000, span=200):
-    """Milliseconds a token at the start and at the end of a long output of a small random Mamba."""
-    model = transformers.MambaForCausalLM(
-        transformers.MambaConfig(vocab_size=1024, hidden_size=128, num_hidden_layers=4)
-    )
-    times = []
+def recurrent_cost(repeats):
+    """Milliseconds a token of a small random Mamba, after a short history and after a long one."""
+    config = transformers.MambaConfig(vocab_size=1024, hidden_size=128, num_hidden_layers=4)
 
-    def clock(tokens, logits):
-        times.append(time.perf_counter())
-        return logits
+    def after(length):
+        times = []
 
-    with unspool.load(model) as engine:
-        engine.generate([5], max_tokens=length, ignore_eos=True, logits_processors=[clock])
-    steps = np.diff(times) * 1000
-    first, last = np.median(steps[:span]), np.median(steps[-span:])
-    return f"Mamba, ms a token: {first:.2f} in the first {span} of {length} tokens, {last:.2f} in the last {span}"
+        def clock(tokens, logits):
+            times.append(time.perf_counter())
+            return logits
+
+        engine.generate([5] * length, max_tokens=100, ignore_eos=True, logits_processors=[clock])
+        return float(np.median(np.diff(times))) * 1000
+
+    with unspool.load(transformers.MambaForCausalLM(config)) as engine:
+        costs = alternate({"16": lambda: after(16), "4,000": lambda: after(4000)}, 3 * repeats)
+    return table(["Mamba, tokens so far", "ms a token"], costs.items())
 
 
 def main():
@@ -100,7 +101,7 @@ def main():
         rows = [compare(case, model, arguments.repeats) for case in compared]
         print(table(["case", "generate(), s", "unspool, s", "speed-up", "same tokens"], rows))
     if "recurrent" in cases:
-        print(recurrent_cost())
+        print(recurrent_cost(arguments.repeats))
 
 
 if __name__ == "__main__":

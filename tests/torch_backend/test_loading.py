@@ -111,3 +111,10 @@ def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("model_type", "length"), [("gpt2", 128), ("bart", 128), ("t5", None), ("rwkv", None)])
 def test_context_length(model_type, length):
     assert unspool.load(tiny(model_type)).info.context_length == length
+
+
+def test_a_diverged_model_is_named_as_such():
+    model = build("llama")
+    torch.nn.init.constant_(model.model.norm.weight, torch.nan)
+    with pytest.raises(unspool.InputError, match="LlamaForCausalLM gives NaN logits"):
+        unspool.load(model)

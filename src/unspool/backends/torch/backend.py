@@ -22,6 +22,9 @@ from unspool.backends.torch.trial import Driver, Trial
 from unspool.backends.torch.view import Head, View, fingerprint, output_head
 from unspool.errors import InputError, UnspoolError
 
+_WHOLE_PROMPT_TOKENS = 4096
+"""The step of a model that takes the rest of a cut prompt one token at a time."""
+
 
 class TorchBackend(Backend):
     name = "torch"
@@ -54,6 +57,8 @@ class TorchBackend(Backend):
         }
         self.generation_config = description.generation_config(model)
         self.speculates = self._resident is None and self._rope is None
+        if self._resident and not self._resident.abilities.continues_in_chunks:
+            self.step_tokens = _WHOLE_PROMPT_TOKENS
         if model.device.type != "cpu":
             self.row_ops = TensorRowOps()
 

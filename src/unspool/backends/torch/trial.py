@@ -60,6 +60,8 @@ class Trial:
             self.vocab_size: int = self._expected(0, 1).shape[-1]
         except Exception as error:
             raise InputError(f"cannot run {self._name} on tokens: {type(error).__name__}: {error}") from error
+        if self._expected(0, 1).isnan().any():
+            raise InputError(f"{self._name} gives NaN logits on ordinary tokens; check its weights")
 
     def _trial_view(self, attention_name: str | None) -> View:
         widen = self._exact and self._model.dtype in _NARROW
