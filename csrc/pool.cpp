@@ -15,10 +15,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Long enough to bridge the caller's work between two steps, since waking a thread costs tens of microseconds.
-constexpr auto kWorkerSpin = 1ms;
-// Longer than most tasks. Past it, the thread that holds the last one has probably lost its core and could use ours.
-constexpr auto kCallerSpin = 300us;
+// Spinning bridges the caller's work between two steps, since waking a thread costs tens of microseconds. It is also
+// longer than most tasks: past it, the thread that we wait for has probably lost its core and could use ours.
+constexpr auto kSpin = 300us;
+// Until then, a worker offers its core to others but stays awake.
+constexpr auto kWorkerPatience = 1ms;
 
 long process_id() {
 #ifdef _WIN32
@@ -38,23 +39,28 @@ void relax() {
 #endif
 }
 
+// Spins for `spin`, then yields until `patience` is up. Returns whether the wait is over.
 template <class Ready>
-bool spin_until(const Ready& ready, std::chrono::microseconds patience) {
-  std::chrono::steady_clock::time_point deadline;
+bool wait_briefly(const Ready& ready, std::chrono::microseconds spin, std::chrono::microseconds patience) {
+  std::chrono::steady_clock::time_point start;
   for (bool timing = false;; timing = true) {
-    for (int turn = 0; turn < 256; ++turn) {
+    for (int turn = 0; turn < 64; ++turn) {
       if (ready()) return true;
       relax();
     }
     const auto now = std::chrono::steady_clock::now();
-    if (!timing) deadline = now + patience;
-    if (now > deadline) return false;
+    if (!timing) start = now;
+    if (now - start > patience) return false;
+    if (now - start >= spin) std::this_thread::yield();
   }
 }
 
 }  // namespace
 
-Pool::Pool(int threads) : shares_(threads), process_(process_id()) {
+Pool::Pool(int threads)
+    : shares_(threads),
+      process_(process_id()),
+      spin_(unsigned(threads) > std::thread::hardware_concurrency() ? 0us : kSpin) {
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
   } catch (...) {
@@ -95,7 +101,7 @@ void Pool::start(int tasks, const void* body, Call call) {
   }
   drain(0);
   const auto done = [this] { return unfinished_.load(std::memory_order_acquire) == 0; };
-  if (spin_until(done, kCallerSpin)) return;
+  if (wait_briefly(done, spin_, kSpin)) return;
   std::unique_lock lock(mutex_);
   caller_sleeps_ = true;
   finished_.wait(lock, [this] { return unfinished_ == 0; });
@@ -126,7 +132,7 @@ void Pool::drain(int thread) {
 void Pool::work(int thread) {
   for (uint64_t seen = 0;;) {
     const auto news = [&] { return job_ != seen; };
-    if (!spin_until(news, kWorkerSpin)) {
+    if (!wait_briefly(news, spin_, kWorkerPatience)) {
       std::unique_lock lock(mutex_);
       ++sleepers_;
       wake_.wait(lock, news);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -47,6 +48,7 @@ class Pool {
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   const long process_;
+  const std::chrono::microseconds spin_;  // Zero if there are more threads than processors.
   alignas(128) std::atomic<uint64_t> job_{0};
   const void* body_ = nullptr;
   Call call_ = nullptr;

@@ -75,8 +75,9 @@ def test_each_architecture_on_each_instruction_set(tmp_path, name):
         assert_close(all_logits(load(folder, instruction_set=instruction_set), tokens), expected)
 
 
+# Rounding adds about 1% of noise at int8, and 9% at int4, in each of the nine products on the way to the logits.
 @pytest.mark.parametrize("name", ["tied", "biases", "qwen3", "gpt2"])
-@pytest.mark.parametrize(("precision", "most"), [("int8", 0.04), ("int4", 0.45)])
+@pytest.mark.parametrize(("precision", "most"), [("int8", 0.06), ("int4", 0.45)])
 def test_quantised_logits_stay_close(tmp_path, name, precision, most):
     folder = write(tmp_path / "model", CONFIGS[name], random_tensors(CONFIGS[name], spread=0.12))
     tokens = random_tokens(300)

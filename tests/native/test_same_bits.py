@@ -2,6 +2,7 @@
 
 import os
 import random
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -42,7 +43,8 @@ def shuffle_work(backend, texts, expected, chooser, steps):
         # A fork goes on with any text that agrees with its parent's so far, so that the two write different keys.
         state, index = chooser.choice(live)
         other = chooser.randrange(len(texts))
-        common = min(state.length, len(os.path.commonprefix([texts[index], texts[other]])))
+        pairs = zip(texts[index][: state.length], texts[other], strict=False)
+        common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         length = chooser.choice([common, chooser.randint(0, common)])
         live.append((backend.fork(state, length), other))
         cuts += length % 16 > 0

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.native.checkpoints import INSTRUCTION_SETS, all_logits, load, random_tokens, write
+from unspool.backends.native import backend as native_backend
 from unspool.backends.native import cpu
 from unspool.errors import InputError
 
@@ -116,3 +117,13 @@ def test_settings(folder, monkeypatch):
         load(folder, threads=None)
     with pytest.raises(InputError, match=r"UNSPOOL_ISA is 'mmx'.*portable"):
         load(folder, instruction_set="mmx")
+
+
+def test_steps_shrink_as_attention_grows_dear(folder, monkeypatch):
+    monkeypatch.setattr(native_backend, "_PACE", {INSTRUCTION_SETS[0]: (1e8, 1e8)})
+    backend = load(folder)
+    assert backend.step_tokens == 512
+    all_logits(backend, random_tokens(600))
+    assert 16 <= backend.step_tokens < 256
+    all_logits(backend, [1])
+    assert backend.step_tokens == 512

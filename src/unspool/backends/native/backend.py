@@ -69,8 +69,14 @@ class NativeBackend(Backend):
         self.threads = threads
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
-        pace = _PACE.get(instruction_set, _USUAL_PACE)[precision == "exact"] * threads
-        affordable = int(_STEP_SECONDS * pace / shape.products_per_token())
+        integer_pace, float_pace = (pace * threads for pace in _PACE.get(instruction_set, _USUAL_PACE))
+        self._token_seconds = shape.products_per_token() / (float_pace if precision == "exact" else integer_pace)
+        self._position_seconds = 2 * shape.heads * shape.head_size * len(shape.windows) / float_pace
+        self._size_step(0)
+
+    def _size_step(self, depth: int) -> None:
+        """Keep a step short, so that cancellation is prompt. Attention makes a token dearer the deeper it lies."""
+        affordable = int(_STEP_SECONDS / (self._token_seconds + depth * self._position_seconds))
         self.step_tokens = max(16, min(512, affordable // 16 * 16))
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
@@ -83,7 +89,9 @@ class NativeBackend(Backend):
         return self._model.open()
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Array]:
-        return self._model.forward(feeds, True)
+        logits = self._model.forward(feeds, True)
+        self._size_step(max([feed.state.length for feed in feeds], default=0))
+        return logits
 
     def fork(self, state: _native.State, length: int) -> _native.State:
         return self._model.fork(state, length)
