@@ -163,14 +163,13 @@ def test_only_codes_are_visual_and_their_set_is_built_once():
     assert after(Image(LLAMAGEN), []).visual
 
 
-def test_steered_says_that_the_budget_took_a_choice_away():
+def test_withheld_tokens_are_those_that_only_the_budget_rules_out():
     one_frame = TAGGED.video_tokens([FRAME], close=False)
-    assert not after(Video(TAGGED), one_frame, budget=16).steered
-    assert after(Video(TAGGED), one_frame, budget=15).steered
-    assert not after(Video(TAGGED, max_timestamp=0), one_frame, budget=9).steered
-    assert not after(Image(TAGGED), TAGGED.image_tokens(FRAME), budget=6).steered
-    assert not after(Interleaved(TAGGED), [1], budget=10).steered
-    assert after(Interleaved(TAGGED), [1, 1], budget=10).steered
+    assert after(Video(TAGGED), one_frame, budget=16).withheld() == []
+    assert after(Video(TAGGED), one_frame, budget=15).withheld() == [15]
+    assert after(Video(TAGGED, max_timestamp=0), one_frame, budget=9).withheld() == []
+    assert after(Image(TAGGED), TAGGED.image_tokens(FRAME), budget=6).withheld() == []
+    assert [after(Interleaved(TAGGED), [1] * n, budget=10).withheld() for n in (1, 2, 5)] == [[], [13], [10, 13]]
 
 
 def test_default_limits_hold_the_longest_block():

@@ -1,5 +1,6 @@
 """Media through the engine, under random logits."""
 
+import itertools
 import json
 import os
 from collections import Counter
@@ -141,6 +142,29 @@ def test_a_video_that_the_limit_ends_is_closed(engine):
     cut, whole = engine.generate([1], max_tokens=20, **wants_more), engine.generate([1], **wants_more)
     assert (cut.finish_reason, cut.value[0].timestamps) == ("closed", [0, 1])
     assert (whole.finish_reason, whole.value[0].timestamps) == ("stop", [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0}])
+@pytest.mark.parametrize("constraint", [Interleaved(TAGGED), Video(TAGGED), Video(VOCABS["scattered"], then="text")])
+def test_closed_means_that_the_limit_changed_the_output(engine, constraint, sampling):
+    reasons = Counter()
+    for seed, limit in itertools.product(range(25), (9, 16)):
+        options = {"constraint": constraint, "seed": seed, "logit_bias": {EOS: 1}, **sampling}
+        tight, free = (engine.generate([1 + seed % 2] * (1 + seed), max_tokens=n, **options) for n in (limit, 200))
+        if tight.finish_reason != "length":
+            assert (tight.finish_reason == "closed") == (tight.tokens != free.tokens[: len(tight.tokens)])
+        reasons[tight.finish_reason] += 1
+    assert reasons["closed"] and reasons["stop"]
+
+
+@pytest.mark.parametrize("strategy", [{}, {"beams": 2}])
+def test_a_block_that_does_not_fit_closes_the_output_only_if_it_is_wanted(engine, strategy):
+    def reason(constraint, limit, bias):
+        return engine.generate([1], constraint=constraint, max_tokens=limit, logit_bias=bias, **strategy).finish_reason
+
+    assert reason(Interleaved(TAGGED), 5, {EOS: 50}) == reason(Video(TAGGED, None, 0), 15, {14: 50}) == "stop"
+    assert reason(Interleaved(TAGGED), 5, {EOS: 50, 10: 99}) == reason(Video(TAGGED, None, 0), 15, {15: 50}) == "closed"
+    assert reason(Video(TAGGED, None, 0), 15, {14: -np.inf}) == "closed"
 
 
 def test_text_that_the_limit_ends_is_cut_as_usual(engine):

@@ -245,8 +245,8 @@ class Planner:
             raise InputError(
                 f"window={options.window} is more than the model's context of {self.backend.context_length}"
             )
-        has_text_ids = options.constraint is not None and options.constraint.text_tokens() is not None
-        if options.guidance_on == "visual" and options.guidance_scale != 1 and not has_text_ids:
+        has_visual = options.constraint is not None and options.constraint.has_visual
+        if options.guidance_on == "visual" and options.guidance_scale != 1 and not has_visual:
             raise InputError("guidance_on='visual' needs a constraint of unspool.media, which says what is visual")
 
     def _check_memory(self, plan: Plan) -> None:

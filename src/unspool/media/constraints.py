@@ -19,6 +19,8 @@ TEXT_ALLOWANCE = 256
 class _MediaConstraint(Constraint):
     """The value is a list of blocks. One that began in the prompt is returned whole."""
 
+    has_visual = True
+
     def __init__(self, rules: Rules, codes_done: int | None = None) -> None:
         if not isinstance(rules.vocab, MediaVocab):
             raise InputError(f"vocab must be a MediaVocab, not {type(rules.vocab).__name__}")
@@ -49,7 +51,7 @@ class _MediaConstraint(Constraint):
             return None
         open_block = resume(rules, setup, self._codes_done).state.to_close(longest=True)
         new_block = max((rules.length(kind, longest=True) for kind in rules.openable), default=0)
-        # With room for only one block, the limit would forbid a second, and so every such output would be "closed".
+        # Room for two, so that text and one block never use up the model's chance of a second.
         return max(2 * new_block, open_block, 1) + (TEXT_ALLOWANCE if rules.then_text else 0)
 
     def text_tokens(self) -> Sequence[range]:

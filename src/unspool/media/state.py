@@ -92,7 +92,6 @@ class MediaState(ConstraintState):
     def bind(self, setup: Setup) -> None:
         self._masks = masks_for(self._rules.vocab, setup.vocab_size, setup.eos_tokens)
         self._left = setup.budget
-        self._note_steering()
 
     @property
     def complete(self) -> bool:
@@ -117,9 +116,16 @@ class MediaState(ConstraintState):
             or (TEXT in choices and any(token in run for run in vocab.text))
         )
 
+    def withheld(self) -> list[int]:
+        """The starts of blocks or of a frame that no longer fit."""
+        if self._layout or self._left <= 0:
+            return []
+        fitting = self.choices()
+        return [choice for choice in self._choices_within(math.inf) if choice not in fitting]
+
     def forced(self) -> list[int]:
         ahead, tokens = self, list[int]()
-        while len(choices := ahead.choices()) == 1 and choices[0] >= 0:
+        while len(choices := ahead.choices()) == 1 and choices[0] >= 0 and not ahead.withheld():
             ahead = self.copy() if ahead is self else ahead
             ahead.advance(choices[0])
             tokens.append(choices[0])
@@ -143,7 +149,6 @@ class MediaState(ConstraintState):
             raise InputError(f"id {token} comes after the end of the {self._rules.first}")
         if self._layout:
             self._fill(token)
-        self._note_steering()
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -206,10 +211,6 @@ class MediaState(ConstraintState):
         known = self._timestamps[-1] + 1 if self._timestamps else rules.first_timestamp
         low, high = (0, rules.last_timestamp - (rules.frames or 1) + 1) if known is None else (known, known)
         return tuple(rules.vocab.timestamp_ids[low : high + 1].tolist())
-
-    def _note_steering(self) -> None:
-        if not self._layout and not self.steered and self._left > 0:
-            self.steered = self.choices() != self._choices_within(math.inf)
 
     def _open(self, kind: Kind) -> None:
         self._content, self._timestamps = [], ()
