@@ -82,7 +82,7 @@ class Thrifty(SumState):
 
 @pytest.mark.parametrize(("favourite", "reason"), [(10, "closed"), (14, "stop")])
 def test_a_withheld_token_closes_the_result_only_if_the_model_wants_it(engine, favourite, reason):
-    result = engine.generate([1], constraint=Sum(10, Thrifty), logit_bias={favourite: 30})
+    result = engine.generate([1], constraint=Sum(10, Thrifty), logit_bias={favourite: 30}, max_tokens=2)
     assert (result.value, result.finish_reason) == ([5, 5], reason)
     check_constraint(Sum(10, Thrifty), vocab_size=20)
 

@@ -99,8 +99,9 @@ class _ChoiceState(ConstraintState):
 
     def advance(self, token: int) -> None:
         place = slice(self._depth, self._depth + 1)
-        low = bisect_left(self._trie.paths, (token,), self._low, self._high, key=lambda path: path[place])
-        high = bisect_right(self._trie.paths, (token,), low, self._high, key=lambda path: path[place])
+        wanted: tuple[int, ...] = (token,)
+        low = bisect_left(self._trie.paths, wanted, self._low, self._high, key=lambda path: path[place])
+        high = bisect_right(self._trie.paths, wanted, low, self._high, key=lambda path: path[place])
         if low == high:
             raise InputError(f"no choice goes on with token {token}")
         self._low, self._high, self._depth = low, high, self._depth + 1

@@ -32,7 +32,7 @@ def check_constraint(
     if not isinstance(constraint, Constraint):
         raise InputError(f"check_constraint needs a Constraint, not a {type(constraint).__name__}")
     loaded = None if tokenizer is None else load_tokenizer(tokenizer)
-    if (size := vocab_size or (loaded and loaded.vocab_size)) is None:
+    if (size := vocab_size or (loaded.vocab_size if loaded else None)) is None:
         raise InputError("check_constraint needs vocab_size or a tokenizer")
     if eos_tokens is None:
         eos_tokens = () if loaded is None or loaded.eos_token is None else (loaded.eos_token,)

@@ -96,7 +96,7 @@ class _Writer:
         return self._define("T", f"/{_INTEGER}{fraction}/")
 
     def _array(self, shape: Arrays) -> str:
-        items = []
+        items: list[str] = []
         while len(items) <= len(shape.prefix) and (node := shape.item(len(items))):
             items.append(self._node(node))
         rest = ""

@@ -39,7 +39,7 @@ _MAX_DETOURS = 300
 _MAX_KEY_KINDS = 64
 _MAX_LOOKAHEAD = 6
 _AFTER_ALL = (1 << 30,)
-_FINITE = {"boolean": [True, False], "null": [None]}
+_FINITE: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _COMBINING = {"allOf", "anyOf", "oneOf", "not", "unevaluatedProperties", "unevaluatedItems"}
 _STRING = Rule("#", type=["string"])
 
