@@ -168,7 +168,7 @@ def _can_hold_state(value: Any) -> bool:
 
 @contextmanager
 def _swapped_in(attributes: _Attributes) -> Iterator[None]:
-    owners: _Attributes = [(part, vars(part)) for part, _ in attributes]
+    owners = [(part, part.__dict__) for part, _ in attributes]
     try:
         for part, own in attributes:
             object.__setattr__(part, "__dict__", own)
