@@ -12,6 +12,7 @@ from unspool.errors import InputError
 if TYPE_CHECKING:
     from unspool.engine.engine import Engine
     from unspool.results import Chunk, Result
+    from unspool.text.tokenizer import Tokenizer
 
 _EDIT_COLOURS = (None, 36, 32, 33, 31)
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -32,16 +33,13 @@ def open_engine(model: ModelFlags, workspace: Path | None, budget: int | None, o
     return attach(engine, workspace)
 
 
-def show_stream(chunks: Iterable["Chunk"], *, colour_edits: bool = False) -> "Result":
+def show_stream(chunks: Iterable["Chunk"], *, colour_with: "Tokenizer | None" = None) -> "Result":
     """Print the first candidate as it comes, and any others after it."""
     result = None
     for chunk in chunks:
         result = chunk.result
         if chunk.index == 0:
-            edits = max((entry.get("edits", 0) for entry in chunk.trace), default=0) if colour_edits else 0
-            colour = _EDIT_COLOURS[min(edits, len(_EDIT_COLOURS) - 1)]
-            text = _printable(chunk)
-            print(text if colour is None else f"\x1b[{colour}m{text}\x1b[0m", end="", flush=True)
+            print(_printable(chunk) if colour_with is None else _coloured(chunk, colour_with), end="", flush=True)
     assert result is not None
     print()
     for candidate in result.candidates[1:]:
@@ -63,6 +61,17 @@ def show_figures(engine: "Engine", result: "Result", options: dict[str, Any]) ->
         f"; {setting}{ending.get(result.finish_reason, '')}]",
         file=sys.stderr,
     )
+
+
+def _coloured(chunk: "Chunk", tokenizer: "Tokenizer") -> str:
+    """Each token's text in the colour of its edits. Text that was held back takes the colour of what released it."""
+    rest, coloured = _printable(chunk), ""
+    for number, (token, entry) in enumerate(zip(chunk.tokens, chunk.trace, strict=True), start=1):
+        length = len(rest if number == len(chunk.tokens) else tokenizer.decode_continuation([token]))
+        text, rest = rest[:length], rest[length:]
+        colour = _EDIT_COLOURS[min(entry.get("edits", 0), len(_EDIT_COLOURS) - 1)]
+        coloured += f"\x1b[{colour}m{text}\x1b[0m" if colour and text else text
+    return coloured + rest
 
 
 def _printable(piece: "Chunk | Result") -> str:

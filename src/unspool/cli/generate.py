@@ -50,7 +50,9 @@ def generate(
             result = engine.generate(framed(text), **options)
             print(json.dumps(to_json(result), allow_nan=False))
         else:
-            result = show_stream(engine.stream(framed(text), **options), colour_edits=colour)
+            result = show_stream(
+                engine.stream(framed(text), **options), colour_with=engine.tokenizer if colour else None
+            )
         show_figures(engine, result, options)
 
 
