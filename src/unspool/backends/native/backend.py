@@ -114,7 +114,7 @@ class NativeBackend(Backend):
         return self._model.forward(feeds, False)
 
     def head(self, hidden: Array, vocab: NDArray[np.int32] | None = None) -> Array:
-        rows = np.require(hidden, np.float32, "CA")
+        rows = np.require(hidden, np.float32, ["C", "A"])
         if rows.ndim != 2:
             raise InputError(f"hidden states must be [rows, width], not {list(rows.shape)}")
         return self._model.head(rows, vocab)

@@ -32,7 +32,7 @@ def read_rope(config: Settings, head_size: int, context: int) -> tuple[tuple[flo
 
     # Rounded to float32 where transformers rounds: far into a sequence, the last bit of a frequency shows.
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    frequencies = 1 / np.array([base ** float(exponent) for exponent in exponents], np.float32)
+    frequencies = np.reciprocal(np.array([base ** float(exponent) for exponent in exponents], np.float32))
     scale = 1.0
     if kind == "linear":
         frequencies /= np.float32(rope.number("factor"))
@@ -68,7 +68,8 @@ def _yarn_share(rope: Settings, head_size: int, base: float, trained: float) -> 
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, head_size - 1)
-    return (1 - np.clip((np.arange(head_size // 2) - low) / (high - low or 0.001), 0, 1)).astype(np.float32)
+    ramp = (np.arange(head_size // 2) - low) / (high - low or 0.001)
+    return np.asarray(1 - np.clip(ramp, 0, 1), np.float32)
 
 
 def _yarn_scale(rope: Settings, factor: float) -> float:

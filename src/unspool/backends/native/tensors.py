@@ -78,8 +78,8 @@ class TensorFiles:
 
 def _to_float32(raw: NDArray[Any], dtype: str) -> NDArray[np.float32]:
     if dtype == "BF16":
-        return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
-    if dtype == "F8_E5M2":
+        raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+    elif dtype == "F8_E5M2":
         raw = np.left_shift(raw, 8, dtype=np.uint16).view(np.float16)
     elif dtype == "F8_E4M3":
         exponents, fractions = np.divmod(np.arange(128), 8)
