@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from tests.support.models import GPT2, SMOL
+from unspool import Chunk, Result
 from unspool.cli import main
+from unspool.cli.display import show_stream
 
 QUESTION = "What is the capital of France?"
 
@@ -77,3 +79,12 @@ def test_chat_remembers_until_reset(run, smol):
 def test_a_mistake_is_one_line_and_status_2(run, arguments, cause):
     status, output, error = run(*arguments)
     assert (status, output, error.count("\n")) == (2, "", 1) and cause in error
+
+
+def test_each_token_of_a_chunk_has_the_colour_of_its_edits(gpt2, capsys):
+    result = Result()
+    trace = [{"edits": 0}, {"edits": 1}, {"edits": 9}]
+    show_stream(
+        [Chunk(0, " Wednesday, Thursday", [3583, 11, 3635], trace=trace, result=result)], colour_with=gpt2.tokenizer
+    )
+    assert capsys.readouterr().out == " Wednesday\x1b[36m,\x1b[0m\x1b[31m Thursday\x1b[0m\n"

@@ -97,8 +97,8 @@ class Reference:
             return text if tuple(output) in self.language and not has_choice else None
         if free and output[-1] in self.ends:
             return self.decode(output[:-1])
-        before = len(self.decode(output[:-1]))
-        cuts = [text.find(stop, max(0, before - len(stop) + 1)) for stop in self.get("stop", ())]
+        before, given = len(self.decode(output[:-1])), len(self.decode(self.get("prefix", ())))
+        cuts = [text.find(stop, max(given, before - len(stop) + 1)) for stop in self.get("stop", ())]
         if free and len(output) >= self.get("min_tokens", 0) and max(cuts, default=-1) >= 0:
             return text[: min(cut for cut in cuts if cut >= 0)]
         return text if len(output) >= self.limit else None

@@ -9,7 +9,7 @@ from unspool.constraints.protocol import Constraint, ConstraintState, Setup
 from unspool.constraints.regex import Regex
 from unspool.errors import InputError
 
-__all__ = ["Choice", "Constraint", "ConstraintState", "Grammar", "JsonSchema", "Regex", "Setup", "from_fields"]
+__all__ = ["Choice", "Constraint", "ConstraintState", "Grammar", "JsonSchema", "Regex", "Setup"]
 
 
 def from_fields(schema: Any = None, regex: Any = None, choice: Any = None, grammar: Any = None) -> Constraint | None:

@@ -1,5 +1,6 @@
 """Retired states, kept so that a later request with the same beginning need not compute it again."""
 
+from bisect import bisect
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ class _Key(NamedTuple):
 
 
 class PrefixCache:
-    """The loop bounds it in bytes by calling `evict`. Entries are few, so a scan is as quick as a tree."""
+    """The loop bounds it in bytes by calling `evict`. Entries are few, so sorting them is as quick as a tree."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -67,10 +68,12 @@ class PrefixCache:
 
     def _best_fork(self, lane: Lane) -> Any:
         tokens = _packed(lane.tokens[: lane.reusable_length])
-        matches = [
-            (_common_length(tokens, key.tokens), key) for key in self._states if key.context == lane.branch.context_key
-        ]
-        # A state that cannot be trimmed restores less than it shares, so a shorter match may still be the better one.
+        keys = sorted(key for key in self._states if key.context == lane.branch.context_key)
+        # The longest match is a neighbour in sorted order. A state that cannot be trimmed restores less than it
+        # shares, so those that match in full are candidates too.
+        place = bisect(keys, _Key(lane.branch.context_key, tokens))
+        candidates = [*keys[max(0, place - 1) : place + 1], *(key for key in keys if tokens.startswith(key.tokens))]
+        matches = [(_common_length(tokens, key.tokens), key) for key in dict.fromkeys(candidates)]
         matches.sort(key=lambda match: (-match[0], len(match[1].tokens)))
         best = None
         for rank, (length, key) in enumerate(matches):
