@@ -6,7 +6,7 @@ import torch
 from tests.workspace.backbone import VOCAB
 from unspool import Request
 from unspool.workspace import Routing, storage
-from unspool.workspace.backbone import identify
+from unspool.workspace.backbone import PROBE_TEXT, identify
 from unspool.workspace.model import Workspace, normalise
 from unspool.workspace.shape import Shape
 
@@ -42,8 +42,9 @@ def ragged_batch():
 
 def save_random(folder, engine, seed=0, **sizes):
     """Save a workspace whose every weight matters and whose controller makes varied choices. Return its model."""
+    probe = list(range(1, 17)) if engine.tokenizer is None else engine.encode(PROBE_TEXT)
     with engine.borrow_backend() as backend:
-        identity = identify(backend, "the toy", list(range(1, 17)))
+        identity = identify(backend, "the toy", probe)
     shape = Shape(identity.hidden.shape[1], **{"slots": 3, "width": 8} | sizes)
     random = np.random.default_rng(seed)
     weights = {

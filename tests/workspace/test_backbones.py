@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import unspool
+from tests.support.models import SMOL
 from tests.workspace.support import ROUTINGS, assert_matches, prompt_of, ragged_batch, save_random
 from unspool.workspace import Routing, attach
 
@@ -70,5 +71,7 @@ def test_a_real_model_keeps_its_bits_with_every_feature(smol, tmp_path):
 def test_another_precision_is_the_same_model(smol, smol_exact, gpt2, tmp_path):
     save_random(tmp_path, smol)
     attach(smol_exact, tmp_path).close()
+    with unspool.load(SMOL, precision="int4") as coarse:
+        attach(coarse, tmp_path).close()
     with pytest.raises(unspool.InputError, match=r"trained for the toy.*50257 tokens"):
         attach(gpt2, tmp_path)

@@ -18,6 +18,7 @@ def command(capsys):
     return run
 
 
+@pytest.mark.filterwarnings("ignore:this text begins as the training text")
 def test_train_eval_and_generate(command, tmp_path):
     text, folder, plot = tmp_path / "text.txt", tmp_path / "workspace", tmp_path / "plot.png"
     text.write_text("".join(f"Crate {number} holds @@ figs .\n" for number in range(30)))

@@ -10,7 +10,7 @@ from tests.workspace.support import ROUTINGS, assert_matches, cache_free, prompt
 from unspool import Request
 from unspool.backends.protocol import Feed
 from unspool.testing import check_backend
-from unspool.workspace import Routing, attach
+from unspool.workspace import Routing, attach, evaluate, train
 from unspool.workspace.bank import PAGE, Bank
 from unspool.workspace.network import Network
 
@@ -198,3 +198,6 @@ def test_routing_needs_a_workspace_and_a_routing(toy, tmp_path):
         toy.engine.generate([1], routing=2)
     with pytest.raises(unspool.InputError, match="has a workspace already"):
         attach(toy.engine, tmp_path)
+    for function in (train, evaluate):
+        with pytest.raises(unspool.InputError, match="has a workspace already"):
+            function(toy.engine, prompt_of(40), tmp_path, window=8)

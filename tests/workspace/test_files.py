@@ -11,7 +11,7 @@ import safetensors
 from safetensors.numpy import load_file, save_file
 
 import unspool
-from tests.workspace.backbone import Backbone
+from tests.workspace.backbone import VOCAB, Backbone, table
 from unspool.workspace import attach, evaluate, storage
 from unspool.workspace.text import read_text, read_windows
 
@@ -53,6 +53,13 @@ def test_another_backbone_is_refused(settings, cause):
         attach(other, FIXTURE)
 
 
+def test_int4_does_not_excuse_a_change_as_large_as_a_fine_tunes():
+    tuned = Backbone()
+    tuned.precision, tuned.embeddings = "int4", tuned.embeddings + table(VOCAB, 2) / 2
+    with unspool.load(tuned) as other, pytest.raises(unspool.InputError, match=r"states differ by [456]\d%"):
+        attach(other, FIXTURE)
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -73,6 +80,16 @@ def test_a_damaged_workspace_is_refused(tmp_path, damage, cause):
     damage(header, tensors)
     save_file(tensors, tmp_path / storage.FILE, {key: json.dumps(header)})
     with pytest.raises(unspool.InputError, match=cause):
+        storage.load(tmp_path)
+
+
+def test_a_changed_bit_is_noticed(tmp_path):
+    storage.save(tmp_path, storage.load(FIXTURE))
+    storage.load(tmp_path)
+    content = bytearray((tmp_path / storage.FILE).read_bytes())
+    content[-4] ^= 1
+    (tmp_path / storage.FILE).write_bytes(content)
+    with pytest.raises(unspool.InputError, match="checksum"):
         storage.load(tmp_path)
 
 

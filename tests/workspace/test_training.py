@@ -105,13 +105,26 @@ def test_another_run_in_the_folder_is_kept_unless_overwritten(plain, tmp_path, f
         train(other, SHORT, tmp_path, **SIZES)
     train(plain, SHORT, tmp_path, seed=1, overwrite=True, adapter=False, **SIZES)
     assert storage.load(tmp_path).training["seed"] == 1
-    assert not evaluate(plain, SHORT, tmp_path).of_kind("adapter")
+    assert not evaluate(plain, HELD_OUT[:200], tmp_path).of_kind("adapter")
+
+
+def test_what_an_interrupted_removal_leaves_is_not_taken_for_this_texts_states(plain, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(plain, HELD_OUT, tmp_path / "used", progress=lambda _, done, total: 1 / (2 - done), **SIZES)
+    (tmp_path / "used" / run.SCRATCH / "settings.json").unlink()
+    used, new = (train(plain, SHORT, tmp_path / name, **SIZES) / storage.FILE for name in ("used", "new"))
+    assert used.read_bytes() == new.read_bytes()
+
+
+def test_the_training_text_does_not_pass_for_held_out(trained):
+    with pytest.warns(unspool.UnspoolWarning, match="not a held-out loss"):
+        evaluate(trained.plain, half_predictable(200, seed=1), trained.folder, lambda_costs=0.1)
 
 
 def test_training_leaves_the_callers_random_numbers_alone(plain, tmp_path):
     before = torch.get_rng_state()
     with torch.no_grad():
-        evaluate(plain, SHORT, train(plain, SHORT, tmp_path, **SIZES))
+        evaluate(plain, HELD_OUT[:200], train(plain, SHORT, tmp_path, **SIZES))
     assert torch.equal(torch.get_rng_state(), before)
 
 

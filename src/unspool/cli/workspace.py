@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from unspool.cli.flags import ModelFlags, model_flags
-from unspool.errors import InputError
+from unspool.errors import InputError, require
 
 app = typer.Typer(
     help="Train and judge a workspace, which lets a model think longer on some tokens.", no_args_is_help=True
@@ -39,6 +39,7 @@ def train(
     """Train a workspace and its controller for a frozen model."""
     from unspool import workspace
 
+    require("torch", "torch", "training a workspace")  # Before a model is downloaded.
     started, cpu_started = time.monotonic(), time.process_time()
     with model.load() as engine, _progress() as progress:
         workspace.train(
@@ -81,12 +82,14 @@ def evaluate(
     import dataclasses
     import json
 
-    from unspool.workspace import evaluation, report
+    from unspool.workspace import evaluation, report, storage
 
     lambda_costs = evaluation.LAMBDAS if lambda_cost is None else _numbers(lambda_cost, "--lambda-cost")
     costs = _numbers(cost, "--cost")
     if plot is not None:
         report.check_plot(plot)
+    storage.load(folder)  # Before a model is downloaded.
+    require("torch", "torch", "evaluating a workspace")
     with model.load() as engine, _progress() as progress:
         result = evaluation.evaluate(
             engine,

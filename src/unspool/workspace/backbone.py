@@ -15,8 +15,8 @@ PROBE_TEXT = (
     "Why does ice float on water? It is less dense: about 0.92 grams per cubic centimetre."
 )
 _TOLERANCE = 0.15
-_INT4_TOLERANCE = 0.7
 _HEAD_TOLERANCE = 0.1
+_INT4_TOLERANCE = 0.35  # int4 moves both by up to a quarter, and instruction tuning moves the states by 40% or more.
 _HEAD_ROWS, _HEAD_COLUMNS = 8, 256
 
 
@@ -63,7 +63,8 @@ class Identity:
     def check(self, backend: Backend) -> None:
         """Refuse any other backbone."""
         if reason := self._difference(backend):
-            raise InputError(f"the workspace was trained for {self.name}, and this is another model: {reason}")
+            known = self.name if self.precision in (None, backend.precision) else f"{self.name} at {self.precision}"
+            raise InputError(f"the workspace was trained for {known}, and this is another model: {reason}")
 
     def _difference(self, backend: Backend) -> str | None:
         if backend.encoder_decoder:
@@ -73,10 +74,11 @@ class Identity:
         own = hidden_states(backend, self.tokens)
         if own.shape[1] != self.hidden.shape[1]:
             return f"its hidden states have width {own.shape[1]}, not {self.hidden.shape[1]}"
-        coarse = "int4" in (self.precision, backend.precision) and self.precision != backend.precision
+        coarse = "int4" in (self.precision, backend.precision)
         if not (distance := _distance(to_host(own), self.hidden)) <= (_INT4_TOLERANCE if coarse else _TOLERANCE):
             return f"its hidden states differ by {distance:.0%}"
-        if not (distance := _distance(_head_sample(backend, self.hidden, own), self.logits)) <= _HEAD_TOLERANCE:
+        distance = _distance(_head_sample(backend, self.hidden, own), self.logits)
+        if not distance <= (_INT4_TOLERANCE if coarse else _HEAD_TOLERANCE):
             return f"its head differs by {distance:.0%}"
         return None
 

@@ -29,12 +29,16 @@ _DEFAULT_ROUTING = Routing()
 def attach(engine: "Engine", folder: str | os.PathLike[str]) -> "Engine":
     """Return an engine that decodes with the workspace in `folder`. The given engine stays as it is."""
     saved = storage.load(folder)
+    require_plain(engine)
     with engine.borrow_backend() as backbone:
-        if isinstance(backbone, WorkspaceBackend):
-            raise InputError("this engine has a workspace already: attach to the engine that `load` returned")
         saved.backbone.check(backbone)
         backend = WorkspaceBackend(backbone, Network(saved.shape, saved.weights))
     return engine.wrapped(backend)
+
+
+def require_plain(engine: "Engine") -> None:
+    if isinstance(engine.backend, WorkspaceBackend):
+        raise InputError("this engine has a workspace already: pass the engine that `load` returned")
 
 
 @dataclass(slots=True)

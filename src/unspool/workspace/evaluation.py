@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.errors import InputError, require
+from unspool.errors import InputError, require, warn
 from unspool.workspace import storage
+from unspool.workspace.backend import require_plain
 from unspool.workspace.report import Point, Report
 from unspool.workspace.routing import Routing
 from unspool.workspace.shape import check_count
-from unspool.workspace.text import Text, read_windows
+from unspool.workspace.text import Text, digest, read_windows
 
 if TYPE_CHECKING:
     from unspool.engine.engine import Engine
@@ -38,7 +39,9 @@ def evaluate(
 
     `engine` is the backbone's own. `window` is by default the one that the workspace was trained with.
     """
-    routings = [Routing(cost=cost, lambda_cost=value, kappa_risk=kappa_risk) for value in dict.fromkeys(lambda_costs)]
+    require_plain(engine)
+    sweep = dict.fromkeys(np.ravel(lambda_costs).tolist())
+    routings = [Routing(cost=cost, lambda_cost=value, kappa_risk=kappa_risk) for value in sweep]
     if not routings:
         raise InputError("lambda_costs is empty")
     check_count("seed", seed, 0)
@@ -49,6 +52,8 @@ def evaluate(
     windows = read_windows(engine, text, window, max_tokens)
     if len(windows) < 2:
         raise InputError(f"the text must be longer than one window of {window} tokens, for the bootstrap to resample")
+    if digest(windows[:1]) == saved.training.get("opening"):
+        warn("this text begins as the training text does, so its loss is not a held-out loss")
     require("torch", "torch", "evaluating a workspace")
     from unspool.workspace.contest import Contest
 

@@ -32,10 +32,10 @@ class Run:
 
     def start(self, backbone: Identity, overwrite: bool) -> Identity:
         """Take up an interrupted run with the same settings, or begin a new one. Return the backbone it began with."""
-        if overwrite:
+        note = self._folder / "settings.json"
+        if overwrite or not note.exists():  # Files without their settings may come from any text.
             self.remove()
         self._folder.mkdir(parents=True, exist_ok=True)
-        note = self._folder / "settings.json"
         if earlier := read_json(note):
             refuse_other_settings(self._folder.parent, earlier, self._settings)
         write_whole(note, json.dumps(self._settings).encode())

@@ -1,5 +1,6 @@
 """The saved workspace: one versioned safetensors file that names its backbone."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -32,13 +33,16 @@ class Saved:
     fixed_routes: list[list[int]]
     """For each budget from 1, the best actions to give every token: evaluation's other baseline."""
     training: Mapping[str, Any]
-    """The settings and a digest of the text."""
+    """The settings, and digests of the text and of its opening."""
 
 
 def write_whole(path: Path, content: bytes) -> None:
     """Write so that an interruption leaves the old file or the new one."""
     partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(content)
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
     os.replace(partial, path)
 
 
@@ -49,7 +53,12 @@ def save(folder: Path, saved: Saved) -> None:
     tensors = {**saved.weights, **{f"backbone.{name}": getattr(saved.backbone, name) for name in _PROBES}}
     tensors |= {f"adapter.{name}": value for name, value in saved.adapter.items()}
     tensors = {name: np.ascontiguousarray(value, np.float32) for name, value in tensors.items()}
+    header["checksum"] = _checksum(tensors)
     write_whole(folder / FILE, serialise(tensors, {_KEY: json.dumps(header)}))
+
+
+def _checksum(tensors: Mapping[str, Floats]) -> str:
+    return hashlib.sha256(b"".join(tensors[name].tobytes() for name in sorted(tensors))).hexdigest()
 
 
 def load(folder: str | os.PathLike[str]) -> Saved:
@@ -88,6 +97,8 @@ def _assemble(header: dict[str, Any], tensors: dict[str, Floats]) -> Saved:
             raise ValueError(f"{name} is {tensors[name].dtype} {tensors[name].shape}, not float32 {size}")
         if not np.isfinite(tensors[name]).all():
             raise ValueError(f"{name} is not finite")
+    if "checksum" in header and header["checksum"] != _checksum(tensors):
+        raise ValueError("its weights do not match their checksum")
     routes = [[ACTIONS.index(name) for name in route] for route in header["fixed_routes"]]
     if [len(route) for route in routes] != list(range(1, shape.r_max + 1)):
         raise ValueError("it needs one fixed route for each budget")

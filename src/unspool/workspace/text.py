@@ -1,6 +1,8 @@
 """Cut a text file into windows of tokens."""
 
 import codecs
+import hashlib
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,6 +50,10 @@ def read_windows(engine: "Engine", text: Text, window: int, max_tokens: int | No
     if lead:
         return [lead + tokens[start : start + window] for start in range(0, len(tokens), window)]
     return [tokens[start : start + window + 1] for start in range(0, len(tokens) - 1, window)]
+
+
+def digest(windows: Sequence[list[int]]) -> str:
+    return hashlib.sha256(json.dumps(windows).encode()).hexdigest()
 
 
 def _tokens(engine: "Engine", text: Text) -> tuple[list[int], list[int]]:

@@ -1,7 +1,5 @@
 """`train`: check the request, run or resume the stages, and save the workspace."""
 
-import hashlib
-import json
 import math
 import os
 from collections.abc import Callable
@@ -11,8 +9,9 @@ from typing import TYPE_CHECKING
 from unspool.errors import InputError, require
 from unspool.workspace import storage
 from unspool.workspace.backbone import PROBE_TEXT, Identity, identify
+from unspool.workspace.backend import require_plain
 from unspool.workspace.shape import Shape, check_count
-from unspool.workspace.text import Text, read_windows
+from unspool.workspace.text import Text, digest, read_windows
 
 if TYPE_CHECKING:
     from unspool.engine.engine import Engine
@@ -47,6 +46,7 @@ def train(
     check_count("seed", seed, 0)
     if not isinstance(learning_rate, int | float) or not 0 < learning_rate < math.inf:
         raise InputError(f"learning_rate must be a finite number above 0, not {learning_rate!r}")
+    require_plain(engine)
     path = Path(folder).expanduser()
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file, and a workspace needs a folder")
@@ -60,7 +60,7 @@ def train(
     settings = {setting: int(value) for setting, value in counts.items()} | {
         "learning_rate": learning_rate,
         "adapter": bool(adapter),
-        "text": hashlib.sha256(json.dumps(windows).encode()).hexdigest(),
+        "text": digest(windows),
     }
 
     torch = require("torch", "torch", "training a workspace")
@@ -76,7 +76,7 @@ def train(
     _check(engine, run.start(backbone, overwrite))
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         trained = Stages(engine, run, windows).train(shape, epochs, learning_rate, adapter)
-    storage.save(path, storage.Saved(shape, backbone, *trained, settings))
+    storage.save(path, storage.Saved(shape, backbone, *trained, settings | {"opening": digest(windows[:1])}))
     run.remove()
     return path
 
