@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletion
 
 import unspool
 from tests.batch.jobs import batch, read_records, write_rows
+from unspool.backends import from_function
 from unspool.batch.answers import answer_rows
 from unspool.batch.job import plan_job
 from unspool.batch.rows import Row
@@ -162,3 +163,28 @@ def test_a_dead_engine_stops_the_job_instead_of_failing_its_rows(tiny):
         for record in records:
             written.append(record)
     assert all(json.loads(record)["error"] is None for record in written)
+
+
+@pytest.mark.parametrize(
+    ("flags", "own"), [(["--temperature", 0.8], {"beams": 2}), (["--beams", 2], {"temperature": 0.8})]
+)
+def test_a_rows_strategy_replaces_the_jobs(run, engine, flags, own):
+    (record,) = run([{"prompt": "a", **own}], "--max-tokens", 5, *flags)
+    assert record["tokens"] == engine.generate(user("a"), max_tokens=5, seed=1, **own).tokens
+
+
+def test_a_column_that_may_be_data_is_named_when_it_acts_as_an_option(tiny, tmp_path):
+    (tmp_path / "in.csv").write_text("Prefix,Name,Max Tokens,prompt\nMr.,Smith,4,Hello\n")
+    with pytest.warns(unspool.UnspoolWarning) as caught:
+        assert batch(tmp_path / "in.csv", "-o", tmp_path / "out.jsonl", "-m", tiny) == 0
+    assert str(caught[-1].message) == "read as decoding options, so rename any that is data: 'prefix'"
+
+
+def test_a_model_out_of_memory_stops_the_job_instead_of_failing_its_rows():
+    def model(tokens):
+        raise MemoryError
+
+    job = plan_job({"model": "any"}, {"max_tokens": 2}, concurrency=2)
+    engine = unspool.load(from_function(model, vocab_size=4))
+    with engine, pytest.raises(unspool.UnspoolError, match="MemoryError"):
+        next(answer_rows(engine, job, [Row(1, 1, 1, [1, 2])]))

@@ -48,6 +48,10 @@ SPELLINGS = {
     "sep-line.csv": "sep=;\n" + SEMICOLONS,
     "tabs.tsv": SEMICOLONS.replace(";", "\t").replace("lines\t", "lines;"),
     "title.csv": "My prompts,,,\n\n" + CSV + ",,,\n",
+    "title-like-the-column.csv": "Prompt,,,\n" + CSV,
+    "nested-nulls.jsonl": "".join(
+        json.dumps({"id": i, "prompt": p, "options": o | {"seed": None}}) + "\n" for i, p, o in EXPECTED
+    ),
     "spaced.csv": 'id, prompt, max_tokens, temperature\na, "Café, ""au lait""", 12, .5\nb, "Two\nlines; here"\n',
     "index.csv": ',id,prompt,max_tokens,temperature,\n0,a,"Café, ""au lait""",12.0,5e-1,\n1,b,"Two\nlines; here",,,\n',
     "header-again.csv": CSV.replace("b,", CSV.splitlines()[0] + "\nb,"),
@@ -116,8 +120,9 @@ def test_windows_encoding_is_read_with_a_warning_and_other_scripts_are_not_guess
         ('{"id": 5, "prompt": "a", "top_p": NaN}', 5, "NaN"),
         ("[" * 100_000, 2, "not valid JSON"),
         ("12", 2, "must be an object"),
-        ('{"id": "x", "text": "a"}', "x", "exactly one of"),
-        ('{"prompt": "a", "messages": []}', 2, "exactly one of"),
+        ('{"id": "x", "text": "a"}', "x", "'prompt' is missing or empty"),
+        ('{"prompt": "a", "messages": []}', 2, "both 'prompt' and 'messages'"),
+        ('{"id": "x", "prompt": "a", "notes": ' + "[" * 700 + "]" * 700 + "}", "x", "nested more than 100"),
         ('{"prompt": "a", "max_token": 3}', 2, "did you mean 'max_tokens'"),
         ('{"prompt": "a", "max_new_tokens": 3}', 2, "did you mean 'max_tokens'"),
         ('{"prompt": "a", "Temperature": 3}', 2, "did you mean 'temperature'"),
@@ -173,7 +178,13 @@ def test_standard_input_can_be_read_twice(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "opening", "line", "closing"),
-    [("a.jsonl", "", '"{}"\n', ""), ("a.csv", "prompt\n", "{}\n", ""), ("a.json", "[\n", '"{}",\n', "]")],
+    [
+        ("a.jsonl", "", '"{}"\n', ""),
+        ("a.csv", "prompt\n", "{}\n", ""),
+        ("a.json", "[\n", '"{}",\n', "]"),
+        ("one-line.json", "[", '"{}",', "]"),
+        ("one-line", "[", '{{"prompt": "{}"}},', "]"),
+    ],
 )
 def test_memory_does_not_grow_with_the_file(tmp_path, name, opening, line, closing):
     (tmp_path / name).write_text(opening + line.format("x" * 10_000) * 2000 + closing)
@@ -184,3 +195,19 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name, opening, line, closi
     tracemalloc.stop()
     assert count == 2000
     assert peak < 5_000_000
+
+
+@pytest.mark.parametrize("block", range(8, 24))
+def test_an_array_on_one_line_may_be_cut_into_pieces_anywhere(read, monkeypatch, block):
+    monkeypatch.setattr("unspool.batch.json_rows.BLOCK", block)
+    values = ["a]", "# b // c", "\ufeff" * 30, " " * 30, 1234567890123456789012345, [1, 2], "]" * 30]
+    text = "// a comment that is longer than a piece\n" + json.dumps(values, ensure_ascii=False)
+    assert [(row.line, row.prompt) for row in read("a.json", text)] == [(2, value) for value in values]
+
+
+def test_an_array_of_rows_is_not_mistaken_for_one_conversation(read):
+    jobs = [{"role": "cook", "prompt": "a"}, {"role": "vet", "prompt": "b"}]
+    assert [row.prompt for row in read("a.json", json.dumps(jobs))] == ["a", "b"]
+    chat = [{"content": "a", "role": "user"}, {"content": "b", "role": "user"}]
+    assert [row.prompt for row in read("a.json", json.dumps(chat), column="content")] == ["a", "b"]
+    assert [row.prompt for row in read("a.json", json.dumps(chat))] == [chat]

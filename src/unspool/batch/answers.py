@@ -16,6 +16,7 @@ from unspool.batch.rows import CONSTRAINT_FIELDS, Row
 from unspool.batch.source import Source
 from unspool.engine.prompts import is_chat
 from unspool.errors import InputError, MissingExtraError, UnspoolError, as_unspool_error
+from unspool.options import Request
 from unspool.results import Result, to_json
 
 if TYPE_CHECKING:
@@ -67,8 +68,8 @@ def answer_rows(engine: "Engine", job: Job, rows: Iterable[Row]) -> Generator[by
 async def _answer_ours(engine: "Engine", job: Job, row: Row) -> dict[str, Any]:
     try:
         _check(row)
-        prompt, options = await asyncio.to_thread(_request, engine, job, row)
-        result = await engine.agenerate(prompt, **options)
+        request, defaults = await asyncio.to_thread(_request, engine, job, row)
+        result = await engine.agenerate(request, **defaults)
         answer = _result_fields(result) | {"prompt_tokens": result.stats.prompt_tokens}
         if len(result.candidates) > 1:
             answer["candidates"] = [_result_fields(candidate) for candidate in result.candidates]
@@ -103,12 +104,14 @@ def _check(row: Row) -> None:
 
 def _own_failure(engine: "Engine", error: Exception) -> UnspoolError:
     """Return an error that is the row's own. Any other must stop the job, or it would be stored for every row left."""
-    if engine.closed or isinstance(error, MemoryError | OSError | MissingExtraError):
+    causes = (error,) if isinstance(error, InputError) else (error, error.__cause__)  # The engine wraps the model's.
+    if engine.closed or any(isinstance(cause, MemoryError | OSError | MissingExtraError) for cause in causes):
         raise error
     return as_unspool_error(error, "the row")
 
 
-def _request(engine: "Engine", job: Job, row: Row) -> tuple[Any, dict[str, Any]]:
+def _request(engine: "Engine", job: Job, row: Row) -> tuple[Request, dict[str, Any]]:
+    """The row's options stay apart from the job's, so that its beams override the job's sampling, and the reverse."""
     options = {"seed": row.number, **job.options, **row.options}
     if named := {name: options.pop(name) for name in CONSTRAINT_FIELDS if name in options}:
         options["constraint"] = _constraint(json.dumps(named))
@@ -122,7 +125,8 @@ def _request(engine: "Engine", job: Job, row: Row) -> tuple[Any, dict[str, Any]]
     chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None
     if "negative_prompt" in options:
         options["negative_prompt"] = _framed(options["negative_prompt"], system, chats)
-    return _framed(row.prompt, system, chats), options
+    own = {name: options.pop(name) for name in row.options if name in options}
+    return Request(_framed(row.prompt, system, chats), **own), options
 
 
 def _framed(prompt: Any, system: Any, chats: bool) -> Any:

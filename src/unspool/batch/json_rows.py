@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, NoReturn
 
 from unspool.batch.rows import Row, row_from_fields
@@ -13,7 +13,7 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _NO_ROW = re.compile(r"\s*($|//|#|```)")
 _ID = re.compile(r'"(?:custom_)?id"\s*:\s*("[^"\\]*"|-?\d{1,30}(?=\s*[,}]))')
 _LARGEST_VALUE = 2**28
-_BLOCK = 2**16
+BLOCK = 2**16
 
 
 def _refuse_constant(word: str) -> NoReturn:
@@ -23,21 +23,35 @@ def _refuse_constant(word: str) -> NoReturn:
 _DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
-def read_json_rows(lines: Iterator[str], column: str, name: str) -> Iterator[Row]:
-    numbered = ((line, text) for line, text in enumerate(lines, 1) if not _NO_ROW.match(text))
-    head = list(islice(numbered, 2))
-    if head and _is_one_document([text.strip() for _, text in head]):
-        return _read_document(chain(head, numbered), column, name)
-    return (_read_line(number, *line, column) for number, line in enumerate(chain(head, numbered), 1))
+def read_json_rows(lines: Callable[[int], Iterator[str]], column: str, name: str) -> Iterator[Row]:
+    """`lines(n)` reads the file anew, in pieces of at most n characters: an array is often one line of any length."""
+    head = [text for _, text in islice(_with_rows(lines(BLOCK)), 2)]
+    if head and _is_one_document(head, column):
+        return _read_document(_with_rows(lines(BLOCK)), column, name)
+    return (_read_line(number, *line, column) for number, line in enumerate(_with_rows(lines(-1)), 1))
 
 
-def _is_one_document(head: list[str]) -> bool:
+def _with_rows(pieces: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Leave out blank lines and comments, and give each piece the number of its line."""
+    line, starts_line, skipping = 0, True, False
+    for piece in pieces:
+        if starts_line:
+            line, skipping = line + 1, bool(_NO_ROW.match(piece))
+        if not skipping:
+            yield line, piece
+        starts_line = piece.endswith("\n")
+        skipping = skipping and not piece.isspace()
+
+
+def _is_one_document(head: list[str], column: str) -> bool:
     """Tell an array of rows from a first row that is a list of messages or of token ids."""
-    if head[0] in ("{", "[") or re.fullmatch(r"\[\s*\]", head[0]):
+    first = head[0].strip()
+    if first in ("{", "[") or re.fullmatch(r"\[\s*\]", first):
         return True
-    if not head[0].startswith("[") or re.match(r'\[\s*(\d|\{\s*"(role|content)")', head[0]):
+    is_chat = re.match(r'\[\s*\{\s*"(role|content)"', first) and not re.search(rf'"{re.escape(column)}"\s*:', first)
+    if not first.startswith("[") or is_chat or re.match(r"\[\s*\d", first):
         return False
-    return len(head) == 1 or not head[0].endswith("]")
+    return len(head) == 1 or not re.search(r"\]\s*\n", head[0])
 
 
 def _read_line(number: int, line: int, text: str, column: str) -> Row:
@@ -69,7 +83,7 @@ def _read_document(lines: Iterator[tuple[int, str]], column: str, name: str) -> 
             return False
         for _, more in lines:
             parts.append(more)
-            if (size := size + len(more)) >= max(len(parts[0]), _BLOCK):
+            if (size := size + len(more)) >= max(len(parts[0]), BLOCK):
                 break
         text, at = "".join(parts), 0
         return size > 0
@@ -94,6 +108,10 @@ def _read_document(lines: Iterator[tuple[int, str]], column: str, name: str) -> 
                 continue
             reason = getattr(error, "msg", error)
             raise InputError(f"{name}: row {number + 1}, near line {line}, is not valid JSON ({reason})") from error
+        if end == len(text):  # A number may go on in the next piece.
+            if read_more():
+                continue
+            end = len(text)
         number += 1
         yield row_from_fields(number, line, given, column)
         line, at = line + text.count("\n", at, end), end

@@ -12,6 +12,8 @@ from unspool.options import Options
 
 CONSTRAINT_FIELDS = ("schema", "regex", "choice", "grammar")
 _PYTHON_ONLY = {"constraint", "logits_processors", "context", "negative_context"}
+_DEEPEST = 100
+"""Far more would overflow the stack when a row is digested or written."""
 FRAMING_FIELDS = ("system", "raw")
 OPTION_FIELDS = {*(option.name for option in fields(Options)), *CONSTRAINT_FIELDS, *FRAMING_FIELDS} - _PYTHON_ONLY
 _OTHER_SPELLINGS = {
@@ -54,6 +56,10 @@ def digest(value: Any) -> str:
 
 def row_from_fields(number: int, line: int, given: Any, column: str) -> Row:
     """Read a JSON value, or a table's row as a mapping."""
+    if _is_too_deep(given):
+        row_id = given.get("id", given.get("custom_id")) if isinstance(given, dict) else None
+        reason = f"the row is nested more than {_DEEPEST} deep"
+        return Row(number, line, row_id if isinstance(row_id, str | int) else number, fault=reason)
     if isinstance(given, str | list):
         return Row(number, line, number, given)
     if not isinstance(given, dict):
@@ -66,20 +72,33 @@ def row_from_fields(number: int, line: int, given: Any, column: str) -> Row:
     row_id = rest.pop("id" if "id" in rest else "custom_id", number)
     try:
         prompts = [rest.pop(name) for name in (column, "messages") if name in rest]
-        if len(prompts) != 1:
-            raise InputError(f"a row needs exactly one of {column!r} and 'messages'")
+        if not prompts:
+            raise InputError(f"the row's {column!r} is missing or empty")
+        if len(prompts) > 1:
+            raise InputError(f"the row has both {column!r} and 'messages'; remove or rename one")
         nested = rest.pop("options") if isinstance(rest.get("options"), dict) else {}
         for name in nested:
             if name not in OPTION_FIELDS:
                 _refuse_misspelling(name)
                 raise InputError(f"unknown option {name!r}")
-        options = {name: rest.pop(name) for name in list(rest) if name in OPTION_FIELDS} | nested
+        options = {name: rest.pop(name) for name in list(rest) if name in OPTION_FIELDS}
+        options |= {name: value for name, value in nested.items() if value is not None}
         for name in rest:
             _refuse_misspelling(name)
     except InputError as error:
         return Row(number, line, row_id, given, fault=str(error))
     options = {name: _whole_if_possible(value) for name, value in sorted(options.items())}
     return Row(number, line, row_id, prompts[0], options, dict(sorted(rest.items())))
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not groups:
+            return False
+        level = [item for group in groups for item in group]
+    return True
 
 
 def _whole_if_possible(value: Any) -> Any:

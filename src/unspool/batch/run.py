@@ -47,6 +47,7 @@ def _survey(job: Job, source: Source) -> int:
     """Count the rows, and find what is wrong with the file as a whole before any work is done."""
     total = usable = 0
     copied: dict[str, None] = {}
+    obeyed: set[str] = set()
     first_fault = None
     for row in source.rows():
         total += 1
@@ -54,6 +55,7 @@ def _survey(job: Job, source: Source) -> int:
         first_fault = first_fault or (row.fault and f"line {row.line}: {row.fault}")
         if len(copied) < _FIELDS_NAMED:
             copied |= dict.fromkeys(row.extra)
+        obeyed.update(name for name in row.options if "_" not in name)
         if row.url is not None and job.options:
             raise InputError(
                 f"{source.name} is in OpenAI's batch format, where options go in each body, "
@@ -64,4 +66,7 @@ def _survey(job: Job, source: Source) -> int:
     if copied:
         names = ", ".join(map(repr, list(copied)[:_FIELDS_NAMED]))
         warn(f"copied to each result's 'extra', and not shown to the model: {names}")
+    if obeyed and (copied or source.column != "prompt"):
+        # In a file that was made for something else, "Prefix" or "Temperature" may be data like the rest.
+        warn(f"read as decoding options, so rename any that is data: {', '.join(map(repr, sorted(obeyed)))}")
     return total

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from unspool.batch.encoding import detect_encoding
-from unspool.batch.json_rows import read_json_rows
+from unspool.batch.json_rows import BLOCK, read_json_rows
 from unspool.batch.rows import Row
 from unspool.batch.table import read_table
 from unspool.errors import InputError
@@ -33,18 +33,21 @@ class Source:
 
     def rows(self) -> Iterator[Row]:
         if self.format == "jsonl":
-            return read_json_rows(self._lines(), self.column, self.name)
+            return read_json_rows(self._lines, self.column, self.name)
         if self.format == "csv":
             return read_table(self._lines(), self.column, self.name)
         lines = ((line, text.removesuffix("\n")) for line, text in enumerate(self._lines(), 1) if text.strip())
         return (Row(number, line, number, text) for number, (line, text) in enumerate(lines, 1))
 
-    def _lines(self) -> Iterator[str]:
+    def _lines(self, longest: int = -1) -> Iterator[str]:
+        """A line of more than `longest` characters comes in pieces."""
         with _open_bytes(self.path, self.name) as file:
+            text, starts_line = io.TextIOWrapper(file, self.encoding, "surrogateescape"), True
             try:
-                for line in io.TextIOWrapper(file, self.encoding, "surrogateescape"):
+                while piece := text.readline(longest):
                     # Files that were joined have a mark at each start, and DOS ends a file with Ctrl-Z.
-                    yield line.lstrip("\ufeff").removesuffix("\x1a")
+                    yield (piece.lstrip("\ufeff") if starts_line else piece).removesuffix("\x1a")
+                    starts_line = piece.endswith("\n")
             except UnicodeError as error:
                 raise InputError(f"{self.name} is not valid {self.encoding}: {error}") from error
 
@@ -75,7 +78,7 @@ def open_source(
 
 def _guess_format(source: Source) -> Source:
     """Without a telling suffix, a file is plain lines unless it starts like JSON or with the header of a table."""
-    first = next((row.prompt for row in source.rows()), "")
+    first = next((line.removesuffix("\n") for line in source._lines(BLOCK) if line.strip()), "")
     if re.match(r'\s*(\{\s*"|\[\s*\{|[\[{]\s*$)', first):
         return replace(source, format="jsonl")
     cells = [cell.strip(' "').lower() for cell in re.split(r"[,;\t|]", first)]

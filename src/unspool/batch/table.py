@@ -61,13 +61,19 @@ def _unnamed_at_end(names: list[str]) -> int:
 
 def _find_header(head: list[str], column: str, name: str) -> tuple[int, str, list[str]]:
     """The first line with the prompts' column, its separator, and its cells."""
+    lone = None
     for start, line in enumerate(head):
         splits = [(separator, next(csv.reader([line], delimiter=separator), [])) for separator in _SEPARATORS]
         fitting = [s for s in splits if {column, "messages"} & {_field_name(cell, column) for cell in s[1]}]
         if fitting:
             separator, cells = max(fitting, key=lambda split: len(split[1]))
-            # With one column nothing marks the separator, and a comma in a prompt is just a comma.
-            return start, separator if len(cells) > 1 else _NO_SEPARATOR, cells
+            if sum(bool(cell.strip()) for cell in cells) > 1:
+                return start, separator, cells
+            if len(cells) == 1:  # Nothing marks the separator, and a comma in a prompt is just a comma.
+                return lone or (start, _NO_SEPARATOR, cells)
+            lone = lone or (start, separator, cells)  # Alone among empty cells, the name may be a title.
+    if lone:
+        return lone
     first = next(line for line in head if line.strip()).strip()[:100]
     raise InputError(
         f"{name} has no column named {column!r} (it starts with {first!r}); "
