@@ -37,6 +37,7 @@ def nested(depth):
         (COMPLETIONS, TEXT | {"suffix": "end"}, "suffix is not supported"),
         (COMPLETIONS, TEXT | {"best_of": 3}, "best_of is not supported"),
         (COMPLETIONS, TEXT | {"mirostat": 2}, "mirostat is not supported"),
+        (COMPLETIONS, TEXT | {"negative_prompt": "Bye"}, "needs guidance_scale"),
         (COMPLETIONS, TEXT | {"n": 17}, "n is 17; the limit is 16"),
         (COMPLETIONS, TEXT | {"beams": 17}, "beams is 17; the limit is 16"),
         (COMPLETIONS, TEXT | {"beams": 2, "temperature": 1}, "beams"),

@@ -68,6 +68,8 @@ def _options(engine: "Engine", body: Body, limits: Limits) -> dict[str, Any]:
         raise WireError(f"stop has {len(body.stop)} strings; the limit is {MOST_STOPS}", param="stop")
     if body.stop is not None:
         options["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
+    if body.negative_prompt is not None and body.guidance_scale is None:  # The library's warning reaches no client.
+        raise WireError("negative_prompt needs guidance_scale", param="negative_prompt")
     if isinstance(body.negative_prompt, list) and any(isinstance(item, dict) for item in body.negative_prompt):
         options["negative_prompt"] = read_messages(options["negative_prompt"], "negative_prompt")
     if (constraint := _constraint(body)) is not None:
