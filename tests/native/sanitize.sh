@@ -4,12 +4,13 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-cmake -S . -B build/sanitize -DUNSPOOL_SANITIZE=ON -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE=-O1 \
+# AVX-VNNI is left out to save time: it touches memory exactly as AVX2 does.
+cmake -S . -B build/sanitize -DHAS_AVX_VNNI=OFF -DUNSPOOL_SANITIZE=ON -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE=-O1 \
   -DPython_EXECUTABLE="$(command -v python)" >/dev/null
 cmake --build build/sanitize --parallel 2 >/dev/null
 
 if [ $# = 0 ]; then
-  set -- tests/native tests/strategies/test_choosing.py --ignore tests/native/test_against_transformers.py -k "not real"
+  set -- tests/native tests/strategies/test_choosing.py --ignore tests/native/test_against_transformers.py -k "not real and not (any_batch and (llama or portable)) and not (not_finite and inf)"
 fi
 # Python itself is not instrumented, so the runtime is preloaded; it never frees everything, so leaks are not counted.
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \

@@ -120,7 +120,7 @@ def test_settings(folder, monkeypatch):
 
 
 def test_steps_shrink_as_attention_grows_dear(folder, monkeypatch):
-    monkeypatch.setattr(native_backend, "_PACE", {INSTRUCTION_SETS[0]: (1e8, 1e8)})
+    monkeypatch.setattr(native_backend, "_PACE", {INSTRUCTION_SETS[0]: (1.5e8, 1.5e8)})
     backend = load(folder)
     assert backend.step_tokens == 512
     all_logits(backend, random_tokens(600))
