@@ -57,6 +57,7 @@ def test_a_bad_option_is_named(engine, options):
         (b"ab", "not bytes"),
         ("a" * 45, "45 tokens.*context of 40"),
         ("a" * 10**6, "1000000 characters"),
+        ([{"role": "user", "content": "a" * 10**6}], "1000000 characters"),
         ("xyz", "tokenizer cannot encode"),
         ("\ud800", "lone surrogate"),
         ([{"role": "user", "content": "a"}], "no chat template"),

@@ -14,10 +14,10 @@ from unspool.batch.job import Job
 from unspool.batch.output import encode_record
 from unspool.batch.rows import CONSTRAINT_FIELDS, Row
 from unspool.batch.source import Source
-from unspool.engine.prompts import is_chat
 from unspool.errors import InputError, MissingExtraError, UnspoolError, as_unspool_error
 from unspool.options import Request
 from unspool.results import Result, to_json
+from unspool.text.chat import frame_prompt
 
 if TYPE_CHECKING:
     from unspool import Constraint, Engine
@@ -124,21 +124,9 @@ def _request(engine: "Engine", job: Job, row: Row) -> tuple[Request, dict[str, A
     system = options.pop("system", None)
     chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None
     if "negative_prompt" in options:
-        options["negative_prompt"] = _framed(options["negative_prompt"], system, chats)
+        options["negative_prompt"] = frame_prompt(options["negative_prompt"], system, chats)
     own = {name: options.pop(name) for name in row.options if name in options}
-    return Request(_framed(row.prompt, system, chats), **own), options
-
-
-def _framed(prompt: Any, system: Any, chats: bool) -> Any:
-    """As `unspool generate` does, make text a user's message where the model has a chat template."""
-    if chats and isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if system is None:
-        return prompt
-    if not is_chat(prompt):
-        raise InputError("system needs a model with a chat template, a prompt of text or messages, and no raw")
-    has_own = prompt[0].get("role") == "system"
-    return prompt if has_own else [{"role": "system", "content": system}, *prompt]
+    return Request(frame_prompt(row.prompt, system, chats), **own), options
 
 
 @lru_cache(64)

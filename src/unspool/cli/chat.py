@@ -8,6 +8,7 @@ from unspool.cli.display import open_engine, show_figures, show_stream
 from unspool.cli.flags import ModelFlags, model_flags, option_flags
 from unspool.cli.generate import Budget, System, Workspace
 from unspool.errors import InputError
+from unspool.text.chat import frame_prompt
 
 
 @model_flags
@@ -25,7 +26,7 @@ def chat(
             raise InputError("this model has no chat template; use `unspool generate`")
         opening = [] if system is None else [{"role": "system", "content": system}]
         if "negative_prompt" in options:
-            options["negative_prompt"] = [*opening, {"role": "user", "content": options["negative_prompt"]}]
+            options["negative_prompt"] = frame_prompt(options["negative_prompt"], system, chats=True)
         messages = opening
         while (line := _next_line()) not in (None, "/exit", "/quit"):
             if line == "/reset":

@@ -12,6 +12,7 @@ from unspool.cli.display import open_engine, show_figures, show_stream
 from unspool.cli.flags import ModelFlags, model_flags, option_flags
 from unspool.errors import InputError
 from unspool.results import to_json
+from unspool.text.chat import frame_prompt
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Workspace = Annotated[Path | None, typer.Option(help="A trained workspace to decode with.")]
@@ -35,14 +36,9 @@ def generate(
     text = _standard_input() if prompt is None or prompt == "-" else prompt
     with open_engine(model, workspace, budget, options) as engine:
         chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None
-        if system is not None and not chats:
-            raise InputError("--system needs a model with a chat template, and no --raw")
 
         def framed(content: str) -> Any:
-            if engine.tokenizer is None:
-                return _ids(content)
-            opening = [] if system is None else [{"role": "system", "content": system}]
-            return [*opening, {"role": "user", "content": content}] if chats else content
+            return frame_prompt(content if engine.tokenizer else read_ids(content), system, chats)
 
         if "negative_prompt" in options:
             options["negative_prompt"] = framed(options["negative_prompt"])
@@ -72,7 +68,7 @@ def _standard_input() -> str:
     return text
 
 
-def _ids(text: str) -> list[int]:
+def read_ids(text: str) -> list[int]:
     try:
         return [int(word) for word in text.strip("[] \n").replace(",", " ").split()]
     except ValueError:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from unspool.cli.flags import ModelFlags, model_flags
-from unspool.cli.generate import _ids
+from unspool.cli.generate import read_ids
 
 
 @model_flags
@@ -25,6 +25,6 @@ def probe(
 
     # A generation config may ban tokens, which would hide a collapse.
     with ModelFlags({"defaults": "none", **model.arguments()}).load() as engine:
-        given: list[Any] = [prompt if engine.tokenizer else _ids(prompt) for prompt in prompts or ()]
+        given: list[Any] = [prompt if engine.tokenizer else read_ids(prompt) for prompt in prompts or ()]
         report = collapse.probe(engine, given or None, window=window, max_tokens=max_tokens)
     print(json.dumps(dataclasses.asdict(report)) if as_json else report)

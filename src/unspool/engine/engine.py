@@ -10,11 +10,12 @@ from unspool.backends.protocol import Backend
 from unspool.engine.calls import Call, ChunkReader, Stream, failed
 from unspool.engine.loop import Loop
 from unspool.engine.planner import Order, Planner
-from unspool.engine.prompts import check_range, is_chat, unpad
+from unspool.engine.prompts import check_range, unpad
 from unspool.engine.runner import Runner
 from unspool.errors import InputError, UnspoolError, as_unspool_error
 from unspool.options import SCORE_OPTIONS, Request, check_options, overlay, settle, token_ids
 from unspool.results import Chunk, EngineInfo, LoadReport, Result
+from unspool.text.chat import is_chat
 
 if TYPE_CHECKING:
     import asyncio

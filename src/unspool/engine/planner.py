@@ -12,12 +12,12 @@ from unspool.constraints.protocol import Constraint, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.defaults import ModelDefaults
 from unspool.engine.context import content_key, private_copy
-from unspool.engine.prompts import PromptEncoder, check_range, is_chat
+from unspool.engine.prompts import PromptEncoder, check_range
 from unspool.errors import InputError, as_unspool_error, warn
 from unspool.options import DEFAULT_MAX_TOKENS, Options, settle
 from unspool.results import Result, Stats
 from unspool.strategies.plan import Branch, Plan
-from unspool.text.chat import check_messages
+from unspool.text.chat import check_messages, is_chat
 
 _UNBOUNDED = 2**31 - 1
 _MOST_CONTINUATIONS = 32

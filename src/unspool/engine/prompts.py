@@ -8,14 +8,10 @@ from typing import Any
 from unspool.backends.protocol import Backend
 from unspool.errors import InputError
 from unspool.options import Options, token_ids
-from unspool.text.chat import ChatTemplate, check_messages, encode_chat
+from unspool.text.chat import ChatTemplate, check_messages, encode_chat, is_chat
 from unspool.text.tokenizer import Tokenizer
 
 _MOST_CHARACTERS_A_TOKEN = 256
-
-
-def is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
 
 
 @dataclass(frozen=True)
@@ -64,10 +60,12 @@ class PromptEncoder:
     def refuse_hopeless(self, prompt: Any, options: Options) -> None:
         """Spare the tokenizer a text that cannot fit however it is split."""
         room = self.backend.source_length if self.backend.encoder_decoder else self.backend.context_length
-        if room is None or options.truncate or options.window or not isinstance(prompt, str):
+        if room is None or options.truncate or options.window:
             return
-        if len(prompt) > room * _MOST_CHARACTERS_A_TOKEN:
-            raise InputError(f"the prompt has {len(prompt)} characters, far too many for the model's {room} tokens")
+        texts = [message["content"] for message in check_messages(prompt)] if is_chat(prompt) else [prompt]
+        size = sum(len(text) for text in texts if isinstance(text, str))
+        if size > room * _MOST_CHARACTERS_A_TOKEN:
+            raise InputError(f"the prompt has {size} characters, far too many for the model's {room} tokens")
 
     def fit(
         self, prompt: Any, tokens: list[int], options: Options, needed: int, wanted: int, name: str = "the prompt"

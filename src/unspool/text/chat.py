@@ -49,6 +49,22 @@ def read_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | di
     return {entry["name"]: entry["template"] for entry in template} if isinstance(template, list) else template
 
 
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
+
+
+def frame_prompt(prompt: Any, system: Any, chats: bool) -> Any:
+    """Make text a user's message if `chats`, and give messages a system message if they have none."""
+    if chats and isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if system is None:
+        return prompt
+    if not is_chat(prompt):
+        raise InputError("system needs a model with a chat template, a prompt of text or messages, and no raw")
+    has_own = prompt[0].get("role") == "system"
+    return prompt if has_own else [{"role": "system", "content": system}, *prompt]
+
+
 def check_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
     """Return copies, with content that is all text parts joined into one string."""
     checked = []
