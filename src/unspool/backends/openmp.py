@@ -6,20 +6,42 @@ sleep between operations instead of spinning, which slows a decode step by half 
 
 import ctypes
 import functools
+import os
 import sys
+import threading
 from collections.abc import Callable
 
 _SOFT_PAUSE = 1
+_FORKED_WITHOUT_EXEC = 0x40
+"""Linux's PF_FORKNOEXEC."""
+_IMPORTED_BY = os.getpid()
 
 
 def dismiss_idle_workers() -> None:
     """End the calling thread's team. Its next torch operation starts a new one."""
-    if "torch._C" in sys.modules and (pause := _find_pause()) is not None:
+    if "torch._C" in sys.modules and (pause := _find_pause()) is not None and not _came_through_fork():
         pause(_SOFT_PAUSE)
+
+
+def _came_through_fork() -> bool:
+    """The thread that called fork() would wait for ever for workers that stayed in the parent."""
+    pid = os.getpid()
+    return threading.get_native_id() == pid and (pid != _IMPORTED_BY or _imported_after_fork())
+
+
+@functools.cache
+def _imported_after_fork() -> bool:
+    try:
+        with open("/proc/self/stat", "rb") as status:
+            return bool(int(status.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    except (OSError, IndexError, ValueError):
+        return True
 
 
 @functools.cache
 def _find_pause() -> Callable[[int], int] | None:
+    if sys.platform != "linux":
+        return None
     try:
         library = ctypes.CDLL(sys.modules["torch._C"].__file__)
     except OSError:
