@@ -8,7 +8,7 @@ import pytest
 
 import unspool
 from tests.support.models import ToyBackend
-from unspool.backends import Backend, from_stateful
+from unspool.backends import Backend, from_function, from_stateful
 from unspool.testing import check_backend
 
 TABLE = np.random.default_rng(0).standard_normal((30, 30)).astype(np.float32)
@@ -186,18 +186,32 @@ def test_same_bits_is_held_to_its_word():
 
 
 def test_state_kept_outside_a_stateful_module_is_caught():
-    outside = np.zeros(30)
+    outside, module = np.zeros(30), Sound()
 
     def step(ids):
+        module.last_ids = ids  # With no state inside at all, the adapter itself would refuse it.
         outside[:] += TABLE[ids[0]].sum(0)
         return outside
 
-    assert faults(from_stateful(Sound(), step, lambda: outside.fill(0), vocab_size=30)) == ["leaked state"]
+    assert faults(from_stateful(module, step, lambda: outside.fill(0), vocab_size=30)) == ["leaked state"]
 
 
 def test_the_native_back_end_passes(gpt2):
     with gpt2.borrow_backend() as backend:
         check_backend(backend, length=16)
+
+
+def test_a_short_context_is_not_overrun():
+    backend = from_function(lambda tokens: TABLE[:8][len(tokens) - 1], 30, context_length=8)
+    check_backend(backend)
+    with pytest.raises(unspool.InputError, match="context_length"):
+        check_backend(backend, prompt=[1, 2, 3])
+
+
+def test_a_missing_vocab_size_is_named():
+    backend = Sound()
+    backend.vocab_size = None
+    assert faults(backend) == ["protocol"]
 
 
 def test_an_engine_is_not_a_back_end():

@@ -13,6 +13,7 @@ from unspool.backends.protocol import Backend, Context, Feed
 from unspool.errors import InputError
 
 Logits: TypeAlias = NDArray[np.float32]
+_FEWEST_STEPS = 6
 
 
 def check_backend(
@@ -33,11 +34,15 @@ def check_backend(
     """
     if not isinstance(backend, Backend):
         raise InputError(f"check_backend needs a Backend, not a {type(backend).__name__}")
+    if not isinstance(getattr(backend, "vocab_size", None), int) or backend.vocab_size < 1:
+        raise AssertionError(f"the {backend.name} back end is faulty:\n- protocol: vocab_size must be a positive int")
     length = min(length, backend.context_length or length)
     if length < 8:
         raise InputError(f"check_backend needs sequences of at least 8 tokens, not {length}")
-    checker = _Checker(backend, _cases(backend, prompt, context, length, seed), reference, tolerance)
-    if faults := checker.faults():
+    cases = _cases(backend, prompt, context, length, seed)
+    if (longest := max(len(case.tokens) for case in cases)) > (backend.context_length or longest):
+        raise InputError(f"check_backend needs {longest} tokens with this prompt, more than the context_length")
+    if faults := _Checker(backend, cases, reference, tolerance).faults():
         raise AssertionError("\n- ".join([f"the {backend.name} back end is faulty:", *faults]))
 
 
@@ -72,11 +77,11 @@ def _cases(
         return [int(token) for token in generator.choice(usable if len(usable) > 1 else size, count)]
 
     cases = []
-    for random_length in (length // 3, length // 2):
+    for random_length in (length // 3, min(length // 2, length - _FEWEST_STEPS)):
         random = None if context and backend.encoder_decoder else draw(random_length)
         tokens, opened = backend.prepare(random if prompt is None else [int(token) for token in prompt], context)
         start = tokens or []
-        cases.append(_Case(opened, start + draw(max(length - len(start), 6)), len(start)))
+        cases.append(_Case(opened, start + draw(max(length - len(start), _FEWEST_STEPS)), len(start)))
     first = cases[0]
     shared = first.tokens[: first.prompt_length + 2]
     return [*cases, replace(first, tokens=shared + draw(len(first.tokens) - len(shared)))]

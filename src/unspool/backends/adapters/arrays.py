@@ -3,16 +3,21 @@
 import copy
 import dataclasses
 import enum
+import functools
+import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, frozenset, enum.Enum, ModuleType)
+from unspool.errors import InputError
+
+CODE = (type, enum.Enum, ModuleType, FunctionType, BuiltinFunctionType, MethodType, functools.partial)
+_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, frozenset, np.number, np.bool_, *CODE)
 
 
 def _torch() -> Any:
@@ -33,6 +38,16 @@ def is_array(value: Any) -> bool:
 
 def without_gradients() -> AbstractContextManager[Any]:
     return torch.no_grad() if (torch := _torch()) else nullcontext()
+
+
+def modules_behind(function: Any) -> list[Any]:
+    """The torch modules that a callable is, belongs to or names."""
+    found = [function, getattr(function, "__self__", None)]
+    if isinstance(function, FunctionType | MethodType):
+        with suppress(TypeError, ValueError):  # Not Python code, or a name that has no value yet.
+            names = inspect.getclosurevars(function)
+            found += [*names.nonlocals.values(), *names.globals.values()]
+    return [value for value in found if is_module(value)]
 
 
 def ids_like(ids: Sequence[Any], example: Any) -> Any:
@@ -81,12 +96,14 @@ def with_children(value: Any, items: list[Any]) -> Any:
 def arrays_in(value: Any) -> Iterator[Any]:
     if is_array(value):
         yield value
-    for child in children(value):
-        yield from arrays_in(child)
+    else:
+        for child in children(value):
+            yield from arrays_in(child)
 
 
 def size_of(value: Any) -> int:
-    return sum(array.nbytes for array in arrays_in(value))
+    """The bytes that a copy takes."""
+    return sum(array.nbytes for array in arrays_in(value) if is_tensor(array) or not _is_constant(array))
 
 
 def map_arrays(function: Callable[..., Any], *trees: Any) -> Any:
@@ -96,13 +113,32 @@ def map_arrays(function: Callable[..., Any], *trees: Any) -> Any:
         return function(*trees)
     if children(first):
         return with_children(first, [map_arrays(function, *group) for group in zip(*map(children, trees), strict=True)])
-    if any(tree != first for tree in trees[1:]):
-        raise TypeError(f"a batched state may differ only in its arrays, but it holds a {type(first).__name__}")
     return first
 
 
+def layout(value: Any) -> Hashable:
+    """Equal for nestings that differ only in the values of their arrays."""
+    if is_array(value):
+        return value.shape, value.dtype
+    if is_container(value) or children(value):
+        return id(type(value)), tuple(value) if isinstance(value, dict) else (), *map(layout, children(value))
+    if not isinstance(value, _IMMUTABLE):
+        kind = type(value).__name__
+        raise InputError(f"with batch_axis, keep the state in tuples, lists, dicts or dataclasses, not in a {kind}")
+    return value
+
+
+def checksum(value: Any) -> Hashable:
+    """Almost surely changes with the contents of a nesting."""
+    if is_array(value):
+        return repr(value.sum().item()) if is_tensor(value) else hash(value.tobytes())
+    if is_container(value) or children(value):
+        return tuple(map(checksum, children(value)))
+    return repr(value) if isinstance(value, int | float | str) else id(value)
+
+
 def duplicate(value: Any, copies: dict[int, Any] | None = None) -> Any:
-    """A deep copy that drops autograd history and shares code, modules and read-only arrays.
+    """A deep copy that drops autograd history and shares code, the parameters of modules and read-only arrays.
 
     `copies` maps ids to what stands for them, so two names for one array stay two names for one array.
     """
@@ -114,15 +150,42 @@ def duplicate(value: Any, copies: dict[int, Any] | None = None) -> Any:
     return copies[id(value)]
 
 
+def duplicate_with_views(value: Any, copies: dict[int, Any] | None = None) -> Any:
+    """Like `duplicate`, but a view of another array in the nesting becomes a view of that array's copy."""
+    copies = {} if copies is None else copies
+    found = {id(array): array for array in arrays_in(value)}
+    for key, view in found.items():
+        base = view._base if is_tensor(view) else view.base
+        if id(base) in found and key not in copies:
+            copies[key] = _same_view(view, base, duplicate(base, copies))
+    return duplicate(value, copies)
+
+
+def _same_view(view: Any, base: Any, new_base: Any) -> Any:
+    if new_base is base:
+        return view
+    if is_tensor(view) and (new_base.stride(), new_base.dtype) == (base.stride(), view.dtype):
+        return new_base.as_strided(view.shape, view.stride(), view.storage_offset() - base.storage_offset())
+    if not is_tensor(view) and not is_tensor(base) and base.flags.c_contiguous and view.size:
+        return np.ndarray(view.shape, view.dtype, new_base, view.ctypes.data - base.ctypes.data, view.strides)
+    return duplicate(view)
+
+
+def _is_constant(array: Any) -> bool:
+    return not array.flags.writeable and (not isinstance(array.base, np.ndarray) or _is_constant(array.base))
+
+
 def _duplicate(value: Any, copies: dict[int, Any]) -> Any:
     if is_tensor(value):
         return value.detach().clone()
     if isinstance(value, np.ndarray):
-        return value.copy() if value.flags.writeable or value.base is not None else value
+        return value if _is_constant(value) else value.copy()
     if is_container(value):
         return with_children(value, [duplicate(child, copies) for child in children(value)])
-    if callable(value):
+    if callable(value) and not hasattr(value, "__dict__"):
         return value
+    if is_module(value):
+        copies.update({id(parameter): parameter for parameter in value.parameters()})
     try:
         result = copy.copy(value) if hasattr(value, "__dict__") else copy.deepcopy(value)
     except TypeError:

@@ -1,17 +1,17 @@
 """What the adapters share: checking arguments, passing context and reading the logits that a user's code returns."""
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.backends.adapters.arrays import is_module, is_tensor
+from unspool.backends.adapters.arrays import is_array, is_module, is_tensor, modules_behind
 from unspool.backends.openmp import dismiss_idle_workers
 from unspool.backends.protocol import Backend, Context
-from unspool.errors import InputError
+from unspool.errors import InputError, warn
 
 
 class UserCall:
@@ -29,12 +29,14 @@ class UserCall:
             )
         except ValueError:
             self._signature = None
-        self._wants_mapping = self._signature is not None and "context" in self._signature.parameters
+        self._wants_mapping = False
         if self._signature is not None:
             try:
-                self._signature.bind_partial(*parameters)
+                taken = self._signature.bind_partial(*parameters).arguments
             except TypeError as error:
                 raise InputError(f"{name} must be callable as {self.usage}: {error}") from None
+            # The tokens themselves are often called `context`.
+            self._wants_mapping = "context" in self._signature.parameters.keys() - taken.keys()
 
     def keywords(self, context: Context | None) -> dict[str, Any]:
         """The part of `context` that this callable takes."""
@@ -55,7 +57,9 @@ class UserCall:
             if self._signature is not None:
                 self._signature.bind(*self._parameters, **self.keywords(context))
         except TypeError as error:
-            raise InputError(f"cannot call {self.usage} with this request's context: {error}") from None
+            raise InputError(
+                f"cannot call {self.usage}: {error}; give it in a lambda or in the request's context"
+            ) from None
 
     def __call__(self, context: Context | None, *arguments: Any) -> Any:
         return self.function(*arguments, **self.keywords(context))
@@ -66,6 +70,7 @@ class Adapter(Backend):
         self.vocab_size = _positive("vocab_size", vocab_size)
         self.context_length = None if context_length is None else _positive("context_length", context_length)
         self._calls = calls
+        self._mode_is_checked = False
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         if context and (unused := set.intersection(*(call.unused(context) for call in self._calls))):
@@ -73,8 +78,17 @@ class Adapter(Backend):
             raise InputError(f"context has {sorted(unused)}: give {usages} parameters of those names, or `context`")
         for call in self._calls:
             call.check(context)
+        if not self._mode_is_checked:
+            self._mode_is_checked = True
+            self._check_mode()
         dismiss_idle_workers()  # The caller is about to wait for the loop.
         return prompt, context
+
+    def _check_mode(self) -> None:
+        for model in (model for call in self._calls for model in modules_behind(call.function)):
+            if any(map(_trains_differently, model.modules())):
+                warn(f"{type(model).__name__} is in training mode, so dropout or batch statistics apply; call eval()")
+                return
 
     def rest(self) -> None:
         dismiss_idle_workers()
@@ -84,12 +98,12 @@ class Adapter(Backend):
 
     def read_logits(self, output: Any, call: UserCall, length: int, rows: int) -> NDArray[np.float32]:
         """Copy the last `rows` of logits for `length` tokens; one row comes back where only the last was given."""
-        logits = getattr(output, "logits", output)
+        logits = _logits_in(output)
         width = self.vocab_size
         try:
             logits = logits if is_tensor(logits) else np.asarray(logits)
             shape = tuple(logits.shape)
-        except ValueError:
+        except (ValueError, TypeError):
             shape = ()
         if shape not in {(width,), (1, width), (1, 1, width), (length, width), (1, length, width)}:
             expected = f"[{width}]" if length == 1 else f"[{width}], [{length}, {width}] or [1, {length}, {width}]"
@@ -97,6 +111,20 @@ class Adapter(Backend):
             raise InputError(f"{call.usage} must return logits of shape {expected}, but it returned {given}")
         logits = logits.reshape(-1, width)
         return to_float32(logits[max(len(logits) - rows, 0) :])
+
+
+def _logits_in(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output.get("logits")
+    if type(output) is tuple and output and is_array(output[0]) and output[0].ndim == 3:
+        return output[0]  # As in `return logits, loss`.
+    return getattr(output, "logits", output)
+
+
+def _trains_differently(module: Any) -> bool:
+    name = type(module).__name__
+    rate = getattr(module, "p" if "Dropout" in name else "dropout", 0)
+    return bool(module.training) and ("BatchNorm" in name or (isinstance(rate, float) and rate > 0))
 
 
 def to_float32(values: Any) -> NDArray[np.float32]:

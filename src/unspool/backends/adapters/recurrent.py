@@ -39,7 +39,7 @@ class _Carried:
     before_drafts: "_Carried | None" = None
 
     def copy(self) -> "_Carried":
-        return _Carried(self.context, self.length, arrays.duplicate(self.value), self.size)
+        return _Carried(self.context, self.length, arrays.duplicate_with_views(self.value), self.size)
 
 
 class RecurrentBackend(Adapter):
@@ -58,7 +58,10 @@ class RecurrentBackend(Adapter):
         make = initial_state if callable(initial_state) else lambda: initial_state
         self._initial = UserCall(make, "initial_state")
         super().__init__([self._step, self._initial], vocab_size, context_length)
+        if batch_axis is not None and (isinstance(batch_axis, bool) or not isinstance(batch_axis, int)):
+            raise InputError(f"batch_axis must be an integer or None, not {batch_axis!r}")
         self._batch_axis = batch_axis
+        self._module = next(iter(arrays.modules_behind(step)), None)
         self._prefix_cache = prefix_cache
         self._used = 0
         self._state_bytes = 0
@@ -92,7 +95,7 @@ class RecurrentBackend(Adapter):
         with arrays.without_gradients():
             for index, feed in enumerate(feeds):
                 if not feed.state.length:
-                    feed.state.value = arrays.duplicate(self._initial(feed.state.context))
+                    feed.state.value = arrays.duplicate_with_views(self._initial(feed.state.context))
                 takes_context = any(value is not None for value in self._step.keywords(feed.state.context).values())
                 shared = id(feed.state.context) if takes_context else 0
                 groups.setdefault(index if self._batch_axis is None else shared, []).append(index)
@@ -129,20 +132,31 @@ class RecurrentBackend(Adapter):
         return self.read_logits(output, self._step, 1, 1)
 
     def _step_many(self, states: list[_Carried], tokens: list[int]) -> Array:
+        """States that grow, or that count their steps in a number, can be joined only with their like."""
+        groups: dict[Hashable, list[int]] = {}
+        for index, state in enumerate(states):
+            groups.setdefault(arrays.layout(state.value), []).append(index)
+        rows = np.empty((len(states), self.vocab_size), np.float32)
+        for group in groups.values():
+            rows[group] = self._step_joined([states[index] for index in group], [tokens[index] for index in group])
+        return rows
+
+    def _step_joined(self, states: list[_Carried], tokens: list[int]) -> Array:
         axis = self._batch_axis or 0
         joined = arrays.map_arrays(lambda *parts: arrays.concatenate(parts, axis), *(state.value for state in states))
-        ids = arrays.ids_like(tokens, next(arrays.arrays_in(joined), None))
+        ids = arrays.ids_like(tokens, next(arrays.arrays_in(joined), self._module))
         output, joined = self._call_step(states[0].context, ids, joined)
         rows = to_float32(output)
         expected = (len(states), self.vocab_size)
         if rows.shape not in (expected, (len(states), 1, self.vocab_size)):
             raise InputError(f"step must return logits of shape {list(expected)}, but it returned {list(rows.shape)}")
+        arrays.layout(joined)  # It refuses what cannot be split.
         for index, state in enumerate(states):
             state.value = arrays.map_arrays(lambda whole, row=index: _take(whole, axis, row, len(states)), joined)
         return rows.reshape(expected)
 
 
 def _take(whole: Any, axis: int, row: int, count: int) -> Any:
-    if whole.shape[axis] != count:
+    if not -whole.ndim <= axis < whole.ndim or whole.shape[axis] != count:
         raise InputError(f"each array of the state needs size {count} on batch_axis {axis}, not {list(whole.shape)}")
     return arrays.duplicate(whole[(slice(None),) * (axis % whole.ndim) + (slice(row, row + 1),)])

@@ -1,12 +1,16 @@
 """A back end from a module that keeps its state in its own attributes."""
 
+import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from enum import Enum
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import SimpleNamespace
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from unspool.backends.adapters import arrays
 from unspool.backends.adapters.base import Adapter, UserCall
@@ -16,7 +20,8 @@ from unspool.errors import InputError
 _Attributes: TypeAlias = list[tuple[Any, dict[str, Any]]]
 """Each object inside the module, with the attributes that it has for one sequence."""
 _MEASURE_EVERY = 16
-_CODE = (type, Enum, ModuleType, FunctionType, BuiltinFunctionType, MethodType)
+_locks: "weakref.WeakValueDictionary[tuple[int, int], threading.RLock]" = weakref.WeakValueDictionary()
+"""By process and module, since two back ends may wrap one module."""
 
 
 def from_stateful(
@@ -57,26 +62,34 @@ class StatefulBackend(Adapter):
         shared: Collection[str],
         context_length: int | None,
     ) -> None:
-        if isinstance(module, _CODE) or not hasattr(module, "__dict__"):
-            raise InputError(f"module must be an object with attributes of its own, not a {type(module).__name__}")
+        if not _has_own_attributes(module):
+            raise InputError(
+                f"module must be an instance of your class, with attributes of its own, not a {type(module).__name__}"
+            )
         self._step = UserCall(step, "step", "ids")
         self._reset = UserCall(reset, "reset")
         super().__init__([self._step, self._reset], vocab_size, context_length)
         self._module = module
         self._shared = {shared} if isinstance(shared, str) else set(shared)
-        parts = self._parts()
+        self._lock = _locks.setdefault((os.getpid(), id(module)), threading.RLock())
+        with self._lock:
+            parts = self._parts()
         if missing := self._shared - {
             name for part in parts for name in [*vars(part), *vars(part).get("_buffers", ())]
         }:
             raise InputError(f"shared names {sorted(missing)}, but the module has no such attribute")
         modules = [part for part in parts if arrays.is_module(part)]
         if modules:
-            # What every torch module has (parameters, children, hooks) belongs to no sequence.
-            self._shared |= set(vars(sys.modules["torch"].nn.Module())) - {"_buffers", "training"}
+            # What every torch module has (parameters, hooks) belongs to no sequence.
+            self._shared |= set(vars(sys.modules["torch"].nn.Module())) - {"_buffers", "_modules", "training"}
         tensors = (item for part in parts for item in vars(part).values() if arrays.is_tensor(item))
         self._example = modules[0] if modules else next(tensors, None)
+        self._is_isolated = False
         self._used = 0
         self._state_bytes = 0
+
+    def _check_mode(self) -> None:
+        """Each sequence's attributes are in evaluation mode."""
 
     def cuts(self, context: Context | None) -> Cuts:
         return "fixed"
@@ -101,10 +114,49 @@ class StatefulBackend(Adapter):
         state.attributes, state.size = [], 0
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
-        with arrays.without_gradients():
-            return [self._advance(feed) for feed in feeds]
+        with self._lock, arrays.without_gradients():
+            return [self._advance(feed) if self._is_isolated else self._advance_watching(feed) for feed in feeds]
 
-    def _advance(self, feed: Feed) -> Array:
+    def _advance_watching(self, feed: Feed) -> Array:
+        """A first step that changes parameters, or no attribute, may keep its state where it cannot be swapped."""
+        sums: list[tuple[Hashable, Hashable]] = []
+        logits = self._advance(feed, sums)
+        (attributes, parameters), (new_attributes, new_parameters) = sums
+        if attributes == new_attributes or parameters != new_parameters:
+            self._check_isolation(feed)
+        self._is_isolated = True
+        return logits
+
+    def _checksums(self, state: _Swapped) -> tuple[Hashable, Hashable]:
+        owns = [own for _, own in state.attributes]
+        parameters = [own.get("_parameters") for own in owns]
+        return arrays.checksum([self._own(own) for own in owns]), arrays.checksum(parameters)
+
+    def _check_isolation(self, feed: Feed) -> None:
+        """Run a sequence alone, and with another one in between its steps."""
+        tokens = list(feed.tokens)
+        others = [(tokens[-1] + 1) % self.vocab_size]
+
+        def second_step(*between: list[int]) -> Array:
+            own, other = self.open(feed.state.context), self.open(feed.state.context)
+            try:
+                for state, ids in [(own, tokens), *((other, ids) for ids in between)]:
+                    self._advance(Feed(state, ids))
+                return np.nan_to_num(self._advance(Feed(own, tokens[-1:])), posinf=0, neginf=0).clip(-1e4)
+            finally:
+                self.close(own)
+                self.close(other)
+
+        alone, disturbed, again = second_step(), second_step(tokens, others), second_step()
+        # A model that does not repeat itself draws random numbers, and cannot be judged.
+        if np.array_equal(alone, again) and not np.allclose(alone, disturbed, rtol=1e-5, atol=1e-6):
+            raise InputError(
+                f"step keeps state outside the attributes of this {type(self._module).__name__}, so sequences would "
+                "leak into each other: move it out of torch parameters, globals and closures into a buffer or attribute"
+            )
+
+    def _advance(self, feed: Feed, sums: list[tuple[Hashable, Hashable]] | None = None) -> Array:
+        """`sums` receives the checksums before and after the step."""
         state: _Swapped = feed.state
         fresh = not state.length
         if fresh:
@@ -115,7 +167,11 @@ class StatefulBackend(Adapter):
         with _swapped_in(state.attributes):
             if fresh:
                 self._reset(state.context)
+            if sums is not None:
+                sums.append(self._checksums(state))
             output = self._step(state.context, arrays.ids_like([list(feed.tokens)], self._example))
+            if sums is not None:
+                sums.append(self._checksums(state))
         state.length += len(feed.tokens)
         if fresh or state.length % _MEASURE_EVERY == 0:
             self._state_bytes = sum(arrays.size_of(self._own(own)) for _, own in state.attributes)
@@ -139,7 +195,8 @@ class StatefulBackend(Adapter):
             named = [*own.items(), *own.get("_buffers", {}).items()]
             copies.update({id(item): item for name, item in named if name in self._shared})
             copies.update({id(item): item for item in own.get("_parameters", {}).values()})
-        return [(part, arrays.duplicate(own, copies)) for part, own in attributes]
+        owns = arrays.duplicate_with_views([own for _, own in attributes], copies)
+        return [(part, own) for (part, _), own in zip(attributes, owns, strict=True)]
 
     def _parts(self) -> list[Any]:
         """The module and the objects inside it. They keep their identity, since `step` may refer to any of them."""
@@ -151,16 +208,18 @@ class StatefulBackend(Adapter):
             seen.add(id(value))
             if value is self._module or _can_hold_state(value):
                 parts.append(value)
-                waiting += [
-                    item for name, item in vars(value).items() if name not in self._shared or name == "_modules"
-                ]
+                waiting += [item for name, item in vars(value).items() if name not in self._shared]
             elif arrays.is_container(value):
                 waiting += arrays.children(value)
         return parts
 
 
+def _has_own_attributes(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, (*arrays.CODE, SimpleNamespace))
+
+
 def _can_hold_state(value: Any) -> bool:
-    if not hasattr(value, "__dict__") or isinstance(value, _CODE) or arrays.is_array(value):
+    if not _has_own_attributes(value) or arrays.is_array(value):
         return False
     # Loggers, threads and queues are in use elsewhere, so their attributes must stay put.
     return not arrays.is_container(value) and type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
