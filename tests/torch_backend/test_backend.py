@@ -79,6 +79,68 @@ def test_a_change_to_the_model_is_followed_and_empties_the_prefix_cache(change):
     assert_same(result, generated(model, PROMPT, 5))
 
 
+class Scaled(torch.nn.Module):
+    """Keeps its settings as LoRA layers and steering wrappers do."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.number, self.named, self.listed, self.tensor = inner, -1, {"a": 1.0}, [1.0], torch.ones(1)
+
+    def forward(self, inputs):
+        return self.inner(inputs) * self.number * self.named["a"] * self.listed[0] * self.tensor
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda _, layer: setattr(layer, "number", -2),  # Python gives -1 and -2 one hash.
+        lambda _, layer: layer.named.update(a=3.0),
+        lambda _, layer: layer.listed.insert(0, 3.0),
+        lambda _, layer: layer.tensor.mul_(3),
+        lambda model, _: setattr(model.config, "final_logit_softcapping", 1.0),
+    ],
+)
+def test_a_change_to_a_setting_is_followed(change):
+    model = build("gemma2")
+    attention = model.model.layers[0].self_attn
+    attention.k_proj = Scaled(attention.k_proj)
+    with unspool.load(model) as engine:
+        run(engine)
+        assert run(engine).stats.cached_tokens
+        change(model, attention.k_proj)
+        result = run(engine)
+    model.set_attn_implementation("eager")
+    assert result.stats.cached_tokens == 0
+    assert_same(result, generated(model, PROMPT, 5))
+
+
+def test_no_state_is_reused_under_a_hook_whose_effect_may_change():
+    model, strength = build("llama"), [0.0]
+    model(torch.tensor([PROMPT]), output_hidden_states=True)  # This leaves hooks of transformers' own.
+    with unspool.load(model) as engine:
+        with model.model.layers[0].register_forward_hook(lambda _, __, output: output + strength[0]):
+            run(engine)
+            strength[0] = 3.0
+            assert_same(run(engine), generated(model, PROMPT, 5))
+        run(engine)
+        assert run(engine).stats.cached_tokens == len(PROMPT) - 1
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("before_load", [False, True])
+def test_a_patched_forward_is_followed(before_load, training):
+    model = build("gpt2").train(training)
+    engine = None if before_load else unspool.load(model)
+    block = model.transformer.h[0]
+    original = block.forward
+    block.forward = lambda *arguments, **keywords: original(*arguments, **keywords) * 2
+    if training:
+        with pytest.raises(unspool.InputError, match=r"transformer\.h\.0.*eval\(\)"):
+            run(engine or unspool.load(model))
+        model.eval()
+    assert_same(run(engine or unspool.load(model)), generated(model, PROMPT, 5))
+
+
 @pytest.mark.parametrize("model_type", ["llama", "bloom", "mamba", "mamba2", "rwkv", "jamba"])
 def test_a_longer_prompt_reuses_the_state_of_a_shorter_one(model_type):
     model = tiny(model_type)

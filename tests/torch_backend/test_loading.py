@@ -90,6 +90,13 @@ def test_a_bad_config_is_an_input_error(changes, tmp_path):
         unspool.load(tmp_path)
 
 
+def test_a_wrapper_is_refused_with_the_path_of_its_model():
+    wrapper = torch.nn.ModuleDict({"base_model": torch.nn.ModuleDict({"model": tiny("llama")})})
+    wrapper.config = tiny("llama").config
+    with pytest.raises(unspool.InputError, match=r"pass model\.base_model\.model if"):
+        unspool.load(wrapper)
+
+
 def test_a_model_without_a_head_is_refused():
     with pytest.raises(unspool.InputError, match="LlamaModel does not generate tokens"):
         unspool.load(tiny("llama").model)

@@ -1,7 +1,7 @@
 """The back end over a transformers model: it picks a driver for each request and hands logits to the loop."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,15 @@ from unspool.backends.torch.resident import Abilities, ResidentDriver
 from unspool.backends.torch.rows import TensorRowOps
 from unspool.backends.torch.store import PackedState
 from unspool.backends.torch.trial import Driver, Trial
-from unspool.backends.torch.view import Head, View, fingerprint, output_head
+from unspool.backends.torch.view import (
+    Head,
+    View,
+    check_patches,
+    fingerprint,
+    has_owners_hooks,
+    output_head,
+    patched_modules,
+)
 from unspool.errors import InputError, UnspoolError
 
 _WHOLE_PROMPT_TOKENS = 4096
@@ -36,7 +44,9 @@ class TorchBackend(Backend):
             raise InputError(
                 f"{type(model).__name__} does not generate tokens: use its class with a language-model head"
             )
+        check_patches(model)
         self._model = model
+        self._patched = set(patched_modules(model))
         self._watched = watched
         self._rope = description.rope_switch(model)
         self.threads = threads or torch.get_num_threads()
@@ -44,8 +54,8 @@ class TorchBackend(Backend):
         self._resident: ResidentDriver | None = None
         self._head: Head | None = None
         with self._computing():
-            self._plain = self._choose_driver()
-            self._version: Hashable | None = None
+            self._first = self._plain = self._choose_driver()
+            self._version = 0
             self._rebuild()
         recurrent = self._resident is not None and self._resident.recurrent
         self.context_length = None if recurrent else description.context_length(model)
@@ -87,13 +97,25 @@ class TorchBackend(Backend):
         return "ragged batches" if able.pads_cache else "level batches" if able.batches else "one by one"
 
     def _drivers(self) -> set[Driver]:
-        return {self._plain, self._resident or self._plain}
+        return {self._first, self._resident or self._first}
 
     def _rebuild(self) -> None:
         for driver in self._drivers():
             driver.view = View(self._model, driver.attention_name)
         self._head = None
-        self._version = fingerprint(self._model) if self._watched else 0
+        self._version += 1
+        self._fingerprint = fingerprint(self._model) if self._watched else None
+
+    def _follow_patches(self) -> None:
+        """A replaced `forward` may go round our attention function."""
+        before, self._patched = self._patched, set(patched_modules(self._model))
+        if self._patched != before and self._first is not self._resident:
+            with suppress(UnspoolError):  # A model that no longer runs fails its requests, not the loop.
+                trial = Trial(self._model)
+                if trial.packed():
+                    self._plain = self._first
+                else:
+                    self._plain = self._resident = self._resident or trial.resident()
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -109,13 +131,16 @@ class TorchBackend(Backend):
                 torch.set_num_threads(before)
 
     def weights_version(self) -> Hashable | None:
-        if self._watched and fingerprint(self._model) != self._version:
+        if self._watched and fingerprint(self._model) != self._fingerprint:
             with self._computing():
+                self._follow_patches()
                 self._rebuild()
-        return self._version
+        return None if has_owners_hooks(self._model) else self._version
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         dismiss_idle_workers()  # The caller is about to wait for the loop.
+        if self._watched:
+            check_patches(self._model)
         return check_request(self._model, prompt, context)
 
     def cuts(self, context: Context | None) -> Cuts:
@@ -135,7 +160,7 @@ class TorchBackend(Backend):
         return self._resident.open(context)
 
     def _driver_of(self, state: Any) -> Any:
-        return self._plain if isinstance(state, PackedState) else self._resident
+        return self._first if isinstance(state, PackedState) else self._resident
 
     def fork(self, state: Any, length: int) -> Any:
         return self._driver_of(state).fork(state, length)

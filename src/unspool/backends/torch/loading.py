@@ -38,6 +38,12 @@ def load(
         model = _read(source, torch.float32 if exact else "auto", trust_remote_code).to(place)
         return TorchBackend(model, threads=threads, watched=False)
     if not isinstance(source, transformers.PreTrainedModel):
+        for name, inner in source.named_modules() if isinstance(source, torch.nn.Module) else ():
+            if isinstance(inner, transformers.PreTrainedModel) and inner.can_generate():
+                raise InputError(
+                    f"{type(source).__name__} wraps a transformers model: pass model.{name} if the wrapper adds "
+                    "nothing to its forward(), or else use unspool.backends.from_function"
+                )
         raise InputError(
             f"{type(source).__name__} is not a transformers model: wrap it with from_function, from_recurrent or "
             "from_stateful of unspool.backends"

@@ -3,7 +3,6 @@
 Flags on the class do not tell: models read their cache's length, ignore masks, or keep state in their modules.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -17,7 +16,7 @@ from unspool.backends.torch.description import decoder_config, input_vocab_size,
 from unspool.backends.torch.packed import PackedDriver
 from unspool.backends.torch.resident import Abilities, ResidentDriver
 from unspool.backends.torch.view import View
-from unspool.errors import InputError, UnspoolWarning
+from unspool.errors import InputError, warn
 
 Driver: TypeAlias = PackedDriver | ResidentDriver
 Call: TypeAlias = dict[int, int]
@@ -147,7 +146,7 @@ class Trial:
                 f"cannot decode with {self._name}, which must be a causal model: fed step by step, {self._failure}"
             )
         message = f"{self._name} runs without a cache, so each step computes the whole sequence (with one, {reason})"
-        warnings.warn(message, UnspoolWarning, stacklevel=2)
+        warn(message)
         return driver
 
     def _adding(

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections.abc import Hashable
 from types import MethodType
 from typing import Any
 
@@ -11,10 +10,11 @@ import transformers
 from torch import Tensor, nn
 
 from unspool.backends.torch.linear import use_onednn
-from unspool.errors import UnspoolError
+from unspool.errors import InputError, UnspoolError
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _SAMPLES = 16
+_SCALARS = (int, float, str)
 
 
 def structural_copy(model: Any, attention: str | None = None, *, hooks: bool = True) -> Any:
@@ -56,25 +56,62 @@ def _is_rope(name: str, buffer: Tensor | None) -> bool:
     return name.endswith("inv_freq") and buffer is not None
 
 
-def fingerprint(model: Any) -> Hashable:
-    """Changes with the model's weights, modules, attributes and hooks."""
+def fingerprint(model: Any) -> list[Any]:
+    """Changes with the model's weights, modules, attributes, configs and hooks."""
     marks: list[Any] = []
-    samples: dict[torch.device, list[Tensor]] = {}
-    for module in model.modules():
-        own = vars(module)
-        marks += [value if isinstance(value, int | float) else id(value) for value in own.values()]
-        marks += [id(module), *own["_forward_hooks"], *own["_forward_pre_hooks"]]
-        for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
-            if tensor is None:
-                continue
-            marks += [id(tensor), tensor.dtype, 0 if tensor.is_inference() else tensor._version]
+    samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    seen: set[int] = set()
+    waiting = [model]
+    while waiting:
+        value = waiting.pop()
+        if value is None or isinstance(value, _SCALARS):
+            marks.append(value)
+            continue
+        marks.append(id(value))
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            waiting += [*value, *value.values()]
+        elif isinstance(value, list | tuple | set):
+            waiting += value
+        elif isinstance(value, nn.Module | transformers.PreTrainedConfig):
+            waiting += [item for item in list(vars(value).values()) if not isinstance(item, dict | set) or item]
+        elif isinstance(value, Tensor):
+            marks += [value.dtype, 0 if value.is_inference() else value._version]
             # A write through `.data` leaves the version alone, so some values are read as well.
-            if type(tensor) in (Tensor, nn.Parameter) and tensor.is_contiguous() and not tensor.is_meta:
-                count = min(tensor.numel(), _SAMPLES)
-                spread = tensor.detach().as_strided((count,), (max(tensor.numel() - 1, 1) // max(count - 1, 1),))
-                samples.setdefault(tensor.device, []).append(spread)
-    marks += [torch.cat(group).float().cpu().numpy().tobytes() for group in samples.values()]
-    return hash(tuple(marks))
+            if _can_sample(value):
+                count = min(value.numel(), _SAMPLES)
+                spread = value.detach().as_strided((count,), (max(value.numel() - 1, 1) // max(count - 1, 1),))
+                samples.setdefault((value.device, value.dtype), []).append(spread)
+    return marks + [torch.cat(group).view(torch.uint8).cpu().numpy().tobytes() for group in samples.values()]
+
+
+def _can_sample(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return plain and not (tensor.is_meta or tensor.is_quantized) and tensor.is_contiguous() and tensor.numel() > 0
+
+
+def has_owners_hooks(model: Any) -> bool:
+    """What such a hook does can change unseen, and it may need to see every token."""
+    tables = [vars(module)[name] for module in model.modules() for name in _HOOKS]
+    tables += [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+    origins = {str(getattr(hook, "__module__", "")) for table in tables for hook in list(table.values())}
+    return any(origin.partition(".")[0] not in ("torch", "transformers") for origin in origins)
+
+
+def patched_modules(model: Any) -> dict[str, Any]:
+    """Those whose `forward` was replaced by a function, which calls the owner's modules and not their copies."""
+    patches = ((name, module, vars(module).get("forward")) for name, module in model.named_modules())
+    return {name: module for name, module, patch in patches if patch is not None and not isinstance(patch, MethodType)}
+
+
+def check_patches(model: Any) -> None:
+    for name, module in patched_modules(model).items():
+        if module.training:
+            raise InputError(
+                f"{name or type(model).__name__} has a replaced forward, which would run in training mode; call eval()"
+            )
 
 
 class View:
