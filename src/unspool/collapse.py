@@ -69,6 +69,8 @@ class ProbeReport:
     window: int
     rows: list[ProbeRow]
     verdict: Verdict
+    window_slid: bool
+    """False where every sequence fitted in the window, so that only a model's cuts could part the modes."""
 
     def __str__(self) -> str:
         lines = [f"{'prompt':<8}{'mode':<14}{'distinct':>8}{'repeats':>9}{'parts at':>10}  output"]
@@ -76,6 +78,8 @@ class ProbeReport:
             parts = "never" if row.parts_at is None else row.parts_at
             lines.append(_line(number, "carried", row.carried, ""))
             lines.append(_line("", f"window={self.window}", row.window, parts))
+        if not self.window_slid:
+            lines.append("note: the window never slid; try a smaller window, longer prompts or more tokens")
         return "\n".join([*lines, f"verdict: {self.verdict} ({_ADVICE[self.verdict].format(window=self.window)})"])
 
 
@@ -102,7 +106,9 @@ def probe(
     if not (prompts := list(prompts)):
         raise InputError("probe needs at least one prompt")
     requests = [Request(prompt, window=size) for prompt in prompts for size in (None, window)]
-    runs = [_measure(result) for result in engine.generate_batch(requests, max_tokens=max_tokens, **_PLAIN_GREEDY)]
+    results = engine.generate_batch(requests, max_tokens=max_tokens, **_PLAIN_GREEDY)
+    runs = [_measure(result) for result in results]
+    starts = (1 if engine.backend.encoder_decoder else result.stats.prompt_tokens for result in results[::2])
     rows = [
         ProbeRow(prompt, carried, windowed, _first_difference(carried.tokens, windowed.tokens))
         for prompt, carried, windowed in zip(prompts, runs[::2], runs[1::2], strict=True)
@@ -113,7 +119,8 @@ def probe(
         (False, True): "window collapses",
         (True, True): "both collapse",
     }
-    return ProbeReport(window, rows, verdicts[_half_collapse(runs[::2]), _half_collapse(runs[1::2])])
+    verdict = verdicts[_half_collapse(runs[::2]), _half_collapse(runs[1::2])]
+    return ProbeReport(window, rows, verdict, max(starts) + max_tokens - 1 > window)
 
 
 def _default_prompts(engine: "Engine") -> Sequence[Any]:

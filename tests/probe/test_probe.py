@@ -44,6 +44,13 @@ def test_figures():
     assert row.parts_at == 8
 
 
+@pytest.mark.parametrize(("window", "slid"), [(41, True), (42, False)])
+def test_a_window_that_never_slides_is_reported(window, slid):
+    report = unspool.probe(engine_for(len), prompts=[[1, 2, 3]], window=window)
+    assert (report.window_slid, report.rows[0].parts_at is not None) == (slid, slid)
+    assert ("never slid" in str(report)) != slid
+
+
 def test_the_models_defaults_do_not_hide_a_collapse():
     config = {"no_repeat_ngram_size": 1, "do_sample": True, "temperature": 9.0, "eos_token_id": 7, "min_length": 30}
     (row,) = unspool.probe(engine_for(lambda tokens: 7, config), prompts=[[1]]).rows
