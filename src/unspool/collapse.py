@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from unspool.engine.prompts import is_chat
 from unspool.errors import InputError
 from unspool.options import Request, whole
 from unspool.results import Result
+from unspool.text.chat import is_chat
 
 if TYPE_CHECKING:
     from unspool.engine.engine import Engine

@@ -79,8 +79,7 @@ def _source(model: Any, revision: str | None) -> Any:
     if isinstance(model, str | os.PathLike):
         return open_checkpoint(model, revision)
     if isinstance(model, Backend):
-        if not isinstance(getattr(model, "vocab_size", None), int) or model.vocab_size < 1:
-            raise InputError("a Backend must set vocab_size, the width of its logits")
+        whole(1)("a Backend's vocab_size, the width of its logits,", getattr(model, "vocab_size", None))
         return model
     if hasattr(model, "config") and hasattr(model, "parameters"):
         return model

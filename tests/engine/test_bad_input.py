@@ -198,3 +198,12 @@ def test_an_incomplete_download_is_not_remembered(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="incomplete"):
         unspool.load("somebody/something")
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_back_end_that_cannot_give_its_version_fails_only_that_request():
+    with toy_engine(ToyBackend(np.int64(Letters.vocab_size))) as engine:
+        engine.backend.weights_version = lambda: 1 / 0
+        with pytest.raises(UnspoolError, match="ZeroDivisionError"):
+            engine.generate("a")
+        del engine.backend.weights_version
+        assert engine.generate("a", max_tokens=2).tokens

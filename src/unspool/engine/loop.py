@@ -71,8 +71,12 @@ class Loop:
         admitted = 0
         # Requests that need no model call free their seats at once, so their number needs a bound of its own.
         while admitted < 256 and (job := self.scheduler.admit()) is not None:
-            if not admitted:
-                self.cache.check_weights()
+            try:
+                if not admitted:
+                    self.cache.check_weights()
+            except Exception as error:
+                self._end(job, as_unspool_error(error, "the model"))
+                continue
             admitted += 1
             job.weights_version = self.cache.version
             self._advance(job)
