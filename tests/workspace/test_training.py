@@ -116,6 +116,15 @@ def test_what_an_interrupted_removal_leaves_is_not_taken_for_this_texts_states(p
     assert used.read_bytes() == new.read_bytes()
 
 
+def test_a_second_run_cannot_enter_a_folder_in_use(plain, tmp_path):
+    def intrude(stage, done, total):
+        if (stage, done) == ("states", 1):
+            with pytest.raises(unspool.InputError, match="another training run"):
+                train(plain, HELD_OUT, tmp_path, overwrite=True, **SIZES)
+
+    train(plain, SHORT, tmp_path, progress=intrude, **SIZES)
+
+
 def test_the_training_text_does_not_pass_for_held_out(trained):
     with pytest.warns(unspool.UnspoolWarning, match="not a held-out loss"):
         evaluate(trained.plain, half_predictable(200, seed=1), trained.folder, lambda_costs=0.1)

@@ -3,9 +3,11 @@
 import hashlib
 import io
 import json
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -105,6 +107,23 @@ class Run:
             if step + 1 == steps or time.monotonic() - saved_at >= _SAVE_SECONDS:
                 self.write(stage, (step + 1, model.state_dict(), optimiser.state_dict()))
                 saved_at = time.monotonic()
+
+
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    """Two runs at once would train on each other's states. The system frees the lock however its holder ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):  # Some systems and network folders have no locks.
+            import fcntl
+
+            handle = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, handle)
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another training run is writing to {folder}") from None
+        yield
 
 
 def refuse_other_settings(folder: Path, earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> None:

@@ -64,20 +64,21 @@ def train(
     }
 
     torch = require("torch", "torch", "training a workspace")
-    from unspool.workspace.run import Run, refuse_other_settings
+    from unspool.workspace.run import Run, alone_in, refuse_other_settings
     from unspool.workspace.stages import Stages
 
     run = Run(path, settings, progress)
-    if (path / storage.FILE).exists() and not overwrite and not run.has("backbone"):
-        finished = storage.load(path)
-        refuse_other_settings(path, finished.training, settings)
-        _check(engine, finished.backbone)
-        return path
-    _check(engine, run.start(backbone, overwrite))
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        trained = Stages(engine, run, windows).train(shape, epochs, learning_rate, adapter)
-    storage.save(path, storage.Saved(shape, backbone, *trained, settings | {"opening": digest(windows[:1])}))
-    run.remove()
+    with alone_in(path):
+        if (path / storage.FILE).exists() and not overwrite and not run.has("backbone"):
+            finished = storage.load(path)
+            refuse_other_settings(path, finished.training, settings)
+            _check(engine, finished.backbone)
+            return path
+        _check(engine, run.start(backbone, overwrite))
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            trained = Stages(engine, run, windows).train(shape, epochs, learning_rate, adapter)
+        storage.save(path, storage.Saved(shape, backbone, *trained, settings | {"opening": digest(windows[:1])}))
+        run.remove()
     return path
 
 
