@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test lint sanitize arm
 
 demo: $(VENV)/.core
 	$(BIN)/unspool generate --schema examples/person.schema.json --max-tokens 60 \
@@ -21,6 +21,9 @@ lint: $(VENV)/.dev
 
 sanitize: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" bash tests/native/sanitize.sh
+
+arm: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" bash tests/native/arm.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
