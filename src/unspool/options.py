@@ -129,7 +129,7 @@ def token_ids(name: str, value: Any) -> list[int]:
     if isinstance(ids, list | tuple | range | set | frozenset):
         if set(map(type, ids)) <= {int}:
             return list(ids)
-        ids = [token.item() if getattr(token, "ndim", None) == 0 else token for token in ids]
+        ids = [token.tolist() if hasattr(token, "tolist") else token for token in ids]
         if all(map(_is_integer, ids)):
             return ids
     raise _wrong(name, "one sequence of token ids", value)
@@ -175,7 +175,7 @@ def _is_integer(value: Any) -> bool:
 
 def _real(low: float, high: float) -> Check:
     def check(name: str, value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (value <= high and low <= value):
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < low or not value <= high:
             raise _wrong(name, f"a number from {low:g} to {high:g}", value)
         return float(value)
 
