@@ -46,7 +46,7 @@ class Clock:
             return rows
 
         with (
-            patch.multiple(Guide, complete=property(self._timed(Guide.complete.fget)), **calls),
+            patch.multiple(Guide, **calls),
             patch.object(backend, "forward", timed_forward),
         ):
             yield self

@@ -343,3 +343,19 @@ def test_the_grammar_does_not_grow_with_length_bounds():
     assert reaches(bounded(12, 150), json.dumps(["ab " * 50] * 12), GPT2)
     assert not reaches(bounded(12, 150), json.dumps(["a"] * 13), GPT2)
     assert not reaches(bounded(12, 150), json.dumps(["ab " * 50 + "c"]), GPT2)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats_are_checked_without_the_optional_packages(name, monkeypatch):
+    good = next(values(JsonSchema({"type": "string", "format": name})))
+    monkeypatch.setattr(Draft202012Validator.FORMAT_CHECKER, "checkers", {})
+    listed = JsonSchema({"format": name, "enum": [good, "(~ ~"]})
+    assert [reaches(listed, json.dumps(text), BYTES) for text in (good, "(~ ~")] == [True, False]
+    with pytest.raises(UnspoolError, match="keyword 'format'"):
+        JsonSchema({"format": name}).parse_with(setup_for(BYTES), list(b'"(~ ~"'))
+
+
+@pytest.mark.parametrize("schema", [{"name": "person", "schema": A_IS_INTEGER}, {"age": "integer"}])
+def test_something_that_only_looks_like_a_schema_is_pointed_out(schema):
+    with pytest.warns(UnspoolWarning, match="any JSON passes"):
+        JsonSchema(schema)

@@ -232,3 +232,12 @@ def test_a_lexer_that_one_request_wears_out_fails_no_other(monkeypatch):
         assert re.fullmatch(regex.pattern, regex.parse_with(setup, wander(regex, setup, seed)[0]))
     assert vocabulary_for(setup).matchers.get(waiting.state._key, None) is not first
     assert all(map(waiting.try_advance, b"ba" + b"b" * 12 + b"c")) and waiting.complete
+
+
+@pytest.mark.parametrize("pattern", ["(?i)[^a-z]", "(?i)[^k]", "(?ai)é", "(?i)é", "(?i)[a-z]", "(?ai)[^é]"])
+def test_case_is_ignored_as_python_ignores_it(pattern):
+    regex = Regex(pattern)
+    for letter in "kKéÉ1":
+        assert reaches(regex, letter, BYTES) == bool(re.fullmatch(pattern, letter))
+    for letter in "\u212a\u017f\u0130\u0131":
+        assert re.fullmatch(pattern, letter) or not reaches(regex, letter, BYTES)

@@ -3,14 +3,20 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 from unspool.constraints.files import read_text
-from unspool.constraints.matcher import TextConstraint, check_lark
+from unspool.constraints.matcher import TextConstraint, TextState, check_lark, is_wide
+from unspool.constraints.patterns.gbnf import Gbnf
+from unspool.constraints.patterns.lexemes import to_lark
+from unspool.constraints.protocol import ConstraintState, Setup
 from unspool.errors import InputError
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 _MAX_WORDS = 64
+_ENDINGS_KEPT = 4
+_MAX_TAIL = 64
 
 
 class Grammar(TextConstraint):
@@ -23,33 +29,61 @@ class Grammar(TextConstraint):
         if len(text) > MAX_GRAMMAR_CHARACTERS:
             raise InputError(f"the grammar exceeds the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
         self.source = text
-        self._lark = _to_lark(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
-        self._words = _words_of(self._lark)
+        self._lark, words, self._shortest = _read(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
+        self._words = [word.encode(errors="ignore") for word in dict.fromkeys(words) if len(word) < 200][:_MAX_WORDS]
         check_lark(self._lark, "the grammar")
 
     def __repr__(self) -> str:
         return f"Grammar({self.source!r})"
 
+    def start(self, setup: Setup) -> ConstraintState:
+        return _GrammarState(self._lark, setup, self._words, self._shortest)
+
     def _value(self, text: str) -> str:
         return text
 
 
-def _to_lark(text: str) -> str:
+class _GrammarState(TextState):
+    def __init__(self, lark: str, setup: Setup, words: Sequence[bytes], shortest: str | None) -> None:
+        super().__init__(lark, setup, words)
+        self._shortest = shortest
+        self._first: list[bytes] = []
+        """The request's first ending. Copies share the list, since that ending is sought on one."""
+        self._recent: tuple[bytes, ...] = ()
+
+    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+        found = self.spelt(self._shortest.encode(), room) if self._shortest and self._taken is None else None
+        if found is None and hint and not self.completed_by(hint, self.setup) and is_wide(self.allowed()):
+            found = self._earlier_ending(room)
+        if found := found or super().ending(room, hint):
+            text = self.vocabulary.join(found)
+            self._first[:] = self._first or [text]
+            self._recent = (*self._recent[1 - _ENDINGS_KEPT :], text)
+        return found
+
+    def _earlier_ending(self, room: int) -> list[int] | None:
+        """Masks do not show the way out of free text, so where a closing word is broken off, it is begun again."""
+        tails = {text[-size:] for text in (*self._first, *self._recent) for size in (*range(1, _MAX_TAIL), len(text))}
+        for tail in sorted(tails, key=lambda tail: (len(tail), tail)):
+            if (tokens := self.vocabulary.spell_within(tail, room)) and self.completed_by(tokens, self.setup):
+                return tokens
+        return None
+
+
+def _read(text: str) -> tuple[str, list[str], str | None]:
+    """The grammar as Lark, its literal text, and its shortest sentence where that is known."""
     if re.search(r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*(\[.*\])?:(?!:=))", text):
-        return text
+        return text, _words_of(text), None
     if "::=" not in text:
         raise InputError(
             "the grammar has neither a Lark rule 'start:' nor a GBNF rule 'root ::='; for a file, pass a Path"
         )
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    try:
-        return gbnf_to_lark(text)
-    except Exception as error:  # The converter raises plain Exception.
-        raise InputError(f"the GBNF grammar cannot be read: {error}") from None
+    grammar = Gbnf(text)
+    lark, shortest = to_lark(grammar.root)
+    return lark, grammar.literals, shortest
 
 
-def _words_of(lark: str) -> list[bytes]:
+def _words_of(lark: str) -> list[str]:
     """Literal text in strings and regexes. Masks do not show that free text ends at a word such as `</answer>`."""
     words = []
     for quoted, pattern in re.findall(r'("(?:[^"\\\n]|\\.)*")|/((?:[^/\\\n]|\\.)+)/', lark):
@@ -60,4 +94,4 @@ def _words_of(lark: str) -> list[bytes]:
             plain = re.sub(r"\[(?:[^\]\\]|\\.)*\]|\{[\d,]*\}|\(\?\w*:|\\[dDwWsS]", "|", pattern)
             for run in re.findall(r"(?:[^\\|()*+?.^$]|\\.)+", plain):
                 words.append(re.sub(r"\\(.)", lambda escape: {"n": "\n", "t": "\t"}.get(escape[1], escape[1]), run))
-    return [word.encode(errors="ignore") for word in dict.fromkeys(words) if len(word) < 200][:_MAX_WORDS]
+    return words

@@ -24,6 +24,7 @@ class Guide:
         self.state: ConstraintState = constraint.start(setup)
         self._left = setup.budget
         self._refused = False
+        self.complete = self.state.complete
         self._allowed: TokenSet | None = None
         self._forced: Sequence[int] | None = None
         self._held: list[int] | None = None
@@ -51,10 +52,6 @@ class Guide:
             )
 
     @property
-    def complete(self) -> bool:
-        return self.state.complete
-
-    @property
     def closed(self) -> bool:
         """Whether the budget has changed the output."""
         return self._refused or optional(self.state, "steered")
@@ -63,7 +60,9 @@ class Guide:
         """The legal tokens, without end tokens. `try_advance` may still refuse one."""
         if self._allowed is None:
             own = TokenSet.of(self.state.allowed(), self.setup.vocab_size)
-            self._allowed = own.excluding(self.setup.eos_tokens).including(self._withheld())
+            self._allowed = own.excluding(self.setup.eos_tokens)
+            if self._held is None:
+                self._allowed = self._allowed.including(self._withheld())
         return self._allowed
 
     def permits(self, token: int) -> bool:
@@ -122,7 +121,8 @@ class Guide:
                 self._refused = True
                 return False
             self.state, self._held = after, found
-        if self._held and self.state.complete:
+        self.complete = self.state.complete
+        if self._held and self.complete:
             self._held = []
         self._left -= 1
         self._allowed = self._forced = None

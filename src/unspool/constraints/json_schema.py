@@ -39,7 +39,9 @@ class JsonSchema(TextConstraint):
         self._type = schema if isinstance(schema, type) or get_origin(schema) else None
         self._adapter = None
         if self._type is not None:
-            self._adapter, schema = _describe(schema)
+            from unspool.constraints.schema.pydantic_types import describe
+
+            self._adapter, schema = describe(schema)
         elif isinstance(schema, str) and schema.lstrip("\ufeff \t\r\n").startswith("{"):
             schema = parse_schema(schema, "the schema")
         elif isinstance(schema, str | os.PathLike):
@@ -140,18 +142,3 @@ def _plain(value: Any) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"it holds a {type(value).__name__}")
     return dict(value)
-
-
-def _describe(kind: Any) -> tuple[Any, dict[str, Any]]:
-    import pydantic
-
-    try:
-        adapter = pydantic.TypeAdapter(kind)
-        schema = adapter.json_schema()
-    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
-        raise InputError(f"pydantic cannot describe {kind!r} as a JSON Schema: {error}") from None
-    # pydantic would drop further keys, so writing them would only cost tokens.
-    for part in (schema, *schema.get("$defs", {}).values()):
-        if "properties" in part:
-            part.setdefault("additionalProperties", False)
-    return adapter, schema

@@ -5,6 +5,7 @@ import re
 import string
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -26,6 +27,7 @@ _Taken: TypeAlias = "tuple[int, _Taken] | None"
 """The tokens so far, last first, as a linked list that copies share."""
 
 _MAX_TRIMMED = 100
+_WIDE_MASK_COST = 10
 _CLOSERS = b"}])"
 _PROBES = ('"}])>0aA' + string.punctuation + "\n 1xfz9FZ\t").encode()
 
@@ -35,11 +37,6 @@ class TextConstraint(Constraint):
 
     textual = True
     _lark: str
-    _words: Sequence[bytes] = ()
-    """Pieces of text that may help a search to the end."""
-
-    def start(self, setup: Setup) -> ConstraintState:
-        return TextState(self._lark, setup, self._words)
 
     def parse_with(self, setup: Setup, tokens: Sequence[int]) -> Any:
         vocabulary = vocabulary_for(setup)
@@ -66,11 +63,17 @@ def check_lark(lark: str, what: str) -> None:
         raise InputError(f"{what} cannot be compiled: {_brief(error)}")
 
 
+def is_wide(allowed: TokenSet) -> bool:
+    """Whether this is a mask of free text, the dearest kind to compute."""
+    return 2 * len(allowed) > allowed.size
+
+
 class TextState(SearchingState):
     loose = True  # A tokenizer may lack a byte that the grammar needs later.
 
     def __init__(self, lark: str, setup: Setup, words: Sequence[bytes] = (), spare: str | None = None) -> None:
-        """`spare` is a wider and cheaper grammar, for a subclass that checks the text itself."""
+        """`words` may help a search to the end. `spare` is a wider and cheaper grammar, for a subclass that checks the
+        text itself."""
         self._spare = spare
         self.setup = setup
         self.vocabulary = vocabulary = vocabulary_for(setup)
@@ -85,12 +88,7 @@ class TextState(SearchingState):
 
     def allowed(self) -> TokenSet:
         if self._allowed is None:
-            size = self.vocabulary.size
-            bits = np.frombuffer(self._ask(lambda matcher: matcher.compute_bitmask()), np.uint32)[: -(-size // 32)]
-            if size % 32:
-                bits = bits.copy()
-                bits[-1] &= (1 << size % 32) - 1
-            self._allowed = TokenSet(bits, size)
+            self._allowed = _token_set(self._ask(lambda matcher: matcher.compute_bitmask()), self.vocabulary.size)
         return self._allowed
 
     def advance(self, token: int) -> None:
@@ -197,6 +195,15 @@ class TextState(SearchingState):
         self._matcher.consume_tokens(tokens[::-1])
 
 
+@lru_cache(maxsize=128)
+def _token_set(mask: bytes, size: int) -> TokenSet:
+    """The same few masks recur in every schema, and a set remembers its count and its ids."""
+    bits = np.frombuffer(mask, np.uint32)[: -(-size // 32)].copy()
+    if size % 32:
+        bits[-1] &= (1 << size % 32) - 1
+    return TokenSet(bits, size)
+
+
 def _fault(matcher: "LLMatcher", probe: bool) -> str | None:
     """A spent lexer rejects tokens in silence. It owns up only when it is made to take one, so `probe` tries a copy."""
     if matcher.is_error():
@@ -216,9 +223,17 @@ class _TextSearch(Search):
     def __init__(self, state: TextState) -> None:
         super().__init__(state.setup)
         self._vocabulary = vocabulary = state.vocabulary
+        self._wide_cost = 0
         probes = (vocabulary.ids.get(bytes([byte])) for byte in dict.fromkeys(_PROBES))
         self._probes = [token for token in probes if token is not None]
         self._words = [tokens for word in state.words if (tokens := vocabulary.spell_shortest(word))]
+
+    def run(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
+        # Near the limit, token after token leaves the old ending valid but too long. A search for each would stall.
+        if len(hint) > room and self._completes(state, hint):
+            return self._tail_of(hint[len(hint) - room :], state) or self.respell(state, list(hint))
+        self._wide_cost = _WIDE_MASK_COST if hint else 0  # With a hint, this runs in the loop that all requests share.
+        return super().run(state, room, hint)
 
     def moves(self, state: ConstraintState, allowed: TokenSet) -> Iterator[Move]:
         assert isinstance(state, TextState)
@@ -249,6 +264,11 @@ class _TextSearch(Search):
 
     def identity(self, state: ConstraintState, allowed: TokenSet) -> Hashable:
         return self._look(allowed)
+
+    def _take(self, state: ConstraintState, move: Move) -> tuple[ConstraintState, TokenSet]:
+        after, allowed = super()._take(state, move)
+        self._work -= self._wide_cost * is_wide(allowed)
+        return after, allowed
 
     def _last_token(self, state: ConstraintState, allowed: TokenSet) -> None:
         return None

@@ -52,7 +52,7 @@ class Automaton:
         self._wanted = [want for _, want in conditions]
         self._states: dict[tuple[frozenset[_Rest], ...], State] = {}
         self._start = tuple(frozenset[_Rest]([(expression, 0, None)]) for expression, _ in conditions)
-        self._ways_opened = 0
+        self.ways_opened = 0
         self._endings: dict[tuple[State, int], str] = {}
 
     def run(self, text: str) -> State:
@@ -96,9 +96,9 @@ class Automaton:
         queue = [(0, 0, next(order), start, "")]
         seen: set[tuple[State, int, str | None]] = set()
         patience = _MAX_SEARCH + len(taken) + 2 * min(max(need, start.distance), _MAX_SEARCH * 10)
-        ways_before = self._ways_opened
+        ways_before = self.ways_opened
         while queue and len(seen) < patience:
-            if self._ways_opened - ways_before > MAX_SEARCH_WAYS:
+            if self.ways_opened - ways_before > MAX_SEARCH_WAYS:
                 raise InputError(
                     f"the regex is too ambiguous: a match takes over the limit of {MAX_SEARCH_WAYS:,} steps"
                 )
@@ -124,7 +124,7 @@ class Automaton:
             if within is None and best not in taken:
                 yield best
                 continue
-            for character in _by_preference(ranges if within is None else characters.intersect(ranges, within)):
+            for character in by_preference(ranges if within is None else characters.intersect(ranges, within)):
                 yield character
                 if character not in taken:
                     break
@@ -144,7 +144,7 @@ class Automaton:
         if (state := self._states.get(rests)) is None:
             if len(self._states) > _MAX_STATES:
                 self._states, self._endings = {}, {}
-            self._ways_opened += sum(map(len, rests))
+            self.ways_opened += sum(map(len, rests))
             state = self._states[rests] = State(rests, self._wanted)
         return state
 
@@ -202,11 +202,11 @@ def _group(edges: Sequence[dict[Chars, list[_Rest]]], wanted: Sequence[bool]) ->
     for ranges in {chars.ranges for classes in edges for chars in classes}:
         outside = characters.complement(ranges)
         kinds = [part for kind in kinds for side in (ranges, outside) if (part := characters.intersect(kind, side))]
-    groups = [(kind, next(_by_preference(kind))) for kind in kinds]
+    groups = [(kind, next(by_preference(kind))) for kind in kinds]
     return sorted(groups, key=lambda group: (_RANK.get(group[1], 300), group[1]))
 
 
-def _by_preference(ranges: Ranges) -> Iterator[str]:
+def by_preference(ranges: Ranges) -> Iterator[str]:
     """Plain ASCII first: every tokenizer has it, and JSON needs no escape for it."""
     yield from (character for character in _RANKED if _holds(ranges, ord(character)))
     for floor, ceiling in (0xE0, 0x10FFFF), (9, 0xDF), (0, 8):

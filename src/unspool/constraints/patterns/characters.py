@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import TypeAlias
 
@@ -54,6 +54,21 @@ def python_class(letter: str) -> Ranges:
     """What Python's validators mean by them."""
     characters = "".join(map(chr, range(0x3100 if letter == "s" else 0x32400)))
     return tuple((run.start(), run.end() - 1) for run in re.finditer(f"\\{letter}+", characters))
+
+
+@lru_cache(maxsize=1024)
+def any_case(ranges: Ranges, *, ascii_only: bool, rare: bool) -> Ranges:
+    """What `re` matches when it ignores case; without `rare`, only where that is the plain other case of a member."""
+    members = "[" + "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges) + "]"
+    found = re.findall(members, _cased_letters(), re.IGNORECASE | (re.ASCII if ascii_only else 0))
+    if not rare:
+        found = list({letter.swapcase() for letter in re.findall(members, _cased_letters())}.intersection(found))
+    return union([*ranges, *of("".join(found))])
+
+
+@cache
+def _cased_letters() -> str:
+    return "".join(letter for letter in map(chr, range(0x1E944)) if letter.swapcase() != letter)
 
 
 def category(name: str) -> Ranges:

@@ -97,7 +97,7 @@ class _Reader:
             case "LITERAL":
                 return Chars(characters.intersect(self._cased(((value, value),), flags), characters.EVERY))
             case "NOT_LITERAL":
-                return Chars(characters.complement(self._cased(((value, value),), flags)))
+                return Chars(characters.complement(self._cased(((value, value),), flags, negated=True)))
             case "ANY":
                 breaks = "" if flags & re.DOTALL else "\n" if self._wide else "\n\r\u2028\u2029"
                 return Chars(characters.complement(characters.of(breaks)))
@@ -128,7 +128,7 @@ class _Reader:
 
         def reading(meaning: Callable[[str], Ranges]) -> Ranges:
             ranges = [(v, v) if op.name == "LITERAL" else v for op, v in members if op.name in ("LITERAL", "RANGE")]
-            ranges = list(self._cased(characters.union(ranges), flags))
+            ranges = list(self._cased(characters.union(ranges), flags, negated=negated))
             for name in names:
                 named = meaning(_CLASS_LETTERS[name.rpartition("_")[2]])
                 ranges += characters.complement(named) if "NOT" in name else named
@@ -142,13 +142,11 @@ class _Reader:
         python = reading(characters.python_class)
         return characters.union([*ecma, *python]) if self._wide else characters.intersect(ecma, python)
 
-    @staticmethod
-    def _cased(ranges: Ranges, flags: int) -> Ranges:
-        if not flags & re.IGNORECASE:
+    def _cased(self, ranges: Ranges, flags: int, *, negated: bool = False) -> Ranges:
+        """To `re`, the Kelvin sign is a k. Such rare forms are left out of what may be written, on either side."""
+        if not flags & re.IGNORECASE or not ranges:
             return ranges
-        letters = "".join(chr(code) for low, high in ranges for code in range(low, min(high, 0x2FFF) + 1))
-        others = (letter.swapcase() for letter in letters)
-        return characters.union([*ranges, *characters.of("".join(other for other in others if len(other) == 1))])
+        return characters.any_case(ranges, ascii_only=bool(flags & re.ASCII), rare=negated != self._wide)
 
 
 def _pad(expression: Expression, anchor: Expression, free: Expression, held: Expression) -> Expression:

@@ -13,6 +13,7 @@ from unspool.constraints.schema.shapes import Arrays, Node, Objects, Style, iden
 
 _LEXEME = re.compile(rb'[ \t\n\r]*+(?:([][{},:]|"(?:[^"\\]++|\\.)*+"|true|false|null|[-0-9][-+.eE0-9]*+(?=.)))?', re.S)
 _MAX_RETRIES = 8
+_MAX_REMEMBERED_MEMBERS = 64
 
 
 class Expect(Enum):
@@ -34,9 +35,9 @@ class Way(NamedTuple):
 
 
 class Level:
-    """An open array or object, or the document itself. Immutable but for its memory of endings."""
+    """An open array or object, or the document itself. Immutable but for its memory."""
 
-    __slots__ = ("_endings", "count", "depth", "expect", "parent", "seen", "start", "watched", "ways")
+    __slots__ = ("_endings", "count", "depth", "expect", "last", "parent", "seen", "start", "watched", "ways")
 
     def __init__(
         self,
@@ -54,12 +55,16 @@ class Level:
         self.watched: bool = any(way.shape.unique for way in ways) or (parent is not None and parent.watched)
         """Whether this is, or lies within, an array of unique items."""
         self._endings: dict[Node | None, bytes | None] = {}
+        self.last: tuple[Hashable, Level | None] | None = None
+        """The latest step from here and where it led. A text is read once to check a token, and again to take it."""
 
     @property
     def wants_key(self) -> bool:
         return self.expect in (Expect.FIRST, Expect.MEMBER) and isinstance(self.ways[0].shape, Objects)
 
     def awaited(self) -> list[Node]:
+        if len(self.ways) == 1:
+            return [] if (node := self.ways[0].awaited) is None else [node]
         return list({way.awaited: None for way in self.ways if way.awaited is not None})
 
     def then(
@@ -207,6 +212,19 @@ def _key_endings(level: Level, begun: bytes, outward: bool) -> Iterator[bytes]:
 
 
 def _take(level: Level, lexeme: bytes, text: bytes, start: int) -> Level | None:
+    is_value = lexeme not in b"[]{},:" and not level.wants_key
+    step = tuple([node for node in level.awaited() if node.accepts(lexeme)]) if is_value else lexeme
+    if (last := level.last) is not None and last[0] == step:
+        return last[1]
+    after = _finish_value(level, step, lexeme) if isinstance(step, tuple) else _pass(level, lexeme, text, start)
+    # Under unique items it matters where a value stands and what it is.
+    if not level.watched and level.count < _MAX_REMEMBERED_MEMBERS:
+        level.last = step, after
+    return after
+
+
+def _pass(level: Level, lexeme: bytes, text: bytes, start: int) -> Level | None:
+    """Punctuation or a key."""
     if lexeme in b"[{":
         ways = [
             Way(node, shape, 0, shape.item(0) if isinstance(shape, Arrays) else None)
@@ -227,10 +245,8 @@ def _take(level: Level, lexeme: bytes, text: bytes, start: int) -> Level | None:
             way._replace(awaited=way.shape.item(level.count)) for way in level.ways if isinstance(way.shape, Arrays)
         ]
         return level.then([way for way in ways if way.awaited], Expect.MEMBER)
-    if level.wants_key:
-        name = identify(lexeme)
-        return None if name in level.seen else level.then(list(_after_key(level, lexeme)), Expect.COLON, 0, [name])
-    return _finish_value(level, [node for node in level.awaited() if node.accepts(lexeme)], lexeme)
+    name = identify(lexeme)
+    return None if name in level.seen else level.then(list(_after_key(level, lexeme)), Expect.COLON, 0, [name])
 
 
 def _after_key(level: Level, key: bytes) -> Iterator[Way]:

@@ -14,6 +14,7 @@ _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]
 _DATE = rf"({_YEAR}-{_DAY}|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?(Z|[+-]{_CLOCK})"
+LOCAL_DATE_TIME = rf"{_DATE}T{_CLOCK}:[0-5]\d(\.\d+)?"
 _SPAN = r"T(\d{1,6}H(\d{1,6}M(\d{1,6}S)?)?|\d{1,6}M(\d{1,6}S)?|\d{1,9}S)"
 _DURATION = (
     rf"P((\d{{1,4}}Y(\d{{1,6}}M(\d{{1,6}}D)?)?|\d{{1,6}}M(\d{{1,6}}D)?|\d{{1,6}}D)({_SPAN})?|{_SPAN}|\d{{1,6}}W)"
@@ -21,7 +22,7 @@ _DURATION = (
 
 _HEX = "[0-9a-fA-F]"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
+IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _HOST = rf"(?!.{{254}}){_LABEL}(\.{_LABEL})*"
 _DOMAIN = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
@@ -69,7 +70,7 @@ FORMATS = {
     "idn-hostname": Format(
         r"(?!.{254})[a-z0-9]{1,30}(-[a-z0-9]{1,30})?(\.[a-z0-9]{1,30}(-[a-z0-9]{1,30})?)*", "[^:/@ ]+"
     ),
-    "ipv4": Format(_IPV4, r"\d+(\.\d+){3}"),
+    "ipv4": Format(IPV4, r"\d+(\.\d+){3}"),
     "ipv6": Format(_IPV6, "[0-9a-fA-F.]*:[0-9a-fA-F.:]*"),
     "uuid": _uuid(_HEX, _HEX),
     "uri": Format(_URI, _HAS_COLON),
@@ -82,5 +83,5 @@ FORMATS = {
     "regex": Format(_SIMPLE_REGEX),
     # pydantic's names
     **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
-    "ipvanyaddress": Format(f"{_IPV4}|{_IPV6}"),
+    "ipvanyaddress": Format(f"{IPV4}|{_IPV6}"),
 }

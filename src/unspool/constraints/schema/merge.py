@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
-from unspool.constraints.schema.rules import ANYTHING, NOTHING, Rule
+from unspool.constraints.schema.rules import ANYTHING, DECIMAL_MULTIPLE, NOTHING, Rule
 from unspool.constraints.schema.scalars import Numbers
 from unspool.constraints.schema.validator import found_in
 
@@ -42,6 +42,7 @@ def numbers(rules: Collection[Rule]) -> Numbers | None:
         tuple(rule["multipleOf"] for rule in rules if "multipleOf" in rule),
         tuple(rule["notMultipleOf"] for rule in rules if "notMultipleOf" in rule),
         frozenset(value for rule in rules for value in rule.get("notEnum", ())),
+        tuple(rule[DECIMAL_MULTIPLE] for rule in rules if DECIMAL_MULTIPLE in rule),
     )
 
 

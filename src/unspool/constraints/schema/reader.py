@@ -13,6 +13,7 @@ from unspool.constraints.schema.effort import MAX_DEPTH, Effort
 from unspool.constraints.schema.formats import FORMATS
 from unspool.constraints.schema.rules import (
     ANYTHING,
+    DECIMAL_MULTIPLE,
     KINDS,
     NOTHING,
     Rule,
@@ -37,9 +38,11 @@ _SINCE = {"const": 6, "contains": 6, "propertyNames": 6, "if": 7, "prefixItems":
     2019,
 )
 _COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_MULTIPLES = {"multipleOf", DECIMAL_MULTIPLE}
 _SINGLE = {"additionalProperties", "propertyNames", "contains", "unevaluatedProperties", "unevaluatedItems", "not"}
 _REFUSED = {"$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy"}
+_NOTE = re.compile(r"\$.*|x-.*|id|title|description|default|examples")
 _PLAIN_FORMATS = {"int32", "int64", "float", "double", "password", "path", "file-path", "directory-path", "binary"}
 
 
@@ -51,6 +54,8 @@ def read(schema: Any, effort: Effort) -> Rule:
         raise refusal("$schema", "#", "draft 3 is not supported; drafts 4 to 2020-12 are")
     generous = _Reader(draft, effort, strict=False)
     root = generous.read(schema)
+    if not root and isinstance(schema, dict) and (unknown := [key for key in schema if not _NOTE.fullmatch(key)]):
+        effort.note(unknown[0], "#", "nothing at the top constrains the value, so any JSON passes")
     if generous.met_newer_keyword and generous.met_negation:
         # The author meant the keyword, but the draft's validators skip it; under a negation that can fail a value.
         return Rule("#", allOf=[root, _Reader(draft, effort, strict=True).read(schema)])
@@ -172,9 +177,9 @@ class _Reader:
         elif keyword.startswith("exclusiveM") and keyword in _BOUNDS and isinstance(value, bool):
             if value and kind_of(bound := source.get(keyword.removeprefix("exclusive").lower())) == "number":
                 rule[keyword] = bound
-        elif keyword in _BOUNDS:
-            if kind_of(value) != "number" or (keyword == "multipleOf" and value <= 0):
-                raise _MalformedError("a number above 0" if keyword == "multipleOf" else "a number")
+        elif keyword in _BOUNDS or keyword in _MULTIPLES:
+            if kind_of(value) != "number" or (keyword in _MULTIPLES and value <= 0):
+                raise _MalformedError("a number above 0" if keyword in _MULTIPLES else "a number")
             rule[keyword] = value
         elif keyword == "required" and value is not False:
             rule[keyword] = _names(value)

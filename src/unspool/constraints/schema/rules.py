@@ -54,6 +54,9 @@ class Negation(Rule):
 ANYTHING = Rule("true")
 NOTHING = Rule("false", enum={})
 
+DECIMAL_MULTIPLE = "x-decimalMultipleOf"
+"""`multipleOf` for a number that is read as a decimal, where 19.99 is a multiple of 0.01."""
+
 KINDS = ("object", "array", "string", "number", "boolean", "null")
 _KIND_OF_TYPE: dict[type, str] = {dict: "object", list: "array", str: "string"}
 

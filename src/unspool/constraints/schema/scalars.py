@@ -71,16 +71,18 @@ class Numbers:
     multiples: tuple[float, ...] = ()
     non_multiples: tuple[float, ...] = ()
     excluded: frozenset[float] = frozenset()
+    decimal_multiples: tuple[float, ...] = ()
+    """These need divide only the decimal."""
 
     @cached_property
     def unbounded(self) -> bool:
-        return self.low is None and self.high is None and not self.multiples
+        return self.low is None and self.high is None and self.step is None
 
     @cached_property
     def step(self) -> Fraction | None:
-        """The least common multiple of `multiples`."""
+        """The least common multiple of all multiples."""
         step = None
-        for multiple in map(exact, self.multiples):
+        for multiple in map(exact, self.multiples + self.decimal_multiples):
             step = multiple if step is None else _common_multiple(step, multiple)
         return step
 
@@ -95,7 +97,7 @@ class Numbers:
         if self.unbounded and not self.non_multiples:
             return True
         written = Fraction(text.decode())
-        if value == 0 and text[:1] == b"-":
+        if (value == 0 and text[:1] == b"-") or (self.step and written % self.step):
             return False
         for bound, side in (self.low, 1), (self.high, -1):
             for number, edge in ((value, bound[0]), (written, exact(bound[0]))) if bound else ():
@@ -152,6 +154,7 @@ class Numbers:
     def _decimals(self, fraction: str) -> int:
         """More places than any bound or multiple has would find nothing new."""
         numbers = [bound[0] for bound in (self.low, self.high) if bound] + [*self.multiples, *self.non_multiples]
+        numbers += self.decimal_multiples
         places = max((len(str(exact(number).denominator)) for number in numbers), default=0)
         return max(len(fraction), places) + 3
 

@@ -180,7 +180,8 @@ def enclose(shape: Arrays | Objects, members: Sequence[bytes]) -> bytes:
 
 
 def identify(text: bytes) -> Hashable:
-    return identity(json.loads(text))
+    is_plain_string = text[:1] == b'"' and b"\\" not in text
+    return text[1:-1].decode() if is_plain_string else identity(json.loads(text))
 
 
 def shortest_of(texts: Sequence[bytes | None]) -> bytes | None:

@@ -10,6 +10,7 @@ from jsonschema.validators import extend
 
 from unspool.constraints.patterns.automaton import Automaton
 from unspool.constraints.patterns.parse import conditions
+from unspool.constraints.schema.formats import FORMATS
 from unspool.constraints.schema.rules import Rule, identity
 
 _call = threading.local()
@@ -31,8 +32,8 @@ def found_in(pattern: str, text: str) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _automaton(pattern: str) -> Automaton:
-    return Automaton(conditions(pattern))
+def _automaton(pattern: str, whole: bool = False) -> Automaton:
+    return Automaton(conditions(pattern, whole=whole))
 
 
 def _all_of(validator: Any, rules: list[Rule], value: Any, rule: Rule) -> Iterator[ValidationError]:
@@ -56,6 +57,16 @@ def _pattern(validator: Any, pattern: str, value: Any, rule: Rule) -> Iterator[V
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
+def _format(validator: Any, name: str, value: Any, rule: Rule) -> Iterator[ValidationError]:
+    """jsonschema passes any text for a format whose optional package is missing, so our own pattern stands in."""
+    if not isinstance(value, str):
+        return
+    checker = validator.format_checker
+    known = name in checker.checkers
+    if not (checker.conforms(value, name) if known else _automaton(FORMATS[name].narrow, True).run(value).accepts):
+        yield ValidationError(f"{value!r} is not a {name!r}")
+
+
 def _patterned(validator: Any, patterns: dict[str, Rule], value: Any, rule: Rule) -> Iterator[ValidationError]:
     for key in value if isinstance(value, dict) else ():
         for pattern, sub in patterns.items():
@@ -74,6 +85,7 @@ def _additional(validator: Any, sub: Rule, value: Any, rule: Rule) -> Iterator[V
 _KEYWORDS = {
     "allOf": _all_of,
     "enum": _enum,
+    "format": _format,
     "pattern": _pattern,
     "patternProperties": _patterned,
     "additionalProperties": _additional,

@@ -1,0 +1,133 @@
+"""Reads GBNF, llama.cpp's grammar notation, into a graph of parts."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from unspool.constraints.patterns import characters
+from unspool.constraints.patterns.characters import Ranges
+from unspool.constraints.patterns.parse import MAX_PATTERN_DEPTH, MAX_REPEAT
+from unspool.errors import InputError
+
+MAX_PARTS = 100_000
+
+_WORD = re.compile(
+    r"""(?:\s|\#.*)*+(?:(?P<rule>[\w-]+)\s*::=|(?P<name>[\w-]+)|"(?P<text>(?:[^"\\]|\\.)*+)"
+    |\[(?P<set>(?:[^]\\]|\\.)*+)\]|\{(?P<count>[\d\s,]*)\}|(?P<mark>\S)|(?P<end>\Z))""",
+    re.VERBOSE,
+)
+_CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|[\s\S]"
+_COUNT = re.compile(r"(\d{1,9})(?:(,)(\d{0,9}))?")
+_COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+
+
+@dataclass(eq=False)
+class Part:
+    """One character, or a combination of parts. A rule is a chain of one, which all its users share."""
+
+    kind: Literal["chars", "chain", "either", "repeat"]
+    items: list["Part"] = field(default_factory=list)
+    ranges: Ranges = ()
+    low: int = 1
+    high: int | None = 1
+
+
+class Gbnf:
+    def __init__(self, text: str) -> None:
+        self.literals: list[str] = []
+        self._text, self._parts = text, 0
+        self._rules: dict[str, Part] = {}
+        self._word = self._word_at(0)
+        self.root = self._rule("root")
+        while self._word["end"] is None:
+            if (name := self._word["rule"]) is None:
+                raise self._fault(f"{self._word[0].split()[-1][:40]!r} is not expected")
+            if self._rule(name).items:
+                raise self._fault(f"the rule {name!r} is defined twice")
+            self._next()
+            self._rule(name).items.append(self._alternatives(0))
+        for name, rule in self._rules.items():
+            if not rule.items:
+                raise InputError(f"the GBNF grammar cannot be read: the rule {name!r} is not defined")
+
+    def _rule(self, name: str) -> Part:
+        return self._rules.setdefault(name, Part("chain"))
+
+    def _alternatives(self, depth: int) -> Part:
+        if depth > MAX_PATTERN_DEPTH:
+            raise self._fault(f"it exceeds the limit of {MAX_PATTERN_DEPTH} nested groups")
+        options = [self._sequence(depth)]
+        while self._word["mark"] == "|":
+            self._next()
+            options.append(self._sequence(depth))
+        return options[0] if len(options) == 1 else Part("either", options)
+
+    def _sequence(self, depth: int) -> Part:
+        items = []
+        while (item := self._item(depth)) is not None:
+            self._next()
+            while self._word["mark"] in _COUNTS or self._word["count"] is not None:
+                item = Part("repeat", [item], (), *(_COUNTS.get(self._word["mark"]) or self._count()))
+                self._next()
+            items.append(item)
+        return items[0] if len(items) == 1 else Part("chain", items)
+
+    def _item(self, depth: int) -> Part | None:
+        word = self._word
+        if word["name"]:
+            return self._rule(word["name"])
+        if (text := word["text"]) is not None:
+            self._spend(len(text))
+            codes = [self._code(spelt) for spelt in re.findall(_CHARACTER, text)]
+            self.literals.append("".join(map(chr, codes)))
+            return Part("chain", [Part("chars", ranges=((code, code),)) for code in codes])
+        if (members := word["set"]) is not None:
+            pairs = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", members.removeprefix("^"))
+            ranges = [(self._code(low), self._code(high or low)) for low, high in pairs]
+            if any(low > high for low, high in ranges):
+                raise self._fault(f"a range in [{members[:40]}] runs backwards")
+            outside = characters.complement(ranges)
+            return Part("chars", ranges=outside if members.startswith("^") else characters.complement(outside))
+        if word["mark"] == ".":
+            return Part("chars", ranges=characters.EVERY)
+        if word["mark"] != "(":
+            return None
+        self._next()
+        group = self._alternatives(depth + 1)
+        if self._word["mark"] != ")":
+            raise self._fault("')' is missing")
+        return group
+
+    def _count(self) -> tuple[int, int | None]:
+        if found := _COUNT.fullmatch("".join(self._word["count"].split())):
+            low = int(found[1])
+            high = (int(found[3]) if found[3] else None) if found[2] else low
+            if low <= (low if high is None else high) <= MAX_REPEAT:
+                return low, high
+        raise self._fault(f"a count must be {{n}}, {{n,}} or {{n,m}}, with n <= m <= {MAX_REPEAT:,}")
+
+    def _code(self, spelt: str) -> int:
+        if len(spelt) == 2 and spelt[1].isalnum() and spelt[1] not in "nrt":
+            raise self._fault(f"GBNF has no escape {spelt}")
+        code = int(spelt[2:], 16) if spelt[2:] else ord({"\\n": "\n", "\\r": "\r", "\\t": "\t"}.get(spelt, spelt[-1]))
+        if code > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
+            raise self._fault(f"{spelt!a} is not a character")
+        return code
+
+    def _next(self) -> None:
+        self._spend(1)
+        self._word = self._word_at(self._word.end())
+
+    def _word_at(self, place: int) -> re.Match[str]:
+        word = _WORD.match(self._text, place)
+        assert word is not None
+        return word
+
+    def _spend(self, parts: int) -> None:
+        self._parts += parts
+        if self._parts > MAX_PARTS:
+            raise self._fault(f"it exceeds the limit of {MAX_PARTS:,} symbols and literal characters")
+
+    def _fault(self, reason: str) -> InputError:
+        line = self._text.count("\n", 0, self._word.end()) + 1
+        return InputError(f"the GBNF grammar cannot be read at line {line}: {reason}")

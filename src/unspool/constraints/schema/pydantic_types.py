@@ -1,0 +1,97 @@
+"""The JSON Schema of a pydantic type, with what pydantic checks but leaves out of its own schema."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from unspool.constraints.schema.formats import IPV4, LOCAL_DATE_TIME
+from unspool.constraints.schema.rules import DECIMAL_MULTIPLE
+from unspool.errors import InputError
+
+_LABELS = r"([a-zA-Z0-9]+(-[a-zA-Z0-9]+)*\.)"
+# A URL parser reads a host that ends in a number as an address, and "xn--" as Punycode.
+_AUTHORITY = rf"({_LABELS}*[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*|{IPV4})(:[1-5]?\d{{1,4}})?([/?#].*)?"
+_WHOLE = r"(0|[1-9]\d*)"
+_KEYS = {"integer": rf"^-?{_WHOLE}$", "number": rf"^-?{_WHOLE}(\.\d+)?$", "boolean": "^(true|false)$"}
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+
+
+def describe(kind: Any) -> tuple[Any, dict[str, Any]]:
+    """The type's adapter and schema."""
+    try:
+        adapter = pydantic.TypeAdapter(kind)
+        schema = adapter.json_schema(schema_generator=_Generator)
+    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+        raise InputError(f"pydantic cannot describe {kind!r} as a JSON Schema: {error}") from None
+    # pydantic would drop further keys, so writing them would only cost tokens.
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return adapter, schema
+
+
+class _Generator(GenerateJsonSchema):
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        described = super().generate_inner(schema)
+        if described.get("format") == "email":  # EmailStr wants a top-level domain.
+            described.setdefault("pattern", rf"^[^@]+@{_LABELS}+[a-zA-Z]{{2,}}$")
+        return described
+
+    def url_schema(self, schema: Any) -> JsonSchemaValue:
+        schemes = schema.get("allowed_schemes")
+        forms = [
+            "file:///.*" if scheme == "file" else f"{re.escape(scheme)}://{_AUTHORITY}" for scheme in schemes or ()
+        ]
+        anything = [rf"(?!file:)[a-z][a-z0-9+.-]*://{_AUTHORITY}", "(file:///|mailto:|tel:|urn:|data:)([^/].*)?"]
+        if schemes:
+            return super().url_schema(schema) | {"pattern": f"^({'|'.join(forms)})$"}
+        return super().url_schema(schema) | {"anyOf": [{"pattern": f"^{form}$"} for form in anything]}
+
+    def datetime_schema(self, schema: Any) -> JsonSchemaValue:
+        if schema.get("tz_constraint") == "naive":
+            return {"type": "string", "pattern": f"^{LOCAL_DATE_TIME}$"}
+        return super().datetime_schema(schema)
+
+    def decimal_schema(self, schema: Any) -> JsonSchemaValue:
+        """Bounds can be kept only on a number, so a string is offered only where there are none."""
+        number: JsonSchemaValue = {"type": "number"}
+        number |= {name: float(schema[key]) for key, name in _BOUNDS.items() if schema.get(key) is not None}
+        if schema.get("multiple_of") is not None:
+            number[DECIMAL_MULTIPLE] = float(schema["multiple_of"])
+        digits, places = schema.get("max_digits"), schema.get("decimal_places")
+        if places is not None:
+            return number | {"allOf": [_digits(digits, places)]}
+        if digits is not None:
+            return number | {"anyOf": [_digits(digits, places) for places in range(max(digits, 1))]}
+        return number if len(number) > 1 else {"anyOf": [number, {"type": "string", "pattern": _KEYS["number"]}]}
+
+    def dict_schema(self, schema: Any) -> JsonSchemaValue:
+        described = super().dict_schema(schema)
+        if "patternProperties" in described:
+            described.setdefault("additionalProperties", False)
+        elif "keys_schema" in schema:
+            keys = self.generate_inner(schema["keys_schema"])
+            keys = self.get_schema_from_definitions(keys["$ref"]) or {} if "$ref" in keys else keys
+            if keys.get("type") == "integer" and "enum" in keys:
+                described["propertyNames"] = {"enum": [str(key) for key in keys["enum"]]}
+            elif isinstance(kind := keys.get("type"), str) and kind in _KEYS:
+                described["propertyNames"] = {"pattern": _KEYS[kind]}
+        return described
+
+    def tagged_union_schema(self, schema: Any) -> JsonSchemaValue:
+        """The tag is needed even where it has a default."""
+        described = super().tagged_union_schema(schema)
+        if "discriminator" in described:
+            described["required"] = [described["discriminator"]["propertyName"]]
+        return described
+
+
+def _digits(digits: int | None, places: int) -> JsonSchemaValue:
+    described: JsonSchemaValue = {DECIMAL_MULTIPLE: float(Decimal(10) ** -places)}
+    if digits is not None:
+        edge = 10 ** max(digits - places, 0)
+        described |= {"exclusiveMinimum": -edge, "exclusiveMaximum": edge}
+    return described

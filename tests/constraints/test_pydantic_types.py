@@ -1,0 +1,65 @@
+"""What is written for a pydantic type passes pydantic itself, where its own JSON Schema would allow more."""
+
+import enum
+import uuid
+from decimal import Decimal
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+from pydantic import Field
+
+from tests.constraints.drive import BYTES, reaches, setup_for, smallest_budget, wander
+from unspool import JsonSchema
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    tricks: int
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+    HIGH = 2
+
+
+Email = Annotated[str, pydantic.WithJsonSchema({"type": "string", "format": "email"})]
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        (pydantic.HttpUrl, '"https://example.org:8080/a%20b?c=d#e"', '"a:"'),
+        (pydantic.HttpUrl, '"http://10.0.0.1"', '"http://a.1"'),
+        (pydantic.AnyUrl, '"s3://bucket/key"', '"http:"'),
+        (pydantic.AnyUrl, '"mailto:a@example.org"', '"http://a:99999"'),
+        (pydantic.FileUrl, '"file:///etc/hosts"', '"http://a"'),
+        (pydantic.NaiveDatetime, '"2024-02-29T10:00:00"', '"2024-02-29T10:00:00Z"'),
+        (Email, '"a.b@mail.example.org"', '"a@a"'),
+        (Decimal, '"19.990"', '"abc"'),
+        (Decimal, "19.99", '""'),
+        (Annotated[Decimal, Field(gt=0)], "0.5", '"-1"'),
+        (Annotated[Decimal, Field(ge=0, max_digits=5, decimal_places=2)], "19.99", "19.999"),
+        (Annotated[Decimal, Field(max_digits=5, decimal_places=2)], "-999.99", "1000"),
+        (Annotated[Decimal, Field(max_digits=3)], "1.25", "12.25"),
+        (Annotated[Decimal, Field(multiple_of=Decimal("0.05"))], "1.15", "1.16"),
+        (dict[int, bool], '{"-12": true}', '{"a": true}'),
+        (dict[Level, bool], '{"2": true}', '{"3": true}'),
+        (dict[uuid.UUID, bool], f'{{"{uuid.NAMESPACE_URL}": true}}', '{"3": true}'),
+        (dict[Annotated[str, Field(pattern="^[a-z]+$")], int], '{"a": 1}', '{"A": 1}'),
+        (Annotated[Cat | Dog, Field(discriminator="kind")], '{"kind": "cat", "lives": 9}', '{"lives": 9}'),
+    ],
+)
+def test_pydantic_accepts_what_is_written(kind, good, bad):
+    constraint, adapter = JsonSchema(kind), pydantic.TypeAdapter(kind)
+    assert reaches(constraint, good, BYTES)
+    assert constraint.parse_with(setup_for(BYTES), list(good.encode())) == adapter.validate_json(good)
+    assert not reaches(constraint, bad, BYTES)
+    least = smallest_budget(constraint, BYTES)
+    for seed, extra in enumerate([0, 1, 4, 12, 30, 30]):
+        adapter.validate_json(bytes(wander(constraint, setup_for(BYTES, least + extra), seed)[0]))
