@@ -198,7 +198,8 @@ int draw(Row row, Sampling sampling, uint64_t key) {
 double log_normaliser(Row row) {
   const float best = largest(row.values, row.size);
   if (!std::isfinite(best)) return best;
-  return best + std::log(std::ldexp(static_cast<double>(mass_ahead(row.values, row.size, best, 1, kNoCut)), -kMassBits));
+  return best +
+         std::log(std::ldexp(static_cast<double>(mass_ahead(row.values, row.size, best, 1, kNoCut)), -kMassBits));
 }
 
 void keep(float* values, int size, const uint32_t* bits) {

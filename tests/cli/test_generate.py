@@ -71,6 +71,8 @@ def test_chat_remembers_until_reset(run, smol):
         (["generate", "a", "--schema", "nowhere.json"], "nowhere.json"),
         (["generate", "a", "--logit-bias", "{"], "--logit-bias"),
         (["generate", "a", "--budget", 2], "--workspace"),
+        (["generate", "a", "--colour"], "--workspace"),
+        (["generate", "a", "--workspace", "nowhere"], "no workspace at nowhere"),
         (["generate"], "prompt is empty"),
         (["chat", "-m", GPT2], "no chat template"),
         (["dance"], "dance"),

@@ -51,7 +51,7 @@ def test_a_bad_option_is_named(engine, options):
         ([1, 16], "id 16, out of range"),
         ([-1], "id -1, out of range"),
         ([1.5], "token ids"),
-        (["a", "b"], "token ids"),
+        (["a", "b"], "token ids; generate_batch"),
         (np.ones((2, 3), int), "one sequence"),
         (None, "not NoneType"),
         (b"ab", "not bytes"),

@@ -16,7 +16,6 @@ import unspool
 from tests.actions.support import write_fast
 from tests.support.models import SMOL
 from tests.torch_backend.tiny import build, randomise, tiny_config
-from unspool import backends
 from unspool.actions import BinCodec
 from unspool.media import MediaVocab
 
@@ -89,15 +88,13 @@ def models():
         "t5-small": {"unspool": unspool, "model": build("llama")},
         "whisper-tiny": {"extractor": transformers.WhisperFeatureExtractor(), "audio": np.zeros(16_000, np.float32)},
         "processor(": {"model": llava, "processor": lambda **_: inputs, "image": None, "text": None},
-        "from_function(": {"from_function": backends.from_function, "torch": torch, "model": thinker},
+        "from_function(": {"torch": torch, "model": thinker},
         "from_recurrent(": {
-            "from_recurrent": backends.from_recurrent,
             "np": np,
             "embed": embed,
             "mix": mix,
             "head": head,
         },
-        "from_stateful(": {"from_stateful": backends.from_stateful},
         "check_backend(": {"uncached_model": lambda tokens: thinker(torch.tensor([tokens]))[0].detach()},
     }
 

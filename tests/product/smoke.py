@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models
 
 import unspool
 
@@ -23,8 +24,11 @@ with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
     weights = {f"{name}.weight": generator.normal(0, 0.3, shape).astype(np.float32) for name, shape in SHAPES.items()}
     save_file(weights, Path(folder, "model.safetensors"))
     Path(folder, "config.json").write_text(json.dumps(CONFIG))
-    with unspool.load(folder, precision="exact") as exact, unspool.load(folder) as quantised:
+    letters = Tokenizer(models.BPE({"a": 0, "b": 1}, []))
+    letters.decoder = decoders.Fuse()
+    with unspool.load(folder, precision="exact") as exact, unspool.load(folder, tokenizer=letters) as quantised:
         result = exact.generate([1, 2, 3], max_tokens=8, logprobs=0, ignore_eos=True)
         np.testing.assert_allclose(quantised.score([1, 2, 3], [result.tokens])[0].logprobs, result.logprobs, atol=0.1)
         assert quantised.info.backend == "native" and "torch" not in sys.modules
+        assert quantised.generate("a", constraint=unspool.Choice(["ab", "ba"])).value in ("ab", "ba")
         print(quantised.info)

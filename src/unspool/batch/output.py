@@ -10,13 +10,14 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from unspool.batch.job import Job
 from unspool.batch.rows import Row
 from unspool.errors import InputError
+from unspool.locks import lock_or_refuse
 
 FORMAT_VERSION = 1
 _OPENING = b'{"unspool_batch": '
@@ -127,18 +128,7 @@ def open_output(path: Path) -> Iterator[Output]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b" if stored else "wb") as file:
         if stored:
-            _lock(file, path)
+            lock_or_refuse(file.fileno(), f"another unspool batch is writing to {path}")
         output = Output(file, str(path), stored=stored)
         yield output
         output.sync()
-
-
-def _lock(file: IO[bytes], path: Path) -> None:
-    """Two runs at once would double rows. The system frees the lock however its holder ends."""
-    with suppress(ImportError, OSError):  # Some systems and network folders have no locks.
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another unspool batch is writing to {path}") from None

@@ -21,6 +21,8 @@ _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def open_engine(model: ModelFlags, workspace: Path | None, budget: int | None, options: dict[str, Any]) -> "Engine":
     if budget is not None and workspace is None:
         raise InputError("--budget needs --workspace")
+    if workspace is not None and not workspace.exists():
+        raise InputError(f"there is no workspace at {workspace}")
     if sys.stderr.isatty():
         print(f"Loading {model.given['model']} ...", file=sys.stderr)
     engine = model.load()

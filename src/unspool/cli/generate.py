@@ -33,6 +33,8 @@ def generate(
     colour: Annotated[bool, typer.Option("--colour", "--color", help="Colour tokens by their edits.")] = False,
 ) -> None:
     """Answer one prompt."""
+    if colour and workspace is None:
+        raise InputError("--colour needs --workspace")
     text = _standard_input() if prompt is None or prompt == "-" else prompt
     with open_engine(model, workspace, budget, options) as engine:
         chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None

@@ -45,6 +45,10 @@ class PromptEncoder:
                 raise InputError("continue_final_message is not a template argument; pass that text as prefix")
             messages = check_messages(prompt)
             tokens = encode_chat(self.needs_tokenizer("a chat prompt"), self.needs_template(), messages, template_args)
+        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str):
+            raise InputError(
+                f"{name} is a list of strings, not text or token ids; generate_batch takes several prompts"
+            )
         elif isinstance(prompt, list | tuple | range) or hasattr(prompt, "tolist"):
             tokens = token_ids(name, prompt)
         else:

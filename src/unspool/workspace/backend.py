@@ -69,6 +69,9 @@ class WorkspaceBackend(Backend):
         inner = self._backbone.fork(state.inner, length)
         return _State(inner, state.bank.fork(inner.length))
 
+    def rest(self) -> None:
+        self._backbone.rest()
+
     def close(self, state: _State) -> None:
         state.bank.close()
         self._backbone.close(state.inner)
@@ -79,6 +82,7 @@ class WorkspaceBackend(Backend):
         rows = self._routed_rows(feeds)  # First, since a caller's function may raise.
         inner = [Feed(f.state.inner, f.tokens, f.rows, None, f.tentative, f.prompt_length) for f in feeds]
         pieces = self._backbone.hidden(inner)
+        self.step_tokens = self._backbone.step_tokens  # It may shrink with depth.
         hidden = to_host(pieces[0]) if len(pieces) == 1 else np.concatenate([to_host(piece) for piece in pieces])
         normalised = normalise(hidden)
         entries = self._network.entries(normalised)

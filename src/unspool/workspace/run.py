@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from unspool.checkpoint import read_json
 from unspool.errors import InputError
+from unspool.locks import lock_or_refuse
 from unspool.workspace.backbone import Identity
 from unspool.workspace.storage import write_whole
 
@@ -111,18 +112,13 @@ class Run:
 
 @contextmanager
 def alone_in(folder: Path) -> Iterator[None]:
-    """Two runs at once would train on each other's states. The system frees the lock however its holder ends."""
+    """Two runs at once would train on each other's states."""
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        with suppress(ImportError, OSError):  # Some systems and network folders have no locks.
-            import fcntl
-
+        with suppress(OSError):  # Windows cannot open a folder.
             handle = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, handle)
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another training run is writing to {folder}") from None
+            lock_or_refuse(handle, f"another training run is writing to {folder}")
         yield
 
 
