@@ -41,6 +41,8 @@ Email = Annotated[str, pydantic.WithJsonSchema({"type": "string", "format": "ema
         (pydantic.FileUrl, '"file:///etc/hosts"', '"http://a"'),
         (pydantic.NaiveDatetime, '"2024-02-29T10:00:00"', '"2024-02-29T10:00:00Z"'),
         (Email, '"a.b@mail.example.org"', '"a@a"'),
+        (Email, '"a@b-c.org"', f'"a@{"b" * 64}.org"'),
+        (Annotated[Decimal, Field(max_digits=2, decimal_places=2)], "0.25", "0"),
         (Decimal, '"19.990"', '"abc"'),
         (Decimal, "19.99", '""'),
         (Annotated[Decimal, Field(gt=0)], "0.5", '"-1"'),

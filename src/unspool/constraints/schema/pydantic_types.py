@@ -12,6 +12,8 @@ from unspool.constraints.schema.rules import DECIMAL_MULTIPLE
 from unspool.errors import InputError
 
 _LABELS = r"([a-zA-Z0-9]+(-[a-zA-Z0-9]+)*\.)"
+# EmailStr wants a top-level domain, and limits the lengths.
+_EMAIL = r"^(?!.{255})[^@]{1,64}@([a-zA-Z0-9]{1,30}(-[a-zA-Z0-9]{1,15}){0,2}\.)+[a-zA-Z]{2,24}$"
 # A URL parser reads a host that ends in a number as an address, and "xn--" as Punycode.
 _AUTHORITY = rf"({_LABELS}*[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*|{IPV4})(:[1-5]?\d{{1,4}})?([/?#].*)?"
 _WHOLE = r"(0|[1-9]\d*)"
@@ -36,8 +38,8 @@ def describe(kind: Any) -> tuple[Any, dict[str, Any]]:
 class _Generator(GenerateJsonSchema):
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         described = super().generate_inner(schema)
-        if described.get("format") == "email":  # EmailStr wants a top-level domain.
-            described.setdefault("pattern", rf"^[^@]+@{_LABELS}+[a-zA-Z]{{2,}}$")
+        if described.get("format") == "email":
+            described.setdefault("pattern", _EMAIL)
         return described
 
     def url_schema(self, schema: Any) -> JsonSchemaValue:
@@ -94,4 +96,6 @@ def _digits(digits: int | None, places: int) -> JsonSchemaValue:
     if digits is not None:
         edge = 10 ** max(digits - places, 0)
         described |= {"exclusiveMinimum": -edge, "exclusiveMaximum": edge}
+        if digits <= places:  # pydantic counts a lone 0 as a digit before the point.
+            described["not"] = {"const": 0}
     return described
