@@ -51,7 +51,7 @@ def test_image_gpt_draws_and_completes_images(image_gpt):
         half = [512, *range(18)]
         tokens = engine.generate(half, constraint=constraint).tokens
         assert tokens == [last_logits(image_gpt, half + tokens[:step]).argmax() for step in range(18)]
-        with pytest.raises(InputError, match="end of the prompt"):
+        with pytest.raises(InputError, match="belong to no open block"):
             engine.generate([7], constraint=constraint)
 
 

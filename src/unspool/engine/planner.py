@@ -191,12 +191,12 @@ class Planner:
         default = max(inherited or DEFAULT_MAX_TOKENS, options.min_tokens)
         limit = next(value for value in (asked, own, default) if value is not None)
         plan.budget = min(limit, setup.budget)
-        if len(prefix) > plan.budget:
-            raise InputError(f"the prefix has {len(prefix)} tokens, but the output may have only {plan.budget}")
         if constraint is None:
             plan.forced = self._forced(plan)
-        else:
+        else:  # First, since its refusal says what limit would do.
             self._constrain(plan, constraint, replace(setup, budget=plan.budget), limit)
+        if len(prefix) > plan.budget:
+            raise InputError(f"the prefix has {len(prefix)} tokens, but the output may have only {plan.budget}")
         return asked is None
 
     def _constrain(self, plan: Plan, constraint: Constraint, setup: Setup, limit: int) -> None:

@@ -99,7 +99,9 @@ def create_app(
         headers = None
         if isinstance(error, HTTPException):
             headers = error.headers
-            error = WireError(f"{error.detail}: {request.method} {request.scope['path']}", status=error.status_code)
+            hint = "" if error.status_code != 404 or "/v1/" in request.scope["path"] else "; the API is under /v1"
+            message = f"{error.detail}: {request.method} {request.scope['path']}{hint}"
+            error = WireError(message, status=error.status_code)
         response = error_response(error, headers)
         if request.method == "POST":
             path = request.scope["path"]
