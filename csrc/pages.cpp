@@ -3,11 +3,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "kernels/api.h"
 #include "memory.h"
 
 #ifndef _WIN32
+#include <pthread.h>
 #include <sys/mman.h>
 #endif
 
@@ -34,14 +36,54 @@ uint8_t* allocate_slab(size_t bytes) {
 void free_slab(uint8_t* memory, size_t bytes) { munmap(memory, bytes); }
 #endif
 
+// A process forks only between steps. Otherwise the child would inherit a locked mutex, and no thread to unlock it.
+class ForkGuard {
+ public:
+  static ForkGuard& get() {
+    static ForkGuard* const guard = new ForkGuard;  // Never destroyed, since a model may outlive static objects.
+    return *guard;
+  }
+  void add(std::mutex* mutex) {
+    std::lock_guard lock(mutex_);
+    guarded_.insert(mutex);
+  }
+  void remove(std::mutex* mutex) {
+    std::lock_guard lock(mutex_);
+    guarded_.erase(mutex);
+  }
+
+ private:
+  ForkGuard() {
+#ifndef _WIN32
+    pthread_atfork([] { get().lock(); }, [] { get().unlock(); }, [] { get().unlock(); });
+#endif
+  }
+  void lock() {
+    mutex_.lock();
+    for (std::mutex* mutex : guarded_) mutex->lock();
+  }
+  void unlock() {
+    for (std::mutex* mutex : guarded_) mutex->unlock();
+    mutex_.unlock();
+  }
+
+  std::mutex mutex_;
+  std::set<std::mutex*> guarded_;
+};
+
 }  // namespace
 
 Pages::Pages(size_t page_bytes)
     : page_bytes_(page_bytes),
       slab_bytes_(padded(16 * (page_bytes + sizeof(Header)), kHugePage)),
-      slab_pages_(slab_bytes_ / (page_bytes + sizeof(Header))) {}
+      slab_pages_(slab_bytes_ / (page_bytes + sizeof(Header))) {
+  ForkGuard::get().add(&mutex_);
+}
 
-Pages::~Pages() { wind_down(); }
+Pages::~Pages() {
+  ForkGuard::get().remove(&mutex_);
+  wind_down();
+}
 
 uint8_t* Pages::take() {
   if (open_.empty()) {

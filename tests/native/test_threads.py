@@ -39,6 +39,21 @@ if hasattr(os, "fork") and (child := os.fork()):
 assert run() == expected
 backend.shutdown()
 """,
+    "a child is forked in the middle of a step": """
+import signal, time
+expected, busy = run(), [True]
+def work():
+    while busy:
+        backend.forward([Feed(backend.open(None), [1] * 700)])
+threading.Thread(target=work, daemon=True).start()
+for _ in range(3 * hasattr(os, "fork")):
+    time.sleep(0.01)
+    if not (child := os.fork()):
+        signal.alarm(20)
+        os._exit(run() != expected)
+    assert os.waitpid(child, 0)[1] == 0
+busy.clear()
+""",
 }
 
 
