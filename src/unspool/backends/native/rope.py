@@ -24,8 +24,10 @@ def read_rope(config: Settings, head_size: int, context: int) -> tuple[tuple[flo
             raise settings.refuse("partial_rotary_factor", "only whole heads are rotated")
     if config.get("rope_interleaved"):
         raise config.refuse("rope_interleaved", "only split halves are rotated")
+    rope.refuse_nulls("rope_type")
     kind = rope.choice("rope_type" if "rope_type" in section else "type", _KINDS, "default")
     holder = rope if "rope_theta" in section else config
+    holder.refuse_nulls("rope_theta")
     base = holder.number("rope_theta", 10_000)
     if base <= 1:
         raise holder.refuse("rope_theta", "it must be above 1")

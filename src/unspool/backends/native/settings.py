@@ -19,6 +19,12 @@ class Settings:
         value = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"
         return UnsupportedError(f"{self._prefix}{key} {value}, but {why}")
 
+    def refuse_nulls(self, *keys: str) -> None:
+        """For keys whose default would be a guess, which no tensor's shape could contradict."""
+        for key in keys:
+            if key in self.values and self.values[key] is None:
+                raise self.refuse(key, "it must have a value or be left out")
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
         return default if value is None else value

@@ -27,6 +27,8 @@ _ACTIVATIONS = {
 _UNIMPLEMENTED = {
     "quantization_config": "only float weights are read",
     "auto_map": "a checkpoint's own code is not run",
+    "transformers_weights": "only model.safetensors and its shards are read",
+    "configuration_files": "only config.json is read",
     "add_cross_attention": "cross-attention is not implemented",
     "is_encoder_decoder": "only decoders are implemented",
     "pruned_heads": "pruned heads are not implemented",
@@ -74,6 +76,7 @@ def read_shape(values: Mapping[str, Any]) -> Shape:
     for key, why in _UNIMPLEMENTED.items():
         if config.get(key):
             raise config.refuse(key, why)
+    config.refuse_nulls("rms_norm_eps" if family != "gpt2" else "layer_norm_epsilon")
     if not config.get("is_causal", True):
         raise config.refuse("is_causal", "only causal attention is implemented")
     return _read_gpt2(config) if family == "gpt2" else _read_llama(config, family)
