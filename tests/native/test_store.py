@@ -1,8 +1,10 @@
 """Packed weights are kept on disk, and rebuilt whenever they cannot be trusted."""
 
+import errno
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from unspool import _native
 from unspool.backends.native import packing, store
 from unspool.backends.native.shape import read_shape
 from unspool.backends.protocol import Feed
+from unspool.errors import InputError
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / f"packed_weights.v{store.VERSION}"
 FIXTURE_CONFIG = LLAMA | {"vocab_size": 16, "hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -66,6 +69,81 @@ def test_new_weights_of_the_same_size_and_time_are_noticed(folder, tmp_path):
     os.utime(folder / "model.safetensors", ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert_array_equal(logits(folder), logits(write(tmp_path / "fresh", LLAMA, tensors)))
     assert_array_equal(all_logits(before, [1, 2, 3]), old)
+
+
+def during_packing(monkeypatch, action):
+    """Call `action` once, when some matrices have been packed and others have not been read."""
+    pack, calls = _native.pack, []
+
+    def pack_and_act(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            action()
+        return pack(*arguments)
+
+    monkeypatch.setattr(_native, "pack", pack_and_act)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("writable", [True, False])
+def test_weights_saved_during_packing_are_not_mixed_with_the_old(folder, tmp_path, monkeypatch, precision, writable):
+    tensors = random_tensors(LLAMA, seed=1)
+    expected = logits(write(tmp_path / "fresh", LLAMA, tensors), precision)
+    if not writable:
+        monkeypatch.setenv("UNSPOOL_CACHE", str(folder / "config.json" / "below a file"))
+    during_packing(monkeypatch, lambda: write(folder, LLAMA, tensors))
+    with pytest.raises(InputError, match="changed while"):
+        load(folder, precision)
+    assert_array_equal(logits(folder, precision), expected)
+
+
+def test_two_packers_at_once_both_use_the_cache(folder, cache, monkeypatch):
+    monkeypatch.setattr(store, "_HUGE_PAGE", 64)  # So that a tiny file is written bit by bit, as a real one is.
+    monkeypatch.delattr(store, "_in_memory")
+    other = []
+    during_packing(monkeypatch, lambda: other.append(logits(folder)))
+    assert_array_equal(logits(folder), other[0])
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_a_disk_that_fills_up(folder, cache, monkeypatch):
+    def fill():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    expected = logits(folder)
+    shutil.rmtree(cache)
+    during_packing(monkeypatch, fill)
+    assert_array_equal(logits(folder), expected)
+    assert not list(cache.iterdir())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file locks")
+def test_what_a_killed_packer_left_goes_at_the_next_packing(folder, cache):
+    script = """
+import os, sys
+from unspool import _native
+from unspool.backends import native
+from unspool.checkpoint import open_checkpoint
+_native.checksum = lambda data: os._exit(9)
+native.load(open_checkpoint(sys.argv[1]), "int8", 1)
+"""
+    assert subprocess.run([sys.executable, "-c", script, folder], timeout=120).returncode == 9
+    assert [path.suffix for path in cache.iterdir()] == [".partial"]
+    load(folder)
+    assert [path.suffix for path in cache.iterdir()] == [f".v{store.VERSION}"]
+
+
+def test_packing_deletes_earlier_versions_and_keeps_later_ones(folder, cache):
+    load(folder, "int8")
+    (path,) = cache.iterdir()
+    earlier, later = (shutil.copy(path, path.with_suffix(f".v{store.VERSION + step}")) for step in (-1, 1))
+    load(folder, "exact")
+    assert (earlier.exists(), path.exists(), later.exists()) == (False, True, True)
+
+
+def test_packing_under_a_stand_in_for_stderr(folder, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", object())  # Loggers that take its place often have no isatty.
+    assert logits(folder).shape == (3, LLAMA["vocab_size"])
 
 
 def test_a_new_config_is_noticed(folder, tmp_path):

@@ -86,7 +86,7 @@ class Packer:
             yield _vector(f"{matrix.name}.bias", np.sum(biases, axis=0))
 
     def _show(self, line: str) -> None:
-        if line != self._shown and sys.stderr is not None and sys.stderr.isatty():
+        if line != self._shown and hasattr(sys.stderr, "isatty") and sys.stderr.isatty():
             print(f"\r{' ' * len(self._shown)}\r{line}", end="", file=sys.stderr, flush=True)
             self._shown = line
 

@@ -23,6 +23,7 @@ from unspool import _native
 from unspool.backends.native.shape import Shape
 from unspool.backends.native.tensors import weight_files
 from unspool.checkpoint import Checkpoint, cache_folder
+from unspool.errors import InputError
 
 VERSION = 2
 """Raise it whenever the same checkpoint would pack to other bytes."""
@@ -45,8 +46,7 @@ def packed_weights(checkpoint: Checkpoint, shape: Shape, precision: str, threads
     """Open the cached file, or make it if it is missing, stale or damaged."""
     paths = weight_files(checkpoint.folder)
     source = str(checkpoint.folder.resolve())
-    # The change time catches a file that was replaced by one of the same size and modification time.
-    stats = [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in paths]
+    stats = _stats(paths)
     origin = {"source": source, "fingerprint": _digest(stats, shape, precision)}
     path = cache_folder() / "packed" / f"{_digest(source)}-{precision}.v{VERSION}"
     if packed := _open(path, origin["fingerprint"]):
@@ -54,11 +54,17 @@ def packed_weights(checkpoint: Checkpoint, shape: Shape, precision: str, threads
 
     from unspool.backends.native import packing
 
+    def unless_changed(pieces: Pieces) -> Pieces:
+        """A checkpoint that is saved again meanwhile would give some old tensors and some new ones."""
+        yield from pieces
+        if _stats(paths) != stats:
+            raise InputError(f"the weights in {checkpoint.folder} changed while they were being read; load them again")
+
     def build(keep: Callable[[Pieces], Packed], keep_for_now: Callable[[Pieces], Packed]) -> Packed:
         with packing.Packer(checkpoint.name, paths, shape, threads) as packer:
             if precision == "int4":
                 packer.calibrate(*keep_for_now(packer.pack("int8")))
-            return keep(packer.pack(precision))
+            return keep(unless_changed(packer.pack(precision)))
 
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,6 +72,14 @@ def packed_weights(checkpoint: Checkpoint, shape: Shape, precision: str, threads
         return build(partial(_save, path, origin), partial(_in_unnamed_file, path.parent))
     # The cache is read-only or full, which only costs time and private memory.
     return build(_in_memory, _in_memory)
+
+
+def _stats(paths: list[Path]) -> list[tuple[str, int, int, int]]:
+    # The change time catches a file that was replaced by one of the same size and modification time.
+    try:
+        return [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in paths]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error}") from error
 
 
 def _digest(*parts: object) -> str:
@@ -133,6 +147,7 @@ def _save(path: Path, origin: dict[str, str], pieces: Pieces) -> Packed:
     temporary = path.with_name(f"{os.urandom(8).hex()}.partial")
     try:
         with temporary.open("x+b") as file:
+            _lock(file)
             index = json.dumps({**origin, "tensors": _write(file, pieces)}).encode()
             file.write(index + _number(len(index)) + _number(VERSION))
             file.flush()
@@ -161,14 +176,29 @@ def _in_memory(pieces: Pieces) -> Packed:
     return Packed(data, tensors)
 
 
+def _lock(file: IO[bytes]) -> bool:
+    """Try to lock a file until it is closed or its process ends. Some systems and network folders have no locks."""
+    with contextlib.suppress(ImportError, OSError):
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
 def _prune(folder: Path) -> None:
-    """Delete what a killed process left, and the packed weights of checkpoints that are gone."""
+    """Delete what a killed process left, files of earlier versions, and those of checkpoints that are gone."""
     for path in folder.iterdir():
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            if path.suffix == ".partial":
-                useless = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
-            else:
-                with path.open("rb") as file:
-                    useless = not Path(_read_index(file)["source"]).exists()
-            if useless:
+            if _useless(path):
                 path.unlink()
+
+
+def _useless(path: Path) -> bool:
+    with path.open("rb") as file:
+        if path.suffix == ".partial":
+            stat = path.stat()
+            # A writer takes its lock before it writes, so an empty file may be one that is about to be locked.
+            return time.time() - stat.st_mtime > _ABANDONED_SECONDS or (stat.st_size > 0 and _lock(file))
+        source = Path(_read_index(file)["source"])
+    return int(path.suffix.removeprefix(".v")) < VERSION or not source.exists()
