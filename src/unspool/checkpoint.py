@@ -109,6 +109,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
 
 
 def _has_weights(folder: Path) -> bool:
-    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
+    names = set(map(str, shards.values())) if isinstance(shards, dict) else set()
     has_some = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
-    return has_some and all((folder / shard).exists() for shard in set(shards))
+    return has_some and all((folder / shard).exists() for shard in names)

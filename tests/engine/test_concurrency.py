@@ -161,6 +161,7 @@ def interrupt(tokens, logits):
     steps.append(len(tokens))
     return logits
 steps = []
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
 try:
     engine.generate("One", logits_processors=[interrupt], **options)
 except KeyboardInterrupt:
