@@ -3,29 +3,43 @@
 A guess counts only where it equals the token that the sampler draws anyway, so drafts never change the output.
 """
 
+import math
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from unspool.strategies.draft_model import DraftModel
 from unspool.strategies.hypothesis import Hypothesis
 
 _LONGEST_DRAFT = 12
-_PRIOR_BY_MATCH = (0.0, 0.12, 0.3, 0.45, 0.55, 0.62, 0.68, 0.75, 0.85)
-"""How often a lookup is right, by the length of the match behind it, before a request has shown its own rate."""
-_HINT, _MODEL = "hint", "model"
-_PRIOR_OF_OTHERS = 0.75
-_PRIOR_WEIGHT = 6.0
+_PRIOR_WEIGHT = 1.0
 _MEMORY = 0.97
-_MARGIN = 0.08
+_MARGIN = 0.1
+_TOKENS_A_STEP = 1.3
+"""What a step yields with drafts, which is what its time is worth."""
 _RETRY_MODEL_EVERY = 32
 
-Kind = int | str
+
+class Kind(NamedTuple):
+    """Where a guess comes from, and how often such guesses are right before a request has shown its own rate."""
+
+    source: str
+    prior: float
+
+
+_LOOKUP_BY_MATCH = tuple(Kind("lookup", prior) for prior in (0.0, 0.2, 0.4, 0.5, 0.6, 0.68, 0.72, 0.77, 0.85))
+_HINT, _MODEL = Kind("hint", 0.75), Kind("model", 0.75)
 
 
 class StepCost:
-    """Fits `seconds = fixed + per_token * tokens` to the model calls, to price one more drafted token."""
+    """Fits `seconds = hypot(fixed, per_token * tokens)` to the model calls, to price one more drafted token.
+
+    A step first waits for memory, so a few more tokens are nearly free; later it is bound by arithmetic.
+    """
 
     def __init__(self) -> None:
         self._per_token: float | None = None
@@ -34,22 +48,43 @@ class StepCost:
     def observe(self, tokens: int, seconds: float) -> None:
         if tokens >= 32:
             # A drafted token also needs its logits, which a prompt's token does not.
-            self._per_token = _blend(self._per_token, 1.4 * seconds / tokens)
+            self._per_token = _blend(self._per_token, 1.2 * seconds / tokens)
         else:
-            self._fixed = _blend(self._fixed, seconds * self._free_tokens() / (self._free_tokens() + tokens))
+            self._fixed = _blend(self._fixed, seconds / self._relative(tokens))
 
-    def break_even(self, sequences: int) -> float:
-        """The chance of acceptance above which a drafted token pays. It nears 1 as the batch fills."""
-        return _MARGIN + sequences / (sequences + self._free_tokens())
+    def break_even(self, sequences: int, drafted: int = 0, drafting_seconds: float = 0.0) -> float:
+        """The chance of acceptance above which one more drafted token pays. It passes 1 as the batch fills."""
+        added = self._relative(sequences * (drafted + 2)) - self._relative(sequences * (drafted + 1))
+        added += drafting_seconds / self._fixed if self._fixed else 0.0
+        return _MARGIN + _TOKENS_A_STEP * added / self._relative(sequences)
 
-    def share_of_step(self, seconds: float, sequences: int) -> float:
-        return seconds / (self._fixed * (1 + sequences / self._free_tokens())) if self._fixed else 0.0
+    def _relative(self, tokens: int) -> float:
+        return math.hypot(1, tokens / self._free_tokens())
 
     def _free_tokens(self) -> float:
         """How many tokens cost as much as the call itself."""
         if not self._fixed or not self._per_token:
             return 8.0
         return min(32.0, max(2.0, self._fixed / self._per_token))
+
+
+@dataclass
+class _Tally:
+    """Recent guesses of one source against what their priors promised. All lengths of match learn from each."""
+
+    trials: float = 0.0
+    hits: float = 0.0
+    promised: float = 0.0
+
+    def add(self, hit: bool, prior: float) -> None:
+        self.trials = self.trials * _MEMORY + 1
+        self.hits = self.hits * _MEMORY + hit
+        self.promised = self.promised * _MEMORY + prior
+
+    def chance(self, prior: float) -> float:
+        right = prior * (self.hits + _PRIOR_WEIGHT) / (self.promised + _PRIOR_WEIGHT)
+        wrong = (1 - prior) * (self.trials - self.hits + _PRIOR_WEIGHT) / (self.trials - self.promised + _PRIOR_WEIGHT)
+        return right / (right + wrong)
 
 
 @dataclass
@@ -62,27 +97,21 @@ class _Record:
     kinds: Sequence[Kind] = ()
     guessed_at: int = 0
     model_asked_at: int = -_RETRY_MODEL_EVERY
-    counts: dict[Kind, tuple[float, float]] = field(default_factory=dict)
+    tallies: defaultdict[str, _Tally] = field(default_factory=lambda: defaultdict(_Tally))
 
     def learn(self, output: list[int]) -> None:
         for guessed, kind, token in zip(self.guess, self.kinds, output[self.guessed_at :], strict=False):
-            hits, trials = self.counts.get(kind, (0.0, 0.0))
-            self.counts[kind] = (hits * _MEMORY + (guessed == token), trials * _MEMORY + 1)
+            self.tallies[kind.source].add(guessed == token, kind.prior)
             if guessed != token:
                 break
         self.guess, self.guessed_at = (), len(output)
 
-    def chance(self, kind: Kind) -> float:
-        hits, trials = self.counts.get(kind, (0.0, 0.0))
-        prior = _PRIOR_BY_MATCH[kind] if isinstance(kind, int) else _PRIOR_OF_OTHERS
-        return (hits + prior * _PRIOR_WEIGHT) / (trials + _PRIOR_WEIGHT)
-
-    def worthwhile(self, kinds: Sequence[Kind], break_even: float) -> int:
+    def worthwhile(self, kinds: Sequence[Kind], break_even: Callable[[int], float]) -> int:
         """How many tokens of a guess are likely enough to be reached and accepted."""
         chance = 1.0
         for length, kind in enumerate(kinds):
-            chance *= self.chance(kind)
-            if chance < break_even:
+            chance *= self.tallies[kind.source].chance(kind.prior)
+            if chance < break_even(length):
                 return length
         return len(kinds)
 
@@ -95,11 +124,12 @@ class Drafter:
 
     def propose(self, hypotheses: Sequence[Hypothesis]) -> None:
         """Add drafts to those that wait for just their next token."""
-        break_even = self.cost.break_even(len(hypotheses))
+        break_even = partial(self.cost.break_even, max(1, len(hypotheses)))
+        is_full = break_even() > _LOOKUP_BY_MATCH[-1].prior
         for_model: dict[Hypothesis, int] = {}
         for hypothesis in hypotheses:
             setting = hypothesis.plan.options.speculate
-            if not hypothesis.plan.speculates or (setting == "auto" and break_even > 0.9):
+            if not hypothesis.plan.speculates or (setting == "auto" and is_full):
                 continue
             if not (room := _room(hypothesis)):
                 continue
@@ -124,7 +154,7 @@ class Drafter:
             return 0
         if hypothesis.plan.options.speculate != "auto":
             return limit
-        price = self.cost.break_even(sequences) + self.cost.share_of_step(self.model.seconds_a_call, sequences)
+        price = partial(self.cost.break_even, sequences, drafting_seconds=self.model.seconds_a_call)
         length = record.worthwhile([_MODEL] * limit, price)
         if len(hypothesis.output) - record.model_asked_at >= _RETRY_MODEL_EVERY:
             length = max(length, 1)  # Acceptance can be measured only by drafting.
@@ -149,8 +179,9 @@ def _guess(hypothesis: Hypothesis, record: _Record, limit: int) -> tuple[Sequenc
     prompt, output, guide = hypothesis.plan.given_prompt, hypothesis.output, hypothesis.guide
     record.history = record.history or _spell(prompt)
     record.history += _spell(output[len(record.history) - len(prompt) :])
+    longest = len(_LOOKUP_BY_MATCH) - 1
     history, matched, end = record.history, 0, len(record.history) - 1
-    while matched < min(len(_PRIOR_BY_MATCH) - 1, len(history)):
+    while matched < min(longest, len(history)):
         start = history.rfind(history[-matched - 1 :], 0, end)
         if start < 0:
             break
@@ -162,7 +193,7 @@ def _guess(hypothesis: Hypothesis, record: _Record, limit: int) -> tuple[Sequenc
         guess = []
     if guide is not None and (not guess or matched < 3) and len(hint := guide.likely()):
         return [int(token) for token in hint[:limit]], [_HINT] * min(limit, len(hint))
-    return guess, [min(matched + ahead, len(_PRIOR_BY_MATCH) - 1) for ahead in range(len(guess))]
+    return guess, [_LOOKUP_BY_MATCH[min(matched + ahead, longest)] for ahead in range(len(guess))]
 
 
 def _attach(hypothesis: Hypothesis, guess: Sequence[int]) -> None:
