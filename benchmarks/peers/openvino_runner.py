@@ -53,6 +53,8 @@ class OpenVino(Runner):
         inputs = self.genai.TokenizedInputs(self.openvino.Tensor(prompts), self.openvino.Tensor(np.ones_like(prompts)))
         config = self.genai.GenerationConfig(max_new_tokens=job.new_tokens, ignore_eos=True, num_beams=job.beams)
         config.min_new_tokens, config.num_return_sequences = job.new_tokens, 1
+        # Its beam search ends at the end token whatever ignore_eos says, so name a reserved one that never comes.
+        config.eos_token_id, config.stop_token_ids = 16, {16}
         return self.pipeline.generate(inputs, config).tokens
 
     @functools.cached_property
