@@ -37,7 +37,7 @@ def test_guided_scores_equal_two_passes_without_a_cache(engine, reference):
 
     engine.clear_cache()
     result = engine.generate(
-        PROMPT, negative_prompt=NEGATIVE, guidance_scale=3, max_tokens=8, logits_processors=[watch]
+        PROMPT, negative_prompt=NEGATIVE, guidance_scale=3, max_tokens=8, logits_processors=[watch], speculate=False
     )
     with torch.no_grad():
         wanted, unwanted = (

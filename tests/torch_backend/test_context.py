@@ -99,7 +99,7 @@ def test_steps_after_different_images_share_a_call(kind):
     model = vision_model(kind)
     items = [unspool.Request(prompt, context=context) for prompt, context in (request(kind, p, 0) for p in PROMPTS)]
     with model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits))):
-        unspool.load(model).generate_batch(items, max_tokens=4, ignore_eos=True)
+        unspool.load(model).generate_batch(items, max_tokens=4, ignore_eos=True, speculate=False)
     assert sizes == [1, 1, 1, 3, 3, 3]
 
 
