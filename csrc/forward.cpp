@@ -11,6 +11,9 @@ size_t input_bytes(const Matrix& matrix) {
   return quantised(matrix.format) ? matrix.columns / kGroup * sizeof(Block) : matrix.columns * sizeof(float);
 }
 
+// Whether a product waits for memory rather than for arithmetic.
+bool streamed(const Matrix& matrix, size_t tokens) { return quantised(matrix.format) && tokens <= kFewTokens; }
+
 }  // namespace
 
 Transformer::Transformer(Weights weights, const Kernels& kernels, int threads)
@@ -209,28 +212,39 @@ void Transformer::prepare_normalised(const Norm& norm, const Matrix& matrix, int
   });
 }
 
+Transformer::Sweep Transformer::sweep(const Matrix& matrix, int part_rows, size_t tokens) const {
+  const int pairs = matrix.rows / part_rows / 2;
+  // Pairs halve the count of tasks, and no thread may go idle for that.
+  const bool paired = kernels_.two_streams && streamed(matrix, tokens) && pairs >= 3 * pool_->threads();
+  return {count_of(matrix.rows, part_rows), paired ? pairs : 0};
+}
+
 void Transformer::multiply(const Matrix& matrix, const Table<uint8_t>& inputs, int rows, const Table<float>& output,
                            bool add) {
-  const int panels = count_of(matrix.rows, kPanel), size = rows <= kFewTokens && quantised(matrix.format) ? 2 : 4;
-  each_block(rows, count_of(panels, size), [&](int first, int count, int column, int) {
-    const int panel = column * size;
+  const int panels = count_of(matrix.rows, kPanel), size = !streamed(matrix, rows) ? 4 : kernels_.two_streams ? 1 : 2;
+  const Sweep plan = sweep(matrix, size * kPanel, rows);
+  each_block(rows, plan.tasks(), [&](int first, int count, int task, int) {
+    const int panel = plan.part(task) * size, twin = plan.twin(task) * size;
     kernels_.multiply({&matrix, panel, std::min(size, panels - panel), input(matrix, inputs, first), count,
-                       output[first] + panel * kPanel, output.stride(), add});
+                       output[first] + panel * kPanel, output.stride(), add, twin, size_t(twin) * kPanel});
   });
 }
 
-// The first half of the feed-forward block. A task makes one group of the second half's input, so the wide
+// The first half of the feed-forward block. A task makes whole groups of the second half's input, so the wide
 // activations never leave the cache as floats.
 void Transformer::expand(const Layer& layer, int rows) {
   const int width = shape_.gated ? 2 * kGroup : kGroup, panels = width / kPanel;
-  each_block(rows, layer.down.columns / kGroup, [&](int first, int count, int group, int thread) {
+  const Sweep plan = sweep(layer.up, width, rows);
+  each_block(rows, plan.tasks(), [&](int first, int count, int task, int thread) {
+    const int group = plan.part(task), twin = plan.twin(task), size = count * width;
     float* values = scratch_[thread];
-    kernels_.multiply(
-        {&layer.up, group * panels, panels, input(layer.up, inputs_, first), count, values, size_t(width), false});
-    for (float* row = values; row < values + count * width; row += width) {
+    kernels_.multiply({&layer.up, group * panels, panels, input(layer.up, inputs_, first), count, values, size_t(width),
+                       false, twin * panels, size_t(size)});
+    for (float* row = values; row < values + (twin ? 2 : 1) * size; row += width) {
       kernels_.activate(shape_.activation, row, shape_.gated ? row + kGroup : nullptr, kGroup);
     }
     prepare(layer.down, group, 1, count, values, width, inner_inputs_, first);
+    if (twin) prepare(layer.down, group + twin, 1, count, values + size, width, inner_inputs_, first);
   });
 }
 

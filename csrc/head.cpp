@@ -46,19 +46,25 @@ void Transformer::head(const float* hidden, size_t full_rows, float* logits, con
   if (rows == 0) return;
   prepare_head(hidden, rows);
   const size_t vocab = shape_.vocab;
-  pool_->run(count_of(shape_.vocab, kTaskIds), [&](int task, int thread) {
-    const int first_id = task * kTaskIds, ids = std::min(kTaskIds, shape_.vocab - first_id);
+  const Sweep plan = sweep(weights_.head, kTaskIds, full_rows);
+  pool_->run(plan.tasks(), [&](int task, int thread) {
+    const int first_id = plan.part(task) * kTaskIds, ids = std::min(kTaskIds, shape_.vocab - first_id);
+    const int twin_ids = plan.twin(task) * kTaskIds;
     for (size_t first = 0; first < full_rows; first += kBlockTokens) {
       const int count = static_cast<int>(std::min<size_t>(kBlockTokens, full_rows - first));
       float* output = logits + first * vocab + first_id;
       const bool ragged = ids % kPanel;  // The last panel's padding must not run into the next row.
       kernels_.multiply({&weights_.head, first_id / kPanel, count_of(ids, kPanel), input(weights_.head, inputs_, first),
-                         count, ragged ? scratch_[thread] : output, ragged ? kTaskIds : vocab, false});
+                         count, ragged ? scratch_[thread] : output, ragged ? kTaskIds : vocab, false, twin_ids / kPanel,
+                         size_t(twin_ids)});
       for (int row = 0; ragged && row < count; ++row) {
         std::copy_n(scratch_[thread] + row * kTaskIds, ids, output + row * vocab);
       }
     }
-    for (const Subset& subset : subsets) head_subset(subset, first_id, first_id + ids, thread);
+    for (const Subset& subset : subsets) {
+      head_subset(subset, first_id, first_id + ids, thread);
+      if (twin_ids) head_subset(subset, first_id + twin_ids, first_id + twin_ids + ids, thread);
+    }
   });
 }
 

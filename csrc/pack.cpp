@@ -60,15 +60,31 @@ size_t header_bytes(Format format, int columns) {
   return format == Format::kInt4 ? padded(size_t(columns) / kGroup * kPanel * 2, 64) : kPanel * 4;
 }
 
+// The magnitude that becomes code 127: the peak, or more where a pair or a strand would pass its limit.
+float reach_of(const float* row, int columns, float peak) {
+  const float inverse = 1 / peak;
+  float pair = 0, energy = 0;
+  for (const float* run = row; run < row + columns; run += 16) {
+    float strands[2] = {};
+    for (int i = 0; i < 16; i += 2) {
+      const float a = run[i] * inverse, b = run[i + 1] * inverse;
+      pair = std::max(pair, a + b);
+      strands[i / 2 % 2] += a * a + b * b;
+    }
+    energy = std::max({energy, strands[0], strands[1]});
+  }
+  return peak * std::max({1.0f, pair * (127 / (kPairSum - 0.5f)), std::sqrt(energy) * (127 / kStrandLength)});
+}
+
 // Chooses a row's 8-bit codes, and returns their scale.
 float round_to_bytes(const float* row, int columns, uint8_t* codes) {
   const float peak = peak_of(row, columns);
   std::fill_n(codes, columns, uint8_t{128});
   if (!std::isfinite(peak)) return NAN;
   if (peak < 1e-30f) return 0;
-  const float inverse = 127 / peak;
+  const float reach = reach_of(row, columns, peak), inverse = 127 / reach;
   for (int i = 0; i < columns; ++i) codes[i] = static_cast<uint8_t>(static_cast<int>(nearest(row[i] * inverse)) + 128);
-  return peak / 127;
+  return reach / 127;
 }
 
 // The index of the level nearest to x, which is in the code book's units and within 128 of zero.

@@ -30,7 +30,7 @@ struct Subset {
   float* logits;         // [rows][ids.size()]
 };
 
-// Asks for one layer to be run alone, and for the inputs of its matrices, which calibrate 4-bit weights.
+// Asks for one layer to be run alone, and for the inputs of its matrices, which calibrate quantised weights.
 struct Probe {
   int layer;
   const float* before;  // The residual stream, [tokens][shape.width]; null for the embeddings.
@@ -80,6 +80,16 @@ class Transformer {
     ptrdiff_t slot;  // Where its result waits in partials_, if the other segments are other tasks'; else -1.
   };
 
+  // Shares out the equal parts of a matrix. Each of the first `pairs` tasks takes a part and its twin, which is `pairs`
+  // parts further on, so a thread's tasks read two long streams. Every other part is a task of its own.
+  struct Sweep {
+    int parts, pairs;
+
+    int tasks() const { return parts - pairs; }
+    int part(int task) const { return task < pairs ? task : task + pairs; }
+    int twin(int task) const { return task < pairs ? pairs : 0; }
+  };
+
   void revive_pool();
   void reserve(int tokens);
   void run_pass();
@@ -95,6 +105,7 @@ class Transformer {
                const Table<uint8_t>& table, int first_row) const;
   void prepare_row(const Matrix& matrix, const float* values, int row) const;
   void prepare_normalised(const Norm& norm, const Matrix& matrix, int rows);
+  Sweep sweep(const Matrix& matrix, int part_rows, size_t tokens) const;
   void multiply(const Matrix& matrix, const Table<uint8_t>& inputs, int rows, const Table<float>& output, bool add);
   void expand(const Layer& layer, int rows);
 

@@ -25,6 +25,18 @@ enum class Activation { kSilu, kGeluTanh, kGelu, kRelu };
 // The 4-bit code book, plus 64. It is denser near zero, because rotated weights are close to Gaussian.
 constexpr uint8_t kLevels[16] = {1, 16, 27, 36, 44, 51, 57, 63, 69, 75, 81, 88, 95, 103, 113, 126};
 
+// Codes stay within these limits, so that AVX2 can multiply and add them in 16 bits. Every family keeps to them, so
+// that all give the same bits. They make rounding about a tenth coarser.
+//
+// A "pair" is columns 2i and 2i + 1. Its two products, with 128 added to the weights, must not saturate. So its weights
+// add up to kPairSum at most, and for its inputs x and y, in either order, x + kPairShare * y stays within 127.
+constexpr int kPairSum = 170;
+constexpr float kPairShare = (kPairSum - 127 + 128) / 255.0f;
+// A "strand" is every other pair in a run of 16 columns. Its eight weights, and its eight inputs, are no longer than
+// 181 as a vector, so their dot product is under 2^15. Rounding may add the square root of 2 to this.
+constexpr float kStrandLength = 179.5f;
+static_assert(kLevels[0] >= 64 - 63 && kLevels[15] <= 64 + 63, "4-bit weights keep to both limits only within 63");
+
 struct Matrix {
   Format format;
   int rows;
@@ -41,6 +53,7 @@ struct Block {
   int8_t values[kGroup];
   float scale;
   int32_t sum;
+  int16_t starts[kGroup / 8];  // For a family that adds in 16 bits: each strand's start, which cancels the offset.
 };
 
 // Some tokens' input to a matrix: floats, [token][column], or for a quantised one Blocks, [group][token].
@@ -57,6 +70,10 @@ struct Product {
   float* output;  // Where the first panel of the first token goes.
   size_t output_stride;
   bool accumulate;
+  // Unless this is 0, as many panels again are computed, this many panels further on. Some CPUs read two streams faster
+  // than one. It needs a quantised matrix, a few tokens, and `Kernels::two_streams`.
+  int twin = 0;
+  size_t twin_output = 0;  // From `output` to theirs.
 };
 
 // Query rows of one sequence that share a key-value head, against one segment of its positions. In a page, the head's
@@ -75,6 +92,7 @@ struct Attention {
 };
 
 struct Kernels {
+  bool two_streams;
   // Layer norm if `centre`, else RMS norm. `bias` may be null. Arrays are zero-padded to a multiple of 16.
   void (*normalise)(const float* input, int size, const float* gain, const float* bias, float epsilon, bool centre,
                     float* output);

@@ -35,24 +35,29 @@ struct Stretch {
   }
 };
 
+// The width of a tile. Where it is usually one vector, a few rows take two, or each sum would wait for its last step.
+template <int Rows>
+constexpr int kTileVectors = kFloatVectors == 1 && 2 * Rows <= kFloatRows ? 2 : kFloatVectors;
+
 // In the functions below, `scores` is [rows][kScoreStride] and starts at the segment's first position.
-constexpr int kScoreStride = kSegment + kFloatVectors * kPage;
+constexpr int kScoreStride = kSegment + kTileVectors<1> * kPage;
 
 template <int Rows, class T>
 UNSPOOL_OUTLINE void score(const Stretch<T>& stretch, const float* queries, float* scores) {
+  constexpr int kVectors = kTileVectors<Rows>;
   const int width = stretch.job.width;
-  for (int page = stretch.first_page; page < stretch.end_page; page += kFloatVectors) {
-    const T* keys[kFloatVectors];
-    uintptr_t ahead[kFloatVectors];
+  for (int page = stretch.first_page; page < stretch.end_page; page += kVectors) {
+    const T* keys[kVectors];
+    uintptr_t ahead[kVectors];
     UNSPOOL_UNROLL
-    for (int c = 0; c < kFloatVectors; ++c) {
+    for (int c = 0; c < kVectors; ++c) {
       keys[c] = stretch.keys(least(page + c, stretch.end_page - 1));
       ahead[c] = stretch.after_keys(page + c);
     }
-    Vector sums[Rows][kFloatVectors];
-    UNSPOOL_EACH_CELL(Rows, kFloatVectors) sums[r][c] = 0.0f;
+    Vector sums[Rows][kVectors];
+    UNSPOOL_EACH_CELL(Rows, kVectors) sums[r][c] = 0.0f;
     add_products(sums, queries, width, keys, kPage, width, ahead);
-    UNSPOOL_EACH_CELL(Rows, kFloatVectors)
+    UNSPOOL_EACH_CELL(Rows, kVectors)
     sums[r][c].put(scores + r * kScoreStride + page * kPage % kSegment + c * kPage);
   }
 }
@@ -120,12 +125,12 @@ void attend_rows(const Attention& job, int first_row, int rows) {
     while (high < rows && begin[high] <= position) ++high;
     const int stop = high < rows ? least(begin[high], end[low]) : end[low];
     with_count<kFloatRows>(high - low, [&](auto count) {
-      constexpr int kRows = decltype(count)::value;
+      constexpr int kRows = decltype(count)::value, kVectors = kTileVectors<kRows>;
       const float* weights = scores + low * kScoreStride;
       float* sums = partials + low * (width + 16);
       int column = 0;
-      for (; column + 16 * kFloatVectors <= width; column += 16 * kFloatVectors) {
-        weigh<kRows, kFloatVectors>(stretch, weights, position, stop, column, sums);
+      for (; column + 16 * kVectors <= width; column += 16 * kVectors) {
+        weigh<kRows, kVectors>(stretch, weights, position, stop, column, sums);
       }
       for (; column < width; column += 16) weigh<kRows, 1>(stretch, weights, position, stop, column, sums);
     });

@@ -4,13 +4,11 @@
 constexpr int kLanes = 8;
 #ifdef UNSPOOL_AVX_VNNI
 constexpr int kIntPanels = 1, kIntTokens = 6;
-constexpr bool kUnsignedBytes = true;
 #else
-constexpr int kIntPanels = 1, kIntTokens = 4;
-constexpr bool kUnsignedBytes = false;
+constexpr int kIntPanels = 1, kIntTokens = 8;
 #endif
 constexpr int kFloatVectors = 1, kFloatRows = 6;
-constexpr bool kUnsignedSmall = true;
+constexpr bool kUnsignedBytes = true, kUnsignedSmall = true;
 
 using Floats = __m256;
 using Ints = __m256i;
@@ -56,7 +54,7 @@ UNSPOOL_INLINE Ints splat_int(int32_t x) { return _mm256_set1_epi32(x); }
 UNSPOOL_INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
 UNSPOOL_INLINE Floats to_floats(Ints x) { return _mm256_cvtepi32_ps(x); }
 UNSPOOL_INLINE Bytes load_bytes(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
-UNSPOOL_INLINE Bytes splat_quad(const int8_t* p) {
+UNSPOOL_INLINE Bytes splat_quad(const void* p) {
   int32_t quad;
   memcpy(&quad, p, 4);
   return _mm256_set1_epi32(quad);
@@ -66,23 +64,14 @@ UNSPOOL_INLINE Bytes nibbles(Bytes x) {
   return _mm256_and_si256(Shift ? _mm256_srli_epi32(x, Shift) : x, _mm256_set1_epi8(15));
 }
 UNSPOOL_INLINE Bytes level(Bytes x) { return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(kLevels)), x); }
+#ifdef UNSPOOL_AVX_VNNI
 template <int Offset>
 UNSPOOL_INLINE Ints dot(Ints sum, Bytes weights, Bytes inputs) {
-#if defined(UNSPOOL_AVX_VNNI) && defined(UNSPOOL_GCC)
+#ifdef UNSPOOL_GCC
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));  // See avx512.h.
   return sum;
-#elif defined(UNSPOOL_AVX_VNNI)
-  return _mm256_dpbusd_avx_epi32(sum, weights, inputs);
 #else
-  if constexpr (Offset == 128) {  // Full bytes would saturate maddubs, so their signs move to the inputs.
-    const __m256i centred = _mm256_xor_si256(weights, _mm256_set1_epi8(-128));
-    weights = _mm256_abs_epi8(centred);
-    inputs = _mm256_sign_epi8(inputs, centred);
-  }
-  sum = _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(weights, inputs), _mm256_set1_epi16(1)));
-#ifdef UNSPOOL_GCC
-  asm("" : "+x"(sum));  // Or GCC regroups the sums and spills their terms.
-#endif
-  return sum;
+  return _mm256_dpbusd_avx_epi32(sum, weights, inputs);
 #endif
 }
+#endif

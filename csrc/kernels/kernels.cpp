@@ -50,7 +50,7 @@ struct Bfloat {
 //   kIntTokens, kIntPanels          the largest integer tile that fits its registers
 //   kFloatRows, kFloatVectors       the largest float tile
 //   kUnsignedBytes, kUnsignedSmall  whether `dot` leaves the offset of 8-bit, and of 4-bit, weights in its sum
-// and the functions that portable.h spells out.
+// and the functions that portable.h spells out. Plain AVX2 has no `dot`: short_sums.h does its work.
 #if defined(UNSPOOL_AVX512_VNNI)
 #include "kernels/avx512.h"
 #elif defined(UNSPOOL_AVX2) || defined(UNSPOOL_AVX_VNNI)
@@ -64,13 +64,19 @@ struct Bfloat {
 #include "kernels/vector.h"
 // These build on vector.h.
 #include "kernels/attend.h"
+#ifdef UNSPOOL_AVX2
+#include "kernels/short_sums.h"
+#else
+#include "kernels/wide_sums.h"
+#endif
+// And these on the sums.
 #include "kernels/multiply.h"
 #include "kernels/rowwise.h"
 
 }  // namespace
 
 namespace UNSPOOL_FAMILY {
-extern const Kernels kKernels = {normalise, quantise, multiply, activate, turn, remember, attend, merge};
+extern const Kernels kKernels = {kTwoStreams, normalise, quantise, multiply, activate, turn, remember, attend, merge};
 }
 
 }  // namespace unspool

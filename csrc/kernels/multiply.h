@@ -24,26 +24,30 @@ struct Tile {
   size_t pace;
 };
 
+// A tile's panels are neighbours, except in a family that reads two streams: there, the second is the first's twin.
+UNSPOOL_INLINE int panels_apart(const Product& product) { return kTwoStreams ? product.twin : 1; }
+static_assert(!kTwoStreams || (kIntPanels == 1 && kFloatVectors == 1));
+
 template <int Tokens, int Panels>
 UNSPOOL_INLINE void deliver(const Product& product, const Tile& tile, Vector (&values)[Tokens][Panels]) {
-  const size_t stride = product.output_stride;
+  const size_t stride = product.output_stride, step = kTwoStreams ? product.twin_output : kPanel;
   float* output = product.output + tile.token * stride + (tile.panel - product.first_panel) * kPanel;
   if (const float* bias = product.matrix->bias) {
-    UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c] = values[r][c] + Vector::at(bias + (tile.panel + c) * kPanel);
+    UNSPOOL_EACH_CELL(Tokens, Panels)
+    values[r][c] = values[r][c] + Vector::at(bias + (tile.panel + c * panels_apart(product)) * kPanel);
   }
   if (product.accumulate) {
-    UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c] = values[r][c] + Vector::at(output + r * stride + c * kPanel);
+    UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c] = values[r][c] + Vector::at(output + r * stride + c * step);
   }
-  UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c].put(output + r * stride + c * kPanel);
+  UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c].put(output + r * stride + c * step);
 }
 
 template <class Weights, int Tokens, int Panels>
 UNSPOOL_OUTLINE void integer_tile(const Product& product, const Tile& tile) {
-  // A small tile splits its sums, so that no dot product waits for the one before. Integers add up in any order.
-  constexpr int kChains = Tokens * Panels * kParts <= 2 ? 4 : Tokens * Panels * kParts <= 4 ? 2 : 1;
   const Matrix& matrix = *product.matrix;
   const int groups = matrix.columns / kGroup;
   const size_t panel_bytes = matrix.panel_bytes, stride = product.input.stride, pace = tile.pace;
+  const size_t panel_step = panels_apart(product) * panel_bytes;
   const uint8_t* scales = matrix.data + tile.panel * panel_bytes;
   const uint8_t* run = scales + panel_bytes - size_t{4} * groups * Weights::kRunBytes;
   const Block* blocks = static_cast<const Block*>(product.input.data) + tile.token;
@@ -57,56 +61,21 @@ UNSPOOL_OUTLINE void integer_tile(const Product& product, const Tile& tile) {
     // The totals of a large tile belong in memory. Left to itself, the compiler shuffles them among the sums.
     if constexpr (Tokens * Panels > 4) asm("" : "+m"(totals));
 #endif
-    Ints sums[kChains][Tokens][Panels * kParts];
-    UNSPOOL_EACH_CELL(Tokens, Panels) {
-      const Ints excess = splat_int(Weights::kUnsigned ? -Weights::kOffset * block[r].sum : 0);
-      UNSPOOL_UNROLL
-      for (int chain = 0; chain < kChains; ++chain) {
-        UNSPOOL_EACH_PART sums[chain][r][c * kParts + part] = chain ? splat_int(0) : excess;
-      }
-    }
     if constexpr (Weights::kGroupScales) fetch(ahead), ahead += pace * Panels / 2;
-    UNSPOOL_ROLLED
-    for (int column = 0; column < kGroup; column += 16, run += Weights::kRunBytes) {
-      UNSPOOL_UNROLL
-      for (int index = 0; index < 4; ++index) {
-        Bytes weights[Panels * kParts];
-        UNSPOOL_UNROLL
-        for (int c = 0; c < Panels; ++c) {
-          if (index < Weights::kRunBytes / 64) fetch(ahead), ahead += pace;
-          UNSPOOL_EACH_PART weights[c * kParts + part] =
-              Weights::quad(run + c * panel_bytes + part * 4 * kLanes, index);
-        }
-        UNSPOOL_UNROLL
-        for (int r = 0; r < Tokens; ++r) {
-          const Bytes input = splat_quad(block[r].values + column + 4 * index);
-          UNSPOOL_UNROLL
-          for (int c = 0; c < Panels; ++c) {
-            UNSPOOL_EACH_PART {
-              Ints& sum = sums[index % kChains][r][c * kParts + part];
-              sum = dot<Weights::kOffset>(sum, weights[c * kParts + part], input);
-            }
-          }
-        }
-      }
-    }
+    Ints sums[Tokens][Panels * kParts];
+    sum_group<Weights>(sums, run, panel_step, block, ahead, pace);
     UNSPOOL_EACH_CELL(Tokens, Panels) {
       Vector value;
-      UNSPOOL_EACH_PART {
-        Ints sum = sums[0][r][c * kParts + part];
-        UNSPOOL_UNROLL
-        for (int chain = 1; chain < kChains; ++chain) sum = add_ints(sum, sums[chain][r][c * kParts + part]);
-        value.parts[part] = to_floats(sum);
-      }
+      UNSPOOL_EACH_PART value.parts[part] = to_floats(sums[r][c * kParts + part]);
       if constexpr (Weights::kGroupScales) {
-        value = value * Vector::at(reinterpret_cast<const Bfloat*>(scales + c * panel_bytes) + group * kPanel);
+        value = value * Vector::at(reinterpret_cast<const Bfloat*>(scales + c * panel_step) + group * kPanel);
       }
       totals[r][c] = fused(value, block[r].scale, totals[r][c]);
     }
   }
   Vector values[Tokens][Panels];
   UNSPOOL_EACH_CELL(Tokens, Panels) {
-    const float* row_scales = reinterpret_cast<const float*>(scales + c * panel_bytes);
+    const float* row_scales = reinterpret_cast<const float*>(scales + c * panel_step);
     values[r][c] = Weights::kGroupScales ? totals[r][c] : totals[r][c] * Vector::at(row_scales);
   }
   deliver(product, tile, values);
@@ -153,6 +122,15 @@ UNSPOOL_INLINE void cover(const Product& product, bool wide, Compute compute) {
 
 template <class Weights>
 void multiply_integers(const Product& product) {
+  if constexpr (kTwoStreams) {
+    for (int i = 0; product.twin && i < product.panels; ++i) {
+      with_count<kFewTokens>(product.tokens, [&](auto tokens) {
+        const Tile tile{product.first_panel + i, 0, address(product.matrix->data), 0};
+        integer_tile<Weights, decltype(tokens)::value, 2>(product, tile);
+      });
+    }
+    if (product.twin) return;
+  }
   cover<kIntTokens, kIntPanels>(product, product.tokens > kFewTokens, [&](auto tokens, auto panels, const Tile& tile) {
     integer_tile<Weights, decltype(tokens)::value, decltype(panels)::value>(product, tile);
   });

@@ -43,7 +43,29 @@ UNSPOOL_INLINE void rotate(const Matrix& matrix, int group, const float* values,
   x[0] = a + c, x[1] = b + d, x[2] = a - c, x[3] = b - d;
 }
 
-UNSPOOL_INLINE void round_block(const Vector (&x)[4], float peak, float inverse, Block& block) {
+// The magnitude that becomes code 127: the peak, or more where a pair or a strand would pass its limit.
+UNSPOOL_INLINE float reach_of(const Vector (&x)[4]) {
+  Vector peaks = 0.0f, energies = 0.0f;
+  UNSPOOL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    peaks = maximum(peaks, maximum(magnitude(x[i]), magnitude(fused(exchanged<1>(x[i]), kPairShare, x[i]))));
+  }
+  const float peak = largest(peaks);
+  if (!(peak > 1e-30f)) return peak;
+  const Vector inverse = 1 / peak;  // The squares themselves could overflow or vanish.
+  UNSPOOL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const Vector unit = x[i] * inverse;
+    Vector energy = unit * unit;
+    energy = energy + exchanged<8>(energy);
+    energy = energy + exchanged<4>(energy);
+    energies = maximum(energies, energy + exchanged<1>(energy));
+  }
+  const float excess = sqrtf(first(maximum(energies, exchanged<2>(energies)).parts[0])) * (127 / kStrandLength);
+  return peak * (excess > 1 ? excess : 1);
+}
+
+UNSPOOL_INLINE void round_block(const Vector (&x)[4], float reach, float inverse, Block& block) {
   Vector sum = 0.0f;
   UNSPOOL_UNROLL
   for (int i = 0; i < 4; ++i) {
@@ -53,7 +75,7 @@ UNSPOOL_INLINE void round_block(const Vector (&x)[4], float peak, float inverse,
   }
   const float whole = total(sum);
   const bool finite = whole == whole;
-  block.scale = finite ? peak * (1.0f / 127) : whole;
+  block.scale = finite ? reach * (1.0f / 127) : whole;
   block.sum = finite ? static_cast<int32_t>(whole) : 0;
 }
 
@@ -61,10 +83,11 @@ UNSPOOL_INLINE void round_block(const Vector (&x)[4], float peak, float inverse,
 void quantise(const Matrix& matrix, int first_group, int groups, int tokens, const float* values, size_t stride,
               Input output) {
   constexpr int kTogether = 16;
+  const int offset = matrix.format == Format::kInt4 ? Int4::kOffset : Int8::kOffset;
   for (int token = 0, group = 0; token < tokens;) {
     Vector rotated[kTogether][4];
     Block* blocks[kTogether];
-    float peaks[kTogether], inverses[kTogether];
+    float reaches[kTogether], inverses[kTogether];
     int count = 0;
     for (; count < kTogether && token < tokens; ++count) {
       rotate(matrix, first_group + group, values + token * stride + group * kGroup, rotated[count]);
@@ -72,11 +95,11 @@ void quantise(const Matrix& matrix, int first_group, int groups, int tokens, con
       if (++group == groups) group = 0, ++token;
     }
     for (int i = 0; i < count; ++i) {
-      const Vector(&x)[4] = rotated[i];
-      peaks[i] = largest(maximum(maximum(magnitude(x[0]), magnitude(x[1])), maximum(magnitude(x[2]), magnitude(x[3]))));
-      inverses[i] = peaks[i] > 1e-30f ? 127 / peaks[i] : 0.0f;
+      reaches[i] = reach_of(rotated[i]);
+      inverses[i] = reaches[i] > 1e-30f ? 127 / reaches[i] : 0.0f;
     }
-    for (int i = 0; i < count; ++i) round_block(rotated[i], peaks[i], inverses[i], *blocks[i]);
+    for (int i = 0; i < count; ++i) round_block(rotated[i], reaches[i], inverses[i], *blocks[i]);
+    for (int i = 0; i < count; ++i) finish_block(*blocks[i], offset);
   }
 }
 

@@ -118,6 +118,23 @@ template <int Rows, int Vectors, class T>
 UNSPOOL_INLINE void add_products(Vector (&sums)[Rows][Vectors], const float* left, size_t left_stride,
                                  const T* const (&right)[Vectors], size_t right_stride, int steps,
                                  const uintptr_t (&ahead)[Vectors]) {
+  if constexpr (Vectors > kFloatVectors) {  // Few rows: the registers hold their factors, and not all of `right`.
+    for (int k = 0; k < steps; ++k) {
+      Floats factors[Rows];
+      UNSPOOL_UNROLL
+      for (int r = 0; r < Rows; ++r) factors[r] = splat(left[r * left_stride + k]);
+      UNSPOOL_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        fetch(ahead[v] + k * right_stride * sizeof(T));
+        UNSPOOL_EACH_PART {
+          const Floats loaded = load(right[v] + k * right_stride + part * kLanes);
+          UNSPOOL_UNROLL
+          for (int r = 0; r < Rows; ++r) sums[r][v].parts[part] = mul_add(factors[r], loaded, sums[r][v].parts[part]);
+        }
+      }
+    }
+    return;
+  }
   for (int k = 0; k < steps; ++k) {
     Vector loaded[Vectors];
     UNSPOOL_UNROLL

@@ -15,7 +15,7 @@ namespace {
 
 // The tuned x86 sets, which the Python tests compare with transformers, give logits with this digest. After a change
 // to the arithmetic, take the new one from a run on x86.
-constexpr uint64_t kTunedDigest = 0x0846027348c794f4;
+constexpr uint64_t kTunedDigest = 0x2d441e1c13b04631;
 constexpr int kTokens = 270;
 
 int failures = 0;

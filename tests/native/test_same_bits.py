@@ -73,6 +73,28 @@ def test_any_batch_chunking_fork_and_thread_count(tmp_path, config, precision, i
         assert backend.used_bytes() == 0
 
 
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS[:-1])
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        LLAMA | {"hidden_size": 200, "head_dim": 32, "intermediate_size": 800, "vocab_size": 1700},
+        GPT2 | {"n_embd": 200, "vocab_size": 1700},
+    ],
+    ids=["llama", "gpt2"],
+)
+def test_a_few_tokens_through_matrices_that_are_read_as_two_streams(tmp_path, config, precision, instruction_set):
+    backend, tokens = load(write(tmp_path / "model", config), precision, 2, instruction_set), random_tokens(15)
+    expected, vocab = all_logits(backend, tokens), np.arange(0, 1700, 37, dtype=np.int32)
+    state = backend.open(None)
+    for count in range(1, 6):
+        start = state.length
+        other = Feed(backend.open(None), tokens[:1], 1, vocab)
+        whole, *some = backend.forward([Feed(state, tokens[start : start + count], count), *[other] * (count % 2)])
+        assert_array_equal(whole, expected[start : start + count])
+        assert_array_equal(some, [expected[:1, vocab]] * (count % 2))
+
+
 def test_a_real_model():
     first = random_tokens(290, vocab=49152)
     texts = [first, first[:21] + random_tokens(20, 1)]

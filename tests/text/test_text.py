@@ -80,10 +80,8 @@ def test_a_continuation_keeps_its_first_space_and_gains_none(engines):
 
 
 def test_beams_end_at_their_own_stops(gpt2):
-    options = {"beams": 4, "n": 4, "stop": ",", "max_tokens": 20}
-    result = assert_stream_joins(
-        gpt2.stream("red, green, blue", **options), gpt2.generate("red, green, blue", **options)
-    )
+    prompt, options = "The colours are red, green, light", {"beams": 4, "n": 4, "stop": ",", "max_tokens": 20}
+    result = assert_stream_joins(gpt2.stream(prompt, **options), gpt2.generate(prompt, **options))
     stopped = [candidate for candidate in result.candidates if candidate.stop_reason == ","]
     assert len(stopped) > 1 and all("," not in candidate.text for candidate in result.candidates)
     assert all(gpt2.decode(candidate.tokens).startswith(candidate.text + ",") for candidate in stopped)

@@ -20,6 +20,7 @@ Piece = tuple[str, str, NDArray[np.uint8]]
 """A tensor's name and format, and some of its bytes. A tensor's pieces are consecutive."""
 
 _TASK_WEIGHTS = 2**17
+_SPREAD_FLOORS = {"int8": 0.3, "int4": 0.05}  # int8 has less to gain, so it trusts the calibration less.
 
 
 class Packer:
@@ -32,7 +33,7 @@ class Packer:
         self._shown = ""
         self._inputs: dict[str, Inputs] = {}
         if shape.layer_norm:
-            # GPT-2's last norm has a few huge gains, and says enough about the head's input without a measurement.
+            # GPT-2's last norm has a few huge gains, which would spoil the text that calibration samples.
             vectors = {part.name: part.read for part in self._parts if isinstance(part, Vector)}
             self._inputs["head"] = Inputs(vectors["final_norm.bias"](), np.abs(vectors["final_norm"]()))
 
@@ -43,11 +44,11 @@ class Packer:
         self._pool.shutdown(cancel_futures=True)
         self._show("")
 
-    def calibrate(self, data: NDArray[np.uint8], tensors: dict[str, tuple[int, int, str]]) -> None:
-        """Learn the matrices' inputs from weights that were packed more finely."""
+    def calibrate(self, precision: str, data: NDArray[np.uint8], tensors: dict[str, tuple[int, int, str]]) -> None:
+        """Learn the matrices' inputs, as well as `precision` needs, from a first packing at int8."""
         self._show(f"Calibrating {self._name}")
         model = _native.Model(self._shape, data, tensors, _native.instruction_sets()[0], self._threads)
-        for done, inputs in enumerate(measure(model, self._shape)):
+        for done, inputs in enumerate(measure(model, self._shape, precision)):
             self._show(f"Calibrating {self._name}: {done / len(self._shape.windows):.0%}")
             self._inputs |= inputs
 
@@ -66,12 +67,12 @@ class Packer:
 
         The last term is exact, so rounding errors are multiplied only by the part of the input that varies.
         """
-        shift, scale = _conditioning(matrix, inputs) if inputs else (None, None)
+        shift, scale = _conditioning(matrix, inputs, _SPREAD_FLOORS[format]) if inputs else (None, None)
         shifted = []
         for chunk in matrix.chunks:
             rows = np.ascontiguousarray(chunk())
             if shift is not None and scale is not None:
-                shifted.append(np.einsum("ij,j->i", rows, shift))
+                shifted.append((rows * shift).sum(axis=1))
                 rows /= scale
             step = max(1, _TASK_WEIGHTS // rows.shape[1] // PANEL) * PANEL
             slices = (rows[start : start + step] for start in range(0, len(rows), step))
@@ -92,17 +93,15 @@ class Packer:
 
 
 @np.errstate(all="ignore")
-def _conditioning(matrix: Matrix, inputs: Inputs) -> tuple[Floats, Floats] | tuple[None, None]:
+def _conditioning(matrix: Matrix, inputs: Inputs, floor: float) -> tuple[Floats, Floats] | tuple[None, None]:
     """The shift and the scale of a matrix's input.
 
     After the rotation, rounding noise grows with |W / scale| |x scale|. That is least where each column's weights and
     inputs are equally large. The floors keep a column that was idle during calibration from being stretched.
     """
-    sizes = np.sqrt(
-        np.sum([np.einsum("ij,ij->j", rows, rows) for rows in (chunk() for chunk in matrix.chunks)], axis=0)
-    )
+    sizes = np.sqrt(np.sum([np.square(chunk()).sum(axis=0) for chunk in matrix.chunks], axis=0))
     shift, spread = inputs.mean[: len(sizes)], inputs.spread[: len(sizes)]
-    scale = np.sqrt((sizes / sizes.mean() + 0.01) / (spread / spread.mean() + 0.05))
+    scale = np.sqrt((sizes / sizes.mean() + 0.01) / (spread / spread.mean() + floor))
     return (shift, scale) if np.isfinite(scale).all() and np.isfinite(shift).all() else (None, None)
 
 

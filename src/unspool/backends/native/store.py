@@ -25,7 +25,7 @@ from unspool.backends.native.tensors import weight_files
 from unspool.checkpoint import Checkpoint, cache_folder
 from unspool.errors import InputError
 
-VERSION = 2
+VERSION = 3
 """Raise it whenever the same checkpoint would pack to other bytes."""
 
 _TRAILER = 24
@@ -62,8 +62,8 @@ def packed_weights(checkpoint: Checkpoint, shape: Shape, precision: str, threads
 
     def build(keep: Callable[[Pieces], Packed], keep_for_now: Callable[[Pieces], Packed]) -> Packed:
         with packing.Packer(checkpoint.name, paths, shape, threads) as packer:
-            if precision == "int4":
-                packer.calibrate(*keep_for_now(packer.pack("int8")))
+            if precision != "exact":
+                packer.calibrate(precision, *keep_for_now(packer.pack("int8")))
             return keep(unless_changed(packer.pack(precision)))
 
     with contextlib.suppress(OSError):

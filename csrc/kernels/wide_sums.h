@@ -1,0 +1,53 @@
+// Integer dot products in 32 bits, for the families that have a `dot`.
+#pragma once
+
+constexpr bool kTwoStreams = false;
+
+UNSPOOL_INLINE void finish_block(Block&, int) {}
+
+// Gives the dot products over one group, and moves `run` and `ahead` past it.
+template <class Weights, int Tokens, int Registers>
+UNSPOOL_INLINE void sum_group(Ints (&result)[Tokens][Registers], const uint8_t*& run, size_t panel_step,
+                              const Block* block, uintptr_t& ahead, size_t pace) {
+  // A small tile splits its sums, so that no dot product waits for the one before. Integers add up in any order.
+  constexpr int kChains = Tokens * Registers <= 2 ? 4 : Tokens * Registers <= 4 ? 2 : 1, kPanels = Registers / kParts;
+  Ints sums[kChains][Tokens][Registers];
+  UNSPOOL_EACH_CELL(Tokens, kPanels) {
+    const Ints excess = splat_int(Weights::kUnsigned ? -Weights::kOffset * block[r].sum : 0);
+    UNSPOOL_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) {
+      UNSPOOL_EACH_PART sums[chain][r][c * kParts + part] = chain ? splat_int(0) : excess;
+    }
+  }
+  UNSPOOL_ROLLED
+  for (int column = 0; column < kGroup; column += 16, run += Weights::kRunBytes) {
+    UNSPOOL_UNROLL
+    for (int index = 0; index < 4; ++index) {
+      Bytes weights[Registers];
+      UNSPOOL_UNROLL
+      for (int c = 0; c < kPanels; ++c) {
+        if (index < Weights::kRunBytes / 64) fetch(ahead), ahead += pace;
+        UNSPOOL_EACH_PART weights[c * kParts + part] = Weights::quad(run + c * panel_step + part * 4 * kLanes, index);
+      }
+      UNSPOOL_UNROLL
+      for (int r = 0; r < Tokens; ++r) {
+        const Bytes input = splat_quad(block[r].values + column + 4 * index);
+        UNSPOOL_UNROLL
+        for (int c = 0; c < kPanels; ++c) {
+          UNSPOOL_EACH_PART {
+            Ints& sum = sums[index % kChains][r][c * kParts + part];
+            sum = dot<Weights::kOffset>(sum, weights[c * kParts + part], input);
+          }
+        }
+      }
+    }
+  }
+  UNSPOOL_EACH_CELL(Tokens, kPanels) {
+    UNSPOOL_EACH_PART {
+      Ints sum = sums[0][r][c * kParts + part];
+      UNSPOOL_UNROLL
+      for (int chain = 1; chain < kChains; ++chain) sum = add_ints(sum, sums[chain][r][c * kParts + part]);
+      result[r][c * kParts + part] = sum;
+    }
+  }
+}
