@@ -1,7 +1,7 @@
 """ActionChunk with a model: in the engine, and in transformers' own generate()."""
 
 import itertools
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -147,13 +147,15 @@ def test_transformers_gives_whole_chunks(llama, case, options):
         assert np.array_equal(processor.parse(row), value)
 
 
-def test_the_example_runs(tmp_path):
+def test_the_example_runs(tmp_path, monkeypatch, capsys):
     frames = np.concatenate(make_episodes(5, frames=48))
     joints, offsets = np.tile(frames[:, :2], 4)[:, :7], np.arange(6) * 48
     np.savez(tmp_path / "data.npz", q=joints, gripper_open=frames[:, 2], episode_offsets=offsets, fps=10)
     script = Path(__file__).parents[2] / "examples" / "robot_policy.py"
     arguments = [tmp_path / "data.npz", "--folder", tmp_path / "policy", "--steps", "20"]
-    output = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True, check=True).stdout
+    monkeypatch.setattr(sys, "argv", [str(script), *map(str, arguments)])
+    runpy.run_path(str(script), run_name="__main__")
+    output = capsys.readouterr().out
     rows = {line[:24].strip(): line[24:].split() for line in output.splitlines()}
     assert [rows[f"{name}, constrained"][0] for name in ("greedy", "sampled", "4 beams")] == ["0.0%"] * 3
     assert rows["sampled, free"][0] == "100.0%"
