@@ -2,15 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+WORKERS ?= auto
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo test lint sanitize arm
+# Without bytecode, every worker and every test that starts a process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo check test lint sanitize arm
 
 demo: $(VENV)/.core
 	$(BIN)/unspool generate --schema examples/person.schema.json --max-tokens 60 \
 	  "Extract the name, age, job and city as JSON: Mara Lindqvist, 34, teaches chemistry in Lisbon."
 
+check: lint
+	$(PYTEST) --offline -m "not slow"
+
+# Two runs, so that a test that lacks its `download` marker fails here too.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest
+	$(PYTEST) --offline
+	$(PYTEST) -m download
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ import pytest
 import unspool
 from tests.support.models import GPT2, SMOL
 
+pytest_plugins = ["tests.support.tiers"]
+
 
 @pytest.fixture(scope="session")
 def data_folder():
@@ -16,7 +18,7 @@ def data_folder():
 
 def engine_fixture(model, **settings):
     @pytest.fixture(scope="session")
-    def fixture():
+    def fixture(hub):
         with unspool.load(model, backend="native", **settings) as engine:
             yield engine
 

@@ -45,6 +45,7 @@ def test_standard_input_and_json(run, smol, stdin):
     ]
 
 
+@pytest.mark.download
 def test_constraint_flags(run, tmp_path):
     (schema := tmp_path / "schema.json").write_text('{"type": "boolean"}', encoding="utf-8-sig")
     (grammar := tmp_path / "grammar.lark").write_text('start: "true" | "false"')
@@ -74,7 +75,7 @@ def test_chat_remembers_until_reset(run, smol):
         (["generate", "a", "--colour"], "--workspace"),
         (["generate", "a", "--workspace", "nowhere"], "no workspace at nowhere"),
         (["generate"], "prompt is empty"),
-        (["chat", "-m", GPT2], "no chat template"),
+        pytest.param(["chat", "-m", GPT2], "no chat template", marks=pytest.mark.download),
         (["dance"], "dance"),
     ],
 )

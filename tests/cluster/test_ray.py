@@ -10,7 +10,10 @@ from tests.batch import jobs
 from tests.batch.jobs import COMMAND, count_lines, wait_for_lines, write_rows
 from tests.cluster.namespace import ADDRESS, HEAD, isolated_cluster
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="ray is not installed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="ray is not installed"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -5,12 +5,12 @@ from functools import cache
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from tests.support.models import GPT2, SMOL
+from tests.support.models import GPT2, SMOL, T5
 from unspool.constraints import Setup
 from unspool.constraints.guide import Guide
 from unspool.text.tokenizer import load_tokenizer
 
-T5, BYTES, LLAMA = "google-t5/t5-small", "one token a byte", "SentencePiece with byte fallback"
+BYTES, LLAMA = "one token a byte", "SentencePiece with byte fallback"
 _SHAPES = {
     GPT2: (50257, (50256,)),
     SMOL: (49152, (2, 0)),

@@ -35,7 +35,7 @@ LANGUAGES = [
 
 
 @pytest.fixture(scope="module")
-def toy():
+def toy(hub):
     """Random logits over gpt2's tokens."""
     with unspool.load(ToyBackend(50257, memory=3), tokenizer=tokenizer_of(GPT2)) as engine:
         yield engine
@@ -138,6 +138,7 @@ def test_whitespace_cannot_run_to_the_limit(toy, whitespace):
     assert "\n" * 25 not in result.text
 
 
+@pytest.mark.download
 def test_end_and_control_tokens_wait_until_the_value_is_complete():
     with unspool.load(ToyBackend(49152, memory=1), tokenizer=tokenizer_of(SMOL), eos_tokens=[2, 0]) as engine:
         options = {"logit_bias": {0: 100, 1: 100}, "max_tokens": 16}

@@ -84,6 +84,7 @@ def test_random_grammars_have_the_language_that_brute_force_finds():
         ('root ::= my-rule myRule\nmy-rule ::= "\\u65e5#"\nmyRule ::= [\\]a-]', "日#-", "日#b"),
     ],
 )
+@pytest.mark.download
 def test_ordinary_grammars(source, good, bad):
     grammar = Grammar(source)
     assert reaches(grammar, good, SMOL)

@@ -115,6 +115,7 @@ def test_hard_endings_are_found_at_every_budget(schema, model):
     assert all(map(Draft202012Validator(schema).is_valid, values(JsonSchema(schema), model, seeds=1)))
 
 
+@pytest.mark.download
 def test_conditions_that_exhaust_the_lexer_are_still_enforced(monkeypatch):
     from llguidance import LLParserLimits
 
@@ -163,6 +164,7 @@ def test_whitespace_is_fixed_or_bounded():
         JsonSchema(schema, whitespace=-1)
 
 
+@pytest.mark.download
 def test_the_name_of_a_control_token_is_plain_text():
     constraint, setup = JsonSchema({"const": "<|im_end|>"}), setup_for(SMOL)
     tokens, _ = wander(constraint, setup, 0)
@@ -335,6 +337,7 @@ def test_shared_references_and_backtracking_patterns_validate_in_linear_time():
     assert JsonSchema({"pattern": "^((a+)+c|a*b)$"}).parse_with(setup_for(BYTES), list(text.encode())) == text[1:-1]
 
 
+@pytest.mark.download
 def test_the_grammar_does_not_grow_with_length_bounds():
     def bounded(items, length):
         return JsonSchema({"type": "array", "maxItems": items, "items": {"type": "string", "maxLength": length}})

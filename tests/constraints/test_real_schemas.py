@@ -2,10 +2,13 @@
 
 from collections import Counter
 
+import pytest
+
 from benchmarks import schemas
 from tests.constraints.drive import SMOL, tokenizer_of
 
 
+@pytest.mark.download
 def test_real_schemas_give_valid_outputs_and_reach_no_invalid_sample(data_folder):
     rows = schemas.read_rows(data_folder / "schemas" / "real-world.jsonl")[::12]
     tokenizer, tally, problems = tokenizer_of(SMOL), Counter(), []

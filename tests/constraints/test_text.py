@@ -133,6 +133,7 @@ def test_grammars_close_what_they_open(source, model):
         ),
     ],
 )
+@pytest.mark.download
 def test_grammars_find_endings_that_masks_do_not_show(source, pattern):
     assert all(re.fullmatch(pattern, text) for text in outputs(Grammar(source), GPT2))
 
@@ -167,6 +168,7 @@ def test_choices_keep_the_tokenizers_own_spelling(model):
     assert {choice.parse_with(setup, path) for path in paths} == set(strings)
 
 
+@pytest.mark.download
 def test_a_prefix_may_end_inside_a_token_of_the_choice():
     setup = setup_for(GPT2, prefix=tuple(tokenizer_of(GPT2).encode("pos")))
     for constraint in Choice(["positive", "negative"]), Regex("positive|negative"):
@@ -185,6 +187,7 @@ def test_choice_refusals_name_the_cause(strings, message):
         Choice(strings)
 
 
+@pytest.mark.download
 def test_what_a_tokenizer_cannot_spell_is_refused():
     with pytest.raises(InputError, match="tokens can spell"):
         Guide(JsonSchema({"type": "object"}), setup_for(T5))

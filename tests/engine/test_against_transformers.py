@@ -11,7 +11,7 @@ CHAT = [{"role": "user", "content": "Reply with one word: yes"}]
 
 
 @pytest.fixture(scope="module", params=[(SMOL, "smol_exact"), (GPT2, "gpt2_exact")], ids=["smol", "gpt2"])
-def pair(request):
+def pair(request, hub):
     name, fixture = request.param
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return request.getfixturevalue(fixture), model, AutoTokenizer.from_pretrained(name)

@@ -178,6 +178,7 @@ unread = engine.stream("Three", **options)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
+@pytest.mark.download
 def test_ctrl_c_fork_and_exit_without_close():
     run = subprocess.run([sys.executable, "-uWignore", "-c", PROGRAM], capture_output=True, text=True, timeout=200)
     assert (run.returncode, run.stderr) == (0, "")

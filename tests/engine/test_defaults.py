@@ -59,6 +59,7 @@ def test_a_key_that_is_not_applied_warns():
 
 
 @pytest.mark.parametrize("end", [0, 2, 5])
+@pytest.mark.download
 def test_every_end_token_stops(end):
     backend = ToyBackend(49152, generation_config={"eos_token_id": [0]}, config={"eos_token_id": 5})
     result = unspool.load(backend, tokenizer=SMOL).generate("Hi", logits_processors=[script([100, 101, 102, end])])
@@ -74,6 +75,7 @@ def test_a_model_without_a_tokenizer_works_on_ids():
         engine.generate([1], stop=".")
 
 
+@pytest.mark.download
 def test_the_models_opening_comes_before_a_prefix_a_constraint_and_a_score():
     def engine_for(config):
         backend = ToyBackend(49152, generation_config=config, encoder_decoder=True)

@@ -9,6 +9,8 @@ import unspool
 from tests.support.models import SMOL
 from tests.support.toys import assert_no_leak
 
+pytestmark = pytest.mark.download
+
 STRATEGIES = [
     {},
     {"temperature": 0.9, "top_p": 0.9},

@@ -13,7 +13,7 @@ NEGATIVE = "A story"
 
 
 @pytest.fixture(scope="module")
-def reference():
+def reference(hub):
     return transformers.AutoModelForCausalLM.from_pretrained(GPT2).eval()
 
 

@@ -72,6 +72,7 @@ def test_bad_input(arguments, message):
         unspool.probe(engine_for(len), **arguments)
 
 
+@pytest.mark.download
 def test_command(capsys):
     with pytest.raises(SystemExit) as stop:
         main(["probe", "--model", GPT2, "--json", "--max-tokens", "12", "--window", "8", "The old bridge"])

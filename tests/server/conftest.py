@@ -86,7 +86,7 @@ def gpt2_server(gpt2):
 
 
 @pytest.fixture(scope="session")
-def _puppet_server():
+def _puppet_server(hub):
     with load_puppet() as engine, served(engine, model="puppet") as server:
         yield server
 

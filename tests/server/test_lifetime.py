@@ -134,6 +134,7 @@ def test_a_short_soak(server):
 SERVE = [sys.executable, "-c", "from unspool.cli import main; main()", "serve", "--model", SMOL]
 
 
+@pytest.mark.download
 def test_sigterm_lets_requests_finish_until_the_time_is_up():
     with subprocess.Popen(
         [*SERVE, "--port", "0", "--drain-seconds", "3"], stderr=subprocess.PIPE, text=True

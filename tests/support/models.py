@@ -9,6 +9,11 @@ from unspool.backends.protocol import Backend
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+T5 = "google-t5/t5-small"
+BART = "facebook/bart-large-cnn"
+WHISPER = "openai/whisper-tiny"
+HUB_MODELS = {SMOL, GPT2, T5, BART, WHISPER}
+"""A test with one of these as a parameter is marked `download`."""
 
 
 @dataclass(eq=False)

@@ -7,12 +7,10 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import AutoTokenizer
 
 import unspool
-from tests.support.models import GPT2, SMOL, ToyBackend, script
+from tests.support.models import GPT2, SMOL, T5, ToyBackend, script
 from tests.support.toys import assert_stream_joins
 from unspool.text.chat import ChatTemplate
 from unspool.text.tokenizer import load_tokenizer
-
-T5 = "google-t5/t5-small"
 
 
 def byte_fallback():
@@ -29,7 +27,7 @@ def byte_fallback():
 
 
 @pytest.fixture(scope="module")
-def engines():
+def engines(hub):
     tokenizers = {name: load_tokenizer(name) for name in (GPT2, SMOL, T5)} | {"bytes": load_tokenizer(byte_fallback())}
     return {name: unspool.load(ToyBackend(each.vocab_size), tokenizer=each) for name, each in tokenizers.items()}
 
@@ -91,6 +89,7 @@ def test_beams_stream_what_they_share_before_the_end(gpt2):
     assert next(gpt2.stream("The capital of France is", beams=2, max_tokens=30)).result is None
 
 
+@pytest.mark.download
 def test_bos_is_never_doubled():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     adds_bos = processors.TemplateProcessing(single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])

@@ -42,7 +42,7 @@ def written(name, arguments):
 
 
 @pytest.fixture(scope="module")
-def _engine():
+def _engine(hub):
     with load_puppet() as engine:
         yield engine
 

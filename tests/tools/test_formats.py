@@ -46,7 +46,7 @@ UNUSABLE = [
 
 
 @pytest.fixture(scope="module")
-def engine():
+def engine(hub):
     with load_puppet(HubTokenizer(smol_tokenizer().to_json(), {}, TAGGED)) as engine:
         yield engine
 

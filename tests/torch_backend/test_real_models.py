@@ -6,12 +6,11 @@ import torch
 import transformers
 
 import unspool
-from tests.support.models import GPT2, SMOL
+from tests.support.models import BART, GPT2, SMOL, T5, WHISPER
 from tests.torch_backend.compare import assert_like_generate, assert_same, generated
 from tests.torch_backend.tiny import plain_logits, randomise, tiny_config
 from unspool.testing import check_backend
 
-T5, BART, WHISPER = "google-t5/t5-small", "facebook/bart-large-cnn", "openai/whisper-tiny"
 GATE = "translate English to German: The gate is shut."
 STORY = (
     "The town council voted on Monday to rebuild the old footbridge over the river, which was closed after last "
@@ -27,14 +26,14 @@ def opened(name):
 
 
 @pytest.fixture(scope="module")
-def t5():
+def t5(hub):
     engine, model = opened(T5)
     with engine:
         yield engine, model
 
 
 @pytest.fixture(scope="module")
-def whisper():
+def whisper(hub):
     engine, model = opened(WHISPER)
     with engine:
         yield engine, model
@@ -77,6 +76,7 @@ def test_t5_at_a_low_temperature_gives_no_nan(t5):
     assert np.isfinite(result.logprobs).all()
 
 
+@pytest.mark.download
 def test_bart_follows_its_own_generation_config():
     engine, model = opened(BART)
     with engine:

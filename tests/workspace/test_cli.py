@@ -19,6 +19,7 @@ def command(capsys):
 
 
 @pytest.mark.filterwarnings("ignore:this text begins as the training text")
+@pytest.mark.download
 def test_train_eval_and_generate(command, tmp_path):
     text, folder, plot = tmp_path / "text.txt", tmp_path / "workspace", tmp_path / "plot.png"
     text.write_text("".join(f"Crate {number} holds @@ figs .\n" for number in range(30)))
@@ -45,7 +46,7 @@ def test_train_eval_and_generate(command, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["train", "-o", "{}/out"], "cannot read the text file"),
+        pytest.param(["train", "-o", "{}/out"], "cannot read the text file", marks=pytest.mark.download),
         (["eval", "--workspace", "{}"], "holds no workspace"),
         (["eval", "--workspace", "{}", "--cost", "1,x"], "--cost"),
         (["eval", "--workspace", "{}", "--plot", "{}/plot.doc"], ".png"),
