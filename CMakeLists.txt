@@ -28,8 +28,10 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(unspool_core STATIC
-  csrc/attention.cpp csrc/forward.cpp csrc/head.cpp csrc/pack.cpp csrc/pages.cpp csrc/pool.cpp
-  csrc/weights.cpp csrc/kernels/dispatch.cpp)
+  csrc/head.cpp csrc/moments.cpp csrc/network.cpp csrc/pack.cpp csrc/pass.cpp csrc/pool.cpp csrc/weights.cpp
+  csrc/cache/cache.cpp csrc/cache/pages.cpp csrc/cache/sequence.cpp csrc/kernels/dispatch.cpp
+  csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/gated_delta.cpp csrc/ops/mamba2.cpp csrc/ops/mlp.cpp
+  csrc/ops/op.cpp csrc/ops/parallel.cpp csrc/ops/per_layer_input.cpp csrc/ops/router.cpp csrc/ops/short_conv.cpp)
 target_include_directories(unspool_core PUBLIC csrc)
 target_link_libraries(unspool_core PUBLIC Threads::Threads)
 if(NOT MSVC)

@@ -13,8 +13,8 @@
 #include <stdexcept>
 
 #include "kernels/dispatch.h"
+#include "network.h"
 #include "pack.h"
-#include "transformer.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -28,7 +28,7 @@ using TensorTable = std::map<std::string, std::tuple<size_t, size_t, std::string
 
 constexpr size_t kMostRows = size_t{1} << 24;
 
-void require(bool condition, const char* message) {
+void check(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
@@ -76,64 +76,74 @@ class Results {
   float* data_;
 };
 
-Shape read_shape(nb::handle source) {
-  const auto integer = [&](const char* name) { return nb::cast<int>(source.attr(name)); };
-  const auto floats = [&](const char* name) { return nb::cast<std::vector<float>>(source.attr(name)); };
-  return {integer("vocab"),
-          integer("width"),
-          integer("inner"),
-          integer("heads"),
-          integer("kv_heads"),
-          integer("head_size"),
-          integer("context"),
-          nb::cast<bool>(source.attr("gated")),
-          nb::cast<bool>(source.attr("layer_norm")),
-          activation_named(nb::cast<std::string>(source.attr("activation"))),
-          nb::cast<float>(source.attr("epsilon")),
-          nb::cast<std::vector<int>>(source.attr("windows")),
-          floats("query_scales"),
-          floats("frequencies"),
-          nb::cast<float>(source.attr("rotary_scale"))};
+Spec read_spec(nb::handle source, int depth = 0) {
+  check(depth < 32, "the model's description is nested too deeply");
+  Spec spec;
+  if (nb::isinstance<nb::dict>(source)) {
+    for (auto [key, value] : nb::borrow<nb::dict>(source)) {
+      spec.keys.push_back(nb::cast<std::string>(key));
+      spec.items.push_back(read_spec(value, depth + 1));
+    }
+  } else if (nb::isinstance<nb::list>(source)) {
+    for (nb::handle item : source) spec.items.push_back(read_spec(item, depth + 1));
+  } else if (!nb::try_cast(source, spec.text)) {
+    check(nb::try_cast(source, spec.value), "a model's description holds only records, lists, texts and numbers");
+  }
+  return spec;
 }
 
-// The pages' mutex guards the transformer too. Its holder never waits for the GIL, so it may be taken with or without.
+// Its threads end when Python and every model have let go of it.
+struct PoolHandle {
+  explicit PoolHandle(int threads) {
+    check(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
+    pool = std::make_shared<SharedPool>(threads);
+  }
+  std::shared_ptr<SharedPool> pool;
+};
+
+// A network with its cache. The cache's mutex guards the rest too. Its holder never waits for the GIL, so it may be
+// taken with or without.
 class Model {
  public:
-  Model(nb::handle shape, ByteArray data, const TensorTable& table, const std::string& family, int threads)
-      : shape_(read_shape(shape)), data_(data) {
-    require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
-    std::map<std::string, Tensor> tensors;
-    for (const auto& [name, entry] : table)
-      tensors[name] = {std::get<0>(entry), std::get<1>(entry), std::get<2>(entry)};
-    transformer_ = std::make_unique<Transformer>(Weights(shape_, data.data(), data.size(), tensors),
-                                                 kernels_named(family), threads);
-    pages_ = std::make_shared<Pages>(transformer_->page_bytes());
+  Model(nb::handle spec, ByteArray data, const TensorTable& table, const std::string& family, const PoolHandle& pool)
+      : data_(data),
+        network_(read_spec(spec), Weights(data.data(), data.size(), read_tensors(table))),
+        kernels_(kernels_named(family)),
+        cache_(std::make_shared<Cache>(network_.cache_layout())),
+        pool_(pool.pool) {}
+
+  size_t used_bytes() const { return cache_->used_bytes(); }
+  size_t bytes_needed(size_t length, size_t shared) const { return cache_->bytes_needed(length, shared); }
+  std::unique_ptr<Sequence> open() const { return std::make_unique<Sequence>(cache_); }
+
+  size_t growth(const Sequence& sequence, int count, int tentative) const {
+    check(count <= kMostPositions - sequence.length() && tentative >= 0 && tentative <= count, "not a feed's sizes");
+    std::lock_guard lock(cache_->mutex());
+    check_usable(sequence);
+    return sequence.growth(count, count - tentative);
   }
 
-  size_t page_bytes() const { return pages_->page_bytes(); }
-  size_t used_bytes() const { return pages_->used_bytes(); }
-  std::unique_ptr<Sequence> open() const { return std::make_unique<Sequence>(pages_); }
-
   std::unique_ptr<Sequence> fork(const Sequence& parent, int64_t length) const {
-    require(length >= 0, "cannot fork at a negative length");
+    check(length >= 0, "cannot fork at a negative length");
     auto child = open();
-    std::lock_guard lock(pages_->mutex());
+    std::lock_guard lock(cache_->mutex());
     check_usable(parent);
     child->inherit(parent, static_cast<int>(std::min<int64_t>(length, parent.length())));
     return child;
   }
 
   void close(Sequence& sequence) const {
-    require(sequence.store() == pages_.get(), "the state belongs to another model");
-    std::lock_guard lock(pages_->mutex());
+    check(sequence.cache() == cache_.get(), "the state belongs to another model");
+    std::lock_guard lock(cache_->mutex());
     sequence.close();
   }
 
   void shutdown() {
     {
-      std::lock_guard lock(pages_->mutex());
-      transformer_.reset();
-      pages_->wind_down();
+      std::lock_guard lock(cache_->mutex());
+      pool_.reset();
+      workspace_ = {};
+      cache_->wind_down();
     }
     data_ = {};
   }
@@ -153,12 +163,12 @@ class Model {
     for (size_t i = 0; i < feeds.size(); ++i) {
       if (!vocabs[i]) feeds[i].first_row = rows, rows += feeds[i].rows;
     }
-    const size_t full_rows = rows, columns = logits ? shape_.vocab : shape_.width;
+    const size_t full_rows = rows, columns = logits ? network_.vocab : network_.width;
     size_t floats = full_rows * columns;
     for (size_t i = 0; i < feeds.size(); ++i) {
       if (vocabs[i]) feeds[i].first_row = rows, rows += feeds[i].rows, floats += feeds[i].rows * vocabs[i]->size();
     }
-    require(rows <= kMostRows, "too many rows in one call");
+    check(rows <= kMostRows, "too many rows in one call");
     const Results results(floats);
     std::vector<Subset> subsets;
     nb::list arrays;
@@ -173,98 +183,114 @@ class Model {
       if (feeds[i].rows) subsets.push_back({feeds[i].first_row, feeds[i].rows, std::move(*vocabs[i]), next});
       next += feeds[i].rows * ids;
     }
-    with_transformer([&](Transformer& transformer) {
+    with_pass([&](Pass& pass) {
       check_feeds(feeds);
-      if (!logits) return transformer.forward(feeds, results.data());
-      const std::unique_ptr<float[]> hidden(new float[rows * shape_.width]);
-      transformer.forward(feeds, hidden.get());
-      transformer.head(hidden.get(), full_rows, results.data(), subsets);
+      if (!logits) return network_.forward(pass, feeds, results.data());
+      const std::unique_ptr<float[]> hidden(new float[rows * network_.width]);
+      network_.forward(pass, feeds, hidden.get());
+      network_.head.run(pass, hidden.get(), full_rows, results.data(), subsets);
     });
     return arrays;
   }
 
-  // Runs one layer over whole sequences. Gives the inputs of its four matrices, and then the residual stream.
-  nb::list probe(const std::vector<std::vector<int>>& sequences, int layer, std::optional<FloatRows> residual) {
-    size_t rows = 0;
-    for (const std::vector<int>& tokens : sequences) {
-      rows += tokens.size();
-      for (int id : tokens) {
-        if (id < 0 || id >= shape_.vocab) refuse_id(std::to_string(id));
-      }
-    }
-    require(layer >= 0 && layer < shape_.layers() && rows <= kMostRows, "no such layer, or too many tokens");
-    require(!residual || (residual->shape(0) == rows && residual->shape(1) == size_t(shape_.width)),
-            "the residual stream must have a row for each token");
-    nb::list arrays;
-    const auto add = [&](int columns) {
-      const Results results(rows * columns);
-      arrays.append(results.view(results.data(), rows, columns));
-      return results.data();
-    };
-    Probe probe{layer, residual ? residual->data() : nullptr, nullptr, {}};
-    const int widths[] = {shape_.width, shape_.heads * shape_.head_size, shape_.width, shape_.inner};
-    for (int i = 0; i < 4; ++i) probe.inputs[i] = add(padded(widths[i], kGroup));
-    probe.after = add(shape_.width);
+  // Runs whole sequences. Gives the moments of every matrix's inputs: its name, its index, the weight, and the sums.
+  nb::list observe(const std::vector<std::vector<int>>& sequences) {
     std::vector<std::unique_ptr<Sequence>> states;
     std::vector<Feed> feeds;
-    for (const std::vector<int>& tokens : sequences) feeds.push_back({states.emplace_back(open()).get(), tokens, 0, 0});
-    with_transformer([&](Transformer& transformer) {
+    size_t rows = 0;
+    for (const std::vector<int>& tokens : sequences) {
+      for (int id : tokens) {
+        if (id < 0 || id >= network_.vocab) refuse_id(std::to_string(id));
+      }
+      feeds.push_back({states.emplace_back(open()).get(), tokens, 0, static_cast<int>(tokens.size()), rows});
+      rows += tokens.size();
+    }
+    check(rows <= kMostRows, "too many tokens");
+    Observations observations;
+    const auto work = [&](Pass& pass) {
       check_feeds(feeds);
-      transformer.forward(feeds, nullptr, probe);
-    });
-    return arrays;
+      std::vector<float> hidden(rows * network_.width);
+      network_.forward(pass, feeds, hidden.data());
+      network_.head.prepare(pass, hidden.data(), rows);
+      pass.end_layer();
+    };
+    with_pass(work, &observations);
+    nb::list found;
+    for (; !observations.empty(); observations.erase(observations.begin())) {
+      const auto& [key, moments] = *observations.begin();
+      const size_t columns = moments.sums.size();
+      const Results sums(4 * columns);
+      std::memcpy(sums.data(), moments.sums.data(), columns * sizeof(double));
+      std::memcpy(sums.data() + 2 * columns, moments.squares.data(), columns * sizeof(double));
+      const nb::object doubles = sums.view(sums.data(), 2, 2 * columns).attr("view")("float64");
+      found.append(nb::make_tuple(key.first, key.second, moments.weight, doubles));
+    }
+    return found;
   }
 
   nb::object head(FloatRows hidden, nb::handle vocab) {
     const size_t rows = hidden.shape(0);
-    if (hidden.shape(1) != size_t(shape_.width) || rows > kMostRows) {
-      throw std::invalid_argument("hidden states must be [rows, " + std::to_string(shape_.width) + "]");
+    if (hidden.shape(1) != size_t(network_.width) || rows > kMostRows) {
+      throw std::invalid_argument("hidden states must be [rows, " + std::to_string(network_.width) + "]");
     }
     auto ids = read_vocab(vocab);
-    const size_t columns = ids ? ids->size() : shape_.vocab;
+    const size_t columns = ids ? ids->size() : network_.vocab;
     const Results results(rows * columns);
     std::vector<Subset> subsets;
     if (ids) subsets.push_back({0, static_cast<int>(rows), std::move(*ids), results.data()});
-    with_transformer([&](Transformer& transformer) {
-      transformer.head(hidden.data(), subsets.empty() ? rows : 0, results.data(), subsets);
+    with_pass([&](Pass& pass) {
+      network_.head.run(pass, hidden.data(), subsets.empty() ? rows : 0, results.data(), subsets);
     });
     return results.view(results.data(), rows, columns);
   }
 
   nb::object head_weights() {
-    const Results results(size_t(shape_.vocab) * shape_.width);
-    with_transformer([&](Transformer& transformer) { transformer.head_weights(results.data()); });
-    return results.view(results.data(), shape_.vocab, shape_.width);
+    const Results results(size_t(network_.vocab) * network_.width);
+    with_pass([&](Pass&) { network_.head.unpack(results.data()); });
+    return results.view(results.data(), network_.vocab, network_.width);
   }
 
  private:
+  static std::map<std::string, Tensor> read_tensors(const TensorTable& table) {
+    std::map<std::string, Tensor> tensors;
+    for (const auto& [name, entry] : table)
+      tensors[name] = {std::get<0>(entry), std::get<1>(entry), std::get<2>(entry)};
+    return tensors;
+  }
+
   template <class Work>
-  void with_transformer(const Work& work) {
+  void with_pass(const Work& work, Observations* observations = nullptr) {
     released([&] {
-      std::lock_guard lock(pages_->mutex());
-      require(transformer_ != nullptr, "the model has been shut down");
-      work(*transformer_);
+      std::lock_guard lock(cache_->mutex());
+      check(pool_ != nullptr, "the model has been shut down");
+      pool_->use([&](Pool& pool) {
+        Pass pass(kernels_, pool, workspace_, observations);
+        work(pass);
+      });
     });
   }
 
   [[noreturn]] void refuse_id(const std::string& id) const {
-    throw std::invalid_argument("token id " + id + " is not an integer from 0 to " + std::to_string(shape_.vocab - 1));
+    throw std::invalid_argument("token id " + id + " is not an integer from 0 to " +
+                                std::to_string(network_.vocab - 1));
   }
 
   Feed read_feed(nb::handle state, nb::handle source, bool logits) const {
     Feed feed{};
-    require(nb::try_cast(state, feed.sequence, false) && feed.sequence, "a feed's state must come from open or fork");
+    check(nb::try_cast(state, feed.sequence, false) && feed.sequence, "a feed's state must come from open or fork");
     // A tuple, because converting an item may run code that changes a list.
     const nb::object tokens = source.attr("tokens");
     for (nb::handle token : nb::tuple(nb::handle(tokens))) {
       const Py_ssize_t id = PyNumber_AsSsize_t(token.ptr(), nullptr);
-      if (id < 0 || id >= shape_.vocab) PyErr_Clear(), refuse_id(nb::repr(token).c_str());
+      if (id < 0 || id >= network_.vocab) PyErr_Clear(), refuse_id(nb::repr(token).c_str());
       feed.tokens.push_back(static_cast<int>(id));
     }
-    require(feed.tokens.size() <= kMostRows, "too many tokens in one feed");
+    check(feed.tokens.size() <= kMostRows, "too many tokens in one feed");
     const int size = feed.rows = static_cast<int>(feed.tokens.size());
-    require(!logits || (nb::try_cast(source.attr("rows"), feed.rows) && feed.rows >= 0 && feed.rows <= size),
-            "a feed's rows must be from 0 to its count of tokens");
+    check(!logits || (nb::try_cast(source.attr("rows"), feed.rows) && feed.rows >= 0 && feed.rows <= size),
+          "a feed's rows must be from 0 to its count of tokens");
+    check(nb::try_cast(source.attr("tentative"), feed.tentative) && feed.tentative >= 0 && feed.tentative <= size,
+          "a feed's tentative must be from 0 to its count of tokens");
     return feed;
   }
 
@@ -277,10 +303,10 @@ class Model {
     for (size_t i = 0; i < ids.size(); ++i) {
       Integer id;
       std::memcpy(&id, static_cast<const void*>(array.data() + int64_t(i) * array.stride(0)), sizeof id);
-      if (id < 0 || id >= shape_.vocab) refuse_id(std::to_string(id));
+      if (id < 0 || id >= network_.vocab) refuse_id(std::to_string(id));
       ids[i] = static_cast<int>(id);
     }
-    require(std::is_sorted(ids.begin(), ids.end()), "vocab must be in ascending order");
+    check(std::is_sorted(ids.begin(), ids.end()), "vocab must be in ascending order");
     return ids;
   }
 
@@ -288,13 +314,13 @@ class Model {
     if (source.is_none()) return std::nullopt;
     auto ids = read_ids<int32_t>(source);
     if (!ids) ids = read_ids<int64_t>(source);
-    require(ids.has_value(), "vocab must be a one-dimensional array of int32 or int64 ids");
+    check(ids.has_value(), "vocab must be a one-dimensional array of int32 or int64 ids");
     return ids;
   }
 
   void check_usable(const Sequence& sequence) const {
-    require(sequence.store() == pages_.get(), "the state belongs to another model");
-    require(!sequence.closed(), "the state is closed");
+    check(sequence.cache() == cache_.get(), "the state belongs to another model");
+    check(!sequence.closed(), "the state is closed");
   }
 
   void check_feeds(const std::vector<Feed>& feeds) const {
@@ -302,25 +328,27 @@ class Model {
     for (const Feed& feed : feeds) {
       check_usable(*feed.sequence);
       const size_t length = feed.sequence->length() + feed.tokens.size();
-      if (length > size_t(shape_.context)) {
+      if (length > size_t(network_.context)) {
         throw std::invalid_argument(std::to_string(length) + " tokens do not fit the model's context of " +
-                                    std::to_string(shape_.context));
+                                    std::to_string(network_.context));
       }
       seen.push_back(feed.sequence);
     }
     std::sort(seen.begin(), seen.end());
-    require(std::adjacent_find(seen.begin(), seen.end()) == seen.end(), "a state appears twice in one call");
+    check(std::adjacent_find(seen.begin(), seen.end()) == seen.end(), "a state appears twice in one call");
   }
 
-  const Shape shape_;
   ByteArray data_;
-  std::shared_ptr<Pages> pages_;
-  std::unique_ptr<Transformer> transformer_;
+  const Network network_;
+  const Kernels& kernels_;
+  const std::shared_ptr<Cache> cache_;
+  std::shared_ptr<SharedPool> pool_;
+  Workspace workspace_;
 };
 
 nb::object pack_rows(const std::string& name, FloatRows rows) {
   const Format format = format_named(name);
-  require(rows.shape(0) <= kMostRows && rows.shape(1) >= 1 && rows.shape(1) <= kMostRows, "cannot pack this shape");
+  check(rows.shape(0) <= kMostRows && rows.shape(1) >= 1 && rows.shape(1) <= kMostRows, "cannot pack this shape");
   const int count = static_cast<int>(rows.shape(0)), columns = static_cast<int>(rows.shape(1));
   const size_t bytes = packed_bytes(format, count, columns);
   const Results results(bytes / sizeof(float));
@@ -342,7 +370,6 @@ NB_MODULE(_native, module) {
     }
   });
 
-  module.attr("PAGE_TOKENS") = kPage;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Family& family : usable_families()) names.push_back(family.name);
@@ -356,17 +383,19 @@ NB_MODULE(_native, module) {
   });
 
   nb::class_<Sequence>(module, "State").def_prop_ro("length", &Sequence::length);
+  nb::class_<PoolHandle>(module, "Pool").def(nb::init<int>(), "threads"_a);
   nb::class_<Model>(module, "Model")
-      .def(nb::init<nb::handle, ByteArray, const TensorTable&, const std::string&, int>(), "shape"_a, "data"_a,
-           "tensors"_a, "instruction_set"_a, "threads"_a)
-      .def_prop_ro("page_bytes", &Model::page_bytes)
+      .def(nb::init<nb::handle, ByteArray, const TensorTable&, const std::string&, const PoolHandle&>(), "spec"_a,
+           "data"_a, "tensors"_a, "instruction_set"_a, "pool"_a)
+      .def("bytes_needed", &Model::bytes_needed, "length"_a, "shared"_a)
+      .def("growth", &Model::growth, "state"_a, "count"_a, "tentative"_a)
       .def("used_bytes", &Model::used_bytes)
       .def("open", &Model::open)
       .def("fork", &Model::fork, "state"_a, "length"_a)
       .def("close", &Model::close, "state"_a)
       .def("forward", &Model::forward, "feeds"_a, "logits"_a)
       .def("head", &Model::head, "hidden"_a, "vocab"_a.none())
-      .def("probe", &Model::probe, "sequences"_a, "layer"_a, "residual"_a.none())
+      .def("observe", &Model::observe, "sequences"_a)
       .def("head_weights", &Model::head_weights)
       .def("shutdown", &Model::shutdown);
 }

@@ -1,10 +1,11 @@
-// Aligned arrays, and the arithmetic of padding.
+// Scratch memory, and the arithmetic of padding.
 #pragma once
 
 #include <cstddef>
 #include <cstring>
 #include <memory>
 #include <new>
+#include <vector>
 
 namespace unspool {
 
@@ -18,42 +19,62 @@ constexpr T padded(T size, int unit) {
   return count_of(size, unit) * unit;
 }
 
-// An array that starts on a cache line. It starts as zeros, which its users rely on for padding.
-template <class T>
-class Buffer {
- public:
-  // Growing loses the contents.
-  T* reserve(size_t size) {
-    if (size > size_) {
-      data_.reset(static_cast<T*>(::operator new(size * sizeof(T), kAlignment)));
-      std::memset(data_.get(), 0, size * sizeof(T));
-      size_ = size;
-    }
-    return data_.get();
-  }
-  T* get() const { return data_.get(); }
+// Rows in memory that somebody else owns.
+struct Table {
+  float* data = nullptr;
+  size_t stride = 0;
 
- private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
-  };
-  std::unique_ptr<T, Free> data_;
-  size_t size_ = 0;
+  float* operator[](size_t row) const { return data + row * stride; }
 };
 
-// A Buffer of rows.
-template <class T>
-class Table {
+// Hands out uninitialised, aligned memory, and takes it all back at once. It grows to the most that was ever taken, so
+// a step allocates nothing, and each layer works in addresses that the layer before has left in the CPU's cache.
+class Arena {
  public:
-  explicit Table(size_t stride = 0) : stride_(stride) {}
-  void reserve(size_t rows) { buffer_.reserve(rows * stride_); }
-  T* operator[](size_t row) const { return buffer_.get() + row * stride_; }
-  size_t stride() const { return stride_; }
+  void* take(size_t bytes) {
+    bytes = padded(bytes, kLine);
+    used_ += bytes;
+    if (used_ <= capacity_) return memory_.get() + used_ - bytes;
+    return overflow_.emplace_back(allocate(bytes)).get();
+  }
+
+  template <class T>
+  T* array(size_t size) {
+    return static_cast<T*>(take(size * sizeof(T)));
+  }
+  Table table(size_t rows, size_t stride) { return {array<float>(rows * stride), stride}; }
+
+  void clear() {
+    overflow_.clear();
+#ifndef UNSPOOL_SANITIZE  // The sanitizer finds an overrun only between separate allocations.
+    if (used_ > capacity_) {
+      capacity_ = 0;
+      memory_.reset();
+      memory_ = allocate(used_ + used_ / 4);
+      capacity_ = used_ + used_ / 4;
+    }
+#endif
+    used_ = 0;
+  }
 
  private:
-  Buffer<T> buffer_;
-  size_t stride_;
+  static constexpr int kLine = 64;
+  struct Free {
+    void operator()(char* data) const { ::operator delete(data, std::align_val_t{kLine}); }
+  };
+  using Memory = std::unique_ptr<char, Free>;
+
+  static Memory allocate(size_t bytes) {
+    Memory memory(static_cast<char*>(::operator new(bytes, std::align_val_t{kLine})));
+#ifdef UNSPOOL_SANITIZE
+    std::memset(memory.get(), 0xff, bytes);  // NaNs, which show where padding was not cleared.
+#endif
+    return memory;
+  }
+
+  Memory memory_;
+  std::vector<Memory> overflow_;
+  size_t capacity_ = 0, used_ = 0;
 };
 
 }  // namespace unspool

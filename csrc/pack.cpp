@@ -202,26 +202,27 @@ void pack(Format format, const float* source, int rows, int columns, uint8_t* pa
   }
 }
 
-void unpack_row(const Matrix& matrix, int row, float* output) {
+void unpack_row(const Matrix& matrix, int row, int begin, int end, float* output) {
   const uint8_t* panel = matrix.data + row / kPanel * matrix.panel_bytes;
   const size_t lane = row % kPanel;
   if (!quantised(matrix.format)) {
-    for (size_t i = 0; i < size_t(matrix.columns); ++i) {
-      output[i] = matrix.format == Format::kFloat32 ? read<float>(panel + (i * kPanel + lane) * 4)
+    for (size_t i = begin; i < size_t(end); ++i) {
+      *output++ = matrix.format == Format::kFloat32 ? read<float>(panel + (i * kPanel + lane) * 4)
                                                     : from_bfloat(read<uint16_t>(panel + (i * kPanel + lane) * 2));
     }
     return;
   }
   const uint8_t* quads = panel + header_bytes(matrix.format, matrix.columns) + lane * 4;
-  for (int start = 0; start < matrix.columns; start += kGroup) {
+  for (int start = begin; start < end; start += kGroup) {
     const float scale = matrix.format == Format::kInt4
                             ? from_bfloat(read<uint16_t>(panel + (start / kGroup * kPanel + lane) * 2))
                             : read<float>(panel + lane * 4);
-    for (int i = start; i < start + kGroup; ++i)
-      output[i] = scale * static_cast<float>(code_at(matrix.format, quads, i));
+    for (int i = start; i < start + kGroup; ++i) {
+      output[i - begin] = scale * static_cast<float>(code_at(matrix.format, quads, i));
+    }
   }
-  rotate(output, matrix.columns);
-  for (int i = 0; matrix.scale && i < matrix.columns; ++i) output[i] *= matrix.scale[i];
+  rotate(output, end - begin);
+  for (int i = begin; matrix.scale && i < end; ++i) output[i - begin] *= matrix.scale[i];
 }
 
 uint64_t checksum(const uint8_t* data, size_t size) {

@@ -14,8 +14,8 @@ size_t packed_bytes(Format format, int rows, int columns);
 
 // Packs `source`, [rows][columns], padding it with zeros. A NaN or an infinity makes its row's products NaN.
 void pack(Format format, const float* source, int rows, int columns, uint8_t* packed);
-// Writes the `matrix.columns` weights that a row stands for.
-void unpack_row(const Matrix& matrix, int row, float* output);
+// Writes the weights that a row stands for, from one column to before another. Both are multiples of kGroup.
+void unpack_row(const Matrix& matrix, int row, int begin, int end, float* output);
 
 // Detects accidental damage, at about the speed of memory.
 uint64_t checksum(const uint8_t* data, size_t size);

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -58,6 +59,31 @@ class Pool {
   std::atomic<bool> caller_sleeps_{false};
   std::mutex mutex_;
   std::condition_variable wake_, finished_;
+};
+
+// A pool that several models take turns on, and that starts its threads again in a forked process.
+class SharedPool {
+ public:
+  explicit SharedPool(int threads) : pool_(std::make_unique<Pool>(threads)) {}
+  ~SharedPool() {
+    if (pool_->orphaned()) static_cast<void>(pool_.release());
+  }
+
+  // Calls work(pool). The caller holds its cache's mutex, which keeps a fork from coming in between.
+  template <class Work>
+  void use(const Work& work) {
+    std::lock_guard lock(mutex_);
+    if (pool_->orphaned()) {
+      auto fresh = std::make_unique<Pool>(pool_->threads());
+      static_cast<void>(pool_.release());
+      pool_ = std::move(fresh);
+    }
+    work(*pool_);
+  }
+
+ private:
+  std::unique_ptr<Pool> pool_;
+  std::mutex mutex_;
 };
 
 }  // namespace unspool

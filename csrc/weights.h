@@ -1,64 +1,58 @@
-// A model's shape, and checked views of its packed tensors.
+// Checked views of a model's packed tensors.
 #pragma once
 
-#include <array>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "kernels/api.h"
 #include "memory.h"
+#include "spec.h"
 
 namespace unspool {
-
-constexpr int kMostHeads = 1024;
-
-struct Shape {
-  int vocab, width, inner, heads, kv_heads, head_size, context;
-  bool gated;       // Whether the feed-forward block has a gate.
-  bool layer_norm;  // Or RMS norm.
-  Activation activation;
-  float epsilon;
-  std::vector<int> windows;         // For each layer, how many positions a token sees; 0 for all.
-  std::vector<float> query_scales;  // For each layer.
-  std::vector<float> frequencies;   // Of the rotary pairs; empty where positions are learned.
-  float rotary_scale;
-
-  int layers() const { return static_cast<int>(windows.size()); }
-  int head_width() const { return padded(head_size, 16); }
-  int group() const { return heads / kv_heads; }
-};
-
-Activation activation_named(const std::string& name);
 
 struct Tensor {
   size_t offset, bytes;
   std::string format;  // A Format's name, or "vector" for floats padded to a multiple of kGroup.
 };
 
+// A matrix, with the name under which calibration reports its inputs.
+struct Linear : Matrix {
+  std::string name;
+  int index;  // In a stack whose matrices have inputs of their own; otherwise 0.
+};
+
 struct Norm {
-  const float* gain;
+  const float* gain;  // Either may be null.
   const float* bias;
+  float epsilon;
+  bool centred;  // Layer norm, or else RMS norm.
 };
 
-struct Layer {
-  Norm attention_norm, query_norm, key_norm, feed_norm;
-  Matrix qkv;  // Every head is padded to head_width rows.
-  Matrix out;
-  Matrix up;  // Rows are padded to whole groups. If gated, each group of gate rows is followed by its up rows.
-  Matrix down;
+// Each method takes a tensor's spec. It throws std::invalid_argument unless the tensor has the size that is asked for
+// and lies in the data, so the kernels can trust every size.
+class Weights {
+ public:
+  Weights(const uint8_t* data, size_t size, const std::map<std::string, Tensor>& tensors);
 
-  std::array<const Matrix*, 4> matrices() const { return {&qkv, &out, &up, &down}; }
-};
+  bool has(const Spec& tensor) const { return tensors_.count(tensor.text); }
+  Linear matrix(const Spec& tensor, int rows, int columns) const { return stack(tensor, 1, rows, columns, true)[0]; }
+  // Matrices of one shape. With `same_input`, one quantised input serves them all.
+  std::vector<Linear> stack(const Spec& tensor, int count, int rows, int columns, bool same_input) const;
+  // `count` arrays, each padded to a multiple of kGroup.
+  const float* vector(const Spec& tensor, int size, int count = 1) const { return floats(tensor.text, size, count); }
+  const float* optional_vector(const Spec* tensor, int size) const { return tensor ? vector(*tensor, size) : nullptr; }
+  Norm norm(const Spec& spec, int size) const;
+  std::optional<Norm> optional_norm(const Spec* spec, int size) const;
 
-struct Weights {
-  // Throws std::invalid_argument unless every tensor has the size that the shape implies, and lies in the data.
-  Weights(Shape shape, const uint8_t* data, size_t size, const std::map<std::string, Tensor>& tensors);
+ private:
+  const uint8_t* bytes(const std::string& name, size_t expected) const;
+  const float* floats(const std::string& name, int size, int count) const;
 
-  Shape shape;
-  Matrix embedding, positions{}, head;
-  std::vector<Layer> layers;
-  Norm final_norm;
+  const uint8_t* data_;
+  size_t size_;
+  const std::map<std::string, Tensor>& tensors_;
 };
 
 }  // namespace unspool

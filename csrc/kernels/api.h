@@ -20,7 +20,11 @@ constexpr int kSegment = 256;  // Positions under one softmax. Segments are merg
 //   kInt8                16 float scales, then quads of value + 128
 //   kInt4                16 bfloat16 scales a group, padded to 64 bytes, then two quads of kLevels indices in each one
 enum class Format { kFloat32, kBfloat16, kInt8, kInt4 };
-enum class Activation { kSilu, kGeluTanh, kGelu, kRelu };
+
+struct Activation {
+  enum Kind { kSilu, kGeluTanh, kGelu, kRelu, kSquaredRelu, kSigmoid, kClampedSwiglu } kind;
+  float alpha = 0, limit = 0;  // Of kClampedSwiglu.
+};
 
 // The 4-bit code book, plus 64. It is denser near zero, because rotated weights are close to Gaussian.
 constexpr uint8_t kLevels[16] = {1, 16, 27, 36, 44, 51, 57, 63, 69, 75, 81, 88, 95, 103, 113, 126};
@@ -70,6 +74,7 @@ struct Product {
   float* output;  // Where the first panel of the first token goes.
   size_t output_stride;
   bool accumulate;
+  float scale = 1;  // Of the product and its bias, before they are accumulated.
   // Unless this is 0, as many panels again are computed, this many panels further on. Some CPUs read two streams faster
   // than one. It needs a quantised matrix, a few tokens, and `Kernels::two_streams`.
   int twin = 0;
@@ -78,7 +83,7 @@ struct Product {
 
 // Query rows of one sequence that share a key-value head, against one segment of its positions. In a page, the head's
 // keys are [dimension][position] and its values, which follow them, are [position][dimension].
-struct Attention {
+struct AttentionJob {
   const float* queries;  // [rows][width], scaled.
   const int* begin;      // Each row sees the positions from begin to before end. Neither falls from row to row,
   const int* end;        // and each row sees some of the segment.
@@ -91,9 +96,24 @@ struct Attention {
   float* partials;  // [rows][width + 16]: the weighted sum, then the largest score and the sum of the weights.
 };
 
+// Some tokens through one head of a linear recurrence, whose state S maps keys to values. For each token in turn,
+//   S = decay S + key update^T,  output = S^T query.
+// The update is rate * value, less rate * (decay S)^T key under the delta rule.
+struct RecurrenceJob {
+  const float* from;  // The state, [width / 16][key_size][16].
+  float* to;          // It may be the same memory.
+  int key_size;
+  int width;  // The values' size, padded to a multiple of 16.
+  bool delta_rule;
+  int tokens;
+  size_t stride;  // From one token to the next, in all the arrays below.
+  const float *query, *key, *value, *decay, *rate;
+  float* output;
+};
+
 struct Kernels {
   bool two_streams;
-  // Layer norm if `centre`, else RMS norm. `bias` may be null. Arrays are zero-padded to a multiple of 16.
+  // Layer norm if `centre`, else RMS norm. `gain` and `bias` may be null. Arrays are zero-padded to a multiple of 16.
   void (*normalise)(const float* input, int size, const float* gain, const float* bias, float epsilon, bool centre,
                     float* output);
   // Rotates and quantises values, [tokens][stride], that start at `first_group` of the matrix's columns.
@@ -101,13 +121,21 @@ struct Kernels {
                    Input output);
   void (*multiply)(const Product& product);
   // values = activation(values), times `factors` unless that is null.
-  void (*activate)(Activation activation, float* values, const float* factors, int size);
-  // Turns the pairs (i, i + half) by their angles, and scales them.
-  void (*turn)(const float* input, const float* cosines, const float* sines, int half, float scale, float* output);
-  void (*remember)(const float* key, const float* value, int width, bool half, int slot, uint8_t* head);
-  void (*attend)(const Attention& attention);
+  void (*activate)(const Activation& activation, float* values, const float* factors, int size);
+  // values = cap * tanh(values / cap)
+  void (*soft_cap)(float* values, float cap, int size);
+  // output = factor * values, plus `addend` unless that is null.
+  void (*scale_add)(const float* values, float factor, const float* addend, int size, float* output);
+  // The rotary embedding: turns each pair (i, i + pairs) by its angle, in place.
+  void (*rotate_pairs)(float* values, const float* cosines, const float* sines, int pairs);
+  void (*store_key_value)(const float* key, const float* value, int width, bool half, int slot, uint8_t* head);
+  void (*attend)(const AttentionJob& job);
   // Folds the partial result of a later segment into that of the earlier ones.
   void (*merge)(float* total, const float* partial, int width);
+  // One step of a depthwise convolution. `weights` is [taps][stride], and `bias` may be null.
+  void (*convolve)(const float* const* inputs, int taps, const float* weights, size_t stride, const float* bias,
+                   int size, float* output);
+  void (*recur)(const RecurrenceJob& job);
 };
 
 }  // namespace unspool

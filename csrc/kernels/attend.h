@@ -2,7 +2,7 @@
 #pragma once
 
 template <class T>
-void remember_as(const float* key, const float* value, int width, int slot, T* head) {
+void store_as(const float* key, const float* value, int width, int slot, T* head) {
   for (int i = 0; i < width; i += 16) {
     T narrow[16];
     Vector::at(key + i).put(narrow);
@@ -11,16 +11,16 @@ void remember_as(const float* key, const float* value, int width, int slot, T* h
   }
 }
 
-void remember(const float* key, const float* value, int width, bool half, int slot, uint8_t* head) {
-  half ? remember_as(key, value, width, slot, reinterpret_cast<Half*>(head))
-       : remember_as(key, value, width, slot, reinterpret_cast<float*>(head));
+void store_key_value(const float* key, const float* value, int width, bool half, int slot, uint8_t* head) {
+  half ? store_as(key, value, width, slot, reinterpret_cast<Half*>(head))
+       : store_as(key, value, width, slot, reinterpret_cast<float*>(head));
 }
 
 // The pages that some rows see of a segment. Keys are read first, then values, then most likely the next segment.
 template <class T>
 struct Stretch {
   static constexpr int kLookAhead = 4;  // In pages. They lie apart, so the hardware cannot foresee them.
-  const Attention& job;
+  const AttentionJob& job;
   int first_page, end_page, last_page;  // The last is that of the whole sequence.
 
   UNSPOOL_INLINE const T* keys(int page) const { return reinterpret_cast<const T*>(job.pages[page] + job.offset); }
@@ -63,7 +63,7 @@ UNSPOOL_OUTLINE void score(const Stretch<T>& stretch, const float* queries, floa
 }
 
 // Turns one row's scores, from begin to before end, into weights. Writes their largest score and sum to `summary`.
-UNSPOOL_INLINE void soften(float* scores, int begin, int end, float* summary) {
+UNSPOOL_INLINE void softmax(float* scores, int begin, int end, float* summary) {
   for (; begin % 16; --begin) scores[begin - 1] = -INFINITY;
   for (; end % 16; ++end) scores[end] = -INFINITY;
   Vector peaks = -INFINITY, sum = 0.0f;
@@ -101,7 +101,7 @@ UNSPOOL_OUTLINE void weigh(const Stretch<T>& stretch, const float* scores, int b
 }
 
 template <class T>
-void attend_rows(const Attention& job, int first_row, int rows) {
+void attend_rows(const AttentionJob& job, int first_row, int rows) {
   const int width = job.width, start = job.segment * kSegment;
   int begin[kFloatRows] = {}, end[kFloatRows] = {};
   for (int r = 0; r < rows; ++r) {
@@ -116,7 +116,7 @@ void attend_rows(const Attention& job, int first_row, int rows) {
       rows, [&](auto count) { score<decltype(count)::value>(stretch, job.queries + first_row * width, scores); });
   for (int r = 0; r < rows; ++r) {
     float* partial = partials + r * (width + 16);
-    soften(scores + r * kScoreStride, begin[r] - start, end[r] - start, partial + width);
+    softmax(scores + r * kScoreStride, begin[r] - start, end[r] - start, partial + width);
     for (int i = 0; i < width; i += 16) Vector(0.0f).put(partial + i);
   }
   // A row must not touch a value that it cannot see, even with weight zero: that value may be NaN. So the positions
@@ -139,7 +139,7 @@ void attend_rows(const Attention& job, int first_row, int rows) {
   }
 }
 
-void attend(const Attention& job) {
+void attend(const AttentionJob& job) {
   for (int row = 0; row < job.rows; row += kFloatRows) {
     const int rows = least(kFloatRows, job.rows - row);
     job.half ? attend_rows<Half>(job, row, rows) : attend_rows<float>(job, row, rows);

@@ -64,6 +64,7 @@ struct Bfloat {
 #include "kernels/vector.h"
 // These build on vector.h.
 #include "kernels/attend.h"
+#include "kernels/recur.h"
 #ifdef UNSPOOL_AVX2
 #include "kernels/short_sums.h"
 #else
@@ -76,7 +77,8 @@ struct Bfloat {
 }  // namespace
 
 namespace UNSPOOL_FAMILY {
-extern const Kernels kKernels = {kTwoStreams, normalise, quantise, multiply, activate, turn, remember, attend, merge};
+extern const Kernels kKernels = {kTwoStreams,  normalise,       quantise, multiply, activate, soft_cap, scale_add,
+                                 rotate_pairs, store_key_value, attend,   merge,    convolve, recur};
 }
 
 }  // namespace unspool

@@ -36,6 +36,9 @@ UNSPOOL_INLINE void deliver(const Product& product, const Tile& tile, Vector (&v
     UNSPOOL_EACH_CELL(Tokens, Panels)
     values[r][c] = values[r][c] + Vector::at(bias + (tile.panel + c * panels_apart(product)) * kPanel);
   }
+  if (product.scale != 1) {
+    UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c] = values[r][c] * product.scale;
+  }
   if (product.accumulate) {
     UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c] = values[r][c] + Vector::at(output + r * stride + c * step);
   }

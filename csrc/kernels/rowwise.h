@@ -15,7 +15,8 @@ void normalise(const float* input, int size, const float* gain, const float* bia
   for (int i = 0; i < size; i += 16) squares = fused(Vector::at(input + i), Vector::at(input + i), squares);
   const Vector scale = 1 / sqrtf(total(squares) / static_cast<float>(size) + epsilon);
   for (int i = 0; i < size; i += 16) {
-    const Vector scaled = Vector::at(input + i) * scale * Vector::at(gain + i);
+    Vector scaled = Vector::at(input + i) * scale;
+    if (gain) scaled = scaled * Vector::at(gain + i);
     (bias ? scaled + Vector::at(bias + i) : scaled).put(output + i);
   }
 }
@@ -118,10 +119,19 @@ UNSPOOL_INLINE Vector gelu(const Vector& x) {
   return maximum(0.0f, x) - size * 0.5f * series * t * exponential(Vector(0.0f) - z * z);
 }
 
-void activate(Activation activation, float* values, const float* factors, int size) {
+// The gate of gpt-oss.
+void clamped_swiglu(const Activation& activation, float* gates, const float* factors, int size) {
+  for (int i = 0; i < size; i += 16) {
+    const Vector gate = minimum(activation.limit, Vector::at(gates + i));
+    const Vector factor = maximum(-activation.limit, minimum(activation.limit, Vector::at(factors + i)));
+    (times_sigmoid(gate, gate * activation.alpha) * (factor + 1.0f)).put(gates + i);
+  }
+}
+
+void activate(const Activation& activation, float* values, const float* factors, int size) {
   for (int i = 0; i < size; i += 16) {
     Vector x = Vector::at(values + i);
-    switch (activation) {
+    switch (activation.kind) {
       case Activation::kSilu:
         x = times_sigmoid(x, x);
         break;
@@ -134,22 +144,43 @@ void activate(Activation activation, float* values, const float* factors, int si
       case Activation::kRelu:
         x = maximum(0.0f, x);
         break;
+      case Activation::kSquaredRelu:
+        x = maximum(0.0f, x) * x;
+        break;
+      case Activation::kSigmoid:
+        x = times_sigmoid(1.0f, x);
+        break;
+      case Activation::kClampedSwiglu:
+        return clamped_swiglu(activation, values, factors, size);
     }
     (factors ? x * Vector::at(factors + i) : x).put(values + i);
   }
 }
 
-void turn(const float* input, const float* cosines, const float* sines, int half, float scale, float* output) {
-  int i = 0;
-  for (; i + 16 <= half; i += 16) {
-    const Vector a = Vector::at(input + i), b = Vector::at(input + half + i);
-    const Vector cosine = Vector::at(cosines + i), sine = Vector::at(sines + i);
-    ((a * cosine - b * sine) * scale).put(output + i);
-    ((b * cosine + a * sine) * scale).put(output + half + i);
+void soft_cap(float* values, float cap, int size) {
+  for (int i = 0; i < size; i += 16) {
+    (times_sigmoid(2 * cap, Vector::at(values + i) * (2 / cap)) - cap).put(values + i);
   }
-  for (; i < half; ++i) {
-    const float a = input[i], b = input[half + i];
-    output[i] = (a * cosines[i] - b * sines[i]) * scale;
-    output[half + i] = (b * cosines[i] + a * sines[i]) * scale;
+}
+
+void scale_add(const float* values, float factor, const float* addend, int size, float* output) {
+  for (int i = 0; i < size; i += 16) {
+    const Vector x = Vector::at(values + i);
+    (addend ? fused(x, factor, Vector::at(addend + i)) : x * factor).put(output + i);
+  }
+}
+
+void rotate_pairs(float* values, const float* cosines, const float* sines, int pairs) {
+  int i = 0;
+  for (; i + 16 <= pairs; i += 16) {
+    const Vector a = Vector::at(values + i), b = Vector::at(values + pairs + i);
+    const Vector cosine = Vector::at(cosines + i), sine = Vector::at(sines + i);
+    (a * cosine - b * sine).put(values + i);
+    (b * cosine + a * sine).put(values + pairs + i);
+  }
+  for (; i < pairs; ++i) {
+    const float a = values[i], b = values[pairs + i];
+    values[i] = a * cosines[i] - b * sines[i];
+    values[pairs + i] = b * cosines[i] + a * sines[i];
   }
 }

@@ -1,8 +1,10 @@
 """`unspool.load`: from a name, a folder, a model or a back end to an engine."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 from unspool.backends.protocol import Backend
@@ -48,7 +50,8 @@ def load(
     def open_backend(source: Any) -> Backend:
         if isinstance(source, Backend):
             return source
-        owned.append(_open_backend(source, backend, precision, device, threads, trust_remote_code))
+        beside = owned[0] if owned else model if isinstance(model, Backend) else None
+        owned.append(_open_backend(source, backend, precision, device, threads, trust_remote_code, beside))
         return owned[-1]
 
     if isinstance(model, Backend) and (backend != "auto" or precision or device or threads) and draft_model is None:
@@ -90,27 +93,47 @@ def _source(model: Any, revision: str | None) -> Any:
 
 
 def _open_backend(
-    source: Any, kind: str, precision: str | None, device: str | None, threads: int | None, trust_remote_code: bool
+    source: Any,
+    kind: str,
+    precision: str | None,
+    device: str | None,
+    threads: int | None,
+    trust_remote_code: bool,
+    beside: Backend | None,
 ) -> Backend:
-    obstacle: str | None = "torch was asked for"
-    if kind != "torch":
+    def on_torch(reason: str, precision: str | None = None) -> Backend:
+        for module in ("torch", "transformers"):
+            require(module, "torch", f"the torch back end ({reason})")
+        from unspool.backends import torch
+
+        return torch.load(
+            source, precision=precision, device=device, threads=threads, trust_remote_code=trust_remote_code
+        )
+
+    from_checkpoint = False
+    if kind == "torch":
+        obstacle: str | None = "torch was asked for"
+    elif not isinstance(source, Checkpoint):
+        obstacle = "the model is in memory"
+    elif device not in (None, "cpu"):
+        obstacle = f"the device is {device!r}"
+    else:
         from unspool.backends import native
 
-        if not isinstance(source, Checkpoint):
-            obstacle = "the model is in memory"
-        elif device not in (None, "cpu"):
-            obstacle = f"the device is {device!r}"
-        elif (obstacle := native.unsupported(source)) is None:
-            return native.load(source, precision, threads)
-        if kind == "native":
-            raise InputError(f"the native back end cannot run this model: {obstacle}")
+        from_checkpoint, obstacle = True, native.unsupported(source)
+        if obstacle is None and trust_remote_code and kind == "auto" and source.config.get("auto_map"):
+            obstacle = "trust_remote_code asks for the code that auto_map names"
+        if obstacle is None:
+            for_context = partial(on_torch, "the request has a context") if kind == "auto" else None
+            return native.load(source, precision, threads, beside, for_context)
+    if kind == "native":
+        raise InputError(f"the native back end cannot run this model: {obstacle}")
     if precision in ("int8", "int4"):
         raise InputError(f"precision={precision!r} needs the native back end, but {obstacle}")
-    for module in ("torch", "transformers"):
-        require(module, "torch", f"the torch back end ({obstacle})")
-    from unspool.backends import torch
-
-    return torch.load(source, precision=precision, device=device, threads=threads, trust_remote_code=trust_remote_code)
+    backend = on_torch(str(obstacle), precision)
+    if from_checkpoint:
+        logging.getLogger(__name__).info("%s runs on torch, not natively: %s", source.name, obstacle)
+    return backend
 
 
 def _tokenizer(source: Any, given: Any, trust_remote_code: bool) -> Tokenizer | None:

@@ -10,7 +10,9 @@ cmake -S . -B build/sanitize -DHAS_AVX_VNNI=OFF -DUNSPOOL_SANITIZE=ON -DCMAKE_BU
 cmake --build build/sanitize --parallel 2 >/dev/null
 
 if [ $# = 0 ]; then
-  set -- tests/native tests/strategies/test_choosing.py --ignore tests/native/test_against_transformers.py -k "not real and not (any_batch and (llama or portable)) and not (not_finite and inf)"
+  set -- tests/native tests/strategies/test_choosing.py --ignore tests/native/test_against_transformers.py \
+    --ignore tests/native/test_multimodal.py \
+    -k "not real and not any_key and not (any_batch and (int4 or portable) and not qwen3_5_moe) and not (not_finite and inf)"
 fi
 # Python itself is not instrumented, so the runtime is preloaded; it never frees everything, so leaks are not counted.
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \

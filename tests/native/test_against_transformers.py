@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.native.checkpoints import (
-    GPT2,
     INSTRUCTION_SETS,
-    LLAMA,
-    WINDOWED,
     all_logits,
     load,
     log_softmax,
@@ -18,36 +16,17 @@ from tests.native.checkpoints import (
     random_tokens,
     write,
 )
+from tests.native.configs import (
+    CONFIGS,
+    FAMILIES,
+    GEMMA3,
+    GPT_OSS,
+    LLAMA,
+    LONGROPE,
+)
 from tests.support import models
 from unspool.backends.protocol import Feed
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-QWEN2 = LLAMA | {"model_type": "qwen2"}
-CONFIGS = {
-    "llama": LLAMA,
-    "tied": LLAMA | {"tie_word_embeddings": True, "rms_norm_eps": 0.1, "rope_theta": 500.0},
-    "biases": LLAMA | {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
-    "wide heads": LLAMA | {"head_dim": 64, "num_key_value_heads": 6, "hidden_act": "relu"},
-    "one key head": LLAMA | {"num_attention_heads": 9, "num_key_value_heads": 1, "head_dim": 34},
-    "linear": LLAMA | {"rope_scaling": {"type": "linear", "factor": 3.0}},
-    "dynamic": LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 3.0}},
-    "llama3": LLAMA | {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}},
-    "yarn": LLAMA | {"rope_parameters": YARN | {"rope_theta": 300.0}},
-    "yarn tuned": LLAMA
-    | {"rope_scaling": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "mscale": 2, "mscale_all_dim": 0.5}},
-    "yarn factor": LLAMA | {"rope_scaling": YARN | {"attention_factor": 0.7}},
-    "mistral": LLAMA | {"model_type": "mistral", "sliding_window": 21},
-    "mistral full": LLAMA | {"model_type": "mistral", "sliding_window": None},
-    "qwen2": QWEN2 | {"sliding_window": 5, "max_window_layers": 0},
-    "qwen2 window": QWEN2
-    | {"use_sliding_window": True, "sliding_window": 1, "layer_types": ["sliding_attention", "full_attention"]},
-    "qwen3": WINDOWED,
-    "qwen3 biases": LLAMA | {"model_type": "qwen3", "head_dim": 10, "attention_bias": True},
-    "gpt2": GPT2,
-    "gpt2 by layer": GPT2 | {"scale_attn_by_inverse_layer_idx": True, "n_inner": 33, "activation_function": "gelu"},
-    "gpt2 unscaled": GPT2 | {"scale_attn_weights": False, "tie_word_embeddings": False, "layer_norm_epsilon": 0.1},
-}
 TEXT = (
     "The lighthouse stood on a spit of shingle that moved a little every winter. Its keeper wrote the weather in a "
     "ledger three times a day, trimmed the lamp at dusk, and rowed to the village on Saturdays for flour, tea and "
@@ -58,9 +37,20 @@ TEXT = (
 
 
 def reference(source, tokens):
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    return run(open_reference(source), tokens)
+
+
+def open_reference(source, kind=AutoModelForCausalLM):
+    # The grouped product, which is the default for experts, refuses awkward sizes.
+    settings = {"dtype": torch.float32, "experts_implementation": "eager"}
+    model, report = kind.from_pretrained(source, output_loading_info=True, **settings)
+    assert not any(report.values())
+    return model
+
+
+def run(model, tokens):
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
 def assert_close(logits, expected):
@@ -70,9 +60,46 @@ def assert_close(logits, expected):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_architecture_on_each_instruction_set(tmp_path, name):
     folder, tokens = write(tmp_path / "model", CONFIGS[name]), random_tokens(300)
-    expected = reference(folder, tokens)
+    model = open_reference(folder)
+    expected = run(model, tokens)
     for instruction_set in INSTRUCTION_SETS:
         assert_close(all_logits(load(folder, instruction_set=instruction_set), tokens), expected)
+    # transformers writes every key of the config in today's spelling, and the tensors in the published layout.
+    model.save_pretrained(tmp_path / "saved")
+    assert_close(all_logits(load(tmp_path / "saved"), tokens), expected)
+
+
+def test_long_rope_gives_each_row_what_transformers_gives_for_its_own_prefix(tmp_path):
+    folder, tokens = write(tmp_path / "model", LONGROPE), random_tokens(90)
+    model, logits = open_reference(folder), all_logits(load(folder), tokens)
+    short, long = run(model, tokens[:40]), run(model, tokens)
+    assert_close(logits, np.concatenate([short, long[40:]]))
+    assert np.abs(short - long[:40]).max() > 1
+
+
+def test_mxfp4_experts(tmp_path):
+    config = GPT_OSS | {"hidden_size": 96, "intermediate_size": 32}
+    plain, generator, packed = random_tensors(config), np.random.RandomState(0), {}
+    for name in [name for name in plain if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = plain[name].shape
+        blocks = generator.randint(256, size=(experts, outputs, inputs // 32, 16)).astype(np.uint8)
+        scales = generator.randint(121, 125, size=blocks.shape[:-1]).astype(np.uint8)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales)).float().numpy()
+    packed |= {name: values for name, values in plain.items() if f"{name}_blocks" not in packed}
+    folder = write(tmp_path / "packed", config | {"quantization_config": {"quant_method": "mxfp4"}}, packed)
+    tokens = random_tokens(60)
+    assert_close(all_logits(load(folder), tokens), reference(write(tmp_path / "plain", config, plain), tokens))
+
+
+def test_a_residual_stream_beyond_the_range_of_float16(tmp_path):
+    tensors = random_tensors(GEMMA3, spread=0.12)
+    for name in tensors:
+        if ".post_" in name:
+            tensors[name] *= 1e5
+    folder, tokens = write(tmp_path / "model", GEMMA3, tensors), random_tokens(60)
+    expected = reference(folder, tokens)
+    assert np.linalg.norm(all_logits(load(folder, "int8"), tokens) - expected) / np.linalg.norm(expected) < 0.06
 
 
 # Rounding adds about 1% of noise at int8, and 9% at int4, in each of the nine products on the way to the logits.
@@ -85,6 +112,26 @@ def test_quantised_logits_stay_close(tmp_path, name, precision, most):
     for instruction_set in INSTRUCTION_SETS:
         logits = all_logits(load(folder, precision, instruction_set=instruction_set), tokens)
         assert 0 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < most
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_quantising_any_family_does_no_more_harm_than_noise_of_its_size(tmp_path, family):
+    """Families differ in how much they magnify noise. The typical row counts, as one with another expert is far off."""
+    config, tokens = FAMILIES[family], random_tokens(100)
+    tensors, noise = random_tensors(config, spread=0.08), random_tensors(config, spread=0.08, seed=1)
+    folder = write(tmp_path / "model", config, tensors)
+    expected = all_logits(load(folder), tokens)
+
+    def error(backend):
+        return np.median(np.linalg.norm(all_logits(backend, tokens) - expected, axis=1))
+
+    for precision, size in [("int8", 0.02), ("int4", 0.13)]:
+        noisy = {name: values + size * noise[name] * (values.ndim > 1) for name, values in tensors.items()}
+        most = error(
+            load(write(tmp_path / precision, config, {name: x.astype(np.float32) for name, x in noisy.items()}))
+        )
+        for instruction_set in INSTRUCTION_SETS[0], "portable":
+            assert 0 < error(load(folder, precision, instruction_set=instruction_set)) < most
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
@@ -107,7 +154,13 @@ def test_a_stored_head_that_differs_from_a_tied_embedding_is_used(tmp_path):
 
 # The bounds are llama.cpp's KL on the benchmark's text: Q8_0 for int8, and well under Q4_0 for int4.
 @pytest.mark.parametrize(
-    ("model", "bounds"), [(models.SMOL, {"int8": 0.0034, "int4": 0.15}), (models.GPT2, {"int8": 0.043})]
+    ("model", "bounds"),
+    [
+        (models.GRANITE, {"int8": 0.0030}),
+        (models.GRANITE_MOE, {"int8": 0.0030}),
+        (models.SMOL, {"int8": 0.0034, "int4": 0.15}),
+        (models.GPT2, {"int8": 0.043}),
+    ],
 )
 def test_real_models(model, bounds):
     tokens = AutoTokenizer.from_pretrained(model)(TEXT).input_ids

@@ -1,5 +1,6 @@
 """No call from Python crashes the compiled code, and NaN is never hidden."""
 
+import copy
 import random
 
 import numpy as np
@@ -7,9 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.native.checkpoints import (
-    GPT2,
     INSTRUCTION_SETS,
-    LLAMA,
     PRECISIONS,
     all_logits,
     load,
@@ -17,9 +16,12 @@ from tests.native.checkpoints import (
     random_tokens,
     write,
 )
+from tests.native.configs import FAMILIES, GPT2, GRANITE_HYBRID, LFM2, LLAMA, NEMOTRON, QWEN3_5, QWEN3_MOE
 from unspool import _native
-from unspool.backends.native import store
-from unspool.backends.native.shape import read_shape
+from unspool.backends.native.families import read_model
+from unspool.backends.native.model import describe
+from unspool.backends.native.packing import store
+from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.protocol import Feed
 from unspool.checkpoint import open_checkpoint
 from unspool.errors import InputError
@@ -43,6 +45,8 @@ def folder(tmp_path):
         ({"rows": 3}, "rows"),
         ({"rows": -1}, "rows"),
         ({"rows": None}, "rows"),
+        ({"tentative": 3}, "tentative"),
+        ({"tentative": -1}, "tentative"),
         ({"vocab": np.array([203], np.int32)}, "token id 203"),
         ({"vocab": np.array([-1], np.int32)}, "token id -1"),
         ({"vocab": np.array([2**32 + 1])}, "token id 4294967297"),
@@ -115,45 +119,53 @@ def test_a_context_is_refused(folder):
         backend.prepare([1], {"pixel_values": 0})
 
 
-def test_a_model_checks_its_shape_against_its_tensors(folder):
-    checkpoint = open_checkpoint(folder)
-    shape = read_shape(checkpoint.config)
-    data, tensors = store.packed_weights(checkpoint, shape, "int8", 1)
-    chooser, refused = random.Random(0), 0
-    numbers = [-(2**31), -1, 0, 1, 2, 3, 16, 64, 70, 200, 2**20, 2**31 - 1]
-    for _ in range(300):
+def fields(spec):
+    for key, value in spec.items() if isinstance(spec, dict) else enumerate(spec):
+        if key != "frequencies":
+            yield from fields(value) if isinstance(value, dict | list) else ()
+        yield spec, key
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma4_text", "gpt_oss", "qwen3_5_moe_text", "lfm2", "nemotron_h"])
+def test_a_model_checks_its_description_against_its_tensors(tmp_path, family):
+    checkpoint = open_checkpoint(write(tmp_path / "model", FAMILIES[family]))
+    model, pool = read_model(checkpoint.config), _native.Pool(1)
+    data, tensors = store.packed_weights(checkpoint, Safetensors(checkpoint.folder), model, "int8", 1)
+    chooser, refused, spec = random.Random(0), 0, describe(model)
+    values = [-(2**31), -1, 0, 1, 2, 3, 16, 64, 70, 200, 2**20, 2**31 - 1, np.inf, np.nan, [np.inf] * 9, {}, "lm_head"]
+    for _ in range(200):
         name = chooser.choice(list(tensors))
         entry, field = list(tensors[name]), chooser.randrange(3)
         entry[field] = chooser.choice(
             ["int4", "bfloat16", "float32", "?"] if field == 2 else [0, 1, 4, 64, len(data), 2**64 - 4]
         )
+        changed = copy.deepcopy(spec)
+        holder, key = chooser.choice(list(fields(changed)))
+        holder[key] = chooser.choice(values)
         arguments = chooser.choice(
             [
-                (shape._replace(**{chooser.choice(shape._fields[:7]): chooser.choice(numbers)}), data, tensors),
-                (shape._replace(windows=(chooser.choice(numbers),) * chooser.randrange(4)), data, tensors),
-                (shape._replace(frequencies=(np.inf,) * chooser.randrange(8), gated=bool(field)), data, tensors),
-                (shape, data[field : chooser.randrange(len(data))], tensors),
-                (shape, data, tensors | {name: tuple(entry)}),
-                (shape, data, {key: value for key, value in tensors.items() if key != name}),
+                *[(changed, data, tensors)] * 4,
+                (spec, data[field : chooser.randrange(len(data))], tensors),
+                (spec, data, tensors | {name: tuple(entry)}),
+                (spec, data, {key: value for key, value in tensors.items() if key != name}),
             ]
         )
         try:
-            model = _native.Model(*arguments, chooser.choice(INSTRUCTION_SETS), 1)
-            model.forward([Feed(model.open(), [0] * 20)], True)
+            compiled = _native.Model(*arguments, chooser.choice(INSTRUCTION_SETS), pool)
+            compiled.forward([Feed(compiled.open(), [0] * 20)], True)
         except InputError:
             refused += 1
-    assert 100 < refused < 300
+    assert 70 < refused < 200
 
 
-def test_packing_and_probing_check_their_arguments(folder):
+def test_packing_and_observing_check_their_arguments(folder):
     model, rows = load(folder, "int8")._model, np.ones((3, 70), np.float32)
     for call in (
         lambda: _native.pack("int3", rows),
         lambda: _native.pack("int4", rows[:, :0]),
-        lambda: model.probe([[1]], 2, None),
-        lambda: model.probe([[203]], 0, None),
-        lambda: model.probe([[1] * 701], 0, None),
-        lambda: model.probe([[1, 2]], 0, np.ones((1, 72), np.float32)),
+        lambda: model.observe([[203]]),
+        lambda: model.observe([[1] * 701]),
+        lambda: model.growth(model.open(), 1, 2),
     ):
         with pytest.raises(InputError):
             call()
@@ -170,6 +182,11 @@ def test_packing_and_probing_check_their_arguments(folder):
         (LLAMA, "model.layers.1.mlp.down_proj.weight"),
         (LLAMA, "model.layers.1.input_layernorm.weight"),
         (GPT2, "transformer.h.1.mlp.c_proj.bias"),
+        (QWEN3_MOE, "model.layers.1.mlp.gate.weight"),
+        (NEMOTRON, "model.layers.4.mixer.gate.e_score_correction_bias"),
+        (GRANITE_HYBRID, "model.layers.2.mamba.in_proj.weight"),
+        (QWEN3_5, "model.layers.2.linear_attn.in_proj_qkv.weight"),
+        (LFM2, "model.layers.2.conv.conv.weight"),
     ],
 )
 def test_a_weight_that_is_not_finite_gives_nan_logits(tmp_path, config, name, precision, poison):

@@ -2,13 +2,31 @@
 
 import json
 import random
+from importlib import import_module
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.native.checkpoints import GPT2, LLAMA, WINDOWED, all_logits, load, random_tensors, write
+from tests.native.checkpoints import all_logits, load, random_tensors, write
+from tests.native.configs import (
+    FAMILIES,
+    GEMMA3,
+    GEMMA4,
+    GPT2,
+    GPT_OSS,
+    GRANITE_HYBRID,
+    LFM2,
+    LLAMA,
+    LONGROPE,
+    MINISTRAL3,
+    NEMOTRON,
+    QWEN3_5,
+    QWEN3_MOE,
+    WINDOWED,
+)
 from unspool.backends import native
+from unspool.backends.native.families import UnsupportedError, read_model
 from unspool.checkpoint import Checkpoint
 from unspool.errors import InputError
 
@@ -47,6 +65,26 @@ def folder(tmp_path):
         (WINDOWED | {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         (GPT2 | {"add_cross_attention": True}, "add_cross_attention"),
         (GPT2 | {"n_head": 4}, "n_head"),
+        (GEMMA3 | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA4 | {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        (GEMMA4 | {"per_layer_config": {"1": {"intermediate_size": 9}}}, "per_layer_config"),
+        (GEMMA4 | {"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input"),
+        (LONGROPE | {"partial_rotary_factor": 1}, "rope_scaling.short_factor"),
+        (MINISTRAL3 | {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        (QWEN3_MOE | {"num_experts_per_tok": 20}, "num_experts_per_tok"),
+        (GPT_OSS | {"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method"),
+        (QWEN3_5 | {"linear_num_key_heads": 3}, "linear_num_key_heads"),
+        (LFM2 | {"layer_types": ["conv", "conv", "sliding_attention"]}, "layer_types"),
+        (GRANITE_HYBRID | {"mamba_d_head": 7}, "mamba_d_head"),
+        (GRANITE_HYBRID | {"time_step_limit": [1, 0]}, "time_step_limit"),
+        (NEMOTRON | {"hybrid_override_pattern": "MX"}, "hybrid_override_pattern"),
+        (NEMOTRON | {"n_group": 3}, "n_group"),
+        (
+            {"model_type": "gemma3", "text_config": GEMMA3 | {"hidden_activation": "mish"}},
+            "text_config.hidden_activation",
+        ),
+        ({"model_type": "mistral3", "text_config": {"model_type": "gemma2"}}, "text_config.model_type"),
     ],
 )
 def test_a_config_is_refused_by_key(folder, config, key):
@@ -69,6 +107,20 @@ def test_any_value_in_a_config_runs_or_is_refused(tmp_path, config):
             except InputError:
                 outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_value_for_any_key_of_a_family_is_read_or_refused(family):
+    config, refusals = FAMILIES[family], 0
+    defaults = import_module(f"unspool.backends.native.families.{family}").DEFAULTS
+    for key in {*config, *defaults, "layer_types", "rope_scaling", "per_layer_config"}:
+        for value in (None, True, -1, 0, 1, 2.5, 10**30, float("nan"), "", "x", [], [[]], {}, {"type": []}):
+            if not (value is None and key.startswith(("num_", "n_"))):  # The defaults are large, and slow to build.
+                try:
+                    read_model(config | {key: value})
+                except UnsupportedError:
+                    refusals += 1
+    assert refusals > 100
 
 
 def test_only_safetensors_are_read(folder):

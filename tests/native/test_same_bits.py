@@ -2,32 +2,26 @@
 
 import os
 import random
-from itertools import takewhile
+from itertools import product, takewhile
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.native.checkpoints import (
-    GPT2,
-    INSTRUCTION_SETS,
-    LLAMA,
-    PRECISIONS,
-    WINDOWED,
-    all_logits,
-    load,
-    random_tokens,
-    write,
-)
+from tests.native.checkpoints import INSTRUCTION_SETS, PRECISIONS, all_logits, load, random_tokens, write
+from tests.native.configs import FAMILIES, GEMMA4_MOE, GPT2, LLAMA, QWEN3_5_MOE
 from tests.support.models import SMOL
 from unspool.backends.protocol import Feed
+from unspool.testing import check_backend
 
 ROUNDS = int(os.environ.get("UNSPOOL_TEST_ROUNDS", "1"))
+EVERY_KERNEL = ("qwen3", "gpt2", "gpt_oss", "qwen3_5_moe_text", "granitemoehybrid")
 
 
 def shuffle_work(backend, texts, expected, chooser, steps):
     """Feed, fork and close at random, checking every row. Return how many forks cut a page, and the rows checked."""
     live = [(backend.open(None), index) for index in range(len(texts))]
+    trimmable = float("inf") if backend.trimmable_length is None else backend.trimmable_length
     cuts = checked = 0
     for _ in range(steps):
         feeds, batch = [], chooser.sample(live, chooser.randint(1, len(live)))
@@ -35,19 +29,21 @@ def shuffle_work(backend, texts, expected, chooser, steps):
             tokens = texts[index][state.length :][: chooser.choice([1, 1, 1, 2, 5, 17, 100, 300])]
             ids = sorted(chooser.sample(range(backend.vocab_size), chooser.choice([0, 1, 7, 50])))
             vocab = np.array(ids, np.int32) if chooser.random() < 0.3 else None
-            feeds.append(Feed(state, tokens, min(len(tokens), chooser.choice([0, 1, 1, 3, 300])), vocab))
+            rows, drafts = (min(len(tokens), chooser.choice([0, 0, 1, 1, 3, 300])) for _ in range(2))
+            feeds.append(Feed(state, tokens, rows, vocab, drafts))
         for feed, (state, index), logits in zip(feeds, batch, backend.forward(feeds), strict=True):
             rows = expected[index][state.length - feed.rows : state.length]
             assert_array_equal(logits, rows if feed.vocab is None else rows[:, feed.vocab], strict=True)
             checked += feed.rows
         # A fork goes on with any text that agrees with its parent's so far, so that the two write different keys.
         state, index = chooser.choice(live)
-        other = chooser.randrange(len(texts))
+        other = chooser.choice([index, chooser.randrange(len(texts))])
         pairs = zip(texts[index][: state.length], texts[other], strict=False)
         common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        length = chooser.choice([common, chooser.randint(0, common)])
-        live.append((backend.fork(state, length), other))
-        cuts += length % 16 > 0
+        length = chooser.choice([common, common, max(0, common - 1), chooser.randint(0, common)])
+        live.append((child := backend.fork(state, length), other))
+        assert child.length == length or (child.length < length < state.length and state.length > trimmable)
+        cuts += child.length % 16 > 0
         if len(live) > 6:
             backend.close(live.pop(chooser.randrange(len(live)))[0])
     for state, _ in live:
@@ -55,10 +51,15 @@ def shuffle_work(backend, texts, expected, chooser, steps):
     return cuts, checked
 
 
-@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("config", [LLAMA, WINDOWED, GPT2], ids=["llama", "windowed", "gpt2"])
-def test_any_batch_chunking_fork_and_thread_count(tmp_path, config, precision, instruction_set):
+def same_bits_cases():
+    """The fastest set has every family at every precision. The others have each operation at each precision."""
+    for family, precision, name in product(FAMILIES, PRECISIONS, INSTRUCTION_SETS):
+        if name == INSTRUCTION_SETS[0] or family in EVERY_KERNEL or ROUNDS > 1:
+            yield pytest.param(FAMILIES[family], precision, name, id=f"{family}-{precision}-{name}")
+
+
+@pytest.mark.parametrize(("config", "precision", "instruction_set"), list(same_bits_cases()))
+def test_any_batch_chunking_fork_draft_and_thread_count(tmp_path, config, precision, instruction_set):
     folder, first = write(tmp_path / "model", config), random_tokens(540)
     texts = [first, first[:263] + random_tokens(30, 1), first[:21] + random_tokens(40, 2)]
     alone = load(folder, precision, 1, instruction_set)
@@ -80,8 +81,10 @@ def test_any_batch_chunking_fork_and_thread_count(tmp_path, config, precision, i
     [
         LLAMA | {"hidden_size": 200, "head_dim": 32, "intermediate_size": 800, "vocab_size": 1700},
         GPT2 | {"n_embd": 200, "vocab_size": 1700},
+        GEMMA4_MOE
+        | {"hidden_size": 200, "moe_intermediate_size": 400, "vocab_size": 1700, "vocab_size_per_layer_input": 1700},
     ],
-    ids=["llama", "gpt2"],
+    ids=["llama", "gpt2", "experts"],
 )
 def test_a_few_tokens_through_matrices_that_are_read_as_two_streams(tmp_path, config, precision, instruction_set):
     backend, tokens = load(write(tmp_path / "model", config), precision, 2, instruction_set), random_tokens(15)
@@ -95,6 +98,7 @@ def test_a_few_tokens_through_matrices_that_are_read_as_two_streams(tmp_path, co
         assert_array_equal(some, [expected[:1, vocab]] * (count % 2))
 
 
+@pytest.mark.download
 def test_a_real_model():
     first = random_tokens(290, vocab=49152)
     texts = [first, first[:21] + random_tokens(20, 1)]
@@ -105,15 +109,16 @@ def test_a_real_model():
 
 @pytest.mark.skipif(len(INSTRUCTION_SETS) < 3, reason="this CPU runs only one tuned instruction set")
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_tuned_instruction_sets_agree(tmp_path, precision):
-    folder, tokens = write(tmp_path / "model", WINDOWED), random_tokens(300)
+@pytest.mark.parametrize("family", [*EVERY_KERNEL, "gemma4_text"])
+def test_tuned_instruction_sets_agree(tmp_path, family, precision):
+    folder, tokens = write(tmp_path / "model", FAMILIES[family]), random_tokens(300)
     first, *others = (all_logits(load(folder, precision, 1, name), tokens) for name in INSTRUCTION_SETS[:-1])
     for logits in others:
         assert_array_equal(logits, first)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("config", [LLAMA, GPT2], ids=["llama", "gpt2"])
+@pytest.mark.parametrize("config", [LLAMA, GPT2, QWEN3_5_MOE], ids=["llama", "gpt2", "hybrid"])
 def test_the_head_of_hidden_states_is_forward(tmp_path, config, precision):
     backend, tokens = load(write(tmp_path / "model", config), precision, 2), random_tokens(530)
     logits = all_logits(backend, tokens)
@@ -124,6 +129,11 @@ def test_the_head_of_hidden_states_is_forward(tmp_path, config, precision):
     assert_array_equal(backend.head(hidden[::2], vocab), logits[::2, vocab])
     error = np.linalg.norm(hidden @ backend.head_weights().T - logits) / np.linalg.norm(logits)
     assert error < {"exact": 1e-6, "int8": 0.01, "int4": 0.03}[precision]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_keeps_the_protocol(tmp_path, family):
+    check_backend(load(write(tmp_path / "model", FAMILIES[family]), "int8", 2), length=60)
 
 
 def test_later_calls_leave_earlier_results_alone(tmp_path):

@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.native.checkpoints import LLAMA, all_logits, load, random_tensors, write
+from tests.native.checkpoints import all_logits, load, random_tensors, write
+from tests.native.configs import GPT_OSS, LLAMA, QWEN3_5
 from unspool import _native
-from unspool.backends.native import packing, store
-from unspool.backends.native.shape import read_shape
+from unspool.backends.native.families import read_model
+from unspool.backends.native.model import describe
+from unspool.backends.native.packing import layout, packer, store
 from unspool.backends.protocol import Feed
 from unspool.errors import InputError
 
@@ -35,17 +37,27 @@ def logits(folder, precision="int8", threads=1):
 def test_a_second_load_packs_nothing(folder, cache, monkeypatch, precision):
     first = logits(folder, precision)
     assert len(list(cache.iterdir())) == 1
-    monkeypatch.delattr(packing, "Packer")
+    monkeypatch.delattr(packer, "Packer")
     assert_array_equal(logits(folder, precision), first)
 
 
-def test_packing_is_the_same_on_any_thread_count(folder, cache):
-    files = []
+@pytest.mark.parametrize("config", [LLAMA, GPT_OSS], ids=["llama", "experts"])
+def test_packing_is_the_same_on_any_thread_count(tmp_path, cache, config):
+    folder, files = write(tmp_path / "model", config), []
     for threads in (1, 3):
         load(folder, "int4", threads).shutdown()
         files.append(next(cache.iterdir()).read_bytes())
         shutil.rmtree(cache)
     assert files[0] == files[1]
+
+
+@pytest.mark.parametrize("config", [LLAMA, GPT_OSS, QWEN3_5], ids=["llama", "experts", "hybrid"])
+def test_a_matrix_that_is_read_in_many_chunks(tmp_path, cache, monkeypatch, config):
+    folder = write(tmp_path / "model", config | {"intermediate_size": 300})
+    expected = logits(folder, "exact")
+    shutil.rmtree(cache)
+    monkeypatch.setattr(layout, "_CHUNK_WEIGHTS", 1)
+    assert_array_equal(logits(folder, "exact", threads=3), expected)
 
 
 @pytest.mark.parametrize("where", [0, 30_000, -300, -24, -16, -1])
@@ -122,6 +134,11 @@ def test_what_a_killed_packer_left_goes_at_the_next_packing(folder, cache):
     script = """
 import os, sys
 from unspool import _native
+from unspool.backends.native.families import read_model
+from unspool.backends.native.model import describe
+from unspool.backends.native.packing import layout, packer, store
+from unspool.backends.native.packing.packer import Packer
+from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends import native
 from unspool.checkpoint import open_checkpoint
 _native.checksum = lambda data: os._exit(9)
@@ -197,6 +214,6 @@ def test_a_saved_file_of_this_version_still_means_the_same(tmp_path):
     """If this fails, the layout has changed: raise store.VERSION and save FIXTURE_CONFIG's int4 file anew."""
     with FIXTURE.open("rb") as file:
         packed = store._open(FIXTURE, store._read_index(file)["fingerprint"])
-    model = _native.Model(read_shape(FIXTURE_CONFIG), packed.data, packed.tensors, "portable", 1)
+    model = _native.Model(describe(read_model(FIXTURE_CONFIG)), *packed, "portable", _native.Pool(1))
     saved = model.forward([Feed(model.open(), [1, 2, 3], 3)], True)[0]
     assert saved == pytest.approx(logits(write(tmp_path / "model", FIXTURE_CONFIG), "exact"), abs=0.6)

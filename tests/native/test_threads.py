@@ -9,9 +9,9 @@ import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
+import unspool
 from tests.native.checkpoints import INSTRUCTION_SETS, all_logits, load, random_tokens, write
-from unspool.backends.native import backend as native_backend
-from unspool.backends.native import cpu
+from unspool.backends.native import cost, cpu
 from unspool.errors import InputError
 
 PRELUDE = """
@@ -94,6 +94,17 @@ def test_shutdown_ends_the_workers(folder):
     assert any(not workers & running() for _ in range(10_000))
 
 
+def test_a_draft_model_shares_the_threads(folder):
+    def running():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    load(folder, "int8")
+    before = running()
+    with unspool.load(folder, draft_model=folder, threads=4) as engine:
+        assert engine.generate([5, 6], max_tokens=9, speculate=3).stats.accepted_tokens
+        assert len(running() - before) == 3 + 1  # The workers, and the loop's own thread.
+
+
 @pytest.mark.parametrize(
     ("files", "cores"),
     [
@@ -135,7 +146,7 @@ def test_settings(folder, monkeypatch):
 
 
 def test_steps_shrink_as_attention_grows_dear(folder, monkeypatch):
-    monkeypatch.setattr(native_backend, "_PACE", {INSTRUCTION_SETS[0]: (1.5e8, 1.5e8)})
+    monkeypatch.setattr(cost, "_PACE", {INSTRUCTION_SETS[0]: (1.5e8, 1.5e8)})
     backend = load(folder)
     assert backend.step_tokens == 512
     all_logits(backend, random_tokens(600))

@@ -10,6 +10,8 @@ import torch
 import transformers
 
 import unspool
+from tests.native.checkpoints import write
+from tests.native.configs import GPT_OSS, LLAMA, QWEN3_5
 from tests.support.models import ToyBackend
 from tests.support.reference import Reference
 from tests.support.toys import Letters, Listed, assert_no_leak, assert_stream_joins, toy_engine
@@ -23,20 +25,28 @@ TOYS = {
     "whole prompt": {"cuts": "after_prompt", "supports_vocab": False, "speculates": True},
     "fixed cuts": {"cuts": "fixed", "trims": False, "same_bits": False},
 }
-KINDS = [*TOYS, "from_function", "from_recurrent", "native", "torch"]
+SMALL = {
+    "vocab_size": SIZE,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+CHECKPOINTS = {
+    "native": LLAMA | SMALL,
+    "torch": LLAMA | SMALL,
+    "native hybrid": QWEN3_5 | SMALL | {"num_hidden_layers": 2},
+    "native experts and windows": GPT_OSS | SMALL | {"sliding_window": 5},
+}
+KINDS = [*TOYS, "from_function", "from_recurrent", *CHECKPOINTS]
 
 
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    torch.manual_seed(0)
-    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=SIZE, num_key_value_heads=1, initializer_range=0.3, **shape)
-    model = transformers.LlamaForCausalLM(config).eval()
-    model.save_pretrained(folder := tmp_path_factory.mktemp("llama"))
-    return model, folder
+def open_checkpoint(folder, config):
+    write(folder, config | {"eos_token_id": 0})
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager"), folder
 
 
-def open_model(kind, chance, llama):
+def open_model(kind, chance, checkpoint):
     """A back end, and the function from tokens to logits that it stands for."""
     toy = ToyBackend(SIZE, chance.randrange(1000), memory=chance.choice([None, 1, 2]), **TOYS.get(kind, {}))
     if kind in TOYS:
@@ -62,7 +72,7 @@ def open_model(kind, chance, llama):
     def uncached(tokens):
         if tuple(tokens) not in known:
             with torch.inference_mode():
-                known[tuple(tokens)] = llama[0](torch.tensor([tokens]), use_cache=False).logits[0, -1].numpy()
+                known[tuple(tokens)] = checkpoint[0](torch.tensor([tokens]), use_cache=False).logits[0, -1].numpy()
         return known[tuple(tokens)]
 
     return None, uncached
@@ -134,15 +144,15 @@ def room_for(backend, prompt, options):
     return sum((width + (width > 1)) * backend.bytes_needed(len(each) + options["max_tokens"]) for each in prompts)
 
 
-def run_round(kind, seed, llama, seen):
+def run_round(kind, seed, checkpoint, seen):
     chance = random.Random(f"{kind} {seed}")
-    backend, model = open_model(kind, chance, llama)
+    backend, model = open_model(kind, chance, checkpoint)
     stem = [chance.randrange(1, SIZE) for _ in range(40)]
     requests = [draw_request(chance, stem) for _ in range(6)]
     if backend is not None and any("beams" in options for _, options, _ in requests) and kind != "from_recurrent":
         # With a short memory, different beams tie exactly, and then any order is right.
         getattr(model, "__self__", backend).memory = None
-    owner = None if backend else unspool.load(llama[1], backend=kind, precision="exact")
+    owner = None if backend else unspool.load(checkpoint[1], backend=kind.split()[0], precision="exact")
     backend = backend or owner.backend
     backend.step_tokens = chance.choice([3, 16, 512])
     settings = {"defaults": "none"}
@@ -171,10 +181,12 @@ def run_round(kind, seed, llama, seen):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_any_mix_of_features_equals_the_reference(kind, llama):
+def test_any_mix_of_features_equals_the_reference(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("UNSPOOL_CACHE", str(tmp_path / "cache"))
+    checkpoint = open_checkpoint(tmp_path / "model", CHECKPOINTS[kind]) if kind in CHECKPOINTS else None
     seen = Counter()
-    for seed in range(ROUNDS // 3 if kind in ("native", "torch") else ROUNDS):
-        run_round(kind, seed, llama, seen)
+    for seed in range(ROUNDS // 3 if kind in CHECKPOINTS else ROUNDS):
+        run_round(kind, seed, checkpoint, seen)
     assert seen["forced_tokens"]
-    if kind in ("paged", "native", "torch"):
+    if kind in ("paged", *CHECKPOINTS):
         assert seen["preemptions"] and seen["cached_tokens"] and 0 < seen["accepted_tokens"] < seen["drafted_tokens"]

@@ -9,10 +9,12 @@ from unspool.backends.protocol import Backend
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-4.0-350m"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 T5 = "google-t5/t5-small"
 BART = "facebook/bart-large-cnn"
 WHISPER = "openai/whisper-tiny"
-HUB_MODELS = {SMOL, GPT2, T5, BART, WHISPER}
+HUB_MODELS = {SMOL, GPT2, GRANITE, GRANITE_MOE, T5, BART, WHISPER}
 """A test with one of these as a parameter is marked `download`."""
 
 

@@ -73,6 +73,11 @@ class Backend(ABC):
     """Whether a few more tokens in a feed cost much less than a call each, and can be taken back."""
     step_tokens: int = 512
     """How many tokens the loop puts into one `forward`, where it may cut them."""
+    trimmable_length: int | None = None
+    """The longest state that forks at any position, if there is a limit.
+
+    For a request that may grow past it, the prefix cache keeps forks from where later requests may branch off.
+    """
     row_ops: RowOps = RowOps()
 
     @abstractmethod
@@ -133,6 +138,14 @@ class Backend(ABC):
     def bytes_needed(self, length: int, shared: int = 0) -> int:
         """The most that a state of `length` tokens holds beyond what it shares with one forked at `shared`."""
         return 0
+
+    def bytes_to_feed(self, feed: Feed) -> int:
+        """The most that a feed adds to `used_bytes`."""
+        return self.bytes_needed(feed.state.length + len(feed.tokens), feed.state.length)
+
+    def relative_reads(self, tokens: int) -> float:
+        """The weights that a call with this many tokens reads, over those for one. With experts it is more than 1."""
+        return 1.0
 
     def hidden(self, feeds: Sequence[Feed]) -> Sequence[Array]:
         """Like `forward`, but return the head's input for every token fed, [len(tokens), width]."""

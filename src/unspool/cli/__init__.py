@@ -1,6 +1,7 @@
 """The `unspool` command."""
 
 import importlib
+import logging
 import os
 import sys
 import warnings
@@ -37,6 +38,9 @@ def build(names: Sequence[str] = _COMMANDS) -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     warnings.formatwarning = _one_line
+    notes = logging.getLogger("unspool.loading")
+    notes.setLevel(logging.INFO)
+    notes.handlers, notes.propagate = [_Notes()], False
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A model may write any character, whatever the terminal can show.
             stream.reconfigure(errors="replace")
@@ -58,6 +62,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(f"error: {message}", file=sys.stderr)
         status = 2
     sys.exit(status if isinstance(status, int) else 0)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"note: {record.getMessage()}", file=sys.stderr)
 
 
 def _one_line(message: Warning | str, *origin: Any, **more: Any) -> str:

@@ -21,7 +21,7 @@ class Loop:
         self.backend = backend
         self.cache = PrefixCache(backend)
         self.scheduler = Scheduler(backend, self.cache, cache_bytes, draft_backend)
-        self._drafter = Drafter(DraftModel(draft_backend) if draft_backend else None)
+        self._drafter = Drafter(backend, DraftModel(draft_backend, self.scheduler.fits) if draft_backend else None)
         self.report = LoadReport()
         """Replaced whole, so that other threads may read it."""
 
@@ -158,14 +158,14 @@ class Loop:
             if row in lane.rows and follower.base + row == length and follower.tokens[:length] == lane.tokens[:length]:
                 follower.rows[row], follower.next_row = lane.rows[row], row + 1
                 follower.follow(lane, length)
-        if length - len(feed.tokens) < lane.base <= length <= len(lane.tokens) - lane.drafts:
+        ends_prompt = length - len(feed.tokens) < lane.base <= length <= len(lane.tokens) - lane.drafts
+        if length in lane.snapshots or (ends_prompt and not lane.snapshots):
             self._keep(job, lane, lane_goes_on=True)
 
     def _keep(self, job: Job, lane: Lane, *, lane_goes_on: bool) -> None:
         if job.weights_version == self.cache.version:
             self.cache.keep(lane, lane_goes_on=lane_goes_on)
-            while self.scheduler.used_bytes() > self.scheduler.cache_bytes and self.cache.evict():
-                pass
+            self.scheduler.fits(0)
 
     def _end(self, job: Job, error: UnspoolError | None) -> None:
         job.release()

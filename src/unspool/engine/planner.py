@@ -13,6 +13,7 @@ from unspool.constraints.token_set import TokenSet
 from unspool.defaults import ModelDefaults
 from unspool.engine.context import content_key, private_copy
 from unspool.engine.prompts import PromptEncoder, check_range
+from unspool.engine.snapshots import snapshot_positions
 from unspool.errors import InputError, as_unspool_error, warn
 from unspool.options import DEFAULT_MAX_TOKENS, Options, settle
 from unspool.results import Result, Stats
@@ -81,6 +82,9 @@ class Planner:
                 raise
             raise as_unspool_error(error, "the constraint") from error
         self._check_memory(plan)
+        plan.branch = self._with_snapshots(plan.branch, prompt, options, plan.budget)
+        if plan.negative is not None:
+            plan.negative = self._with_snapshots(plan.negative, options.negative_prompt, options, plan.budget)
         return Order(plan, read_calls, limit_is_default)
 
     def scoring(self, pairs: Sequence[tuple[Any, Any]], given: Mapping[str, Any]) -> list[tuple[Order, list[int]]]:
@@ -102,7 +106,8 @@ class Planner:
                 longest = max(map(len, prefixes))
                 if longest > self._room(branch, options) + 1:
                     raise InputError(f"a continuation of {longest} tokens does not fit the model's context")
-                plan = Plan(self.backend, self.encoder.tokenizer, options, branch, branch.prompt, prefixes, longest)
+                own = self._with_snapshots(branch, None, options, longest)
+                plan = Plan(self.backend, self.encoder.tokenizer, options, own, branch.prompt, prefixes, longest)
                 plan.scoring, plan.continues_text = True, not self.backend.encoder_decoder
                 plan.stats.prompt_tokens = len(source or ())
                 self._check_memory(plan)
@@ -166,6 +171,12 @@ class Planner:
         if not tokens:
             raise InputError("the model needs a prompt")
         return Branch(list(tokens), context, content_key(context), self.backend.cuts(context))
+
+    def _with_snapshots(self, branch: Branch, prompt: Any, options: Options, budget: int) -> Branch:
+        limit = self.backend.trimmable_length
+        if limit is None or len(branch.prompt) + budget <= limit or branch.cuts != "anywhere":
+            return branch
+        return replace(branch, snapshots=snapshot_positions(self.encoder, prompt, branch.prompt, options.template_args))
 
     def _room(self, branch: Branch, options: Options) -> int:
         if options.window is not None or self.backend.context_length is None:

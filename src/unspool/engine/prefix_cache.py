@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unspool.backends.protocol import Backend
+from unspool.engine.snapshots import LEAST_GAIN
 from unspool.strategies.lane import Lane
 
 _MOST_ENTRIES = 128
@@ -37,9 +38,14 @@ class PrefixCache:
 
     def start(self, lane: Lane) -> int:
         """Give a lane its first state; return how many tokens that already holds."""
-        lane.state = self._best_fork(lane) if lane.cacheable and self._states else None
+        lane.state, shared = self._best_fork(lane) if lane.cacheable and self._states else (None, 0)
         if lane.state is None:
             lane.state = self._backend.open(lane.branch.context)
+        if lane.cacheable and self.version is not None and self._backend.trimmable_length is not None:
+            lane.snapshots = lane.branch.snapshots
+            # Where two requests have parted, a third is likely to.
+            if shared - max([lane.state.length, *(at for at in lane.snapshots if at <= shared)]) >= LEAST_GAIN:
+                lane.snapshots |= {shared}
         return int(lane.state.length)
 
     def keep(self, lane: Lane, *, lane_goes_on: bool) -> None:
@@ -66,7 +72,8 @@ class PrefixCache:
         while self.evict():
             pass
 
-    def _best_fork(self, lane: Lane) -> Any:
+    def _best_fork(self, lane: Lane) -> tuple[Any, int]:
+        """The longest state that can be had for a lane, and the most tokens that it shares with any entry."""
         tokens = _packed(lane.tokens[: lane.reusable_length])
         keys = sorted(key for key in self._states if key.context == lane.branch.context_key)
         # The longest match is a neighbour in sorted order. A state that cannot be trimmed restores less than it
@@ -89,7 +96,7 @@ class PrefixCache:
                 self._states.move_to_end(key)
             if state is not None:
                 self._backend.close(state)
-        return best
+        return best, matches[0][0] if matches else 0
 
 
 def _packed(tokens: list[int]) -> bytes:

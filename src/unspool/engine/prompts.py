@@ -92,9 +92,9 @@ class PromptEncoder:
             raise InputError(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
         frame = self._frame(prompt, options)
         if options.truncate == "keep_end":
-            head = _common_start(tokens, frame) if len(frame) < longest else 0
+            head = common_start(tokens, frame) if len(frame) < longest else 0
             return tokens[:head] + tokens[len(tokens) - longest + head :]
-        tail = min(_common_start(tokens[::-1], frame[::-1]), longest - 1)
+        tail = min(common_start(tokens[::-1], frame[::-1]), longest - 1)
         return tokens[: longest - tail] + tokens[len(tokens) - tail :]
 
     def _frame(self, prompt: Any, options: Options) -> list[int]:
@@ -124,7 +124,7 @@ class PromptEncoder:
             return whole, []
         tokenizer = self.needs_tokenizer("a text prompt")
         alone = self.encode(head, {}) if (head := prompt.rstrip(" ")) else tokenizer.encode("", framed=True)
-        seam = _common_start(alone, whole)
+        seam = common_start(alone, whole)
         check_range("the continuation", whole[seam:], self.backend.vocab_size)
         return whole[:seam] or self.start(), whole[seam:]
 
@@ -132,7 +132,7 @@ class PromptEncoder:
         return self.tokenizer is not None and self.tokenizer.encode("", framed=True)[:1] == [self.bos_token]
 
 
-def _common_start(first: list[int], second: list[int]) -> int:
+def common_start(first: Sequence[int], second: Sequence[int]) -> int:
     differences = (at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
     return next(differences, min(len(first), len(second)))
 

@@ -92,14 +92,18 @@ class Scheduler:
         return entries
 
     def growth(self, entries: list[Entry]) -> int:
-        needed = self.backend.bytes_needed
-        return sum(needed(feed.state.length + len(feed.tokens), feed.state.length) for _, _, feed, _ in entries)
+        return sum(self.backend.bytes_to_feed(entry.feed) for entry in entries)
+
+    def fits(self, growth: int) -> bool:
+        """Evict from the prefix cache until there is room for so many more bytes. Return whether there is."""
+        while self.used_bytes() + growth > self.cache_bytes:
+            if not self.cache.evict():
+                return False
+        return True
 
     def make_room(self, job: Job, seated: list[Job], growth: int) -> bool:
         """Free memory for a request at the expense of the cache, then of those that are paused or younger."""
-        while self.used_bytes() + growth > self.cache_bytes:
-            if self.cache.evict():
-                continue
+        while not self.fits(growth):
             place = seated.index(job)
             idle = [other for other in self.running if other not in seated]
             victim = next((other for other in [*idle, *seated[:place:-1]] if other.release()), None)

@@ -1,7 +1,7 @@
 """Drafts from a second, smaller model."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from unspool.backends.protocol import Array, Backend
 from unspool.constraints.guide import Guide
@@ -10,8 +10,10 @@ from unspool.strategies.lane import Lane
 
 
 class DraftModel:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, fits: Callable[[int], bool]) -> None:
+        """`fits` says whether the cache has room for so many more bytes."""
         self.backend = backend
+        self._fits = fits
         self.seconds_a_call = 0.0
 
     def serves(self, hypothesis: Hypothesis) -> bool:
@@ -36,6 +38,8 @@ class DraftModel:
         guides = {hypothesis: hypothesis.guide and hypothesis.guide.copy() for hypothesis in lengths}
         while lanes:
             feeds = [lane.feed(self.backend.step_tokens) for lane in lanes.values()]
+            if not self._fits(sum(map(self.backend.bytes_to_feed, feeds))):
+                return
             started = time.perf_counter()
             outputs = self.backend.forward(feeds)
             if all(len(feed.tokens) <= 2 for feed in feeds):

@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from unspool.backends.protocol import Backend
 from unspool.strategies.draft_model import DraftModel
 from unspool.strategies.hypothesis import Hypothesis
 
@@ -36,12 +37,14 @@ _HINT, _MODEL = Kind("hint", 0.75), Kind("model", 0.75)
 
 
 class StepCost:
-    """Fits `seconds = hypot(fixed, per_token * tokens)` to the model calls, to price one more drafted token.
+    """Fits `seconds = hypot(fixed * reads, per_token * tokens)` to the model calls, to price one more drafted token.
 
-    A step first waits for memory, so a few more tokens are nearly free; later it is bound by arithmetic.
+    A step first waits for memory, so a few more tokens are nearly free; later it is bound by arithmetic. With
+    experts they are not free, since they wake more of them: `reads` is the weights read, over those for one token.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, relative_reads: Callable[[int], float]) -> None:
+        self._relative_reads = relative_reads
         self._per_token: float | None = None
         self._fixed: float | None = None
 
@@ -59,7 +62,7 @@ class StepCost:
         return _MARGIN + _TOKENS_A_STEP * added / self._relative(sequences)
 
     def _relative(self, tokens: int) -> float:
-        return math.hypot(1, tokens / self._free_tokens())
+        return math.hypot(self._relative_reads(tokens), tokens / self._free_tokens())
 
     def _free_tokens(self) -> float:
         """How many tokens cost as much as the call itself."""
@@ -117,9 +120,9 @@ class _Record:
 
 
 class Drafter:
-    def __init__(self, model: DraftModel | None) -> None:
+    def __init__(self, backend: Backend, model: DraftModel | None) -> None:
         self.model = model
-        self.cost = StepCost()
+        self.cost = StepCost(backend.relative_reads)
         self._records: WeakKeyDictionary[Hypothesis, _Record] = WeakKeyDictionary()
 
     def propose(self, hypotheses: Sequence[Hypothesis]) -> None:

@@ -37,6 +37,8 @@ class Lane:
         self.next_row = self.end_row = 0
         """The rows that are wanted and have not come."""
         self.vocab: NDArray[np.int32] | None = None
+        self.snapshots: frozenset[int] = frozenset()
+        """Where a feed must end, so that the prefix cache can keep the state."""
         self._offset = 0
         self._window_row = 0
 
@@ -100,6 +102,7 @@ class Lane:
             self._slide(max(0, goal - self.window))
         start = self.absorbed
         end = min(goal, start + budget, self.reusable_length + _MOST_ROWS, stop or goal)
+        end = min([end, *(position for position in self.snapshots if position > start)])
         if self.branch.cuts != "anywhere" and start < first_cut:
             end = first_cut
         elif self.branch.cuts == "fixed":

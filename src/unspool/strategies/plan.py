@@ -24,6 +24,8 @@ class Branch:
     context_key: bytes | None
     """The context's content, or None where that cannot be known, which keeps it out of the prefix cache."""
     cuts: Cuts
+    snapshots: frozenset[int] = frozenset()
+    """Where to leave a fork in the prefix cache, for a state that cannot be cut back."""
 
 
 @dataclass

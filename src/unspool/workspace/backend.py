@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _INHERITED = (
     *("vocab_size", "input_vocab_size", "context_length", "precision", "instruction_set", "threads", "config"),
     *("generation_config", "supports_vocab", "same_bits", "speculates", "step_tokens", "row_ops"),
+    "trimmable_length",
 )
 _DEFAULT_ROUTING = Routing()
 
@@ -166,3 +167,10 @@ class WorkspaceBackend(Backend):
 
     def bytes_needed(self, length: int, shared: int = 0) -> int:
         return self._backbone.bytes_needed(length, shared) + self._pages.bytes_needed(length, shared)
+
+    def bytes_to_feed(self, feed: Feed) -> int:
+        bank = self._pages.bytes_needed(feed.state.length + len(feed.tokens), feed.state.length)
+        return bank + self._backbone.bytes_to_feed(replace(feed, state=feed.state.inner))
+
+    def relative_reads(self, tokens: int) -> float:
+        return self._backbone.relative_reads(tokens)

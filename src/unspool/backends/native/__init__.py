@@ -1,5 +1,5 @@
-"""The native CPU back end: Llama, Mistral, Qwen2, Qwen3 and GPT-2 on our own kernels."""
+"""The native CPU back end: the families in `families/`, on our own kernels."""
 
-from unspool.backends.native.backend import load, unsupported
+from unspool.backends.native.loading import load, unsupported
 
 __all__ = ["load", "unsupported"]

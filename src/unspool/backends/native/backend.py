@@ -1,54 +1,31 @@
 """The back-end protocol over the compiled model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool import _native
-from unspool.backends.native import cpu, store
-from unspool.backends.native.shape import Shape, UnsupportedError, read_shape
-from unspool.backends.native.tensors import weight_files
+from unspool.backends.native.cost import Cost
+from unspool.backends.native.long_rope import LongRopeModel
+from unspool.backends.native.model import Attention, Convolution, Model, describe, walk
+from unspool.backends.native.packing import store
+from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.protocol import Array, Backend, Context, Feed
 from unspool.checkpoint import Checkpoint
 from unspool.errors import InputError
 
-PRECISIONS = ("int8", "int4", "exact")
 
-# Products a second on one thread, for integers and for floats, with room to spare on an ordinary CPU of each family.
-_PACE = {"portable": (3e9, 3e9), "avx512_vnni": (2e11, 5e10)}
-_USUAL_PACE = (6e10, 2e10)
-_STEP_SECONDS = 0.4
-
-
-def unsupported(checkpoint: Checkpoint) -> str | None:
-    """Say why the native back end cannot run the whole checkpoint, if it cannot."""
-    try:
-        _runnable_shape(checkpoint)
-    except UnsupportedError as reason:
-        return str(reason)
-    return None
-
-
-def load(checkpoint: Checkpoint, precision: str | None = None, threads: int | None = None) -> Backend:
-    """Open a checkpoint, packing its weights first if the cache lacks them."""
-    precision = "int8" if precision is None else precision
-    if precision not in PRECISIONS:
-        raise InputError(f"precision must be one of {', '.join(PRECISIONS)} on the native back end, not {precision!r}")
-    try:
-        shape = _runnable_shape(checkpoint)
-    except UnsupportedError as reason:
-        raise InputError(f"the native back end cannot run {checkpoint.name}: {reason}") from None
-    return NativeBackend(checkpoint, shape, precision, cpu.instruction_set(), cpu.thread_count(threads))
-
-
-def _runnable_shape(checkpoint: Checkpoint) -> Shape:
-    shape = read_shape(checkpoint.config)
-    if not weight_files(checkpoint.folder):
-        raise UnsupportedError("it has no model.safetensors or model.safetensors.index.json")
-    if (checkpoint.folder / "adapter_config.json").exists():
-        raise UnsupportedError("it has an adapter_config.json; merge the adapter into the weights first")
-    return shape
+def _trimmable_length(model: Model) -> int | None:
+    """A recurrent state can never be cut back, and a window's pages are there until it slides."""
+    nodes = list(walk(model.layers))
+    if any(isinstance(node, Convolution) for node in nodes):  # Every recurrent operation has one.
+        return 0
+    limits = [node.window for node in nodes if isinstance(node, Attention) and node.window]
+    if model.long_rope is not None:
+        limits.append(model.long_rope[0])
+    return min(limits, default=None)
 
 
 class NativeBackend(Backend):
@@ -56,28 +33,36 @@ class NativeBackend(Backend):
     supports_vocab = True
     same_bits = True
     speculates = True
+    threads: int
 
-    def __init__(self, checkpoint: Checkpoint, shape: Shape, precision: str, instruction_set: str, threads: int):
-        packed = store.packed_weights(checkpoint, shape, precision, threads)
-        self._model = _native.Model(shape, packed.data, packed.tensors, instruction_set, threads)
-        self._page_bytes = self._model.page_bytes
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Model,
+        precision: str,
+        instruction_set: str,
+        threads: int,
+        pool: _native.Pool | None = None,
+    ) -> None:
+        packed = store.packed_weights(checkpoint, Safetensors(checkpoint.folder), model, precision, threads)
+        pool = pool or _native.Pool(threads)
+        self.pool: _native.Pool | None = pool
+        self._model: Any = _native.Model(describe(model), *packed, instruction_set, pool)
+        if model.long_rope is not None:
+            longest_short, rope = model.long_rope
+            long = _native.Model(describe(model.with_rope(rope)), *packed, instruction_set, pool)
+            self._model = LongRopeModel(self._model, long, longest_short)
+        self._cost = Cost(model, precision, instruction_set, threads)
+        self.step_tokens = self._cost.step_tokens(0)
+        self.trimmable_length = _trimmable_length(model)
         self.weight_bytes = len(packed.data)
-        self.vocab_size = shape.vocab
-        self.context_length = shape.context
+        self.vocab_size = model.vocab
+        self.context_length = model.context
         self.precision = precision
         self.instruction_set = instruction_set
         self.threads = threads
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
-        integer_pace, float_pace = (pace * threads for pace in _PACE.get(instruction_set, _USUAL_PACE))
-        self._token_seconds = shape.products_per_token() / (float_pace if precision == "exact" else integer_pace)
-        self._position_seconds = 2 * shape.heads * shape.head_size * len(shape.windows) / float_pace
-        self._size_step(0)
-
-    def _size_step(self, depth: int) -> None:
-        """Keep a step short, so that cancellation is prompt. Attention makes a token dearer the deeper it lies."""
-        affordable = int(_STEP_SECONDS / (self._token_seconds + depth * self._position_seconds))
-        self.step_tokens = max(16, min(512, affordable // 16 * 16))
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         if context:
@@ -85,33 +70,39 @@ class NativeBackend(Backend):
             raise InputError(f"the native back end takes no context, but got {keys}: load with backend='torch'")
         return prompt, None
 
-    def open(self, context: Context | None) -> _native.State:
+    def open(self, context: Context | None) -> Any:
         return self._model.open()
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Array]:
-        logits = self._model.forward(feeds, True)
-        self._size_step(max([feed.state.length for feed in feeds], default=0))
+        logits: list[Array] = self._model.forward(feeds, True)
+        self.step_tokens = self._cost.step_tokens(max([feed.state.length for feed in feeds], default=0))
         return logits
 
-    def fork(self, state: _native.State, length: int) -> _native.State:
+    def fork(self, state: Any, length: int) -> Any:
         return self._model.fork(state, length)
 
-    def close(self, state: _native.State) -> None:
+    def close(self, state: Any) -> None:
         self._model.close(state)
 
     def shutdown(self) -> None:
+        self.pool = None
         self._model.shutdown()
 
     def used_bytes(self) -> int:
-        return self._model.used_bytes()
+        return int(self._model.used_bytes())
 
     def bytes_needed(self, length: int, shared: int = 0) -> int:
-        # A page that the fork point cuts is copied on the first write, so only whole pages count as shared.
-        pages = -(-length // _native.PAGE_TOKENS) - min(shared, length) // _native.PAGE_TOKENS
-        return pages * self._page_bytes
+        return int(self._model.bytes_needed(length, shared))
+
+    def bytes_to_feed(self, feed: Feed) -> int:
+        return int(self._model.growth(feed.state, len(feed.tokens), feed.tentative))
+
+    def relative_reads(self, tokens: int) -> float:
+        return self._cost.weights_read(tokens) / self._cost.weights_read(1)
 
     def hidden(self, feeds: Sequence[Feed]) -> Sequence[Array]:
-        return self._model.forward(feeds, False)
+        states: list[Array] = self._model.forward(feeds, False)
+        return states
 
     def head(self, hidden: Array, vocab: NDArray[np.int32] | None = None) -> Array:
         rows = np.require(hidden, np.float32, ["C", "A"])
@@ -120,4 +111,4 @@ class NativeBackend(Backend):
         return self._model.head(rows, vocab)
 
     def head_weights(self) -> NDArray[np.float32]:
-        return self._model.head_weights()
+        return np.asarray(self._model.head_weights())

@@ -1,0 +1,269 @@
+// Softmax attention over the paged cache.
+#include <cmath>
+
+#include "ops/op.h"
+#include "pack.h"
+
+namespace unspool {
+namespace {
+
+constexpr int kTaskRows = 96;  // Queries that share a segment while it is in the CPU's cache.
+
+// Some tokens of one run, for one key-value head.
+struct Task {
+  uint8_t* const* pages;
+  int position, count;
+  int query_row, output_row;  // They differ where the pass has dropped its unwanted tokens in between.
+  int head;
+  int first_segment, end_segment;
+  ptrdiff_t slot;  // Where its result waits among the partials, if the other segments are other tasks'; else -1.
+};
+
+int find_rope(const Spec& spec, Builder& builder) {
+  Rope rope{{}, spec.number("scale")};
+  for (const Spec& frequency : spec["frequencies"].items)
+    rope.frequencies.push_back(static_cast<float>(frequency.value));
+  for (size_t i = 0; i < builder.ropes.size(); ++i) {
+    if (builder.ropes[i].frequencies == rope.frequencies && builder.ropes[i].scale == rope.scale)
+      return static_cast<int>(i);
+  }
+  builder.ropes.push_back(rope);
+  return static_cast<int>(builder.ropes.size()) - 1;
+}
+
+class Attention : public Op {
+ public:
+  Attention(const Spec& spec, Builder& builder)
+      : heads_(spec.count("heads", kMostHeads)),
+        kv_heads_(spec.count("kv_heads", heads_)),
+        group_(heads_ / kv_heads_),
+        size_(spec.count("head_size", kMostHeadSize)),
+        width_(padded(size_, 16)),
+        window_(spec.count("window", kMostPositions, 0)),
+        task_tokens_(std::clamp(kTaskRows / group_, 1, kPage)),
+        writes_(!spec.find("keys_of")),
+        gated_(spec.flag("gated")),
+        gates_at_((heads_ + (writes_ ? 2 * kv_heads_ : 0)) * width_),
+        scale_(spec.number("scale")),
+        growth_(spec.number("scale_growth")),
+        growth_period_(spec.count("growth_period", kMostPositions)),
+        qkv_(builder.weights.matrix(spec["qkv"], gates_at_ + (gated_ ? heads_ * width_ : 0), builder.width)),
+        out_(builder.weights.matrix(spec["out"], builder.width, heads_ * size_)),
+        query_norm_(builder.weights.optional_norm(spec.find("query_norm"), size_)),
+        key_norm_(builder.weights.optional_norm(spec.find("key_norm"), size_)),
+        value_norm_(builder.weights.optional_norm(spec.find("value_norm"), size_)),
+        sinks_(builder.weights.optional_vector(spec.find("sinks"), heads_)) {
+    require(heads_ % kv_heads_ == 0, "these head counts");
+    if (const Spec* rope = spec.find("rope")) {
+      rope_ = find_rope(*rope, builder);
+      pairs_ = static_cast<int>(builder.ropes[rope_].frequencies.size());
+      require(2 * pairs_ <= size_, "more rotary frequencies than a head has pairs");
+    }
+    if (writes_) {
+      cache_ = {{}, kv_heads_, size_, window_, quantised(qkv_.format)};
+      cache_.place = builder.cache.add_keys_and_values(window_, kv_heads_ * head_bytes());
+      builder.keys_and_values[qkv_.name] = cache_;
+    } else {
+      const std::string& owner = spec["keys_of"].text;
+      require(builder.keys_and_values.count(owner), "the keys of " + owner);
+      cache_ = builder.keys_and_values.at(owner);
+      require(cache_.heads == kv_heads_ && cache_.head_size == size_ && cache_.window == window_,
+              "the keys of " + owner);
+    }
+  }
+
+  void run(Pass& pass, const Source& source, const Target& target) const override {
+    const Table qkv = pass.project(source, qkv_);
+    // [key-value head][token][query head of the group]
+    const Queries queries{pass.scratch().table(size_t(kv_heads_) * pass.rows(), group_ * width_), pass.rows()};
+    pass.each_row(pass.rows(), [&](int row, int) { place_heads(pass, qkv[row], row, queries); });
+
+    std::vector<int> query_rows;
+    for (const Run& run : pass.runs) query_rows.push_back(run.row + (pass.last_writer ? run.count - run.wanted : 0));
+    if (pass.last_writer) pass.keep_wanted();
+    const Table attended = pass.token_table(heads_ * size_);
+    attend(pass, query_rows, {pass.kernels, queries, qkv, attended});
+
+    const Inputs inputs = pass.inputs(out_, pass.rows());
+    pass.each_row(pass.rows(), [&](int row, int) { pass.fill_row(inputs, row, attended[row], heads_ * size_); });
+    pass.multiply(inputs, target);
+  }
+
+ private:
+  struct Queries {
+    Table table;
+    int rows;
+
+    float* at(int head, int row) const { return table[size_t(head) * rows + row]; }
+  };
+  struct Work {
+    const Kernels& kernels;
+    Queries queries;
+    Table qkv, attended;
+  };
+
+  size_t head_bytes() const { return size_t{2} * kPage * width_ * (cache_.half ? 2 : 4); }
+  size_t head_offset(int head) const { return cache_.place.offset + head * head_bytes(); }
+  // A token's results for the query heads of one group.
+  size_t partial_stride() const { return size_t(group_) * (width_ + 16); }
+
+  // Finishes one token's queries, keys and values, and puts them where attention reads them.
+  void place_heads(const Pass& pass, float* qkv, int row, const Queries& queries) const {
+    const Token& token = pass.tokens[row];
+    const auto finish = [&](float* head, const std::optional<Norm>& norm) {
+      if (norm) pass.normalise(*norm, head, size_, head);
+      if (pairs_) pass.kernels.rotate_pairs(head, pass.angles[rope_][row], pass.angles[rope_][row] + pairs_, pairs_);
+    };
+    for (int head = 0; writes_ && head < kv_heads_; ++head) {
+      float *key = qkv + (heads_ + head) * width_, *value = key + kv_heads_ * width_;
+      uint8_t* page = token.run->sequence->pages(cache_.place.group)[token.position / kPage];
+      finish(key, key_norm_);
+      if (value_norm_) pass.normalise(*value_norm_, value, size_, value);
+      pass.kernels.store_key_value(key, value, width_, cache_.half, token.position % kPage, page + head_offset(head));
+    }
+    float scale = scale_;
+    if (growth_ != 0) scale *= 1 + growth_ * static_cast<float>(std::log1p(token.position / growth_period_));
+    for (int head = 0; head < heads_; ++head) {
+      float* query = qkv + head * width_;
+      finish(query, query_norm_);
+      pass.kernels.scale_add(query, scale, nullptr, width_, queries.at(head / group_, row) + head % group_ * width_);
+    }
+  }
+
+  void attend(Pass& pass, const std::vector<int>& query_rows, const Work& work) const {
+    std::vector<Task> tasks, split_tasks;
+    const Table partials = pass.scratch().table(plan(pass, query_rows, tasks, split_tasks), partial_stride());
+    const Table scratch = pass.thread_table(2 * task_tokens_ * partial_stride());
+    pass.pool.run(static_cast<int>(tasks.size()), [&](int index, int thread) {
+      const Task& task = tasks[index];
+      if (task.slot >= 0) return attend_segment(work, task, task.first_segment, partials[task.slot]);
+      float* totals = scratch[thread];
+      combine(work, task, totals, [&](int segment) {
+        float* result = segment == task.first_segment ? totals : totals + task.count * partial_stride();
+        attend_segment(work, task, segment, result);
+        return result;
+      });
+    });
+    pass.each_row(static_cast<int>(split_tasks.size()), [&](int index, int) {
+      const Task& task = split_tasks[index];
+      combine(work, task, partials[task.slot],
+              [&](int segment) { return partials[task.slot + size_t(segment - task.first_segment) * task.count]; });
+    });
+  }
+
+  // Returns how many partial results must wait. Heads come outermost, so that a thread meets the pages that sequences
+  // share while they are still in its cache.
+  size_t plan(const Pass& pass, const std::vector<int>& query_rows, std::vector<Task>& tasks,
+              std::vector<Task>& split_tasks) const {
+    size_t whole_tasks = 0, slots = 0;
+    for (const Run& run : pass.runs) whole_tasks += count_of(run.count, task_tokens_) * kv_heads_;
+    tasks.reserve(whole_tasks);
+    // A few long sequences would leave threads idle, so their segments become tasks of their own.
+    const bool split = pass.pool.threads() > 1 && whole_tasks < size_t{8} * pass.pool.threads();
+    for (int head = 0; head < kv_heads_; ++head) {
+      for (size_t index = 0; index < pass.runs.size(); ++index) {
+        const Run& run = pass.runs[index];
+        for (int first = 0; first < run.count; first += task_tokens_) {
+          const int count = std::min(task_tokens_, run.count - first), position = run.position + first;
+          const int begin = first_seen(position, window_) / kSegment, end = count_of(position + count, kSegment);
+          Task task{run.sequence->pages(cache_.place.group),
+                    position,
+                    count,
+                    query_rows[index] + first,
+                    run.row + first,
+                    head,
+                    begin,
+                    end,
+                    -1};
+          if (!split || end - begin == 1) {
+            tasks.push_back(task);
+            continue;
+          }
+          task.slot = slots;
+          split_tasks.push_back(task);
+          for (int segment = begin; segment < end; ++segment, slots += count) {
+            task.first_segment = segment;
+            task.end_segment = segment + 1;
+            task.slot = slots;
+            tasks.push_back(task);
+          }
+        }
+      }
+    }
+    return slots;
+  }
+
+  // The task's tokens that see some of a segment: from the first to before the second.
+  std::pair<int, int> seeing(const Task& task, int segment) const {
+    const int start = segment * kSegment;
+    int end = task.count;
+    while (first_seen(task.position + end - 1, window_) >= start + kSegment) --end;
+    return {std::max(0, start - task.position), end};
+  }
+
+  // Writes the results for one segment to `partials`, which has a row for each of the task's tokens.
+  void attend_segment(const Work& work, const Task& task, int segment, float* partials) const {
+    const auto [low, high] = seeing(task, segment);
+    int begin[kMostHeads], end[kMostHeads], rows = 0;
+    for (int position = task.position + low; position < task.position + high; ++position) {
+      for (int i = 0; i < group_; ++i, ++rows) begin[rows] = first_seen(position, window_), end[rows] = position + 1;
+    }
+    work.kernels.attend({work.queries.at(task.head, task.query_row + low), begin, end, rows, width_, segment,
+                         task.pages, head_offset(task.head), cache_.half, partials + low * partial_stride()});
+  }
+
+  // Folds the segments' results into `totals`, in order, and writes the outputs. partials_of(segment) gives each.
+  template <class Partials>
+  void combine(const Work& work, const Task& task, float* totals, const Partials& partials_of) const {
+    const int stride = width_ + 16;
+    for (int segment = task.first_segment, started = 0; segment < task.end_segment; ++segment) {
+      const float* partials = partials_of(segment);
+      const auto [low, high] = seeing(task, segment);
+      for (int row = low * group_; partials != totals && row < high * group_; ++row) {
+        if (row < started * group_) {
+          work.kernels.merge(totals + row * stride, partials + row * stride, width_);
+        } else {
+          std::copy_n(partials + row * stride, stride, totals + row * stride);
+        }
+      }
+      started = high;
+    }
+    for (int token = 0; token < task.count; ++token) {
+      for (int head = task.head * group_; head < (task.head + 1) * group_; ++head, totals += stride) {
+        float weight = totals[width_ + 1];
+        if (sinks_) weight += static_cast<float>(std::exp(std::min(double{sinks_[head]} - totals[width_], 80.0)));
+        const float inverse = 1 / weight;
+        const float* values = totals;
+        if (gated_) {
+          float* gate = work.qkv[task.query_row + token] + gates_at_ + head * width_;
+          work.kernels.activate({Activation::kSigmoid}, gate, totals, width_);
+          values = gate;
+        }
+        float* output = work.attended[task.output_row + token] + head * size_;
+        for (int i = 0; i < size_; ++i) output[i] = values[i] * inverse;
+      }
+    }
+  }
+
+  const int heads_, kv_heads_, group_, size_;
+  const int width_;  // A head's size, padded. Every head of `qkv_` has this many rows.
+  const int window_, task_tokens_;
+  const bool writes_;  // Or it reads the keys and values of an earlier layer.
+  const bool gated_;
+  const int gates_at_;
+  const float scale_, growth_;
+  const int growth_period_;
+  const Linear qkv_, out_;
+  const std::optional<Norm> query_norm_, key_norm_, value_norm_;
+  const float* const sinks_;
+  int rope_ = 0, pairs_ = 0;
+  KeysAndValues cache_;
+};
+
+}  // namespace
+
+std::unique_ptr<Op> make_attention(const Spec& spec, Builder& builder) {
+  return std::make_unique<Attention>(spec, builder);
+}
+
+}  // namespace unspool

@@ -1,0 +1,79 @@
+"""From a transformers config to a `Model`.
+
+A family is a module here with `ARCHITECTURES`, the `DEFAULTS` that transformers gives to absent keys, and
+`build(config)`. It refuses, by name, each key that would change transformers' result and that it does not implement.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from unspool.backends.native.families.config import Config, UnsupportedError
+from unspool.backends.native.model import Model
+
+__all__ = ["FAMILIES", "UnsupportedError", "read_model"]
+
+FAMILIES = (
+    *("llama", "mistral", "qwen2", "qwen3", "gpt2", "granite", "gemma3_text", "gemma4_text", "phi3", "smollm3"),
+    *("ministral3", "qwen3_moe", "granitemoe", "gpt_oss"),
+    *("qwen3_5_text", "qwen3_5_moe_text", "lfm2", "granitemoehybrid", "nemotron_h"),
+)
+"""By `model_type`, which is also the name of the module."""
+
+# The class of each multimodal checkpoint, its usual text model, and whether its embedding is usually tied.
+_MULTIMODAL = {
+    "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text", True),
+    "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text", True),
+    "mistral3": ("Mistral3ForConditionalGeneration", "mistral", True),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text", False),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", False),
+}
+# A family's `HANDLES` names those that it reads itself.
+_UNIMPLEMENTED = {
+    "quantization_config": "only float weights are read",
+    "auto_map": "a checkpoint's own code is not run",
+    "transformers_weights": "only model.safetensors and its shards are read",
+    "configuration_files": "only config.json is read",
+    "add_cross_attention": "cross-attention is not implemented",
+    "is_encoder_decoder": "only decoders are implemented",
+    "pruned_heads": "pruned heads are not implemented",
+    "per_layer_config": "this family's layers must be alike",
+    "attention_chunk_size": "chunked attention is not implemented",
+}
+
+
+def read_model(values: Mapping[str, Any]) -> Model:
+    """Raise UnsupportedError, naming the key, unless everything that the config asks for is implemented."""
+    config = Config(values)
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in (*FAMILIES, *_MULTIMODAL):
+        raise config.refuse("model_type", "that family is not implemented")
+    if model_type in FAMILIES:
+        return _read_text_model(config, model_type, whole=True)
+
+    architecture, usual_type, usually_tied = _MULTIMODAL[model_type]
+    _check(config, (architecture,))
+    text = config.section("text_config")
+    model = _read_text_model(text, text.choice("model_type", FAMILIES, usual_type), whole=False)
+    if model_type == "gemma3":  # Only its text-only class caps the logits.
+        model = replace(model, head=replace(model.head, soft_cap=0))
+    return replace(model, tied=model.tied or config.flag("tie_word_embeddings", usually_tied))
+
+
+def _read_text_model(config: Config, model_type: str, *, whole: bool) -> Model:
+    family = import_module(f"{__name__}.{model_type}")
+    _check(config, family.ARCHITECTURES if whole else (), getattr(family, "HANDLES", ()))
+    model: Model = family.build(Config(config.values, family.DEFAULTS, config.prefix))
+    return model
+
+
+def _check(config: Config, architectures: tuple[str, ...], handled: tuple[str, ...] = ()) -> None:
+    named = config.get("architectures")
+    if architectures and named and (not isinstance(named, list) or not any(name in architectures for name in named)):
+        raise config.refuse("architectures", f"only {architectures[0]} is implemented")
+    for key, why in _UNIMPLEMENTED.items():
+        if key not in handled:
+            config.refuse_if_set(key, why)
+    if not config.get("is_causal", True):
+        raise config.refuse("is_causal", "only causal attention is implemented")

@@ -1,0 +1,76 @@
+"""Gemma 3: norms on both sides of each branch, and five layers in six with a window and their own rotary base."""
+
+from dataclasses import replace
+
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import FULL, SLIDING, Parts
+from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.model import Attention, Layer, Mlp, Model, Rope
+
+ARCHITECTURES = ("Gemma3ForCausalLM",)
+DEFAULTS = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-6,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+
+
+def build(config: Config) -> Model:
+    """transformers reads `attn_logit_softcapping` but never applies it, and nor does this."""
+    config.refuse_if_set("use_bidirectional_attention", "only causal attention is implemented")
+    parts = Parts(config, gain_offset=1)
+    heads, window = parts.heads(), parts.window()
+    usual = parts.every(config.count("sliding_window_pattern"), FULL, SLIDING)
+    kinds = parts.layer_types([FULL, SLIDING] if window else [FULL], usual)
+    ropes = {kind: _rope(config, kind, heads.size) for kind in set(kinds)}
+
+    layers = []
+    for index, kind in enumerate(kinds):
+        name = f"layers.{index}"
+        attention = parts.attention(
+            f"{name}.self_attn",
+            heads,
+            bias=config.flag("attention_bias"),
+            scale=config.number("query_pre_attn_scalar") ** -0.5,
+            rope=ropes[kind],
+            window=window if kind == SLIDING else 0,
+            **parts.head_norms(f"{name}.self_attn", heads),
+        )
+        mlp = parts.mlp(f"{name}.mlp", activation=parts.activation("hidden_activation"))
+        layers += [sandwiched(parts, name, attention), sandwiched(parts, name, mlp)]
+    return model(parts, layers)
+
+
+def sandwiched(parts: Parts, block: str, op: Attention | Mlp) -> Layer:
+    before, after = ("pre_feedforward", "post_feedforward") if isinstance(op, Mlp) else ("input", "post_attention")
+    return Layer(parts.norm(f"{block}.{before}_layernorm"), op, parts.norm(f"{block}.{after}_layernorm"))
+
+
+def model(parts: Parts, layers: list[Layer]) -> Model:
+    capped = parts.config.get("final_logit_softcapping") is not None
+    soft_cap = parts.config.number("final_logit_softcapping") if capped else 0
+    return replace(parts.model(layers, soft_cap=soft_cap), embedding_scale=parts.width**0.5)
+
+
+def _rope(config: Config, kind: str, head_size: int) -> Rope:
+    section = config.section("rope_parameters").section(kind)
+    if kind == SLIDING:
+        return read_rope(config, head_size, section, theta_key="rope_local_base_freq")
+    if scaling := config.section("rope_scaling").values:
+        # transformers has filled in the plain `rope_type` by now, so the older key `type` would come too late.
+        if "type" in scaling and "rope_type" not in scaling and not section.values:
+            raise config.refuse("rope_scaling", "this family needs its kind under rope_type")
+        section = Config({**section.values, **scaling}, prefix=f"{config.prefix}rope_scaling.")
+    return read_rope(config, head_size, section)

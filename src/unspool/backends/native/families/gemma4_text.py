@@ -1,0 +1,133 @@
+"""Gemma 4: Gemma 3 with per-layer embeddings, later layers that borrow keys and values, and perhaps experts."""
+
+from dataclasses import replace
+
+from unspool.backends.native.families import gemma3_text
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import (
+    FULL,
+    MOST_HEAD_SIZE,
+    SLIDING,
+    Heads,
+    Parts,
+    attention,
+    linear,
+    matrix,
+    vector,
+)
+from unspool.backends.native.families.rope import KINDS, read_rope
+from unspool.backends.native.model import Attention, Experts, Layer, Matrix, Model, Norm, Parallel, PerLayerInput
+
+ARCHITECTURES = ("Gemma4ForCausalLM",)
+HANDLES = ("per_layer_config",)
+DEFAULTS = gemma3_text.DEFAULTS | {
+    "vocab_size": 262144,
+    "num_hidden_layers": 30,
+    "sliding_window": 512,
+    "global_head_dim": 512,
+    "vocab_size_per_layer_input": 262144,
+    "hidden_size_per_layer_input": 256,
+    "rope_parameters": {
+        SLIDING: {"rope_theta": 1e4},
+        FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    },
+}
+
+
+def build(config: Config) -> Model:
+    if config.get("use_bidirectional_attention", "vision") != "vision":
+        raise config.refuse("use_bidirectional_attention", "only causal attention is implemented")
+    parts = Parts(config)
+    kinds = parts.layer_types([FULL, SLIDING] if parts.window() else [FULL], parts.every(6, FULL, SLIDING))
+    kinds[-1] = FULL  # transformers insists on it.
+    first_borrower = len(kinds) - config.count("num_kv_shared_layers", 0, least=0, most=len(kinds) - 1)
+    if set(kinds[:first_borrower]) != set(kinds):
+        raise config.refuse("num_kv_shared_layers", "each kind of layer needs an earlier one with keys of its own")
+
+    layers: list[Layer] = []
+    lenders: dict[str, Attention] = {}
+    for index, kind in enumerate(kinds):
+        name, borrows = f"layers.{index}", index >= first_borrower
+        mixer = _attention(parts, index, kind, lenders[kind] if borrows else None)
+        if not borrows:
+            lenders[kind] = mixer
+        layers.append(gemma3_text.sandwiched(parts, name, mixer))
+        layers.append(_feed_forward(parts, name, doubled=borrows and config.flag("use_double_wide_mlp")))
+        if not config.is_null("hidden_size_per_layer_input") and config.count("hidden_size_per_layer_input", least=0):
+            layers.append(_per_layer_input(parts, index))
+        layers[-1] = replace(layers[-1], sum_scale=vector(f"{name}.layer_scalar", 1))
+    return gemma3_text.model(parts, layers)
+
+
+def _heads(parts: Parts, index: int, kind: str) -> Heads:
+    """Full layers have larger heads. Configs say so by layer, or with two keys for all of them."""
+    config, own = parts.config, {}
+    if "per_layer_config" in config.values:
+        by_layer = config.section("per_layer_config")
+        if not all(key.isdecimal() for key in by_layer.values):
+            raise config.refuse("per_layer_config", "its keys must be the numbers of layers")
+        own = dict(by_layer.section(next((key for key in by_layer.values if int(key) == index), "")).values)
+        if set(own) - {"head_dim", "num_key_value_heads"}:
+            raise config.refuse("per_layer_config", "only head_dim and num_key_value_heads may differ by layer")
+    elif kind == FULL:
+        own["head_dim"] = config.count("global_head_dim", most=MOST_HEAD_SIZE)
+        if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads") is not None:
+            own["num_key_value_heads"] = config.count("num_global_key_value_heads")
+    return parts.heads(Config({**config.values, **own}, config.defaults, config.prefix))
+
+
+def _attention(parts: Parts, index: int, kind: str, lender: Attention | None) -> Attention:
+    config, name = parts.config, f"layers.{index}.self_attn"
+    heads, bias = _heads(parts, index, kind), config.flag("attention_bias")
+    section = config.section("rope_parameters").section(kind)
+    section.number("rope_theta")  # This family has no other place for it.
+    settings = parts.head_norms(name, heads) | {
+        "scale": 1.0,
+        "rope": read_rope(config, heads.size, section, kinds=(*KINDS, "proportional")),
+        "window": parts.window() if kind == SLIDING else 0,
+        "value_norm": Norm(None, parts.epsilon),
+    }
+    queries, keys, values = parts.projections(name, heads, bias)
+    projections = [queries, keys, keys if kind == FULL and config.flag("attention_k_eq_v") else values]
+    if lender is not None:
+        projections = [queries]
+        settings |= {"keys_of": lender.qkv.name, "key_norm": None}
+    return attention(name, heads, projections, parts.out(f"{name}.o_proj", heads, bias), **settings)
+
+
+def _feed_forward(parts: Parts, name: str, doubled: bool) -> Layer:
+    config, activation = parts.config, parts.activation("hidden_activation")
+    inner = config.count("intermediate_size") * (2 if doubled else 1)
+    dense = gemma3_text.sandwiched(parts, name, parts.mlp(f"{name}.mlp", inner, activation=activation))
+    if not config.flag("enable_moe_block"):
+        return dense
+    router = parts.router(f"{name}.router.proj", "num_experts", "top_k_experts", logit_scale=parts.width**-0.5)
+    router = replace(
+        router,
+        norm=Norm(vector(f"{name}.router.scale", parts.width), parts.epsilon),
+        expert_scales=vector(f"{name}.router.per_expert_scale", router.experts),
+    )
+    experts = parts.experts(f"{name}.experts", router.experts, config.count("moe_intermediate_size"), activation)
+    before, after = f"{name}.pre_feedforward_layernorm", f"{name}.post_feedforward_layernorm"
+    sparse = Layer(parts.norm(f"{before}_2"), Experts(router, experts), parts.norm(f"{after}_2"))
+    return Layer(None, Parallel((replace(dense, output_norm=parts.norm(f"{after}_1")), sparse)), parts.norm(after))
+
+
+def _per_layer_input(parts: Parts, index: int) -> Layer:
+    config, name = parts.config, f"layers.{index}"
+    if config.get("vocab_size_per_layer_input") != parts.vocab:
+        raise config.refuse("vocab_size_per_layer_input", "it must equal vocab_size")
+    size = config.count("hidden_size_per_layer_input", most=2**20 // parts.depth)
+    projections = linear("per_layer_model_projection", parts.depth * size, parts.width)
+    op = PerLayerInput(
+        table=matrix("embed_tokens_per_layer", parts.vocab, parts.depth * size),
+        layer=index,
+        layers=parts.depth,
+        size=size,
+        projection=Matrix(f"{name}.per_layer_model_projection", (projections[index * size :][:size],)),
+        norm=parts.norm("per_layer_projection_norm", size),
+        gate=matrix(f"{name}.per_layer_input_gate", size, parts.width),
+        activation=parts.activation("hidden_activation"),
+        out=matrix(f"{name}.per_layer_projection", parts.width, size),
+    )
+    return Layer(None, op, parts.norm(f"{name}.post_per_layer_input_norm"))

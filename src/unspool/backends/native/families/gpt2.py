@@ -1,0 +1,64 @@
+"""GPT-2: learned positions, layer norms, and matrices that are stored transposed."""
+
+from dataclasses import replace
+
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import (
+    MOST_HEAD_SIZE,
+    MOST_HEADS,
+    MOST_LAYERS,
+    Heads,
+    Parts,
+    attention,
+    matrix,
+    mlp,
+    vector,
+)
+from unspool.backends.native.model import Layer, Model, Norm, Weight
+
+ARCHITECTURES = ("GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model")
+DEFAULTS = {
+    "vocab_size": 50257,
+    "n_embd": 768,
+    "n_head": 12,
+    "n_layer": 12,
+    "n_positions": 1024,
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "tie_word_embeddings": True,
+}
+
+
+class _Parts(Parts):
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        return replace(super().norm(name), bias=vector(f"{name}.bias", self.width), centred=True)
+
+
+def build(config: Config) -> Model:
+    width = config.count(config.either("hidden_size", "n_embd"), most=2**18)
+    context = config.count(config.either("max_position_embeddings", "n_positions"), most=2**24)
+    count = config.count(config.either("num_attention_heads", "n_head"), most=MOST_HEADS)
+    if width % count or width // count > MOST_HEAD_SIZE:
+        raise config.refuse("n_head", f"it must divide the width of {width} into heads of at most {MOST_HEAD_SIZE}")
+    as_llama = DEFAULTS | {"hidden_size": width, "max_position_embeddings": context}
+    parts = _Parts(Config(config.values, as_llama, config.prefix), "layer_norm_epsilon")
+    heads, inner = Heads(count, count, width // count), config.count("n_inner", 4 * width)
+
+    layers = []
+    for index in range(config.count(config.either("num_hidden_layers", "n_layer"), most=MOST_LAYERS)):
+        name = f"h.{index}"
+        scale = heads.size**-0.5 if config.flag("scale_attn_weights") else 1.0
+        if config.flag("scale_attn_by_inverse_layer_idx"):
+            scale /= index + 1
+        qkv, out = _conv1d(f"{name}.attn.c_attn", 3 * width, width), _conv1d(f"{name}.attn.c_proj", width, width)
+        up, down = _conv1d(f"{name}.mlp.c_fc", inner, width), _conv1d(f"{name}.mlp.c_proj", width, inner)
+        layers += [
+            Layer(parts.norm(f"{name}.ln_1"), attention(f"{name}.attn", heads, [qkv], out, scale=scale)),
+            Layer(parts.norm(f"{name}.ln_2"), mlp(f"{name}.mlp", [up], down, parts.activation("activation_function"))),
+        ]
+    return parts.model(layers, "ln_f", "wte", positions=replace(matrix("wpe", context, width), quantised=False))
+
+
+def _conv1d(name: str, outputs: int, inputs: int) -> Weight:
+    return Weight(f"{name}.weight", (inputs, outputs), range(outputs), f"{name}.bias", transposed=True)

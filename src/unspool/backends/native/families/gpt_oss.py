@@ -1,0 +1,63 @@
+"""gpt-oss: experts with a clamped gate, attention sinks, and a window in every other layer."""
+
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import FULL, SLIDING, Parts, mlp, vector
+from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.model import ClampedSwiglu, Experts, Model, Weight
+
+ARCHITECTURES = ("GptOssForCausalLM",)
+HANDLES = ("quantization_config",)
+DEFAULTS = {
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": 128,
+    "attention_bias": True,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 7.0,
+    "rope_theta": 150000,
+    "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096},
+}
+
+
+def build(config: Config) -> Model:
+    config.section("quantization_config").choice("quant_method", ["mxfp4"], "mxfp4")
+    parts = Parts(config)
+    heads, window = parts.heads(), parts.window()
+    rope = read_rope(config, heads.size)
+    layers = []
+    for index, kind in enumerate(
+        parts.layer_types([FULL, SLIDING] if window else [FULL], parts.every(2, FULL, SLIDING))
+    ):
+        name = f"layers.{index}"
+        attention = parts.attention(
+            f"{name}.self_attn",
+            heads,
+            bias=config.flag("attention_bias"),
+            rope=rope,
+            window=window if kind == SLIDING else 0,
+            sinks=vector(f"{name}.self_attn.sinks", heads.queries),
+        )
+        layers += parts.block(name, attention, _experts(parts, f"{name}.mlp"))
+    return parts.model(layers)
+
+
+def _experts(parts: Parts, name: str) -> Experts:
+    config, inner = parts.config, parts.config.count("intermediate_size")
+    router = parts.router(f"{name}.router", config.either("num_experts", "num_local_experts"), bias=True)
+
+    def stacked(role: str, outputs: int, inputs: int) -> Weight:
+        tensor = f"{name}.experts.{role}"
+        return Weight(tensor, (router.experts, inputs, outputs), range(outputs), f"{tensor}_bias", transposed=True)
+
+    gate_up, down = stacked("gate_up_proj", 2 * inner, parts.width), stacked("down_proj", parts.width, inner)
+    activation = ClampedSwiglu(config.number("swiglu_alpha"), config.number("swiglu_limit"))
+    return Experts(router, mlp(f"{name}.experts", [gate_up[0::2], gate_up[1::2]], down, activation, router.experts))

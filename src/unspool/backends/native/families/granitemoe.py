@@ -1,0 +1,24 @@
+"""Granite with experts."""
+
+from unspool.backends.native.families import granite
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import Parts
+from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.model import Experts, Mlp, Model
+
+ARCHITECTURES = ("GraniteMoeForCausalLM",)
+DEFAULTS = granite.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+def build(config: Config) -> Model:
+    parts = Parts(config)
+    rope = read_rope(config, parts.heads().size)
+    names = [f"layers.{index}" for index in range(parts.depth)]
+    return granite.model(parts, [(granite.attention(parts, name, rope), experts(parts, name)) for name in names])
+
+
+def experts(parts: Parts, block: str, shared: Mlp | None = None) -> Experts:
+    name = f"{block}.block_sparse_moe"
+    router = parts.router(f"{name}.router", "num_local_experts")
+    inner = parts.config.count("intermediate_size")
+    return Experts(router, parts.experts(f"{name}.experts", router.experts, inner), shared)

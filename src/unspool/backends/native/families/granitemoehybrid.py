@@ -1,0 +1,65 @@
+"""Granite 4: Mamba-2 or attention in each block, then a shared feed-forward block with or without experts."""
+
+from unspool.backends.native.families import granite, granitemoe
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.mamba import MambaShape, mamba2, read_groups, read_step_limits
+from unspool.backends.native.families.parts import (
+    FULL,
+    LINEAR,
+    MOST_HEAD_SIZE,
+    MOST_HEADS,
+    MOST_TAPS,
+    Parts,
+    linear,
+    mlp,
+)
+from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.model import Model, Op
+
+ARCHITECTURES = ("GraniteMoeHybridForCausalLM",)
+DEFAULTS = granitemoe.DEFAULTS | {
+    "shared_intermediate_size": 1024,
+    "mamba_n_heads": 128,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 256,
+    "mamba_d_conv": 4,
+    "mamba_expand": 2,
+    "mamba_conv_bias": True,
+}
+
+
+def build(config: Config) -> Model:
+    parts = Parts(config)
+    rope = read_rope(config, parts.heads().size) if config.get("position_embedding_type") == "rope" else None
+    inner = config.count("shared_intermediate_size")
+    kinds = parts.layer_types([FULL, LINEAR], [LINEAR] * parts.depth, config.either("layers_block_type", "layer_types"))
+    blocks: list[tuple[Op, Op]] = []
+    for index, kind in enumerate(kinds):
+        name = f"layers.{index}"
+        mixer = granite.attention(parts, name, rope) if kind == FULL else mamba2(parts, f"{name}.mamba", _shape(parts))
+        ups = linear(f"{name}.shared_mlp.input_linear", 2 * inner, parts.width).split(inner, inner)
+        down = linear(f"{name}.shared_mlp.output_linear", parts.width, inner)
+        shared = mlp(f"{name}.shared_mlp", ups, down, parts.activation())
+        has_experts = config.count("num_local_experts", least=0) > 0
+        blocks.append((mixer, granitemoe.experts(parts, name, shared) if has_experts else shared))
+    return granite.model(parts, blocks)
+
+
+def _shape(parts: Parts) -> MambaShape:
+    config = parts.config
+    inner, heads = config.count("mamba_expand") * parts.width, config.count("mamba_n_heads", most=MOST_HEADS)
+    if inner % heads or inner // heads > MOST_HEAD_SIZE:
+        raise config.refuse("mamba_n_heads", f"it must divide {inner} into heads of at most {MOST_HEAD_SIZE}")
+    if config.get("mamba_d_head", "auto") not in ("auto", inner // heads):
+        raise config.refuse("mamba_d_head", f"the other sizes make it {inner // heads}")
+    return MambaShape(
+        heads=heads,
+        head_size=inner // heads,
+        groups=read_groups(config, "mamba_n_groups", heads),
+        state_size=config.count("mamba_d_state", most=MOST_HEAD_SIZE),
+        taps=config.count("mamba_d_conv", most=MOST_TAPS),
+        convolution_bias=config.flag("mamba_conv_bias"),
+        bias=config.flag("mamba_proj_bias"),
+        activation=parts.activation(),
+        step_limits=read_step_limits(config, "time_step_limit"),
+    )

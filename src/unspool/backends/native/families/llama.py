@@ -1,0 +1,30 @@
+"""Llama, and the many models that are saved as one."""
+
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import FULL, Parts
+from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.model import Model
+
+ARCHITECTURES = ("LlamaForCausalLM", "LLaMAForCausalLM")
+DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+}
+
+
+def build(config: Config) -> Model:
+    config.refuse_if_set("sliding_window", "Llama has no sliding window")
+    parts = Parts(config)
+    heads = parts.heads()
+    rope = read_rope(config, heads.size)
+    layers = []
+    for index, _ in enumerate(parts.layer_types([FULL], [FULL] * parts.depth)):
+        name = f"layers.{index}"
+        attention = parts.attention(f"{name}.self_attn", heads, config.flag("attention_bias"), rope=rope)
+        layers += parts.block(name, attention, parts.mlp(f"{name}.mlp", bias=config.flag("mlp_bias")))
+    return parts.model(layers)

@@ -1,0 +1,47 @@
+"""Ministral 3: Mistral whose queries grow with their position, so that attention stays sharp in a long text."""
+
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import MOST_POSITIONS, Parts
+from unspool.backends.native.families.rope import read_rope, rope_section
+from unspool.backends.native.model import Model
+
+ARCHITECTURES = ("Ministral3ForCausalLM",)
+DEFAULTS = {
+    "vocab_size": 131072,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 34,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16,
+        "original_max_position_embeddings": 16384,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+
+
+def build(config: Config) -> Model:
+    config.refuse_if_set("layer_types", "this family's layers must be alike")
+    if "head_dim" not in config.values:  # A null, on the other hand, divides the width among the heads.
+        config = Config(config.values, DEFAULTS | {"head_dim": 128}, config.prefix)
+    parts, section = Parts(config), rope_section(config)
+    heads = parts.heads()
+    settings = {
+        "rope": read_rope(config, heads.size),
+        "window": parts.window(),
+        "scale_growth": 0 if section.get("llama_4_scaling_beta") == 0 else section.number("llama_4_scaling_beta"),
+        "growth_period": section.count("original_max_position_embeddings", most=MOST_POSITIONS),
+    }
+    layers = []
+    for index in range(parts.depth):
+        name = f"layers.{index}"
+        attention = parts.attention(f"{name}.self_attn", heads, False, **settings)
+        layers += parts.block(name, attention, parts.mlp(f"{name}.mlp"))
+    return parts.model(layers)

@@ -1,0 +1,130 @@
+"""Nemotron-H and Nemotron 3: each block is one of Mamba-2, attention without positions, an MLP or experts."""
+
+from dataclasses import replace
+
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.mamba import MambaShape, mamba2, read_groups, read_step_limits
+from unspool.backends.native.families.parts import (
+    FULL,
+    LINEAR,
+    MOST_HEAD_SIZE,
+    MOST_HEADS,
+    MOST_LAYERS,
+    MOST_TAPS,
+    Parts,
+    linear,
+    matrix,
+    mlp,
+    stacked,
+    vector,
+)
+from unspool.backends.native.model import Experts, Latent, Layer, Mlp, Model, Op, Parallel
+
+ARCHITECTURES = ("NemotronHForCausalLM",)
+HANDLES = ("auto_map",)  # The published checkpoints carry their own code for what transformers has.
+DEFAULTS = {
+    "vocab_size": 131072,
+    "hidden_size": 4096,
+    "intermediate_size": 21504,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 4096,
+    "layer_norm_epsilon": 1e-5,
+    "hybrid_override_pattern": "ME*-",
+    "mlp_hidden_act": "relu2",
+    "ssm_state_size": 128,
+    "mamba_num_heads": 128,
+    "mamba_head_dim": 64,
+    "n_groups": 8,
+    "conv_kernel": 4,
+    "use_conv_bias": True,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 7688,
+    "moe_shared_expert_intermediate_size": 7688,
+    "norm_topk_prob": True,
+}
+_KINDS = {"M": LINEAR, "*": FULL, "-": "mlp", "E": "moe"}
+
+
+def build(config: Config) -> Model:
+    config.refuse_if_set("sliding_window", "this family has no sliding window")
+    config.refuse_if_set("attention_bias", "this family's attention has no biases")
+    parts = Parts(config, "layer_norm_epsilon")
+    layers = []
+    for index, kind in enumerate(_layer_types(parts)):
+        name = f"layers.{index}.mixer"
+        if kind == LINEAR:
+            op: Op = mamba2(parts, name, _mamba_shape(parts))
+        elif kind == FULL:
+            op = parts.attention(name, parts.heads())
+        else:
+            op = _experts(parts, name) if kind == "moe" else _mlp(parts, name, config.count("intermediate_size"))
+        layers.append(Layer(parts.norm(f"layers.{index}.norm"), op))
+    return parts.model(layers, "norm_f", "embeddings")
+
+
+def _layer_types(parts: Parts) -> list[str]:
+    """The list, or else the pattern of letters, also gives the count of layers."""
+    config = parts.config
+    key = config.either("layer_types", "layers_block_type", "hybrid_override_pattern")
+    given = config.get(key)
+    if not isinstance(given, list | str) or not 1 <= len(given) <= MOST_LAYERS:
+        raise config.refuse(key, f"it must name from 1 to {MOST_LAYERS} layers")
+    if key != "hybrid_override_pattern":
+        return parts.layer_types(_KINDS.values(), given, key)
+    if not isinstance(given, str) or set(given) - set(_KINDS):
+        raise config.refuse(key, f"only these letters are implemented: {' '.join(_KINDS)}")
+    return [_KINDS[letter] for letter in given]
+
+
+def _mamba_shape(parts: Parts) -> MambaShape:
+    config = parts.config
+    heads = config.count("mamba_num_heads", most=MOST_HEADS)
+    return MambaShape(
+        heads=heads,
+        head_size=config.count("mamba_head_dim", most=MOST_HEAD_SIZE),
+        groups=read_groups(config, config.either("mamba_n_groups", "n_groups"), heads),
+        state_size=config.count("ssm_state_size", most=MOST_HEAD_SIZE),
+        taps=config.count(config.either("mamba_d_conv", "conv_kernel"), most=MOST_TAPS),
+        convolution_bias=config.flag(config.either("mamba_conv_bias", "use_conv_bias")),
+        bias=config.flag("use_bias"),
+        activation=parts.activation("mamba_hidden_act"),
+        step_limits=read_step_limits(config, config.either("mamba_dt_limit", "time_step_limit")),
+    )
+
+
+def _mlp(parts: Parts, name: str, inner: int) -> Mlp:
+    bias = parts.config.flag("mlp_bias")
+    up, down = (
+        linear(f"{name}.up_proj", inner, parts.width, bias),
+        linear(f"{name}.down_proj", parts.width, inner, bias),
+    )
+    return mlp(name, [up], down, parts.activation("mlp_hidden_act"))
+
+
+def _experts(parts: Parts, name: str) -> Experts | Parallel:
+    config = parts.config
+    router = parts.router(f"{name}.gate", config.either("num_local_experts", "n_routed_experts"), sigmoid=True)
+    router = replace(
+        router,
+        normalised=config.flag("norm_topk_prob"),
+        choice_bias=vector(f"{name}.gate.e_score_correction_bias", router.experts),
+        groups=config.count("n_group", 1),
+        chosen_groups=config.count("topk_group", 1, most=config.count("n_group", 1)),
+        scale=config.number("routed_scaling_factor", 1),
+    )
+    if router.experts % router.groups or router.chosen > router.experts // router.groups * router.chosen_groups:
+        raise config.refuse("n_group", f"it must divide the {router.experts} experts, and leave enough to choose from")
+
+    inner, width = config.count("moe_intermediate_size"), config.count("moe_latent_size", parts.width)
+    up = stacked(f"{name}.experts.up_proj", router.experts, inner, width)
+    down = stacked(f"{name}.experts.down_proj", router.experts, width, inner)
+    experts = mlp(f"{name}.experts", [up], down, parts.activation("mlp_hidden_act"), router.experts)
+    shared = _mlp(parts, f"{name}.shared_experts", config.count("moe_shared_expert_intermediate_size"))
+    if config.get("moe_latent_size") is None:
+        return Experts(router, experts, shared)
+    into = matrix(f"{name}.fc1_latent_proj", width, parts.width, config.flag("mlp_bias"))
+    out_of = matrix(f"{name}.fc2_latent_proj", parts.width, width, config.flag("mlp_bias"))
+    return Parallel((Layer(None, Experts(router, experts, latent=Latent(into, out_of, width))), Layer(None, shared)))

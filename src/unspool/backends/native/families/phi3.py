@@ -1,0 +1,40 @@
+"""Phi-3 and Phi-4: Llama with joined matrices, partial rotation and LongRoPE."""
+
+from unspool.backends.native.families import llama
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import Parts, attention, linear, mlp
+from unspool.backends.native.families.rope import read_longrope, read_rope, rope_kind, rope_section, trained_length
+from unspool.backends.native.model import Model
+
+ARCHITECTURES = ("Phi3ForCausalLM",)
+HANDLES = ("auto_map",)  # The published checkpoints carry a copy of the code that transformers has.
+DEFAULTS = llama.DEFAULTS | {
+    "vocab_size": 32064,
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "max_position_embeddings": 4096,
+    "original_max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+}
+
+
+def build(config: Config) -> Model:
+    parts, section = Parts(config), rope_section(config)
+    heads, inner = parts.heads(), config.count("intermediate_size")
+    long_rope = None
+    if rope_kind(section, ("default", "longrope", "su", "yarn")) == "default":  # The last two are LongRoPE's old names.
+        rope = read_rope(config, heads.size, partial=True)
+    else:
+        rope = read_longrope(config, heads.size, "short_factor")
+        long_rope = trained_length(config, section), read_longrope(config, heads.size, "long_factor")
+
+    layers = []
+    for index in range(parts.depth):
+        name = f"layers.{index}"
+        qkv = linear(f"{name}.self_attn.qkv_proj", (heads.queries + 2 * heads.keys) * heads.size, parts.width)
+        out = parts.out(f"{name}.self_attn.o_proj", heads)
+        mixer = attention(f"{name}.self_attn", heads, [qkv], out, rope=rope, window=parts.window())
+        ups = linear(f"{name}.mlp.gate_up_proj", 2 * inner, parts.width).split(inner, inner)
+        down = linear(f"{name}.mlp.down_proj", parts.width, inner)
+        layers += parts.block(name, mixer, mlp(f"{name}.mlp", ups, down, parts.activation()))
+    return parts.model(layers, long_rope=long_rope)

@@ -1,0 +1,38 @@
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values, and windows in the later layers."""
+
+from unspool.backends.native.families import llama
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import FULL, SLIDING, Parts, attention
+from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.model import Model
+
+ARCHITECTURES = ("Qwen2ForCausalLM",)
+DEFAULTS = llama.DEFAULTS | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+
+
+def build(config: Config) -> Model:
+    parts = Parts(config)
+    heads = parts.heads()
+    rope = read_rope(config, heads.size)
+    layers = []
+    for index, window in enumerate(windows(parts)):
+        name = f"layers.{index}.self_attn"
+        projections, out = parts.projections(name, heads, bias=True), parts.out(f"{name}.o_proj", heads)
+        mixer = attention(name, heads, projections, out, rope=rope, window=window)
+        layers += parts.block(f"layers.{index}", mixer, parts.mlp(f"layers.{index}.mlp"))
+    return parts.model(layers)
+
+
+def windows(parts: Parts) -> list[int]:
+    window = parts.window() if parts.config.flag("use_sliding_window") else 0
+    first = parts.config.count("max_window_layers", least=0) if window else parts.depth
+    usual = [SLIDING if index >= first else FULL for index in range(parts.depth)]
+    kinds = parts.layer_types([FULL, SLIDING] if window else [FULL], usual)
+    return [window if kind == SLIDING else 0 for kind in kinds]

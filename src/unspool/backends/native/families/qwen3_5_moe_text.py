@@ -1,0 +1,33 @@
+"""Qwen3.5 with experts, and a shared expert that has a gate."""
+
+from dataclasses import replace
+
+from unspool.backends.native.families import qwen3_5_text
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import Parts, linear
+from unspool.backends.native.model import Experts, Model
+
+ARCHITECTURES = ("Qwen3_5MoeForCausalLM",)
+DEFAULTS = qwen3_5_text.DEFAULTS | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+}
+
+
+def build(config: Config) -> Model:
+    return qwen3_5_text.build(config, _experts)
+
+
+def _experts(parts: Parts, name: str) -> Experts:
+    router = parts.router(f"{name}.gate", "num_experts", gates_shared=True)
+    with_gate = (*router.matrix.parts, linear(f"{name}.shared_expert_gate", 1, parts.width))
+    return Experts(
+        replace(router, matrix=replace(router.matrix, parts=with_gate)),
+        parts.experts(f"{name}.experts", router.experts, parts.config.count("moe_intermediate_size")),
+        parts.mlp(f"{name}.shared_expert", parts.config.count("shared_expert_intermediate_size")),
+    )

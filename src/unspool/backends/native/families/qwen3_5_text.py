@@ -1,0 +1,90 @@
+"""Qwen3.5: three layers in four use the gated delta rule, and the fourth gated attention."""
+
+from collections.abc import Callable
+
+from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.parts import (
+    FULL,
+    LINEAR,
+    MOST_HEAD_SIZE,
+    MOST_HEADS,
+    MOST_TAPS,
+    Parts,
+    attention,
+    convolution,
+    linear,
+    matrix,
+    vector,
+)
+from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, Rope
+
+ARCHITECTURES = ("Qwen3_5ForCausalLM",)
+DEFAULTS = {
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+
+
+def build(config: Config, feed_forward: Callable[[Parts, str], Op] = Parts.mlp) -> Model:
+    """The rotary embedding has three axes, but text has the same position on all of them."""
+    parts = Parts(config, gain_offset=1)
+    rope = read_rope(config, parts.heads().size, partial=True)
+    usual = parts.every(config.count("full_attention_interval"), FULL, LINEAR)
+    layers = []
+    for index, kind in enumerate(parts.layer_types([FULL, LINEAR], usual)):
+        name = f"layers.{index}"
+        mixer = _attention(parts, f"{name}.self_attn", rope) if kind == FULL else _delta(parts, f"{name}.linear_attn")
+        layers += parts.block(name, mixer, feed_forward(parts, f"{name}.mlp"))
+    return parts.model(layers)
+
+
+def _attention(parts: Parts, name: str, rope: Rope) -> Attention:
+    heads, bias = parts.heads(), parts.config.flag("attention_bias")
+    doubled, keys, values = parts.projections(name, heads._replace(queries=2 * heads.queries), bias)
+    halves = doubled.split(*[heads.size] * 2 * heads.queries)  # Each head's query is followed by its gate.
+    projections, out = [*halves[0::2], keys, values, *halves[1::2]], parts.out(f"{name}.o_proj", heads, bias)
+    return attention(name, heads, projections, out, rope=rope, gated=True, **parts.head_norms(name, heads))
+
+
+def _delta(parts: Parts, name: str) -> GatedDelta:
+    config = parts.config
+    heads, key_heads = config.count("linear_num_value_heads", most=MOST_HEADS), config.count("linear_num_key_heads")
+    if heads % key_heads:
+        raise config.refuse("linear_num_key_heads", f"it must divide the {heads} value heads")
+    key_size = config.count("linear_key_head_dim", most=MOST_HEAD_SIZE)
+    value_size = config.count("linear_value_head_dim", most=MOST_HEAD_SIZE)
+    keys, values = key_heads * key_size, heads * value_size
+
+    qkv = linear(f"{name}.in_proj_qkv", 2 * keys + values, parts.width)
+    convolved = [qkv[: 2 * keys].in_heads(key_size), qkv[2 * keys :].in_heads(value_size)]
+    gates = linear(f"{name}.in_proj_z", values, parts.width).in_heads(value_size)
+    steps, rates = (linear(f"{name}.in_proj_{letter}", heads, parts.width) for letter in "ab")
+    taps = config.count("linear_conv_kernel_dim", most=MOST_TAPS)
+    return GatedDelta(
+        into=Matrix(f"{name}.in_proj", (*convolved, gates, steps, rates)),
+        convolution=convolution(f"{name}.conv1d", taps, False, convolved),
+        activation=parts.activation(),
+        heads=heads,
+        key_heads=key_heads,
+        key_size=key_size,
+        value_size=value_size,
+        log_decay_rates=vector(f"{name}.A_log", heads),
+        step_bias=vector(f"{name}.dt_bias", heads),
+        norm=Norm(vector(f"{name}.norm.weight", value_size), parts.epsilon),  # This one has no offset.
+        out=matrix(f"{name}.out_proj", parts.width, values),
+    )

@@ -1,0 +1,58 @@
+"""Say whether a checkpoint runs natively, and open it."""
+
+from collections.abc import Callable
+
+from unspool.backends.native import cpu
+from unspool.backends.native.backend import NativeBackend
+from unspool.backends.native.context import ContextBackend
+from unspool.backends.native.families import UnsupportedError, read_model
+from unspool.backends.native.model import Model
+from unspool.backends.native.sources.safetensors import weight_files
+from unspool.backends.protocol import Backend
+from unspool.checkpoint import Checkpoint
+from unspool.errors import InputError
+
+PRECISIONS = ("int8", "int4", "exact")
+
+
+def unsupported(checkpoint: Checkpoint) -> str | None:
+    """Say why the native back end cannot run the checkpoint's text model, if it cannot."""
+    try:
+        _runnable_model(checkpoint)
+    except UnsupportedError as reason:
+        return str(reason)
+    return None
+
+
+def load(
+    checkpoint: Checkpoint,
+    precision: str | None = None,
+    threads: int | None = None,
+    beside: Backend | None = None,
+    load_for_context: Callable[[], Backend] | None = None,
+) -> Backend:
+    """Open a checkpoint, packing its weights first if the cache lacks them.
+
+    It shares the threads of `beside`, if that is native. `load_for_context` gives a back end for requests with images.
+    """
+    precision = "int8" if precision is None else precision
+    if precision not in PRECISIONS:
+        raise InputError(f"precision must be one of {', '.join(PRECISIONS)} on the native back end, not {precision!r}")
+    try:
+        model = _runnable_model(checkpoint)
+    except UnsupportedError as reason:
+        raise InputError(f"the native back end cannot run {checkpoint.name}: {reason}") from None
+    pool = None
+    if isinstance(beside, NativeBackend) and threads in (None, beside.threads):
+        threads, pool = beside.threads, beside.pool
+    arguments = checkpoint, model, precision, cpu.instruction_set(), cpu.thread_count(threads), pool
+    return ContextBackend(load_for_context, *arguments) if load_for_context else NativeBackend(*arguments)
+
+
+def _runnable_model(checkpoint: Checkpoint) -> Model:
+    model = read_model(checkpoint.config)
+    if not weight_files(checkpoint.folder):
+        raise UnsupportedError("it has no model.safetensors or model.safetensors.index.json")
+    if (checkpoint.folder / "adapter_config.json").exists():
+        raise UnsupportedError("it has an adapter_config.json; merge the adapter into the weights first")
+    return model

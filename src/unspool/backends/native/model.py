@@ -1,0 +1,295 @@
+"""A model as a list of layers. It says which tensors to read and what to compute with them, and holds no weights.
+
+The compiled code gets it as plain data, through `describe`. Each operation here is one file in csrc/ops/.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, Self, TypeAlias
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Some rows of a checkpoint's tensor, by its name in transformers less the model's prefix."""
+
+    name: str
+    shape: tuple[int, ...]
+    """As it is stored."""
+    rows: range
+    """In a stack of matrices, these rows of each."""
+    bias: str | None = None
+    transposed: bool = False
+    """Whether it is stored as [inputs, outputs]."""
+    head_size: int | None = None
+    """The rows are padded to a multiple of 16 after each head, or else once at their end."""
+
+    def __getitem__(self, rows: slice) -> Self:
+        return replace(self, rows=self.rows[rows])
+
+    def split(self, *sizes: int) -> list[Self]:
+        return [self[sum(sizes[:index]) :][:size] for index, size in enumerate(sizes)]
+
+    def in_heads(self, head_size: int) -> Self:
+        return replace(self, head_size=head_size)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights with one input, joined row after row. Packing and calibration know it by its name."""
+
+    name: str
+    parts: tuple[Weight, ...]
+    interleaved: bool = False
+    """Whether the parts take turns, 64 rows at a time, as a gate and what it gates do."""
+    stack: int = 1
+    """How many experts have one of these."""
+    same_input: bool = True
+    """Whether the experts' matrices are all multiplied by the same vector."""
+    quantised: bool = True
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Values that stay in float32. Parts with several columns give one vector for each column."""
+
+    name: str
+    parts: tuple[Weight, ...]
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Norm:
+    gain: Vector | None
+    epsilon: float
+    bias: Vector | None = None
+    centred: bool = False
+    """Layer norm, or else RMS norm."""
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns the pairs (i, i + len(frequencies)) of each head, and leaves the rest of it alone."""
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Attention:
+    qkv: Matrix
+    """The queries; the keys and values, unless they are another layer's; the output gates, if there are any."""
+    out: Matrix
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: Rope | None = None
+    window: int = 0
+    """How many positions a token sees; 0 for all."""
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    sinks: Vector | None = None
+    """For each head, a score that joins the softmax and has no value."""
+    gated: bool = False
+    keys_of: str | None = None
+    """The name of an earlier layer's `qkv`, whose keys and values this layer reads."""
+    scale_growth: float = 0.0
+    growth_period: int = 1
+    """The scale is multiplied by 1 + scale_growth * log(1 + position // growth_period)."""
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gate * sigmoid(alpha * gate) * (up + 1), where neither passes `limit`."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Mlp:
+    up: Matrix
+    """With the gate first, if there is one."""
+    down: Matrix
+    inner: int
+    activation: str | ClampedSwiglu
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Router:
+    matrix: Matrix
+    experts: int
+    chosen: int
+    normalised: bool = True
+    """Whether the chosen experts' weights are made to sum to 1."""
+    sigmoid: bool = False
+    """Whether an expert's score is its logit's sigmoid, or else the softmax."""
+    choice_bias: Vector | None = None
+    """Added to the scores for the choice, but not for the weights."""
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1.0
+    expert_scales: Vector | None = None
+    norm: Norm | None = None
+    """Instead of the layer's."""
+    logit_scale: float = 1.0
+    gates_shared: bool = False
+    """Whether the matrix has a second part, whose sigmoid is the shared expert's weight."""
+
+
+@dataclass(frozen=True)
+class Latent:
+    """A narrower space in which the experts work."""
+
+    into: Matrix
+    out_of: Matrix
+    width: int
+
+
+@dataclass(frozen=True)
+class Experts:
+    router: Router
+    experts: Mlp
+    shared: Mlp | None = None
+    """An expert that every token goes to."""
+    latent: Latent | None = None
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Causal and depthwise."""
+
+    weights: Vector
+    taps: int
+    bias: Vector | None
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    into: Matrix
+    """The input gate, the output gate and the input."""
+    convolution: Convolution
+    out: Matrix
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Each head keeps a matrix from keys to values, which decays by exp(-step * exp(log_decay_rate)) at each token."""
+
+    into: Matrix
+    """Queries, keys and values, which are convolved; output gates; and what each head's step is made from."""
+    convolution: Convolution
+    activation: str
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    log_decay_rates: Vector
+    step_bias: Vector
+    norm: Norm
+    out: Matrix
+
+
+@dataclass(frozen=True)
+class GatedDelta(Recurrence):
+    """`into` ends with the logit of each head's rate of writing."""
+
+
+@dataclass(frozen=True)
+class Mamba2(Recurrence):
+    skip: Vector
+    least_step: float
+    most_step: float
+
+
+@dataclass(frozen=True)
+class PerLayerInput:
+    """out(activation(gate(x)) * (norm(projection(the token's embedding)) + this layer's part of its row of table))"""
+
+    table: Matrix
+    layer: int
+    layers: int
+    size: int
+    projection: Matrix
+    norm: Norm
+    gate: Matrix
+    activation: str
+    out: Matrix
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """The sum of what these layers would add."""
+
+    layers: tuple["Layer", ...]
+
+
+Op: TypeAlias = Attention | Mlp | Experts | ShortConv | GatedDelta | Mamba2 | PerLayerInput | Parallel
+
+
+@dataclass(frozen=True)
+class Layer:
+    """x = (x + scale * output_norm(op(norm(x)))) * sum_scale. A transformer's block is two of these."""
+
+    norm: Norm | None
+    op: Op
+    output_norm: Norm | None = None
+    scale: float = 1.0
+    sum_scale: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Head:
+    matrix: Matrix
+    scale: float = 1.0
+    soft_cap: float = 0.0
+
+
+@dataclass(frozen=True)
+class Model:
+    vocab: int
+    width: int
+    context: int
+    layers: tuple[Layer, ...]
+    norm: Norm
+    head: Head
+    embedding: Matrix
+    tied: bool
+    embedding_scale: float = 1.0
+    positions: Matrix | None = None
+    long_rope: tuple[int, Rope] | None = None
+    """A sequence that is longer than this has another rotary embedding, at all its positions."""
+
+    def with_rope(self, rope: Rope) -> Self:
+        layers = (
+            replace(layer, op=replace(layer.op, rope=rope)) if isinstance(layer.op, Attention) else layer
+            for layer in self.layers
+        )
+        return replace(self, layers=tuple(layers), long_rope=None)
+
+
+def walk(node: Any) -> Iterator[Any]:
+    """Every dataclass in a model, down to its tensors, in the order of the fields."""
+    if isinstance(node, tuple):
+        for item in node:
+            yield from walk(item)
+    elif is_dataclass(node):
+        yield node
+        if not isinstance(node, Matrix | Vector | Rope):
+            yield from walk(tuple(vars(node).values()))
+
+
+def describe(node: Any) -> Any:
+    """What csrc/spec.h reads."""
+    if isinstance(node, Matrix | Vector):
+        return node.name
+    if isinstance(node, Rope):
+        return {"frequencies": list(node.frequencies), "scale": node.scale}
+    if isinstance(node, tuple):
+        return [describe(item) for item in node]
+    if is_dataclass(node):
+        given = {field.name: getattr(node, field.name) for field in fields(node)}
+        return {"class": type(node).__name__} | {key: describe(item) for key, item in given.items() if item is not None}
+    return node

@@ -1,0 +1,1 @@
+"""From a source's tensors to the file that the kernels read."""

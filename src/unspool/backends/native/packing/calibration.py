@@ -1,0 +1,80 @@
+"""Measure the inputs of every matrix on text that the model writes itself. No data is needed or shipped.
+
+Sums are plain ones, whose order is fixed. `einsum` and `@` round differently from CPU to CPU, and so would the packed
+weights.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool import _native
+from unspool.backends.native.model import Model
+from unspool.backends.native.sources import Floats
+from unspool.backends.protocol import Feed
+
+_MOST_SEQUENCES = {"int8": 8, "int4": 32}
+_LENGTH = 48
+_MOST_TOGETHER = 8  # Keeps each call short, so that Ctrl-C is heard.
+_MOST_CACHE_BYTES = 2**28
+_COMMON_IDS = 8192
+_USED_SHARE = 0.98  # Of the vocabulary, whose last ids are often only padding.
+
+
+@dataclass
+class Moments:
+    """Weighted sums over the tokens that a matrix was given. The arrays may run past its last column."""
+
+    tokens: float
+    sums: NDArray[np.float64]
+    """[2, columns]: of the values, and of their squares."""
+
+    @np.errstate(all="ignore")  # A NaN in the weights is reported where it reaches the logits.
+    def mean_and_spread(self, columns: int, prior_tokens: float = 0) -> tuple[Floats, Floats]:
+        """`prior_tokens` adds that many tokens with a mean of zero and the same spread in every column."""
+        sums, squares = self.sums[:, :columns]
+        tokens = self.tokens + prior_tokens
+        mean = sums / tokens
+        variance = (squares + prior_tokens * squares.mean() / self.tokens) / tokens - mean**2
+        return mean.astype(np.float32), np.sqrt(np.maximum(variance, 0)).astype(np.float32)
+
+
+def measure(
+    compiled: _native.Model, model: Model, precision: str, report: Callable[[float], None]
+) -> dict[tuple[str, int], Moments]:
+    """By a matrix's name and its expert. An expert that no token went to is missing. `report` gets the share done."""
+    count = min(_MOST_SEQUENCES[precision], max(4, model.width // 8))
+    # The raw stream of a bit generator is the one that NumPy promises not to change.
+    draws = np.random.PCG64(0).random_raw((min(_LENGTH, model.context), count)) / 2.0**64
+    # Low ids are a tokenizer's common ones. The others spread over all ids, since media and action codes come last.
+    common = draws[0] * min(model.vocab, _COMMON_IDS)
+    scattered = np.arange(1, count + 1) / count * model.vocab * _USED_SHARE
+    sequences = [[int(token)] for token in np.where(np.arange(count) % 2, scattered, common)]
+
+    together = max(1, min(_MOST_TOGETHER, _MOST_CACHE_BYTES // max(1, compiled.bytes_needed(_LENGTH, 0))))
+    found: dict[tuple[str, int], Moments] = {}
+    for first in range(0, count, together):
+        batch = sequences[first : first + together]
+        states = [compiled.open() for _ in batch]
+        for step in range(1, len(draws)):
+            report((first + len(batch) * step / len(draws)) / count)
+            rows = compiled.forward(
+                [Feed(state, tokens[-1:]) for state, tokens in zip(states, batch, strict=True)], True
+            )
+            for tokens, logits, draw in zip(batch, rows, draws[step, first:], strict=False):
+                tokens.append(_draw(logits[0], draw))
+        for state in states:
+            compiled.close(state)
+        for name, expert, weight, sums in compiled.observe(batch):
+            moments = found.setdefault((name, expert), Moments(0, np.zeros_like(sums)))
+            moments.tokens += weight
+            moments.sums += sums
+    return found
+
+
+@np.errstate(all="ignore")
+def _draw(logits: Floats, draw: float) -> int:
+    cumulative = np.cumsum(np.exp(logits - logits.max(), dtype=np.float64))
+    return min(int(np.searchsorted(cumulative, draw * cumulative[-1])), len(logits) - 1)

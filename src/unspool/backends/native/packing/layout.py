@@ -1,0 +1,136 @@
+"""Find a model's tensors in a source, and lay out their rows as the compiled operations expect them."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.backends.native.model import Matrix, Model, Vector, Weight, walk
+from unspool.backends.native.sources import Floats, Source, Tensor
+from unspool.backends.native.sources.views import transposed
+from unspool.errors import InputError
+
+GROUP = 64
+PANEL = 16
+_CHUNK_WEIGHTS = 2**19  # Bounds the memory that each thread takes.
+
+
+class Chunk(NamedTuple):
+    """Whole panels of one matrix of a stack."""
+
+    expert: int
+    start: int
+    stop: int
+
+
+def padded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def plan(source: Source, model: Model) -> list[Matrix | Vector]:
+    """Check the source against the model, and list each tensor once, in about the order in which a step reads them."""
+    tensors = {node.name: node for node in walk(model) if isinstance(node, Matrix | Vector)}
+    head, embedding = model.head.matrix, model.embedding
+    if model.tied:
+        stored = [matrix for matrix in (embedding, head) if source.find(matrix.parts[0].name)] or [embedding]
+        # Where both are stored and they differ, transformers uses both.
+        if len(stored) == 1 or Rows(source, head).equals(Rows(source, embedding)):
+            tensors[head.name] = replace(head, parts=stored[0].parts)
+            del tensors[embedding.name]
+    for tensor in tensors.values():
+        for part in tensor.parts:
+            _find(source, part.name, part.shape)
+            if part.bias:
+                _find(source, part.bias, _bias_shape(part))
+    return list(tensors.values())
+
+
+def read_vector(source: Source, vector: Vector) -> Floats:
+    """[columns, rows], with the rows padded to whole groups."""
+    places, size = _places(vector.parts, interleaved=False)
+    columns = math.prod(vector.parts[0].shape[1:])
+    values = np.zeros((columns, padded(size, GROUP)), np.float32)
+    for part, place in zip(vector.parts, places, strict=True):
+        whole = _whole(_find(source, part.name, part.shape)).reshape(-1, columns)
+        values[:, place] = whole[part.rows].T + np.float32(vector.offset)
+    return values
+
+
+class Rows:
+    """Reads a matrix, or a stack of them, a chunk at a time."""
+
+    def __init__(self, source: Source, matrix: Matrix) -> None:
+        self._source, self._matrix = source, matrix
+        self._places, self.rows = _places(matrix.parts, matrix.interleaved)
+        self._tensors: dict[str, Tensor] = {}
+        for part in matrix.parts:
+            if part.name not in self._tensors:
+                tensor = _find(source, part.name, part.shape)
+                self._tensors[part.name] = transposed(tensor) if part.transposed else tensor
+        self.columns = self._tensors[matrix.parts[0].name].shape[-1]
+        self.bfloat = all(tensor.bfloat for tensor in self._tensors.values())
+
+    def chunks(self) -> list[Chunk]:
+        step = max(1, _CHUNK_WEIGHTS // self.columns // (2 * GROUP)) * 2 * GROUP
+        starts = range(0, self.rows, step)
+        return [Chunk(n, start, min(start + step, self.rows)) for n in range(self._matrix.stack) for start in starts]
+
+    def read(self, chunk: Chunk) -> Floats:
+        """[rows, columns], with zeros in the rows of padding. The caller may change it."""
+        values = np.zeros((chunk.stop - chunk.start, self.columns), np.float32)
+        for part, places in zip(self._matrix.parts, self._places, strict=True):
+            low, high = np.searchsorted(places, [chunk.start, chunk.stop])
+            if rows := part.rows[low:high]:
+                tensor = self._tensors[part.name]
+                first = chunk.expert * tensor.shape[-2]
+                values[places[low:high] - chunk.start] = tensor.read(first + rows[0], first + rows[-1] + 1)[
+                    :: rows.step
+                ]
+        return values
+
+    def biases(self) -> Floats | None:
+        """[stack, rows], with the rows padded to whole groups."""
+        if not any(part.bias for part in self._matrix.parts):
+            return None
+        values = np.zeros((self._matrix.stack, padded(self.rows, GROUP)), np.float32)
+        for part, places in zip(self._matrix.parts, self._places, strict=True):
+            if part.bias:
+                values[:, places] = _whole(_find(self._source, part.bias, _bias_shape(part)))[:, part.rows]
+        return values
+
+    def equals(self, other: "Rows") -> bool:
+        return all(np.array_equal(self.read(chunk), other.read(chunk)) for chunk in self.chunks())
+
+
+def _places(parts: tuple[Weight, ...], interleaved: bool) -> tuple[list[NDArray[np.intp]], int]:
+    """Where each part's rows go, and how many rows that makes with the padding."""
+    places, size = [], 0
+    for number, part in enumerate(parts):
+        block = GROUP if interleaved else part.head_size or len(part.rows)
+        blocks, within = np.divmod(np.arange(len(part.rows)), block)
+        if interleaved:
+            places.append((blocks * len(parts) + number) * GROUP + within)
+            size += padded(len(part.rows), GROUP)
+        else:
+            places.append(size + blocks * padded(block, PANEL) + within)
+            size += len(part.rows) // block * padded(block, PANEL)
+    return places, size
+
+
+def _bias_shape(part: Weight) -> tuple[int, ...]:
+    return (*part.shape[:-2], part.shape[-1 if part.transposed else -2])
+
+
+def _find(source: Source, name: str, shape: tuple[int, ...]) -> Tensor:
+    tensor = source.find(name)
+    if tensor is None:
+        raise InputError(f"the weights in {source.name} lack the tensor {source.stored_name(name)}")
+    if tensor.shape != shape:
+        raise InputError(f"{tensor.origin} is {list(tensor.shape)}, but config.json implies {list(shape)}")
+    return tensor
+
+
+def _whole(tensor: Tensor) -> Floats:
+    return tensor.read(0, math.prod(tensor.shape[:-1]))

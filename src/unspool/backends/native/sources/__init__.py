@@ -1,0 +1,41 @@
+"""Where weights come from: tensors by name, a slice at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+
+class Tensor(ABC):
+    """A row runs along the last axis, and rows are counted through all the other axes."""
+
+    origin: str
+    """Its own name and its file, for messages."""
+    shape: tuple[int, ...]
+    bfloat: bool
+    """Whether bfloat16 holds all its values exactly."""
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Floats:
+        """[stop - start, shape[-1]]. Several threads may call it at once."""
+
+
+class Source(ABC):
+    """Names and shapes are those of transformers' modules, less the model's prefix, however they are stored."""
+
+    name: str
+    """For messages."""
+
+    @abstractmethod
+    def stamp(self) -> Hashable:
+        """A value that changes whenever the weights do. It is quick, as every load asks for it."""
+
+    @abstractmethod
+    def find(self, name: str) -> Tensor | None: ...
+
+    def stored_name(self, name: str) -> str:
+        """What to call a tensor that is missing."""
+        return name

@@ -1,0 +1,41 @@
+"""Where in a prompt later requests are likely to branch off.
+
+A state that cannot be cut back serves only requests that share all of it. So the loop pauses such a state at these
+positions, and leaves a fork in the prefix cache.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from unspool.engine.prompts import PromptEncoder, common_start
+from unspool.errors import InputError
+from unspool.text.chat import is_chat
+
+LEAST_GAIN = 16
+"""A snapshot costs a model call and much memory, so it must spare more tokens than this."""
+
+_ANSWER, _QUESTION = {"role": "assistant", "content": "§"}, {"role": "user", "content": "§"}
+
+
+def snapshot_positions(
+    encoder: PromptEncoder, prompt: Any, tokens: Sequence[int], template_args: Mapping[str, Any]
+) -> frozenset[int]:
+    """For a chat, the template itself says where: it is asked for the prompts that may come next."""
+    last = len(tokens) - 1  # The same prompt again must still have a token to feed.
+    if not is_chat(prompt):
+        return frozenset([last])
+
+    def shared_with(messages: list[Any], **more: Any) -> int:
+        with suppress(InputError):  # A template may refuse a conversation that we made up.
+            return min(last, common_start(tokens, encoder.encode(messages, {**template_args, **more})))
+        return 0
+
+    system = [message for message in prompt[:1] if message["role"] in ("system", "developer")]
+    other_chat = shared_with([*system, _QUESTION])
+    # The next turn rewrites the answer to this one, and often every answer since the user last spoke.
+    next_turn = shared_with([*prompt, _ANSWER, _QUESTION])
+    positions = {next_turn, other_chat if LEAST_GAIN <= other_chat <= next_turn - 2 else 0}
+    if last - next_turn > LEAST_GAIN:  # As in a loop of tool calls, whose next request keeps them.
+        positions.add(shared_with(list(prompt), add_generation_prompt=False) or last)
+    return frozenset(positions - {0}) or frozenset([last])
