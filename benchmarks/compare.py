@@ -19,8 +19,9 @@ from benchmarks.peers.fresh_process import PROMPT, run_fresh
 from benchmarks.peers.race import Contenders, Entry, contenders, is_peer, race
 from benchmarks.peers.runner import Job
 from benchmarks.peers.worker import Worker
+from benchmarks.random_models import open_model
 from benchmarks.timing import alternate, figure, hardware, table, usable_cores, write_json
-from unspool.checkpoint import Checkpoint, open_checkpoint
+from unspool.checkpoint import Checkpoint
 
 INT8, INT4, Q8, Q4 = "unspool-int8", "unspool-int4", "llama.cpp-Q8_0", "llama.cpp-Q4_0"
 PYTHON, CT2, OPENVINO, TORCH = "llama-cpp-python", "ctranslate2-int8", "openvino-Q8_0", "transformers-float32"
@@ -169,7 +170,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    checkpoint = open_checkpoint(arguments.model)
+    checkpoint = open_model(arguments.model)
     names = [name for key in arguments.rows for name in ROWS[key].engines if name in arguments.engines]
     results, divergences = {}, {}
     with workers(checkpoint, names, arguments.threads) as engines:

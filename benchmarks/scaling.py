@@ -5,35 +5,16 @@
 """
 
 import argparse
-import json
 from pathlib import Path
-
-import numpy as np
 
 from benchmarks.peers import DEFAULT_MODEL, note, tasks, workers
 from benchmarks.peers.race import contenders, race
-from benchmarks.peers.runner import Job, Runner, built_once
+from benchmarks.peers.runner import Job, Runner
+from benchmarks.random_models import open_model
 from benchmarks.timing import hardware, table, usable_cores, write_json
-from unspool.checkpoint import Checkpoint, cache_folder, open_checkpoint
+from unspool.checkpoint import Checkpoint, open_checkpoint
 
 ENGINES = ["unspool-int8", "llama.cpp-Q8_0", "unspool-int4", "llama.cpp-Q4_0"]
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_act": "silu",
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500000.0,
-    "tie_word_embeddings": True,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
 # Title, task, prompts, tokens in, tokens out.
 SIZE_ROWS = [
     ("One stream, 16 in and 32 out", tasks.output_rate, 1, 16, 32),
@@ -47,37 +28,13 @@ GROWTH_ROWS = [
 ]
 
 
-def write_random_llama(folder: Path) -> None:
-    from safetensors.numpy import save_file
-
-    random = np.random.default_rng(0)
-    width, inner = CONFIG["hidden_size"], CONFIG["intermediate_size"]
-    kv_width = width // CONFIG["num_attention_heads"] * CONFIG["num_key_value_heads"]
-    layer = {"self_attn.q_proj": (width, width), "self_attn.o_proj": (width, width)}
-    layer |= {"self_attn.k_proj": (kv_width, width), "self_attn.v_proj": (kv_width, width)}
-    layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
-    layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    shapes = {f"layers.{i}.{name}": shape for i in range(CONFIG["num_hidden_layers"]) for name, shape in layer.items()}
-    shapes |= {"embed_tokens": (CONFIG["vocab_size"], width), "norm": (width,)}
-    values = (0.02 * random.standard_normal(1 << 16)).astype(np.float16)  # Drawing from a table is five times as fast.
-    tensors = {
-        f"model.{name}.weight": values[random.integers(0, 1 << 16, shape, np.uint16)]
-        if len(shape) == 2
-        else np.ones(shape, np.float16)
-        for name, shape in shapes.items()
-    }
-    folder.mkdir()
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-
-
 def measure_size(names: list[str], threads: int, repeats: int) -> dict:
-    checkpoint = open_checkpoint(built_once(cache_folder() / "benchmarks" / "random-1B", write_random_llama))
+    checkpoint = open_model("random-llama-3.2-1b")
     results = {}
     with workers(checkpoint, names, threads) as engines:
         for title, task, count, length, new_tokens in SIZE_ROWS:
             note(title)
-            job = Job(tasks.random_prompts(count, length, CONFIG["vocab_size"]), new_tokens)
+            job = Job(tasks.random_prompts(count, length, checkpoint.config["vocab_size"]), new_tokens)
             results[title] = race(contenders(engines, task, job), repeats, always=names)
     pairs = [pair for pair in (ENGINES[:2], ENGINES[2:]) if set(pair) <= set(engines)]
     lines = []

@@ -1,7 +1,6 @@
 """Measure how fast this machine reads a buffer the size of a model's weights."""
 
 import ctypes
-import math
 import mmap
 import os
 import subprocess
@@ -10,23 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from safetensors import safe_open
 
 from benchmarks.timing import seconds
+from unspool.backends.native.cost import Cost
+from unspool.backends.native.families import read_model
 from unspool.checkpoint import Checkpoint
 
 _BYTES_PER_TRIAL = 2_000_000_000
 
 
 def weights_per_token(checkpoint: Checkpoint) -> int:
-    """The weights that one step reads: every matrix, less the tables in which it looks up one row."""
-    sizes = {}
-    for file in checkpoint.folder.glob("*.safetensors"):
-        with safe_open(file, "np") as shard:
-            shapes = {name: shard.get_slice(name).get_shape() for name in shard.keys()}  # noqa: SIM118
-        sizes |= {name: math.prod(shape) for name, shape in shapes.items() if len(shape) == 2}
-    lookups = ("wpe.weight", "wte.weight", "embed_tokens.weight") if "lm_head.weight" in sizes else ("wpe.weight",)
-    return sum(size for name, size in sizes.items() if not name.endswith(lookups))
+    """The weights that one token's step reads: not the tables in which it looks up a row, nor the idle experts."""
+    return int(Cost(read_model(checkpoint.config), "int8", "portable", 1).weights_read(1))
 
 
 class BandwidthProbe:

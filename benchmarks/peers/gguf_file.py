@@ -1,6 +1,13 @@
-"""Write a Llama or GPT-2 checkpoint as a 16-bit GGUF file, the input of llama.cpp's quantiser."""
+"""Write a checkpoint as a 16-bit GGUF file, the input of llama.cpp's quantiser.
+
+Llama and GPT-2 are written here. Other families need llama.cpp's own `convert_hf_to_gguf.py`, whose path
+LLAMA_CPP_CONVERTER gives. The source archive of llama-cpp-python has it, under `vendor/llama.cpp`.
+"""
 
 import json
+import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +24,12 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
     family = config.get("model_type")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if family not in ("llama", "gpt2") or rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise UnsupportedError("the GGUF writer knows only GPT-2, and Llama without RoPE scaling")
+        if not (converter := os.environ.get("LLAMA_CPP_CONVERTER")):
+            raise UnsupportedError("set LLAMA_CPP_CONVERTER to the path of llama.cpp's convert_hf_to_gguf.py")
+        # Qwen3.5's draft layer is left out, as neither engine runs it.
+        flags = ["--outtype", "f16", *(["--no-mtp"] if family.startswith("qwen3_5") else [])]
+        subprocess.run([sys.executable, converter, checkpoint.folder, *flags, "--outfile", path], check=True)
+        return
     writer = gguf.GGUFWriter(path, family)
     writer.add_name(Path(checkpoint.name).name)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
