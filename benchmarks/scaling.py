@@ -11,7 +11,7 @@ from benchmarks.peers import DEFAULT_MODEL, note, tasks, workers
 from benchmarks.peers.race import contenders, race
 from benchmarks.peers.runner import Job, Runner
 from benchmarks.random_models import open_model
-from benchmarks.timing import hardware, table, usable_cores, write_json
+from benchmarks.timing import hardware, status_bytes, table, usable_cores, write_json
 from unspool.checkpoint import Checkpoint, open_checkpoint
 
 ENGINES = ["unspool-int8", "llama.cpp-Q8_0", "unspool-int4", "llama.cpp-Q4_0"]
@@ -45,16 +45,11 @@ def measure_size(names: list[str], threads: int, repeats: int) -> dict:
     return results
 
 
-def _status_bytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
-
-
 def cost(runner: Runner, job: Job) -> tuple[float, float]:
     """The job's seconds, and the megabytes by which it raises the process's memory at its peak (Linux only)."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _status_bytes("VmRSS")
-    return tasks.cold_seconds(runner, job), (_status_bytes("VmHWM") - before) / 1e6
+    before = status_bytes("VmRSS")
+    return tasks.cold_seconds(runner, job), (status_bytes("VmHWM") - before) / 1e6
 
 
 def measure_growth(checkpoint: Checkpoint, names: list[str], threads: int) -> list[dict]:

@@ -77,6 +77,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def status_bytes(field: str) -> int:
+    """One of this process's figures of memory, such as VmHWM, its peak. Linux only."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
 def hardware() -> str:
     """The CPU's name and the cores that this process may use."""
     name = platform.processor() or platform.machine()

@@ -107,3 +107,9 @@ def test_the_scripts_and_tests_that_it_names_exist(page):
     paths = re.findall(r"(?<![\w/])(?:examples|tests|csrc|src)/[\w/.]*\w", text)
     paths += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_example_of_a_native_family_is_the_real_file():
+    source = (ROOT / "src/unspool/backends/native/families/smollm3.py").read_text("utf-8")
+    assert source in (ROOT / "docs/architecture.md").read_text("utf-8")
+    assert source.count("\n") < 80
