@@ -1,22 +1,26 @@
-"""A request's options: their names, defaults and ranges."""
+"""A request's options. Each is declared once, in `Options`; its check, flag and server field follow from that."""
 
+import json
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-import numpy as np
-
-from unspool.constraints.protocol import Constraint
 from unspool.errors import InputError
+
+if TYPE_CHECKING:  # `unspool --help` reads this module, and should not wait for NumPy.
+    from unspool.constraints.protocol import Constraint
 
 DEFAULT_MAX_TOKENS = 256
 MAX_CANDIDATES = 1024
 MAX_BEAMS = 256
 MAX_DRAFT = 32
 SCORE_OPTIONS = ("logprobs", "context", "routing", "window", "truncate", "max_prompt_tokens", "template_args")
+
+Check = Callable[[str, Any], Any]
+"""From an option's name and a given value to the value in its usual form."""
 
 
 class Request:
@@ -31,94 +35,19 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Options:
-    """Checked options, each at its value for "off" unless set. docs/api.md says what they mean."""
+class Kind:
+    """A check, with the types in which the front doors take such a value."""
 
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    n: int = 1
-    beams: int = 1
-    length_penalty: float = 1.0
-    early_stopping: bool | Literal["never"] = False
-    repetition_penalty: float = 1.0
-    no_repeat_ngram: int = 0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    skip_best_first: bool = False
-    no_repeat_token: bool = False
-    logits_processors: Sequence[Callable[[list[int], Any], Any]] = ()
-    stop: Sequence[str] = ()
-    stop_tokens: Sequence[int] = ()
-    ignore_eos: bool = False
-    prefix: str | Sequence[int] = ()
-    logprobs: int | None = None
-    constraint: Constraint | None = None
-    tools: Sequence[Any] | None = None
-    tool_choice: Any = None
-    template_args: Mapping[str, Any] = field(default_factory=dict)
-    negative_prompt: Any = None
-    negative_context: Mapping[str, Any] | None = None
-    guidance_scale: float = 1.0
-    guidance_on: Literal["all", "visual"] = "all"
-    speculate: Literal["auto"] | int = "auto"
-    window: int | None = None
-    truncate: Literal["keep_end", "keep_start"] | None = None
-    max_prompt_tokens: int | None = None
-    context: Mapping[str, Any] | None = None
-    routing: Any = None
+    check: Check
+    wire: Any = None
+    """The type of the server's field. None where there is no field, or where each route spells it its own way."""
+    flag: Any = None
+    """The type of the flag. None where there is no flag."""
+    from_flag: Check | None = None
+    """Reads a flag that only spells the value."""
 
-
-_OFF = vars(Options()) | {"speculate": 0}
-Check = Callable[[str, Any], Any]
-
-
-def check_options(given: Mapping[str, Any], names: Iterable[str] | None = None) -> dict[str, Any]:
-    """Check each given option by itself. None becomes the option's value for "off"."""
-    known = _CHECKS.keys() if names is None else set(names)
-    for name in given:
-        if name in _CHECKS and name not in known:
-            raise InputError(f"the option {name!r} does not apply here; this call takes {', '.join(sorted(known))}")
-        if name not in known:
-            guess = _OTHER_NAMES.get(name) or next(iter(get_close_matches(str(name), known, 1)), None)
-            raise InputError(f"unknown option {name!r}" + (f"; did you mean {guess!r}?" if guess else ""))
-    checked = {name: _OFF[name] if value is None else _CHECKS[name](name, value) for name, value in given.items()}
-    for name in ("temperature", "max_tokens"):  # These two have no "off", so None leaves them open.
-        if name in given and given[name] is None:
-            del checked[name]
-    return checked
-
-
-def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """Join two layers of checked options. The upper one's sampling overrides the lower one's beams, and the reverse."""
-    values = dict(below)
-    if above.get("temperature", _truncates(above)):
-        values.pop("beams", None)
-    elif above.get("beams", 1) > 1:
-        values = {name: value for name, value in values.items() if name not in _SAMPLING}
-    return values | dict(above)
-
-
-def settle(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Options:
-    """Join checked options with the model's defaults, and check them against each other."""
-    values = overlay(inherited, given)
-    if "n" not in given and "n" in values and not values.get("temperature"):
-        values["n"] = min(values["n"], values.get("beams", 1))
-    if _truncates(given) or (values.get("n", 1) > 1 and values.get("beams", 1) == 1):
-        values.setdefault("temperature", 1.0)
-    options = Options(**values)
-    if options.beams > 1 and options.temperature > 0:
-        raise InputError("beams cannot be combined with sampling (temperature, top_k, top_p or min_p)")
-    if options.n > options.beams > 1:
-        raise InputError(f"n={options.n} is more than beams={options.beams}")
-    if "min_tokens" in given and options.min_tokens > given.get("max_tokens", math.inf):
-        raise InputError(f"min_tokens={options.min_tokens} is more than max_tokens={options.max_tokens}")
-    return options
+    def __call__(self, name: str, value: Any) -> Any:
+        return self.check(name, value)
 
 
 def token_ids(name: str, value: Any) -> list[int]:
@@ -139,27 +68,24 @@ def one_or_more_ids(name: str, value: Any) -> list[int]:
     return token_ids(name, [value] if _is_integer(value) else value)
 
 
-def whole(low: int, high: float = 2**31 - 1) -> Check:
+def whole(low: int, high: float = 2**31 - 1) -> Kind:
     def check(name: str, value: Any) -> int:
         if not _is_integer(value) or not low <= value <= high:
             raise _wrong(name, f"an integer from {low} to {high}", value)
         return int(value)
 
-    return check
+    return Kind(check, int, int)
 
 
-def one_of(*choices: Any) -> Check:
+def one_of(*choices: Any) -> Kind:
     def check(name: str, value: Any) -> Any:
-        value = bool(value) if isinstance(value, np.bool_) else value
+        if getattr(value, "shape", None) == () and value.dtype == "bool":  # NumPy's own True and False.
+            value = bool(value)
         if not any(type(value) is type(choice) and value == choice for choice in choices):
             raise _wrong(name, " or ".join(map(repr, choices)), value)
         return value
 
-    return check
-
-
-def _truncates(options: Mapping[str, Any]) -> bool:
-    return any(options.get(name, _OFF[name]) != _OFF[name] for name in ("top_k", "top_p", "min_p"))
+    return Kind(check, type(choices[0]), type(choices[0]))
 
 
 def _wrong(name: str, expected: str, value: Any) -> InputError:
@@ -173,13 +99,13 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _real(low: float, high: float) -> Check:
+def _real(low: float, high: float) -> Kind:
     def check(name: str, value: Any) -> float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < low or not value <= high:
             raise _wrong(name, f"a number from {low:g} to {high:g}", value)
         return float(value)
 
-    return check
+    return Kind(check, float, float)
 
 
 def _instance(kind: Any, expected: str) -> Check:
@@ -225,52 +151,129 @@ def _speculate(name: str, value: Any) -> str | int:
     raise _wrong(name, f"'auto', False or a draft length up to {MAX_DRAFT}", value)
 
 
+def _prefix(name: str, value: Any) -> str | list[int]:
+    return value if isinstance(value, str) else token_ids(name, value)
+
+
+def _constraint(name: str, value: Any) -> Any:
+    from unspool.constraints.protocol import Constraint
+
+    return _instance(Constraint, "an unspool.Constraint, such as unspool.JsonSchema(schema)")(name, value)
+
+
 def _as_given(name: str, value: Any) -> Any:
     return value
 
 
-_flag = one_of(True, False)
+def _json_flag(flag: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{flag} must be a JSON object: {error}") from None
+
+
+def _escaped_flags(flag: str, texts: list[str]) -> list[str]:
+    return [text.replace("\\n", "\n").replace("\\t", "\t") for text in texts]
+
+
+def _word_flag(flag: str, word: str) -> bool | int | str:
+    """A switch, a count or a word."""
+    if word.lower() in ("off", "false", "no"):
+        return False
+    if word.lower() in ("on", "true", "yes"):
+        return True
+    return int(word) if word.isdecimal() and len(word) < 20 else word
+
+
+_SWITCH = one_of(True, False)
+_STRINGS = Kind(
+    _several(lambda text: isinstance(text, str) and text, "one or more strings, none of them empty"),
+    wire=str | list[str],
+    flag=list[str],
+    from_flag=_escaped_flags,
+)
+_IDS = Kind(one_or_more_ids, wire=list[int], flag=list[int])
+_BIAS = Kind(_bias, wire=dict[str, float], flag=str, from_flag=_json_flag)
+_PREFIX = Kind(_prefix, wire=str | list[int], flag=str)
+_PROMPT = Kind(_as_given, wire=str | list[int] | list[dict[str, Any]], flag=str)
+_SPECULATE = Kind(_speculate, wire=bool | int | Literal["auto"], flag=str, from_flag=_word_flag)
+_EARLY_STOPPING = replace(one_of(True, False, "never"), wire=bool | Literal["never"])
+_LOGPROBS = replace(whole(0), wire=None)
+_TEMPLATE_ARGS = Kind(_named_values, flag=str, from_flag=_json_flag)
+_PROCESSORS = Kind(_several(callable, "callables (tokens, logits) -> logits"))
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked options, each at its value for "off" unless set. docs/api.md says what they mean.
+
+    An option is annotated with its `Kind` and, if it has a flag, with the flag's help.
+    """
+
+    max_tokens: Annotated[int | None, whole(0), "The most new tokens; 256 by default."] = None
+    min_tokens: Annotated[int, whole(0), "The fewest new tokens."] = 0
+    temperature: Annotated[float, _real(0, 1e6), "0 is greedy."] = 0.0
+    top_k: Annotated[int, whole(0), "Sample among the k likeliest tokens."] = 0
+    top_p: Annotated[float, _real(0, 1), "Sample among the likeliest tokens that hold this mass."] = 1.0
+    min_p: Annotated[float, _real(0, 1), "Drop tokens under this share of the best one's probability."] = 0.0
+    seed: Annotated[int | None, whole(-(2**63), 2**64 - 1), "Makes sampling repeatable."] = None
+    n: Annotated[int, whole(1, MAX_CANDIDATES), "How many candidates to return."] = 1
+
+    beams: Annotated[int, whole(1, MAX_BEAMS), "The width of a beam search."] = 1
+    length_penalty: Annotated[float, _real(-20, 20), "The power of the length that divides a beam's score."] = 1.0
+    early_stopping: Annotated[
+        bool | Literal["never"], _EARLY_STOPPING, "End a beam search once enough beams have finished."
+    ] = False
+
+    repetition_penalty: Annotated[float, _real(1e-6, 1e9), "Above 1, discourages tokens already seen."] = 1.0
+    no_repeat_ngram: Annotated[int, whole(0), "Never repeat an n-gram of this size."] = 0
+    frequency_penalty: Annotated[float, _real(-1e6, 1e6), "Taken off a token's logit each time it is written."] = 0.0
+    presence_penalty: Annotated[float, _real(-1e6, 1e6), "Taken off the logit of a token that was written."] = 0.0
+    logit_bias: Annotated[Mapping[int, float], _BIAS, "A JSON object from token ids to amounts."] = field(
+        default_factory=dict
+    )
+    skip_best_first: Annotated[bool, _SWITCH, "Ban the best token at the first step."] = False
+    no_repeat_token: Annotated[bool, _SWITCH, "Ban the token just before."] = False
+    logits_processors: Annotated[Sequence[Callable[[list[int], Any], Any]], _PROCESSORS] = ()
+
+    stop: Annotated[Sequence[str], _STRINGS, r"Stop at this string; \n and \t are escapes. Repeat for more."] = ()
+    stop_tokens: Annotated[Sequence[int], _IDS, "Stop at this id; repeat for more."] = ()
+    ignore_eos: Annotated[bool, _SWITCH, "Write on past end tokens."] = False
+    prefix: Annotated[str | Sequence[int], _PREFIX, "Text that the output must start with."] = ()
+    logprobs: Annotated[int | None, _LOGPROBS, "Report log-probabilities, with this many alternatives."] = None
+
+    constraint: Annotated["Constraint | None", Kind(_constraint)] = None
+    tools: Annotated[Sequence[Any] | None, Kind(_instance(list | tuple, "a list of tools"))] = None
+    tool_choice: Annotated[Any, Kind(_instance(str | Mapping, "a string or a mapping"))] = None
+    template_args: Annotated[
+        Mapping[str, Any], _TEMPLATE_ARGS, "A JSON object of further arguments for the chat template."
+    ] = field(default_factory=dict)
+
+    negative_prompt: Annotated[Any, _PROMPT, "What guidance steers away from."] = None
+    negative_context: Annotated[Mapping[str, Any] | None, Kind(_named_values)] = None
+    guidance_scale: Annotated[float, _real(-1e6, 1e6), "The strength of guidance; 1 is off."] = 1.0
+    guidance_on: Annotated[Literal["all", "visual"], one_of("all", "visual"), "all, or visual codes only."] = "all"
+
+    speculate: Annotated[Literal["auto"] | int, _SPECULATE, "auto, off, or a fixed draft length."] = "auto"
+    window: Annotated[int | None, whole(1), "Predict each token from only this many before it."] = None
+    truncate: Annotated[
+        Literal["keep_end", "keep_start"] | None,
+        one_of("keep_end", "keep_start"),
+        "keep_end or keep_start of a prompt that does not fit.",
+    ] = None
+    max_prompt_tokens: Annotated[int | None, whole(1), "The longest prompt that fits."] = None
+    context: Annotated[Mapping[str, Any] | None, Kind(_named_values)] = None
+    routing: Annotated[Any, Kind(_as_given)] = None
+
+
+class Declaration(NamedTuple):
+    kind: Kind
+    help: str = ""
+
+
+OPTIONS = {name: Declaration(*annotation.__metadata__) for name, annotation in Options.__annotations__.items()}
+_OFF = vars(Options()) | {"speculate": 0}
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-_CHECKS: dict[str, Check] = {
-    "max_tokens": whole(0),
-    "min_tokens": whole(0),
-    "temperature": _real(0, 1e6),
-    "top_k": whole(0),
-    "top_p": _real(0, 1),
-    "min_p": _real(0, 1),
-    "seed": whole(-(2**63), 2**64 - 1),
-    "n": whole(1, MAX_CANDIDATES),
-    "beams": whole(1, MAX_BEAMS),
-    "length_penalty": _real(-20, 20),
-    "early_stopping": one_of(True, False, "never"),
-    "repetition_penalty": _real(1e-6, 1e9),
-    "no_repeat_ngram": whole(0),
-    "frequency_penalty": _real(-1e6, 1e6),
-    "presence_penalty": _real(-1e6, 1e6),
-    "logit_bias": _bias,
-    "skip_best_first": _flag,
-    "no_repeat_token": _flag,
-    "logits_processors": _several(callable, "callables (tokens, logits) -> logits"),
-    "stop": _several(lambda stop: isinstance(stop, str) and stop, "one or more strings, none of them empty"),
-    "stop_tokens": one_or_more_ids,
-    "ignore_eos": _flag,
-    "prefix": lambda name, value: value if isinstance(value, str) else token_ids(name, value),
-    "logprobs": whole(0),
-    "constraint": _instance(Constraint, "an unspool.Constraint, such as unspool.JsonSchema(schema)"),
-    "tools": _instance(list | tuple, "a list of tools"),
-    "tool_choice": _instance(str | Mapping, "a string or a mapping"),
-    "template_args": _named_values,
-    "negative_prompt": _as_given,
-    "negative_context": _named_values,
-    "guidance_scale": _real(-1e6, 1e6),
-    "guidance_on": one_of("all", "visual"),
-    "speculate": _speculate,
-    "window": whole(1),
-    "truncate": one_of("keep_end", "keep_start"),
-    "max_prompt_tokens": whole(1),
-    "context": _named_values,
-    "routing": _as_given,
-}
 _OTHER_NAMES = {
     "max_new_tokens": "max_tokens",
     "max_length": "max_tokens",
@@ -281,3 +284,50 @@ _OTHER_NAMES = {
     "regex": "constraint",
     "grammar": "constraint",
 }
+
+
+def check_options(given: Mapping[str, Any], names: Iterable[str] | None = None) -> dict[str, Any]:
+    """Check each given option by itself. None becomes the option's value for "off"."""
+    known = OPTIONS.keys() if names is None else set(names)
+    for name in given:
+        if name in OPTIONS and name not in known:
+            raise InputError(f"the option {name!r} does not apply here; this call takes {', '.join(sorted(known))}")
+        if name not in known:
+            guess = _OTHER_NAMES.get(name) or next(iter(get_close_matches(str(name), known, 1)), None)
+            raise InputError(f"unknown option {name!r}" + (f"; did you mean {guess!r}?" if guess else ""))
+    checked = {name: _OFF[name] if value is None else OPTIONS[name].kind(name, value) for name, value in given.items()}
+    for name in ("temperature", "max_tokens"):  # These two have no "off", so None leaves them open.
+        if name in given and given[name] is None:
+            del checked[name]
+    return checked
+
+
+def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Join two layers of checked options. The upper one's sampling overrides the lower one's beams, and the reverse."""
+    values = dict(below)
+    if above.get("temperature", _truncates(above)):
+        values.pop("beams", None)
+    elif above.get("beams", 1) > 1:
+        values = {name: value for name, value in values.items() if name not in _SAMPLING}
+    return values | dict(above)
+
+
+def settle(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Options:
+    """Join checked options with the model's defaults, and check them against each other."""
+    values = overlay(inherited, given)
+    if "n" not in given and "n" in values and not values.get("temperature"):
+        values["n"] = min(values["n"], values.get("beams", 1))
+    if _truncates(given) or (values.get("n", 1) > 1 and values.get("beams", 1) == 1):
+        values.setdefault("temperature", 1.0)
+    options = Options(**values)
+    if options.beams > 1 and options.temperature > 0:
+        raise InputError("beams cannot be combined with sampling (temperature, top_k, top_p or min_p)")
+    if options.n > options.beams > 1:
+        raise InputError(f"n={options.n} is more than beams={options.beams}")
+    if "min_tokens" in given and options.min_tokens > given.get("max_tokens", math.inf):
+        raise InputError(f"min_tokens={options.min_tokens} is more than max_tokens={options.max_tokens}")
+    return options
+
+
+def _truncates(options: Mapping[str, Any]) -> bool:
+    return any(options.get(name, _OFF[name]) != _OFF[name] for name in ("top_k", "top_p", "min_p"))

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
-from unspool.errors import InputError
+from unspool.options import OPTIONS, check_options
 
 if TYPE_CHECKING:
     from unspool.engine.engine import Engine
@@ -40,39 +39,7 @@ _MODEL = {
     "defaults": _Flag(str, "'none' ignores the model's generation config."),
     "trust_remote_code": _Flag(bool, "Run code that comes with the model."),
 }
-_DECODING = {
-    "max_tokens": _Flag(int, "The most new tokens; 256 by default."),
-    "min_tokens": _Flag(int, "The fewest new tokens."),
-    "temperature": _Flag(float, "0 is greedy."),
-    "top_k": _Flag(int, "Sample among the k likeliest tokens."),
-    "top_p": _Flag(float, "Sample among the likeliest tokens that hold this mass."),
-    "min_p": _Flag(float, "Drop tokens under this share of the best one's probability."),
-    "seed": _Flag(int, "Makes sampling repeatable."),
-    "n": _Flag(int, "How many candidates to return."),
-    "beams": _Flag(int, "The width of a beam search."),
-    "length_penalty": _Flag(float, "The power of the length that divides a beam's score."),
-    "early_stopping": _Flag(bool, "End a beam search once enough beams have finished."),
-    "repetition_penalty": _Flag(float, "Above 1, discourages tokens already seen."),
-    "no_repeat_ngram": _Flag(int, "Never repeat an n-gram of this size."),
-    "frequency_penalty": _Flag(float, "Taken off a token's logit for each time it was written."),
-    "presence_penalty": _Flag(float, "Taken off the logit of a token that was written."),
-    "logit_bias": _Flag(str, "A JSON object from token ids to amounts."),
-    "skip_best_first": _Flag(bool, "Ban the best token at the first step."),
-    "no_repeat_token": _Flag(bool, "Ban the token just before."),
-    "stop": _Flag(list[str], r"Stop at this string, in which \n and \t are read as escapes; repeat for more."),
-    "stop_tokens": _Flag(list[int], "Stop at this id; repeat for more."),
-    "ignore_eos": _Flag(bool, "Write on past end tokens."),
-    "prefix": _Flag(str, "Text that the output must start with."),
-    "logprobs": _Flag(int, "Report log-probabilities, with this many alternatives."),
-    "template_args": _Flag(str, "A JSON object of further arguments for the chat template."),
-    "negative_prompt": _Flag(str, "What guidance steers away from."),
-    "guidance_scale": _Flag(float, "The strength of guidance; 1 is off."),
-    "guidance_on": _Flag(str, "all, or visual codes only."),
-    "speculate": _Flag(str, "auto, off, or a fixed draft length."),
-    "window": _Flag(int, "Predict each token from only this many before it."),
-    "truncate": _Flag(str, "keep_end or keep_start of a prompt that does not fit."),
-    "max_prompt_tokens": _Flag(int, "The longest prompt that fits."),
-}
+_DECODING = {name: _Flag(kind.flag, help) for name, (kind, help) in OPTIONS.items() if kind.flag}
 _CONSTRAINT = {
     "schema": _Flag(Path, "A JSON Schema file that the output must match."),
     "regex": _Flag(str, "A regular expression that the output must match."),
@@ -137,19 +104,9 @@ def _spellings(name: str) -> list[str]:
 
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
-    from unspool.options import check_options
-
-    for name in ("logit_bias", "template_args"):
-        if name in given:
-            try:
-                given[name] = json.loads(given[name])
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{_spellings(name)[0]} must be a JSON object: {error}") from None
-    if "stop" in given:
-        given["stop"] = [stop.replace("\\n", "\n").replace("\\t", "\t") for stop in given["stop"]]
-    if (speculate := given.get("speculate")) is not None:
-        is_off = speculate.lower() in ("off", "false", "no")
-        given["speculate"] = False if is_off else int(speculate) if speculate.isdecimal() else speculate
+    for name, (kind, _) in OPTIONS.items():
+        if name in given and kind.from_flag:
+            given[name] = kind.from_flag(_spellings(name)[0], given[name])
     if fields := {name: given.pop(name) for name in _CONSTRAINT if name in given}:
         from unspool.constraints import from_fields
 

@@ -1,10 +1,11 @@
 """The fields of a request body and their types. Ranges are the engine's to check."""
 
 import math
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from unspool.options import OPTIONS
 from unspool.wire.failures import WireError
 
 IGNORED = frozenset(
@@ -21,38 +22,16 @@ class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
-class EngineOptions(Fields):
-    """The fields that go to the engine under their own names."""
+ENGINE_FIELDS: dict[str, Any] = {name: (kind.wire | None, None) for name, (kind, _) in OPTIONS.items() if kind.wire}
+"""The type and the default of each field that goes to the engine under its own name."""
 
-    max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    n: int = Field(1, ge=1)
-    beams: int | None = None
-    length_penalty: float | None = None
-    early_stopping: bool | Literal["never"] | None = None
-    repetition_penalty: float | None = None
-    no_repeat_ngram: int | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    skip_best_first: bool | None = None
-    no_repeat_token: bool | None = None
-    stop: str | list[str] | None = None
-    stop_tokens: list[int] | None = None
-    ignore_eos: bool | None = None
-    prefix: str | list[int] | None = None
-    negative_prompt: str | list[int] | list[dict[str, Any]] | None = None
-    guidance_scale: float | None = None
-    guidance_on: str | None = None
-    speculate: bool | int | Literal["auto"] | None = None
-    window: int | None = None
-    truncate: str | None = None
-    max_prompt_tokens: int | None = None
+if TYPE_CHECKING:
+
+    class EngineOptions(Fields):
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    EngineOptions = create_model("EngineOptions", __base__=Fields, **ENGINE_FIELDS)
 
 
 class StreamOptions(Fields):
@@ -81,6 +60,8 @@ class RoutingFields(Fields):
 
 
 class Body(EngineOptions):
+    max_tokens: int | None = Field(None, ge=0)
+    n: int = Field(1, ge=1)
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
