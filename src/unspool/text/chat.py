@@ -43,8 +43,12 @@ class ChatTemplate:
 
 
 def read_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | dict[str, str] | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8-sig")
+    """As in transformers, template files replace whatever the configs hold."""
+    paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (default := folder / "chat_template.jinja").exists():
+        paths = {"default": default} | paths
+    if paths:
+        return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}
     template = tokenizer_config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     return {entry["name"]: entry["template"] for entry in template} if isinstance(template, list) else template
 

@@ -15,12 +15,20 @@ from unspool.errors import InputError, require
 from unspool.text.chat import ChatTemplate, read_template
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+_TAG = re.compile(r"<\S.*>|\[\S+\]")
+_HTML = re.compile(
+    r"</?(?:[abisu]|blockquote|body|caption|code|div|em|footer|h\d|html|iframe|img|li|span|strong|su[bp]|ul"
+    r"|t(?:[dhr]|able|body|foot|head))>"
+)
+"""Gemma's vocabulary adds these as ordinary words."""
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer(ABC):
     vocab_size: int | None = None
     control_tokens: Mapping[str, int] = {}
+    tags: Mapping[str, int] = {}
+    """Added tokens such as `<think>`, which mark a part of a chat although they are decoded as text."""
     bos_token: int | None = None
     eos_token: int | None = None
     template: ChatTemplate | None = None
@@ -67,6 +75,10 @@ class Tokenizer(ABC):
         lead, joined = self.encode("\n"), self.encode("\n" + text, control=control)
         return joined[len(lead) :] if joined[: len(lead)] == lead else tokens
 
+    def encode_plainly(self, text: str) -> list[int]:
+        """As `encode_continuation`, but even the names of `tags` are ordinary text."""
+        return self.encode_continuation(text)
+
     def decode_continuation(self, tokens: Sequence[int], *, control: bool = False) -> str:
         return self.decode([*self.anchor, *tokens], control=control)[len(self.decode(self.anchor)) :]
 
@@ -89,6 +101,8 @@ class HubTokenizer(Tokenizer):
         self.vocab_size = self._core.get_vocab_size()
         added = self._core.get_added_tokens_decoder()
         self.control_tokens = {token.content: id for id, token in added.items() if token.special}
+        words = {token.content: id for id, token in added.items() if not token.special}
+        self.tags = {word: id for word, id in words.items() if _TAG.fullmatch(word) and not _HTML.fullmatch(word)}
         self.bos_token = self._core.token_to_id(named["bos_token"]) if "bos_token" in named else None
         self.eos_token = self._core.token_to_id(named["eos_token"]) if "eos_token" in named else None
         self.template = ChatTemplate(template, named, self.control_tokens) if template else None
@@ -104,6 +118,20 @@ class HubTokenizer(Tokenizer):
 
     def decode(self, tokens: Sequence[int], *, control: bool = False) -> str:
         return str(self._core.decode(tokens, skip_special_tokens=not control))
+
+    def encode_plainly(self, text: str) -> list[int]:
+        from tokenizers import Tokenizer as Core
+
+        usual = self.encode_continuation(text)
+        if set(usual).isdisjoint(self.tags.values()):
+            return usual
+        plain = Core(self._core.model)  # The same model, shared, without the added tokens.
+        for step in ("normalizer", "pre_tokenizer"):
+            if getattr(self._core, step) is not None:
+                setattr(plain, step, getattr(self._core, step))
+        lead, joined, alone = (each.ids for each in plain.encode_batch_fast(["\n", "\n" + text, text]))
+        is_exact = self.decode_continuation(alone) == text or joined[: len(lead)] != lead
+        return list(alone if is_exact else joined[len(lead) :])
 
     def to_json(self) -> str:
         return self._source
