@@ -36,7 +36,7 @@ def load(
     defaults: Literal["model", "none"] = "model",
     trust_remote_code: bool = False,
 ) -> Engine:
-    """Load a Hub id, a folder, a transformers model or a `Backend`. docs/api.md describes the arguments."""
+    """Load a Hub id, a folder, a GGUF file, a transformers model or a `Backend`. docs/api.md has the arguments."""
     one_of("auto", "native", "torch")("backend", backend)
     one_of("int8", "int4", "exact", None)("precision", precision)
     one_of("model", "none")("defaults", defaults)
@@ -110,6 +110,16 @@ def _open_backend(
             source, precision=precision, device=device, threads=threads, trust_remote_code=trust_remote_code
         )
 
+    if isinstance(source, Checkpoint) and source.gguf:
+        if kind == "torch" or device not in (None, "cpu"):
+            raise InputError(
+                f"{source.name} is a GGUF file, which runs only natively, on the CPU; "
+                "for torch or another device, load the original model"
+            )
+        from unspool.backends import native
+
+        return native.load(source, precision, threads, beside)
+
     from_checkpoint = False
     if kind == "torch":
         obstacle: str | None = "torch was asked for"
@@ -140,7 +150,7 @@ def _tokenizer(source: Any, given: Any, trust_remote_code: bool) -> Tokenizer | 
     if given is not None:
         return load_tokenizer(given, trust_remote_code=trust_remote_code)
     if isinstance(source, Checkpoint):
-        return read_tokenizer(source.folder, trust_remote_code)
+        return read_tokenizer(source.gguf or source.folder, trust_remote_code)
     if not isinstance(source, Backend) and (origin := getattr(source, "name_or_path", None)):
         with suppress(InputError, MissingExtraError):  # A model in memory may come from anywhere; then it works on ids.
             return load_tokenizer(origin, trust_remote_code=trust_remote_code)

@@ -195,6 +195,7 @@ def test_an_incomplete_download_is_not_remembered(tmp_path, monkeypatch):
     (tmp_path / "tokenizer.json").touch()
     monkeypatch.setenv("UNSPOOL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *arguments, **settings: tmp_path)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *arguments, **settings: ["model.safetensors"])
     with pytest.raises(InputError, match="incomplete"):
         unspool.load("somebody/something")
     assert not (tmp_path / "cache").exists()

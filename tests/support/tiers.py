@@ -96,4 +96,5 @@ def _refuse_downloads(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         if pytestconfig.getoption("offline"):
             patch.setattr("huggingface_hub.snapshot_download", refuse)
+            patch.setattr("huggingface_hub.list_repo_files", refuse)
         yield

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from unspool.checkpoint import locate, read_json
+from unspool.checkpoint.gguf_file import GgufFile
 from unspool.errors import InputError, require
 from unspool.text.chat import ChatTemplate, read_template
+from unspool.text.gguf_vocabulary import read_vocabulary
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 _TAG = re.compile(r"<\S.*>|\[\S+\]")
@@ -174,11 +176,12 @@ class ForeignTokenizer(Tokenizer):
 
 
 def load_tokenizer(source: Any, *, revision: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
-    """Load from an id or a folder, or wrap a Hugging Face tokenizer or any object with `encode` and `decode`."""
+    """Load from an id, a folder or a GGUF file, or wrap any object with `encode` and `decode`."""
     if isinstance(source, Tokenizer):
         return source
     if isinstance(source, str | os.PathLike):
-        tokenizer = read_tokenizer(locate(source, revision, weights=False), trust_remote_code)
+        path = locate(source, revision, weights=False)
+        tokenizer = read_tokenizer(path if path.is_dir() else GgufFile(path), trust_remote_code)
         if tokenizer is None:
             raise InputError(f"{os.fspath(source)!r} holds no tokenizer")
         return tokenizer
@@ -192,22 +195,30 @@ def load_tokenizer(source: Any, *, revision: str | None = None, trust_remote_cod
     raise InputError(f"tokenizer must be an id, a folder, or have encode and decode; got {type(source).__name__}")
 
 
-def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer | None:
-    """The tokenizer in a model's folder, if it has one."""
-    config = read_json(folder / "tokenizer_config.json")
-    path = folder / "tokenizer.json"
+def read_tokenizer(source: Path | GgufFile, trust_remote_code: bool = False) -> Tokenizer | None:
+    """The tokenizer in a model's folder or GGUF file, if it has one."""
     try:
-        if path.exists():
-            named = _named_tokens(read_json(folder / "special_tokens_map.json") | config)
-            return HubTokenizer(path.read_text(encoding="utf-8-sig"), named, read_template(folder, config))
-        if not (config or (folder / "vocab.json").exists() or any(folder.glob("*.model"))):
-            return None
-        transformers = require("transformers", "torch", "a tokenizer without tokenizer.json")
-        return load_tokenizer(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
-    except (InputError, ImportError):
+        if isinstance(source, Path):
+            return _read_folder(source, trust_remote_code)
+        vocabulary = read_vocabulary(source)
+        return HubTokenizer(*vocabulary) if vocabulary else None
+    except (InputError, ImportError, Warning):
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception.
-        raise InputError(f"cannot read the tokenizer in {folder}: {error}") from error
+        where = source if isinstance(source, Path) else source.path
+        raise InputError(f"cannot read the tokenizer in {where}: {error}") from error
+
+
+def _read_folder(folder: Path, trust_remote_code: bool) -> Tokenizer | None:
+    config = read_json(folder / "tokenizer_config.json")
+    path = folder / "tokenizer.json"
+    if path.exists():
+        named = _named_tokens(read_json(folder / "special_tokens_map.json") | config)
+        return HubTokenizer(path.read_text(encoding="utf-8-sig"), named, read_template(folder, config))
+    if not (config or (folder / "vocab.json").exists() or any(folder.glob("*.model"))):
+        return None
+    transformers = require("transformers", "torch", "a tokenizer without tokenizer.json")
+    return load_tokenizer(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
 
 
 def same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
@@ -215,7 +226,13 @@ def same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
     sources = first.to_json(), second.to_json()
     if sources[0] is None or sources[1] is None or sources[0] == sources[1]:
         return True
-    return bool(json.loads(sources[0])["model"].get("vocab") == json.loads(sources[1])["model"].get("vocab"))
+    specs = json.loads(sources[0]), json.loads(sources[1])
+    vocabs = [spec["model"].get("vocab") for spec in specs]
+    if all(isinstance(vocab, dict) for vocab in vocabs):
+        # A GGUF file has the added tokens in its vocabulary, and a tokenizer.json may have them only beside it.
+        added = {token["id"] for spec in specs for token in spec.get("added_tokens", ())}
+        vocabs = [{text: token for text, token in vocab.items() if token not in added} for vocab in vocabs]
+    return bool(vocabs[0] == vocabs[1])
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:

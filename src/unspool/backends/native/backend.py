@@ -11,7 +11,7 @@ from unspool.backends.native.cost import Cost
 from unspool.backends.native.long_rope import LongRopeModel
 from unspool.backends.native.model import Attention, Convolution, Model, describe, walk
 from unspool.backends.native.packing import store
-from unspool.backends.native.sources.safetensors import Safetensors
+from unspool.backends.native.sources import Source
 from unspool.backends.protocol import Array, Backend, Context, Feed
 from unspool.checkpoint import Checkpoint
 from unspool.errors import InputError
@@ -38,13 +38,14 @@ class NativeBackend(Backend):
     def __init__(
         self,
         checkpoint: Checkpoint,
+        source: Source,
         model: Model,
         precision: str,
         instruction_set: str,
         threads: int,
         pool: _native.Pool | None = None,
     ) -> None:
-        packed = store.packed_weights(checkpoint, Safetensors(checkpoint.folder), model, precision, threads)
+        packed = store.packed_weights(checkpoint, source, model, precision, threads)
         pool = pool or _native.Pool(threads)
         self.pool: _native.Pool | None = pool
         self._model: Any = _native.Model(describe(model), *packed, instruction_set, pool)

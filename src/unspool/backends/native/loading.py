@@ -1,13 +1,17 @@
 """Say whether a checkpoint runs natively, and open it."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from unspool.backends.native import cpu
 from unspool.backends.native.backend import NativeBackend
 from unspool.backends.native.context import ContextBackend
-from unspool.backends.native.families import UnsupportedError, read_model
+from unspool.backends.native.families import UnsupportedError, read_gguf, read_model
 from unspool.backends.native.model import Model
-from unspool.backends.native.sources.safetensors import weight_files
+from unspool.backends.native.sources import Source
+from unspool.backends.native.sources.gguf import GgufSource
+from unspool.backends.native.sources.safetensors import Safetensors, weight_files
 from unspool.backends.protocol import Backend
 from unspool.checkpoint import Checkpoint
 from unspool.errors import InputError
@@ -18,7 +22,7 @@ PRECISIONS = ("int8", "int4", "exact")
 def unsupported(checkpoint: Checkpoint) -> str | None:
     """Say why the native back end cannot run the checkpoint's text model, if it cannot."""
     try:
-        _runnable_model(checkpoint)
+        _open(checkpoint)
     except UnsupportedError as reason:
         return str(reason)
     return None
@@ -39,20 +43,26 @@ def load(
     if precision not in PRECISIONS:
         raise InputError(f"precision must be one of {', '.join(PRECISIONS)} on the native back end, not {precision!r}")
     try:
-        model = _runnable_model(checkpoint)
+        checkpoint, source, model = _open(checkpoint)
     except UnsupportedError as reason:
         raise InputError(f"the native back end cannot run {checkpoint.name}: {reason}") from None
     pool = None
     if isinstance(beside, NativeBackend) and threads in (None, beside.threads):
         threads, pool = beside.threads, beside.pool
-    arguments = checkpoint, model, precision, cpu.instruction_set(), cpu.thread_count(threads), pool
+    arguments = checkpoint, source, model, precision, cpu.instruction_set(), cpu.thread_count(threads), pool
     return ContextBackend(load_for_context, *arguments) if load_for_context else NativeBackend(*arguments)
 
 
-def _runnable_model(checkpoint: Checkpoint) -> Model:
+def _open(checkpoint: Checkpoint) -> tuple[Checkpoint, Source, Model]:
+    """The checkpoint comes back with the config that a GGUF file stands for. No weight is read yet."""
+    if checkpoint.gguf:
+        config, format = read_gguf(checkpoint.gguf)
+        model = read_model(config)
+        source = GgufSource(checkpoint.gguf, model, partial(format.restore, config))
+        return replace(checkpoint, config=config), source, model
     model = read_model(checkpoint.config)
     if not weight_files(checkpoint.folder):
         raise UnsupportedError("it has no model.safetensors or model.safetensors.index.json")
     if (checkpoint.folder / "adapter_config.json").exists():
         raise UnsupportedError("it has an adapter_config.json; merge the adapter into the weights first")
-    return model
+    return checkpoint, Safetensors(checkpoint.folder), model

@@ -2,6 +2,7 @@
 
 A family is a module here with `ARCHITECTURES`, the `DEFAULTS` that transformers gives to absent keys, and
 `build(config)`. It refuses, by name, each key that would change transformers' result and that it does not implement.
+If llama.cpp runs it too, it has `GGUF`, which gguf.py describes.
 """
 
 from collections.abc import Mapping
@@ -10,9 +11,11 @@ from importlib import import_module
 from typing import Any
 
 from unspool.backends.native.families.config import Config, UnsupportedError
+from unspool.backends.native.families.gguf import Gguf, Metadata
 from unspool.backends.native.model import Model
+from unspool.checkpoint.gguf_file import GgufFile
 
-__all__ = ["FAMILIES", "UnsupportedError", "read_model"]
+__all__ = ["FAMILIES", "UnsupportedError", "read_gguf", "read_model"]
 
 FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "gpt2", "granite", "gemma3_text", "gemma4_text", "phi3", "smollm3"),
@@ -59,6 +62,23 @@ def read_model(values: Mapping[str, Any]) -> Model:
     if model_type == "gemma3":  # Only its text-only class caps the logits.
         model = replace(model, head=replace(model.head, soft_cap=0))
     return replace(model, tied=model.tied or config.flag("tie_word_embeddings", usually_tied))
+
+
+def read_gguf(file: GgufFile) -> tuple[dict[str, Any], Gguf]:
+    """The config that a file's metadata stands for, and what is particular to its family."""
+    general = Config(file.metadata)
+    if general.get("general.type", "model") != "model":
+        raise general.refuse("general.type", "only a whole language model can be loaded")
+    if key := next((key for key in file.metadata if ".hadamard." in key), None):
+        raise general.refuse(key, "weights that were rotated before their rounding are not implemented")
+    architecture, known = general.get("general.architecture"), []
+    for model_type in FAMILIES:
+        format: Gguf = getattr(import_module(f"{__name__}.{model_type}"), "GGUF", Gguf(()))
+        if architecture in format.architectures:
+            metadata = Metadata(file, architecture)
+            return {"model_type": model_type} | metadata.config() | format.config(metadata), format
+        known += format.architectures
+    raise general.refuse("general.architecture", f"only these are implemented: {', '.join(sorted(known))}")
 
 
 def _read_text_model(config: Config, model_type: str, *, whole: bool) -> Model:

@@ -74,7 +74,7 @@ class Config:
 
     def indices(self, key: str, fallback: Collection[int] = ()) -> list[int]:
         values = self.get(key, list(fallback))
-        if not isinstance(values, list) or any(type(value) is not int for value in values):
+        if not isinstance(values, list) or not all(isinstance(value, int) for value in values):
             raise self.refuse(key, "it must be a list of integers")
         return values
 

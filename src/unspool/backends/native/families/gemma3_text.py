@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.parts import FULL, SLIDING, Parts
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import Attention, Layer, Mlp, Model, Rope
@@ -74,3 +75,16 @@ def _rope(config: Config, kind: str, head_size: int) -> Rope:
             raise config.refuse("rope_scaling", "this family needs its kind under rope_type")
         section = Config({**section.values, **scaling}, prefix=f"{config.prefix}rope_scaling.")
     return read_rope(config, head_size, section)
+
+
+def from_gguf(metadata: Metadata) -> Values:
+    # A file does not keep the scale of the scores. It follows the heads' size, except in the 27B model.
+    width, heads = metadata.count("embedding_length"), metadata.count("attention.head_count")
+    return metadata.windows(6) | {
+        "query_pre_attn_scalar": width // heads if metadata.depth == 62 else metadata.head_size(),
+        "final_logit_softcapping": metadata.get("final_logit_softcapping") or None,
+        "rope_parameters": {FULL: metadata.rope(), SLIDING: {"rope_theta": metadata.number("rope.freq_base_swa", 1e4)}},
+    }
+
+
+GGUF = Gguf(("gemma3",), from_gguf)

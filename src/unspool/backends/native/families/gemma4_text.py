@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from unspool.backends.native.families import gemma3_text
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.parts import (
     FULL,
     MOST_HEAD_SIZE,
@@ -131,3 +132,27 @@ def _per_layer_input(parts: Parts, index: int) -> Layer:
         out=matrix(f"{name}.per_layer_projection", parts.width, size),
     )
     return Layer(None, op, parts.norm(f"{name}.post_per_layer_input_norm"))
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    config, inner = gemma3_text.from_gguf(metadata), metadata.by_layer("feed_forward_length")
+    sizes = {FULL: metadata.head_size(), SLIDING: metadata.count("attention.key_length_swa")}
+    layers = list(enumerate(zip(config["layer_types"], metadata.kv_heads(), strict=True)))
+    unfused = [index for index, _ in layers if f"blk.{index}.attn_k.weight" in metadata.tensors]
+    return config | {
+        "per_layer_config": {
+            str(index): {"head_dim": sizes[kind], "num_key_value_heads": heads} for index, (kind, heads) in layers
+        },
+        "attention_k_eq_v": any(f"blk.{index}.attn_v.weight" not in metadata.tensors for index in unfused),
+        "num_kv_shared_layers": metadata.get("attention.shared_kv_layers"),
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "hidden_size_per_layer_input": metadata.get("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": metadata.tensors["token_embd.weight"].shape[0],
+        "enable_moe_block": metadata.has("ffn_gate_inp.weight"),
+        "num_experts": metadata.get("expert_count"),
+        "top_k_experts": metadata.get("expert_used_count"),
+    }
+
+
+GGUF = Gguf(("gemma4",), _from_gguf)

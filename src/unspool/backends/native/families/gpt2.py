@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.parts import (
     MOST_HEAD_SIZE,
     MOST_HEADS,
@@ -62,3 +63,11 @@ def build(config: Config) -> Model:
 
 def _conv1d(name: str, outputs: int, inputs: int) -> Weight:
     return Weight(f"{name}.weight", (inputs, outputs), range(outputs), f"{name}.bias", transposed=True)
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    up = metadata.tensors.get("blk.0.ffn_up.weight")  # The converter writes four times the width, whatever it is.
+    return {"layer_norm_epsilon": metadata.epsilon(), "n_inner": up and up.shape[0]}
+
+
+GGUF = Gguf(("gpt2",), _from_gguf)

@@ -1,9 +1,14 @@
 """gpt-oss: experts with a clamped gate, attention sinks, and a window in every other layer."""
 
+import numpy as np
+
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.parts import FULL, SLIDING, Parts, mlp, vector
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import ClampedSwiglu, Experts, Model, Weight
+from unspool.backends.native.sources import Tensor
+from unspool.backends.native.sources.views import Gathered
 
 ARCHITECTURES = ("GptOssForCausalLM",)
 HANDLES = ("quantization_config",)
@@ -61,3 +66,18 @@ def _experts(parts: Parts, name: str) -> Experts:
     gate_up, down = stacked("gate_up_proj", 2 * inner, parts.width), stacked("down_proj", parts.width, inner)
     activation = ClampedSwiglu(config.number("swiglu_alpha"), config.number("swiglu_limit"))
     return Experts(router, mlp(f"{name}.experts", [gate_up[0::2], gate_up[1::2]], down, activation, router.experts))
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    rope = {"truncate": False} | metadata.rope()  # Older files do not say.
+    return metadata.windows(2) | {"num_local_experts": metadata.count("expert_count"), "rope_parameters": rope}
+
+
+def _interleave(config: Values, name: str, tensor: Tensor) -> Tensor:
+    """A file keeps the gate apart from the up projection, whose rows take turns in transformers."""
+    if "gate_up_proj" in name:
+        return Gathered([tensor], np.arange(tensor.shape[-2]).reshape(2, -1).T.ravel())
+    return tensor
+
+
+GGUF = Gguf(("gpt-oss",), _from_gguf, _interleave)

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from unspool.backends.native.families import llama
 from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.parts import Parts
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values, split_rotary_pairs
+from unspool.backends.native.families.parts import FULL, LINEAR, Parts
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import Attention, Layer, Model, Op, Rope
 
@@ -32,3 +33,28 @@ def model(parts: Parts, blocks: Iterable[tuple[Op, Op]]) -> Model:
         layers += parts.block(f"layers.{index}", mixer, feed_forward, config.number("residual_multiplier", 1))
     logit_scale = 1 / config.number("logits_scaling", 1)
     return parts.model(layers, logit_scale=logit_scale, embedding_scale=config.number("embedding_multiplier", 1))
+
+
+def from_gguf(metadata: Metadata) -> Values:
+    """Granite 4 without Mamba layers is filed under the older architectures, with or without a shared expert."""
+    config = {
+        "attention_multiplier": metadata.get("attention.scale") or metadata.head_size() ** -0.5,
+        "embedding_multiplier": metadata.get("embedding_scale") or 1,
+        "residual_multiplier": metadata.get("residual_scale") or 1,
+        "logits_scaling": metadata.get("logit_scale") or 1,
+        "num_local_experts": metadata.count("expert_count", 0, least=0),
+    }
+    is_rotated = metadata.flag("rope.scaling.finetuned", True)
+    if is_rotated and all(metadata.kv_heads()) and not metadata.has("_shexp.weight"):
+        return config | {"model_type": "granitemoe" if config["num_local_experts"] else "granite"}
+    return config | {
+        "model_type": "granitemoehybrid",
+        "position_embedding_type": "rope" if is_rotated else "nope",
+        "layer_types": [FULL if heads else LINEAR for heads in metadata.kv_heads()],
+        "shared_intermediate_size": metadata.get(
+            metadata.either("expert_shared_feed_forward_length", "feed_forward_length")
+        ),
+    }
+
+
+GGUF = Gguf(("granite",), from_gguf, split_rotary_pairs)

@@ -2,12 +2,14 @@
 
 from unspool.backends.native.families import granite
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, split_rotary_pairs
 from unspool.backends.native.families.parts import Parts
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import Experts, Mlp, Model
 
 ARCHITECTURES = ("GraniteMoeForCausalLM",)
 DEFAULTS = granite.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
+GGUF = Gguf(("granitemoe",), granite.from_gguf, split_rotary_pairs)
 
 
 def build(config: Config) -> Model:

@@ -2,6 +2,7 @@
 
 from unspool.backends.native.families import granite, granitemoe
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values, split_rotary_pairs
 from unspool.backends.native.families.mamba import MambaShape, mamba2, read_groups, read_step_limits
 from unspool.backends.native.families.parts import (
     FULL,
@@ -63,3 +64,18 @@ def _shape(parts: Parts) -> MambaShape:
         activation=parts.activation(),
         step_limits=read_step_limits(config, "time_step_limit"),
     )
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    return granite.from_gguf(metadata) | {
+        "mamba_expand": metadata.count("ssm.inner_size") // metadata.count("embedding_length"),
+        "mamba_n_heads": metadata.count("ssm.time_step_rank"),
+        "mamba_n_groups": metadata.count("ssm.group_count"),
+        "mamba_d_state": metadata.count("ssm.state_size"),
+        "mamba_d_conv": metadata.count("ssm.conv_kernel"),
+        "mamba_conv_bias": metadata.has("ssm_conv1d.bias"),
+        "mamba_proj_bias": metadata.has("ssm_in.bias"),
+    }
+
+
+GGUF = Gguf(("granitehybrid",), _from_gguf, split_rotary_pairs)

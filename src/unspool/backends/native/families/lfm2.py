@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.parts import FULL, MOST_TAPS, Parts, attention, convolution, linear, matrix, mlp
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import Layer, Matrix, Model, Op, ShortConv
@@ -70,3 +71,17 @@ def _inner_size(config: Config) -> int:
         return inner
     unit = config.count("block_multiple_of")
     return -(-int(config.number("block_ffn_dim_multiplier", 1) * inner) // unit) * unit
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    metadata.refuse_if_set("attention.sliding_window", "this family has no sliding window")
+    return {
+        "layer_types": [FULL if heads else "conv" for heads in metadata.kv_heads()],
+        "norm_eps": metadata.epsilon(),
+        "conv_L_cache": metadata.count("shortconv.l_cache"),
+        "conv_bias": metadata.has("shortconv.conv.bias"),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+GGUF = Gguf(("lfm2",), _from_gguf)

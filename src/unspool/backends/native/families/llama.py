@@ -1,6 +1,7 @@
 """Llama, and the many models that are saved as one."""
 
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values, split_rotary_pairs
 from unspool.backends.native.families.parts import FULL, Parts
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import Model
@@ -28,3 +29,12 @@ def build(config: Config) -> Model:
         attention = parts.attention(f"{name}.self_attn", heads, config.flag("attention_bias"), rope=rope)
         layers += parts.block(name, attention, parts.mlp(f"{name}.mlp", bias=config.flag("mlp_bias")))
     return parts.model(layers)
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    """Mistral's files also say "llama", and keep no window."""
+    metadata.refuse_if_set("expert_count", "Mixtral's experts are not implemented")
+    return {}
+
+
+GGUF = Gguf(("llama",), _from_gguf, split_rotary_pairs)

@@ -1,6 +1,7 @@
 """Ministral 3: Mistral whose queries grow with their position, so that attention stays sharp in a long text."""
 
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values, split_rotary_pairs
 from unspool.backends.native.families.parts import MOST_POSITIONS, Parts
 from unspool.backends.native.families.rope import read_rope, rope_section
 from unspool.backends.native.model import Model
@@ -45,3 +46,14 @@ def build(config: Config) -> Model:
         attention = parts.attention(f"{name}.self_attn", heads, False, **settings)
         layers += parts.block(name, attention, parts.mlp(f"{name}.mlp"))
     return parts.model(layers)
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    growth = {
+        "llama_4_scaling_beta": metadata.get("attention.temperature_scale", 0),
+        "original_max_position_embeddings": metadata.trained_length(),
+    }
+    return {"rope_parameters": metadata.rope() | growth}
+
+
+GGUF = Gguf(("mistral3",), _from_gguf, split_rotary_pairs)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values, split_rotary_pairs
 from unspool.backends.native.families.mamba import MambaShape, mamba2, read_groups, read_step_limits
 from unspool.backends.native.families.parts import (
     FULL,
@@ -128,3 +129,34 @@ def _experts(parts: Parts, name: str) -> Experts | Parallel:
     into = matrix(f"{name}.fc1_latent_proj", width, parts.width, config.flag("mlp_bias"))
     out_of = matrix(f"{name}.fc2_latent_proj", parts.width, width, config.flag("mlp_bias"))
     return Parallel((Layer(None, Experts(router, experts, latent=Latent(into, out_of, width))), Layer(None, shared)))
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    kinds = []
+    for index, (heads, inner) in enumerate(
+        zip(metadata.kv_heads(), metadata.by_layer("feed_forward_length"), strict=True)
+    ):
+        feed_forward = "moe" if f"blk.{index}.ffn_gate_inp.weight" in metadata.tensors else "mlp"
+        kinds.append(feed_forward if inner else FULL if heads else LINEAR)
+    mamba_heads = metadata.count("ssm.time_step_rank")
+    return {
+        "layer_types": kinds,
+        "layer_norm_epsilon": metadata.epsilon(),
+        "mamba_num_heads": mamba_heads,
+        "mamba_head_dim": metadata.count("ssm.inner_size") // mamba_heads,
+        "n_groups": metadata.count("ssm.group_count"),
+        "ssm_state_size": metadata.count("ssm.state_size"),
+        "conv_kernel": metadata.count("ssm.conv_kernel"),
+        "use_conv_bias": metadata.has("ssm_conv1d.bias"),
+        "use_bias": metadata.has("ssm_in.bias"),
+        "n_routed_experts": metadata.get("expert_count"),
+        "n_group": metadata.get("expert_group_count") or 1,
+        "topk_group": metadata.get("expert_group_used_count") or 1,
+        "norm_topk_prob": metadata.flag("expert_weights_norm"),
+        "routed_scaling_factor": metadata.get("expert_weights_scale") or 1,
+        "moe_shared_expert_intermediate_size": metadata.get("expert_shared_feed_forward_length"),
+        "moe_latent_size": metadata.get("moe_latent_size") or None,
+    }
+
+
+GGUF = Gguf(("nemotron_h", "nemotron_h_moe"), _from_gguf, split_rotary_pairs)

@@ -2,6 +2,7 @@
 
 from unspool.backends.native.families import llama
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.parts import Parts, attention, linear, mlp
 from unspool.backends.native.families.rope import read_longrope, read_rope, rope_kind, rope_section, trained_length
 from unspool.backends.native.model import Model
@@ -38,3 +39,18 @@ def build(config: Config) -> Model:
         down = linear(f"{name}.mlp.down_proj", parts.width, inner)
         layers += parts.block(name, mixer, mlp(f"{name}.mlp", ups, down, parts.activation()))
     return parts.model(layers, long_rope=long_rope)
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    rope = metadata.rope()
+    if "rope_factors_long.weight" in metadata.tensors:
+        rope |= {f"{kind}_factor": metadata.floats(f"rope_factors_{kind}.weight") for kind in ("short", "long")}
+        rope |= {"rope_type": "longrope", "attention_factor": metadata.number("rope.scaling.attn_factor", 1)}
+    return {
+        "rope_parameters": rope,
+        "original_max_position_embeddings": metadata.trained_length(),
+        "sliding_window": metadata.get("attention.sliding_window") or None,
+    }
+
+
+GGUF = Gguf(("phi3",), _from_gguf)

@@ -2,6 +2,7 @@
 
 from unspool.backends.native.families import llama
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf
 from unspool.backends.native.families.parts import FULL, SLIDING, Parts, attention
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import Model
@@ -15,6 +16,7 @@ DEFAULTS = llama.DEFAULTS | {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
+GGUF = Gguf(("qwen2",))
 
 
 def build(config: Config) -> Model:

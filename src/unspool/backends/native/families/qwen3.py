@@ -2,12 +2,14 @@
 
 from unspool.backends.native.families import qwen2
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf
 from unspool.backends.native.families.parts import Parts
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("Qwen3ForCausalLM",)
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
+GGUF = Gguf(("qwen3",))
 
 
 def build(config: Config) -> Model:

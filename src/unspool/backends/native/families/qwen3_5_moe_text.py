@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from unspool.backends.native.families import qwen3_5_text
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.parts import Parts, linear
 from unspool.backends.native.model import Experts, Model
 
@@ -31,3 +32,13 @@ def _experts(parts: Parts, name: str) -> Experts:
         parts.experts(f"{name}.experts", router.experts, parts.config.count("moe_intermediate_size")),
         parts.mlp(f"{name}.shared_expert", parts.config.count("shared_expert_intermediate_size")),
     )
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    return qwen3_5_text.from_gguf(metadata) | {
+        "num_experts": metadata.count("expert_count"),
+        "shared_expert_intermediate_size": metadata.count("expert_shared_feed_forward_length"),
+    }
+
+
+GGUF = Gguf(("qwen35moe",), _from_gguf, qwen3_5_text.group_value_heads)

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.parts import (
     FULL,
     LINEAR,
@@ -18,6 +21,8 @@ from unspool.backends.native.families.parts import (
 )
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, Rope
+from unspool.backends.native.sources import Tensor
+from unspool.backends.native.sources.views import ColumnsGathered, Gathered
 
 ARCHITECTURES = ("Qwen3_5ForCausalLM",)
 DEFAULTS = {
@@ -88,3 +93,36 @@ def _delta(parts: Parts, name: str) -> GatedDelta:
         norm=Norm(vector(f"{name}.norm.weight", value_size), parts.epsilon),  # This one has no offset.
         out=matrix(f"{name}.out_proj", parts.width, values),
     )
+
+
+def from_gguf(metadata: Metadata) -> Values:
+    heads = metadata.count("ssm.time_step_rank")
+    config: Values = {}
+    if metadata.get("attention.recurrent_layers") is not None:
+        config["layer_types"] = [LINEAR if mark else FULL for mark in metadata.by_layer("attention.recurrent_layers")]
+    return config | {
+        "partial_rotary_factor": 1,  # The rotary parameters have it, where it is less.
+        "full_attention_interval": metadata.count("full_attention_interval", 4),
+        "linear_conv_kernel_dim": metadata.count("ssm.conv_kernel"),
+        "linear_key_head_dim": metadata.count("ssm.state_size"),
+        "linear_value_head_dim": metadata.count("ssm.inner_size") // heads,
+        "linear_num_key_heads": metadata.count("ssm.group_count"),
+        "linear_num_value_heads": heads,
+    }
+
+
+def group_value_heads(config: Values, name: str, tensor: Tensor) -> Tensor:
+    """transformers keeps the value heads of one key head together, and llama.cpp deals them out in turn."""
+    heads, key_heads = config["linear_num_value_heads"], config["linear_num_key_heads"]
+    role = name.partition(".linear_attn.")[2].removesuffix(".weight")
+    if heads == key_heads or role in ("", "norm"):
+        return tensor
+    size = 1 if role in ("in_proj_a", "in_proj_b", "A_log", "dt_bias") else config["linear_value_head_dim"]
+    order = np.arange(heads * size).reshape(-1, key_heads, size).swapaxes(0, 1).ravel()
+    if role == "out_proj":
+        return ColumnsGathered(tensor, order)
+    before = tensor.shape[0] - len(order)  # Queries and keys.
+    return Gathered([tensor], np.concatenate([np.arange(before), before + order]))
+
+
+GGUF = Gguf(("qwen35",), from_gguf, group_value_heads)

@@ -2,6 +2,7 @@
 
 from unspool.backends.native.families import qwen2
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf
 from unspool.backends.native.families.parts import Parts
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import Experts, Mlp, Model
@@ -17,6 +18,7 @@ DEFAULTS = qwen2.DEFAULTS | {
     "num_experts": 128,
     "num_experts_per_tok": 8,
 }
+GGUF = Gguf(("qwen3moe",), lambda metadata: {"num_experts": metadata.count("expert_count"), "norm_topk_prob": True})
 
 
 def build(config: Config) -> Model:

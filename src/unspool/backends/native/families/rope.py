@@ -45,7 +45,7 @@ def read_rope(
         return Rope(tuple((frequencies / np.float32(section.number("factor", 1))).tolist()))
 
     size = _turned_size(config, section, head_size, partial)
-    frequencies, scale = _frequencies(base, size), 1.0
+    frequencies, scale = _frequencies(base, size, _divisors(section, size)), 1.0
     if kind == "linear":
         frequencies /= np.float32(section.number("factor"))
     elif kind in ("llama3", "yarn"):
@@ -104,6 +104,17 @@ def _turned_size(config: Config, section: Config, head_size: int, partial: bool,
         culprit, key = (config, "head_dim") if share == 1 else (holder, key)
         raise culprit.refuse(key, f"rotary positions need an even count of dimensions, not {size}")
     return size
+
+
+def _divisors(section: Config, size: int) -> NDArray[np.float32]:
+    """A GGUF file gives Llama 3's scaling as a divisor for each pair, and a huge one for a pair that stands still."""
+    key = "frequency_divisors"
+    values = section.get(key, [1] * (size // 2))
+    if not isinstance(values, list) or len(values) != size // 2 or not all(value > 1e-6 for value in values):
+        raise section.refuse(key, f"it must be a list of {size // 2} positive numbers")
+    divisors = np.array(values, np.float32)
+    divisors[divisors > 1e20] = np.inf
+    return divisors
 
 
 def _frequencies(base: float, size: int, factors: NDArray[np.float32] | float = 1) -> NDArray[np.float32]:

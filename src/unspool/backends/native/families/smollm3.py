@@ -1,6 +1,7 @@
 """SmolLM3: Llama in which every fourth layer has no rotary embedding."""
 
 from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.gguf import Gguf, split_rotary_pairs
 from unspool.backends.native.families.parts import FULL, SLIDING, Parts
 from unspool.backends.native.families.rope import read_rope
 from unspool.backends.native.model import Model
@@ -19,6 +20,7 @@ DEFAULTS = {
     "no_rope_layer_interval": 4,
     "tie_word_embeddings": True,
 }
+GGUF = Gguf(("smollm3",), restore=split_rotary_pairs)
 
 
 def build(config: Config) -> Model:

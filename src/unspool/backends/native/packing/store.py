@@ -44,7 +44,7 @@ class Packed(NamedTuple):
 
 def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precision: str, threads: int) -> Packed:
     """Open the cached file, or make it if it is missing, stale or damaged."""
-    folder, stamp = str(checkpoint.folder.resolve()), source.stamp()
+    folder, stamp = str(checkpoint.path.resolve()), source.stamp()
     origin = {"source": folder, "fingerprint": _digest(stamp, model, precision)}
     path = cache_folder() / "packed" / f"{_digest(folder)}-{precision}.v{VERSION}"
     if packed := _open(path, origin["fingerprint"]):

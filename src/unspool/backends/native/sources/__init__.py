@@ -17,10 +17,16 @@ class Tensor(ABC):
     shape: tuple[int, ...]
     bfloat: bool
     """Whether bfloat16 holds all its values exactly."""
+    block_type: str | None = None
+    """The ggml type, such as "Q4_K", if `read_blocks` can give the rows in blocks of that type."""
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Floats:
         """[stop - start, shape[-1]]. Several threads may call it at once."""
+
+    def read_blocks(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """[stop - start, bytes of a row]: the rows that `read` gives, as they are stored. It needs a `block_type`."""
+        raise NotImplementedError(f"{self.origin} is not stored in blocks")
 
 
 class Source(ABC):

@@ -1,0 +1,202 @@
+"""Read a GGUF file's tensors as transformers names and arranges them."""
+
+import math
+import re
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.backends.native.model import Matrix, Model, Vector, walk
+from unspool.backends.native.sources import Floats, Source, Tensor
+from unspool.backends.native.sources.views import Gathered, Held, transposed
+from unspool.checkpoint.gguf_file import Entry, GgufFile
+from unspool.errors import InputError
+
+_FLOATS = ("F32", "F16", "BF16")
+_PREFIXES = ("model.", "transformer.", "backbone.", "")
+_BLOCK = re.compile(r"(?:layers|h|blk)\.(\d+)\.")
+# By the end of a name, what the `gguf` package's table lacks, as the converter renames it first.
+_RENAMED = {
+    "dt_bias": "ssm_dt.bias",
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "experts.up_proj": "ffn_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
+    "experts.down_proj_bias": "ffn_down_exps.bias",
+    "router.weight": "ffn_gate_inp.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "e_score_correction_bias": "exp_probs_b.bias",
+    "self_attn.sinks": "attn_sinks.weight",
+    "layer_scalar": "layer_output_scale.weight",
+    "shared_mlp.input_linear.weight": "ffn_gate_up_shexp.weight",
+}
+# Matrices that the converter may join, row after row.
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+# Settings, GPT-2's causal masks, and the keys and values of layers that use another layer's.
+_NOT_WEIGHTS = re.compile(r"rope_(freqs|factors_\w+)\.weight|blk\.\d+\.(attn\.\w*bias|attn_(k|v|k_norm)\.weight)")
+
+
+class _Wanted(NamedTuple):
+    shape: tuple[int, ...]
+    is_vector: bool
+    transposed: bool = False
+    offset: float = 0.0
+
+    @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        """[outputs, inputs], as the file has it, or a stack of those. A vector is one column."""
+        if self.transposed:
+            return (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        if self.is_vector:  # A convolution is [channels, 1, taps].
+            return self.shape[::2] if len(self.shape) == 3 else (*self.shape, 1)
+        return self.shape
+
+
+class GgufSource(Source):
+    """`restore` undoes what the converter did to the order of a family's tensors."""
+
+    def __init__(self, file: GgufFile, model: Model, restore: Callable[[str, Tensor], Tensor]) -> None:
+        self.name, self.files = str(file.path), file.paths
+        self._file, self._model, self._restore = file, model, restore
+
+    def stamp(self) -> Hashable:
+        return self._file.stamp()
+
+    def stored_name(self, name: str) -> str:
+        return self._names.get(name, name)
+
+    def find(self, name: str) -> Tensor | None:
+        if name not in self._pieces:
+            return None
+        wanted = self._wanted[name]
+        tensor = self._restore(name, self._assemble(name))
+        if not wanted.is_vector:
+            return transposed(tensor) if wanted.transposed else tensor
+        values = tensor.read(0, math.prod(tensor.shape[:-1])).reshape(wanted.shape)
+        if name.endswith("A_log"):  # The file has -exp(A_log).
+            with np.errstate(all="ignore"):
+                values = np.log(-values)
+        return Held(tensor.origin, values - np.float32(wanted.offset))  # The file's gains include their offset.
+
+    @cached_property
+    def _wanted(self) -> dict[str, _Wanted]:
+        wanted = {}
+        for node in walk(self._model):
+            for part in node.parts if isinstance(node, Matrix | Vector) else ():
+                if isinstance(node, Vector):
+                    wanted[part.name] = _Wanted(part.shape, True, offset=node.offset)
+                else:
+                    wanted[part.name] = _Wanted(part.shape, False, part.transposed)
+                if part.bias:
+                    wanted[part.bias] = _Wanted(wanted[part.name].matrix_shape[:-1], True)
+        return wanted
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """What GGUF calls each tensor of the model."""
+        import gguf
+
+        architectures = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+        table = gguf.get_tensor_name_map(architectures[self._file.metadata["general.architecture"]], self._depth)
+        names = {"lm_head.weight": "output.weight"}
+        for name in self._wanted.keys() - names.keys():
+            block = _BLOCK.match(name)
+            spellings = [f"blk.{block[1]}.{new}" for old, new in _RENAMED.items() if block and name.endswith(f".{old}")]
+            spellings += filter(None, (table.get_name(prefix + name, (".weight", ".bias")) for prefix in _PREFIXES))
+            names[name] = spellings[0] if spellings else name
+        return names
+
+    @cached_property
+    def _depth(self) -> int:
+        return 1 + max(int(block[1]) for name in self._wanted if (block := _BLOCK.match(name)))
+
+    @cached_property
+    def _pieces(self) -> dict[str, list[str]]:
+        """The file's tensors that hold each of the model's. One that is left over would have changed the result."""
+        found = {name: self._holders(self._names[name]) for name in self._wanted}
+        pieces = {name: holders for name, holders in found.items() if holders}
+        used = {holder for holders in pieces.values() for holder in holders}
+        for name in self._file.tensors:
+            is_drafter = (block := _BLOCK.match(name)) and int(block[1]) >= self._depth and self._has_drafter
+            if name not in used and not is_drafter and not _NOT_WEIGHTS.fullmatch(name):
+                raise InputError(
+                    f"{self.name} has the tensor {name}, which the native back end does not implement for this "
+                    "architecture; run the original model with backend='torch'"
+                )
+        return pieces
+
+    @property
+    def _has_drafter(self) -> bool:
+        return any(key.endswith(".nextn_predict_layers") for key in self._file.metadata)
+
+    def _holders(self, stored: str) -> list[str]:
+        """The tensor itself, its gate and its up projection, or the matrix that it was joined into."""
+        choices = []
+        for name in (stored, stored.replace("_shexp", "")):  # With no others beside it, a shared expert is an MLP.
+            choices += [[name], [name.replace("gate_up", half) for half in ("gate", "up")]]
+        for whole, members in _FUSED.items():
+            choices += [[stored.replace(f".{member}.", f".{whole}.")] for member in members]
+        return next((names for names in choices if all(name in self._file.tensors for name in names)), [])
+
+    def _assemble(self, name: str) -> Tensor:
+        wanted, holders = self._wanted[name], self._pieces[name]
+        *stack, rows, columns = wanted.matrix_shape
+        if len(holders) == 2:
+            halves = [self._stored(holder, (*stack, rows // 2, columns)) for holder in holders]
+            return Gathered(halves, np.arange(rows))
+        members = _members(holders[0]) if holders[0] != self._names[name] else []
+        if not members:
+            return self._stored(holders[0], wanted.matrix_shape)
+        by_stored_name = {self._names[other]: self._wanted[other] for other in self._wanted}
+        sizes = [by_stored_name[member].matrix_shape[0] if member in by_stored_name else 0 for member in members]
+        first = sum(sizes[: members.index(self._names[name])])
+        return Gathered([self._stored(holders[0], (sum(sizes), columns))], np.arange(first, first + rows))
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        entry = self._file.tensors[name]
+        origin = f"{name} in {entry.path}"
+        is_same = [size for size in entry.shape if size > 1] == [size for size in shape if size > 1]
+        is_flattened = shape[-1] == 1 and math.prod(entry.shape) == math.prod(shape)
+        if not (is_same or is_flattened):
+            raise InputError(f"{origin} is {list(entry.shape)}, but the file's metadata implies {list(shape)}")
+        if shape[-1] == entry.shape[-1]:
+            return _Stored(origin, entry, shape)
+        whole = _Stored(origin, entry, entry.shape).read(0, math.prod(entry.shape[:-1]))
+        return Held(origin, whole.reshape(shape))
+
+
+def _members(whole: str) -> list[str]:
+    """The names of the matrices that were joined into this one."""
+    block, kind, suffix = whole.rsplit(".", 2)
+    return [f"{block}.{member}.{suffix}" for member in _FUSED.get(kind, ())]
+
+
+class _Stored(Tensor):
+    def __init__(self, origin: str, entry: Entry, shape: tuple[int, ...]) -> None:
+        self.origin, self.shape, self._entry = origin, shape, entry
+        self.bfloat = entry.type in ("BF16", "MXFP4")
+        self.block_type = None if entry.type in _FLOATS else entry.type
+        self._row_bytes = entry.size // math.prod(shape[:-1])
+
+    def read_blocks(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return self._entry.read_bytes(start * self._row_bytes, stop * self._row_bytes).reshape(stop - start, -1)
+
+    @np.errstate(all="ignore")  # A NaN in the weights is reported where it reaches the logits.
+    def read(self, start: int, stop: int) -> Floats:
+        import gguf
+
+        try:
+            return gguf.dequantize(self.read_blocks(start, stop), gguf.GGMLQuantizationType[self._entry.type])
+        except NotImplementedError:
+            raise InputError(
+                f"{self.origin} has the tensor type {self._entry.type}, which cannot be read; "
+                "choose another quantisation, such as Q4_K_M or Q8_0"
+            ) from None

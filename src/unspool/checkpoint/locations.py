@@ -1,0 +1,179 @@
+"""From a model's name to its folder or its GGUF file, on this machine or on the Hub."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from unspool.checkpoint.gguf_file import PART, part_names
+from unspool.checkpoint.notes import Note
+from unspool.errors import InputError
+
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
+_HUB_NAME = re.compile(r"(?P<repository>[^/:]+/[^/:]+)(?::(?P<tag>[^:]+)|/(?P<file>.+\.gguf))", re.IGNORECASE)
+_NOT_MODELS = re.compile(r"(^|[-_./])mmproj|(^|[./])imatrix[^/]*$|(^|/)\.", re.IGNORECASE)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object; a missing file is an empty one."""
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return value
+
+
+def locate(model: str | os.PathLike[str], revision: str | None, *, weights: bool) -> Path:
+    """Return a model's folder or its GGUF file, downloading it if needed. Without `weights`, a tokenizer will do."""
+    name = os.fspath(model)
+    local = Path(name).expanduser()
+    if os.path.isfile(local):
+        return local
+    if name and os.path.isdir(local):
+        files = [] if _is_enough(local, weights) else _gguf_models(_listing(local))
+        return local / _choose(name, files, None) if files else local
+    parent, _, tag = name.rpartition(":")
+    if parent and os.path.isdir(folder := Path(parent).expanduser()):
+        return folder / _choose(parent, _gguf_models(_listing(folder)), tag)
+    is_file = name.lower().endswith(".gguf") and (name.count("/") < 2 or os.path.isdir(local.parent))
+    if is_file or name.startswith((".", "/", "~")) or not isinstance(model, str):
+        raise InputError(f"unknown model {name!r}: there is no such folder or file")
+    return _from_hub(name, revision, weights)
+
+
+def _is_enough(folder: Path, weights: bool) -> bool:
+    """Whether a folder has what is needed without a GGUF file. Many have only a config.json beside theirs."""
+    patterns = ("*.safetensors", "pytorch_model*.bin") if weights else ("tokenizer*", "vocab.json", "*.model")
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def _listing(folder: Path) -> list[str]:
+    """Large models keep each quantisation's parts in a folder of their own."""
+    return [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*-of-*.gguf"))]
+
+
+def _gguf_models(files: Iterable[str]) -> list[str]:
+    """One file for each model: no later parts, vision projectors or importance matrices."""
+    models = [file for file in files if file.lower().endswith(".gguf") and not _NOT_MODELS.search(file)]
+    return sorted({part_names(file)[0] for file in models})
+
+
+def _choose(source: str, files: list[str], tag: str | None) -> str:
+    """A tag ends a file's name, or else is a whole word of it: Q4_K is not Q4_K_M, and F16 is not BF16."""
+    if not files:
+        raise InputError(f"{source!r} has no GGUF file; leave out ':{tag}'")
+    chosen = files
+    if tag is not None:
+        stems = {file: PART.sub(".gguf", file)[: -len(".gguf")] for file in files}
+        for pattern in (rf"(^|[-_./]){re.escape(tag)}$", rf"(^|[-./]){re.escape(tag)}[-./]"):
+            if chosen := [file for file in files if re.search(pattern, stems[file], re.IGNORECASE)]:
+                break
+    if len(chosen) == 1:
+        return chosen[0]
+    problem = f"{'several GGUF files' if chosen else 'no GGUF file'}{f' for {tag!r}' if tag else ''}"
+    choices = chosen or files
+    raise InputError(f"{source!r} has {problem}; choose one, as in '{source}/{choices[0]}': {', '.join(choices)}")
+
+
+def _from_hub(name: str, revision: str | None, weights: bool) -> Path:
+    """A finished download is noted, so that later starts need neither the network nor the Hub client's import time.
+
+    Naming a revision asks the Hub again.
+    """
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    note = Note(f"{name} with weights" if weights else name, Path(HF_HUB_CACHE))
+    if revision is None and (path := _noted(note)):
+        return path
+    if match := _HUB_NAME.fullmatch(name):
+        snapshot, file = _download_gguf(name, match["repository"], revision, match["tag"], match["file"])
+    else:
+        snapshot, file = _download(name, revision, weights)
+    if revision in (None, "main") and (file or any(snapshot.glob("tokenizer*"))):
+        note.write(json.dumps([str(snapshot), file, part_names(file) if file else os.listdir(snapshot)]))
+    return snapshot / file
+
+
+def _noted(note: Note) -> Path | None:
+    """The noted snapshot, if it is whole and still the one that the Hub client would use offline."""
+    try:
+        folder, file, needed = json.loads(note.read() or "")
+        snapshot = Path(folder)
+        is_current = (snapshot.parent.parent / "refs" / "main").read_text().strip() == snapshot.name
+    except (OSError, ValueError):
+        return None
+    return snapshot / file if is_current and all((snapshot / name).exists() for name in needed) else None
+
+
+def _download(name: str, revision: str | None, weights: bool) -> tuple[Path, str]:
+    """The snapshot, and the GGUF file in it if the repository has nothing else."""
+    patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else [*_SMALL_FILES]
+    folder = _fetch(name, name, revision, patterns, ignore_patterns="*/*")
+    if weights and not any(folder.glob("model*.safetensors")):
+        folder = _fetch(name, name, revision, ["*.safetensors", "pytorch_model*.bin"], ignore_patterns="*/*")
+    if not _is_enough(folder, weights) and (files := _gguf_models(_hub_listing(name, name, revision))):
+        return _download_gguf(name, name, revision, None, _choose(name, files, None))
+    # Offline, the client returns whatever part of the model another program has left in its cache.
+    if weights and not _has_weights(folder):
+        raise InputError(f"{name!r} has no weights in {folder}; if the download is incomplete, try again online")
+    return folder, ""
+
+
+def _download_gguf(
+    name: str, repository: str, revision: str | None, tag: str | None, file: str | None
+) -> tuple[Path, str]:
+    file = file or _choose(repository, _gguf_models(_hub_listing(name, repository, revision)), tag)
+    parts = part_names(file)
+    folder = _fetch(name, repository, revision, [glob.escape(part) for part in parts])
+    if missing := [part for part in parts if not (folder / part).is_file()]:
+        others = [other for other in _gguf_models(_hub_listing(name, repository, revision)) if other != parts[0]]
+        advice = f"it has {', '.join(others)}" if others else "if the download is incomplete, try again online"
+        raise InputError(f"{repository!r} has no file {missing[0]}; {advice}")
+    return folder, parts[0]
+
+
+def _hub_listing(name: str, repository: str, revision: str | None) -> list[str]:
+    """A repository's files, or those of them that are on this machine when the Hub cannot be asked."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(repository, revision=revision)
+    except Exception as error:
+        try:
+            return _listing(_fetch(name, repository, revision, [], local_files_only=True))
+        except InputError:
+            raise _hub_error(name, repository, error) from error
+
+
+def _fetch(name: str, repository: str, revision: str | None, patterns: list[str], **settings: Any) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, **settings))
+    except Exception as error:
+        raise _hub_error(name, repository, error) from error
+
+
+def _hub_error(name: str, repository: str, error: Exception) -> InputError:
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+        return InputError(
+            f"{repository!r} is gated: accept its licence on its page of the Hub, "
+            "then log in with `hf auth login` or set HF_TOKEN"
+        )
+    reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return InputError(f"unknown model {name!r}: not a folder or file, and the Hub did not give it ({reason})")
+
+
+def _has_weights(folder: Path) -> bool:
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
+    names = set(map(str, shards.values())) if isinstance(shards, dict) else set()
+    return _is_enough(folder, weights=True) and all((folder / shard).exists() for shard in names)

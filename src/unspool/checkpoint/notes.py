@@ -1,0 +1,60 @@
+"""Small results that are slow to derive from a model's files, kept so that later starts are quick."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from pathlib import Path
+
+VERSION = 1
+"""Raise it whenever the same files would give another note."""
+
+
+def cache_folder() -> Path:
+    """Where unspool keeps what it can rebuild."""
+    if chosen := os.environ.get("UNSPOOL_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unspool"
+
+
+class Note:
+    """Text about the file or folder `subject`, which holds for as long as `stamp` stays the same.
+
+    On disk, the text follows a line of JSON with the subject, the stamp and a checksum.
+    """
+
+    def __init__(self, topic: str, subject: Path, stamp: object = None) -> None:
+        self._subject, self._stamp = str(subject), ascii((VERSION, stamp))
+        self._path = cache_folder() / "notes" / hashlib.sha256(ascii((topic, self._subject)).encode()).hexdigest()[:32]
+
+    def read(self) -> str | None:
+        """None if the note is missing, stale or damaged."""
+        with contextlib.suppress(OSError), self._path.open("rb") as file:
+            label, text = file.readline(), file.read()
+            if label == self._label(text):
+                return text.decode()
+        return None
+
+    def write(self, text: str) -> None:
+        data = text.encode()
+        with contextlib.suppress(OSError):  # A read-only cache only costs start-up time.
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            _prune(self._path.parent)
+            with tempfile.NamedTemporaryFile(dir=self._path.parent, delete=False) as file:
+                file.write(self._label(data) + data)
+            os.replace(file.name, self._path)
+
+    def _label(self, data: bytes) -> bytes:
+        return json.dumps([self._subject, self._stamp, zlib.crc32(data)]).encode() + b"\n"
+
+
+def _prune(folder: Path) -> None:
+    """Delete the notes about what is gone."""
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            with path.open("rb") as file:
+                subject = Path(json.loads(file.readline())[0])
+            if not subject.exists():
+                path.unlink()
