@@ -14,6 +14,10 @@ class InputError(UnspoolError, ValueError):
     """The caller's input cannot be used; the message names the cause."""
 
 
+class PromptTooLongError(InputError):
+    """The server gives this its own code, on which clients shorten a conversation and try again."""
+
+
 class MissingExtraError(UnspoolError, ImportError):
     """A feature needs an optional dependency that is not installed."""
 

@@ -10,7 +10,7 @@ import unspool
 from tests.product.surface import ROOT
 from unspool.cli import build
 from unspool.options import OPTIONS, Options, check_options
-from unspool.wire.bodies import ChatBody
+from unspool.wire.chat import ChatBody
 
 PYTHON_OBJECTS = {"constraint", "logits_processors", "context", "negative_context"}
 COMMANDS = typer.main.get_command(build()).commands

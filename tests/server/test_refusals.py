@@ -11,7 +11,8 @@ from benchmarks.server_soak import CITY, JUNK, TOOLS
 from unspool.errors import InputError
 from unspool.server import Limits, create_app
 from unspool.wire import CHAT, COMPLETIONS
-from unspool.wire.bodies import ChatBody, CompletionBody
+from unspool.wire.chat import ChatBody
+from unspool.wire.completions import CompletionBody
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # The client says so of /v1/completions.
 
@@ -56,7 +57,7 @@ def nested(depth):
         (CHAT, {"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
-        (CHAT, HELLO | {"functions": [{"name": "f"}]}, "functions is not supported"),
+        (CHAT, HELLO | {"functions": [{"name": "f"}], "tools": TOOLS}, "exclude tools"),
         (CHAT, HELLO | {"modalities": ["audio"]}, "modalities is not supported"),
         (CHAT, HELLO | {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, HELLO | {"tool_choice": "required"}, "needs tools"),

@@ -84,9 +84,12 @@ async def _answer_openai(engine: "Engine", job: Job, row: Row) -> dict[str, Any]
 
     try:
         _check(row)
-        call = await asyncio.to_thread(wire.parse, engine, str(row.url), row.prompt)
-        call.options.setdefault("seed", row.number)
-        status, body = 200, await wire.Reply(engine, call, str(job.model["model"])).whole()
+        if row.url not in wire.GENERATIONS:
+            urls = " or ".join(wire.GENERATIONS)
+            raise wire.WireError(f"the url must be {urls}, not {row.url!r}", param="url", status=404)
+        host = wire.Host(engine, str(job.model["model"]), defaults={"seed": row.number})
+        exchange = await asyncio.to_thread(wire.GENERATIONS[row.url], host, row.prompt)
+        status, body = 200, await exchange.whole()
         failure = None
     except Exception as error:
         status, body = wire.error_body(_own_failure(engine, error))

@@ -39,6 +39,7 @@ class Engine:
             backend.vocab_size,
             planner.cache_bytes,
         )
+        self.default_options = planner.defaults.options
         self._planner = planner
         self._loop = Loop(backend, planner.cache_bytes, planner.draft_backend)
         self._runner = Runner.join(self._loop, beside or backend, list(owned))

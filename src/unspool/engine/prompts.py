@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unspool.backends.protocol import Backend
-from unspool.errors import InputError
+from unspool.errors import InputError, PromptTooLongError
 from unspool.options import Options, token_ids
 from unspool.text.chat import ChatTemplate, check_messages, encode_chat, is_chat
 from unspool.text.tokenizer import Tokenizer
@@ -69,7 +69,7 @@ class PromptEncoder:
         texts = [message["content"] for message in check_messages(prompt)] if is_chat(prompt) else [prompt]
         size = sum(len(text) for text in texts if isinstance(text, str))
         if size > room * _MOST_CHARACTERS_A_TOKEN:
-            raise InputError(f"the prompt has {size} characters, far too many for the model's {room} tokens")
+            raise PromptTooLongError(f"the prompt has {size} characters, far too many for the model's {room} tokens")
 
     def fit(
         self, prompt: Any, tokens: list[int], options: Options, needed: int, wanted: int, name: str = "the prompt"
@@ -89,7 +89,7 @@ class PromptEncoder:
             return tokens
         if options.truncate is None or longest < 1:
             advice = "; shorten it, or pass truncate='keep_end' or 'keep_start'" if longest > 0 else ""
-            raise InputError(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
+            raise PromptTooLongError(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
         frame = self._frame(prompt, options)
         if options.truncate == "keep_end":
             head = common_start(tokens, frame) if len(frame) < longest else 0

@@ -1,4 +1,4 @@
-"""An HTTP server with OpenAI's API."""
+"""An HTTP server with OpenAI's and Anthropic's APIs."""
 
 from unspool.errors import require
 

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from unspool import wire
 from unspool.errors import InputError
-from unspool.server.exchange import Exchange, Service, error_response, json_response
+from unspool.server.handler import Handler, Service, error_response, json_response
 from unspool.server.metrics import CONTENT_TYPE, Metrics
-from unspool.wire import CHAT, COMPLETIONS, Limits, WireError
+from unspool.server.origins import OriginGuard, Origins
+from unspool.wire import Limits, WireError
 
 if TYPE_CHECKING:
     from unspool import Engine
@@ -39,23 +41,27 @@ def create_app(
     """An ASGI application that serves `engine` under the name `model`. The caller closes the engine.
 
     With `only_this_model`, a request for another name gets 404. With `api_key`, everything but the playground's files
-    and /health needs it as a bearer token.
+    and /health needs it, as a bearer token or as x-api-key.
     """
+    return app_for(wire.Host(engine, model, limits or Limits()), only_this_model, api_key)
+
+
+def app_for(host: wire.Host, only_this_model: bool, api_key: str | None, origins: Origins | None = None) -> FastAPI:
+    """Without `origins`, which pages may call the application is left to whoever mounts it."""
     if api_key == "":
         raise InputError("the API key is empty")
-    service = Service(engine, model, only_this_model, limits or Limits(), Metrics(engine))
+    engine = host.engine
+    service = Service(host, only_this_model, Metrics(engine))
     app = FastAPI(title="unspool", openapi_url=None)
     created = int(time.time())
 
     async def check_key(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = api_key is None or hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode())
-        if api_key is not None and not (matches and scheme.lower() == "bearer"):
+        if api_key is not None and not _holds_key(request, api_key):
             raise WireError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
     def card() -> dict[str, Any]:
         info, tokenizer = engine.info, engine.tokenizer
-        return {"id": model, "object": "model", "created": created, "owned_by": "unspool"} | {
+        return {"id": host.model, "object": "model", "created": created, "owned_by": "unspool"} | {
             "context_length": info.context_length,
             "backend": info.backend,
             "precision": info.precision,
@@ -64,13 +70,8 @@ def create_app(
 
     guarded = [Depends(check_key)]
 
-    @app.post(CHAT, dependencies=guarded)
-    async def chat_completions() -> Response:
-        return Exchange(service, CHAT)
-
-    @app.post(COMPLETIONS, dependencies=guarded)
-    async def completions() -> Response:
-        return Exchange(service, COMPLETIONS)
+    for path in wire.ROUTES:
+        app.post(path, dependencies=guarded)(_exchange(service, path))
 
     @app.get("/v1/models", dependencies=guarded)
     async def models() -> Response:
@@ -93,22 +94,45 @@ def create_app(
     for path, (name, media_type) in _PAGE_FILES.items():
         app.get(path)(_page_file(name, media_type))
 
+    def refusal(request: Request, error: Exception) -> Response:
+        headers, path = None, request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        if isinstance(error, HTTPException):
+            headers = error.headers
+            hint = _hint(path) if error.status_code == 404 else ""
+            error = WireError(f"{error.detail}: {request.method} {path}{hint}", status=error.status_code)
+        response = error_response(path, error, headers)
+        if request.method == "POST":
+            service.metrics.count(path if path in wire.ROUTES else "other", response.status_code)
+        return response
+
     @app.exception_handler(WireError)
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: Exception) -> Response:
-        headers = None
-        if isinstance(error, HTTPException):
-            headers = error.headers
-            hint = "" if error.status_code != 404 or "/v1/" in request.scope["path"] else "; the API is under /v1"
-            message = f"{error.detail}: {request.method} {request.scope['path']}{hint}"
-            error = WireError(message, status=error.status_code)
-        response = error_response(error, headers)
-        if request.method == "POST":
-            path = request.scope["path"]
-            service.metrics.count(path if path in (CHAT, COMPLETIONS) else "other", response.status_code)
-        return response
+        return refusal(request, error)
 
+    if origins is not None:
+        app.add_middleware(OriginGuard, origins, refusal)
     return app
+
+
+def _holds_key(request: Request, api_key: str) -> bool:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    offered = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    return any(hmac.compare_digest(key.strip().encode("latin-1"), api_key.encode()) for key in offered)
+
+
+def _hint(path: str) -> str:
+    """OpenAI's clients want /v1 in their base URL, and Anthropic's add it themselves."""
+    if path.startswith("/v1/v1/"):
+        return "; leave /v1 out of this client's base URL"
+    return "" if "/v1/" in path else "; the API is under /v1"
+
+
+def _exchange(service: Service, path: str) -> Callable[[], Any]:
+    async def exchange() -> Response:
+        return Handler(service, path)
+
+    return exchange
 
 
 def _page_file(name: str, media_type: str) -> Callable[[], Any]:

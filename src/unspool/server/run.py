@@ -1,13 +1,17 @@
 """Listens on a port until a signal says to stop."""
 
+import asyncio
 import signal
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from unspool.errors import InputError
+from unspool.wire import Limits
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep an idle connection, so that it is they who close it and no request is lost in between."""
@@ -33,9 +37,44 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def server_for(app: ASGIApp, drain_seconds: int | None = None) -> uvicorn.Server:
+def _impatient_protocol(stall_seconds: float) -> type[asyncio.Protocol]:
+    """Uvicorn times out only the silence after an answer, and stops that clock at the first byte."""
+
+    class ImpatientProtocol(AutoHTTPProtocol):  # type: ignore[valid-type,misc]
+        _patience: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._wait_for_headers()
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            if self.cycle is not None and not self.cycle.response_complete:
+                self._stop_waiting()
+            elif self._patience is None:
+                self._wait_for_headers()
+
+        def connection_lost(self, error: Exception | None) -> None:
+            self._stop_waiting()
+            super().connection_lost(error)
+
+        def _wait_for_headers(self) -> None:
+            self._patience = self.loop.call_later(stall_seconds, self.transport.close)
+
+        def _stop_waiting(self) -> None:
+            if self._patience is not None:
+                self._patience.cancel()
+                self._patience = None
+
+    return ImpatientProtocol
+
+
+def server_for(
+    app: ASGIApp, drain_seconds: int | None = None, stall_seconds: float = Limits.stall_seconds
+) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
+        http=_impatient_protocol(stall_seconds),
         log_level="warning",
         access_log=False,
         lifespan="off",

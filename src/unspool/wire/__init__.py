@@ -1,8 +1,43 @@
-"""OpenAI's request and response bodies, mapped to and from the engine. The server and batch files share this."""
+"""The bodies of OpenAI's and Anthropic's APIs, mapped to and from the engine. The server and batch files share this."""
 
-from unspool.wire.call import CHAT, COMPLETIONS, Call, parse
+from unspool.wire.anthropic import Messages, TokenCount
+from unspool.wire.chat import Chat
+from unspool.wire.completions import Completion
+from unspool.wire.exchange import Exchange, Generation
 from unspool.wire.failures import WireError, error_body
+from unspool.wire.host import Host
 from unspool.wire.limits import Limits
-from unspool.wire.reply import Reply
+from unspool.wire.responses import Responses
+from unspool.wire.tokens import Detokenize, Tokenize
 
-__all__ = ["CHAT", "COMPLETIONS", "Call", "Limits", "Reply", "WireError", "error_body", "parse"]
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+GENERATIONS: dict[str, type[Generation]] = {
+    CHAT: Chat,
+    COMPLETIONS: Completion,
+    RESPONSES: Responses,
+    MESSAGES: Messages,
+}
+ROUTES: dict[str, type[Exchange]] = {
+    **GENERATIONS,
+    f"{MESSAGES}/count_tokens": TokenCount,
+    "/tokenize": Tokenize,
+    "/detokenize": Detokenize,
+}
+
+__all__ = [
+    "CHAT",
+    "COMPLETIONS",
+    "GENERATIONS",
+    "MESSAGES",
+    "RESPONSES",
+    "ROUTES",
+    "Exchange",
+    "Generation",
+    "Host",
+    "Limits",
+    "WireError",
+    "error_body",
+]

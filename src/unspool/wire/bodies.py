@@ -1,21 +1,18 @@
-"""The fields of a request body and their types. Ranges are the engine's to check."""
+"""The fields that the APIs share, and their types. Ranges are the engine's to check."""
 
+import json
 import math
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
 
 from unspool.options import OPTIONS
+from unspool.wire import synonyms
 from unspool.wire.failures import WireError
 
-IGNORED = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"}
-)
-"""Fields that never change the output."""
-NEUTRAL: dict[str, Any] = {"modalities": ["text"], "suffix": "", "reasoning_effort": "none", "verbosity": "medium"}
-"""Fields that we lack, with the one value that asks for nothing."""
 MOST_LOGPROBS = 20
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Fields(BaseModel):
@@ -49,6 +46,25 @@ class NamedSchema(Fields):
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema")
+    """Where llama.cpp takes it."""
+
+
+class StructuredOutputs(Fields):
+    """vLLM's constraints."""
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+
+class ReasoningFields(Fields):
+    effort: Effort | None = None
+    summary: str | None = None
+    generate_summary: str | None = None
+    context: Literal["auto"] | None = None
 
 
 class RoutingFields(Fields):
@@ -59,59 +75,71 @@ class RoutingFields(Fields):
     kappa_risk: float | None = None
 
 
-class Body(EngineOptions):
-    max_tokens: int | None = Field(None, ge=0)
-    n: int = Field(1, ge=1)
+class Addressed(Fields):
     model: str | None = None
+
+
+class Body(Addressed, EngineOptions):
+    """What every request to generate may hold."""
+
+    max_tokens: int | None = Field(None, ge=-1)
+    n: int | None = Field(None, ge=1)
     stream: bool = False
     stream_options: StreamOptions | None = None
+    closed_as_length: bool | None = None
     response_format: ResponseFormat | None = None
-    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    structured_outputs: StructuredOutputs | None = None
+    json_schema: dict[str, Any] | str | None = Field(None, alias="schema")
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
     routing: RoutingFields | None = None
-    trace: bool = False
+    use_beam_search: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    repeat_last_n: int = Field(-1, ge=-1)
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _read_pairs(cls, bias: Any) -> Any:
+        """llama.cpp also takes a list of pairs, and false for a token that must never come."""
+        if isinstance(bias, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in bias):
+            bias = {str(token): amount for token, amount in bias}
+        if isinstance(bias, dict):
+            return {token: -math.inf if amount is False else amount for token, amount in bias.items()}
+        return bias
 
 
-class CompletionBody(Body):
-    prompt: str | list[Any]
-    echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
-    best_of: int | None = None
+class ConversationBody(Body):
+    """What the three APIs for conversations share."""
 
-
-class ChatBody(Body):
-    messages: list[dict[str, Any]] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    logprobs: bool = False
-    top_logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
-    template_args: dict[str, Any] | None = Field(
-        None, validation_alias=AliasChoices("template_args", "chat_template_kwargs")
-    )
+    reasoning: ReasoningFields | bool | int | None = None
+    reasoning_effort: Effort | None = None
+    template_args: dict[str, Any] | None = None
 
 
-B = TypeVar("B", bound=Body)
+F = TypeVar("F", bound=Fields)
 
 
-def read_body(kind: type[B], body: Any, nesting: int) -> B:
+def read_body(kind: type[F], body: Any, nesting: int) -> F:
     """Check decoded JSON against `kind`. A null counts as a field left out, and 2.0 is 2, as in JSON itself."""
     if not isinstance(body, dict):
         raise WireError("the body must be a JSON object")
     for name, value in body.items():
         _check_values([name, value], nesting, name.encode(errors="replace").decode()[:80])
-    given = {
-        name: int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-        for name, value in body.items()
-        if value is not None and name not in IGNORED and NEUTRAL.get(name) != value
-    }
+    fields = {field.alias or name for name, field in kind.model_fields.items()}
+    present = {name: _whole_as_int(value) for name, value in body.items() if value is not None}
+    given, called = synonyms.in_our_names(present, fields)
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        raise _explain(error) from None
+        raise _explain(error, fields, called) from None
+
+
+def _whole_as_int(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _check_values(values: list[Any], nesting: int, param: str) -> None:
@@ -136,16 +164,27 @@ def _check_values(values: list[Any], nesting: int, param: str) -> None:
     raise WireError(f"{param} is nested more than {nesting} deep", param=param)
 
 
-def _explain(error: ValidationError) -> WireError:
+def _explain(error: ValidationError, fields: set[str], called: dict[str, str]) -> WireError:
     faults = error.errors(include_url=False, include_input=False)
-    first = faults[0]
-    path = ".".join(map(str, first["loc"]))
+    # A misspelt name is the likelier cause of a missing one.
+    first = next((fault for fault in faults if fault["type"] == "extra_forbidden"), faults[0])
+    name, *inner = map(str, first["loc"])
+    # A union gives one fault for each of its members, under the member's type name.
+    path = ".".join([called.get(name, name), *(step for step in inner if not step[:1].isupper())])
     if first["type"] == "extra_forbidden":
-        return WireError(f"the parameter {path} is not supported", param=path, code="unsupported_parameter")
+        message = f"the parameter {path[:80]} is not supported{'' if inner else _hint(name, fields)}"
+        return WireError(message, param=path[:80], code="unsupported_parameter")
     if first["type"] == "missing":
         return WireError(f"the parameter {path} is required", param=path, code="missing_required_parameter")
-    name = str(first["loc"][0])
-    # A union gives one fault for each of its members, under the member's type name.
     reasons = dict.fromkeys(fault["msg"] for fault in faults if fault["loc"][0] == name)
-    path = path if len(reasons) == 1 else name
+    path = path if len(reasons) == 1 else called.get(name, name)
     return WireError(f"{path}: {'; or '.join(reasons).lower()}", param=path, code="invalid_value")
+
+
+def _hint(name: str, fields: set[str]) -> str:
+    if name in synonyms.NEUTRAL:
+        return f", except as {json.dumps(synonyms.NEUTRAL[name][0])}"
+    if name in synonyms.RENAMED:
+        return " on this route"
+    nearest = get_close_matches(name[:80], fields | synonyms.KNOWN, 1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""

@@ -1,16 +1,27 @@
-"""One candidate as a choice in a response, whole or piece by piece."""
+"""What /v1/completions and /v1/chat/completions share: an answer made of choices, whole or piece by piece."""
 
-import hashlib
+import asyncio
+import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from pydantic import Field
 
 from unspool.results import Chunk, Result, to_json
-from unspool.tools.reader import CallReader, CallText
-from unspool.wire.logprobs import Spelling
+from unspool.wire.bodies import MOST_LOGPROBS, Body
+from unspool.wire.exchange import Generation
+from unspool.wire.items import Json
 
-Json = dict[str, Any]
+T = TypeVar("T")
+
+
+class ChoicesBody(Body):
+    trace: bool = False
+    n_probs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    """llama.cpp's name for the number of alternatives."""
 
 
 class Choice(Protocol):
@@ -25,143 +36,133 @@ class Choice(Protocol):
     def ending(self, result: Result) -> Json: ...
 
 
-@dataclass(frozen=True)
-class Echo:
-    """A prompt, to be put before its completions."""
+class Choices(Generation):
+    stream_ending = b"data: [DONE]\n\n"
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    body: ChoicesBody
+    id: str
 
-    text: str
-    tokens: list[int]
-    scored: Result | None
-    """The log-probabilities of all tokens but the first."""
+    @abstractmethod
+    async def choices(self, position: int) -> Sequence[Choice]:
+        """One for each candidate that the prompt at `position` may get."""
 
+    @abstractmethod
+    def usage_fields(self) -> Json: ...
 
-@dataclass
-class TextChoice:
-    """A choice of /v1/completions."""
+    async def whole(self) -> Json:
+        async def answer(position: int) -> list[Json]:
+            choices = await self.choices(position)
+            result = await self.generate(position)
+            return [choice.whole(candidate) for choice, candidate in zip(choices, result.candidates, strict=False)]
 
-    index: int
-    spelling: Spelling
-    with_logprobs: bool
-    with_trace: bool
-    echo: Echo | None
-    offset: int = 0
+        answers = await _all(answer(position) for position in range(len(self.prompts)))
+        choices = [choice for choices in answers for choice in choices]
+        return self._head(self.whole_object) | {"choices": choices} | self._totals()
 
-    def whole(self, result: Result) -> Json:
-        opening, choice = self.opening(), self._choice(result)
-        if opening is not None:
-            choice["text"] = opening["text"] + choice["text"]
-            for name, entries in (opening["logprobs"] or {}).items():
-                choice["logprobs"][name][:0] = entries
-        return choice | _outcome(result)
+    async def events(self) -> AsyncGenerator[Json]:
+        head = self._head(self.chunk_object)
+        with_usage = self.body.stream_options is not None and self.body.stream_options.include_usage
+        streams = [self._pieces(position) for position in range(len(self.prompts))]
+        async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as pieces:
+            async for piece in pieces:
+                yield {**head, "choices": [piece], "usage": None} if with_usage else {**head, "choices": [piece]}
+        if with_usage:
+            yield {**head, "choices": []} | self._totals()
 
-    def opening(self) -> Json | None:
-        if (echo := self.echo) is None:
-            return None
-        self.offset = len(echo.text)
-        logprobs = None
-        if echo.scored is not None:
-            logprobs = self.spelling.completion_entries(
-                echo.tokens, [None, *(echo.scored.logprobs or ())], [{}, *_best(echo.scored, len(echo.tokens) - 1)]
-            ) | {"text_offset": self.spelling.offsets(echo.tokens, echo.text)}
-        return {"index": self.index, "text": echo.text, "logprobs": logprobs, "finish_reason": None}
+    def indices(self, position: int) -> range:
+        count = self.options["n"]
+        return range(position * count, (position + 1) * count)
 
-    def piece(self, chunk: Chunk) -> Json | None:
-        choice = self._choice(chunk)
-        shows_tokens = self.with_logprobs or self.with_trace or chunk.text is None
-        return choice if chunk.text or (chunk.tokens and shows_tokens) else None
+    @property
+    def with_logprobs(self) -> bool:
+        return self.options.get("logprobs") is not None
 
-    def ending(self, result: Result) -> Json:
-        return {"index": self.index, "text": "", "logprobs": None} | _outcome(result)
+    def outcome(self, result: Result, calls_reason: str = "tool_calls") -> Json:
+        """The fields of a choice that say how it ended."""
+        reason = "length" if self.is_cut(result) else calls_reason if result.tool_calls else "stop"
+        closed = result.finish_reason == "closed"
+        outcome: Json = {"finish_reason": reason, "stop_reason": result.stop_reason, "closed": closed}
+        if result.rank_score is not None:
+            outcome["rank_score"] = max(result.rank_score, -sys.float_info.max)
+        return outcome
 
-    def _choice(self, part: Result | Chunk) -> Json:
-        choice: Json = {"index": self.index, "text": part.text or "", "logprobs": None, "finish_reason": None}
-        if self.with_logprobs:
-            offsets, self.offset = self.spelling.offsets_from(self.offset, part.tokens)
-            entries = self.spelling.completion_entries(part.tokens, part.logprobs or (), _best(part, len(part.tokens)))
-            choice["logprobs"] = entries | {"text_offset": offsets}
-        if part.text is None:
-            choice["tokens"] = part.tokens
-        if self.with_trace:
-            choice["trace"] = _trace(part)
-        return choice
+    async def _pieces(self, position: int) -> AsyncGenerator[Json]:
+        choices = await self.choices(position)
+        unopened = dict(enumerate(choices))
+        async with aclosing(self.stream(position)) as chunks:
+            async for chunk in chunks:
+                # Beams may give fewer than n candidates, so a choice opens only when it has something to say.
+                finished = [] if chunk.result is None else chunk.result.candidates
+                for index in (chunk.index, *range(len(finished))):
+                    if index in unopened and (opening := unopened.pop(index).opening()) is not None:
+                        yield opening
+                if (piece := choices[chunk.index].piece(chunk)) is not None:
+                    yield piece
+                for choice, candidate in zip(choices, finished, strict=False):
+                    yield choice.ending(candidate)
 
+    def _head(self, kind: str) -> Json:
+        return {"id": self.id, "created": self.created, "model": self.host.model, "object": kind}
 
-@dataclass
-class ChatChoice:
-    """A choice of /v1/chat/completions."""
-
-    index: int
-    spelling: Spelling
-    with_logprobs: bool
-    with_trace: bool
-    end_tokens: Sequence[int]
-    reply_id: str
-    reader: CallReader | None
-
-    def whole(self, result: Result) -> Json:
-        content: str | None = result.text or ""
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if self.reader is not None and result.tool_calls:
-            message["content"] = self.reader.read(result.text or "")[0] or None
-            message["tool_calls"] = [
-                call | {"id": self._call_id(position)} for position, call in enumerate(result.tool_calls)
-            ]
-        return {"index": self.index, "message": message} | self._per_token(result) | _outcome(result)
-
-    def opening(self) -> Json:
-        delta = {"role": "assistant", "content": ""}
-        return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
-
-    def piece(self, chunk: Chunk) -> Json | None:
-        delta = self._delta(*self.reader.read(chunk.text or "")) if self.reader else self._delta(chunk.text or "", [])
-        if not delta and not (chunk.tokens and (self.with_logprobs or self.with_trace)):
-            return None
-        return {"index": self.index, "delta": delta, "finish_reason": None} | self._per_token(chunk)
-
-    def ending(self, result: Result) -> Json:
-        delta = self._delta(self.reader.rest(), []) if self.reader else {}
-        return {"index": self.index, "delta": delta, "logprobs": None} | _outcome(result)
-
-    def _delta(self, content: str, calls: list[CallText]) -> Json:
-        delta: Json = {"content": content} if content else {}
-        for call in calls:
-            entry: Json = {"index": call.position, "function": {"arguments": call.arguments}}
-            if call.name is not None:
-                entry |= {"id": self._call_id(call.position), "type": "function"}
-                entry["function"]["name"] = call.name
-            delta.setdefault("tool_calls", []).append(entry)
-        return delta
-
-    def _call_id(self, position: int) -> str:
-        """A stream needs the id before the call is finished, so the library's own cannot serve."""
-        return "call_" + hashlib.sha256(f"{self.reply_id} {self.index} {position}".encode()).hexdigest()[:24]
-
-    def _per_token(self, part: Result | Chunk) -> Json:
-        """As in OpenAI's chat API, the end token has no entry."""
-        fields: Json = {"logprobs": None}
-        shown = [at for at, token in enumerate(part.tokens) if token not in self.end_tokens]
-        if self.with_logprobs:
-            logprobs, best = part.logprobs or (), _best(part, len(part.tokens))
-            content = [self.spelling.chat_entry(part.tokens[at], logprobs[at], best[at]) for at in shown]
-            fields["logprobs"] = {"content": content, "refusal": None}
-        if self.with_trace:
-            trace = _trace(part)
-            fields["trace"] = [trace[at] for at in shown]
-        return fields
+    def _totals(self) -> Json:
+        totals: Json = {"usage": self.usage_fields()}
+        if self.body.trace and len(self.results) == 1:
+            totals |= {"stats": dataclasses.asdict(self.results[0].stats), "seed": self.results[0].seed}
+        return totals
 
 
-def _best(part: Result | Chunk, count: int) -> Sequence[Mapping[int, float]]:
-    return part.top_logprobs or [{}] * count
+def spell_usage(prompt: int, cached: int, completion: int) -> Json:
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return {**counts, "prompt_tokens_details": {"cached_tokens": cached}}
 
 
-def _trace(part: Result | Chunk) -> list[Json]:
-    entries = to_json(Result(trace=part.trace))["trace"]
-    return [{"token": token, **entry} for token, entry in zip(part.tokens, entries, strict=True)]
+def alternatives(news: Result | Chunk) -> Sequence[Mapping[int, float]]:
+    return news.top_logprobs or [{}] * len(news.tokens)
 
 
-def _outcome(result: Result) -> Json:
-    reason = "tool_calls" if result.tool_calls else "length" if result.finish_reason == "length" else "stop"
-    outcome = {"finish_reason": reason, "stop_reason": result.stop_reason, "closed": result.finish_reason == "closed"}
-    return (
-        outcome if result.rank_score is None else outcome | {"rank_score": max(result.rank_score, -sys.float_info.max)}
-    )
+def trace_entries(news: Result | Chunk) -> list[Json]:
+    entries = to_json(Result(trace=news.trace))["trace"]
+    return [{"token": token, **entry} for token, entry in zip(news.tokens, entries, strict=True)]
+
+
+async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `gather`, but the first failure cancels the rest."""
+    tasks = [asyncio.create_task(part) for part in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _merged(streams: list[AsyncGenerator[Json]]) -> AsyncGenerator[Json]:
+    """Interleave streams once all have begun, so that one bad prompt still gets the request its status."""
+    # Unbounded, since a stream that paused here could hold memory that a later one needs to begin.
+    pieces: asyncio.Queue[Json | None] = asyncio.Queue()
+    waiting = set(range(len(streams)))
+    begun = asyncio.Event()
+
+    async def pump(position: int) -> None:
+        async with aclosing(streams[position]) as stream:
+            async for piece in stream:
+                pieces.put_nowait(piece)
+                waiting.discard(position)
+                if not waiting:
+                    begun.set()
+
+    async def pump_all() -> None:
+        try:
+            await _all(pump(position) for position in range(len(streams)))
+        finally:
+            begun.set()
+            pieces.put_nowait(None)
+
+    pumping = asyncio.create_task(pump_all())
+    try:
+        await begun.wait()
+        while not waiting and (piece := await pieces.get()) is not None:
+            yield piece
+        await pumping
+    finally:
+        pumping.cancel()

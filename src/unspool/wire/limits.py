@@ -17,7 +17,9 @@ class Limits:
     queue: int = 256
     """Prompts that may run or wait at one time."""
     stall_seconds: float = 60.0
-    """How long a client may take to send its body, or to take the next piece of an answer."""
+    """How long a client may take to send its headers or its body, or to take the next piece of an answer."""
+    stored_bytes: int = 64 * 2**20
+    """The conversations that are kept for `previous_response_id`."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -1,45 +1,53 @@
-"""OpenAI's chat messages as the engine's."""
+"""OpenAI's chat messages as the engine's, and what the other APIs share with them."""
 
 from typing import Any
 
+from unspool.errors import InputError
+from unspool.text.messages import THOUGHT_KEYS, Image, Message, read_messages
 from unspool.wire.failures import WireError
+from unspool.wire.items import Json, items_of
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_KEPT = ("name", "tool_calls", "tool_call_id", "reasoning_content")
-_UNSUPPORTED = ("audio", "function_call")
-
-
-def read_messages(messages: list[dict[str, Any]], param: str = "messages") -> list[dict[str, Any]]:
-    """Join content parts, and drop the bookkeeping that clients send back with an earlier answer."""
-    return [_read_message(message, f"{param}[{position}]") for position, message in enumerate(messages)]
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_CHAT_ROLES = ROLES | {"tool": "tool", "function": "tool"}
+_KEPT = ("content", "refusal", "name", "tool_calls", "tool_call_id", *THOUGHT_KEYS)
 
 
-def _read_message(message: dict[str, Any], where: str) -> dict[str, Any]:
-    role = message.get("role")
-    if not isinstance(role, str) or role not in ROLES:
-        raise WireError(f"{where}.role must be one of {', '.join(ROLES)}", param=f"{where}.role")
-    for name in _UNSUPPORTED:
-        if message.get(name):
-            raise WireError(f"{where}.{name} is not supported", param=f"{where}.{name}", code="unsupported_parameter")
-    content = message.get("content")
-    if content is None and role == "assistant":
-        content = message.get("refusal") or ""
-    kept = {name: message[name] for name in _KEPT if message.get(name)}
-    return {"role": ROLES[role], "content": _text(content, f"{where}.content"), **kept}
+def read_chat(messages: list[Any], param: str = "messages") -> list[Message]:
+    """Drop the bookkeeping that clients send back with an earlier answer, which a template might print."""
+    plain: list[Json] = []
+    for position, item in enumerate(items_of(messages, param)):
+        role = item.one_of("role", _CHAT_ROLES)
+        if item.fields.get("audio"):
+            raise item.wrong("audio", "is not supported")
+        message = {"role": _CHAT_ROLES[role], **item.only(*_KEPT)}
+        # The older spelling of calls has no ids: a result follows its call.
+        if function := item.get("function_call", dict):
+            message["tool_calls"] = [{"id": f"call_{position}", "function": function}]
+        if role == "function":
+            message = {"content": "", **message, "tool_call_id": f"call_{position - 1}"}
+        plain.append(message)
+    try:
+        return read_messages(plain, param, files=False)
+    except InputError as error:
+        raise WireError(str(error), param=param) from None
 
 
-def _text(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise WireError(f"{where} must be a string or a list of parts", param=where)
-    texts = []
-    for position, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise WireError(
-                f'{where}[{position}] must be {{"type": "text", "text": "..."}}; no other kind of part is supported',
-                param=f"{where}[{position}]",
-            )
-        texts.append(part[kind])
-    return "\n".join(texts)
+def read_image(url: str, where: str) -> Image:
+    if url[:5].lower() != "data:":
+        raise WireError(f"{where} must hold the image itself; no URL is ever fetched", param=where)
+    return Image(url)
+
+
+def as_dicts(messages: list[Message]) -> list[Json]:
+    if any(message.images for message in messages):
+        raise WireError("images are not supported")
+    plain = []
+    for message in messages:
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.calls
+        ]
+        fields = {"reasoning_content": message.reasoning, "tool_calls": calls, "tool_call_id": message.call_id}
+        kept = {name: value for name, value in fields.items() if value}
+        plain.append({"role": message.role, "content": message.text, **kept, **message.extra})
+    return plain

@@ -1,4 +1,4 @@
-"""One generation over HTTP: read the body, admit it, answer it, and stop when the client leaves."""
+"""One exchange over HTTP: read the body, admit it, answer it, and stop when the client leaves."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import from_json, to_json
 from starlette.datastructures import Headers
@@ -17,10 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 from unspool import wire
 from unspool.errors import InputError
 from unspool.server.metrics import Metrics
-from unspool.wire import Limits, WireError
-
-if TYPE_CHECKING:
-    from unspool import Engine
+from unspool.wire import WireError
 
 CLIENT_LEFT = 499
 """Counted in the metrics, as nginx does; never sent."""
@@ -36,20 +33,18 @@ _log = logging.getLogger("unspool.server")
 class Service:
     """What all exchanges share. Only the event loop's thread touches it."""
 
-    engine: "Engine"
-    model: str
+    host: wire.Host
     only_this_model: bool
-    limits: Limits
     metrics: Metrics
     admitted: int = 0
 
     def check_model(self, name: str | None) -> None:
-        if self.only_this_model and name not in (None, self.model):
-            message = f"the model {name!r} does not exist; this server has {self.model!r}"
+        if self.only_this_model and name not in (None, self.host.model):
+            message = f"the model {name!r} does not exist; this server has {self.host.model!r}"
             raise WireError(message, param="model", status=404, code="model_not_found")
 
     def check_engine(self) -> None:
-        if self.engine.closed:
+        if self.host.engine.closed:
             raise WireError("the engine has stopped", status=503)
 
 
@@ -57,13 +52,14 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return Response(to_json(body), status, headers, "application/json")
 
 
-def error_response(error: BaseException, headers: Mapping[str, str] | None = None) -> Response:
-    status, body = wire.error_body(error)
+def error_response(path: str, error: BaseException, headers: Mapping[str, str] | None = None) -> Response:
+    """An error in the shape of the API that `path` belongs to."""
+    status, body = wire.ROUTES.get(path, wire.Exchange).error_body(error)
     extra = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(status, {})
     return json_response(body, status, {**(headers or {}), **extra})
 
 
-class Exchange(Response):
+class Handler(Response):
     """Works at the ASGI level, since the status of a stream is known only once the engine has taken the request."""
 
     def __init__(self, service: Service, url: str) -> None:
@@ -71,7 +67,9 @@ class Exchange(Response):
         self._service = service
         self._url = url
         self._places = 0
-        self._streaming = False
+        self._limits = service.host.limits
+        self._streaming: wire.Generation | None = None
+        """Set once the status has been sent."""
         self._started = time.perf_counter()
         self.status_code = CLIENT_LEFT
 
@@ -101,7 +99,7 @@ class Exchange(Response):
             self._service.metrics.count(self._url, self.status_code)
 
     async def _read(self, scope: Scope, receive: Receive) -> bytearray:
-        limits = self._service.limits
+        limits = self._limits
         too_large = WireError(f"the body is larger than {limits.body_bytes} bytes", status=413, code="body_too_large")
         declared = Headers(scope=scope).get("content-length", "")
         if declared.isdecimal() and int(declared) > limits.body_bytes:
@@ -121,49 +119,49 @@ class Exchange(Response):
         service = self._service
         service.check_engine()
         self._hold(1)
-        call = await asyncio.to_thread(self._parse, raw)
-        service.check_model(call.body.model)
-        self._hold(len(call.prompts))
-        reply = wire.Reply(service.engine, call, service.model)
-        if call.body.stream:
-            await self._stream(reply, send)
+        exchange = await asyncio.to_thread(self._parse, raw)
+        service.check_model(exchange.body.model)
+        self._hold(exchange.places)
+        if isinstance(exchange, wire.Generation) and exchange.body.stream:
+            await self._stream(exchange, send)
         else:
-            await json_response(await reply.whole())(scope, receive, send)
+            await json_response(await exchange.whole())(scope, receive, send)
         self.status_code = 200
-        service.metrics.observe(reply.results, time.perf_counter() - self._started)
+        if exchange.results:
+            service.metrics.observe(exchange.results, time.perf_counter() - self._started)
 
-    def _parse(self, raw: bytearray) -> wire.Call:
+    def _parse(self, raw: bytearray) -> wire.Exchange:
         try:
             body = from_json(bytes(raw).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
             if "recursion" in str(error):
-                raise WireError(f"the body is nested more than {self._service.limits.nesting} deep") from None
+                raise WireError(f"the body is nested more than {self._limits.nesting} deep") from None
             raise WireError(f"the body is not valid JSON: {error}") from None
-        return wire.parse(self._service.engine, self._url, body, self._service.limits)
+        return wire.ROUTES[self._url](self._service.host, body)
 
     def _hold(self, places: int) -> None:
         """Hold this many places in the queue, in all."""
         service = self._service
-        if service.admitted - self._places + places > service.limits.queue:
-            message = f"the queue is full ({service.limits.queue} prompts); try again later"
+        if service.admitted - self._places + places > self._limits.queue:
+            message = f"the queue is full ({self._limits.queue} prompts); try again later"
             raise WireError(message, status=429, code="queue_full")
         service.admitted += places - self._places
         self._places = places
 
-    async def _stream(self, reply: wire.Reply, send: Send) -> None:
-        async with aclosing(reply.events()) as events:
+    async def _stream(self, exchange: wire.Generation, send: Send) -> None:
+        async with aclosing(exchange.events()) as events:
             async for event in events:
-                if not self._streaming:
-                    self._streaming = True
+                if self._streaming is None:
+                    self._streaming = exchange
                     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                await self._send_event(to_json(event), send)
-        await self._send_event(b"[DONE]", send, last=True)
+                await self._send_text(exchange.frame(event), send)
+        await self._send_text(exchange.stream_ending, send, last=True)
 
-    async def _send_event(self, data: bytes, send: Send, *, last: bool = False) -> None:
-        message: Message = {"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": not last}
+    async def _send_text(self, text: bytes, send: Send, *, last: bool = False) -> None:
+        message: Message = {"type": "http.response.body", "body": text, "more_body": not last}
         try:
             # A client that stays but does not read would hold its place and its memory for ever.
-            async with asyncio.timeout(self._service.limits.stall_seconds):
+            async with asyncio.timeout(self._limits.stall_seconds):
                 await send(message)
         except TimeoutError:
             raise ClientDisconnect from None
@@ -171,11 +169,13 @@ class Exchange(Response):
     async def _report(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
         if not isinstance(error, InputError):
             _log.error("%s failed", self._url, exc_info=error)
-        self.status_code, body = wire.error_body(error)
-        if self._streaming:
-            await send({"type": "http.response.body", "body": b"data: %b\n\ndata: [DONE]\n\n" % to_json(body)})
+        response = error_response(self._url, error)
+        self.status_code = response.status_code
+        if (exchange := self._streaming) is None:
+            await response(scope, receive, send)
         else:
-            await error_response(error)(scope, receive, send)
+            text = b"".join(map(exchange.frame, exchange.failure_events(error)))
+            await send({"type": "http.response.body", "body": text + exchange.stream_ending})
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -1,0 +1,170 @@
+"""POST /v1/messages and its count of tokens: Anthropic's Messages API."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing
+from typing import Any, Literal
+
+from pydantic import Field
+
+from unspool.results import Result
+from unspool.wire.anthropic_input import mentions_cache, read_conversation, read_tool_choice, read_tools
+from unspool.wire.bodies import ConversationBody, Effort, Fields, ResponseFormat, read_body
+from unspool.wire.conversation import Conversation, Usage
+from unspool.wire.exchange import Exchange
+from unspool.wire.failures import WireError, anthropic_error_body
+from unspool.wire.host import Host
+from unspool.wire.items import Json
+from unspool.wire.turn import Event, Part
+
+_DELTAS = {
+    "thought": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=1)
+    display: str | None = None
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    format: OutputFormat | None = None
+    effort: Effort | None = None
+
+
+class MessagesBody(ConversationBody):
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    system: str | list[dict[str, Any]] | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+    """The earlier name of `output_config.format`."""
+    cache_control: dict[str, Any] | None = None
+
+
+class Messages(Conversation):
+    error_body = staticmethod(anthropic_error_body)
+    body: MessagesBody
+
+    def __init__(self, host: Host, body: Any) -> None:
+        super().__init__(host, body)
+        self.body = read_body(MessagesBody, body, host.limits.nesting)
+        self._read_format()
+        self._read_thinking()
+        messages = read_conversation(self.body.system, self.body.messages)
+        tool_choice, parallel = read_tool_choice(self.body.tool_choice)
+        self.body.parallel_tool_calls &= parallel
+        options = self.one_answer() | {"logprobs": None}
+        continues = messages[-1].role == "assistant"
+        self.converse(messages, read_tools(self.body.tools), tool_choice, options, continues=continues)
+
+    async def count_prompt(self) -> int:
+        tokens = await asyncio.to_thread(self.engine.encode, self.prompts[0], **self.options)
+        return len(tokens) + len(self.prefill.tokens)
+
+    async def whole(self) -> Json:
+        result = await self.generate(0)
+        content = [self._block(part, finished=True) for part in self.turn().read(result)]
+        return self._message(content, self.usage()) | self._outcome(result)
+
+    async def events(self) -> AsyncGenerator[Json]:
+        turn, started = self.turn(), False
+        async with aclosing(self.best_chunks()) as chunks:
+            async for chunk in chunks:
+                if not started:
+                    started = True
+                    # The engine reports its counts at the end, but clients read this one from the first event.
+                    yield {"type": "message_start", "message": self._message([], Usage(await self.count_prompt()))}
+                for event in self._spell(turn.add(chunk)):
+                    yield event
+        for event in self._spell(turn.end()):
+            yield event
+        yield {"type": "message_delta", "delta": self._outcome(self.results[0]), "usage": self._usage(self.usage())}
+        yield {"type": "message_stop"}
+
+    def _read_format(self) -> None:
+        if (wanted := self.body.output_config.format or self.body.output_format) is None:
+            return
+        if self.body.response_format is not None:
+            raise WireError("output_config.format excludes response_format", param="output_config.format")
+        self.body.response_format = ResponseFormat(type="json_schema", schema=wanted.json_schema)
+
+    def _read_thinking(self) -> None:
+        if (thinking := self.body.thinking) is None:
+            return
+        if thinking.type == "disabled":
+            self.body.reasoning = False
+        elif thinking.budget_tokens is None and self.body.output_config.effort is not None:
+            self.body.reasoning_effort = self.body.output_config.effort
+        else:
+            self.body.reasoning = thinking.budget_tokens or True
+
+    def _message(self, content: list[Json], usage: Usage) -> Json:
+        head = {"id": "msg_" + self.key, "type": "message", "role": "assistant", "model": self.host.model}
+        return {**head, "content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage(usage)}
+
+    def _usage(self, usage: Usage) -> Json:
+        """Cached tokens are left out of `input_tokens`, which only a client that has asked for caching expects."""
+        body = self.body
+        asked = body.cache_control or mentions_cache(body.system, body.tools, body.messages)
+        cached = usage.cached if asked else 0
+        return {
+            "input_tokens": usage.prompt - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.output,
+            "output_tokens_details": {"thinking_tokens": usage.thought},
+        }
+
+    def _outcome(self, result: Result) -> Json:
+        outcome = {"stop_reason": "end_turn", "stop_sequence": None, "closed": result.finish_reason == "closed"}
+        if self.is_cut(result):
+            return outcome | {"stop_reason": "max_tokens"}
+        if result.tool_calls:
+            return outcome | {"stop_reason": "tool_use"}
+        if isinstance(result.stop_reason, str):
+            return outcome | {"stop_reason": "stop_sequence", "stop_sequence": result.stop_reason}
+        return outcome
+
+    def _block(self, part: Part, *, finished: bool) -> Json:
+        if part.kind == "content":
+            return {"type": "text", "text": part.text}
+        if part.kind == "thought":
+            return {"type": "thinking", "thinking": part.text, "signature": self.part_id(part) if finished else ""}
+        arguments = json.loads(part.text) if finished else {}
+        return {"type": "tool_use", "id": "toolu_" + self.part_id(part), "name": part.name, "input": arguments}
+
+    def _spell(self, events: Iterable[Event]) -> Iterator[Json]:
+        for step, part, text in events:
+            place = {"index": part.position}
+            if step == "begun":
+                yield {"type": "content_block_start", **place, "content_block": self._block(part, finished=False)}
+            elif step == "grown":
+                kind, key = _DELTAS[part.kind]
+                yield {"type": "content_block_delta", **place, "delta": {"type": kind, key: text}}
+            else:
+                if part.kind == "thought":  # Nothing checks a signature, but clients drop a thought that has none.
+                    delta = {"type": "signature_delta", "signature": self.part_id(part)}
+                    yield {"type": "content_block_delta", **place, "delta": delta}
+                yield {"type": "content_block_stop", **place}
+
+
+class TokenCount(Exchange):
+    error_body = staticmethod(anthropic_error_body)
+
+    def __init__(self, host: Host, body: Any) -> None:
+        super().__init__(host, body)
+        self._messages = Messages(host, body)
+        self.body = self._messages.body
+
+    async def whole(self) -> Json:
+        return {"input_tokens": await self._messages.count_prompt()}

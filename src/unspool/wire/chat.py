@@ -1,0 +1,161 @@
+"""POST /v1/chat/completions: OpenAI's Chat Completions API."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import Field
+
+from unspool.results import Chunk, Result
+from unspool.wire.bodies import MOST_LOGPROBS, ConversationBody, read_body
+from unspool.wire.choices import Choices, ChoicesBody, alternatives, spell_usage, trace_entries
+from unspool.wire.conversation import Conversation
+from unspool.wire.failures import WireError
+from unspool.wire.host import Host
+from unspool.wire.items import Json
+from unspool.wire.logprobs import Spelling
+from unspool.wire.messages import read_chat
+from unspool.wire.turn import Event, Part
+
+
+class ChatBody(ChoicesBody, ConversationBody):
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=-1)
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    functions: list[dict[str, Any]] | None = None
+    function_call: str | dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    documents: list[dict[str, Any]] | None = None
+
+
+class Chat(Choices, Conversation):
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    body: ChatBody
+
+    def __init__(self, host: Host, body: Any) -> None:
+        super().__init__(host, body)
+        self.body = read_body(ChatBody, body, host.limits.nesting)
+        tools, tool_choice = self._read_tools()
+        messages = read_chat(self.body.messages)
+        self.converse(messages, tools, tool_choice, self._own_options(), continues=self.body.continue_final_message)
+        self.id = "chatcmpl-" + self.key
+
+    async def choices(self, position: int) -> list["ChatChoice"]:
+        spelling = Spelling(self.engine.tokenizer)
+        return [ChatChoice(self, index, spelling) for index in self.indices(position)]
+
+    def usage_fields(self) -> Json:
+        usage = self.usage()
+        details = {"completion_tokens_details": {"reasoning_tokens": usage.thought}}
+        return spell_usage(usage.prompt, usage.cached, usage.output) | details
+
+    def _read_tools(self) -> tuple[list[Json] | None, str | Json | None]:
+        """`functions` is the older spelling, which allows one call in a turn."""
+        body = self.body
+        if not body.functions and body.function_call is None:
+            return body.tools, body.tool_choice
+        if body.tools or body.tool_choice is not None:
+            raise WireError("functions and function_call exclude tools and tool_choice", param="functions")
+        body.parallel_tool_calls = False
+        tools = [{"type": "function", "function": function} for function in body.functions or ()]
+        if isinstance(body.function_call, dict):
+            return tools, {"type": "function", "function": body.function_call}
+        return tools, body.function_call
+
+    def _own_options(self) -> dict[str, Any]:
+        body = self.body
+        options: dict[str, Any] = {}
+        if body.max_completion_tokens is not None:
+            options["max_tokens"] = body.max_completion_tokens
+        if body.logprobs or body.n_probs:
+            options["logprobs"] = body.top_logprobs or body.n_probs or 0
+        elif body.top_logprobs:
+            raise WireError("top_logprobs needs logprobs to be true", param="top_logprobs")
+        elif body.logprobs is False:
+            options["logprobs"] = None
+
+        template_args: dict[str, Any] = {} if body.documents is None else {"documents": body.documents}
+        # vLLM wants this off beside continue_final_message. Here the answer's opening is what the text follows.
+        if body.add_generation_prompt is not None and not body.continue_final_message:
+            template_args["add_generation_prompt"] = body.add_generation_prompt
+        return options | {"template_args": template_args} if template_args else options
+
+
+class ChatChoice:
+    def __init__(self, exchange: Chat, index: int, spelling: Spelling) -> None:
+        self._exchange = exchange
+        self._index = index
+        self._spelling = spelling
+        self._turn = exchange.turn()
+        self._calls = 0
+        self._tokens_seen = 0
+        self._as_functions = bool(exchange.body.functions)
+
+    def whole(self, result: Result) -> Json:
+        parts = self._turn.read(result)
+        content = "".join(part.text for part in parts if part.kind == "content")
+        thought = "".join(part.text for part in parts if part.kind == "thought")
+        calls = [self._call(part) for part in parts if part.kind == "call"]
+        message: Json = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
+        if thought:
+            message["reasoning_content"] = thought
+        if calls:
+            message |= {"function_call": calls[0]["function"]} if self._as_functions else {"tool_calls": calls}
+        return {"index": self._index, "message": message} | self._per_token(result) | self._outcome(result)
+
+    def opening(self) -> Json:
+        delta = {"role": "assistant", "content": ""}
+        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+    def piece(self, chunk: Chunk) -> Json | None:
+        delta, per_token = self._delta(self._turn.add(chunk)), self._per_token(chunk)
+        if not delta and not (chunk.tokens and (self._exchange.with_logprobs or self._exchange.body.trace)):
+            return None
+        return {"index": self._index, "delta": delta, "finish_reason": None} | per_token
+
+    def ending(self, result: Result) -> Json:
+        return {"index": self._index, "delta": self._delta(self._turn.end()), "logprobs": None} | self._outcome(result)
+
+    def _delta(self, events: Iterable[Event]) -> Json:
+        delta: Json = {}
+        calls: dict[int, Json] = {}
+        for step, part, text in events:
+            if part.kind == "call" and step == "begun":
+                calls[self._calls] = self._call(part)
+                self._calls += 1
+            elif part.kind == "call" and step == "grown":
+                calls.setdefault(self._calls - 1, {"function": {"arguments": ""}})["function"]["arguments"] += text
+            elif step == "grown":
+                name = "content" if part.kind == "content" else "reasoning_content"
+                delta[name] = delta.get(name, "") + text
+        if calls and self._as_functions:
+            delta["function_call"] = calls[0]["function"]
+        elif calls:
+            delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
+        return delta
+
+    def _call(self, part: Part) -> Json:
+        function = {"name": part.name, "arguments": part.text}
+        return {"id": "call_" + self._exchange.part_id(part, self._index), "type": "function", "function": function}
+
+    def _outcome(self, result: Result) -> Json:
+        return self._exchange.outcome(result, "function_call" if self._as_functions else "tool_calls")
+
+    def _per_token(self, news: Result | Chunk) -> Json:
+        """As in OpenAI's chat API, the end token has no entry. Nor has a prefilled answer."""
+        given = self._exchange.prefill.count_in(news.tokens, self._tokens_seen)
+        self._tokens_seen += len(news.tokens)
+        ends = self._exchange.engine.info.eos_tokens
+        shown = [at for at, token in enumerate(news.tokens) if at >= given and token not in ends]
+
+        fields: Json = {"logprobs": None}
+        if self._exchange.with_logprobs:
+            logprobs, best = news.logprobs or (), alternatives(news)
+            content = [self._spelling.chat_entry(news.tokens[at], logprobs[at], best[at]) for at in shown]
+            fields["logprobs"] = {"content": content, "refusal": None}
+        if self._exchange.body.trace:
+            trace = trace_entries(news)
+            fields["trace"] = [trace[at] for at in shown]
+        return fields

@@ -1,0 +1,137 @@
+"""The exchange that Chat Completions, Responses and Messages each spell in their own way."""
+
+import hashlib
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from unspool.results import Chunk
+from unspool.text.messages import Message
+from unspool.tools import reader_for
+from unspool.wire.bodies import ConversationBody, Effort, ReasoningFields
+from unspool.wire.exchange import Generation
+from unspool.wire.failures import WireError
+from unspool.wire.items import Json
+from unspool.wire.messages import as_dicts
+from unspool.wire.options import MOST_TOKENS
+from unspool.wire.turn import Part, Prefill, Turn
+
+THOUGHT_BUDGETS: dict[Effort, bool | int] = {
+    "none": False,
+    "minimal": 128,
+    "low": 512,
+    "medium": 2048,
+    "high": True,
+    "xhigh": True,
+    "max": True,
+}
+_TEMPLATE_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Counts of tokens. A prefilled answer belongs to the prompt."""
+
+    prompt: int = 0
+    cached: int = 0
+    output: int = 0
+    thought: int = 0
+
+
+class Conversation(Generation):
+    body: ConversationBody
+
+    def converse(
+        self,
+        messages: list[Message],
+        tools: list[Json] | None,
+        tool_choice: str | Json | None,
+        own_options: dict[str, Any],
+        *,
+        continues: bool = False,
+    ) -> None:
+        """Messages and tools are in the engine's shapes. With `continues`, the last message starts the answer."""
+        self.key = secrets.token_hex(12)
+        self.prefill = self._read_prefill(messages.pop()) if continues else Prefill()
+        if not messages:
+            raise WireError("the conversation has no message to answer", param="messages")
+
+        options = self._tool_options(tools, tool_choice) | self._thought_options() | own_options
+        if template_args := self._effort_for_template() | (self.body.template_args or {}):
+            options["template_args"] = template_args | options.get("template_args", {})
+        if self.prefill.text:
+            options["prefix"] = self._prefix()
+        self.prepare([as_dicts(messages)], options)
+        if self.options["max_tokens"] == 0:
+            raise WireError("max_tokens must be at least 1", param="max_tokens")
+        self.options["max_tokens"] = min(self.options["max_tokens"] + len(self.prefill.tokens), MOST_TOKENS)
+
+    def turn(self) -> Turn:
+        template = None if self.engine.tokenizer is None else self.engine.tokenizer.template
+        options = self.options
+        reader = reader_for(options.get("tools"), options.get("tool_choice"), template, options.get("constraint"))
+        return Turn(self.prefill, reader)
+
+    def part_id(self, part: Part, candidate: int = 0) -> str:
+        """A stream needs a call's id before the call is finished, so the library's own cannot serve."""
+        return hashlib.sha256(f"{self.key} {candidate} {part.position}".encode()).hexdigest()[:24]
+
+    def usage(self) -> Usage:
+        [result] = self.results
+        given = [self.prefill.count_in(candidate.tokens) for candidate in result.candidates]
+        output = sum(len(candidate.tokens) for candidate in result.candidates) - sum(given)
+        return Usage(result.stats.prompt_tokens + given[0], result.stats.cached_tokens, output)
+
+    async def best_chunks(self) -> AsyncGenerator[Chunk]:
+        async with aclosing(self.stream(0)) as chunks:
+            async for chunk in chunks:
+                if chunk.index == 0:
+                    yield chunk
+
+    def one_answer(self) -> dict[str, Any]:
+        """The options of an API that has room for a single answer."""
+        if self.body.n not in (None, 1):
+            raise WireError("n must be 1 on this route", param="n")
+        return {"n": 1}
+
+    def _tool_options(self, tools: list[Json] | None, choice: str | Json | None) -> dict[str, Any]:
+        if not tools:
+            if choice not in (None, "none", "auto"):
+                raise WireError("tool_choice needs tools", param="tool_choice")
+            return {}
+        if not self.body.parallel_tool_calls:
+            choice = {**(choice if isinstance(choice, dict) else {"type": choice or "auto"}), "parallel": False}
+        return {"tools": tools, "tool_choice": choice}
+
+    @property
+    def _effort(self) -> Effort | None:
+        asked = self.body.reasoning
+        return (asked.effort if isinstance(asked, ReasoningFields) else None) or self.body.reasoning_effort
+
+    def _thought_options(self) -> dict[str, Any]:
+        return {}
+
+    def _effort_for_template(self) -> dict[str, Any]:
+        """Some models were trained to read the effort in their prompt."""
+        template = self.engine.tokenizer and self.engine.tokenizer.template
+        if self._effort in (None, "none") or not template or "reasoning_effort" not in template.source:
+            return {}
+        return {"reasoning_effort": _TEMPLATE_EFFORTS.get(self._effort, self._effort)}
+
+    def _read_prefill(self, message: Message) -> Prefill:
+        text = message.text
+        if message.role != "assistant" or message.calls or message.images:
+            raise WireError("only an assistant's message of plain text can be continued", param="messages")
+        if self.body.prefix is not None:
+            raise WireError("prefix excludes a final message that is continued", param="prefix")
+        if self.engine.tokenizer is None:
+            raise WireError("a chat prompt needs a tokenizer, and this model has none", param="messages")
+        return Prefill(text, self.engine.tokenizer.encode_continuation(text) if text else [])
+
+    def _prefix(self) -> str | list[int]:
+        """As text, its end may be tokenised again with the output; but text would also spell control tokens."""
+        template = self.engine.tokenizer and self.engine.tokenizer.template
+        spells_control = template and template.has_control_token(self.prefill.text)
+        return list(self.prefill.tokens) if spells_control else self.prefill.text

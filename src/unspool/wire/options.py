@@ -1,0 +1,140 @@
+"""A request's fields as the engine's options, over the server's defaults."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from unspool.constraints import Constraint, from_fields
+from unspool.options import check_options, overlay
+from unspool.wire.bodies import ENGINE_FIELDS, Body, ResponseFormat
+from unspool.wire.failures import WireError
+from unspool.wire.host import Host
+from unspool.wire.limits import Limits
+from unspool.wire.messages import as_dicts, read_chat
+
+if TYPE_CHECKING:
+    from unspool import Engine
+
+NO_LIMIT = -1
+MOST_TOKENS = 2**31 - 1
+MOST_STOPS = 64
+"""Each is looked for after every token, on the thread that all requests share."""
+_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+
+
+def read_options(host: Host, body: Body, own: dict[str, Any], default_max_tokens: int) -> dict[str, Any]:
+    """`own` are the options that the API spells in its own way. None turns a default off."""
+    asked = _shared(body) | own
+    _check_limits(asked, host.limits)
+    options = overlay({"max_tokens": default_max_tokens, "n": 1, **host.defaults}, asked)
+    if "template_args" in host.defaults:
+        options["template_args"] = {**host.defaults["template_args"], **asked.get("template_args", {})}
+    if "min_tokens" not in asked and 0 <= options["max_tokens"] < options.get("min_tokens", 0):
+        options["min_tokens"] = options["max_tokens"]
+    if "temperature" not in options and options.get("beams", 1) == 1 and not _has_own_strategy(host.engine):
+        options["temperature"] = 1.0
+    if body.negative_prompt is not None and "guidance_scale" not in options:  # The library's warning reaches no client.
+        raise WireError("negative_prompt needs guidance_scale", param="negative_prompt")
+    if body.repeat_last_n != NO_LIMIT:
+        _narrow_penalties(options, body.repeat_last_n)
+    return options
+
+
+def longest_output(engine: "Engine", prompts: list[Any], options: dict[str, Any]) -> int:
+    """The `max_tokens` of a request that wants no limit. The engine refuses one that could outgrow its cache."""
+    lanes = max(options["n"], options.get("beams", 1), options.get("particles", 1)) * (
+        2 if "guidance_scale" in options else 1
+    )
+    context = engine.info.context_length or MOST_TOKENS
+    lengths = range(1, context + 1)
+    fits = bisect_right(lengths, engine.info.cache_bytes // lanes, key=engine.backend.bytes_needed)
+    if fits == context or options.get("window"):
+        return MOST_TOKENS
+    prompt_length = max(len(engine.encode(prompt, **options | {"max_tokens": None})) for prompt in prompts)
+    return max(fits - prompt_length, 1)
+
+
+def _shared(body: Body) -> dict[str, Any]:
+    options = {name: value for name in ENGINE_FIELDS if (value := getattr(body, name)) is not None}
+    if body.top_k == -1:  # vLLM's spelling of "off".
+        options["top_k"] = 0
+    if body.seed == -1:  # Other servers draw a seed for this one.
+        options["seed"] = None
+    if body.use_beam_search:  # In vLLM the width is `n`.
+        options.setdefault("beams", body.n or 1)
+        options["temperature"] = 0.0
+    if body.truncate_prompt_tokens is not None:
+        options.setdefault("truncate", "keep_end")
+        if body.truncate_prompt_tokens != NO_LIMIT:
+            options["max_prompt_tokens"] = body.truncate_prompt_tokens
+    if body.stop is not None:
+        options["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
+    if isinstance(body.negative_prompt, list) and any(isinstance(item, dict) for item in body.negative_prompt):
+        options["negative_prompt"] = as_dicts(read_chat(body.negative_prompt, "negative_prompt"))
+    if (constraint := _constraint(body)) is not None or body.response_format is not None:
+        options["constraint"] = constraint
+    if body.routing is not None:
+        from unspool.workspace.routing import Routing
+
+        options["routing"] = Routing(**body.routing.model_dump(exclude_none=True))
+    return options
+
+
+def _check_limits(options: dict[str, Any], limits: Limits) -> None:
+    for name, most in (("n", limits.n), ("beams", limits.beams), ("particles", limits.beams)):
+        if options.get(name, 1) > most:
+            raise WireError(f"{name} is {options[name]}; the limit is {most}", param=name)
+    if len(options.get("stop", ())) > MOST_STOPS:
+        raise WireError(f"stop has {len(options['stop'])} strings; the limit is {MOST_STOPS}", param="stop")
+
+
+def _has_own_strategy(engine: "Engine") -> bool:
+    """OpenAI's default is temperature 1 where the library's is 0, but a model's own settings beat both."""
+    return "temperature" in engine.default_options or engine.default_options.get("beams", 1) > 1
+
+
+def _constraint(body: Body) -> Constraint | None:
+    # llama.cpp's clients send an empty grammar for none.
+    fields = {"schema": body.json_schema, "regex": body.regex, "choice": body.choice, "grammar": body.grammar or None}
+    spellings = {"schema, regex, choice and grammar": fields}
+    if (outputs := body.structured_outputs) is not None:
+        schema = {"type": "object"} if outputs.json_object and outputs.json_schema is None else outputs.json_schema
+        spellings["structured_outputs"] = {"schema": schema} | outputs.model_dump(
+            include={"regex", "choice", "grammar"}
+        )
+    if body.response_format is not None:
+        spellings["response_format"] = {"schema": _schema_of(body.response_format)}
+    used = [name for name, values in spellings.items() if any(value is not None for value in values.values())]
+    if len(used) > 1:
+        raise WireError(f"{used[-1]} excludes {used[0]}", param=used[-1])
+    return from_fields(**spellings[used[0]]) if used else None
+
+
+def _schema_of(wanted: ResponseFormat) -> dict[str, Any] | None:
+    schema = wanted.bare_schema if wanted.json_schema is None else wanted.json_schema.json_schema
+    if wanted.type == "json_schema" and schema is None:
+        raise WireError('a format of the type "json_schema" needs json_schema', param="response_format")
+    if wanted.type == "text":
+        return None
+    return {"type": "object"} if wanted.type == "json_object" and not schema else schema
+
+
+def _narrow_penalties(options: dict[str, Any], last: int) -> None:
+    """llama.cpp's `repeat_last_n`: the three penalties count only that many tokens, those of the prompt too."""
+    given = check_options({name: options.get(name, off) for name, off in _PENALTIES.items()})
+    if last and given != _PENALTIES:
+        options["logits_processors"] = [_recent_penalty(last, *given.values())]
+    if last == 0 or given != _PENALTIES:
+        options |= _PENALTIES
+
+
+def _recent_penalty(last: int, repetition: float, frequency: float, presence: float) -> Callable[[list[int], Any], Any]:
+    def penalise(tokens: list[int], logits: Any) -> Any:
+        for token, count in Counter(tokens[-last:]).items():
+            if token < len(logits):
+                scaled = logits[token] / repetition if logits[token] > 0 else logits[token] * repetition
+                logits[token] = scaled - count * frequency - presence
+        return logits
+
+    return penalise

@@ -1,0 +1,93 @@
+"""An assistant's turn as parts that begin, grow and end. The APIs for conversations only spell these events."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from unspool.results import Chunk, Result
+from unspool.tools.reader import CallReader
+
+Kind = Literal["thought", "content", "call"]
+
+
+@dataclass
+class Part:
+    kind: Kind
+    position: int
+    """Among all parts of the turn."""
+    text: str = ""
+    """For a call, its arguments as JSON."""
+    name: str | None = None
+
+
+class Event(NamedTuple):
+    step: Literal["begun", "grown", "ended"]
+    part: Part
+    text: str = ""
+    """What the part has grown by."""
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """The start of the answer, where the client wrote it. The engine repeats it, and the client wants only the rest."""
+
+    text: str = ""
+    tokens: Sequence[int] = field(default_factory=list)
+
+    def count_in(self, tokens: Sequence[int], start: int = 0) -> int:
+        """How many of these tokens, which stand at `start` in the output, are the client's own."""
+        own = self.tokens[start:]
+        differences = (at for at, pair in enumerate(zip(own, tokens, strict=False)) if pair[0] != pair[1])
+        return next(differences, min(len(own), len(tokens)))
+
+
+class Turn:
+    """Follows one candidate. A whole result reads as a single chunk."""
+
+    def __init__(self, prefill: Prefill, reader: CallReader | None) -> None:
+        self.parts: list[Part] = []
+        self._unseen = prefill.text
+        self._reader = reader
+
+    def add(self, news: Chunk | Result) -> Iterator[Event]:
+        content, calls = self._reader.read(news.text or "") if self._reader else (news.text or "", [])
+        yield from self._write("content", self._after_prefill(content))
+        for call in calls:
+            if call.name is not None:
+                yield from self._begin("call", call.name)
+            yield from self._write("call", call.arguments)
+
+    def end(self) -> Iterator[Event]:
+        if self._reader:
+            yield from self._write("content", self._after_prefill(self._reader.rest()))
+        if not self.parts:  # Clients read the first part without looking.
+            yield from self._begin("content")
+        yield Event("ended", self.parts[-1])
+
+    def read(self, result: Result) -> list[Part]:
+        """The parts of a finished candidate."""
+        for _ in (*self.add(result), *self.end()):
+            pass
+        return self.parts
+
+    def _write(self, kind: Kind, text: str | None) -> Iterator[Event]:
+        if not text:
+            return
+        if not self.parts or self.parts[-1].kind != kind:
+            yield from self._begin(kind)
+        self.parts[-1].text += text
+        yield Event("grown", self.parts[-1], text)
+
+    def _begin(self, kind: Kind, name: str | None = None) -> Iterator[Event]:
+        if self.parts:
+            yield Event("ended", self.parts[-1])
+        self.parts.append(Part(kind, len(self.parts), name=name))
+        yield Event("begun", self.parts[-1])
+
+    def _after_prefill(self, content: str) -> str:
+        shared = min(len(self._unseen), len(content))
+        if content[:shared] != self._unseen[:shared]:
+            self._unseen = ""
+            return content
+        self._unseen = self._unseen[shared:]
+        return content[shared:]
