@@ -28,7 +28,8 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(unspool_core STATIC
-  csrc/head.cpp csrc/moments.cpp csrc/network.cpp csrc/pack.cpp csrc/pass.cpp csrc/pool.cpp csrc/weights.cpp
+  csrc/head.cpp csrc/moments.cpp csrc/network.cpp csrc/pass.cpp csrc/pool.cpp csrc/weights.cpp
+  csrc/pack/feedback.cpp csrc/pack/gguf.cpp csrc/pack/pack.cpp csrc/pack/panel.cpp csrc/pack/rounding.cpp
   csrc/cache/cache.cpp csrc/cache/pages.cpp csrc/cache/sequence.cpp csrc/kernels/dispatch.cpp
   csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/gated_delta.cpp csrc/ops/mamba2.cpp csrc/ops/mlp.cpp
   csrc/ops/op.cpp csrc/ops/parallel.cpp csrc/ops/per_layer_input.cpp csrc/ops/router.cpp csrc/ops/short_conv.cpp)
@@ -59,6 +60,7 @@ add_kernels(portable)
 if(TARGET_X86 AND CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
   add_kernels(avx2 /arch:AVX2)
   add_kernels(avx_vnni /arch:AVX2)
+  add_kernels(avx512 /arch:AVX512)
   add_kernels(avx512_vnni /arch:AVX512)
 elseif(TARGET_X86)
   set(avx2 -mavx2 -mfma -mf16c)
@@ -67,7 +69,9 @@ elseif(TARGET_X86)
   if(HAS_AVX_VNNI)
     add_kernels(avx_vnni ${avx2} -mavxvnni)
   endif()
-  add_kernels(avx512_vnni ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx512_vnni ${avx512} -mavx512vnni)
 elseif(TARGET_ARM)
   add_kernels(neon_dot -march=armv8.2-a+dotprod)
 endif()

@@ -14,7 +14,7 @@
 
 #include "kernels/dispatch.h"
 #include "network.h"
-#include "pack.h"
+#include "pack/pack.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -23,6 +23,7 @@ namespace unspool {
 namespace {
 
 using ByteArray = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using TensorTable = std::map<std::string, std::tuple<size_t, size_t, std::string>>;
 
@@ -99,6 +100,42 @@ struct PoolHandle {
     pool = std::make_shared<SharedPool>(threads);
   }
   std::shared_ptr<SharedPool> pool;
+};
+
+// What calibration has seen. Only one thread may use it.
+struct Observer {
+  // `blocks` names the matrices whose inputs' covariance is wanted, with the size of its blocks.
+  explicit Observer(const std::map<std::string, int>& blocks) {
+    for (const auto& [name, block] : blocks) {
+      check(block > 0 && block <= kMostWidth && block % kGroup == 0, "a block must be whole groups");
+      observations[{name, 0}].block = block;
+    }
+  }
+
+  // The weight of the tokens; and their sums and sums of squares, [2][columns].
+  nb::object moments(const std::string& name, int index) const {
+    const auto found = observations.find({name, index});
+    if (found == observations.end() || found->second.sums.empty()) return nb::none();
+    const Moments& moments = found->second;
+    const size_t columns = moments.sums.size();
+    const Results sums(4 * columns);
+    std::memcpy(sums.data(), moments.sums.data(), columns * sizeof(double));
+    std::memcpy(sums.data() + 2 * columns, moments.squares.data(), columns * sizeof(double));
+    return nb::make_tuple(moments.weight, sums.view(sums.data(), 2, 2 * columns).attr("view")("float64"));
+  }
+
+  // Null unless the covariance was gathered. It is freed here.
+  std::unique_ptr<Feedback> take_feedback(const std::string& name, FloatRows scale) {
+    Moments& moments = observations[{name, 0}];
+    if (moments.products.empty()) return nullptr;
+    check(scale.size() == moments.sums.size(), "there must be a scale for each column");
+    std::unique_ptr<Feedback> feedback;
+    released([&] { feedback = std::make_unique<Feedback>(moments, scale.data()); });
+    moments.products = std::vector<float>();
+    return feedback;
+  }
+
+  Observations observations;
 };
 
 // A network with its cache. The cache's mutex guards the rest too. Its holder never waits for the GIL, so it may be
@@ -193,8 +230,8 @@ class Model {
     return arrays;
   }
 
-  // Runs whole sequences. Gives the moments of every matrix's inputs: its name, its index, the weight, and the sums.
-  nb::list observe(const std::vector<std::vector<int>>& sequences) {
+  // Runs whole sequences, and adds the inputs of every matrix to the observations.
+  void observe(const std::vector<std::vector<int>>& sequences, Observer& observer) {
     std::vector<std::unique_ptr<Sequence>> states;
     std::vector<Feed> feeds;
     size_t rows = 0;
@@ -206,7 +243,6 @@ class Model {
       rows += tokens.size();
     }
     check(rows <= kMostRows, "too many tokens");
-    Observations observations;
     const auto work = [&](Pass& pass) {
       check_feeds(feeds);
       std::vector<float> hidden(rows * network_.width);
@@ -214,18 +250,7 @@ class Model {
       network_.head.prepare(pass, hidden.data(), rows);
       pass.end_layer();
     };
-    with_pass(work, &observations);
-    nb::list found;
-    for (; !observations.empty(); observations.erase(observations.begin())) {
-      const auto& [key, moments] = *observations.begin();
-      const size_t columns = moments.sums.size();
-      const Results sums(4 * columns);
-      std::memcpy(sums.data(), moments.sums.data(), columns * sizeof(double));
-      std::memcpy(sums.data() + 2 * columns, moments.squares.data(), columns * sizeof(double));
-      const nb::object doubles = sums.view(sums.data(), 2, 2 * columns).attr("view")("float64");
-      found.append(nb::make_tuple(key.first, key.second, moments.weight, doubles));
-    }
-    return found;
+    with_pass(work, &observer.observations);
   }
 
   nb::object head(FloatRows hidden, nb::handle vocab) {
@@ -346,14 +371,31 @@ class Model {
   Workspace workspace_;
 };
 
-nb::object pack_rows(const std::string& name, FloatRows rows) {
+// Gives the bytes that fill(packed) writes.
+template <class Fill>
+nb::object packed_array(Format format, size_t rows, size_t columns, const Fill& fill) {
+  check(rows <= kMostRows && columns >= 1 && columns <= kMostRows, "cannot pack this shape");
+  const size_t floats = packed_bytes(format, static_cast<int>(rows), static_cast<int>(columns)) / sizeof(float);
+  const Results results(floats);
+  released([&] { fill(reinterpret_cast<uint8_t*>(results.data())); });
+  return results.view(results.data(), 1, floats).attr("view")("uint8")[nb::int_(0)];
+}
+
+nb::object pack_rows(const std::string& name, FloatRows rows, const Feedback* feedback) {
   const Format format = format_named(name);
-  check(rows.shape(0) <= kMostRows && rows.shape(1) >= 1 && rows.shape(1) <= kMostRows, "cannot pack this shape");
-  const int count = static_cast<int>(rows.shape(0)), columns = static_cast<int>(rows.shape(1));
-  const size_t bytes = packed_bytes(format, count, columns);
-  const Results results(bytes / sizeof(float));
-  released([&] { pack(format, rows.data(), count, columns, reinterpret_cast<uint8_t*>(results.data())); });
-  return results.view(results.data(), 1, bytes / sizeof(float)).attr("view")("uint8")[nb::int_(0)];
+  check(format < Format::kQ4_0, "only a file's own blocks can be packed in its format");
+  check(!feedback || size_t(feedback->columns) == padded(rows.shape(1), kGroup), "feedback for another matrix");
+  return packed_array(format, rows.shape(0), rows.shape(1), [&](uint8_t* packed) {
+    pack(format, rows.data(), static_cast<int>(rows.shape(0)), static_cast<int>(rows.shape(1)), feedback, packed);
+  });
+}
+
+nb::object pack_blocks(const std::string& name, ByteRows rows) {
+  const Format format = format_named(name);
+  check(rows.shape(1) <= kMostRows, "cannot pack this shape");
+  return packed_array(format, rows.shape(0), gguf_columns(format, rows.shape(1)), [&](uint8_t* packed) {
+    pack_gguf(format, rows.data(), static_cast<int>(rows.shape(0)), rows.shape(1), packed);
+  });
 }
 
 }  // namespace
@@ -375,7 +417,8 @@ NB_MODULE(_native, module) {
     for (const Family& family : usable_families()) names.push_back(family.name);
     return names;
   });
-  module.def("pack", &pack_rows, "format"_a, "rows"_a);
+  module.def("pack", &pack_rows, "format"_a, "rows"_a, "feedback"_a.none() = nb::none());
+  module.def("pack_blocks", &pack_blocks, "format"_a, "rows"_a);
   module.def("checksum", [](ByteArray data) {
     uint64_t sum;
     released([&] { sum = checksum(data.data(), data.size()); });
@@ -383,6 +426,11 @@ NB_MODULE(_native, module) {
   });
 
   nb::class_<Sequence>(module, "State").def_prop_ro("length", &Sequence::length);
+  nb::class_<Feedback>(module, "Feedback");
+  nb::class_<Observer>(module, "Observer")
+      .def(nb::init<const std::map<std::string, int>&>(), "blocks"_a)
+      .def("moments", &Observer::moments, "name"_a, "index"_a)
+      .def("take_feedback", &Observer::take_feedback, "name"_a, "scale"_a);
   nb::class_<PoolHandle>(module, "Pool").def(nb::init<int>(), "threads"_a);
   nb::class_<Model>(module, "Model")
       .def(nb::init<nb::handle, ByteArray, const TensorTable&, const std::string&, const PoolHandle&>(), "spec"_a,
@@ -395,7 +443,7 @@ NB_MODULE(_native, module) {
       .def("close", &Model::close, "state"_a)
       .def("forward", &Model::forward, "feeds"_a, "logits"_a)
       .def("head", &Model::head, "hidden"_a, "vocab"_a.none())
-      .def("observe", &Model::observe, "sequences"_a)
+      .def("observe", &Model::observe, "sequences"_a, "observer"_a)
       .def("head_weights", &Model::head_weights)
       .def("shutdown", &Model::shutdown);
 }

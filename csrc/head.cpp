@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "pack.h"
+#include "pack/panel.h"
 
 namespace unspool {
 

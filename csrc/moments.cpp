@@ -7,7 +7,7 @@
 
 namespace unspool {
 
-void Moments::add(const Table& samples, int rows, int columns) {
+void Moments::add(const Table& samples, int rows, int columns, const Kernels& kernels, Pool& pool) {
   if (rows == 0) return;
   std::vector<double> energies(rows);
   for (int row = 0; row < rows; ++row) {
@@ -23,13 +23,33 @@ void Moments::add(const Table& samples, int rows, int columns) {
   squares.resize(columns);
   for (int row = 0; row < rows; ++row) {
     const double share = energies[row] > ceiling ? ceiling / energies[row] : 1;
+    const double root = std::sqrt(share);
     weight += share;
     for (int column = 0; column < columns; ++column) {
       const double value = samples[row][column];
       sums[column] += share * value;
       squares[column] += share * value * value;
+      samples[row][column] = static_cast<float>(root * value);
     }
   }
+  if (block) add_products(samples, rows, columns, kernels, pool);
+}
+
+void Moments::add_products(const Table& samples, int rows, int columns, const Kernels& kernels, Pool& pool) {
+  constexpr int kSteps = 96;  // So that both sides of a product stay in the CPU's cache.
+  products.resize(size_t(columns) * block);
+  pool.run(columns / kGroup, [&](int group, int) {
+    const int start = group * kGroup, earlier = start % block;
+    float transposed[kGroup][kSteps];
+    for (int first = 0; first < rows; first += kSteps) {
+      const int steps = std::min(kSteps, rows - first);
+      for (int step = 0; step < steps; ++step) {
+        for (int i = 0; i < kGroup; ++i) transposed[i][step] = samples[first + step][start + i];
+      }
+      kernels.add_product({kGroup, steps, earlier + kGroup, transposed[0], samples[first] + start - earlier,
+                           &products[size_t(start) * block], kSteps, samples.stride, size_t(block)});
+    }
+  });
 }
 
 }  // namespace unspool

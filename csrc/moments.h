@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "kernels/api.h"
 #include "memory.h"
+#include "pool.h"
 
 namespace unspool {
 
@@ -13,8 +15,16 @@ namespace unspool {
 struct Moments {
   double weight = 0;
   std::vector<double> sums, squares;  // For each column.
+  // Unless `block` is 0, the products of the columns within each block of that many, [columns][block]. Only those up to
+  // the diagonal are kept.
+  int block = 0;
+  std::vector<float> products;
 
-  void add(const Table& samples, int rows, int columns);
+  // Overwrites the samples.
+  void add(const Table& samples, int rows, int columns, const Kernels& kernels, Pool& pool);
+
+ private:
+  void add_products(const Table& samples, int rows, int columns, const Kernels& kernels, Pool& pool);
 };
 
 // By a matrix's name and its index in a stack.

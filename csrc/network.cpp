@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "pack.h"
+#include "pack/panel.h"
 
 namespace unspool {
 

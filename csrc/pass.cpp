@@ -1,7 +1,7 @@
 // The rows of a pass, and products over them.
 #include "pass.h"
 
-#include "pack.h"
+#include "pack/panel.h"
 
 namespace unspool {
 namespace {
@@ -48,7 +48,7 @@ void Pass::keep_wanted() {
 void Pass::end_layer() {
   for (const Inputs& inputs : observed_) {
     const Linear& matrix = *inputs.matrix;
-    (*observations_)[{matrix.name, matrix.index}].add(inputs.samples, inputs.rows, matrix.columns);
+    (*observations_)[{matrix.name, matrix.index}].add(inputs.samples, inputs.rows, matrix.columns, kernels, pool);
   }
   observed_.clear();
   workspace_.for_layer.clear();
@@ -67,7 +67,7 @@ Inputs Pass::inputs_like(const Inputs& original, int rows) {
 Inputs Pass::inputs(const Linear& matrix, int rows) {
   Inputs inputs = inputs_like({&matrix, 0, {}, {}}, rows);
   if (observations_) {
-    inputs.samples = scratch().table(rows, matrix.columns);
+    inputs.samples = scratch().table(rows, stride_for(matrix.columns));
     observed_.push_back(inputs);
   }
   return inputs;
@@ -118,14 +118,18 @@ void Pass::copy_row(const Inputs& from, int from_row, const Inputs& to, int to_r
 Sweep Pass::sweep(const Matrix& matrix, int part_rows, size_t tokens, int beside) const {
   const int pairs = matrix.rows / part_rows / 2;
   // Pairs halve the count of tasks, and no thread may go idle for that.
-  const bool paired = kernels.two_streams && streamed(matrix, tokens) && int64_t{pairs} * beside >= 3 * pool.threads();
+  const bool paired =
+      kernels.two_streams && streamed(matrix, tokens) && !matrix.rest && int64_t{pairs} * beside >= 3 * pool.threads();
   return {count_of(matrix.rows, part_rows), paired ? pairs : 0};
 }
 
 void Pass::multiply(const Inputs& inputs, const Target& target) {
   const Matrix& matrix = *inputs.matrix;
   const int panels = count_of(matrix.rows, kPanel);
-  const int task_panels = !streamed(matrix, inputs.rows) ? 4 : kernels.two_streams ? 1 : 2;
+  int task_panels = !streamed(matrix, inputs.rows) ? 4 : kernels.two_streams ? 1 : 2;
+  // With many threads, a small matrix is better cut finely than in the best tiles.
+  while (task_panels > 1 && count_of(inputs.rows, kBlockTokens) * panels < task_panels * pool.threads())
+    task_panels /= 2;
   const Sweep plan = sweep(matrix, task_panels * kPanel, inputs.rows);
   each_block(inputs.rows, plan.tasks(), [&](int first, int count, int task, int) {
     const int panel = plan.part(task) * task_panels, twin = plan.twin(task) * task_panels;

@@ -1,7 +1,7 @@
 // Finds tensors by name, and checks their sizes.
 #include "weights.h"
 
-#include "pack.h"
+#include "pack/panel.h"
 
 namespace unspool {
 
@@ -36,11 +36,26 @@ std::vector<Linear> Weights::stack(const Spec& tensor, int count, int rows, int 
   std::vector<Linear> matrices;
   for (int index = 0; index < count; ++index, data += matrix_bytes) {
     const Matrix matrix{format, rows, padded(columns, kGroup), panel_bytes(format, columns), data, bias, shift, scale};
-    matrices.push_back({matrix, name, same_input ? 0 : index});
+    matrices.push_back({matrix, name, same_input ? 0 : index, nullptr});
     if (biased) bias += padded(rows, kGroup);
     if (calibrated && !same_input) shift += matrix.columns, scale += matrix.columns;
   }
   return matrices;
+}
+
+Linear Weights::projection(const Spec& tensor, int rows, int columns) const {
+  const Spec rest{0, tensor.text + ".rest", {}, {}};
+  if (!has(rest) || !has(tensor)) return matrix(tensor, rows, columns);
+  const Tensor& first = tensors_.at(tensor.text);
+  const size_t panels = first.bytes / panel_bytes(format_named(first.format), columns);
+  require(panels * kPanel < size_t(rows), "the size of " + tensor.text);
+  Linear whole = matrix(tensor, static_cast<int>(panels) * kPanel, columns);
+  whole.rest_owner = std::make_shared<Linear>(projection(rest, rows - whole.rows, columns));
+  whole.rest = whole.rest_owner.get();
+  whole.own_panels = static_cast<int>(panels);
+  whole.rows = rows;
+  require(whole.format >= Format::kQ4_0 && whole.rest->format >= Format::kQ4_0, "the formats of " + tensor.text);
+  return whole;
 }
 
 Norm Weights::norm(const Spec& spec, int size) const {

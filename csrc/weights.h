@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,6 +22,7 @@ struct Tensor {
 struct Linear : Matrix {
   std::string name;
   int index;  // In a stack whose matrices have inputs of their own; otherwise 0.
+  std::shared_ptr<const Linear> rest_owner;
 };
 
 struct Norm {
@@ -38,6 +40,8 @@ class Weights {
 
   bool has(const Spec& tensor) const { return tensors_.count(tensor.text); }
   Linear matrix(const Spec& tensor, int rows, int columns) const { return stack(tensor, 1, rows, columns, true)[0]; }
+  // One that is only multiplied by, and so may go on in another of GGUF's formats, under its name and ".rest".
+  Linear projection(const Spec& tensor, int rows, int columns) const;
   // Matrices of one shape. With `same_input`, one quantised input serves them all.
   std::vector<Linear> stack(const Spec& tensor, int count, int rows, int columns, bool same_input) const;
   // `count` arrays, each padded to a multiple of kGroup.

@@ -15,11 +15,32 @@ constexpr int kFewTokens = 4;  // Up to this many, a product waits for memory an
 constexpr int kPage = 16;      // Positions in a page of the cache.
 constexpr int kSegment = 256;  // Positions under one softmax. Segments are merged in order.
 
-// A panel holds 16 rows. A "quad" is 64 bytes: four consecutive columns of each row.
-//   kFloat32, kBfloat16  [column][row]
-//   kInt8                16 float scales, then quads of value + 128
-//   kInt4                16 bfloat16 scales a group, padded to 64 bytes, then two quads of kLevels indices in each one
-enum class Format { kFloat32, kBfloat16, kInt8, kInt4 };
+// Our own integer formats are rotated. Those named after GGUF's types keep a file's integers, and so cannot be.
+enum class Format { kFloat32, kBfloat16, kInt8, kInt6, kInt4, kQ4_0, kQ5_0, kQ4_K, kQ5_K, kQ6_K };
+
+// A panel holds 16 rows. Floats are [column][row]. Integers come in lines of 64 bytes, four for each row. A "quad" is
+// four consecutive columns of each row, and a "run" is four quads. By the bits of a code:
+//   8  A quad is a line.
+//   6  A run is three lines. Their low bits are three quads, and their top bits, lowest first, make the fourth.
+//   4  A line holds two quads, the first in its low bits.
+//   5  The low bits are as with 4. After a group's eight lines, two more hold the top bits of eight quads each.
+// A panel is a row of stripes, each a header and then its groups. A header holds, each for all 16 rows:
+//   kInt8           one float scale
+//   kInt6, kInt4    a bfloat16 scale for each group
+//   kQ4_0, kQ5_0    a float16 scale for each span
+//   kQ4_K, kQ5_K    a float16 unit of scales and one of minimums; then for each span, a byte of each
+//   kQ6_K           a float16 unit and a gap as large; then for each span, a signed byte
+struct Layout {
+  int bits;
+  int stripe_groups, header_bytes;
+  int span;    // Columns under one scale.
+  int offset;  // How much too high a code is. Where it is 0, a weight is scale * code - minimum.
+};
+
+// By Format.
+constexpr Layout kLayouts[] = {{32, 1, 0, 0, 0},   {16, 1, 0, 0, 0},   {8, 1 << 18, 64, 64, 128}, {6, 2, 64, 64, 32},
+                               {4, 2, 64, 64, 64}, {4, 1, 64, 32, 0},  {5, 1, 64, 32, 0},         {4, 4, 320, 32, 0},
+                               {5, 4, 320, 32, 0}, {6, 4, 320, 16, 32}};
 
 struct Activation {
   enum Kind { kSilu, kGeluTanh, kGelu, kRelu, kSquaredRelu, kSigmoid, kClampedSwiglu } kind;
@@ -48,16 +69,21 @@ struct Matrix {
   size_t panel_bytes;
   const uint8_t* data;
   const float* bias;   // One for each row of each panel, or null.
-  const float* shift;  // Quantised formats multiply (input - shift) * scale. Both are given, or both are null.
+  const float* shift;  // Rotated formats multiply (input - shift) * scale. Both are given, or both are null.
   const float* scale;
+  // A GGUF file may give the parts of one matrix different types. Then `rest` has the panels from `own_panels` on.
+  const Matrix* rest = nullptr;
+  int own_panels = 0;
 };
 
-// One group of one token's input to a quantised matrix.
+// One group of one token's input to a quantised matrix. All the formats that are not rotated take the same.
 struct Block {
   int8_t values[kGroup];
-  float scale;
-  int32_t sum;
-  int16_t starts[kGroup / 8];  // For a family that adds in 16 bits: each strand's start, which cancels the offset.
+  float scales[2];  // Of each half. A rotated group has only the first.
+  float masses[2];  // Minus the sum of each half, for formats with minimums.
+  // Where the sum that begins with each run starts, so as to cancel the codes' offset. A family that adds in 16 bits
+  // has one for each of the run's two strands.
+  int32_t starts[kGroup / 16];
 };
 
 // Some tokens' input to a matrix: floats, [token][column], or for a quantised one Blocks, [group][token].
@@ -79,6 +105,14 @@ struct Product {
   // than one. It needs a quantised matrix, a few tokens, and `Kernels::two_streams`.
   int twin = 0;
   size_t twin_output = 0;  // From `output` to theirs.
+};
+
+// sums += left right, for plain arrays of floats. The columns are a multiple of 64.
+struct FloatProduct {
+  int rows, steps, columns;
+  const float *left, *right;  // [rows][steps] and [steps][columns]
+  float* sums;
+  size_t left_stride, right_stride, sums_stride;
 };
 
 // Query rows of one sequence that share a key-value head, against one segment of its positions. In a page, the head's
@@ -116,10 +150,11 @@ struct Kernels {
   // Layer norm if `centre`, else RMS norm. `gain` and `bias` may be null. Arrays are zero-padded to a multiple of 16.
   void (*normalise)(const float* input, int size, const float* gain, const float* bias, float epsilon, bool centre,
                     float* output);
-  // Rotates and quantises values, [tokens][stride], that start at `first_group` of the matrix's columns.
+  // Quantises values, [tokens][stride], that start at `first_group` of the matrix's columns.
   void (*quantise)(const Matrix& matrix, int first_group, int groups, int tokens, const float* values, size_t stride,
                    Input output);
   void (*multiply)(const Product& product);
+  void (*add_product)(const FloatProduct& product);
   // values = activation(values), times `factors` unless that is null.
   void (*activate)(const Activation& activation, float* values, const float* factors, int size);
   // values = cap * tanh(values / cap)

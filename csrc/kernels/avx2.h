@@ -8,7 +8,7 @@ constexpr int kIntPanels = 1, kIntTokens = 6;
 constexpr int kIntPanels = 1, kIntTokens = 8;
 #endif
 constexpr int kFloatVectors = 1, kFloatRows = 6;
-constexpr bool kUnsignedBytes = true, kUnsignedSmall = true;
+constexpr bool kUnsignedBytes = true;
 
 using Floats = __m256;
 using Ints = __m256i;
@@ -23,6 +23,9 @@ UNSPOOL_INLINE Floats load(const Bfloat* p) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(p)), 16));
 }
 UNSPOOL_INLINE Floats load(const Half* p) { return _mm256_cvtph_ps(load_128(p)); }
+UNSPOOL_INLINE Floats load(const int8_t* p) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+}
 UNSPOOL_INLINE void store(float* p, Floats x) { _mm256_storeu_ps(p, x); }
 UNSPOOL_INLINE void store(Half* p, Floats x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -59,9 +62,13 @@ UNSPOOL_INLINE Bytes splat_quad(const void* p) {
   memcpy(&quad, p, 4);
   return _mm256_set1_epi32(quad);
 }
+UNSPOOL_INLINE void store_bytes(void* p, Bytes x) { _mm256_storeu_si256(static_cast<__m256i*>(p), x); }
+UNSPOOL_INLINE Bytes field(Bytes x, int shift, char mask) {
+  return _mm256_and_si256(_mm256_srli_epi32(x, shift), _mm256_set1_epi8(mask));
+}
 template <int Shift>
-UNSPOOL_INLINE Bytes nibbles(Bytes x) {
-  return _mm256_and_si256(Shift ? _mm256_srli_epi32(x, Shift) : x, _mm256_set1_epi8(15));
+UNSPOOL_INLINE Bytes join(Bytes low, Bytes high) {
+  return _mm256_or_si256(low, _mm256_slli_epi32(high, Shift));
 }
 UNSPOOL_INLINE Bytes level(Bytes x) { return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(kLevels)), x); }
 #ifdef UNSPOOL_AVX_VNNI
@@ -74,4 +81,8 @@ UNSPOOL_INLINE Ints dot(Ints sum, Bytes weights, Bytes inputs) {
   return _mm256_dpbusd_avx_epi32(sum, weights, inputs);
 #endif
 }
+#else
+UNSPOOL_INLINE Ints pair_products(Bytes weights, Bytes inputs) { return _mm256_maddubs_epi16(weights, inputs); }
+UNSPOOL_INLINE Ints add_shorts(Ints a, Ints b) { return _mm256_add_epi16(a, b); }
+UNSPOOL_INLINE Ints widen_pairs(Ints x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
 #endif

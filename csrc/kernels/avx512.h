@@ -1,14 +1,20 @@
-// The primitives for AVX-512 with VNNI.
+// The primitives for AVX-512, with or without VNNI.
 #pragma once
 
 constexpr int kLanes = 16;
-constexpr int kIntPanels = 4, kIntTokens = 6, kFloatVectors = 4, kFloatRows = 6;
-constexpr bool kUnsignedBytes = true, kUnsignedSmall = true;
+#ifdef UNSPOOL_AVX512_VNNI
+constexpr int kIntPanels = 4, kIntTokens = 6;
+#else
+constexpr int kIntPanels = 1, kIntTokens = 8;
+#endif
+constexpr int kFloatVectors = 4, kFloatRows = 6;
+constexpr bool kUnsignedBytes = true;
 
 using Floats = __m512;
 using Ints = __m512i;
 using Bytes = __m512i;
 
+UNSPOOL_INLINE __m128i load_128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 UNSPOOL_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
 
 UNSPOOL_INLINE void prefetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T0); }
@@ -18,6 +24,7 @@ UNSPOOL_INLINE Floats load(const Bfloat* p) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(p)), 16));
 }
 UNSPOOL_INLINE Floats load(const Half* p) { return _mm512_cvtph_ps(load_256(p)); }
+UNSPOOL_INLINE Floats load(const int8_t* p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_128(p))); }
 UNSPOOL_INLINE void store(float* p, Floats x) { _mm512_storeu_ps(p, x); }
 UNSPOOL_INLINE void store(Half* p, Floats x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -48,18 +55,21 @@ UNSPOOL_INLINE Ints splat_int(int32_t x) { return _mm512_set1_epi32(x); }
 UNSPOOL_INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
 UNSPOOL_INLINE Floats to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
 UNSPOOL_INLINE Bytes load_bytes(const void* p) { return _mm512_loadu_si512(p); }
-UNSPOOL_INLINE Bytes splat_quad(const int8_t* p) {
+UNSPOOL_INLINE Bytes splat_quad(const void* p) {
   int32_t quad;
   memcpy(&quad, p, 4);
   return _mm512_set1_epi32(quad);
 }
+UNSPOOL_INLINE void store_bytes(void* p, Bytes x) { _mm512_storeu_si512(p, x); }
+UNSPOOL_INLINE Bytes field(Bytes x, int shift, char mask) {
+  return _mm512_and_si512(_mm512_srli_epi32(x, shift), _mm512_set1_epi8(mask));
+}
 template <int Shift>
-UNSPOOL_INLINE Bytes nibbles(Bytes x) {
-  return _mm512_and_si512(Shift ? _mm512_srli_epi32(x, Shift) : x, _mm512_set1_epi8(15));
+UNSPOOL_INLINE Bytes join(Bytes low, Bytes high) {
+  return _mm512_or_si512(low, _mm512_slli_epi32(high, Shift));
 }
-UNSPOOL_INLINE Bytes level(Bytes x) {
-  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(kLevels))), x);
-}
+UNSPOOL_INLINE Bytes level(Bytes x) { return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(kLevels)), x); }
+#ifdef UNSPOOL_AVX512_VNNI
 template <int Offset>
 UNSPOOL_INLINE Ints dot(Ints sum, Bytes weights, Bytes inputs) {
 #ifdef UNSPOOL_GCC
@@ -70,3 +80,8 @@ UNSPOOL_INLINE Ints dot(Ints sum, Bytes weights, Bytes inputs) {
   return _mm512_dpbusd_epi32(sum, weights, inputs);
 #endif
 }
+#else
+UNSPOOL_INLINE Ints pair_products(Bytes weights, Bytes inputs) { return _mm512_maddubs_epi16(weights, inputs); }
+UNSPOOL_INLINE Ints add_shorts(Ints a, Ints b) { return _mm512_add_epi16(a, b); }
+UNSPOOL_INLINE Ints widen_pairs(Ints x) { return _mm512_madd_epi16(x, _mm512_set1_epi16(1)); }
+#endif

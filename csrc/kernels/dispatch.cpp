@@ -22,6 +22,7 @@ namespace unspool {
 UNSPOOL_DECLARE(portable)
 UNSPOOL_DECLARE(avx2)
 UNSPOOL_DECLARE(avx_vnni)
+UNSPOOL_DECLARE(avx512)
 UNSPOOL_DECLARE(avx512_vnni)
 UNSPOOL_DECLARE(neon_dot)
 
@@ -67,13 +68,13 @@ void add_tuned(std::vector<Family>& families) {
   if (cpuid(0, 0).a < 7 || !all(cpuid(1, 0).c, {12, 27, 28, 29}) || !all(saved_state(), {1, 2})) return;
   const Leaf features = cpuid(7, 0);
   if (!all(features.b, {5})) return;
-  // AVX-512 F, DQ, BW and VL; VNNI; the mask and ZMM state.
-  if (all(features.b, {16, 17, 30, 31}) && all(features.c, {11}) && all(saved_state(), {5, 6, 7})) {
-    families.push_back({"avx512_vnni", &avx512_vnni::kKernels});
-  }
+  // AVX-512 F, DQ, BW and VL; the mask and ZMM state; VNNI.
+  const bool wide = all(features.b, {16, 17, 30, 31}) && all(saved_state(), {5, 6, 7});
+  if (wide && all(features.c, {11})) families.push_back({"avx512_vnni", &avx512_vnni::kKernels});
 #ifdef UNSPOOL_HAS_AVX_VNNI
   if (features.a >= 1 && all(cpuid(7, 1).a, {4})) families.push_back({"avx_vnni", &avx_vnni::kKernels});
 #endif
+  if (wide) families.push_back({"avx512", &avx512::kKernels});
   families.push_back({"avx2", &avx2::kKernels});
 }
 #elif defined(UNSPOOL_HAS_NEON_DOT)

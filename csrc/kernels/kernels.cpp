@@ -49,9 +49,9 @@ struct Bfloat {
 //   kLanes                          floats in a register
 //   kIntTokens, kIntPanels          the largest integer tile that fits its registers
 //   kFloatRows, kFloatVectors       the largest float tile
-//   kUnsignedBytes, kUnsignedSmall  whether `dot` leaves the offset of 8-bit, and of 4-bit, weights in its sum
-// and the functions that portable.h spells out. Plain AVX2 has no `dot`: short_sums.h does its work.
-#if defined(UNSPOOL_AVX512_VNNI)
+//   kUnsignedBytes                  whether `dot` leaves the offset of 8-bit weights in its sum
+// and the functions that portable.h spells out. Without VNNI, x86 has no `dot`: short_sums.h does its work.
+#if defined(UNSPOOL_AVX512) || defined(UNSPOOL_AVX512_VNNI)
 #include "kernels/avx512.h"
 #elif defined(UNSPOOL_AVX2) || defined(UNSPOOL_AVX_VNNI)
 #include "kernels/avx2.h"
@@ -65,20 +65,22 @@ struct Bfloat {
 // These build on vector.h.
 #include "kernels/attend.h"
 #include "kernels/recur.h"
-#ifdef UNSPOOL_AVX2
+#if defined(UNSPOOL_AVX2) || defined(UNSPOOL_AVX512)
 #include "kernels/short_sums.h"
 #else
 #include "kernels/wide_sums.h"
 #endif
 // And these on the sums.
+#include "kernels/formats.h"
 #include "kernels/multiply.h"
+#include "kernels/quantise.h"
 #include "kernels/rowwise.h"
 
 }  // namespace
 
 namespace UNSPOOL_FAMILY {
-extern const Kernels kKernels = {kTwoStreams,  normalise,       quantise, multiply, activate, soft_cap, scale_add,
-                                 rotate_pairs, store_key_value, attend,   merge,    convolve, recur};
+extern const Kernels kKernels = {kTwoStreams, normalise,    quantise,        multiply, add_product, activate, soft_cap,
+                                 scale_add,   rotate_pairs, store_key_value, attend,   merge,       convolve, recur};
 }
 
 }  // namespace unspool

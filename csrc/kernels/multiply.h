@@ -1,40 +1,22 @@
 // Matrix products. Each output is one lane's sum over the columns in order, whatever the tile that computes it.
 #pragma once
 
-// A format's `quad` gives one register of unsigned weights, each kOffset too high, from a run of four quads.
-struct Int8 {
-  static constexpr int kOffset = 128, kRunBytes = 256;
-  static constexpr bool kGroupScales = false, kUnsigned = kUnsignedBytes;
-  UNSPOOL_INLINE static Bytes quad(const uint8_t* run, int index) { return load_bytes(run + 64 * index); }
-};
-
-struct Int4 {
-  static constexpr int kOffset = 64, kRunBytes = 128;
-  static constexpr bool kGroupScales = true, kUnsigned = kUnsignedSmall;
-  UNSPOOL_INLINE static Bytes quad(const uint8_t* run, int index) {
-    const Bytes pairs = load_bytes(run + 64 * (index / 2));
-    return level(index % 2 ? nibbles<4>(pairs) : nibbles<0>(pairs));
-  }
-};
-
 // The part of a product that fits in registers.
 struct Tile {
   int panel, token;
-  uintptr_t ahead;  // Where to prefetch, and how far to move on for each line of weights that is used.
+  int apart;           // From one of its panels to the next: 1, unless they are twins.
+  size_t output_step;  // Likewise, in the output.
+  uintptr_t ahead;     // Where to prefetch, and how far to move on for each line of weights that is used.
   size_t pace;
 };
 
-// A tile's panels are neighbours, except in a family that reads two streams: there, the second is the first's twin.
-UNSPOOL_INLINE int panels_apart(const Product& product) { return kTwoStreams ? product.twin : 1; }
-static_assert(!kTwoStreams || (kIntPanels == 1 && kFloatVectors == 1));
-
 template <int Tokens, int Panels>
 UNSPOOL_INLINE void deliver(const Product& product, const Tile& tile, Vector (&values)[Tokens][Panels]) {
-  const size_t stride = product.output_stride, step = kTwoStreams ? product.twin_output : kPanel;
+  const size_t stride = product.output_stride, step = kTwoStreams ? tile.output_step : kPanel;
   float* output = product.output + tile.token * stride + (tile.panel - product.first_panel) * kPanel;
   if (const float* bias = product.matrix->bias) {
     UNSPOOL_EACH_CELL(Tokens, Panels)
-    values[r][c] = values[r][c] + Vector::at(bias + (tile.panel + c * panels_apart(product)) * kPanel);
+    values[r][c] = values[r][c] + Vector::at(bias + (tile.panel + c * tile.apart) * kPanel);
   }
   if (product.scale != 1) {
     UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c] = values[r][c] * product.scale;
@@ -45,43 +27,115 @@ UNSPOOL_INLINE void deliver(const Product& product, const Tile& tile, Vector (&v
   UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c].put(output + r * stride + c * step);
 }
 
-template <class Weights, int Tokens, int Panels>
-UNSPOOL_OUTLINE void integer_tile(const Product& product, const Tile& tile) {
+UNSPOOL_INLINE Vector as_vector(const Ints* sums) {
+  Vector value;
+  UNSPOOL_EACH_PART value.parts[part] = to_floats(sums[part]);
+  return value;
+}
+
+template <int Tokens, int Panels>
+UNSPOOL_OUTLINE void int8_tile(const Product& product, const Tile& tile) {
   const Matrix& matrix = *product.matrix;
-  const int groups = matrix.columns / kGroup;
-  const size_t panel_bytes = matrix.panel_bytes, stride = product.input.stride, pace = tile.pace;
-  const size_t panel_step = panels_apart(product) * panel_bytes;
-  const uint8_t* scales = matrix.data + tile.panel * panel_bytes;
-  const uint8_t* run = scales + panel_bytes - size_t{4} * groups * Weights::kRunBytes;
-  const Block* blocks = static_cast<const Block*>(product.input.data) + tile.token;
+  const size_t stride = product.input.stride, pace = tile.pace, panel_step = tile.apart * matrix.panel_bytes;
+  const uint8_t *header = matrix.data + tile.panel * matrix.panel_bytes, *end = header + matrix.panel_bytes;
+  const Block* block = static_cast<const Block*>(product.input.data) + tile.token;
   uintptr_t ahead = tile.ahead;
 
   Vector totals[Tokens][Panels];
   UNSPOOL_EACH_CELL(Tokens, Panels) totals[r][c] = 0.0f;
-  for (int group = 0; group < groups; ++group) {
-    const Block* block = blocks + group * stride;
+  size_t at = 0;
+  for (const uint8_t* group = header + 64; group < end; group += kGroup * kPanel, at += stride) {
 #ifdef __GNUC__
     // The totals of a large tile belong in memory. Left to itself, the compiler shuffles them among the sums.
     if constexpr (Tokens * Panels > 4) asm("" : "+m"(totals));
 #endif
-    if constexpr (Weights::kGroupScales) fetch(ahead), ahead += pace * Panels / 2;
     Ints sums[Tokens][Panels * kParts];
-    sum_group<Weights>(sums, run, panel_step, block, ahead, pace);
-    UNSPOOL_EACH_CELL(Tokens, Panels) {
-      Vector value;
-      UNSPOOL_EACH_PART value.parts[part] = to_floats(sums[r][c * kParts + part]);
-      if constexpr (Weights::kGroupScales) {
-        value = value * Vector::at(reinterpret_cast<const Bfloat*>(scales + c * panel_step) + group * kPanel);
-      }
-      totals[r][c] = fused(value, block[r].scale, totals[r][c]);
-    }
+    sum_span<Int8>(sums, group, 0, panel_step, block + at, ahead, pace);
+    UNSPOOL_EACH_CELL(Tokens, Panels)
+    totals[r][c] = fused(as_vector(sums[r] + c * kParts), block[at + r].scales[0], totals[r][c]);
   }
   Vector values[Tokens][Panels];
-  UNSPOOL_EACH_CELL(Tokens, Panels) {
-    const float* row_scales = reinterpret_cast<const float*>(scales + c * panel_step);
-    values[r][c] = Weights::kGroupScales ? totals[r][c] : totals[r][c] * Vector::at(row_scales);
-  }
+  UNSPOOL_EACH_CELL(Tokens, Panels)
+  values[r][c] = totals[r][c] * Vector::at(reinterpret_cast<const float*>(header + c * panel_step));
   deliver(product, tile, values);
+}
+
+// Adds one group's products to the totals of some tokens.
+template <class Codes, int Tokens, int Panels>
+UNSPOOL_INLINE void add_group(const uint8_t* group, size_t panel_step, const Factors* factors, const Block* block,
+                              Vector (*totals)[Panels]) {
+  UNSPOOL_UNROLL
+  for (int span = 0; span < kGroup / Codes::kSpan; ++span) {
+    const int half = span * Codes::kSpan / 32;
+    Ints sums[Tokens][Panels * kParts];
+    uintptr_t no_prefetch = 0;
+    sum_span<Codes>(sums, group, span, panel_step, block, no_prefetch, 0);
+    UNSPOOL_EACH_CELL(Tokens, Panels) {
+      const Vector value = as_vector(sums[r] + c * kParts) * factors[c].scales[span];
+      const Vector total = fused(value, block[r].scales[half], totals[r][c]);
+      totals[r][c] = Codes::kMinimums ? fused(factors[c].minimums[half], block[r].masses[half], total) : total;
+    }
+  }
+}
+
+// The same for any count of tokens. Formats that differ only in how their bits are packed share this code.
+template <class Wide, int Panels>
+UNSPOOL_OUTLINE void add_widened(const uint8_t* group, const Factors* factors, const Block* block, int tokens,
+                                 Vector (*totals)[Panels]) {
+  constexpr int kTokens = Panels > kIntPanels ? kFewTokens : kIntTokens;
+  for (int token = 0; token < tokens; token += kTokens) {
+    with_count<kTokens>(tokens - token, [&](auto count) {
+      add_group<Wide, decltype(count)::value, Panels>(group, kGroup * kPanel, factors, block + token, totals + token);
+    });
+  }
+}
+
+// Some panels of a format under 8 bits. One token takes the codes as they come. For more, each group is widened once.
+template <class Codes, int Panels, int MostTokens>
+UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) {
+  constexpr int kStripeGroups = Codes::kLayout.stripe_groups, kLookAhead = Panels > 1 ? 2048 : 4096;
+  const Matrix& matrix = *product.matrix;
+  const size_t panel_step = tile.apart * matrix.panel_bytes;
+  const uint8_t* panel = matrix.data + tile.panel * matrix.panel_bytes;
+  const auto fetch_lines = [&](const uint8_t* from, int bytes) {
+    UNSPOOL_EACH_CELL(bytes / 64, Panels) fetch(address(from) + c * panel_step + 64 * r + kLookAhead);
+  };
+
+  Vector totals[MostTokens][Panels];
+  for (int r = 0; r < least(tokens, MostTokens); ++r) {
+    for (int c = 0; c < Panels; ++c) totals[r][c] = 0.0f;
+  }
+  for (int number = 0; number < matrix.columns / kGroup; ++number) {
+    const int place = number % kStripeGroups;
+    const uint8_t* header = panel + size_t(number / kStripeGroups) * Codes::kStripeBytes;
+    const uint8_t* group = header + Codes::kLayout.header_bytes + place * Codes::kGroupBytes;
+    const Block* block = static_cast<const Block*>(product.input.data) + number * product.input.stride + tile.token;
+    if (place == 0) fetch_lines(header, Codes::kLayout.header_bytes);
+    fetch_lines(group, Codes::kGroupBytes);
+    Factors factors[Panels];
+    UNSPOOL_UNROLL
+    for (int c = 0; c < Panels; ++c) Codes::read_factors(header + c * panel_step, place, factors[c]);
+    if constexpr (MostTokens == 1) {
+      add_group<Codes, 1, Panels>(group, panel_step, factors, block, totals);
+    } else {
+      alignas(64) uint8_t widened[Panels * kGroup * kPanel];
+      for (int c = 0; c < Panels; ++c) {
+        UNSPOOL_UNROLL
+        for (int quad = 0; quad < kGroup / 4; ++quad) {
+          UNSPOOL_EACH_PART {
+            const Bytes codes = Codes::quad(group + c * panel_step + part * 4 * kLanes, quad / 4, quad % 4);
+            store_bytes(widened + c * kGroup * kPanel + 64 * quad + part * 4 * kLanes, codes);
+          }
+        }
+      }
+      add_widened<typename Codes::Wide, Panels>(widened, factors, block, tokens, totals);
+    }
+  }
+  for (int r = 0; r < least(tokens, MostTokens); ++r, ++tile.token) {
+    Vector values[1][Panels];
+    for (int c = 0; c < Panels; ++c) values[0][c] = totals[r][c];
+    deliver(product, tile, values);
+  }
 }
 
 template <class T, int Tokens, int Panels>
@@ -112,7 +166,7 @@ UNSPOOL_INLINE void cover(const Product& product, bool wide, Compute compute) {
     // One pass over one panel is a plain stream. Otherwise the passes share out the fetching of the next panels, so
     // that memory stays busy all the while.
     const size_t bytes = panels * matrix.panel_bytes;
-    Tile tile{panel, 0, address(matrix.data + panel * matrix.panel_bytes), size_t((63 + passes) / passes)};
+    Tile tile{panel, 0, 1, kPanel, address(matrix.data + panel * matrix.panel_bytes), size_t((63 + passes) / passes)};
     tile.ahead += panels * passes == 1 ? kLookAhead : bytes;
     for (; tile.token < product.tokens; tile.token += Tokens, tile.ahead += bytes / passes) {
       with_count<Tokens>(product.tokens - tile.token, [&](auto tokens) {
@@ -123,20 +177,48 @@ UNSPOOL_INLINE void cover(const Product& product, bool wide, Compute compute) {
   }
 }
 
-template <class Weights>
-void multiply_integers(const Product& product) {
+// Calls compute(tile) on each panel with its twin, if the product has twins.
+template <class Compute>
+UNSPOOL_INLINE bool cover_twins(const Product& product, Compute compute) {
   if constexpr (kTwoStreams) {
     for (int i = 0; product.twin && i < product.panels; ++i) {
-      with_count<kFewTokens>(product.tokens, [&](auto tokens) {
-        const Tile tile{product.first_panel + i, 0, address(product.matrix->data), 0};
-        integer_tile<Weights, decltype(tokens)::value, 2>(product, tile);
-      });
+      compute(Tile{product.first_panel + i, 0, product.twin, product.twin_output, 0, 0}, Count<2>());
     }
-    if (product.twin) return;
   }
+  return product.twin;
+}
+
+void multiply_int8(const Product& product) {
+  const auto twins = [&](const Tile& tile, auto panels) {
+    with_count<kFewTokens>(product.tokens, [&](auto tokens) {
+      int8_tile<decltype(tokens)::value, decltype(panels)::value>(product, tile);
+    });
+  };
+  if (cover_twins(product, twins)) return;
   cover<kIntTokens, kIntPanels>(product, product.tokens > kFewTokens, [&](auto tokens, auto panels, const Tile& tile) {
-    integer_tile<Weights, decltype(tokens)::value, decltype(panels)::value>(product, tile);
+    int8_tile<decltype(tokens)::value, decltype(panels)::value>(product, tile);
   });
+}
+
+template <Format F>
+void multiply_narrow(const Product& product) {
+  constexpr int kMostTokens = 96;
+  const auto compute = [&](Tile tile, auto panels) {
+    constexpr int kPanels = decltype(panels)::value;
+    if constexpr (kPanels <= 2) {
+      if (product.tokens == 1) return narrow_tile<Narrow<F>, kPanels, 1>(product, tile, 1);
+    }
+    for (; tile.token < product.tokens; tile.token += kMostTokens) {
+      narrow_tile<Narrow<F>, kPanels, kMostTokens>(product, tile, least(kMostTokens, product.tokens - tile.token));
+    }
+  };
+  if (cover_twins(product, compute)) return;
+  for (int panel = product.first_panel, end = panel + product.panels; panel < end;) {
+    const Tile tile{panel, 0, 1, kPanel, 0, 0};
+    const bool wide = product.tokens > kFewTokens && panel + kIntPanels <= end;
+    wide ? compute(tile, Count<kIntPanels>()) : compute(tile, Count<1>());
+    panel += wide ? kIntPanels : 1;
+  }
 }
 
 template <class T>
@@ -146,16 +228,44 @@ void multiply_floats(const Product& product) {
   });
 }
 
-void multiply(const Product& product) {
-  if (product.tokens == 0) return;
-  switch (product.matrix->format) {
-    case Format::kFloat32:
-      return multiply_floats<float>(product);
-    case Format::kBfloat16:
-      return multiply_floats<Bfloat>(product);
-    case Format::kInt8:
-      return multiply_integers<Int8>(product);
-    case Format::kInt4:
-      return multiply_integers<Int4>(product);
+void multiply(const Product& whole) {
+  // By Format.
+  constexpr void (*kMultiply[])(const Product&) = {
+      multiply_floats<float>,         multiply_floats<Bfloat>,        multiply_int8,
+      multiply_narrow<Format::kInt6>, multiply_narrow<Format::kInt4>, multiply_narrow<Format::kQ4_0>,
+      multiply_narrow<Format::kQ5_0>, multiply_narrow<Format::kQ4_K>, multiply_narrow<Format::kQ5_K>,
+      multiply_narrow<Format::kQ6_K>};
+  for (Product product = whole; product.tokens > 0 && product.panels > 0;) {
+    const Matrix& matrix = *product.matrix;
+    const int wanted = product.panels;
+    if (matrix.rest) product.panels = most(0, least(wanted, matrix.own_panels - product.first_panel));
+    kMultiply[int(matrix.format)](product);
+    if (product.panels == wanted) return;
+    product.matrix = matrix.rest;
+    product.first_panel += product.panels - matrix.own_panels;
+    product.output += product.panels * kPanel;
+    product.panels = wanted - product.panels;
+  }
+}
+
+void add_product(const FloatProduct& product) {
+  const auto tile = [&](auto count, int row, int column) {
+    constexpr int kRows = decltype(count)::value, kVectors = kRows == 1 ? 4 : kFloatVectors;
+    for (const int end = column + 64; column < end; column += 16 * kVectors) {
+      float* output = product.sums + row * product.sums_stride + column;
+      const float* right[kVectors];
+      uintptr_t ahead[kVectors];
+      Vector sums[kRows][kVectors];
+      for (int c = 0; c < kVectors; ++c) right[c] = product.right + column + 16 * c, ahead[c] = address(right[c]);
+      UNSPOOL_EACH_CELL(kRows, kVectors) sums[r][c] = Vector::at(output + r * product.sums_stride + 16 * c);
+      add_products(sums, product.left + row * product.left_stride, product.left_stride, right, product.right_stride,
+                   product.steps, ahead);
+      UNSPOOL_EACH_CELL(kRows, kVectors) sums[r][c].put(output + r * product.sums_stride + 16 * c);
+    }
+  };
+  for (int column = 0; column < product.columns; column += 64) {
+    int row = 0;
+    for (; row + 4 <= product.rows; row += 4) tile(Count<4>(), row, column);
+    for (; row < product.rows; ++row) tile(Count<1>(), row, column);
   }
 }

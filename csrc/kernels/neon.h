@@ -3,7 +3,7 @@
 
 constexpr int kLanes = 4;
 constexpr int kIntPanels = 1, kIntTokens = 4, kFloatVectors = 1, kFloatRows = 5;
-constexpr bool kUnsignedBytes = false, kUnsignedSmall = true;
+constexpr bool kUnsignedBytes = false;
 
 using Floats = float32x4_t;
 using Ints = int32x4_t;
@@ -14,6 +14,11 @@ UNSPOOL_INLINE Floats splat(float x) { return vdupq_n_f32(x); }
 UNSPOOL_INLINE Floats load(const float* p) { return vld1q_f32(p); }
 UNSPOOL_INLINE Floats load(const Bfloat* p) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&p->bits), 16)); }
 UNSPOOL_INLINE Floats load(const Half* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&p->bits))); }
+UNSPOOL_INLINE Floats load(const int8_t* p) {
+  int32_t quad;
+  memcpy(&quad, p, 4);
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(quad))))));
+}
 UNSPOOL_INLINE void store(float* p, Floats x) { vst1q_f32(p, x); }
 UNSPOOL_INLINE void store(Half* p, Floats x) { vst1_u16(&p->bits, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 UNSPOOL_INLINE Floats add(Floats a, Floats b) { return vaddq_f32(a, b); }
@@ -44,9 +49,13 @@ UNSPOOL_INLINE Bytes splat_quad(const int8_t* p) {
   memcpy(&quad, p, 4);
   return vreinterpretq_u8_u32(vdupq_n_u32(quad));
 }
+UNSPOOL_INLINE void store_bytes(void* p, Bytes x) { vst1q_u8(static_cast<uint8_t*>(p), x); }
+UNSPOOL_INLINE Bytes field(Bytes x, int shift, char mask) {
+  return vandq_u8(shift ? vshlq_u8(x, vdupq_n_s8(static_cast<int8_t>(-shift))) : x, vdupq_n_u8(mask));
+}
 template <int Shift>
-UNSPOOL_INLINE Bytes nibbles(Bytes x) {
-  return Shift ? vshrq_n_u8(x, 4) : vandq_u8(x, vdupq_n_u8(15));
+UNSPOOL_INLINE Bytes join(Bytes low, Bytes high) {
+  return vorrq_u8(low, vshlq_n_u8(high, Shift));
 }
 UNSPOOL_INLINE Bytes level(Bytes x) { return vqtbl1q_u8(vld1q_u8(kLevels), x); }
 template <int Offset>

@@ -3,7 +3,7 @@
 
 constexpr int kLanes = 1;
 constexpr int kIntPanels = 1, kIntTokens = 2, kFloatVectors = 1, kFloatRows = 2;
-constexpr bool kUnsignedBytes = false, kUnsignedSmall = false;
+constexpr bool kUnsignedBytes = false;
 
 using Floats = float;
 using Ints = int32_t;
@@ -26,6 +26,7 @@ UNSPOOL_INLINE Floats load(const Half* p) {
   const uint32_t magnitude = same_bits<uint32_t>(same_bits<float>(shifted) * 0x1p112f) | special;
   return same_bits<float>(magnitude | uint32_t{p->bits & 0x8000u} << 16);
 }
+UNSPOOL_INLINE Floats load(const int8_t* p) { return *p; }
 UNSPOOL_INLINE void store(float* p, Floats x) { *p = x; }
 UNSPOOL_INLINE void store(Half* p, Floats x) {
   const uint32_t bits = same_bits<uint32_t>(x), magnitude = bits & 0x7fffffff;
@@ -65,9 +66,11 @@ UNSPOOL_INLINE Bytes load_bytes(const void* p) {
   return bytes;
 }
 UNSPOOL_INLINE Bytes splat_quad(const int8_t* p) { return load_bytes(p); }
+UNSPOOL_INLINE void store_bytes(void* p, Bytes x) { memcpy(p, &x, 4); }
+UNSPOOL_INLINE Bytes field(Bytes x, int shift, char mask) { return x >> shift & 0x01010101u * mask; }
 template <int Shift>
-UNSPOOL_INLINE Bytes nibbles(Bytes x) {
-  return x >> Shift & 0x0f0f0f0f;
+UNSPOOL_INLINE Bytes join(Bytes low, Bytes high) {
+  return low | high << Shift;
 }
 UNSPOOL_INLINE Bytes level(Bytes x) {
   Bytes levels = 0;

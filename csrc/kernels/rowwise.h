@@ -1,4 +1,4 @@
-// Kernels that work on one token at a time: norms, quantisation, activations and rotary positions.
+// Kernels that work on one token at a time: norms, activations and rotary positions.
 #pragma once
 
 void normalise(const float* input, int size, const float* gain, const float* bias, float epsilon, bool centre,
@@ -18,89 +18,6 @@ void normalise(const float* input, int size, const float* gain, const float* bia
     Vector scaled = Vector::at(input + i) * scale;
     if (gain) scaled = scaled * Vector::at(gain + i);
     (bias ? scaled + Vector::at(bias + i) : scaled).put(output + i);
-  }
-}
-
-template <int Distance>
-UNSPOOL_INLINE Vector butterfly(const Vector& x) {
-  constexpr auto sign = [](int lane) { return lane & Distance ? -1.0f : 1.0f; };
-  static constexpr float kSigns[16] = {sign(0), sign(1), sign(2),  sign(3),  sign(4),  sign(5),  sign(6),  sign(7),
-                                       sign(8), sign(9), sign(10), sign(11), sign(12), sign(13), sign(14), sign(15)};
-  return fused(x, Vector::at(kSigns), exchanged<Distance>(x));
-}
-
-// The Hadamard rotation spreads an outlier over its group, so that one scale suits all of it. The weights carry the
-// same rotation and its factor of 1/64. It also spreads a NaN or an infinity, which then reaches the block's scale.
-UNSPOOL_INLINE void rotate(const Matrix& matrix, int group, const float* values, Vector (&x)[4]) {
-  Vector y[4];
-  UNSPOOL_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    y[i] = Vector::at(values + 16 * i);
-    const int column = group * kGroup + 16 * i;
-    if (matrix.scale) y[i] = (y[i] - Vector::at(matrix.shift + column)) * Vector::at(matrix.scale + column);
-    y[i] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(y[i]))));
-  }
-  const Vector a = y[0] + y[1], b = y[0] - y[1], c = y[2] + y[3], d = y[2] - y[3];
-  x[0] = a + c, x[1] = b + d, x[2] = a - c, x[3] = b - d;
-}
-
-// The magnitude that becomes code 127: the peak, or more where a pair or a strand would pass its limit.
-UNSPOOL_INLINE float reach_of(const Vector (&x)[4]) {
-  Vector peaks = 0.0f, energies = 0.0f;
-  UNSPOOL_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    peaks = maximum(peaks, maximum(magnitude(x[i]), magnitude(fused(exchanged<1>(x[i]), kPairShare, x[i]))));
-  }
-  const float peak = largest(peaks);
-  if (!(peak > 1e-30f)) return peak;
-  const Vector inverse = 1 / peak;  // The squares themselves could overflow or vanish.
-  UNSPOOL_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const Vector unit = x[i] * inverse;
-    Vector energy = unit * unit;
-    energy = energy + exchanged<8>(energy);
-    energy = energy + exchanged<4>(energy);
-    energies = maximum(energies, energy + exchanged<1>(energy));
-  }
-  const float excess = sqrtf(first(maximum(energies, exchanged<2>(energies)).parts[0])) * (127 / kStrandLength);
-  return peak * (excess > 1 ? excess : 1);
-}
-
-UNSPOOL_INLINE void round_block(const Vector (&x)[4], float reach, float inverse, Block& block) {
-  Vector sum = 0.0f;
-  UNSPOOL_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const Vector rounded = (x[i] * inverse + 0x1.8p23f) - 0x1.8p23f;
-    UNSPOOL_EACH_PART store_rounded(block.values + 16 * i + part * kLanes, rounded.parts[part]);
-    sum = sum + rounded;
-  }
-  const float whole = total(sum);
-  const bool finite = whole == whole;
-  block.scale = finite ? reach * (1.0f / 127) : whole;
-  block.sum = finite ? static_cast<int32_t>(whole) : 0;
-}
-
-// A block is one long chain of dependent steps, so several go through each stage together.
-void quantise(const Matrix& matrix, int first_group, int groups, int tokens, const float* values, size_t stride,
-              Input output) {
-  constexpr int kTogether = 16;
-  const int offset = matrix.format == Format::kInt4 ? Int4::kOffset : Int8::kOffset;
-  for (int token = 0, group = 0; token < tokens;) {
-    Vector rotated[kTogether][4];
-    Block* blocks[kTogether];
-    float reaches[kTogether], inverses[kTogether];
-    int count = 0;
-    for (; count < kTogether && token < tokens; ++count) {
-      rotate(matrix, first_group + group, values + token * stride + group * kGroup, rotated[count]);
-      blocks[count] = static_cast<Block*>(output.data) + (first_group + group) * output.stride + token;
-      if (++group == groups) group = 0, ++token;
-    }
-    for (int i = 0; i < count; ++i) {
-      reaches[i] = reach_of(rotated[i]);
-      inverses[i] = reaches[i] > 1e-30f ? 127 / reaches[i] : 0.0f;
-    }
-    for (int i = 0; i < count; ++i) round_block(rotated[i], reaches[i], inverses[i], *blocks[i]);
-    for (int i = 0; i < count; ++i) finish_block(*blocks[i], offset);
   }
 }
 

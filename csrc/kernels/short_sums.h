@@ -1,4 +1,4 @@
-// Integer dot products for AVX2 without VNNI, which multiplies bytes into 16 bits. A strand is summed at that width, in
+// Integer dot products for x86 without VNNI, which multiplies bytes into 16 bits. A strand is summed at that width, in
 // little over half the instructions. The limits in api.h make that exact.
 #pragma once
 
@@ -8,7 +8,8 @@ constexpr bool kTwoStreams = true;
 UNSPOOL_INLINE void finish_block(Block& block, int offset) {
   const auto folded = [](__m256i x) { return _mm256_add_epi16(x, _mm256_shuffle_epi32(x, 0x4e)); };
   const auto two_runs = [&](int column) {
-    return folded(_mm256_maddubs_epi16(_mm256_set1_epi8(1), load_bytes(block.values + column)));
+    const __m256i values = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(block.values + column));
+    return folded(_mm256_maddubs_epi16(_mm256_set1_epi8(1), values));
   };
   const __m256i runs_0_2_1_3 = folded(_mm256_unpacklo_epi32(two_runs(0), two_runs(32)));
   const __m128i sums =
@@ -18,51 +19,55 @@ UNSPOOL_INLINE void finish_block(Block& block, int offset) {
 }
 
 // One token's dot products with a run of a panel. The sums may wrap around on the way, but they end in range.
-UNSPOOL_INLINE void sum_run(Ints (&sums)[kParts], const Bytes (&weights)[4][kParts], const Block& block, int column) {
-  UNSPOOL_EACH_PART sums[part] = splat_quad(block.starts + column / 8);
+template <bool Starts>
+UNSPOOL_INLINE void sum_run(Ints (&sums)[kParts], const Bytes (&weights)[4][kParts], const Block& block, int run) {
+  UNSPOOL_EACH_PART sums[part] = splat_quad(block.starts + run);
   UNSPOOL_UNROLL
   for (int index = 0; index < 4; ++index) {
-    const Bytes input = splat_quad(block.values + column + 4 * index);
+    const Bytes input = splat_quad(block.values + 16 * run + 4 * index);
     UNSPOOL_EACH_PART {
-      sums[part] = _mm256_add_epi16(sums[part], _mm256_maddubs_epi16(weights[index][part], input));
+      const Ints products = pair_products(weights[index][part], input);
+      sums[part] = Starts || index ? add_shorts(sums[part], products) : products;
 #ifdef UNSPOOL_GCC
-      asm("" : "+x"(sums[part]));  // Or GCC regroups the sums and spills their terms.
+      asm("" : "+v"(sums[part]));  // Or GCC regroups the sums and spills their terms.
 #endif
     }
   }
-  UNSPOOL_EACH_PART sums[part] = _mm256_madd_epi16(sums[part], _mm256_set1_epi16(1));
+  UNSPOOL_EACH_PART sums[part] = widen_pairs(sums[part]);
 }
 
-// Gives the dot products over one group, and moves `run` and `ahead` past it. A run's weights stay in registers while
-// the tokens pass by.
-template <class Weights, int Tokens, int Registers>
-UNSPOOL_INLINE void sum_group(Ints (&result)[Tokens][Registers], const uint8_t*& run, size_t panel_step,
-                              const Block* block, uintptr_t& ahead, size_t pace) {
-  constexpr int kStreams = Registers / kParts, kLookAhead = 1024;
+// Gives the dot products over one span of a group. A run's weights stay in registers while the tokens pass by.
+template <class Codes, int Tokens, int Registers>
+UNSPOOL_INLINE void sum_span(Ints (&result)[Tokens][Registers], const uint8_t* group, int span, size_t panel_step,
+                             const Block* block, uintptr_t& ahead, size_t pace) {
+  constexpr int kStreams = Registers / kParts, kRuns = Codes::kSpan / 16, kLookAhead = 1024;
   UNSPOOL_UNROLL
-  for (int column = 0; column < kGroup; column += 16, run += Weights::kRunBytes) {
+  for (int done = 0; done < kRuns; ++done) {
+    const int run = span * kRuns + done;
     UNSPOOL_UNROLL
     for (int c = 0; c < kStreams; ++c) {
-      const uint8_t* stream = run + c * panel_step;
+      const uint8_t* stream = group + c * panel_step;
       Bytes weights[4][kParts];
       UNSPOOL_UNROLL
       for (int index = 0; index < 4; ++index) {
-        if (index < Weights::kRunBytes / 64) {
-          fetch(kStreams > 1 ? address(stream) + 64 * index + kLookAhead : ahead), ahead += pace;
+        if constexpr (Codes::kFetches) {
+          fetch(kStreams > 1 ? address(stream) + 256 * run + 64 * index + kLookAhead : ahead), ahead += pace;
         }
-        UNSPOOL_EACH_PART weights[index][part] = Weights::quad(stream + part * 4 * kLanes, index);
+        UNSPOOL_EACH_PART weights[index][part] = Codes::quad(stream + part * 4 * kLanes, run, index);
 #ifdef __GNUC__
-        asm volatile("" ::: "memory");  // Lines that are asked for out of order throw the CPU's own prefetcher off.
+        // Lines that are asked for out of order throw the CPU's own prefetcher off.
+        if constexpr (Codes::kFetches) asm volatile("" ::: "memory");
 #endif
       }
       UNSPOOL_UNROLL
       for (int r = 0; r < Tokens; ++r) {
         Ints sums[kParts], *total = result[r] + c * kParts;
-        sum_run(sums, weights, block[r], column);
-        UNSPOOL_EACH_PART total[part] = column ? add_ints(total[part], sums[part]) : sums[part];
+        sum_run<Codes::kStarts>(sums, weights, block[r], run);
+        UNSPOOL_EACH_PART total[part] = done ? add_ints(total[part], sums[part]) : sums[part];
       }
 #ifdef __GNUC__
-      if constexpr (Tokens * kStreams > 1) asm("" : "+m"(result));  // The registers are for the weights.
+      // Sixteen registers have room only for the weights.
+      if constexpr (kLanes == 8 && Tokens * kStreams > 1) asm("" : "+m"(result));
 #endif
     }
   }

@@ -3,40 +3,45 @@
 
 constexpr bool kTwoStreams = false;
 
-UNSPOOL_INLINE void finish_block(Block&, int) {}
+// Turns the sums that `starts` holds into starts.
+UNSPOOL_INLINE void finish_block(Block& block, int offset) {
+  for (int32_t& start : block.starts) start *= -offset;
+}
 
-// Gives the dot products over one group, and moves `run` and `ahead` past it.
-template <class Weights, int Tokens, int Registers>
-UNSPOOL_INLINE void sum_group(Ints (&result)[Tokens][Registers], const uint8_t*& run, size_t panel_step,
-                              const Block* block, uintptr_t& ahead, size_t pace) {
+// Gives the dot products over one span of a group.
+template <class Codes, int Tokens, int Registers>
+UNSPOOL_INLINE void sum_span(Ints (&result)[Tokens][Registers], const uint8_t* group, int span, size_t panel_step,
+                             const Block* block, uintptr_t& ahead, size_t pace) {
+  constexpr int kRuns = Codes::kSpan / 16;
   // A small tile splits its sums, so that no dot product waits for the one before. Integers add up in any order.
   constexpr int kChains = Tokens * Registers <= 2 ? 4 : Tokens * Registers <= 4 ? 2 : 1, kPanels = Registers / kParts;
   Ints sums[kChains][Tokens][Registers];
   UNSPOOL_EACH_CELL(Tokens, kPanels) {
-    const Ints excess = splat_int(Weights::kUnsigned ? -Weights::kOffset * block[r].sum : 0);
+    const Ints excess = splat_int(Codes::kStarts ? block[r].starts[span * kRuns] : 0);
     UNSPOOL_UNROLL
     for (int chain = 0; chain < kChains; ++chain) {
       UNSPOOL_EACH_PART sums[chain][r][c * kParts + part] = chain ? splat_int(0) : excess;
     }
   }
   UNSPOOL_ROLLED
-  for (int column = 0; column < kGroup; column += 16, run += Weights::kRunBytes) {
+  for (int run = span * kRuns; run < (span + 1) * kRuns; ++run) {
     UNSPOOL_UNROLL
     for (int index = 0; index < 4; ++index) {
       Bytes weights[Registers];
       UNSPOOL_UNROLL
       for (int c = 0; c < kPanels; ++c) {
-        if (index < Weights::kRunBytes / 64) fetch(ahead), ahead += pace;
-        UNSPOOL_EACH_PART weights[c * kParts + part] = Weights::quad(run + c * panel_step + part * 4 * kLanes, index);
+        if constexpr (Codes::kFetches) fetch(ahead), ahead += pace;
+        UNSPOOL_EACH_PART weights[c * kParts + part] =
+            Codes::quad(group + c * panel_step + part * 4 * kLanes, run, index);
       }
       UNSPOOL_UNROLL
       for (int r = 0; r < Tokens; ++r) {
-        const Bytes input = splat_quad(block[r].values + column + 4 * index);
+        const Bytes input = splat_quad(block[r].values + 16 * run + 4 * index);
         UNSPOOL_UNROLL
         for (int c = 0; c < kPanels; ++c) {
           UNSPOOL_EACH_PART {
             Ints& sum = sums[index % kChains][r][c * kParts + part];
-            sum = dot<Weights::kOffset>(sum, weights[c * kParts + part], input);
+            sum = dot<Codes::kDotOffset>(sum, weights[c * kParts + part], input);
           }
         }
       }

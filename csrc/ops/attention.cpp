@@ -2,21 +2,37 @@
 #include <cmath>
 
 #include "ops/op.h"
-#include "pack.h"
+#include "pack/panel.h"
 
 namespace unspool {
 namespace {
 
-constexpr int kTaskRows = 96;  // Queries that share a segment while it is in the CPU's cache.
+constexpr int kTaskRows = 96;              // Queries that share a segment while it is in the CPU's cache.
+constexpr size_t kMostPartials = 1 << 24;  // In floats. Past this, sequences read shared pages each for itself.
 
-// Some tokens of one run, for one key-value head.
-struct Task {
+// Some tokens of one run.
+struct Piece {
   uint8_t* const* pages;
   int position, count;
   int query_row, output_row;  // They differ where the pass has dropped its unwanted tokens in between.
-  int head;
   int first_segment, end_segment;
-  ptrdiff_t slot;  // Where its result waits among the partials, if the other segments are other tasks'; else -1.
+  bool brief;           // Whether it is so few queries that others should join them.
+  ptrdiff_t slot = -1;  // Where its results wait among the partials, if each segment is a task of its own.
+};
+
+// The work for each key-value head: one piece whole, or one segment for the pieces that share its pages.
+struct Task {
+  static constexpr int kWhole = -1;
+  int segment;
+  std::vector<const Piece*> pieces;
+  int tokens;
+};
+
+struct Plan {
+  std::vector<Piece> pieces;
+  std::vector<Task> tasks;
+  std::vector<const Piece*> split;
+  size_t slots = 0;
 };
 
 int find_rope(const Spec& spec, Builder& builder) {
@@ -40,14 +56,15 @@ class Attention : public Op {
         size_(spec.count("head_size", kMostHeadSize)),
         width_(padded(size_, 16)),
         window_(spec.count("window", kMostPositions, 0)),
-        task_tokens_(std::clamp(kTaskRows / group_, 1, kPage)),
+        shared_tokens_(std::max(1, kTaskRows / group_)),
+        task_tokens_(std::min(shared_tokens_, kPage)),
         writes_(!spec.find("keys_of")),
         gated_(spec.flag("gated")),
         gates_at_((heads_ + (writes_ ? 2 * kv_heads_ : 0)) * width_),
         scale_(spec.number("scale")),
         growth_(spec.number("scale_growth")),
         growth_period_(spec.count("growth_period", kMostPositions)),
-        qkv_(builder.weights.matrix(spec["qkv"], gates_at_ + (gated_ ? heads_ * width_ : 0), builder.width)),
+        qkv_(builder.weights.projection(spec["qkv"], gates_at_ + (gated_ ? heads_ * width_ : 0), builder.width)),
         out_(builder.weights.matrix(spec["out"], builder.width, heads_ * size_)),
         query_norm_(builder.weights.optional_norm(spec.find("query_norm"), size_)),
         key_norm_(builder.weights.optional_norm(spec.find("key_norm"), size_)),
@@ -131,94 +148,129 @@ class Attention : public Op {
   }
 
   void attend(Pass& pass, const std::vector<int>& query_rows, const Work& work) const {
-    std::vector<Task> tasks, split_tasks;
-    const Table partials = pass.scratch().table(plan(pass, query_rows, tasks, split_tasks), partial_stride());
-    const Table scratch = pass.thread_table(2 * task_tokens_ * partial_stride());
-    pass.pool.run(static_cast<int>(tasks.size()), [&](int index, int thread) {
-      const Task& task = tasks[index];
-      if (task.slot >= 0) return attend_segment(work, task, task.first_segment, partials[task.slot]);
-      float* totals = scratch[thread];
-      combine(work, task, totals, [&](int segment) {
-        float* result = segment == task.first_segment ? totals : totals + task.count * partial_stride();
-        attend_segment(work, task, segment, result);
-        return result;
-      });
+    const Plan plan = make_plan(pass, query_rows);
+    const int tasks = static_cast<int>(plan.tasks.size()), split = static_cast<int>(plan.split.size());
+    const Table partials = pass.scratch().table(kv_heads_ * plan.slots, partial_stride());
+    const Table scratch = pass.thread_table(2 * shared_tokens_ * partial_stride());
+    const auto slot = [&](int head, const Piece& piece, int segment) {
+      return partials[head * plan.slots + piece.slot + size_t(segment - piece.first_segment) * piece.count];
+    };
+    // Heads come outermost, so that a thread meets pages again while they are still in its cache.
+    pass.pool.run(kv_heads_ * tasks, [&](int index, int thread) {
+      const int head = index / tasks;
+      const Task& task = plan.tasks[index % tasks];
+      const Piece& piece = *task.pieces[0];
+      if (task.segment == Task::kWhole) return attend_whole(work, head, piece, scratch[thread]);
+      if (task.pieces.size() == 1)
+        return attend_segment(work, head, piece, task.segment, slot(head, piece, task.segment));
+      const float* results = attend_shared(work, head, task, scratch[thread]);
+      for (const Piece* each : task.pieces) {
+        std::copy_n(results, each->count * partial_stride(), slot(head, *each, task.segment));
+        results += each->count * partial_stride();
+      }
     });
-    pass.each_row(static_cast<int>(split_tasks.size()), [&](int index, int) {
-      const Task& task = split_tasks[index];
-      combine(work, task, partials[task.slot],
-              [&](int segment) { return partials[task.slot + size_t(segment - task.first_segment) * task.count]; });
+    pass.each_row(kv_heads_ * split, [&](int index, int) {
+      const int head = index / split;
+      const Piece& piece = *plan.split[index % split];
+      combine(work, head, piece, slot(head, piece, piece.first_segment),
+              [&](int segment) { return slot(head, piece, segment); });
     });
   }
 
-  // Returns how many partial results must wait. Heads come outermost, so that a thread meets the pages that sequences
-  // share while they are still in its cache.
-  size_t plan(const Pass& pass, const std::vector<int>& query_rows, std::vector<Task>& tasks,
-              std::vector<Task>& split_tasks) const {
-    size_t whole_tasks = 0, slots = 0;
-    for (const Run& run : pass.runs) whole_tasks += count_of(run.count, task_tokens_) * kv_heads_;
-    tasks.reserve(whole_tasks);
-    // A few long sequences would leave threads idle, so their segments become tasks of their own.
-    const bool split = pass.pool.threads() > 1 && whole_tasks < size_t{8} * pass.pool.threads();
-    for (int head = 0; head < kv_heads_; ++head) {
-      for (size_t index = 0; index < pass.runs.size(); ++index) {
-        const Run& run = pass.runs[index];
-        for (int first = 0; first < run.count; first += task_tokens_) {
-          const int count = std::min(task_tokens_, run.count - first), position = run.position + first;
-          const int begin = first_seen(position, window_) / kSegment, end = count_of(position + count, kSegment);
-          Task task{run.sequence->pages(cache_.place.group),
-                    position,
-                    count,
-                    query_rows[index] + first,
-                    run.row + first,
-                    head,
-                    begin,
-                    end,
-                    -1};
-          if (!split || end - begin == 1) {
-            tasks.push_back(task);
-            continue;
-          }
-          task.slot = slots;
-          split_tasks.push_back(task);
-          for (int segment = begin; segment < end; ++segment, slots += count) {
-            task.first_segment = segment;
-            task.end_segment = segment + 1;
-            task.slot = slots;
-            tasks.push_back(task);
-          }
-        }
+  Plan make_plan(const Pass& pass, const std::vector<int>& query_rows) const {
+    Plan plan;
+    std::map<const uint8_t*, int> readers;
+    for (size_t index = 0; index < pass.runs.size(); ++index) {
+      const Run& run = pass.runs[index];
+      for (int first = 0; first < run.count; first += task_tokens_) {
+        const int count = std::min(task_tokens_, run.count - first), position = run.position + first;
+        plan.pieces.push_back({run.sequence->pages(cache_.place.group), position, count, query_rows[index] + first,
+                               run.row + first, first_seen(position, window_) / kSegment,
+                               count_of(position + count, kSegment),
+                               run.count <= task_tokens_ && 2 * count <= shared_tokens_});
+        ++readers[shareable(plan.pieces.back(), 0)];
       }
     }
-    return slots;
+    // A few long sequences would leave threads idle.
+    const bool few = pass.pool.threads() > 1 && plan.pieces.size() * kv_heads_ < size_t{8} * pass.pool.threads();
+    std::map<const uint8_t*, size_t> latest_task;
+    for (Piece& piece : plan.pieces) {
+      const bool has_room = kv_heads_ * plan.slots * partial_stride() < kMostPartials;
+      const bool shares = has_room && shareable(piece, 0) && readers[shareable(piece, 0)] > 1;
+      if (!shares && (!few || piece.end_segment - piece.first_segment == 1)) {
+        plan.tasks.push_back({Task::kWhole, {&piece}, piece.count});
+        continue;
+      }
+      piece.slot = plan.slots;
+      plan.split.push_back(&piece);
+      for (int segment = piece.first_segment; segment < piece.end_segment; ++segment, plan.slots += piece.count) {
+        const uint8_t* page = shareable(piece, segment);
+        if (!page || !latest_task.count(page) || plan.tasks[latest_task[page]].tokens + piece.count > shared_tokens_) {
+          latest_task[page] = plan.tasks.size();
+          plan.tasks.push_back({segment, {}, 0});
+        }
+        plan.tasks[latest_task[page]].pieces.push_back(&piece);
+        plan.tasks[latest_task[page]].tokens += piece.count;
+      }
+    }
+    return plan;
   }
 
-  // The task's tokens that see some of a segment: from the first to before the second.
-  std::pair<int, int> seeing(const Task& task, int segment) const {
+  // A segment's last page, if the piece is brief and sees the whole segment; otherwise null. Sequences that share a
+  // page have the same keys and values in all before it.
+  const uint8_t* shareable(const Piece& piece, int segment) const {
+    const int end = (segment + 1) * kSegment;
+    return !window_ && piece.brief && end <= piece.position ? piece.pages[end / kPage - 1] : nullptr;
+  }
+
+  // The piece's tokens that see some of a segment: from the first to before the second.
+  std::pair<int, int> seeing(const Piece& piece, int segment) const {
     const int start = segment * kSegment;
-    int end = task.count;
-    while (first_seen(task.position + end - 1, window_) >= start + kSegment) --end;
-    return {std::max(0, start - task.position), end};
+    int end = piece.count;
+    while (first_seen(piece.position + end - 1, window_) >= start + kSegment) --end;
+    return {std::max(0, start - piece.position), end};
   }
 
-  // Writes the results for one segment to `partials`, which has a row for each of the task's tokens.
-  void attend_segment(const Work& work, const Task& task, int segment, float* partials) const {
-    const auto [low, high] = seeing(task, segment);
+  void attend_whole(const Work& work, int head, const Piece& piece, float* totals) const {
+    combine(work, head, piece, totals, [&](int segment) {
+      float* result = segment == piece.first_segment ? totals : totals + piece.count * partial_stride();
+      attend_segment(work, head, piece, segment, result);
+      return result;
+    });
+  }
+
+  // Writes the results for one segment to `partials`, which has a row for each of the piece's tokens.
+  void attend_segment(const Work& work, int head, const Piece& piece, int segment, float* partials) const {
+    const auto [low, high] = seeing(piece, segment);
     int begin[kMostHeads], end[kMostHeads], rows = 0;
-    for (int position = task.position + low; position < task.position + high; ++position) {
+    for (int position = piece.position + low; position < piece.position + high; ++position) {
       for (int i = 0; i < group_; ++i, ++rows) begin[rows] = first_seen(position, window_), end[rows] = position + 1;
     }
-    work.kernels.attend({work.queries.at(task.head, task.query_row + low), begin, end, rows, width_, segment,
-                         task.pages, head_offset(task.head), cache_.half, partials + low * partial_stride()});
+    work.kernels.attend({work.queries.at(head, piece.query_row + low), begin, end, rows, width_, segment, piece.pages,
+                         head_offset(head), cache_.half, partials + low * partial_stride()});
+  }
+
+  // Reads a segment once for all the task's pieces. Returns their results, in order.
+  const float* attend_shared(const Work& work, int head, const Task& task, float* scratch) const {
+    const Piece& first = *task.pieces[0];
+    float* queries = scratch;
+    for (const Piece* piece : task.pieces) {
+      queries = std::copy_n(work.queries.at(head, piece->query_row), piece->count * group_ * width_, queries);
+    }
+    int begin[kTaskRows] = {}, end[kTaskRows];
+    std::fill_n(end, kTaskRows, first.position);
+    work.kernels.attend({scratch, begin, end, task.tokens * group_, width_, task.segment, first.pages,
+                         head_offset(head), cache_.half, queries});
+    return queries;
   }
 
   // Folds the segments' results into `totals`, in order, and writes the outputs. partials_of(segment) gives each.
   template <class Partials>
-  void combine(const Work& work, const Task& task, float* totals, const Partials& partials_of) const {
+  void combine(const Work& work, int kv_head, const Piece& piece, float* totals, const Partials& partials_of) const {
     const int stride = width_ + 16;
-    for (int segment = task.first_segment, started = 0; segment < task.end_segment; ++segment) {
+    for (int segment = piece.first_segment, started = 0; segment < piece.end_segment; ++segment) {
       const float* partials = partials_of(segment);
-      const auto [low, high] = seeing(task, segment);
+      const auto [low, high] = seeing(piece, segment);
       for (int row = low * group_; partials != totals && row < high * group_; ++row) {
         if (row < started * group_) {
           work.kernels.merge(totals + row * stride, partials + row * stride, width_);
@@ -228,18 +280,18 @@ class Attention : public Op {
       }
       started = high;
     }
-    for (int token = 0; token < task.count; ++token) {
-      for (int head = task.head * group_; head < (task.head + 1) * group_; ++head, totals += stride) {
+    for (int token = 0; token < piece.count; ++token) {
+      for (int head = kv_head * group_; head < (kv_head + 1) * group_; ++head, totals += stride) {
         float weight = totals[width_ + 1];
         if (sinks_) weight += static_cast<float>(std::exp(std::min(double{sinks_[head]} - totals[width_], 80.0)));
         const float inverse = 1 / weight;
         const float* values = totals;
         if (gated_) {
-          float* gate = work.qkv[task.query_row + token] + gates_at_ + head * width_;
+          float* gate = work.qkv[piece.query_row + token] + gates_at_ + head * width_;
           work.kernels.activate({Activation::kSigmoid}, gate, totals, width_);
           values = gate;
         }
-        float* output = work.attended[task.output_row + token] + head * size_;
+        float* output = work.attended[piece.output_row + token] + head * size_;
         for (int i = 0; i < size_; ++i) output[i] = values[i] * inverse;
       }
     }
@@ -247,8 +299,9 @@ class Attention : public Op {
 
   const int heads_, kv_heads_, group_, size_;
   const int width_;  // A head's size, padded. Every head of `qkv_` has this many rows.
-  const int window_, task_tokens_;
-  const bool writes_;  // Or it reads the keys and values of an earlier layer.
+  const int window_;
+  const int shared_tokens_, task_tokens_;  // The most in a task of several pieces, and in a piece.
+  const bool writes_;                      // Or it reads the keys and values of an earlier layer.
   const bool gated_;
   const int gates_at_;
   const float scale_, growth_;

@@ -5,7 +5,7 @@
 
 #include "ops/mlp.h"
 #include "ops/router.h"
-#include "pack.h"
+#include "pack/panel.h"
 
 namespace unspool {
 namespace {

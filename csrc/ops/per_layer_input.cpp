@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "ops/op.h"
-#include "pack.h"
+#include "pack/panel.h"
 
 namespace unspool {
 namespace {

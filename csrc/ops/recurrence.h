@@ -49,7 +49,8 @@ class Recurrence : public Op {
         step_bias_(builder.weights.vector(spec["step_bias"], heads_)),
         delta_rule_(delta_rule),
         activation_(read_activation(spec["activation"])),
-        in_(builder.weights.matrix(spec["into"], decays_at() + head_numbers * padded(heads_, kPanel), builder.width)),
+        in_(builder.weights.projection(spec["into"], decays_at() + head_numbers * padded(heads_, kPanel),
+                                       builder.width)),
         out_(builder.weights.matrix(spec["out"], builder.width, heads_ * value_size_)),
         convolution_(spec["convolution"], builder, gates_at()),
         state_(builder.cache.add_state(size_t(heads_) * key_size_ * value_width_)) {

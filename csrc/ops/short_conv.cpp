@@ -9,7 +9,7 @@ class ShortConv : public Op {
   ShortConv(const Spec& spec, Builder& builder)
       : width_(builder.width),
         channels_(padded(width_, kPanel)),
-        in_(builder.weights.matrix(spec["into"], 3 * channels_, width_)),
+        in_(builder.weights.projection(spec["into"], 3 * channels_, width_)),
         out_(builder.weights.matrix(spec["out"], width_, width_)),
         convolution_(spec["convolution"], builder, channels_) {}
 

@@ -24,7 +24,7 @@ def load(
     model: Any,
     *,
     backend: Literal["auto", "native", "torch"] = "auto",
-    precision: Literal["int8", "int4", "exact"] | None = None,
+    precision: Literal["int8", "int6", "int4", "exact"] | None = None,
     device: Any = None,
     threads: int | None = None,
     tokenizer: Any = None,
@@ -38,7 +38,7 @@ def load(
 ) -> Engine:
     """Load a Hub id, a folder, a GGUF file, a transformers model or a `Backend`. docs/api.md has the arguments."""
     one_of("auto", "native", "torch")("backend", backend)
-    one_of("int8", "int4", "exact", None)("precision", precision)
+    one_of("int8", "int6", "int4", "exact", None)("precision", precision)
     one_of("model", "none")("defaults", defaults)
     one_of(True, False)("trust_remote_code", trust_remote_code)
     threads = None if threads is None else whole(1, 1024)("threads", threads)
@@ -138,7 +138,7 @@ def _open_backend(
             return native.load(source, precision, threads, beside, for_context)
     if kind == "native":
         raise InputError(f"the native back end cannot run this model: {obstacle}")
-    if precision in ("int8", "int4"):
+    if precision in ("int8", "int6", "int4"):
         raise InputError(f"precision={precision!r} needs the native back end, but {obstacle}")
     backend = on_torch(str(obstacle), precision)
     if from_checkpoint:

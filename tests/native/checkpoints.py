@@ -11,12 +11,15 @@ from tests.native.configs import LLAMA
 from unspool import _native
 from unspool.backends import native
 from unspool.backends.native.families import read_model
-from unspool.backends.native.model import Matrix, Vector, walk
+from unspool.backends.native.model import Matrix, Vector, describe, walk
+from unspool.backends.native.packing import store
+from unspool.backends.native.packing.packer import Packer
+from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.protocol import Feed
 from unspool.checkpoint import open_checkpoint
 
 INSTRUCTION_SETS = _native.instruction_sets()
-PRECISIONS = ["exact", "int8", "int4"]
+PRECISIONS = ["exact", "int8", "int6", "int4"]
 
 
 def tensor_shapes(config):
@@ -57,6 +60,16 @@ def write(folder, config=LLAMA, tensors=None):
 def load(source, precision="exact", threads=1, instruction_set=INSTRUCTION_SETS[0]):
     with mock.patch.dict(os.environ, UNSPOOL_ISA=instruction_set):
         return native.load(open_checkpoint(source), precision, threads)
+
+
+def with_head(folder, shape, format, head):
+    """A compiled model for each instruction set, whose head is the given packed matrix, uncalibrated."""
+    config = LLAMA | {"vocab_size": shape[0], "hidden_size": shape[1], "head_dim": 16}
+    model = read_model(config)
+    with Packer("model", Safetensors(write(folder, config)), model, 1) as packer:
+        pieces = [piece for piece in packer.pack("int8") if piece[0] != model.head.matrix.name]
+    packed = store._in_memory([*pieces, (model.head.matrix.name, format, head)])
+    return [_native.Model(describe(model), *packed, name, _native.Pool(1)) for name in INSTRUCTION_SETS]
 
 
 def random_tokens(count, seed=0, vocab=203):

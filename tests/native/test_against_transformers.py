@@ -102,9 +102,9 @@ def test_a_residual_stream_beyond_the_range_of_float16(tmp_path):
     assert np.linalg.norm(all_logits(load(folder, "int8"), tokens) - expected) / np.linalg.norm(expected) < 0.06
 
 
-# Rounding adds about 1% of noise at int8, and 9% at int4, in each of the nine products on the way to the logits.
+# Rounding adds about 1% of noise at int8, 2.5% at int6 and 9% at int4, in each of nine products before the logits.
 @pytest.mark.parametrize("name", ["tied", "biases", "qwen3", "gpt2"])
-@pytest.mark.parametrize(("precision", "most"), [("int8", 0.06), ("int4", 0.45)])
+@pytest.mark.parametrize(("precision", "most"), [("int8", 0.06), ("int6", 0.13), ("int4", 0.45)])
 def test_quantised_logits_stay_close(tmp_path, name, precision, most):
     folder = write(tmp_path / "model", CONFIGS[name], random_tensors(CONFIGS[name], spread=0.12))
     tokens = random_tokens(300)
@@ -125,7 +125,7 @@ def test_quantising_any_family_does_no_more_harm_than_noise_of_its_size(tmp_path
     def error(backend):
         return np.median(np.linalg.norm(all_logits(backend, tokens) - expected, axis=1))
 
-    for precision, size in [("int8", 0.02), ("int4", 0.13)]:
+    for precision, size in [("int8", 0.02), ("int6", 0.04), ("int4", 0.13)]:
         noisy = {name: values + size * noise[name] * (values.ndim > 1) for name, values in tensors.items()}
         most = error(
             load(write(tmp_path / precision, config, {name: x.astype(np.float32) for name, x in noisy.items()}))
@@ -158,7 +158,7 @@ def test_a_stored_head_that_differs_from_a_tied_embedding_is_used(tmp_path):
     [
         (models.GRANITE, {"int8": 0.0030}),
         (models.GRANITE_MOE, {"int8": 0.0030}),
-        (models.SMOL, {"int8": 0.0034, "int4": 0.15}),
+        (models.SMOL, {"int8": 0.0034, "int4": 0.1}),
         (models.GPT2, {"int8": 0.043}),
     ],
 )

@@ -137,7 +137,9 @@ def test_a_model_checks_its_description_against_its_tensors(tmp_path, family):
         name = chooser.choice(list(tensors))
         entry, field = list(tensors[name]), chooser.randrange(3)
         entry[field] = chooser.choice(
-            ["int4", "bfloat16", "float32", "?"] if field == 2 else [0, 1, 4, 64, len(data), 2**64 - 4]
+            ["int4", "int6", "Q4_K", "Q5_0", "bfloat16", "float32", "?"]
+            if field == 2
+            else [0, 1, 4, 64, len(data), 2**64 - 4]
         )
         changed = copy.deepcopy(spec)
         holder, key = chooser.choice(list(fields(changed)))
@@ -163,8 +165,12 @@ def test_packing_and_observing_check_their_arguments(folder):
     for call in (
         lambda: _native.pack("int3", rows),
         lambda: _native.pack("int4", rows[:, :0]),
-        lambda: model.observe([[203]]),
-        lambda: model.observe([[1] * 701]),
+        lambda: _native.pack("Q4_0", rows),
+        lambda: _native.pack_blocks("int4", np.zeros((3, 18), np.uint8)),
+        lambda: _native.pack_blocks("Q4_0", np.zeros((3, 19), np.uint8)),
+        lambda: _native.Observer({"matrix": 63}),
+        lambda: model.observe([[203]], _native.Observer({})),
+        lambda: model.observe([[1] * 701], _native.Observer({})),
         lambda: model.growth(model.open(), 1, 2),
     ):
         with pytest.raises(InputError):

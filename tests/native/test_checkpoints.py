@@ -131,7 +131,7 @@ def test_only_safetensors_are_read(folder):
 
 
 def test_an_unknown_precision(folder):
-    with pytest.raises(InputError, match=r"int8, int4, exact.*'int2'"):
+    with pytest.raises(InputError, match=r"int8, int6, int4, exact.*'int2'"):
         load(folder, "int2")
 
 

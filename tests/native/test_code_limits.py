@@ -4,14 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tests.native.checkpoints import INSTRUCTION_SETS, random_tensors, write
-from tests.native.configs import LLAMA
+from tests.native.checkpoints import with_head
 from unspool import _native
-from unspool.backends.native.families import read_model
-from unspool.backends.native.model import describe
-from unspool.backends.native.packing import store
-from unspool.backends.native.packing.packer import Packer
-from unspool.backends.native.sources.safetensors import Safetensors
 
 ROWS = 512
 HADAMARD = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)], np.float32)
@@ -30,17 +24,11 @@ def worst_rows():
 
 
 @pytest.mark.parametrize("size", [1, 1e-25, 1e25])
-@pytest.mark.parametrize(("precision", "most"), [("int8", 0.02), ("int4", 0.15)])
-def test_the_worst_weights_times_the_worst_inputs(tmp_path, precision, most, size):
-    config, rows = LLAMA | {"hidden_size": 64, "vocab_size": ROWS, "head_dim": 16}, worst_rows()
-    folder = write(tmp_path / "model", config, random_tensors(config) | {"lm_head.weight": rows})
-    model = read_model(config)
-    with Packer("model", Safetensors(folder), model, 1) as packer:
-        packed = store._in_memory(packer.pack(precision))  # Not calibrated, which would blur the patterns.
-    inputs = rows * np.float32(size)
-    *tuned, portable = (
-        _native.Model(describe(model), *packed, name, _native.Pool(1)).head(inputs, None) for name in INSTRUCTION_SETS
-    )
+@pytest.mark.parametrize(("format", "most"), [("int8", 0.02), ("int6", 0.05), ("int4", 0.15)])
+def test_the_worst_weights_times_the_worst_inputs(tmp_path, format, most, size):
+    rows = worst_rows()
+    models = with_head(tmp_path, rows.shape, format, _native.pack(format, rows))
+    *tuned, portable = (model.head(rows * np.float32(size), None) for model in models)
 
     lengths = np.linalg.norm(rows, axis=1)
     assert (abs(portable / size - rows @ rows.T) < most * np.outer(lengths, lengths)).all()

@@ -75,7 +75,7 @@ def test_any_batch_chunking_fork_draft_and_thread_count(tmp_path, config, precis
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS[:-1])
-@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("precision", ["int8", "int6", "int4"])
 @pytest.mark.parametrize(
     "config",
     [
@@ -96,6 +96,24 @@ def test_a_few_tokens_through_matrices_that_are_read_as_two_streams(tmp_path, co
         whole, *some = backend.forward([Feed(state, tokens[start : start + count], count), *[other] * (count % 2)])
         assert_array_equal(whole, expected[start : start + count])
         assert_array_equal(some, [expected[:1, vocab]] * (count % 2))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("heads", [(4, 4), (4, 2), (64, 1)])
+def test_many_sequences_that_share_some_segments(tmp_path, heads, threads):
+    config = LLAMA | {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "head_dim": 16}
+    config["hidden_size"] = 64
+    backend, text = load(write(tmp_path / "model", config), "int8", threads), random_tokens(600)
+    parent, chooser = backend.open(None), random.Random(0)
+    backend.forward([Feed(parent, text, 0)])
+    lengths = [chooser.choice([200, 255, 256, 257, 511, 512, 600]) for _ in range(40)]
+    runs = [random_tokens(chooser.choice([1, 1, 2, 7, 16, 17]), seed) for seed in range(40)]
+
+    def feeds():
+        return [Feed(backend.fork(parent, length), run, len(run)) for length, run in zip(lengths, runs, strict=True)]
+
+    for together, feed in zip(backend.forward(feeds()), feeds(), strict=True):
+        assert_array_equal(together, backend.forward([feed])[0])
 
 
 @pytest.mark.download
@@ -128,7 +146,7 @@ def test_the_head_of_hidden_states_is_forward(tmp_path, config, precision):
     vocab = np.array([0, 15, 16, 127, 128, 202], np.int32)
     assert_array_equal(backend.head(hidden[::2], vocab), logits[::2, vocab])
     error = np.linalg.norm(hidden @ backend.head_weights().T - logits) / np.linalg.norm(logits)
-    assert error < {"exact": 1e-6, "int8": 0.01, "int4": 0.03}[precision]
+    assert error < {"exact": 1e-6, "int8": 0.01, "int6": 0.03, "int4": 0.03}[precision]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

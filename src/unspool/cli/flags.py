@@ -27,7 +27,7 @@ class _Flag(NamedTuple):
 _MODEL = {
     "model": _Flag(str, "A Hub id or a folder.", DEFAULT_MODEL),
     "backend": _Flag(str, "auto, native or torch."),
-    "precision": _Flag(str, "int8, int4 or exact."),
+    "precision": _Flag(str, "int8, int6, int4 or exact."),
     "device": _Flag(str, "A torch device, such as cuda."),
     "threads": _Flag(int, "By default, the cores that this process may use."),
     "tokenizer": _Flag(str, "An id or a folder, where it is not the model's."),

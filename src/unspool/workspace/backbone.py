@@ -74,7 +74,7 @@ class Identity:
         own = hidden_states(backend, self.tokens)
         if own.shape[1] != self.hidden.shape[1]:
             return f"its hidden states have width {own.shape[1]}, not {self.hidden.shape[1]}"
-        coarse = "int4" in (self.precision, backend.precision)
+        coarse = bool({"int4", "file"} & {self.precision, backend.precision})
         if not (distance := _distance(to_host(own), self.hidden)) <= (_INT4_TOLERANCE if coarse else _TOLERANCE):
             return f"its hidden states differ by {distance:.0%}"
         distance = _distance(_head_sample(backend, self.hidden, own), self.logits)

@@ -3,7 +3,7 @@
 from unspool.backends.native.model import Attention, Experts, Matrix, Model, PerLayerInput, Recurrence, walk
 
 # Products a second on one thread, for integers and for floats, with room to spare on an ordinary CPU of each family.
-_PACE = {"portable": (3e9, 3e9), "avx512_vnni": (2e11, 5e10)}
+_PACE = {"portable": (3e9, 3e9), "avx512": (8e10, 4e10), "avx512_vnni": (2e11, 5e10)}
 _USUAL_PACE = (6e10, 2e10)
 _STEP_SECONDS = 0.4
 

@@ -16,7 +16,7 @@ from unspool.backends.protocol import Backend
 from unspool.checkpoint import Checkpoint
 from unspool.errors import InputError
 
-PRECISIONS = ("int8", "int4", "exact")
+PRECISIONS = ("int8", "int6", "int4", "exact")
 
 
 def unsupported(checkpoint: Checkpoint) -> str | None:
@@ -39,8 +39,9 @@ def load(
 
     It shares the threads of `beside`, if that is native. `load_for_context` gives a back end for requests with images.
     """
-    precision = "int8" if precision is None else precision
-    if precision not in PRECISIONS:
+    if precision is None:
+        precision = "file" if checkpoint.gguf else "int8"  # Which keeps the file's own blocks where it can.
+    elif precision not in PRECISIONS:
         raise InputError(f"precision must be one of {', '.join(PRECISIONS)} on the native back end, not {precision!r}")
     try:
         checkpoint, source, model = _open(checkpoint)

@@ -4,7 +4,7 @@ Sums are plain ones, whose order is fixed. `einsum` and `@` round differently fr
 weights.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from unspool import _native
 from unspool.backends.native.model import Model
+from unspool.backends.native.packing.layout import GROUP, padded
 from unspool.backends.native.sources import Floats
 from unspool.backends.protocol import Feed
 
-_MOST_SEQUENCES = {"int8": 8, "int4": 32}
-_LENGTH = 48
-_MOST_TOGETHER = 8  # Keeps each call short, so that Ctrl-C is heard.
+_MOST_TOGETHER = 16  # Keeps each call short, so that Ctrl-C is heard.
 _MOST_CACHE_BYTES = 2**28
+_MOST_COVARIANCE_BYTES = 400 * 2**20
+_LARGEST_BLOCK = 1024
 _COMMON_IDS = 8192
 _USED_SHARE = 0.98  # Of the vocabulary, whose last ids are often only padding.
 
@@ -41,20 +42,34 @@ class Moments:
         return mean.astype(np.float32), np.sqrt(np.maximum(variance, 0)).astype(np.float32)
 
 
-def measure(
-    compiled: _native.Model, model: Model, precision: str, report: Callable[[float], None]
-) -> dict[tuple[str, int], Moments]:
-    """By a matrix's name and its expert. An expert that no token went to is missing. `report` gets the share done."""
-    count = min(_MOST_SEQUENCES[precision], max(4, model.width // 8))
+def covariance_blocks(columns: Mapping[str, int]) -> dict[str, int]:
+    """The size of the blocks in which each matrix's covariance is kept: the largest at which all of them fit."""
+    widths = {name: padded(count, GROUP) for name, count in columns.items()}
+    for block in range(_LARGEST_BLOCK, 0, -GROUP):
+        if sum(4 * width * min(width, block) for width in widths.values()) <= _MOST_COVARIANCE_BYTES:
+            break
+    # Equal blocks, rather than a small one at the end.
+    return {name: padded(-(-width // -(-width // block)), GROUP) for name, width in widths.items()}
+
+
+def observe(
+    compiled: _native.Model,
+    model: Model,
+    observer: _native.Observer,
+    most_sequences: int,
+    length: int,
+    report: Callable[[float], None],
+) -> None:
+    """Show the observer some of the model's own samples. `report` gets the share done."""
+    count = min(most_sequences, max(4, model.width // 8))
     # The raw stream of a bit generator is the one that NumPy promises not to change.
-    draws = np.random.PCG64(0).random_raw((min(_LENGTH, model.context), count)) / 2.0**64
+    draws = np.random.PCG64(0).random_raw((min(length, model.context), count)) / 2.0**64
     # Low ids are a tokenizer's common ones. The others spread over all ids, since media and action codes come last.
     common = draws[0] * min(model.vocab, _COMMON_IDS)
     scattered = np.arange(1, count + 1) / count * model.vocab * _USED_SHARE
     sequences = [[int(token)] for token in np.where(np.arange(count) % 2, scattered, common)]
 
-    together = max(1, min(_MOST_TOGETHER, _MOST_CACHE_BYTES // max(1, compiled.bytes_needed(_LENGTH, 0))))
-    found: dict[tuple[str, int], Moments] = {}
+    together = max(1, min(_MOST_TOGETHER, _MOST_CACHE_BYTES // max(1, compiled.bytes_needed(length, 0))))
     for first in range(0, count, together):
         batch = sequences[first : first + together]
         states = [compiled.open() for _ in batch]
@@ -67,11 +82,8 @@ def measure(
                 tokens.append(_draw(logits[0], draw))
         for state in states:
             compiled.close(state)
-        for name, expert, weight, sums in compiled.observe(batch):
-            moments = found.setdefault((name, expert), Moments(0, np.zeros_like(sums)))
-            moments.tokens += weight
-            moments.sums += sums
-    return found
+        for start in range(0, len(batch), 4):
+            compiled.observe(batch[start : start + 4], observer)
 
 
 @np.errstate(all="ignore")

@@ -1,8 +1,10 @@
 """Find a model's tensors in a source, and lay out their rows as the compiled operations expect them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,7 @@ from unspool.errors import InputError
 
 GROUP = 64
 PANEL = 16
+_KEPT_BLOCK_TYPES = ("Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")  # The kernels multiply these as they are.
 _CHUNK_WEIGHTS = 2**19  # Bounds the memory that each thread takes.
 
 
@@ -79,16 +82,34 @@ class Rows:
 
     def read(self, chunk: Chunk) -> Floats:
         """[rows, columns], with zeros in the rows of padding. The caller may change it."""
-        values = np.zeros((chunk.stop - chunk.start, self.columns), np.float32)
+        return self._gather(chunk, lambda tensor, start, stop: tensor.read(start, stop))
+
+    def read_blocks(self, chunk: Chunk) -> NDArray[np.uint8]:
+        """[rows, bytes], for a matrix with one block type."""
+        return self._gather(chunk, lambda tensor, start, stop: tensor.read_blocks(start, stop))
+
+    def _gather(self, chunk: Chunk, read: Callable[[Tensor, int, int], NDArray[Any]]) -> NDArray[Any]:
+        pieces = []
         for part, places in zip(self._matrix.parts, self._places, strict=True):
             low, high = np.searchsorted(places, [chunk.start, chunk.stop])
             if rows := part.rows[low:high]:
                 tensor = self._tensors[part.name]
                 first = chunk.expert * tensor.shape[-2]
-                values[places[low:high] - chunk.start] = tensor.read(first + rows[0], first + rows[-1] + 1)[
-                    :: rows.step
-                ]
+                stored = read(tensor, first + rows[0], first + rows[-1] + 1)
+                pieces.append((places[low:high] - chunk.start, stored[:: rows.step]))
+        values = np.zeros((chunk.stop - chunk.start, pieces[0][1].shape[1]), pieces[0][1].dtype)
+        for places, piece in pieces:
+            values[places] = piece
         return values
+
+    def by_block_type(self) -> list[tuple[Matrix, str]]:
+        """The matrix as runs of rows, each in a block type that the kernels multiply. Empty if it cannot be cut so."""
+        matrix, runs = self._matrix, []
+        for block_type, parts in groupby(matrix.parts, lambda part: self._tensors[part.name].block_type):
+            if block_type not in _KEPT_BLOCK_TYPES:
+                return []
+            runs.append((replace(matrix, name=matrix.name + ".rest" * len(runs), parts=tuple(parts)), block_type))
+        return [] if len(runs) > 1 and (matrix.interleaved or matrix.stack > 1) else runs
 
     def biases(self) -> Floats | None:
         """[stack, rows], with the rows padded to whole groups."""

@@ -4,6 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Self, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from unspool import _native
 from unspool.backends.native.model import Matrix, Model, Vector, describe
-from unspool.backends.native.packing.calibration import Moments, measure
+from unspool.backends.native.packing.calibration import Moments, covariance_blocks, observe
 from unspool.backends.native.packing.layout import GROUP, Chunk, Rows, padded, plan, read_vector
 from unspool.backends.native.sources import Floats, Source
 
@@ -19,21 +20,22 @@ Piece = tuple[str, str, NDArray[np.uint8]]
 """A tensor's name and format, and some of its bytes. A tensor's pieces are consecutive."""
 T = TypeVar("T")
 
-_SPREAD_FLOORS = {"int8": 0.3, "int4": 0.05}  # int8 has less to gain, so it trusts the calibration less.
+_SPREAD_FLOORS = {"int8": 0.3, "int6": 0.05, "int4": 0.05}  # int8 has less to gain, so it trusts the calibration less.
 _EXPERT_PRIOR_TOKENS = 16  # An expert may have seen only a few.
 _MOST_THREADS = 16  # Each holds a few chunks, and more would only wait for the disk.
-_MOST_WEIGHTS_FOR_INT8_FIRST = 10**9
+_MANY_WEIGHTS = 10**9
 
 
 class Packer:
     def __init__(self, name: str, source: Source, model: Model, threads: int) -> None:
         self._name, self._source, self._model, self._threads = name, source, model, threads
         self._tensors = plan(source, model)
-        readers = (Rows(source, tensor) for tensor in self._tensors if isinstance(tensor, Matrix))
+        self._matrices = [tensor for tensor in self._tensors if isinstance(tensor, Matrix)]
+        readers = (Rows(source, matrix) for matrix in self._matrices)
         self._weights = sum((c.stop - c.start) * rows.columns for rows in readers for c in rows.chunks())
         self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._shown = ""
-        self._moments: dict[tuple[str, int], Moments] = {}
+        self._observer: _native.Observer | None = None
         self._energies: dict[str, Floats] = {}
         """The sum of each column's squared weights, [stack, columns], which the first packing notes."""
 
@@ -44,37 +46,65 @@ class Packer:
         self._pool.shutdown(cancel_futures=True)
         self._show("")
 
+    def needs_calibration(self, precision: str) -> bool:
+        return any(self._format(matrix, precision) in _SPREAD_FLOORS for matrix in self._matrices)
+
     def first_precision(self, precision: str) -> str:
         """That of the copy which calibration runs: int8, unless it would take much more memory than the result."""
-        return "int8" if self._weights <= _MOST_WEIGHTS_FOR_INT8_FIRST else precision
+        return "int8" if precision != "file" and self._weights <= _MANY_WEIGHTS else precision
 
     def calibrate(self, precision: str, data: NDArray[np.uint8], tensors: dict[str, tuple[int, int, str]]) -> None:
         """Learn the matrices' inputs, as well as `precision` needs, from a first packing."""
         fastest, pool = _native.instruction_sets()[0], _native.Pool(self._threads)
         compiled = _native.Model(describe(self._model), data, tensors, fastest, pool)
-        self._moments = measure(compiled, self._model, precision, lambda done: self._report("Calibrating", done))
+        # An expert sees too few tokens for a covariance of its own.
+        narrow = [m for m in self._matrices if m.same_input and self._format(m, precision) in ("int6", "int4")]
+        self._observer = _native.Observer(covariance_blocks({m.name: Rows(self._source, m).columns for m in narrow}))
+        sequences, length = (8, 48) if not narrow else (48, 96) if self._weights > _MANY_WEIGHTS else (96, 96)
+        observe(compiled, self._model, self._observer, sequences, length, partial(self._report, "Calibrating"))
 
     def pack(self, precision: str) -> Iterator[Piece]:
-        stage, done = "Packing" if self._moments or precision == "exact" else "Reading", 0
+        stage, done = "Reading" if self._observer is None and self.needs_calibration(precision) else "Packing", 0
         for tensor in self._tensors:
             if isinstance(tensor, Vector):
                 yield _floats(tensor.name, read_vector(self._source, tensor))
                 continue
-            for piece, weights in self._matrix(tensor, precision):
+            format = self._format(tensor, precision)
+            for piece, weights in self._blocks(tensor) if format == "file" else self._matrix(tensor, format):
                 yield piece
                 done += weights
                 self._report(stage, done / self._weights)
 
-    def _matrix(self, matrix: Matrix, precision: str) -> Iterator[tuple[Piece, int]]:
+    def _format(self, matrix: Matrix, precision: str) -> str:
+        rows = Rows(self._source, matrix)
+        if precision == "exact" or not matrix.quantised:
+            return "bfloat16" if rows.bfloat else "float32"
+        if precision == "file":
+            return "file" if rows.by_block_type() else "int8"
+        # The head's errors go straight into the logits.
+        return "int6" if precision == "int4" and matrix.name == self._model.head.matrix.name else precision
+
+    def _blocks(self, whole: Matrix) -> Iterator[tuple[Piece, int]]:
+        """A GGUF file's own integers, which are only rearranged."""
+        for matrix, block_type in Rows(self._source, whole).by_block_type():
+            rows = Rows(self._source, matrix)
+            for chunk, packed in self._in_order(partial(_pack_blocks, rows, block_type), rows.chunks()):
+                yield (matrix.name, block_type, packed), (chunk.stop - chunk.start) * rows.columns
+            if (biases := rows.biases()) is not None:
+                yield _floats(f"{matrix.name}.bias", biases), 0
+
+    def _matrix(self, matrix: Matrix, format: str) -> Iterator[tuple[Piece, int]]:
         """W x is computed as (W / scale) ((x - shift) scale) + W shift.
 
         The last term is exact, so rounding errors are multiplied only by the part of the input that varies.
         """
         rows = Rows(self._source, matrix)
-        is_float = precision == "exact" or not matrix.quantised
-        format = ("bfloat16" if rows.bfloat else "float32") if is_float else precision
+        is_float = format not in _SPREAD_FLOORS
         conditioning = None if is_float else self._conditioning(matrix, rows.columns, _SPREAD_FLOORS[format])
-        notes_energies = not is_float and not self._moments
+        notes_energies = not is_float and self._observer is None
+        feedback = None
+        if self._observer is not None and conditioning is not None:
+            feedback = self._observer.take_feedback(matrix.name, conditioning[1])
         biases = rows.biases()
         if conditioning is not None and biases is None:
             biases = np.zeros((matrix.stack, padded(rows.rows, GROUP)), np.float32)
@@ -87,7 +117,7 @@ class Packer:
                 shift, scale = conditioning[:, 0 if matrix.same_input else chunk.expert, : rows.columns]
                 biases[chunk.expert, chunk.start : chunk.stop] += (values * shift).sum(axis=1)
                 values /= scale
-            return chunk, _native.pack(format, values), energies
+            return chunk, _native.pack(format, values, feedback), energies
 
         energies = np.zeros((matrix.stack, rows.columns), np.float32)
         for chunk, packed, more in self._in_order(pack, rows.chunks()):
@@ -114,7 +144,7 @@ class Packer:
         conditioning = np.zeros((2, len(inputs), padded(columns, GROUP)), np.float32)
         conditioning[1, :, :columns] = 1
         for expert, (shift, spread) in ((n, known) for n, known in enumerate(inputs) if known):
-            sizes = np.sqrt(self._energies[matrix.name][expert]) if self._moments else np.ones_like(spread)
+            sizes = np.sqrt(self._energies[matrix.name][expert]) if self._observer else np.ones_like(spread)
             scale = np.sqrt((sizes / sizes.mean() + 0.01) / (spread / spread.mean() + floor))
             if np.isfinite(scale).all() and np.isfinite(shift).all():
                 conditioning[:, expert, :columns] = shift, scale
@@ -122,8 +152,8 @@ class Packer:
 
     def _inputs(self, matrix: Matrix, expert: int, columns: int) -> tuple[Floats, Floats] | None:
         """The mean and the spread of what each column is multiplied by, if they are known."""
-        if moments := self._moments.get((matrix.name, expert)):
-            return moments.mean_and_spread(columns, 0 if matrix.same_input else _EXPERT_PRIOR_TOKENS)
+        if self._observer is not None and (moments := self._observer.moments(matrix.name, expert)):
+            return Moments(*moments).mean_and_spread(columns, 0 if matrix.same_input else _EXPERT_PRIOR_TOKENS)
         norm = self._model.norm
         if matrix.name == self._model.head.matrix.name and norm.bias and norm.gain:
             # GPT-2's last norm has a few huge gains, which would spoil the text that calibration samples.
@@ -148,6 +178,10 @@ class Packer:
         if line != self._shown and hasattr(sys.stderr, "isatty") and sys.stderr.isatty():
             print(f"\r{' ' * len(self._shown)}\r{line}", end="", file=sys.stderr, flush=True)
             self._shown = line
+
+
+def _pack_blocks(rows: Rows, block_type: str, chunk: Chunk) -> tuple[Chunk, NDArray[np.uint8]]:
+    return chunk, _native.pack_blocks(block_type, rows.read_blocks(chunk))
 
 
 def _floats(name: str, values: Floats) -> Piece:

@@ -25,7 +25,7 @@ from unspool.backends.native.sources import Source
 from unspool.checkpoint import Checkpoint, cache_folder
 from unspool.errors import InputError
 
-VERSION = 4
+VERSION = 5
 """Raise it whenever the same checkpoint would pack to other bytes."""
 
 _TRAILER = 24
@@ -60,7 +60,7 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
 
     def build(keep: Callable[[Pieces], Packed], keep_for_now: Callable[[Pieces], Packed]) -> Packed:
         with packer.Packer(checkpoint.name, source, model, threads) as packing:
-            if precision != "exact":
+            if packing.needs_calibration(precision):
                 packing.calibrate(precision, *keep_for_now(packing.pack(packing.first_precision(precision))))
             return keep(unless_changed(packing.pack(precision)))
 

@@ -1,0 +1,26 @@
+// Chooses the codes and scales of rotated weights.
+#pragma once
+
+#include <array>
+
+#include "pack/feedback.h"
+
+namespace unspool {
+
+// Chooses a row's 8-bit codes, and returns their scale.
+float round_to_bytes(const float* row, int columns, uint8_t* codes);
+
+// Narrower formats round this many rows side by side.
+constexpr int kRoundedRows = 64;
+template <class T>
+using Lanes = std::array<T, kRoundedRows>;
+
+struct RoundedGroup {
+  Lanes<uint16_t> scales;  // As bfloat16.
+  uint8_t codes[kRoundedRows][kGroup];
+};
+
+// Rounds one group of `columns`, and leaves its errors there for the later groups to make up for.
+RoundedGroup round_group(Format format, Lanes<float>* columns, int group, const Feedback* feedback);
+
+}  // namespace unspool
