@@ -225,6 +225,10 @@ class Options:
         bool | Literal["never"], _EARLY_STOPPING, "End a beam search once enough beams have finished."
     ] = False
 
+    particles: Annotated[
+        int | None, whole(1, MAX_CANDIDATES), "Sample faithfully under a constraint, with this many particles."
+    ] = None
+
     repetition_penalty: Annotated[float, _real(1e-6, 1e9), "Above 1, discourages tokens already seen."] = 1.0
     no_repeat_ngram: Annotated[int, whole(0), "Never repeat an n-gram of this size."] = 0
     frequency_penalty: Annotated[float, _real(-1e6, 1e6), "Taken off a token's logit each time it is written."] = 0.0
@@ -234,12 +238,14 @@ class Options:
     )
     skip_best_first: Annotated[bool, _SWITCH, "Ban the best token at the first step."] = False
     no_repeat_token: Annotated[bool, _SWITCH, "Ban the token just before."] = False
+    ban: Annotated[Sequence[str], _STRINGS, "Never write this string; repeat for more."] = ()
     logits_processors: Annotated[Sequence[Callable[[list[int], Any], Any]], _PROCESSORS] = ()
 
     stop: Annotated[Sequence[str], _STRINGS, r"Stop at this string; \n and \t are escapes. Repeat for more."] = ()
     stop_tokens: Annotated[Sequence[int], _IDS, "Stop at this id; repeat for more."] = ()
     ignore_eos: Annotated[bool, _SWITCH, "Write on past end tokens."] = False
     prefix: Annotated[str | Sequence[int], _PREFIX, "Text that the output must start with."] = ()
+    heal: Annotated[bool | None, _SWITCH, "Let a token span the end of the prompt, as one may that of a prefix."] = None
     logprobs: Annotated[int | None, _LOGPROBS, "Report log-probabilities, with this many alternatives."] = None
 
     constraint: Annotated["Constraint | None", Kind(_constraint)] = None
@@ -273,7 +279,7 @@ class Declaration(NamedTuple):
 
 OPTIONS = {name: Declaration(*annotation.__metadata__) for name, annotation in Options.__annotations__.items()}
 _OFF = vars(Options()) | {"speculate": 0}
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "particles")
 _OTHER_NAMES = {
     "max_new_tokens": "max_tokens",
     "max_length": "max_tokens",
@@ -305,7 +311,11 @@ def check_options(given: Mapping[str, Any], names: Iterable[str] | None = None) 
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """Join two layers of checked options. The upper one's sampling overrides the lower one's beams, and the reverse."""
     values = dict(below)
-    if above.get("temperature", _truncates(above)):
+    if above.get("temperature") == 0:
+        values.pop("particles", None)
+    if above.get("particles") and values.get("temperature") == 0:
+        del values["temperature"]
+    if above.get("temperature", _implies_sampling(above)):
         values.pop("beams", None)
     elif above.get("beams", 1) > 1:
         values = {name: value for name, value in values.items() if name not in _SAMPLING}
@@ -317,11 +327,15 @@ def settle(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Options:
     values = overlay(inherited, given)
     if "n" not in given and "n" in values and not values.get("temperature"):
         values["n"] = min(values["n"], values.get("beams", 1))
-    if _truncates(given) or (values.get("n", 1) > 1 and values.get("beams", 1) == 1):
+    if _implies_sampling(given) or (values.get("n", 1) > 1 and values.get("beams", 1) == 1):
         values.setdefault("temperature", 1.0)
     options = Options(**values)
     if options.beams > 1 and options.temperature > 0:
-        raise InputError("beams cannot be combined with sampling (temperature, top_k, top_p or min_p)")
+        raise InputError("beams cannot be combined with sampling (temperature, top_k, top_p, min_p or particles)")
+    if options.particles and not options.temperature:
+        raise InputError("particles are samples, so they need a temperature above 0")
+    if options.particles and options.n > options.particles:
+        raise InputError(f"n={options.n} is more than particles={options.particles}")
     if options.n > options.beams > 1:
         raise InputError(f"n={options.n} is more than beams={options.beams}")
     if "min_tokens" in given and options.min_tokens > given.get("max_tokens", math.inf):
@@ -329,5 +343,5 @@ def settle(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Options:
     return options
 
 
-def _truncates(options: Mapping[str, Any]) -> bool:
-    return any(options.get(name, _OFF[name]) != _OFF[name] for name in ("top_k", "top_p", "min_p"))
+def _implies_sampling(options: Mapping[str, Any]) -> bool:
+    return any(options.get(name, _OFF[name]) != _OFF[name] for name in ("top_k", "top_p", "min_p", "particles"))

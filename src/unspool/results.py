@@ -56,6 +56,8 @@ class Result:
     stats: Stats = field(default_factory=Stats, compare=False)
     trace: list[TraceEntry] = field(default_factory=list, repr=False, compare=False)
     candidates: list["Result"] = field(default_factory=list, repr=False, compare=False)
+    weight: float | None = None
+    """A particle's share of the distribution over valid outputs."""
 
 
 @dataclass

@@ -1,14 +1,14 @@
 """One of a list of strings."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 from unspool.constraints.cache import Recent
 from unspool.constraints.matcher import first_space
 from unspool.constraints.protocol import Constraint, ConstraintState, Setup
 from unspool.constraints.token_set import TokenSet
-from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
+from unspool.constraints.vocabulary import MOST_OPEN_TOKENS, Vocabulary, vocabulary_for
 from unspool.errors import InputError, UnspoolError
 
 MAX_CHOICE_BYTES = 1_000_000
@@ -18,6 +18,7 @@ class Choice(Constraint):
     """The output is one of `strings`, each in the tokenizer's own spelling. `value` is that string."""
 
     textual = True
+    takes_lead = True
 
     def __init__(self, strings: Iterable[str]) -> None:
         if isinstance(strings, str | bytes | dict) or not isinstance(strings, Iterable):
@@ -69,10 +70,18 @@ class Choice(Constraint):
             if (text := first + data).startswith(written):
                 if (tokens := vocabulary.spell(text[len(written) :])) is None:
                     raise InputError(f"this model's tokens cannot spell the choice {option!r}")
-                paths.append((*prefix, *tokens))
+                paths += [(*prefix, *tokens), *_healed_paths(vocabulary, prefix, text[len(written) :])]
         if not paths:
             raise InputError("no choice starts with the prefix")
         return paths
+
+
+def _healed_paths(vocabulary: Vocabulary, prefix: tuple[int, ...], rest: bytes) -> Iterator[tuple[int, ...]]:
+    """The spellings in which one token spans the end of the prefix, which healing may choose."""
+    for cut in range(max(0, len(prefix) - MOST_OPEN_TOKENS), len(prefix)):
+        end = vocabulary.join(prefix[cut:])
+        if (tokens := vocabulary.spell(end + rest)) and len(vocabulary.pieces[tokens[0]]) > len(end):
+            yield (*prefix[:cut], *tokens)
 
 
 class _Trie:

@@ -56,6 +56,11 @@ class Guide:
         """Whether the budget has changed the output."""
         return self._refused or optional(self.state, "steered")
 
+    @property
+    def completion(self) -> Sequence[int] | None:
+        """Tokens that are known to complete the value within the budget, if any are held."""
+        return self._held
+
     def allowed(self) -> TokenSet:
         """The legal tokens, without end tokens. `try_advance` may still refuse one."""
         if self._allowed is None:

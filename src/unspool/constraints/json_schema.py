@@ -82,7 +82,7 @@ class JsonSchema(TextConstraint):
         vocabulary = vocabulary_for(setup)
         if not all(0 <= token < vocabulary.size and vocabulary.pieces[token] for token in tokens):
             raise UnspoolError("the output does not consist of text tokens")
-        return self._value(vocabulary.join(tokens).decode())
+        return self._value(vocabulary.join(tokens).removeprefix(setup.lead).decode())
 
     def _value(self, text: str) -> Any:
         value = self._compiled.validated(text)

@@ -36,6 +36,7 @@ class TextConstraint(Constraint):
     """A language given as a Lark grammar, and compiled once for each tokenizer."""
 
     textual = True
+    takes_lead = True
     _lark: str
 
     def parse_with(self, setup: Setup, tokens: Sequence[int]) -> Any:
@@ -51,8 +52,9 @@ class TextConstraint(Constraint):
 
 
 def first_space(setup: Setup, vocabulary: Vocabulary) -> bytes:
-    """The word marker that opens a SentencePiece text, and that its decoder drops."""
-    return b" " if setup.starts_text and vocabulary.drops_first_space else b""
+    """What the tokens spell before the value: the word marker that opens a SentencePiece text, and that its decoder
+    drops, or the end of a healed prompt."""
+    return b" " if setup.starts_text and vocabulary.drops_first_space else setup.lead
 
 
 def check_lark(lark: str, what: str) -> None:
@@ -98,9 +100,9 @@ class TextState(SearchingState):
         self._allowed = None
         # The rest of a forced run stays forced, and tokenising it again is the dear part.
         self._forced = self._forced[1:] or None if self._forced and self._forced[0] == token else None
-        piece = self.vocabulary.pieces[token][len(self.unwritten) :]
-        self.unwritten = b""
-        self._read(piece)
+        piece = self.vocabulary.pieces[token]
+        self._read(piece[len(self.unwritten) :])
+        self.unwritten = self.unwritten[len(piece) :]
 
     def copy(self) -> Self:
         twin = object.__new__(type(self))
@@ -292,7 +294,7 @@ def _package(lark: str, first: bytes, forcing: bool = True) -> str:
         lark += '\n%llguidance {"no_forcing": true}\n'
     grammars: list[dict[str, str]] = [{"name": "text", "lark_grammar": lark}]
     if first:
-        grammars.insert(0, {"lark_grammar": 'start: " " @text'})
+        grammars.insert(0, {"lark_grammar": f"start: {json.dumps(first.decode(), ensure_ascii=False)} @text"})
     return json.dumps({"grammars": grammars})
 
 

@@ -27,6 +27,8 @@ class Setup:
     starts_text: bool = False
     """Whether the output is decoded as a text of its own, as a translation is, rather than continuing the prompt.
     A SentencePiece decoder then drops its first space."""
+    lead: bytes = b""
+    """For a constraint that `takes_lead`: the end of a healed prompt, which the tokens spell before the value."""
 
 
 class ConstraintState(ABC):
@@ -126,6 +128,8 @@ class Constraint(ABC):
 
     textual: bool = False
     """Whether the value depends on the text alone, so that beams with the same text are one candidate."""
+    takes_lead: bool = False
+    """Whether it honours `Setup.lead`. Under any other constraint, a prompt is not healed."""
     has_visual: bool = False
     """Whether its states are ever `visual`."""
 

@@ -45,10 +45,12 @@ class TokenSet:
     def _of_array(cls, ids: NDArray[Any], size: int) -> "TokenSet":
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "biu"):
             raise InputError("a constraint's allowed() must give ids, ranges or a one-dimensional boolean mask")
-        if ids.dtype.kind == "b":
-            ids = np.flatnonzero(ids)
         mask = np.zeros(-(-size // 32) * 32, dtype=np.bool_)
-        if ids.size:
+        if ids.dtype.kind == "b" and len(ids) != size:
+            ids = np.flatnonzero(ids)
+        if ids.dtype.kind == "b":
+            mask[:size] = ids
+        elif ids.size:
             if (worst := ids.min()) < 0 or (worst := ids.max()) >= size:
                 raise InputError(f"the constraint allows id {worst}, outside the model's vocabulary of {size} ids")
             mask[ids] = True
@@ -76,6 +78,9 @@ class TokenSet:
 
     def __contains__(self, token: int) -> bool:
         return 0 <= token < self.size and bool(self._bytes[token >> 3] >> (token & 7) & 1)
+
+    def __and__(self, other: "TokenSet") -> "TokenSet":
+        return TokenSet(self._bits & other._bits, self.size)
 
     def including(self, tokens: Iterable[int]) -> "TokenSet":
         return self._flipped({token for token in tokens if 0 <= token < self.size and token not in self})

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
     from unspool.text.tokenizer import Tokenizer
 
+MOST_OPEN_TOKENS = 4
+"""How many of a text's last tokens healing may spell anew."""
+
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CONTROL_MARK = b"\xff"
 """llguidance's prefix for a token that no text can match."""

@@ -6,15 +6,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from unspool.backends.protocol import Backend
 from unspool.engine.calls import Call, ChunkReader, Stream, failed
 from unspool.engine.loop import Loop
 from unspool.engine.planner import Order, Planner
 from unspool.engine.prompts import check_range, unpad
 from unspool.engine.runner import Runner
-from unspool.errors import InputError, UnspoolError, as_unspool_error
-from unspool.options import SCORE_OPTIONS, Request, check_options, overlay, settle, token_ids
+from unspool.errors import InputError, UnspoolError, as_unspool_error, warn
+from unspool.options import SCORE_OPTIONS, Options, Request, check_options, overlay, settle, token_ids
 from unspool.results import Chunk, EngineInfo, LoadReport, Result
+from unspool.strategies.plan import Plan
 from unspool.text.chat import is_chat
 
 if TYPE_CHECKING:
@@ -59,15 +63,16 @@ class Engine:
         """Results in input order. An item that fails has `finish_reason == "error"`, and the rest finish."""
         self._check_usable()
         check_options(options)
-        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable) or is_chat(prompts):
-            raise InputError("generate_batch takes a list of prompts; for one prompt use generate")
+        items = _several(prompts, "generate_batch takes a list of prompts; for one prompt use generate")
         planned: list[Order | Result] = []
-        for item in unpad(prompts) if isinstance(prompts, Mapping) else prompts:
+        for item in items:
             try:
                 planned.append(self._order(item, options))
             except Exception as error:
                 planned.append(failed(as_unspool_error(error, "preparing the request")))
-        with self._call([order for order in planned if isinstance(order, Order)]) as call:
+        orders = [order for order in planned if isinstance(order, Order)]
+        _warn_of_equal_samples(orders)
+        with self._call(orders) as call:
             results = iter(call.results())
         return [next(results) if isinstance(item, Order) else item for item in planned]
 
@@ -99,14 +104,28 @@ class Engine:
         with self._call([order for order, _ in groups], events=events) as call:
             return _in_input_order(groups, await call.aresults())
 
+    def logits(self, prompts: Iterable[Any], *, context: Mapping[str, Any] | None = None) -> NDArray[np.float32]:
+        """The model's own logits for the token after each prompt, [prompts, vocabulary].
+
+        The prompts are batched, and each stays in the prefix cache, so one that extends it costs only its new tokens.
+        """
+        self._check_usable()
+        given = check_options({"context": context})
+        items = _several(prompts, "logits takes a list of prompts; for one prompt pass [prompt]")
+        with self._call([self._planner.next_logits(prompt, given) for prompt in items]) as call:
+            rows = [_successful(result).value for result in call.results()]
+        return np.array(rows, dtype=np.float32).reshape(len(rows), self.info.vocab_size)
+
     def encode(self, prompt: Any, **options: Any) -> list[int]:
         """The ids that `generate` would feed. Without `truncate`, a prompt that is too long comes back whole."""
         prompt, settled, _ = self._planner.with_tools(
             prompt, settle(check_options(options), self._planner.defaults.options)
         )
         if settled.truncate is not None:
-            return self._planner.source(prompt, settled) or []
-        return self._planner.encoder.encode(prompt, settled.template_args)
+            source = self._planner.source(prompt, settled)
+        else:
+            source = self._planner.encoder.encode(prompt, settled.template_args)
+        return self._planner.healed(prompt, source, settled)[0] or []
 
     def decode(self, tokens: Any, *, control: bool = False) -> str:
         """The text of some ids. `control` spells control tokens out instead of dropping them."""
@@ -192,6 +211,29 @@ def _successful(result: Result) -> Result:
     if result.error is not None:
         raise result.error
     return result
+
+
+def _several(prompts: Any, complaint: str) -> Iterable[Any]:
+    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable) or is_chat(prompts):
+        raise InputError(complaint)
+    return unpad(prompts) if isinstance(prompts, Mapping) else prompts
+
+
+def _warn_of_equal_samples(orders: Sequence[Order]) -> None:
+    """A draw depends on the seed and the prompt, and not on a request's place in its batch."""
+    first: dict[Any, Plan] = {}
+    for plan in (order.plan for order in orders if order.plan.options.temperature):
+        twin = first.setdefault((plan.seed, plan.branch.context_key, *plan.given_prompt), plan)
+        if twin is not plan and _same_options(twin.options, plan.options):
+            warn("equal prompts with one seed give equal samples; pass the prompt once, with n=, for different ones")
+            return
+
+
+def _same_options(first: Options, second: Options) -> bool:
+    try:
+        return replace(first, context=None) == replace(second, context=None)
+    except (ValueError, RuntimeError):  # Arrays and tensors do not compare as a whole.
+        return False
 
 
 def _pairs(prompt: Any, continuations: Iterable[Any]) -> list[tuple[Any, Any]]:

@@ -11,6 +11,9 @@ from unspool.results import Chunk, Result
 from unspool.strategies.beams import BeamSearch
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.lane import Lane
+from unspool.strategies.next_logits import NextLogits
+from unspool.strategies.particles import Particles
+from unspool.strategies.plan import Plan
 from unspool.strategies.sampling import Sampler
 from unspool.strategies.strategy import Progress, Strategy
 
@@ -63,7 +66,7 @@ class Job:
     def advance(self, retired: list[Lane]) -> None:
         """Choose tokens by the rows that have come, and tell the caller."""
         if self._strategy is None:
-            self._strategy = (BeamSearch if self.plan.options.beams > 1 else Sampler)(self.plan)
+            self._strategy = _strategy_for(self.plan)
         self._strategy.advance(retired)
         stats = self.plan.stats
         if stats.seconds_to_first_token is None and (not self.live or any(not h.at_first_choice for h in self.live)):
@@ -109,6 +112,14 @@ class Job:
             hypothesis.top_logprobs[new] if self.plan.options.logprobs else None,
             hypothesis.trace[new],
         )
+
+
+def _strategy_for(plan: Plan) -> Strategy:
+    if plan.only_logits:
+        return NextLogits(plan)
+    if plan.options.particles:
+        return Particles(plan)
+    return BeamSearch(plan) if plan.options.beams > 1 else Sampler(plan)
 
 
 Update = list[Chunk]

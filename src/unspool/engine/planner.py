@@ -10,6 +10,7 @@ from unspool.backends.protocol import Backend, Context
 from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Constraint, Setup
 from unspool.constraints.token_set import TokenSet
+from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.defaults import ModelDefaults
 from unspool.engine.context import content_key, private_copy
 from unspool.engine.prompts import PromptEncoder, check_range
@@ -17,6 +18,8 @@ from unspool.engine.snapshots import snapshot_positions
 from unspool.errors import InputError, as_unspool_error, warn
 from unspool.options import DEFAULT_MAX_TOKENS, Options, settle
 from unspool.results import Result, Stats
+from unspool.strategies.ban import ban_for
+from unspool.strategies.healing import Healing, open_end, spanning_tokens, with_lead
 from unspool.strategies.plan import Branch, Plan
 from unspool.text.chat import check_messages, is_chat
 
@@ -50,10 +53,11 @@ class Planner:
         options = settle(given, self.defaults.options)
         prompt, options, read_calls = self.with_tools(prompt, options)
         self._check_against_model(options)
-        source = self.source(prompt, options)
+        source, open_tokens = self.healed(prompt, self.source(prompt, options), options)
         branch = self._branch(source, options.context)
         inherited = self.defaults.inherited(len(branch.prompt))
         branch, prefix = self._opened(branch, options)
+        prefix, healing = with_lead(open_tokens, prefix, self._vocabulary()) if open_tokens else (prefix, Healing())
         if "guidance_scale" not in given and (options.negative_prompt is not None or options.negative_context):
             warn("a negative prompt or context does nothing without guidance_scale")
         if "min_tokens" not in given:
@@ -65,14 +69,15 @@ class Planner:
             options=options,
             branch=branch,
             given_prompt=branch.prompt if source is None else source,
-            prefixes=[prefix] * (1 if options.beams > 1 else options.n),
+            prefixes=[prefix] * (1 if options.beams > 1 or options.particles else options.n),
             budget=self._room(branch, options),
             unranked=max(tags, len(self.defaults.opening)) if tags and self.backend.encoder_decoder else 0,
-            continues_text=self._continues_text(prompt, source, options),
+            continues_text=bool(open_tokens) or self._continues_text(prompt, source, options),
             seed=secrets.randbits(31) if options.seed is None else options.seed,
             eos_tokens=frozenset(self.eos_tokens),
             suppressed=self.defaults.suppressed,
             suppressed_first=self.defaults.suppressed_first,
+            healing=healing,
             stats=Stats(prompt_tokens=len(source or ())),
         )
         try:
@@ -81,6 +86,10 @@ class Planner:
             if options.constraint is None or isinstance(error, InputError):
                 raise
             raise as_unspool_error(error, "the constraint") from error
+        self._open_prefix(plan)
+        if options.ban:
+            plan.ban = ban_for(options.ban, self._text_setup(), plan.text_tokens)
+            plan.ban.check_prefix(prefix, plan.healing)
         self._check_memory(plan)
         plan.branch = self._with_snapshots(plan.branch, prompt, options, plan.budget)
         if plan.negative is not None:
@@ -113,6 +122,26 @@ class Planner:
                 self._check_memory(plan)
                 orders.append((Order(plan), list(positions)))
         return orders
+
+    def next_logits(self, prompt: Any, given: Mapping[str, Any]) -> Order:
+        prompt, options, _ = self.with_tools(prompt, Options(**given, max_tokens=0, speculate=0))
+        source = self.source(prompt, options)
+        branch = self._branch(source, options.context)
+        plan = Plan(self.backend, None, options, branch, branch.prompt, [()], budget=1, only_logits=True)
+        self._check_memory(plan)
+        return Order(plan)
+
+    def healed(self, prompt: Any, source: list[int] | None, options: Options) -> tuple[list[int] | None, list[int]]:
+        """Split off the tokens at the end of a text prompt that healing leaves open."""
+        is_text = isinstance(prompt, str) and (isinstance(options.prefix, str) or not options.prefix)
+        fits_constraint = options.constraint is None or options.constraint.takes_lead
+        if not (options.heal and is_text and fits_constraint and source) or self.backend.encoder_decoder:
+            return source, []
+        most = len(source) - (2 if self.defaults.opening else 1)  # A model's opening follows a prompt of one token.
+        if options.max_tokens is not None:
+            most = min(most, options.max_tokens - len(self.encoder.output_tokens("prefix", options.prefix)))
+        cut = len(source) - open_end(source, self._vocabulary(), most)
+        return source[:cut], source[cut:]
 
     def with_tools(self, prompt: Any, options: Options) -> tuple[Any, Options, Callable[[Result], Any] | None]:
         has_calls = is_chat(prompt) and any(m.get("tool_calls") or m["role"] == "tool" for m in check_messages(prompt))
@@ -162,6 +191,24 @@ class Planner:
             return replace(branch, prompt=branch.prompt + self.defaults.opened(tags)), rest
         return branch, self.defaults.opened(tags) + rest if rest and isinstance(options.prefix, str) else prefix
 
+    def _open_prefix(self, plan: Plan) -> None:
+        """Heal a text prefix, unless it leaves no room for anything after it."""
+        options, prefix = plan.options, plan.prefixes[0]
+        is_healed = isinstance(options.prefix, str) and options.heal is not False and 0 < len(prefix) < plan.budget
+        if not (is_healed or plan.healing.lead):
+            return
+        spanning = spanning_tokens(prefix, self._vocabulary())
+        for position, tokens in spanning.items():
+            tokens = tokens.excluding(plan.end_tokens)
+            spanning[position] = tokens if plan.text_tokens is None else tokens & plan.text_tokens
+        plan.healing = replace(plan.healing, spanning=spanning)
+
+    def _text_setup(self) -> Setup:
+        return Setup((), self.encoder.tokenizer, self.eos_tokens, 0, self.backend.vocab_size)
+
+    def _vocabulary(self) -> Vocabulary:
+        return vocabulary_for(self._text_setup())
+
     def _tags(self, tokens: list[int]) -> list[int]:
         control = self.encoder.tokenizer.special_ids if self.encoder.tokenizer else frozenset()
         return list(takewhile(control.__contains__, tokens))
@@ -194,7 +241,7 @@ class Planner:
         setup = Setup(
             tuple(plan.branch.prompt), plan.tokenizer, self.eos_tokens, plan.budget, self.backend.vocab_size, (*prefix,)
         )
-        setup = replace(setup, starts_text=self.backend.encoder_decoder)
+        setup = replace(setup, starts_text=self.backend.encoder_decoder, lead=plan.healing.lead)
         if options.guidance_scale != 1:
             plan.negative = self._negative(plan, constraint.negative_suffix(setup) if constraint else ())
             setup = replace(setup, budget=min(setup.budget, self._room(plan.negative, options)))
@@ -250,6 +297,8 @@ class Planner:
         check_range("logit_bias", list(options.logit_bias), self.backend.vocab_size)
         if options.stop:
             self.encoder.needs_tokenizer("stop")
+        if options.ban:
+            self.encoder.needs_tokenizer("ban")
         if options.routing is not None:
             self.backend.check_routing(options.routing)
         if (options.window or 0) > (self.backend.context_length or _UNBOUNDED):
@@ -268,5 +317,5 @@ class Planner:
             raise InputError(
                 f"the request needs {needed} bytes of cache ({plan.width * len(plan.branches)} sequences of up to "
                 f"{len(plan.branch.prompt) + plan.budget} tokens), but cache_bytes is {self.cache_bytes}; "
-                "raise it, or lower max_tokens, n or beams"
+                "raise it, or lower max_tokens, n, beams or particles"
             )

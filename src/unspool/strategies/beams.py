@@ -3,16 +3,15 @@
 import heapq
 import math
 from collections.abc import Iterator
-from os.path import commonprefix
 from typing import NamedTuple
 
 from unspool.results import Result
-from unspool.strategies.hypothesis import MOST_REFUSALS, Hypothesis
+from unspool.strategies.hypothesis import WAY_OUT, Hypothesis
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
 from unspool.strategies.sampling import take_forced_run
 from unspool.strategies.shaping import not_finite, nothing_left, shape
-from unspool.strategies.strategy import Progress, Strategy
+from unspool.strategies.strategy import Progress, SharedStart, Strategy
 
 _MOST_ENDINGS_A_BEAM = 8
 """Bounds a step's work where nearly every token would end its hypothesis."""
@@ -31,7 +30,7 @@ class BeamSearch(Strategy):
         self.live = [Hypothesis(plan, 0)]
         self._totals: list[float] = []
         self._finished: list[tuple[float, Hypothesis]] = []
-        self._settled = 0
+        self._shared = SharedStart()
 
     def advance(self, retired: list[Lane]) -> None:
         if not self._totals:
@@ -42,15 +41,8 @@ class BeamSearch(Strategy):
             beam.ask()
 
     def progress(self) -> Iterator[Progress]:
-        """The prefix that all hypotheses share. It goes to candidate 0, since only that one is sure to exist."""
-        if not self._totals:
-            return
-        everyone = self.live + [hypothesis for _, hypothesis in self._finished]
-        first, shortest = everyone[0], min(len(hypothesis.output) for hypothesis in everyone)
-        while self._settled < shortest and len({hypothesis.output[self._settled] for hypothesis in everyone}) == 1:
-            self._settled += 1
-        texts = [each.transcript.safe_text() for each in everyone if each.transcript is not None]
-        yield Progress(0, first, self._settled, commonprefix(texts) if texts else None)  # noqa: RUF071
+        if self._totals:
+            yield from self._shared.progress(self.live + [hypothesis for _, hypothesis in self._finished])
 
     def results(self) -> list[tuple[Hypothesis, Result]]:
         results = []
@@ -117,20 +109,20 @@ class BeamSearch(Strategy):
             cost, number, token = heapq.heappop(heap)
             parent = self.live[number]
             child = parent.twin()
-            if token == _WAY_OUT:
+            if token == WAY_OUT:
                 child.take_way_out()
             elif not child.take(token, forced=token == parent.forced_token()):
                 parent.steered = child.steered
                 refusals[number] += 1
                 waiting = len(heap)
-                if refusals[number] < MOST_REFUSALS:
+                if refusals[number] < self._plan.most_refusals:
                     next_offer(number)
                 if len(heap) == waiting and not has_child[number]:
-                    heapq.heappush(heap, (-(self._totals[number] + _way_out_logprob(parent)), number, _WAY_OUT))
+                    heapq.heappush(heap, (-(self._totals[number] + _way_out_logprob(parent)), number, WAY_OUT))
                 continue
             has_child[number] = True
             yield _Child(-cost, child, parent)
-            if token != _WAY_OUT:
+            if token != WAY_OUT:
                 next_offer(number)
 
     def _offers(self, beam: Hypothesis) -> Iterator[tuple[int, float]]:
@@ -175,11 +167,8 @@ class BeamSearch(Strategy):
         return self._rank(best.total, length) <= self._finished[-1][0]
 
 
-_WAY_OUT = -1
-
-
 def _way_out_logprob(beam: Hypothesis) -> float:
-    token = None if beam.guide is None or beam.guide.complete else beam.guide.fallback()
+    token = beam.way_out()
     return 0.0 if token is None else beam.logprob(len(beam.output), token)
 
 

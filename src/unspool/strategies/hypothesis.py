@@ -2,21 +2,23 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from unspool.backends.protocol import Array
 from unspool.constraints.guide import optional
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import UnspoolError
-from unspool.results import FinishReason, Result, TraceEntry
+from unspool.results import LOWEST_LOGPROB, FinishReason, Result, TraceEntry
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
-from unspool.strategies.shaping import needs_whole_row, not_finite
+from unspool.strategies.shaping import check_not_blanked, needs_whole_row, not_finite
 from unspool.text.transcript import Transcript
 
-MOST_REFUSALS = 8
-"""How many of the model's choices the budget may refuse before the held completion takes over."""
+Refusal: TypeAlias = Literal["budget", "dead end"]
+WAY_OUT = -1
+"""Stands for `take_way_out` where a strategy lists tokens."""
 _NARROW = 4
 """A mask is worth passing to the head when it leaves at most one id in this many."""
 
@@ -41,7 +43,14 @@ class Hypothesis:
         self.draft_lane: Lane | None = None
         self.draft_failed = False
         self.guide = plan.guide and plan.guide.copy()
-        self.transcript = Transcript(plan.tokenizer, plan.continues_text, plan.options.stop) if plan.tokenizer else None
+        self.transcript: Transcript | None = None
+        if plan.tokenizer is not None:
+            hidden = len(plan.healing.lead.decode())
+            self.transcript = Transcript(plan.tokenizer, plan.continues_text, plan.options.stop, hidden)
+        self.forced_log_mass = 0.0
+        """For particles: the log-probability of forced tokens that is not yet part of a weight."""
+        self._ban_tail = b""
+        self._legal: tuple[int, TokenSet | None] = (-1, None)
         self._value_tokens: list[int] | None = None
         self._normaliser = (-1, 0.0)
         self._check_limits()
@@ -86,28 +95,60 @@ class Hypothesis:
     def forced_token(self) -> int | None:
         step = len(self.output)
         if step < len(self.prefix):
-            return self.prefix[step]
+            is_open = step in self.plan.healing.spanning and len(self.legal() or ()) > 1
+            return None if is_open else self.prefix[step]
         if self.guide is None:
             return self.plan.forced.get(step)
         forced = self.guide.forced()
         return int(forced[0]) if len(forced) else None
 
     def legal(self) -> TokenSet | None:
-        """What the constraint lets the model choose from."""
-        if self.guide is None:
+        """What the constraint, healing and `ban` let the model choose from."""
+        if self._legal[0] != (step := len(self.output)):
+            self._legal = step, self._legal_in_prefix() if step < len(self.prefix) else self._legal_after_prefix()
+        return self._legal[1]
+
+    def log_legal_mass(self, temperature: float = 1.0) -> float:
+        """The log of the probability that the model itself gives to the legal tokens."""
+        if (legal := self.legal()) is None:
+            return 0.0
+        step, ops = len(self.output), self.plan.backend.row_ops
+        logits = self.lane.rows[step].logits
+        masked = ops.adopt(logits, logits)
+        ops.keep(masked, legal.bits)
+        return self._log_share(step, self.log_sum(masked, temperature), temperature)
+
+    def log_sum(self, row: Array, temperature: float) -> float:
+        return self.plan.backend.row_ops.log_normaliser(row if temperature == 1 else _tempered(row, temperature))
+
+    def refusal(self, token: int) -> Refusal | None:
+        """Why `take` would refuse a legal token, if it would."""
+        if self.guide is None or self._ends(token, forced=False):
             return None
-        may_end = self.guide.complete and self.may_end_after_next
-        return self.guide.allowed().including(self.plan.end_tokens) if may_end else self.guide.allowed()
+        if self._leads_into_ban(token):
+            return "dead end"
+        probe = self.guide.copy()
+        if probe.try_advance(token):
+            return None
+        return "budget" if probe.closed else "dead end"
 
     def take(self, token: int, *, forced: bool = False) -> bool:
-        """Append a token, unless the constraint could then not finish within the budget."""
-        guide, step = self.guide, len(self.output)
-        may_end = step >= len(self.prefix) and (guide is None or (guide.complete and not forced))
-        ends = may_end and token in self.plan.end_tokens and (guide is None or self.may_end_after_next)
+        """Append a token, unless the constraint could then not finish within the budget, or only against `ban`."""
+        plan, guide, step = self.plan, self.guide, len(self.output)
+        ends = self._ends(token, forced)
         was_complete = guide is not None and guide.complete
+        entry = TraceEntry()
+        if guide is not None and not forced:
+            check_not_blanked(self, token)
+            if not ends and self._leads_into_ban(token):
+                return False
+            if plan.traces_legal_mass:
+                entry["legal_mass"] = math.exp(self.log_legal_mass())
         if guide is not None and not ends and not guide.try_advance(token):
             self.steered |= guide.closed
             return False
+        if plan.ban is not None:
+            self._ban_tail = plan.ban.after(self._ban_tail, token, self._hidden_bytes())[0]
         drafted = self.lane.append(token)
         if self.negative is not None:
             self.negative.append(token)
@@ -115,7 +156,7 @@ class Hypothesis:
         self.plan.stats.accepted_tokens += drafted
         self.at_first_choice &= forced
         self.output.append(token)
-        self.trace.append(TraceEntry(source="forced" if forced else "drafted" if drafted else "sampled"))
+        self.trace.append(TraceEntry(source="forced" if forced else "drafted" if drafted else "sampled", **entry))
         self.read_rows()
         if ends:
             self._value_tokens = self.output[:-1]
@@ -125,12 +166,20 @@ class Hypothesis:
             self._check_limits()
         return True
 
-    def take_way_out(self) -> None:
-        """Go on along the held completion, when the budget has refused the model's own choices."""
+    def way_out(self) -> int | None:
+        """The next token of the held completion; None where the value is complete."""
         assert self.guide is not None
-        if self.guide.complete:
+        if len(self.output) < len(self.prefix):
+            return self.prefix[len(self.output)]
+        return None if self.guide.complete else self.guide.fallback()
+
+    def take_way_out(self) -> None:
+        """Go on along the held completion, when the model's own choices have been refused."""
+        assert self.guide is not None
+        token = self.way_out()
+        if token is None and self.guide.complete:
             self._finish("closed")
-        elif (token := self.guide.fallback()) is None or not self.take(token, forced=True):
+        elif token is None or not self.take(token, forced=True):
             raise UnspoolError(f"the constraint has no way to finish from step {len(self.output)}")
 
     def read_rows(self) -> None:
@@ -174,12 +223,25 @@ class Hypothesis:
             self.draft_lane.release()
             self.draft_lane = None
 
+    def release(self) -> None:
+        self.release_draft_lane()
+        for lane in self.lanes:
+            lane.release()
+
+    def fork_states(self, parent: "Hypothesis") -> None:
+        """Give a twin states of its own, without the parent's drafts."""
+        for lane, parents in zip(self.lanes, parent.lanes, strict=True):
+            lane.drop_drafts()
+            if parents.state is not None:
+                lane.state = lane.backend.fork(parents.state, min(parents.state.length, len(lane.tokens)))
+
     def twin(self) -> "Hypothesis":
         """A copy whose lanes have no states yet."""
         twin = copy.copy(self)
         twin.output, twin.trace = self.output.copy(), self.trace.copy()
         twin.logprobs, twin.top_logprobs = self.logprobs.copy(), self.top_logprobs.copy()
         twin.lane, twin.negative = self.lane.twin(), self.negative and self.negative.twin()
+        twin.draft_lane = None
         twin.guide, twin.transcript = self.guide and self.guide.copy(), copy.copy(self.transcript)
         return twin
 
@@ -201,9 +263,65 @@ class Hypothesis:
         tokens = self.output if self._value_tokens is None else self._value_tokens
         return self.guide.constraint.parse_with(self.guide.setup, tokens)
 
+    def _legal_in_prefix(self) -> TokenSet:
+        """The prefix's own token, and those that healing offers in its place."""
+        plan, step = self.plan, len(self.output)
+        tokens = plan.healing.spanning.get(step) or TokenSet.of((), plan.backend.vocab_size)
+        if self.guide is not None:
+            tokens &= self.guide.allowed()
+        if plan.ban is not None and (hidden := plan.healing.hidden_at(step)):
+            tokens = plan.ban.permitted_after(hidden, tokens)
+        elif plan.ban is not None:
+            tokens &= plan.ban.permitted(self._ban_tail)
+        return tokens.including([self.prefix[step]])
+
+    def _legal_after_prefix(self) -> TokenSet | None:
+        plan, guide = self.plan, self.guide
+        permitted = None if plan.ban is None else plan.ban.permitted(self._ban_tail)
+        if guide is None:
+            return None if permitted is None else permitted.including(plan.end_tokens)
+        tokens = guide.allowed() if permitted is None else guide.allowed() & permitted
+        if guide.complete and self.may_end_after_next:
+            tokens = tokens.including(plan.end_tokens)
+        return tokens if permitted is None or len(tokens) else guide.allowed()
+
+    def _hidden_bytes(self) -> int:
+        """How much of a healed prompt the next token has yet to spell."""
+        step = len(self.output)
+        return len(self.plan.healing.hidden_at(step)) if step < len(self.prefix) else 0
+
+    def _ends(self, token: int, forced: bool) -> bool:
+        if len(self.output) < len(self.prefix) or token not in self.plan.end_tokens:
+            return False
+        return self.guide is None or (self.guide.complete and not forced and self.may_end_after_next)
+
+    def _leads_into_ban(self, token: int) -> bool:
+        ban, step = self.plan.ban, len(self.output)
+        if ban is None or self.guide is None or (step < len(self.prefix) and token == self.prefix[step]):
+            return False
+        return ban.leads_into(self._ban_tail, self.guide, token, self._hidden_bytes())
+
+    def _log_share(self, step: int, log_part: float, temperature: float) -> float:
+        """A part of a row's mass over all of it. It has a floor, so that weights still compare where all are nil."""
+        whole = self.normaliser(step) if temperature == 1 else self.log_sum(self.lane.rows[step].logits, temperature)
+        if not math.isfinite(whole):
+            raise not_finite(step)
+        return min(0.0, max(LOWEST_LOGPROB, log_part - whole))
+
+    def _weigh_forced(self, step: int) -> None:
+        """A forced token is the only legal one."""
+        plan = self.plan
+        if plan.traces_legal_mass:
+            self.trace[step]["legal_mass"] = min(1.0, math.exp(self.logprobs[step]))
+        if plan.options.particles:
+            logit = self.logprobs[step] + self.normaliser(step)
+            self.forced_log_mass += self._log_share(step, logit / plan.options.temperature, plan.options.temperature)
+
     def _score(self, step: int) -> None:
         token, count = self.output[step], self.plan.options.logprobs or 0
         self.logprobs.append(self.logprob(step, token))
+        if self.trace[step]["source"] == "forced" and (self.guide is not None or step < len(self.prefix)):
+            self._weigh_forced(step)
         if count or self.plan.scoring:
             best, values = self.plan.backend.row_ops.top(self.lane.rows[step].logits, max(count, 1))
             self.is_greedy &= best[0] == token
@@ -217,8 +335,12 @@ class Hypothesis:
             return False
         if plan.text_tokens is not None and token not in plan.text_tokens:
             return False
+        step = len(self.output) - 1
+        if heals := step < len(self.prefix) and token != self.prefix[step]:
+            transcript.protect(coming=self.prefix[step:])
+            self.prefix = self.output.copy()
         transcript.add(token)
-        if len(self.output) <= len(self.prefix):
+        if step < len(self.prefix) and not heals:
             transcript.protect()
         if not plan.options.stop or len(self.output) < plan.options.min_tokens:
             return False
@@ -235,6 +357,7 @@ class Hypothesis:
         assert guide is not None and tokenizer is not None
         if not (was_complete or guide.complete):
             return False
+        text = self.plan.healing.lead.decode() + text
         kept, decoded = self.output.copy(), text + "?"
         while kept and not text.startswith(decoded):
             kept.pop()
@@ -273,3 +396,8 @@ class Hypothesis:
         self.release_draft_lane()
         if self.transcript is not None:
             self.transcript.flush()
+
+
+def _tempered(row: Array, temperature: float) -> Array:
+    with np.errstate(over="ignore"):  # The lowest float becomes -inf, which is what it stands for.
+        return row * (1 / temperature)

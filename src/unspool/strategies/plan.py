@@ -12,7 +12,11 @@ from unspool.constraints.guide import Guide
 from unspool.constraints.token_set import TokenSet
 from unspool.options import Options
 from unspool.results import Stats
+from unspool.strategies.ban import LOOKAHEAD, Ban
+from unspool.strategies.healing import Healing
 from unspool.text.tokenizer import Tokenizer
+
+_MOST_REFUSALS = 8
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,10 @@ class Plan:
     """Tokens that the model's defaults demand, by their position in the output."""
     suppressed: frozenset[int] = frozenset()
     suppressed_first: frozenset[int] = frozenset()
+    healing: Healing = field(default_factory=Healing)
+    ban: Ban | None = None
+    only_logits: bool = False
+    """Whether all that is wanted is the row after the prompt."""
     stats: Stats = field(default_factory=Stats)
 
     @cached_property
@@ -60,7 +68,17 @@ class Plan:
 
     @cached_property
     def wants_logprobs(self) -> bool:
-        return self.scoring or self.options.logprobs is not None or self.options.beams > 1
+        options = self.options
+        return self.scoring or options.logprobs is not None or options.beams > 1 or bool(options.particles)
+
+    @cached_property
+    def traces_legal_mass(self) -> bool:
+        return self.guide is not None and self.options.logprobs is not None
+
+    @property
+    def most_refusals(self) -> int:
+        """How many of the model's choices may be refused before the constraint's held completion takes over."""
+        return _MOST_REFUSALS if self.ban is None else LOOKAHEAD
 
     @cached_property
     def speculates(self) -> bool:
@@ -76,7 +94,7 @@ class Plan:
     @property
     def width(self) -> int:
         """How many hypotheses run at once."""
-        return self.options.beams if self.options.beams > 1 else len(self.prefixes)
+        return self.options.beams if self.options.beams > 1 else self.options.particles or len(self.prefixes)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -99,7 +117,8 @@ class Plan:
 
     def key(self, candidate: int, position: int) -> int:
         """The random bits of one draw, which depend on nothing else that is running."""
-        if not self.options.temperature:
-            return 0
-        place = f"{candidate}:{position}".encode()
-        return int.from_bytes(hashlib.blake2b(self._randomness + place, digest_size=8).digest(), "little")
+        return self.random_bits(f"{candidate}:{position}") if self.options.temperature else 0
+
+    def random_bits(self, purpose: str) -> int:
+        """64 bits that follow from the seed, the prompt and the purpose."""
+        return int.from_bytes(hashlib.blake2b(self._randomness + purpose.encode(), digest_size=8).digest(), "little")

@@ -7,7 +7,7 @@ import numpy as np
 
 from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
 from unspool.results import Result
-from unspool.strategies.hypothesis import MOST_REFUSALS, Hypothesis
+from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
 from unspool.strategies.shaping import not_finite, nothing_left, shape
@@ -53,7 +53,7 @@ def take_forced_run(hypothesis: Hypothesis) -> None:
 def _choose(hypothesis: Hypothesis) -> None:
     plan, step = hypothesis.plan, len(hypothesis.output)
     row, key = shape(hypothesis, hypothesis.legal()), plan.key(hypothesis.index, step)
-    for refusals in range(MOST_REFUSALS):
+    for refusals in range(plan.most_refusals):
         token = plan.backend.row_ops.draw(row, plan.sampling, key)
         if token == NOT_FINITE:
             raise not_finite(step)

@@ -15,6 +15,9 @@ from unspool.strategies.plan import Plan
 if TYPE_CHECKING:
     from unspool.strategies.hypothesis import Hypothesis
 
+_LOWEST_FLOATS = frozenset({-(2 - 2**-23) * 2.0**127, -(2 - 2**-7) * 2.0**127, -(2 - 2**-10) * 2.0**15})
+"""Of float32, bfloat16 and float16."""
+
 
 def needs_whole_row(hypothesis: "Hypothesis") -> bool:
     """Whether the next choice reads logits of tokens that the constraint rules out."""
@@ -35,8 +38,9 @@ def shape(hypothesis: "Hypothesis", legal: TokenSet | None) -> Array:
     bans = _bans(hypothesis)
     skips_best = options.skip_best_first and hypothesis.at_first_choice
     penalised = options.repetition_penalty != 1 or options.frequency_penalty or options.presence_penalty
+    is_masked = legal is not None
     if row is logits:
-        if not (penalised or bans or skips_best or options.logit_bias or options.logits_processors or legal):
+        if not (penalised or bans or skips_best or options.logit_bias or options.logits_processors or is_masked):
             return row
         row = ops.adopt(row, row)
     if penalised:
@@ -60,6 +64,19 @@ def shape(hypothesis: "Hypothesis", legal: TokenSet | None) -> Array:
     if legal is not None:
         ops.keep(row, legal.bits)
     return row
+
+
+def check_not_blanked(hypothesis: "Hypothesis", token: int) -> None:
+    """Refuse a choice among tokens that the model has all switched off, which would be noise."""
+    ops, step = hypothesis.plan.backend.row_ops, len(hypothesis.output)
+    logits = hypothesis.lane.rows[step].logits
+    if float(ops.take(logits, np.array([token]))[0]) not in _LOWEST_FLOATS or (legal := hypothesis.legal()) is None:
+        return
+    if float(ops.take(logits, legal.ids).max()) in _LOWEST_FLOATS:
+        raise InputError(
+            f"at step {step} the model gives the lowest float to every legal token, so it cannot choose among them; "
+            "transformers' Chameleon does that to image codes, and docs/media.md shows how to undo it"
+        )
 
 
 def not_finite(step: int) -> UnspoolError:

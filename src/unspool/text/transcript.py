@@ -1,5 +1,6 @@
 """One sequence's text, built token by token."""
 
+import copy
 from collections.abc import Iterator, Sequence
 
 from unspool.text.tokenizer import Tokenizer
@@ -11,8 +12,10 @@ _LONGEST_CHARACTER = 4
 class Transcript:
     """Decodes each token after the ones before it, as spaces and split characters need. `copy.copy` forks it."""
 
-    def __init__(self, tokenizer: Tokenizer, continues_text: bool, stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, continues_text: bool, stops: Sequence[str], hidden: int = 0) -> None:
+        """The first `hidden` characters belong to the prompt, and are left out."""
         self.text = ""
+        self._hidden = hidden
         self._tokenizer = tokenizer
         self._stops = stops
         self._settled = tokenizer.anchor if continues_text else []
@@ -28,16 +31,21 @@ class Transcript:
         self._pending = [*self._pending, token]
         decoded = self._tokenizer.decode(self._settled + self._pending)
         whole = decoded.rstrip(_UNFINISHED)
-        self.text += whole[self._taken :]
+        new = whole[self._taken :]
+        self.text += new[self._hidden :]
+        self._hidden = max(0, self._hidden - len(new))
         self._taken = max(self._taken, len(whole))
         if len(whole) == len(decoded) and (alone := self._tokenizer.decode(self._pending)):
             self._settled, self._pending, self._taken = self._pending, [], len(alone)
         elif len(self._pending) > 3 * _LONGEST_CHARACTER:
             self._settle_stray_bytes(decoded)
 
-    def protect(self) -> None:
-        """Let no stop string begin in the text so far."""
-        self._protected = len(self.text)
+    def protect(self, coming: Sequence[int] = ()) -> None:
+        """Let no stop string begin in the text so far, nor in as much more as the `coming` tokens would add."""
+        ahead = copy.copy(self)
+        for token in coming:
+            ahead.add(token)
+        self._protected = len(ahead.text)
 
     def flush(self) -> None:
         """End the text, with a replacement character for an unfinished tail."""

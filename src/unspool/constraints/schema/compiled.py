@@ -105,7 +105,7 @@ class JsonState(TextState):
     def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
         if self._cursor is None or not super().completed_by(tokens, setup):
             return False
-        return self._cursor.read(self.vocabulary.join(tokens), to_the_end=True) is not None
+        return self._cursor.read(self.vocabulary.join(tokens)[len(self.unwritten) :], to_the_end=True) is not None
 
     def neutral(self) -> TokenSet | None:
         if self._plain is None:
@@ -126,7 +126,7 @@ class JsonState(TextState):
         return self.spelt(rest, room) or super().ending(room, hint)
 
     def _leads_on(self, token: int) -> bool:
-        after = self._cursor and self._cursor.read(self.vocabulary.pieces[token])
+        after = self._cursor and self._cursor.read(self.vocabulary.pieces[token][len(self.unwritten) :])
         return after is not None and (after.inside_unique_item or after.ending() is not None)
 
     def _read(self, piece: bytes) -> None:

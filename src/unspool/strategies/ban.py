@@ -1,0 +1,155 @@
+"""Strings that must not appear in the text, however they are split into tokens."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.constraints.cache import Recent
+from unspool.constraints.guide import Guide
+from unspool.constraints.protocol import Setup
+from unspool.constraints.token_set import TokenSet
+from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
+from unspool.errors import InputError
+from unspool.strategies.healing import Healing
+from unspool.strategies.pieces import index_for
+
+LOOKAHEAD = 64
+"""How many tokens are tried in looking for a way through a constraint that avoids the strings."""
+
+_LONGEST_STRING = 1000
+_MOST_CHARACTERS = 1_000_000
+
+_bans: Recent["Ban"] = Recent(8)
+
+
+def ban_for(strings: Sequence[str], setup: Setup, text_tokens: TokenSet | None) -> "Ban":
+    vocabulary = vocabulary_for(setup)
+
+    def compile_ban() -> Ban:
+        if max(map(len, strings)) > _LONGEST_STRING or sum(map(len, strings)) > _MOST_CHARACTERS:
+            raise InputError(
+                f"ban takes strings of up to {_LONGEST_STRING:,} characters, and {_MOST_CHARACTERS:,} in all"
+            )
+        for string in strings:
+            _check_visible(string, setup, vocabulary)
+        return Ban(strings, vocabulary, text_tokens)
+
+    text_key = None if text_tokens is None else text_tokens.bits.tobytes()
+    return _bans.get((vocabulary, tuple(strings), text_key), compile_ban)
+
+
+class Ban:
+    """Immutable, and shared by requests. A sequence's state is its `tail`: the longest end of its text that a banned
+    string starts with, as in the Aho-Corasick automaton."""
+
+    def __init__(self, strings: Iterable[str], vocabulary: Vocabulary, text_tokens: TokenSet | None) -> None:
+        self._strings = sorted({string.encode() for string in strings})
+        self._whole = frozenset(self._strings)
+        self._pieces = vocabulary.pieces
+        self._index = index_for(vocabulary)
+        self._silent = np.zeros(vocabulary.size, np.bool_) if text_tokens is None else ~text_tokens.mask
+        self._clean = np.ones(vocabulary.size, np.bool_)
+        self._clean[self._index.holding(self._strings)] = False
+        self._completing: Recent[NDArray[np.int32]] = Recent(4096)
+        self._permitted: Recent[TokenSet] = Recent(256)
+
+    def permitted(self, tail: bytes) -> TokenSet:
+        """The tokens that complete no banned string."""
+        return self._permitted.get(tail, lambda: self._work_out(tail))
+
+    def permitted_after(self, hidden: bytes, tokens: TokenSet) -> TokenSet:
+        """Those of `tokens` that may open the text, where their first bytes, `hidden`, belong to the prompt."""
+        suspects = tokens.ids[~self._clean[tokens.ids]].tolist()
+        return tokens.excluding(token for token in suspects if self.after(b"", token, len(hidden))[1])
+
+    def after(self, tail: bytes, token: int, hidden: int = 0) -> tuple[bytes, bool]:
+        """The next tail, and whether the token completes a banned string. Its first `hidden` bytes are not text."""
+        completes = False
+        for byte in b"" if self._silent[token] else self._pieces[token][hidden:]:
+            tail = next(self._openings(tail + bytes([byte])), b"")
+            completes = completes or any(tail[start:] in self._whole for start in range(len(tail)))
+        return tail, completes
+
+    def check_prefix(self, prefix: Sequence[int], healing: Healing) -> None:
+        tail = b""
+        for position, token in enumerate(prefix):
+            tail, completes = self.after(tail, token, len(healing.hidden_at(position)))
+            if completes:
+                raise InputError("the prefix holds a string that ban rules out")
+
+    def leads_into(self, tail: bytes, guide: Guide, token: int, hidden: int = 0) -> bool:
+        """Whether the constraint would force a banned string after this token, while it is known not to without."""
+        after = guide.copy()
+        if not after.try_advance(token):
+            return False
+        if self._escapes(self.after(tail, token, hidden)[0], after, iter(range(LOOKAHEAD))) is not False:
+            return False
+        return hidden > 0 or self._escapes(tail, guide, iter(range(4 * LOOKAHEAD)), any_width=True) is True
+
+    def _escapes(self, tail: bytes, guide: Guide, effort: Iterator[int], *, any_width: bool = False) -> bool | None:
+        """Whether the value can be completed without a banned string; None if a short search cannot tell."""
+        if guide.complete or (guide.completion is not None and self._passes(tail, guide.completion)):
+            return True
+        options = guide.forced()[:1]
+        if not len(options):
+            if len(guide.allowed()) > LOOKAHEAD and not any_width:
+                return None
+            options = guide.allowed().ids[: 4 * LOOKAHEAD + 1].tolist()
+        verdict: bool | None = False
+        for token in map(int, options):
+            if next(effort, None) is None:
+                return None
+            next_tail, completes = self.after(tail, token)
+            if completes or not (after := guide.copy()).try_advance(token):
+                continue
+            if found := self._escapes(next_tail, after, effort):
+                return True
+            verdict = None if found is None else verdict
+        return verdict
+
+    def _passes(self, tail: bytes, tokens: Iterable[int]) -> bool:
+        for token in tokens:
+            tail, completes = self.after(tail, token)
+            if completes:
+                return False
+        return True
+
+    def _openings(self, text: bytes) -> Iterator[bytes]:
+        """The ends of `text` that some banned string starts with, longest first."""
+        for start in range(len(text)):
+            place = bisect_left(self._strings, text[start:])
+            if place < len(self._strings) and self._strings[place].startswith(text[start:]):
+                yield text[start:]
+
+    def _work_out(self, tail: bytes) -> TokenSet:
+        mask = self._clean.copy()
+        for opening in self._openings(tail):
+            mask[self._tokens_that_complete(opening)] = False
+        return TokenSet.of(mask | self._silent, len(mask))
+
+    def _tokens_that_complete(self, opening: bytes) -> NDArray[np.int32]:
+        def find() -> NDArray[np.int32]:
+            begun = self._strings[bisect_left(self._strings, opening) : bisect_left(self._strings, opening + b"\xff")]
+            return self._index.starting_with(string[len(opening) :] for string in begun if string != opening)
+
+        return self._completing.get(opening, find)
+
+
+def _check_visible(string: str, setup: Setup, vocabulary: Vocabulary) -> None:
+    """Refuse a string that could reach the text unseen, since the ban reads each token's own bytes."""
+    if string.isascii():
+        return
+    if re.search("[\ud800-\udfff\ufffd]", string):
+        raise InputError("ban cannot hold a lone surrogate, nor U+FFFD, which stands for any bytes that are not text")
+    tokenizer = setup.tokenizer
+    assert tokenizer is not None
+    try:
+        is_spelt = tokenizer.to_json() is not None or vocabulary.spell_shortest(string.encode()) is not None
+        is_writable = is_spelt or tokenizer.decode(tokenizer.encode(string)) == string
+    except InputError:  # The tokenizer has no such characters, so the model cannot write them.
+        return
+    if is_writable and not is_spelt:
+        raise InputError(f"cannot ban {string!r}: this tokenizer does not tell the bytes of a part of a character")
