@@ -119,7 +119,8 @@ class GgufFile:
     def _summarise(self) -> str:
         from unspool.checkpoint.gguf_header import damaged, read_header
 
-        metadata, tensors = self._first_header.metadata, {}
+        metadata = self._first_header.metadata
+        tensors: dict[str, tuple[Any, ...]] = {}
         if (count := metadata.get("split.count") or 1) != len(self.paths):
             raise InputError(
                 f"{self.path} says that the model has {count} parts; give them their names back, "

@@ -71,7 +71,8 @@ def read_gguf(file: GgufFile) -> tuple[dict[str, Any], Gguf]:
         raise general.refuse("general.type", "only a whole language model can be loaded")
     if key := next((key for key in file.metadata if ".hadamard." in key), None):
         raise general.refuse(key, "weights that were rotated before their rounding are not implemented")
-    architecture, known = general.get("general.architecture"), []
+    architecture = general.get("general.architecture")
+    known: list[str] = []
     for model_type in FAMILIES:
         format: Gguf = getattr(import_module(f"{__name__}.{model_type}"), "GGUF", Gguf(()))
         if architecture in format.architectures:

@@ -20,7 +20,9 @@ DEFAULTS = {
     "no_rope_layer_interval": 4,
     "tie_word_embeddings": True,
 }
-GGUF = Gguf(("smollm3",), restore=split_rotary_pairs)
+GGUF = Gguf(
+    ("smollm3",), lambda metadata: {"no_rope_layers": metadata.get("attention.rope_pattern")}, split_rotary_pairs
+)
 
 
 def build(config: Config) -> Model:
