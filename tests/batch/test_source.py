@@ -137,6 +137,26 @@ def test_a_bad_line_spoils_only_its_row(read, line, row_id, fault):
     assert fault in bad.fault
 
 
+@pytest.mark.parametrize("blank", ["", "  "])
+def test_an_empty_prompt_means_the_same_in_every_format(read, blank):
+    chat = [{"role": "user", "content": "Hi"}]
+    objects = [{"id": "a", "prompt": blank}, {"id": "b", "prompt": blank, "messages": chat}]
+    cell = json.dumps(chat).replace('"', '""')
+    for name, text in (
+        ("a.json", json.dumps(objects)),
+        ("a.csv", f'id,prompt,messages\na,{blank},\nb,{blank},"{cell}"'),
+    ):
+        empty, chatting = read(name, text)
+        assert (empty.id, empty.fault) == ("a", "the row's 'prompt' is missing or empty")
+        assert requests([chatting]) == [("b", chat, {})]
+    assert read("a.jsonl", json.dumps(blank))[0].fault == empty.fault
+
+
+def test_damaged_bytes_leave_the_other_rows_as_they_are(read):
+    rows = read("a.txt", "Café\n".encode() + b"bad \xff\n" + "東京\n".encode())
+    assert [row.prompt for row in rows] == ["Café", "bad \udcff", "東京"]
+
+
 def test_an_unquoted_separator_is_a_fault_not_a_shorter_prompt(read):
     bad, good = read("a.csv", "id,prompt,\na,One, two\nb,Three,\n")
     assert (bad.id, "more cells" in bad.fault, good.fault) == ("a", True, None)

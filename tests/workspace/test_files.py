@@ -112,9 +112,9 @@ def test_ordinary_text_files_read_alike(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [("a\nCafé\n".encode("cp1252"), "line 2"), ("abc".encode("utf-16-le"), "NUL")]
+    ("content", "cause"), [("é\n".encode() + b"Caf\xe9\n", "line 2"), ("abc".encode("utf-16-le"), "NUL")]
 )
-def test_other_encodings_are_refused(tmp_path, content, cause):
+def test_what_is_not_text_is_refused(tmp_path, content, cause):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(unspool.InputError, match=cause):
         read_text(tmp_path / "text")

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from unspool.actions import checks
 from unspool.actions.checks import Floats
-from unspool.actions.storage import write_whole
 from unspool.actions.tables import Table, read_table
 from unspool.errors import InputError
+from unspool.files import write_whole
 
 _SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".txt")
 # These match names as `_plain` gives them.

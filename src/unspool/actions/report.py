@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from unspool.actions.checks import Floats
-from unspool.actions.storage import write_whole
 from unspool.errors import InputError, require
+from unspool.files import write_whole
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _MAX_PLOTTED_AXES = 32

@@ -1,6 +1,5 @@
 """Reads a table of numbers from text, as spreadsheets, pandas and NumPy write it."""
 
-import codecs
 import csv
 import io
 import re
@@ -13,6 +12,7 @@ import numpy as np
 
 from unspool.actions.checks import Floats
 from unspool.errors import InputError
+from unspool.files import encoding_of
 
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER_LIKE = re.compile(r"[\[(]?\s*[-+\u2212]?([.,]?\d|(nan|inf|infinity|true|false)$)", re.IGNORECASE)
@@ -77,23 +77,16 @@ class Table:
         return f"line {row.line}, column {self.names[column] if self.names and self.names[column] else column}"
 
 
-def decode_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32", errors="replace")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
+def table_text(data: bytes) -> str:
+    """Letters are only labels here, so one that cannot be read does no harm."""
+    text = data.decode(encoding_of(io.BytesIO(data)), errors="replace")
     if "\0" in text:
         raise InputError("it is neither .npy, .npz nor text")
     return text.rstrip("\x1a")
 
 
 def read_table(data: bytes) -> Table:
-    rows, comments = _split(decode_text(data))
+    rows, comments = _split(table_text(data))
     counts = [_count_numbers(row) for row in rows[:200]]
     if not any(counts):
         raise InputError("it has no rows of numbers")

@@ -14,7 +14,7 @@ from unspool.actions.checks import Floats
 from unspool.actions.codec import Codec
 from unspool.actions.recordings import load_arrays
 from unspool.actions.storage import read_document, write_document
-from unspool.actions.tables import MISSING, decode_text
+from unspool.actions.tables import MISSING, table_text
 from unspool.errors import InputError
 
 _FORMAT = "unspool action tokens"
@@ -98,7 +98,7 @@ def read_tokens(path: Path) -> Encoded | list[int]:
         arrays = load_arrays(data)
         if arrays is not None:
             return _ids_of_array(arrays)
-        text = decode_text(data).strip()
+        text = table_text(data).strip()
         if not text.startswith("{"):
             return _ids_of_text(text)
     except InputError as error:

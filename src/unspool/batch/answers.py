@@ -9,11 +9,10 @@ from functools import lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from unspool.batch.encoding import UNDECODED
 from unspool.batch.job import Job
 from unspool.batch.output import encode_record
 from unspool.batch.rows import CONSTRAINT_FIELDS, Row
-from unspool.batch.source import Source
+from unspool.batch.source import UNDECODED, Source
 from unspool.errors import InputError, MissingExtraError, UnspoolError, as_unspool_error
 from unspool.options import Request
 from unspool.results import Result, to_json

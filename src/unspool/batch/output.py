@@ -17,6 +17,7 @@ from typing import IO, Any
 from unspool.batch.job import Job
 from unspool.batch.rows import Row
 from unspool.errors import InputError
+from unspool.files import naming
 from unspool.locks import lock_or_refuse
 
 FORMAT_VERSION = 1
@@ -97,15 +98,17 @@ class Output:
         return InputError(f"cannot resume onto {self._name}: {reason}; choose another output, or delete this one")
 
     def append(self, line: bytes) -> None:
-        self._file.write(line)
-        self._file.flush()
+        with naming(self._name):
+            self._file.write(line)
+            self._file.flush()
         self._count(json.loads(line))
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self.sync()
 
     def sync(self) -> None:
         if self._stored:
-            os.fsync(self._file.fileno())
+            with naming(self._name):
+                os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 
     def _count(self, record: dict[str, Any]) -> None:

@@ -60,8 +60,9 @@ def row_from_fields(number: int, line: int, given: Any, column: str) -> Row:
         row_id = given.get("id", given.get("custom_id")) if isinstance(given, dict) else None
         reason = f"the row is nested more than {_DEEPEST} deep"
         return Row(number, line, row_id if isinstance(row_id, str | int) else number, fault=reason)
+    empty = f"the row's {column!r} is missing or empty"
     if isinstance(given, str | list):
-        return Row(number, line, number, given)
+        return Row(number, line, number, given, fault=empty if _is_blank(given) else None)
     if not isinstance(given, dict):
         return Row(number, line, number, given, fault="a row must be an object, a string or a list")
     if "url" in given and isinstance(given.get("body"), dict) and column not in given:
@@ -72,8 +73,9 @@ def row_from_fields(number: int, line: int, given: Any, column: str) -> Row:
     row_id = rest.pop("id" if "id" in rest else "custom_id", number)
     try:
         prompts = [rest.pop(name) for name in (column, "messages") if name in rest]
+        prompts = [prompt for prompt in prompts if not _is_blank(prompt)] or prompts[:1]
         if not prompts:
-            raise InputError(f"the row's {column!r} is missing or empty")
+            raise InputError(empty)
         if len(prompts) > 1:
             raise InputError(f"the row has both {column!r} and 'messages'; remove or rename one")
         nested = rest.pop("options") if isinstance(rest.get("options"), dict) else {}
@@ -88,7 +90,13 @@ def row_from_fields(number: int, line: int, given: Any, column: str) -> Row:
     except InputError as error:
         return Row(number, line, row_id, given, fault=str(error))
     options = {name: _whole_if_possible(value) for name, value in sorted(options.items())}
-    return Row(number, line, row_id, prompts[0], options, dict(sorted(rest.items())))
+    fault = empty if _is_blank(prompts[0]) else None
+    return Row(number, line, row_id, prompts[0], options, dict(sorted(rest.items())), fault=fault)
+
+
+def _is_blank(prompt: Any) -> bool:
+    """A table cannot tell such a prompt from a missing one, so no format does."""
+    return isinstance(prompt, str) and not prompt.strip()
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -14,13 +14,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, cast
 
-from unspool.batch.encoding import detect_encoding
 from unspool.batch.json_rows import BLOCK, read_json_rows
 from unspool.batch.rows import Row
 from unspool.batch.table import read_table
-from unspool.errors import InputError
+from unspool.errors import InputError, warn
+from unspool.files import WESTERN, encoding_of, naming
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_OTHER_FILES = {b"PK\x03\x04": "a zip archive or workbook", b"\xd0\xcf\x11\xe0": "a workbook", b"PAR1\x15": "Parquet"}
+_GARBLED = re.compile("[\x80-\xff]{4}")
+"""Western text has single accents. Whole words of them are another script, read in the wrong encoding."""
+UNDECODED = re.compile("[\udc80-\udcff]")
+"""What the error handler "surrogateescape" puts in place of bytes that it cannot read."""
 
 
 @dataclass(frozen=True)
@@ -63,17 +68,35 @@ def open_source(
         if str(path) == "-" or not path.is_file():
             pipe = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="unspool-")), "input")
-            with path.open("wb") as copy:
+            with naming(path), path.open("wb") as copy:
                 shutil.copyfileobj(pipe, copy)
+        is_named = encoding is not None
         if encoding is None:
             with _open_bytes(path, name) as file:
-                encoding = detect_encoding(file, name)
+                encoding = encoding_of(file)
         try:
             "".encode(codecs.lookup(encoding).name)  # The second step refuses codecs that are not for text.
         except LookupError:
             raise InputError(f"unknown encoding {encoding!r}") from None
         source = Source(path.absolute(), name, format or "lines", encoding, column)
+        if not is_named:
+            _check_is_text(source)
         yield source if format else _guess_format(source)
+
+
+def _check_is_text(source: Source) -> None:
+    """Refuse a file whose rows would be answered as nonsense."""
+    with _open_bytes(source.path, source.name) as file:
+        head = file.read(4096)
+    for mark, kind in _OTHER_FILES.items():
+        if head.startswith(mark):
+            raise InputError(f"{source.name} is {kind}; save it as CSV, JSONL or plain text")
+    if head.decode(source.encoding, "replace").count("\0") > len(head) / 100:
+        raise InputError(f"{source.name} is not a text file; give CSV, JSONL or plain lines")
+    if source.encoding == WESTERN:
+        if any(map(_GARBLED.search, source._lines(BLOCK))):
+            raise InputError(f"{source.name} is not UTF-8; name its encoding, as in --encoding cp1251")
+        warn(f"{source.name} is not UTF-8, so it is read as cp1252; --encoding names another")
 
 
 def _guess_format(source: Source) -> Source:

@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 import zlib
 from pathlib import Path
+
+from unspool.files import replacing
 
 VERSION = 1
 """Raise it whenever the same files would give another note."""
@@ -42,9 +43,8 @@ class Note:
         with contextlib.suppress(OSError):  # A read-only cache only costs start-up time.
             self._path.parent.mkdir(parents=True, exist_ok=True)
             _prune(self._path.parent)
-            with tempfile.NamedTemporaryFile(dir=self._path.parent, delete=False) as file:
+            with replacing(self._path) as file:
                 file.write(self._label(data) + data)
-            os.replace(file.name, self._path)
 
     def _label(self, data: bytes) -> bytes:
         return json.dumps([self._subject, self._stamp, zlib.crc32(data)]).encode() + b"\n"

@@ -1,6 +1,5 @@
 """`unspool generate`: one prompt, one answer."""
 
-import codecs
 import json
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 from unspool.cli.display import open_engine, show_figures, show_stream
 from unspool.cli.flags import ModelFlags, model_flags, option_flags
 from unspool.errors import InputError
+from unspool.files import decode_text
 from unspool.results import to_json
 from unspool.text.chat import frame_prompt
 
@@ -59,12 +59,7 @@ def _standard_input() -> str:
         raise InputError("give a PROMPT, or pipe one in")
     if sys.stdin.isatty():
         print("Type the prompt, then Ctrl-D.", file=sys.stderr)
-    data = sys.stdin.buffer.read()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(encoding).replace("\r\n", "\n").removesuffix("\n")
-    except UnicodeDecodeError as error:
-        raise InputError(f"standard input is not UTF-8 text: byte {error.start} cannot be read") from None
+    text = decode_text(sys.stdin.buffer.read(), "standard input").replace("\r\n", "\n").removesuffix("\n")
     if not text:
         raise InputError("the prompt is empty: give a PROMPT, or pipe one in")
     return text

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from unspool.errors import InputError
+from unspool.files import write_whole
 
 Ids: TypeAlias = range | Sequence[int | range] | NDArray[Any]
 Tag: TypeAlias = int | Sequence[int] | None
@@ -109,9 +110,7 @@ class MediaVocab:
         for name in _ID_FIELDS:
             saved[name] = [[run.start, run.stop, run.step] for run in saved[name]]
         lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in saved.items())
-        file = _file_at(path)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
+        write_whole(_file_at(path), f"{{\n{lines}\n}}\n".encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from unspool.checkpoint import read_json
 from unspool.errors import InputError
+from unspool.files import write_whole
 from unspool.locks import lock_or_refuse
 from unspool.workspace.backbone import Identity
-from unspool.workspace.storage import write_whole
 
 Progress: TypeAlias = Callable[[str, int, int], object]
 """Called with a stage's name, the steps done and the steps in all."""

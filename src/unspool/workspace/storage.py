@@ -13,6 +13,7 @@ import safetensors
 from safetensors.numpy import save as serialise
 
 from unspool.errors import InputError
+from unspool.files import write_whole
 from unspool.workspace.backbone import Identity, head_sample_size
 from unspool.workspace.bank import Floats
 from unspool.workspace.shape import ACTIONS, Shape
@@ -34,16 +35,6 @@ class Saved:
     """For each budget from 1, the best actions to give every token: evaluation's other baseline."""
     training: Mapping[str, Any]
     """The settings, and digests of the text and of its opening."""
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Write so that an interruption leaves the old file or the new one."""
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(partial, path)
 
 
 def save(folder: Path, saved: Saved) -> None:

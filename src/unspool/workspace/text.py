@@ -1,6 +1,5 @@
 """Cut a text file into windows of tokens."""
 
-import codecs
 import hashlib
 import json
 import os
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from unspool.errors import InputError
+from unspool.files import decode_text
 from unspool.workspace.shape import check_count
 
 if TYPE_CHECKING:
@@ -26,12 +26,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read the text file {os.fspath(path)[:200]!r}: {reason}") from error
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{os.fspath(path)}, line {line}, is not UTF-8: save the file as UTF-8") from None
+    text = decode_text(content, os.fspath(path))
     if "\0" in text:
         raise InputError(f"{os.fspath(path)} holds NUL characters, so it is not UTF-8 text: save the file as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
