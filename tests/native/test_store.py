@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from numpy.testing import assert_array_equal
@@ -16,9 +17,10 @@ from tests.native.configs import GPT_OSS, LLAMA, QWEN3_5
 from unspool import _native
 from unspool.backends.native.families import read_model
 from unspool.backends.native.model import describe
-from unspool.backends.native.packing import layout, packer, store
+from unspool.backends.native.packing import checksums, layout, packer, store
 from unspool.backends.protocol import Feed
-from unspool.errors import InputError
+from unspool.cli import main
+from unspool.errors import InputError, UnspoolWarning
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / f"packed_weights.v{store.VERSION}"
 FIXTURE_CONFIG = LLAMA | {"vocab_size": 16, "hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -125,8 +127,80 @@ def test_a_disk_that_fills_up(folder, cache, monkeypatch):
     expected = logits(folder)
     shutil.rmtree(cache)
     during_packing(monkeypatch, fill)
-    assert_array_equal(logits(folder), expected)
+    with pytest.warns(UnspoolWarning, match=f"packed weights of {folder} to {cache}.*No space left"):
+        assert_array_equal(logits(folder), expected)
     assert not list(cache.iterdir())
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8", "int4"])
+def test_room_is_checked_before_anything_is_written(tmp_path, cache, monkeypatch, precision):
+    folder = write(tmp_path / "model", LLAMA | {"hidden_size": 256, "intermediate_size": 256})
+    expected = logits(folder, precision)
+    (size,) = (path.stat().st_size for path in cache.iterdir())
+    shutil.rmtree(cache)
+    with monkeypatch.context() as patch, pytest.warns(UnspoolWarning, match="MB are free.*unspool cache"):
+        patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size // 2))
+        patch.setattr(store, "_write", None)
+        assert_array_equal(logits(folder, precision), expected)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size))
+    logits(folder, precision)
+    assert len(list(cache.iterdir())) == 1
+
+
+@pytest.mark.parametrize("change", ["mode", "date", "copied over", "moved"])
+def test_the_same_content_is_not_packed_again(folder, tmp_path, monkeypatch, change):
+    expected, weights = logits(folder), folder / "model.safetensors"
+    if change == "mode":
+        weights.chmod(0o444)
+    elif change == "date":
+        os.utime(weights, (0, 0))
+    elif change == "copied over":
+        os.replace(shutil.copy(weights, tmp_path / "copy"), weights)
+    else:
+        folder = folder.rename(tmp_path / "elsewhere")
+    monkeypatch.delattr(packer, "Packer")
+    assert_array_equal(logits(folder), expected)
+    monkeypatch.delattr(checksums, "_read_checksum")  # Nor is it read a second time.
+    assert_array_equal(logits(folder), expected)
+
+
+def test_a_change_in_any_block_of_a_file_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "_BLOCK", 100)
+    found = set()
+    for place in range(250):
+        (tmp_path / str(place)).write_bytes(bytes(place) + b"1" + bytes(249 - place))
+        found.update(checksums.checksums([tmp_path / str(place)]))
+    assert len(found) == 250
+
+
+def test_the_cache_command_lists_and_removes(folder, tmp_path, cache, capsys):
+    def run(*words, status=0):
+        with pytest.raises(SystemExit) as exit:
+            main(["cache", *map(str, words)])
+        assert exit.value.code == status
+        return "".join(capsys.readouterr())
+
+    assert "no packed weights" in run()
+    other = write(tmp_path / "other", LLAMA, random_tensors(LLAMA, seed=1))
+    for model, precision in ((folder, "exact"), (folder, "int8"), (other, "int8"), (other, "int4")):
+        load(model, precision)
+    (cache / "notes.txt").write_text("Somebody else's file.")
+    (exact,) = cache.glob("*exact*")
+    first = run().splitlines()[1].split()
+    assert first[1:] == [f"{exact.stat().st_size / 1000:.1f}", "kB", "exact", str(folder)]
+
+    assert "'nothing'" in run("remove", first[0], "nothing", status=2)
+    assert "--all" in run("remove", status=2)
+    assert len(list(cache.iterdir())) == 5
+    run("remove", first[0])
+    assert not exact.exists() and len(list(cache.iterdir())) == 4
+    run("remove", f"{other}/")
+    (left,) = cache.glob("*int*")
+    assert str(folder) in run("list")
+    left.write_bytes(b"cut")
+    assert "(damaged)" in run()
+    run("remove", "--all")
+    assert [path.name for path in cache.iterdir()] == ["notes.txt"]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs file locks")
@@ -141,7 +215,7 @@ from unspool.backends.native.packing.packer import Packer
 from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends import native
 from unspool.checkpoint import open_checkpoint
-_native.checksum = lambda data: os._exit(9)
+os.replace = lambda old, new, replace=os.replace: os._exit(9) if "packed" in str(new) else replace(old, new)
 native.load(open_checkpoint(sys.argv[1]), "int8", 1)
 """
     assert subprocess.run([sys.executable, "-c", script, folder], timeout=120).returncode == 9

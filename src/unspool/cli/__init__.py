@@ -13,7 +13,7 @@ import typer
 from unspool import __version__
 from unspool.errors import UnspoolError
 
-_COMMANDS = ("generate", "chat", "batch", "serve", "probe", "actions", "workspace")
+_COMMANDS = ("generate", "chat", "batch", "serve", "probe", "cache", "actions", "workspace")
 
 
 def build(names: Sequence[str] = _COMMANDS) -> typer.Typer:

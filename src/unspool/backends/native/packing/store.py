@@ -5,10 +5,13 @@ checksum of all that comes before it.
 """
 
 import contextlib
+import errno
 import hashlib
 import json
 import mmap
 import os
+import re
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -20,10 +23,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool import _native
-from unspool.backends.native.model import Model
+from unspool.backends.native.model import Matrix, Model
+from unspool.backends.native.packing.checksums import checksums
+from unspool.backends.native.packing.layout import Rows, plan
 from unspool.backends.native.sources import Source
 from unspool.checkpoint import Checkpoint, cache_folder
-from unspool.errors import InputError
+from unspool.errors import InputError, warn
+from unspool.files import replacing
 
 VERSION = 5
 """Raise it whenever the same checkpoint would pack to other bytes."""
@@ -31,6 +37,10 @@ VERSION = 5
 _TRAILER = 24
 _HUGE_PAGE = 2**21
 _ABANDONED_SECONDS = 3600
+_FILE_NAME = re.compile(r"[0-9a-f]+-(\w+)\.v\d+")
+_BITS = {"int8": 8, "int6": 6, "int4": 4}
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 Tensors = dict[str, tuple[int, int, str]]
 Pieces = Iterable[tuple[str, str, NDArray[np.uint8]]]
@@ -44,18 +54,22 @@ class Packed(NamedTuple):
 
 def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precision: str, threads: int) -> Packed:
     """Open the cached file, or make it if it is missing, stale or damaged."""
-    folder, stamp = str(checkpoint.path.resolve()), source.stamp()
-    origin = {"source": folder, "fingerprint": _digest(stamp, model, precision)}
-    path = cache_folder() / "packed" / f"{_digest(folder)}-{precision}.v{VERSION}"
-    if packed := _open(path, origin["fingerprint"]):
-        return packed
+    contents = checksums(source.files)
+    # The Hub's files are links into a store of blobs, so only their folders are resolved.
+    files = [str(file.parent.resolve() / file.name) for file in source.files]
+    fingerprint = _digest(contents, model, precision)
+    path = packed_folder() / f"{_digest(files)}-{precision}.v{VERSION}"
+    # The same weights may have been packed under another path, as where a container mounts them elsewhere.
+    for candidate in [path, *_same_precision(path)]:
+        if packed := _open(candidate, fingerprint):
+            return packed
 
     from unspool.backends.native.packing import packer
 
     def unless_changed(pieces: Pieces) -> Pieces:
         """A checkpoint that is saved again meanwhile would give some old tensors and some new ones."""
         yield from pieces
-        if source.stamp() != stamp:
+        if checksums(source.files) != contents:
             raise InputError(f"the weights in {source.name} changed while they were being read; load them again")
 
     def build(keep: Callable[[Pieces], Packed], keep_for_now: Callable[[Pieces], Packed]) -> Packed:
@@ -64,16 +78,52 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
                 packing.calibrate(precision, *keep_for_now(packing.pack(packing.first_precision(precision))))
             return keep(unless_changed(packing.pack(precision)))
 
-    with contextlib.suppress(OSError):
+    name = os.path.abspath(checkpoint.name) if os.path.exists(checkpoint.name) else checkpoint.name
+    origin = {"source": name, "files": files, "fingerprint": fingerprint}
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _prune(path.parent)
+        _prune(path)
+        _check_space(path.parent, _least_bytes(source, model, precision))
         return build(partial(_save, path, origin), partial(_in_unnamed_file, path.parent))
-    # The cache is read-only or full, which only costs time and private memory.
+    except OSError as error:
+        if error.errno in _FULL:
+            warn(
+                f"cannot write the packed weights of {checkpoint.name} to {path}: {error.strerror}. They are packed "
+                "into memory at every load until there is room; see `unspool cache`, or set UNSPOOL_CACHE"
+            )
+    # A cache that is read-only or full only costs time and private memory.
     return build(_in_memory, _in_memory)
+
+
+def packed_folder() -> Path:
+    return cache_folder() / "packed"
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def _same_precision(path: Path) -> list[Path]:
+    with contextlib.suppress(OSError):
+        return [other for other in path.parent.glob("*-" + path.name.partition("-")[2]) if other != path]
+    return []
+
+
+def _least_bytes(source: Source, model: Model, precision: str) -> int:
+    """The matrices without their scales. It errs low, so that a file that would just fit is tried."""
+    bits = 0
+    for matrix in plan(source, model):
+        if isinstance(matrix, Matrix):
+            rows = Rows(source, matrix)
+            as_floats = 16 if rows.bfloat else 32
+            each = _BITS.get(precision, 4) if matrix.quantised and precision != "exact" else as_floats
+            bits += matrix.stack * rows.rows * rows.columns * each
+    return bits // 8
+
+
+def _check_space(folder: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise OSError(errno.ENOSPC, f"they take over {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
 
 
 def _map(file: IO[bytes]) -> NDArray[np.uint8]:
@@ -93,7 +143,7 @@ def _read_index(file: IO[bytes]) -> Any:
 
 
 def _open(path: Path, fingerprint: str) -> Packed | None:
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+    with contextlib.suppress(*_UNREADABLE), path.open("rb") as file:
         index = _read_index(file)
         if index["fingerprint"] == fingerprint:
             data = _map(file)
@@ -133,19 +183,14 @@ def _in_unnamed_file(folder: Path, pieces: Pieces) -> Packed:
         return Packed(_map(file), tensors)
 
 
-def _save(path: Path, origin: dict[str, str], pieces: Pieces) -> Packed:
-    temporary = path.with_name(f"{os.urandom(8).hex()}.partial")
-    try:
-        with temporary.open("x+b") as file:
-            _lock(file)
-            index = json.dumps({**origin, "tensors": _write(file, pieces)}).encode()
-            file.write(index + _number(len(index)) + _number(VERSION))
-            file.flush()
-            # No fsync: after a crash, the checksum finds what did not reach the disk.
-            file.write(_number(_native.checksum(_map(file))))
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+def _save(path: Path, origin: dict[str, Any], pieces: Pieces) -> Packed:
+    with replacing(path) as file:
+        _lock(file)
+        index = json.dumps({**origin, "tensors": _write(file, pieces)}).encode()
+        file.write(index + _number(len(index)) + _number(VERSION))
+        file.flush()
+        # No fsync: after a crash, the checksum finds what did not reach the disk.
+        file.write(_number(_native.checksum(_map(file))))
     if packed := _open(path, origin["fingerprint"]):
         return packed
     raise OSError(f"{path} changed as soon as it was written")
@@ -176,19 +221,46 @@ def _lock(file: IO[bytes]) -> bool:
     return False
 
 
-def _prune(folder: Path) -> None:
-    """Delete what a killed process left, files of earlier versions, and those of checkpoints that are gone."""
-    for path in folder.iterdir():
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            if _useless(path):
+def _prune(stale: Path) -> None:
+    """Make room for a new file: delete its stale forerunner, and whatever else no load will open again."""
+    for path in stale.parent.iterdir():
+        with contextlib.suppress(*_UNREADABLE):
+            if path == stale or _useless(path):
                 path.unlink()
 
 
 def _useless(path: Path) -> bool:
+    """What a killed process left, files of earlier versions, and those of checkpoints that are gone."""
     with path.open("rb") as file:
         if path.suffix == ".partial":
             stat = path.stat()
             # A writer takes its lock before it writes, so an empty file may be one that is about to be locked.
             return time.time() - stat.st_mtime > _ABANDONED_SECONDS or (stat.st_size > 0 and _lock(file))
-        source = Path(_read_index(file)["source"])
-    return int(path.suffix.removeprefix(".v")) < VERSION or not source.exists()
+        index = _read_index(file)
+    return int(path.suffix.removeprefix(".v")) < VERSION or not all(map(os.path.exists, index["files"]))
+
+
+class Entry(NamedTuple):
+    path: Path
+    size: int
+    precision: str
+    model: str
+    """As it was named when it was packed."""
+
+
+def entries() -> list[Entry]:
+    """The files in the cache, the largest first. One that is being written is left out."""
+    found = []
+    for path in packed_folder().glob("*"):
+        with contextlib.suppress(*_UNREADABLE):
+            if named := _FILE_NAME.fullmatch(path.name):
+                found.append(Entry(path, path.stat().st_size, named[1], _model_of(path)))
+            elif path.suffix == ".partial" and _useless(path):
+                found.append(Entry(path, path.stat().st_size, "", "(unfinished)"))
+    return sorted(found, key=lambda entry: (-entry.size, entry.path))
+
+
+def _model_of(path: Path) -> str:
+    with contextlib.suppress(*_UNREADABLE), path.open("rb") as file:
+        return str(_read_index(file)["source"])
+    return "(damaged)"

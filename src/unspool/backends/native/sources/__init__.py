@@ -1,7 +1,7 @@
 """Where weights come from: tensors by name, a slice at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,10 +34,8 @@ class Source(ABC):
 
     name: str
     """For messages."""
-
-    @abstractmethod
-    def stamp(self) -> Hashable:
-        """A value that changes whenever the weights do. It is quick, as every load asks for it."""
+    files: list[Path]
+    """All that the weights depend on."""
 
     @abstractmethod
     def find(self, name: str) -> Tensor | None: ...

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -66,9 +66,6 @@ class GgufSource(Source):
     def __init__(self, file: GgufFile, model: Model, restore: Callable[[str, Tensor], Tensor]) -> None:
         self.name, self.files = str(file.path), file.paths
         self._file, self._model, self._restore = file, model, restore
-
-    def stamp(self) -> Hashable:
-        return self._file.stamp()
 
     def stored_name(self, name: str) -> str:
         return self._names.get(name, name)

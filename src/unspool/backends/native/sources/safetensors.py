@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -55,15 +55,7 @@ class Safetensors(Source):
 
     def __init__(self, folder: Path) -> None:
         self.name = str(folder)
-        self._paths = weight_files(folder)
-
-    def stamp(self) -> Hashable:
-        # The change time catches a file that was replaced by one of the same size and modification time.
-        try:
-            stats = [(path.name, path.stat()) for path in self._paths]
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error}") from error
-        return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)
+        self.files = weight_files(folder)
 
     def stored_name(self, name: str) -> str:
         if name == _HEAD:
@@ -81,7 +73,7 @@ class Safetensors(Source):
     @cached_property
     def _stored(self) -> dict[str, "_Stored"]:
         stored: dict[str, _Stored] = {}
-        for path in self._paths:
+        for path in self.files:
             try:
                 stored |= _read_header(path)
             except OSError as error:

@@ -1,0 +1,40 @@
+"""Know files by their content, and read them for that only when their metadata has changed."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from unspool import _native
+from unspool.checkpoint.notes import Note
+from unspool.errors import InputError
+
+_BLOCK = 2**22
+
+
+def checksums(files: Iterable[Path]) -> list[str]:
+    try:
+        return [_checksum(file) for file in files]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _checksum(file: Path) -> str:
+    status = file.stat()
+    # The change time catches a file that was replaced by one of the same size and modification time.
+    metadata = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    note = Note("checksum", file.resolve(), metadata)
+    if (checksum := note.read()) is None:
+        checksum = _read_checksum(file)
+        note.write(checksum)
+    return checksum
+
+
+def _read_checksum(file: Path) -> str:
+    """SHA-256 alone would be several times slower than the disk cache."""
+    whole = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(_BLOCK):
+            whole.update(_native.checksum(np.frombuffer(block, np.uint8)).to_bytes(8, "little"))
+    return whole.hexdigest()
