@@ -14,6 +14,7 @@ from unspool.engine.engine import Engine
 from unspool.engine.planner import Planner
 from unspool.engine.prompts import PromptEncoder, check_range
 from unspool.errors import InputError, MissingExtraError, require
+from unspool.machine import usable_memory
 from unspool.options import one_of, whole
 from unspool.text.tokenizer import Tokenizer, load_tokenizer, read_tokenizer, same_vocabulary
 
@@ -31,6 +32,7 @@ def load(
     revision: str | None = None,
     draft_model: Any = None,
     cache_bytes: int | None = None,
+    max_sequences: int = 64,
     eos_tokens: int | Sequence[int] | None = None,
     bos_token: int | None = None,
     defaults: Literal["model", "none"] = "model",
@@ -43,6 +45,7 @@ def load(
     one_of(True, False)("trust_remote_code", trust_remote_code)
     threads = None if threads is None else whole(1, 1024)("threads", threads)
     cache_bytes = None if cache_bytes is None else whole(1, 2**62)("cache_bytes", cache_bytes)
+    max_sequences = whole(1, 2**16)("max_sequences", max_sequences)
     bos_token = None if bos_token is None else whole(0)("bos_token", bos_token)
     device = None if device is None else str(device)
     owned: list[Backend] = []
@@ -70,6 +73,7 @@ def load(
             read_defaults(target.generation_config, target.vocab_size) if defaults == "model" else ModelDefaults(),
             cache_bytes or _default_cache_bytes(target),
             draft,
+            max_sequences,
         )
     except BaseException:
         for opened in owned:
@@ -191,9 +195,7 @@ def _check_draft(target: Backend, text: Tokenizer | None, draft: Backend, draft_
 
 
 def _default_cache_bytes(backend: Backend) -> int:
-    """Room for two full contexts, within half of the machine's memory."""
+    """Room for two full contexts, within half of the memory that this process may use."""
     wanted = max(_SMALLEST_DEFAULT_CACHE, 2 * backend.bytes_needed(backend.context_length or 0))
-    try:
-        return min(wanted, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2)
-    except (AttributeError, ValueError):
-        return wanted
+    memory = usable_memory()
+    return wanted if memory is None else min(wanted, memory // 2)

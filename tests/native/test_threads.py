@@ -11,7 +11,9 @@ from numpy.testing import assert_array_equal
 
 import unspool
 from tests.native.checkpoints import INSTRUCTION_SETS, all_logits, load, random_tokens, write
-from unspool.backends.native import cost, cpu
+from tests.support.toys import toy_engine
+from unspool import machine
+from unspool.backends.native import cost
 from unspool.errors import InputError
 
 PRELUDE = """
@@ -128,7 +130,26 @@ def test_the_default_follows_affinity_cores_and_quota(tmp_path, monkeypatch, fil
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cpu.usable_cores(tmp_path) == cores
+    assert machine.usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("files", "limit"),
+    [
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "max\n"}, None),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "5000000\n"}, 5_000_000),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/memory.max": "70", "sys/fs/cgroup/a/b/memory.max": "90"}, 70),
+        ({"proc/self/cgroup": "5:memory:/docker/x", "sys/fs/cgroup/memory/memory.limit_in_bytes": "3000\n"}, 3000),
+        ({"proc/self/cgroup": "5:memory:/", "sys/fs/cgroup/memory/memory.limit_in_bytes": str(2**63 - 4096)}, None),
+    ],
+)
+def test_the_default_cache_follows_a_containers_memory(tmp_path, monkeypatch, files, limit):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("unspool.loading.usable_memory", lambda: machine.usable_memory(tmp_path))
+    with toy_engine() as engine:
+        assert engine.info.cache_bytes == min(2**31, (limit or psutil.virtual_memory().total) // 2)
 
 
 def test_settings(folder, monkeypatch):

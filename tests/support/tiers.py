@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from tests.support.models import HUB_MODELS
-from unspool.backends.native.cpu import usable_cores
+from unspool.machine import usable_cores
 
 MOST_WORKERS = 8
 """Each worker imports torch and loads its own models, so more would cost gigabytes and save seconds."""

@@ -16,7 +16,7 @@ from unspool.server import Limits, create_app
 
 _LOADING = tuple(inspect.signature(load).parameters)
 _LIMITS = {f"max_{field.name}": field.name for field in fields(Limits) if field.type is int}
-_NUMBERS = ("replicas", "threads", "cache_bytes", "eos_tokens", "bos_token", *_LIMITS)
+_NUMBERS = ("replicas", "threads", "cache_bytes", "max_sequences", "eos_tokens", "bos_token", *_LIMITS)
 _DEFAULT_THREADS = 2
 
 

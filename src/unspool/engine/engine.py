@@ -45,7 +45,7 @@ class Engine:
         )
         self.default_options = planner.defaults.options
         self._planner = planner
-        self._loop = Loop(backend, planner.cache_bytes, planner.draft_backend)
+        self._loop = Loop(backend, planner.cache_bytes, planner.max_sequences, planner.draft_backend)
         self._runner = Runner.join(self._loop, beside or backend, list(owned))
         self._close = weakref.finalize(self, self._runner.leave, self._loop)
         self._close.atexit = False  # The runner ends its own thread at exit.

@@ -39,6 +39,14 @@ class Job:
         self.suspect = False
         """A model call that it was part of has raised, so it runs alone until it gets a row."""
         self.weights_version: object = None
+        self.caller: object = send
+        """The same for all requests of one call."""
+        self.is_away = False
+        """Another thread is choosing its tokens, so the loop must leave its hypotheses alone."""
+        self.was_slow = False
+        self.was_deferred = False
+        self.cached_length: int | None = None
+        """How much of its prompt the prefix cache held when the scheduler first looked."""
         self.sent = self.read = 0
         """Each is written by one thread only."""
         self._paused = False
@@ -50,7 +58,7 @@ class Job:
 
     @property
     def live(self) -> list[Hypothesis]:
-        return [] if self._strategy is None else self._strategy.live
+        return [] if self._strategy is None or self.is_away else self._strategy.live
 
     @property
     def paused(self) -> bool:
@@ -68,10 +76,10 @@ class Job:
         if self._strategy is None:
             self._strategy = _strategy_for(self.plan)
         self._strategy.advance(retired)
-        stats = self.plan.stats
-        if stats.seconds_to_first_token is None and (not self.live or any(not h.at_first_choice for h in self.live)):
+        stats, live = self.plan.stats, self._strategy.live
+        if stats.seconds_to_first_token is None and (not live or any(not h.at_first_choice for h in live)):
             stats.seconds_to_first_token = time.perf_counter() - self._created
-        if self._streams and self.live:
+        if self._streams and live:
             update = [chunk for progress in self._strategy.progress() if (chunk := self._news(progress))]
             if update:
                 self.sent += 1

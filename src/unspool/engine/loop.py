@@ -1,50 +1,85 @@
 """The decode loop. A step is: admit, draft, schedule, one model call, deliver."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from unspool.backends.protocol import Array, Backend
+from unspool.engine.errands import Errand, Worker, prepare_for_errands
 from unspool.engine.job import Job
 from unspool.engine.prefix_cache import PrefixCache
 from unspool.engine.scheduler import Entry, Scheduler
+from unspool.engine.shares import share_out
 from unspool.errors import InputError, UnspoolError, as_unspool_error
 from unspool.results import LoadReport
 from unspool.strategies.draft_model import DraftModel
 from unspool.strategies.drafts import Drafter
 from unspool.strategies.lane import Lane
 
+_PATIENCE = 0.02
+"""The seconds that a step waits for a constraint: far more than a mask takes, and less than a reader notices."""
+_SHORT_PATIENCE = 0.002
+"""For a constraint that has just overrun."""
+
+
+@dataclass
+class _Choice:
+    """What comes of letting a request choose its next tokens, on whichever thread."""
+
+    job: Job
+    retired: list[Lane] = field(default_factory=list)
+    failure: UnspoolError | None = None
+
+    def make(self) -> None:
+        try:
+            self.job.advance(self.retired)
+        except BaseException as error:  # Ctrl-C never reaches this thread, so it is the request's own code.
+            self.failure = as_unspool_error(error, "decoding")
+
 
 class Loop:
     """Only the runner's thread touches it."""
 
-    def __init__(self, backend: Backend, cache_bytes: int, draft_backend: Backend | None) -> None:
+    def __init__(self, backend: Backend, cache_bytes: int, max_sequences: int, draft_backend: Backend | None) -> None:
         self.backend = backend
-        self.cache = PrefixCache(backend)
-        self.scheduler = Scheduler(backend, self.cache, cache_bytes, draft_backend)
+        self.cache = PrefixCache(backend, cache_bytes)
+        self.scheduler = Scheduler(backend, self.cache, cache_bytes, max_sequences, draft_backend)
         self._drafter = Drafter(backend, DraftModel(draft_backend, self.scheduler.fits) if draft_backend else None)
+        self._worker = Worker()
+        self._away: dict[Errand, _Choice] = {}
+        self.wake: Callable[[], None] = lambda: None
+        """Asks for another step, from any thread. The runner sets it."""
         self.report = LoadReport()
         """Replaced whole, so that other threads may read it."""
 
     def step(self) -> bool:
         """Return whether there was anything to do."""
+        had_news = self._attend_errands()
         admitted = self._admit()
-        seated = self.scheduler.seated()
+        active = self.scheduler.active()
         self._update_report()
-        if not seated:
-            return admitted
-        suspect = next((job for job in seated if job.suspect), None)
-        if suspect is None:
-            self._drafter.propose([hypothesis for job in seated for hypothesis in job.live])
-        if batch := self._schedule(seated, suspect):
+        suspect = next((job for job in active if job.suspect and not job.is_away), None)
+        if suspect is None and active:
+            self._drafter.propose([hypothesis for job in active for hypothesis in job.live])
+        if batch := self._schedule(active, suspect):
             self._run(batch)
-        return True
+            return True
+        # An errand wakes the loop when it needs it.
+        return had_news or admitted or (bool(active) and not self._away)
 
     def stop(self, error: UnspoolError) -> None:
         """Fail every request, and free all states."""
         jobs = self.scheduler.running + [job for queue in self.scheduler.waiting for job in queue]
         self.scheduler.running.clear()
         self.scheduler.waiting.clear()
+        self._worker.dismiss()
         try:
+            while self._away:
+                errand, choice = self._away.popitem()
+                errand.attend(None)
+                choice.job.is_away = False
+                for lane in choice.retired:
+                    lane.release()
             for job in jobs:
                 job.release()
             self.cache.clear()
@@ -56,7 +91,7 @@ class Loop:
         error = UnspoolError("the request was cancelled")
         for job in self.scheduler.drop_cancelled():
             job.finish(error)
-        for job in [job for job in self.scheduler.running if job.cancelled]:
+        for job in [job for job in self.scheduler.running if job.cancelled and not job.is_away]:
             self._end(job, error)
 
     def clear_cache(self) -> None:
@@ -69,7 +104,7 @@ class Loop:
 
     def _admit(self) -> bool:
         admitted = 0
-        # Requests that need no model call free their seats at once, so their number needs a bound of its own.
+        # Requests that need no model call leave at once, so their number needs a bound of its own.
         while admitted < 256 and (job := self.scheduler.admit()) is not None:
             try:
                 if not admitted:
@@ -79,16 +114,24 @@ class Loop:
                 continue
             admitted += 1
             job.weights_version = self.cache.version
+            if job.plan.guide is not None:
+                prepare_for_errands(job.plan)
             self._advance(job)
         return admitted > 0
 
-    def _schedule(self, seated: list[Job], suspect: Job | None) -> list[Entry]:
+    def _schedule(self, active: list[Job], suspect: Job | None) -> list[Entry]:
+        needs = {job: self.scheduler.need(job) for job in (active if suspect is None else [suspect])}
+        shares, spare = share_out(needs, self.backend.step_tokens)
         batch: list[Entry] = []
-        budget, growth = self.backend.step_tokens, 0
-        for place, job in enumerate(seated):
-            if budget <= 0 or place >= self.scheduler.seats:
+        growth = 0
+        # Oldest first, since memory is taken from the younger. A share that goes unused passes to the next.
+        for place, job in enumerate(active):
+            if place >= self.scheduler.max_requests:
                 break
-            if suspect is not None and job is not suspect:
+            if not needs.get(job) or not (budget := shares[job] + spare):
+                continue
+            if self.scheduler.defers(job, batch):
+                spare = budget
                 continue
             try:
                 entries = self.scheduler.entries(job, budget)
@@ -96,10 +139,10 @@ class Loop:
                 self._end(job, as_unspool_error(error, "the model"))
                 continue
             growth += self.scheduler.growth(entries)
-            if not self.scheduler.make_room(job, seated, growth):
+            if not self.scheduler.make_room(job, active, growth):
                 break
             batch += entries
-            budget -= sum(len(entry.feed.tokens) for entry in entries)
+            spare = max(0, budget - sum(len(entry.feed.tokens) for entry in entries))
         return batch
 
     def _run(self, batch: list[Entry]) -> None:
@@ -131,17 +174,45 @@ class Loop:
             job.suspect = True
 
     def _advance(self, job: Job, answers: Sequence[tuple[Entry, int, Array]] = ()) -> None:
-        retired: list[Lane] = []
-        failure = None
         try:
             for answer in answers:
                 self._deliver(*answer)
-            job.advance(retired)
-            for lane in retired:
+        except BaseException as error:
+            self._end(job, as_unspool_error(error, "decoding"))
+            return
+        choice = _Choice(job)
+        if job.plan.guide is None:
+            choice.make()
+            self._conclude(choice)
+            return
+        # A mask or a search can take any time, so the step goes on without a request whose constraint is slow.
+        errand = Errand(choice.make, self.wake)
+        job.was_slow = not self._worker.attempt(errand, _SHORT_PATIENCE if job.was_slow else _PATIENCE)
+        if job.was_slow:
+            job.is_away = True
+            self._away[errand] = choice
+        else:
+            self._conclude(choice)
+
+    def _attend_errands(self) -> bool:
+        calling = [errand for errand in self._away if errand.has_news]
+        for errand in calling:
+            if errand.attend(_SHORT_PATIENCE):
+                choice = self._away.pop(errand)
+                choice.job.is_away = False
+                self._conclude(choice)
+                if choice.job.cancelled:
+                    self.drop_cancelled()
+        return bool(calling)
+
+    def _conclude(self, choice: _Choice) -> None:
+        job, failure = choice.job, choice.failure
+        try:
+            for lane in choice.retired if failure is None else ():
                 self._keep(job, lane, lane_goes_on=False)
-        except BaseException as error:  # Ctrl-C never reaches this thread, so it is the request's own code.
+        except BaseException as error:
             failure = as_unspool_error(error, "decoding")
-        for lane in retired:
+        for lane in choice.retired:
             lane.release()
         if failure is not None or not job.live:
             self._end(job, failure)

@@ -43,6 +43,7 @@ class Planner:
     defaults: ModelDefaults
     cache_bytes: int
     draft_backend: Backend | None = None
+    max_sequences: int = 64
 
     @property
     def backend(self) -> Backend:

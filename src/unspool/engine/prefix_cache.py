@@ -1,34 +1,45 @@
 """Retired states, kept so that a later request with the same beginning need not compute it again."""
 
-from bisect import bisect
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
+from typing import Any
 
 from unspool.backends.protocol import Backend
+from unspool.engine.radix_tree import Node
 from unspool.engine.snapshots import LEAST_GAIN
 from unspool.strategies.lane import Lane
 
-_MOST_ENTRIES = 128
+_MOST_UNMEASURED = 128
+"""How many states are kept for a back end that does not report its memory."""
+_LEAST_INDEX_BYTES = 2**26
 
 
-class _Key(NamedTuple):
-    context: bytes | None
-    tokens: bytes
+@dataclass(slots=True, eq=False)
+class _Entry:
+    state: Any
+    context_key: bytes | None
+    ends_turn: bool
+    """Whether it was kept for the next turn of one conversation, unlike a snapshot after a system message."""
+    uses: int = 0
 
 
 class PrefixCache:
-    """The loop bounds it in bytes by calling `evict`. Entries are few, so sorting them is as quick as a tree."""
+    """The scheduler bounds the states' bytes by calling `evict`."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, cache_bytes: int) -> None:
         self._backend = backend
-        self._states: OrderedDict[_Key, Any] = OrderedDict()
+        self._roots: dict[bytes | None, Node[_Entry]] = {}
+        """One tree for each context."""
+        self._entries: OrderedDict[Node[_Entry], _Entry] = OrderedDict()
+        """In the order of eviction."""
+        self._index_bytes = 0
+        # A small recurrent state can be smaller than the tokens that it is filed under.
+        self._most_index_bytes = max(_LEAST_INDEX_BYTES, cache_bytes // 8)
         self.version: Hashable | None = None
 
     def __len__(self) -> int:
-        return len(self._states)
+        return len(self._entries)
 
     def check_weights(self) -> None:
         """Forget all that was computed under other parameters."""
@@ -36,10 +47,17 @@ class PrefixCache:
             self.clear()
             self.version = version
 
+    def shared_length(self, lane: Lane) -> int:
+        """The most tokens that `start` could spare a lane."""
+        return self._find(lane)[1]
+
     def start(self, lane: Lane) -> int:
         """Give a lane its first state; return how many tokens that already holds."""
-        lane.state, shared = self._best_fork(lane) if lane.cacheable and self._states else (None, 0)
-        if lane.state is None:
+        node, shared = self._find(lane)
+        # With no token in common, a fork still spares the work on the context, such as an encoder's.
+        if node is not None and (shared or lane.branch.context is not None):
+            lane.state = self._longest_fork(node, shared)
+        else:
             lane.state = self._backend.open(lane.branch.context)
         if lane.cacheable and self.version is not None and self._backend.trimmable_length is not None:
             lane.snapshots = lane.branch.snapshots
@@ -52,61 +70,101 @@ class PrefixCache:
         """Take over a lane's state, or a fork of it where the lane still needs its own."""
         if self.version is None or not lane.cacheable or lane.state is None or not lane.state.length:
             return
-        state = self._backend.fork(lane.state, lane.state.length) if lane_goes_on else lane.state
-        lane.state = lane.state if lane_goes_on else None
-        key = _Key(lane.branch.context_key, _packed(lane.tokens[: state.length]))
-        if key in self._states:
-            self._backend.close(self._states.pop(key))
-        self._states[key] = state
-        if len(self._states) > _MOST_ENTRIES:
+        if lane_goes_on:
+            state = self._backend.fork(lane.state, lane.state.length)
+        else:
+            state, lane.state = lane.state, None
+        entry = _Entry(state, lane.branch.context_key, state.length >= max(lane.snapshots, default=0))
+        node = self._add(entry, lane.tokens[: state.length])
+        self._drop_superseded(node)
+        if lane_goes_on and entry.ends_turn:
+            self._demote_earlier_turn(node)
+        while self._is_overfull():
             self.evict()
 
     def evict(self) -> bool:
         """Free the least recently used state, if there is one."""
-        if not self._states:
+        if not self._entries:
             return False
-        self._backend.close(self._states.popitem(last=False)[1])
+        self._remove(next(iter(self._entries)))
         return True
 
     def clear(self) -> None:
         while self.evict():
             pass
 
-    def _best_fork(self, lane: Lane) -> tuple[Any, int]:
-        """The longest state that can be had for a lane, and the most tokens that it shares with any entry."""
-        tokens = _packed(lane.tokens[: lane.reusable_length])
-        keys = sorted(key for key in self._states if key.context == lane.branch.context_key)
-        # The longest match is a neighbour in sorted order. A state that cannot be trimmed restores less than it
-        # shares, so those that match in full are candidates too.
-        place = bisect(keys, _Key(lane.branch.context_key, tokens))
-        candidates = [*keys[max(0, place - 1) : place + 1], *(key for key in keys if tokens.startswith(key.tokens))]
-        matches = [(_common_length(tokens, key.tokens), key) for key in dict.fromkeys(candidates)]
-        matches.sort(key=lambda match: (-match[0], len(match[1].tokens)))
-        best = None
-        for rank, (length, key) in enumerate(matches):
-            if best is not None and length <= best.length:
+    def _find(self, lane: Lane) -> tuple[Node[_Entry] | None, int]:
+        root = self._roots.get(lane.branch.context_key) if lane.cacheable else None
+        return (None, 0) if root is None else root.find(lane.tokens[: lane.reusable_length])
+
+    def _longest_fork(self, node: Node[_Entry], shared: int) -> Any:
+        """Cut back a state that holds the shared tokens. If it restores too few, fork the longest that they hold."""
+        source = node if node in self._entries else node.descendant()
+        assert source is not None
+        state = self._backend.fork(self._entries[source].state, shared)
+        whole = next(node.ancestors(), None)
+        if whole is not None and whole.length > state.length:
+            self._backend.close(state)
+            source, state = whole, self._backend.fork(self._entries[whole].state, whole.length)
+        # A state that had to be cut back is no more useful than the one that this lane will leave.
+        if state.length == source.length:
+            self._entries[source].uses += 1
+            self._entries.move_to_end(source)
+        return state
+
+    def _add(self, entry: _Entry, tokens: list[int]) -> Node[_Entry]:
+        node = self._roots.setdefault(entry.context_key, Node()).insert(tokens)
+        replaced = self._entries.pop(node, None)
+        node.value = self._entries[node] = entry
+        if replaced is None:
+            self._index_bytes += _index_bytes(node)
+        else:
+            entry.uses = replaced.uses
+            self._backend.close(replaced.state)
+        return node
+
+    def _remove(self, node: Node[_Entry]) -> None:
+        entry = self._entries.pop(node)
+        self._index_bytes -= _index_bytes(node)
+        node.prune()
+        if not self._roots[entry.context_key].children:
+            del self._roots[entry.context_key]
+        self._backend.close(entry.state)
+
+    def _drop_superseded(self, node: Node[_Entry]) -> None:
+        """Drop the states that a new one can be cut back to, and the new one if a longer can be cut back to it."""
+        for shorter in list(node.ancestors()):
+            if not self._restores(node, shorter.length):
                 break
-            if rank and length < self._states[key].length:
-                continue
-            if not length and lane.branch.context is None:
-                break
-            state = self._backend.fork(self._states[key], length)
-            if best is None or state.length > best.length:
-                best, state = state, best
-                self._states.move_to_end(key)
-            if state is not None:
-                self._backend.close(state)
-        return best, matches[0][0] if matches else 0
+            self._remove(shorter)
+        longer = node.descendant()
+        if longer is not None and self._restores(longer, node.length):
+            self._remove(node)
+            self._entries.move_to_end(longer)
+
+    def _restores(self, node: Node[_Entry], length: int) -> bool:
+        """Only a trial tells for sure, since a back end need not declare that its states cannot be cut back."""
+        limit = self._backend.trimmable_length
+        if limit is not None and node.length > limit:
+            return False
+        trial = self._backend.fork(self._entries[node].state, length)
+        restored = trial.length == length
+        self._backend.close(trial)
+        return bool(restored)
+
+    def _demote_earlier_turn(self, node: Node[_Entry]) -> None:
+        """A snapshot that served only the conversation which has now moved on is the first to be evicted."""
+        for earlier in node.ancestors() if node in self._entries else ():
+            entry = self._entries[earlier]
+            if entry.ends_turn and entry.uses <= 1:
+                self._entries.move_to_end(earlier, last=False)
+
+    def _is_overfull(self) -> bool:
+        if len(self._entries) > _MOST_UNMEASURED and not self._backend.used_bytes():
+            return True
+        return self._index_bytes > self._most_index_bytes
 
 
-def _packed(tokens: list[int]) -> bytes:
-    return np.array(tokens, dtype=np.int32).tobytes()
-
-
-def _common_length(first: bytes, second: bytes) -> int:
-    """In tokens, by bisection, since comparing bytes runs at memory speed."""
-    low, high = 0, min(len(first), len(second)) // 4
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[4 * low : 4 * middle] == second[4 * low : 4 * middle] else (low, middle - 1)
-    return low
+def _index_bytes(node: Node[_Entry]) -> int:
+    """At most: the entry's tokens, and the objects that hold them."""
+    return 4 * node.length + 1024

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import ClassVar
 
 from unspool.backends.protocol import Backend
+from unspool.engine.errands import current_errand
 from unspool.engine.job import Job
 from unspool.engine.loop import Loop
 from unspool.errors import UnspoolError, as_unspool_error
@@ -45,6 +46,7 @@ class Runner:
             cls._by_backend |= {id(backend): (runner, backend) for backend in (beside, loop.backend)}
             runner._engines += 1
             runner._owned += owned
+            loop.wake = runner.wake
             runner._inbox.put(lambda: runner._loops.append(loop))
         return runner
 
@@ -92,7 +94,8 @@ class Runner:
         """Raise where waiting for the loop would never end."""
         if self._pid != os.getpid():
             raise UnspoolError("an engine cannot be used after os.fork(); load one in the child process")
-        if threading.current_thread() in (self._thread, self._borrower):
+        errand = current_errand()
+        if threading.current_thread() in (self._thread, self._borrower) or (errand and errand.wake == self.wake):
             raise UnspoolError("an engine cannot be called from inside its own processor, constraint or back end")
 
     def submit(self, loop: Loop, jobs: list[Job]) -> None:

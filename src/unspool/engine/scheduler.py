@@ -1,6 +1,6 @@
 """Decide what goes into the next model call: which requests, which of their tokens, and at whose expense."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ from unspool.engine.job import Job
 from unspool.engine.prefix_cache import PrefixCache
 from unspool.strategies.lane import Lane
 
-_MOST_SEQUENCES = 64
+_WORTH_A_STEP = 64
+"""A request waits a step for the prefix cache to spare it this many tokens."""
 
 
 class Entry(NamedTuple):
@@ -25,42 +26,61 @@ class Scheduler:
     backend: Backend
     cache: PrefixCache
     cache_bytes: int
+    max_sequences: int
     draft_backend: Backend | None
     running: list[Job] = field(default_factory=list)
     """Oldest first."""
     waiting: deque[deque[Job]] = field(default_factory=deque)
     """One queue a call. They take turns, so a large batch does not hold up another caller."""
-    seats: int = _MOST_SEQUENCES
+    max_requests: int = field(init=False)
     """How many requests may run. Memory pressure lowers it, and each request that leaves raises it."""
+
+    def __post_init__(self) -> None:
+        self.max_requests = self.max_sequences
 
     def used_bytes(self) -> int:
         return self.backend.used_bytes() + (self.draft_backend.used_bytes() if self.draft_backend else 0)
 
-    def seated(self) -> list[Job]:
+    def active(self) -> list[Job]:
         """The running requests that take part in the next step."""
         jobs: list[Job] = []
         sequences = 0
         for job in self.running:
-            if len(jobs) >= self.seats or sequences >= _MOST_SEQUENCES:
+            if len(jobs) >= self.max_requests or sequences >= self.max_sequences:
                 break
             if not job.paused:
                 jobs.append(job)
-                sequences += job.plan.width * len(job.plan.branches)
+                sequences += _sequences(job)
         return jobs
 
     def admit(self) -> Job | None:
-        """Move the next waiting request in, if there is a seat for it."""
+        """Move the next waiting request in, if there is room for it."""
         if not self.waiting:
             return None
-        self.running.append(job := self.waiting[0][0])
-        if self.seated()[-1] is not job:
-            self.running.pop()
+        active = self.active()
+        sequences = sum(map(_sequences, active))
+        if len(active) >= self.max_requests or sequences >= self.max_sequences:
             return None
-        queue = self.waiting.popleft()
-        queue.popleft()
+        # A batch of long prompts would fill every place with requests that only wait, and shut out other callers.
+        backlogged = self._backlogged_callers(active) if 2 * sequences >= self.max_sequences else ()
+        place = next((place for place, queue in enumerate(self.waiting) if queue[0].caller not in backlogged), None)
+        if place is None:
+            return None
+        queue = self.waiting[place]
+        del self.waiting[place]
+        self.running.append(job := queue.popleft())
         if queue:
             self.waiting.append(queue)
         return job
+
+    def _backlogged_callers(self, active: list[Job]) -> set[object]:
+        """The calls with enough left of their long prompts to fill the next steps."""
+        step = self.backend.step_tokens
+        backlogs: Counter[object] = Counter()
+        for job in active:
+            if len(job.plan.branch.prompt) > step and (need := self.need(job)) > step:
+                backlogs[job.caller] += need
+        return {caller for caller, backlog in backlogs.items() if backlog > 2 * step}
 
     def drop_cancelled(self) -> set[Job]:
         """Take cancelled requests out of the queues."""
@@ -71,7 +91,39 @@ class Scheduler:
 
     def remove(self, job: Job) -> None:
         self.running.remove(job)
-        self.seats = min(self.seats + 1, _MOST_SEQUENCES) if self.running else _MOST_SEQUENCES
+        self.max_requests = min(self.max_requests + 1, self.max_sequences) if self.running else self.max_sequences
+
+    def need(self, job: Job) -> int:
+        """About how many tokens a request must feed for its next rows."""
+        total = 0
+        for lanes in job.sides():
+            started = [lane for lane in lanes if lane.state is not None]
+            total += sum(_unfed(lane, lane.absorbed) for lane in started)
+            if started:
+                total += len(lanes) - len(started)  # The others will fork a sibling.
+            elif job.plan.stats.model_calls or lanes[0].branch is not job.plan.branch:
+                total += _unfed(lanes[0], 0)
+            else:
+                if job.cached_length is None:
+                    job.cached_length = self.cache.shared_length(lanes[0])
+                total += _unfed(lanes[0], job.cached_length)
+        return total
+
+    def defers(self, job: Job, batch: list[Entry]) -> bool:
+        """Whether a new request should wait one step, after which the cache will hold much more of its prompt."""
+        if job.plan.stats.model_calls or job.was_deferred or self.cache.version is None:
+            return False
+        lane = job.live[0].lane
+        if lane.state is not None or not lane.cacheable or lane.reusable_length < _WORTH_A_STEP:
+            return False
+        ending = [entry.lane for entry in batch if entry.lane.absorbed < entry.lane.base <= _fed_length(entry)]
+        others = [other for other in ending if other.cacheable and other.branch.context_key == lane.branch.context_key]
+        if not others or (wanted := self.cache.shared_length(lane) + _WORTH_A_STEP) > lane.reusable_length:
+            return False
+        start = lane.tokens[:wanted]
+        if any(other.tokens[:wanted] == start for other in others):
+            job.was_deferred, job.cached_length = True, None
+        return job.was_deferred
 
     def entries(self, job: Job, budget: int) -> list[Entry]:
         """A request's feeds, within a budget of tokens."""
@@ -101,22 +153,37 @@ class Scheduler:
                 return False
         return True
 
-    def make_room(self, job: Job, seated: list[Job], growth: int) -> bool:
+    def make_room(self, job: Job, active: list[Job], growth: int) -> bool:
         """Free memory for a request at the expense of the cache, then of those that are paused or younger."""
         while not self.fits(growth):
-            place = seated.index(job)
-            idle = [other for other in self.running if other not in seated]
-            victim = next((other for other in [*idle, *seated[:place:-1]] if other.release()), None)
+            place = active.index(job)
+            idle = [other for other in self.running if other not in active]
+            victim = next((other for other in [*idle, *active[:place:-1]] if other.release()), None)
+            if victim is None and any(other.is_away for other in self.running):
+                return False  # Whose turn it is to give way is known only when that one is back.
             if victim is None and place == 0:
                 return True  # It was checked to fit alone; `growth` is only an upper bound.
             if victim is None:
                 job.plan.stats.preemptions += job.release() and job.plan.stats.model_calls > 0
-                self.seats = place
+                self.max_requests = place
                 return False
             victim.plan.stats.preemptions += 1
-            if victim in seated:
-                self.seats = seated.index(victim)
+            if victim in active:
+                self.max_requests = active.index(victim)
         return True
+
+
+def _fed_length(entry: Entry) -> int:
+    return entry.lane.absorbed + len(entry.feed.tokens)
+
+
+def _sequences(job: Job) -> int:
+    return job.plan.width * len(job.plan.branches)
+
+
+def _unfed(lane: Lane, absorbed: int) -> int:
+    tokens = max(1, lane.base + lane.end_row - 1 - absorbed)
+    return tokens if lane.window is None else min(tokens, lane.window)
 
 
 def _share(leader: Lane, lanes: list[Lane]) -> tuple[list[Lane], int | None]:
