@@ -18,6 +18,7 @@ _RENAMED = {
     "stop_strings": "stop",
 }
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50}  # Those of transformers.
 _UNSUPPORTED_UNLESS = {
     "bad_words_ids": [],
     "constraints": [],
@@ -98,7 +99,7 @@ def _read(generation_config: Mapping[str, Any], token_id: Check) -> ModelDefault
     options = {ours: config[theirs] for theirs, ours in _RENAMED.items() if theirs in config}
     unsupported: dict[str, Any] = dict(_UNSUPPORTED_UNLESS)
     if config.get("do_sample") and options.get("beams", 1) == 1:
-        options |= {"temperature": 1.0} | {key: config[key] for key in _SAMPLING if key in config}
+        options |= _SAMPLING_DEFAULTS | {key: config[key] for key in _SAMPLING if key in config}
         unsupported |= _UNSUPPORTED_SAMPLING_UNLESS
     else:
         unsupported["do_sample"] = False

@@ -107,6 +107,7 @@ class GgufFile:
         """The file's end tokens and advice on sampling, as transformers spells them."""
         config = {name: self.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
         config["do_sample"] = bool(config["temperature"])
+        config["suppress_tokens"] = self.metadata.get(f"{TOKENIZER}suppress_tokens")
         config |= {"eos_token_id": self.end_tokens, "bos_token_id": self.metadata.get(f"{TOKENIZER}bos_token_id")}
         return {key: value for key, value in config.items() if value is not None}
 

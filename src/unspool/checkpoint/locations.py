@@ -13,6 +13,7 @@ from unspool.checkpoint.notes import Note
 from unspool.errors import InputError
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
+_IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]  # Named templates are wanted from there.
 _HUB_NAME = re.compile(r"(?P<repository>[^/:]+/[^/:]+)(?::(?P<tag>[^:]+)|/(?P<file>.+\.gguf))", re.IGNORECASE)
 _NOT_MODELS = re.compile(r"(^|[-_./])mmproj|(^|[./])imatrix[^/]*$|(^|/)\.", re.IGNORECASE)
 
@@ -115,7 +116,7 @@ def _noted(note: Note) -> Path | None:
 def _download(name: str, revision: str | None, weights: bool) -> tuple[Path, str]:
     """The snapshot, and the GGUF file in it if the repository has nothing else."""
     patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else [*_SMALL_FILES]
-    folder = _fetch(name, name, revision, patterns, ignore_patterns="*/*")
+    folder = _fetch(name, name, revision, patterns, ignore_patterns=_IN_SUBFOLDERS)
     if weights and not any(folder.glob("model*.safetensors")):
         folder = _fetch(name, name, revision, ["*.safetensors", "pytorch_model*.bin"], ignore_patterns="*/*")
     if not _is_enough(folder, weights) and (files := _gguf_models(_hub_listing(name, name, revision))):

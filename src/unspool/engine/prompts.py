@@ -37,7 +37,7 @@ class PromptEncoder:
 
     def encode(self, prompt: Any, template_args: Mapping[str, Any], name: str = "the prompt") -> list[int]:
         if isinstance(prompt, str):
-            tokens = self.needs_tokenizer("a text prompt").encode(prompt, control=True, framed=True)
+            tokens = self._framed(prompt)
             if len(tokens) > 1 and tokens[0] == tokens[1] == self.bos_token and self._adds_bos():
                 del tokens[0]
         elif is_chat(prompt):
@@ -104,7 +104,7 @@ class PromptEncoder:
             system = [message for message in prompt if message["role"] == "system"]
             with suppress(InputError):
                 return self.encode([*system, {**turns[-1], "content": ""}] if turns else system, options.template_args)
-        return self.tokenizer.encode("", framed=True) if self.tokenizer and isinstance(prompt, str) else []
+        return self._framed("") if self.tokenizer and isinstance(prompt, str) else []
 
     def output_tokens(self, name: str, output: str | Sequence[int]) -> list[int]:
         """Text or ids that stand where the model's own output would."""
@@ -122,14 +122,19 @@ class PromptEncoder:
         whole = self.encode(prompt + continuation, {})
         if not continuation:
             return whole, []
-        tokenizer = self.needs_tokenizer("a text prompt")
-        alone = self.encode(head, {}) if (head := prompt.rstrip(" ")) else tokenizer.encode("", framed=True)
+        alone = self.encode(head, {}) if (head := prompt.rstrip(" ")) else self._framed("")
         seam = common_start(alone, whole)
         check_range("the continuation", whole[seam:], self.backend.vocab_size)
         return whole[:seam] or self.start(), whole[seam:]
 
+    def _framed(self, text: str) -> list[int]:
+        """An encoder reads a finished text. A decoder continues it, so it gets no end token."""
+        tokenizer = self.needs_tokenizer("a text prompt")
+        tokens = tokenizer.encode(text, control=True, framed=True)
+        return tokens[:-1] if tokenizer.appends_end and not self.backend.encoder_decoder else tokens
+
     def _adds_bos(self) -> bool:
-        return self.tokenizer is not None and self.tokenizer.encode("", framed=True)[:1] == [self.bos_token]
+        return self._framed("")[:1] == [self.bos_token]
 
 
 def common_start(first: Sequence[int], second: Sequence[int]) -> int:

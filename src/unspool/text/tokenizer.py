@@ -10,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from unspool.checkpoint import locate, read_json
+from unspool.checkpoint import locate
 from unspool.checkpoint.gguf_file import GgufFile
 from unspool.errors import InputError, require
 from unspool.text.chat import ChatTemplate, read_template
 from unspool.text.gguf_vocabulary import read_vocabulary
+from unspool.text.tokenizer_config import configure, named_tokens, read_config
 
-_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 _TAG = re.compile(r"<\S.*>|\[\S+\]")
 _HTML = re.compile(
     r"</?(?:[abisu]|blockquote|body|caption|code|div|em|footer|h\d|html|iframe|img|li|span|strong|su[bp]|ul"
@@ -69,6 +69,12 @@ class Tokenizer(ABC):
         except InputError:  # A user's own alphabet may lack the letter.
             return []
 
+    @cached_property
+    def appends_end(self) -> bool:
+        """Whether `framed` puts an end token after a text."""
+        last = self.encode("a", framed=True)[-1:] if self.anchor else []
+        return last != self.anchor and self.eos_token in (None, *last)
+
     def encode_continuation(self, text: str, *, control: bool = False) -> list[int]:
         """Encode text that follows other text, without the space that some tokenizers put first."""
         tokens = self.encode(text, control=control)
@@ -92,11 +98,17 @@ class Tokenizer(ABC):
 class HubTokenizer(Tokenizer):
     """A tokenizer of the `tokenizers` library."""
 
-    def __init__(self, source: str, named: Mapping[str, str], template: str | Mapping[str, str] | None) -> None:
+    def __init__(
+        self,
+        source: str,
+        named: Mapping[str, str],
+        template: str | Mapping[str, str] | None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
         from tokenizers import Tokenizer as Core
 
-        self._source = source
-        self._core = Core.from_str(source)
+        self._core, is_changed = configure(Core.from_str(source), config or {})
+        self._source = self._core.to_str() if is_changed else source
         self._core.no_padding()
         self._core.no_truncation()
         self._encoding = threading.Lock()
@@ -162,7 +174,7 @@ class ForeignTokenizer(Tokenizer):
             self.vocab_size = len(inner)
             self.control_tokens = dict(zip(inner.all_special_tokens, inner.all_special_ids, strict=True))
             if inner.chat_template:
-                named = _named_tokens(inner.special_tokens_map)
+                named = named_tokens(inner.special_tokens_map)
                 self.template = ChatTemplate(inner.chat_template, named, self.control_tokens)
 
     def _encode(self, text: str, control: bool, framed: bool) -> list[int]:
@@ -186,7 +198,7 @@ def load_tokenizer(source: Any, *, revision: str | None = None, trust_remote_cod
             raise InputError(f"{os.fspath(source)!r} holds no tokenizer")
         return tokenizer
     if hasattr(source, "backend_tokenizer"):
-        named = _named_tokens(source.special_tokens_map)
+        named = named_tokens(source.special_tokens_map)
         return HubTokenizer(source.backend_tokenizer.to_str(), named, source.chat_template)
     if hasattr(source, "to_str") and hasattr(source, "get_added_tokens_decoder"):
         return HubTokenizer(source.to_str(), {}, None)
@@ -210,12 +222,12 @@ def read_tokenizer(source: Path | GgufFile, trust_remote_code: bool = False) -> 
 
 
 def _read_folder(folder: Path, trust_remote_code: bool) -> Tokenizer | None:
-    config = read_json(folder / "tokenizer_config.json")
+    config = read_config(folder)
     path = folder / "tokenizer.json"
     if path.exists():
-        named = _named_tokens(read_json(folder / "special_tokens_map.json") | config)
-        return HubTokenizer(path.read_text(encoding="utf-8-sig"), named, read_template(folder, config))
-    if not (config or (folder / "vocab.json").exists() or any(folder.glob("*.model"))):
+        source = path.read_text(encoding="utf-8-sig")
+        return HubTokenizer(source, named_tokens(config), read_template(folder, config), config)
+    if not any(any(folder.glob(name)) for name in ("tokenizer_config.json", "vocab.json", "*.model")):
         return None
     transformers = require("transformers", "torch", "a tokenizer without tokenizer.json")
     return load_tokenizer(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
@@ -233,11 +245,6 @@ def same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
         added = {token["id"] for spec in specs for token in spec.get("added_tokens", ())}
         vocabs = [{text: token for text, token in vocab.items() if token not in added} for vocab in vocabs]
     return bool(vocabs[0] == vocabs[1])
-
-
-def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    values = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}
-    return {name: value["content"] if isinstance(value, dict) else str(value) for name, value in values.items()}
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -5,6 +5,8 @@ from typing import Any
 
 import transformers
 
+from unspool.backends.positions import stretched_length
+
 _DECODER_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len")
 _ENCODER_LIMITS = ("max_encoder_position_embeddings", "max_position_embeddings")
 
@@ -43,7 +45,9 @@ def _limit(config: Any, names: tuple[str, ...]) -> int | None:
 def context_length(model: Any) -> int | None:
     limit = _limit(decoder_config(model), _DECODER_LIMITS)
     switch = rope_switch(model)
-    return int(limit * switch.factor) if limit and switch else limit
+    if limit and switch:
+        return int(limit * switch.factor)
+    return limit and stretched_length(vars(decoder_config(model)), limit)
 
 
 def source_length(model: Any) -> int | None:

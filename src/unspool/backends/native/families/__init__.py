@@ -12,7 +12,9 @@ from typing import Any
 
 from unspool.backends.native.families.config import Config, UnsupportedError
 from unspool.backends.native.families.gguf import Gguf, Metadata
+from unspool.backends.native.families.parts import MOST_POSITIONS
 from unspool.backends.native.model import Model
+from unspool.backends.positions import stretched_length
 from unspool.checkpoint.gguf_file import GgufFile
 
 __all__ = ["FAMILIES", "UnsupportedError", "read_gguf", "read_model"]
@@ -86,7 +88,7 @@ def _read_text_model(config: Config, model_type: str, *, whole: bool) -> Model:
     family = import_module(f"{__name__}.{model_type}")
     _check(config, family.ARCHITECTURES if whole else (), getattr(family, "HANDLES", ()))
     model: Model = family.build(Config(config.values, family.DEFAULTS, config.prefix))
-    return model
+    return replace(model, context=min(stretched_length(config.values, model.context), MOST_POSITIONS))
 
 
 def _check(config: Config, architectures: tuple[str, ...], handled: tuple[str, ...] = ()) -> None:
