@@ -21,7 +21,8 @@ from unspool.results import Result, Stats
 from unspool.strategies.ban import ban_for
 from unspool.strategies.healing import Healing, open_end, spanning_tokens, with_lead
 from unspool.strategies.plan import Branch, Plan
-from unspool.text.chat import check_messages, is_chat
+from unspool.text.chat import is_chat
+from unspool.text.messages import read_messages
 
 _UNBOUNDED = 2**31 - 1
 _MOST_CONTINUATIONS = 32
@@ -52,7 +53,7 @@ class Planner:
     def generation(self, prompt: Any, given: Mapping[str, Any]) -> Order:
         """`given` has been through `check_options`."""
         options = settle(given, self.defaults.options)
-        prompt, options, read_calls = self.with_tools(prompt, options)
+        prompt, options, read_calls = self.prepared(prompt, options)
         self._check_against_model(options)
         source, open_tokens = self.healed(prompt, self.source(prompt, options), options)
         branch = self._branch(source, options.context)
@@ -75,7 +76,7 @@ class Planner:
             unranked=max(tags, len(self.defaults.opening)) if tags and self.backend.encoder_decoder else 0,
             continues_text=bool(open_tokens) or self._continues_text(prompt, source, options),
             seed=secrets.randbits(31) if options.seed is None else options.seed,
-            eos_tokens=frozenset(self.eos_tokens),
+            eos_tokens=frozenset(self._end_tokens(prompt)),
             suppressed=self.defaults.suppressed,
             suppressed_first=self.defaults.suppressed_first,
             healing=healing,
@@ -109,7 +110,7 @@ class Planner:
         for key, members in groups.items():
             # One cut serves all of a prompt's continuations, so that their scores compare. The last token is not fed.
             fed = max(1, *(len(tokens) for _, tokens in members)) - 1
-            source = None if key is None else self.encoder.fit(pairs[members[0][0]][0], list(key), options, fed, fed)
+            source = None if key is None else self._scored_source(pairs[members[0][0]][0], list(key), options, fed)
             branch = self._branch(source, options.context)
             for start in range(0, len(members), _MOST_CONTINUATIONS):
                 positions, prefixes = zip(*members[start : start + _MOST_CONTINUATIONS], strict=True)
@@ -125,7 +126,7 @@ class Planner:
         return orders
 
     def next_logits(self, prompt: Any, given: Mapping[str, Any]) -> Order:
-        prompt, options, _ = self.with_tools(prompt, Options(**given, max_tokens=0, speculate=0))
+        prompt, options, _ = self.prepared(prompt, Options(**given, max_tokens=0, speculate=0))
         source = self.source(prompt, options)
         branch = self._branch(source, options.context)
         plan = Plan(self.backend, None, options, branch, branch.prompt, [()], budget=1, only_logits=True)
@@ -144,8 +145,16 @@ class Planner:
         cut = len(source) - open_end(source, self._vocabulary(), most)
         return source[:cut], source[cut:]
 
-    def with_tools(self, prompt: Any, options: Options) -> tuple[Any, Options, Callable[[Result], Any] | None]:
-        has_calls = is_chat(prompt) and any(m.get("tool_calls") or m["role"] == "tool" for m in check_messages(prompt))
+    def prepared(self, prompt: Any, options: Options) -> tuple[Any, Options, Callable[[Result], Any] | None]:
+        """A chat as the checked messages that the template is to render, with the options that follow from it."""
+        prompt, options, read_calls = self._with_tools(prompt, options)
+        if is_chat(prompt):
+            prompt = self.encoder.fit_chat(prompt, options, *self._output_room(options))
+        return prompt, options, read_calls
+
+    def _with_tools(self, prompt: Any, options: Options) -> tuple[Any, Options, Callable[[Result], Any] | None]:
+        prompt = read_messages(prompt) if is_chat(prompt) else prompt
+        has_calls = is_chat(prompt) and any(message.calls or message.role == "tool" for message in prompt)
         if not options.tools and not has_calls and options.tool_choice in (None, "none", "auto"):
             return prompt, options, None
         if not is_chat(prompt):
@@ -153,7 +162,7 @@ class Planner:
         from unspool import tools
 
         template = self.encoder.needs_template()
-        plan = tools.plan(check_messages(prompt), options.tools, options.tool_choice, template, options.constraint)
+        plan = tools.plan(prompt, options.tools, options.tool_choice, template, options.constraint)
         template_args = {**options.template_args, **plan.template_args}
         return plan.messages, replace(options, template_args=template_args, constraint=plan.constraint), plan.calls
 
@@ -162,10 +171,29 @@ class Planner:
             return None
         self.encoder.refuse_hopeless(prompt, options)
         tokens = self.encoder.encode(prompt, options.template_args, name)
+        return self.encoder.fit(prompt, tokens, options, *self._output_room(options), name)
+
+    def _output_room(self, options: Options) -> tuple[int, int]:
+        """How many tokens the output needs, and how many a truncated prompt should leave it."""
         room = self.backend.context_length or _UNBOUNDED
         wanted = min(DEFAULT_MAX_TOKENS, room // 2) if options.max_tokens is None else options.max_tokens
-        wanted = max(1, wanted if wanted < room else room // 2)
-        return self.encoder.fit(prompt, tokens, options, int(options.max_tokens != 0), wanted, name)
+        return int(options.max_tokens != 0), max(1, wanted if wanted < room else room // 2)
+
+    def _scored_source(self, prompt: Any, tokens: list[int], options: Options, fed: int) -> list[int]:
+        if is_chat(prompt) and options.truncate:
+            prompt, options, _ = self._with_tools(prompt, options)
+            prompt = self.encoder.fit_chat(prompt, options, fed, fed)
+            tokens = self.encoder.encode(prompt, options.template_args)
+        return self.encoder.fit(prompt, tokens, options, fed, fed)
+
+    def _end_tokens(self, prompt: Any) -> tuple[int, ...]:
+        """A chat also ends where its template ends a turn, which a model's configs do not always say."""
+        if not is_chat(prompt):
+            return self.eos_tokens
+        markers = self.encoder.needs_tokenizer("a chat prompt").markers
+        end = markers.get(self.encoder.needs_template().habits.end_of_turn)
+        is_new = end is not None and end < self.backend.vocab_size and end not in self.eos_tokens
+        return (*self.eos_tokens, end) if end is not None and is_new else self.eos_tokens
 
     def _split(self, prompt: Any, continuation: Any, options: Options) -> tuple[list[int] | None, list[int]]:
         self.encoder.refuse_hopeless(prompt, options)
@@ -178,7 +206,7 @@ class Planner:
                 tokens = self.defaults.opened(tags) + tokens[len(tags) :]
             if prompt is None:
                 return None, tokens
-        prompt, options, _ = self.with_tools(prompt, options)
+        prompt, options, _ = self._with_tools(prompt, options)
         return self.encoder.encode(prompt, options.template_args), tokens
 
     def _opened(self, branch: Branch, options: Options) -> tuple[Branch, list[int]]:
@@ -239,9 +267,8 @@ class Planner:
     def _bound(self, plan: Plan, asked: int | None, inherited: int | None) -> bool:
         """Settle the budget, and with it all that depends on it. Return whether the limit is only a default."""
         options, constraint, prefix = plan.options, plan.options.constraint, plan.prefixes[0]
-        setup = Setup(
-            tuple(plan.branch.prompt), plan.tokenizer, self.eos_tokens, plan.budget, self.backend.vocab_size, (*prefix,)
-        )
+        ends = (*self.eos_tokens, *sorted(plan.eos_tokens.difference(self.eos_tokens)))
+        setup = Setup(tuple(plan.branch.prompt), plan.tokenizer, ends, plan.budget, self.backend.vocab_size, (*prefix,))
         setup = replace(setup, starts_text=self.backend.encoder_decoder, lead=plan.healing.lead)
         if options.guidance_scale != 1:
             plan.negative = self._negative(plan, constraint.negative_suffix(setup) if constraint else ())

@@ -1,15 +1,16 @@
 """A caller's prompt as the tokens that the model reads."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from unspool.backends.protocol import Backend
 from unspool.errors import InputError, PromptTooLongError
 from unspool.options import Options, token_ids
-from unspool.text.chat import ChatTemplate, check_messages, encode_chat, is_chat
+from unspool.text.chat import ChatTemplate, encode_chat, is_chat
+from unspool.text.messages import Message, read_messages
 from unspool.text.tokenizer import Tokenizer
+from unspool.text.turns import drop_turns
 
 _MOST_CHARACTERS_A_TOKEN = 256
 
@@ -43,7 +44,9 @@ class PromptEncoder:
         elif is_chat(prompt):
             if template_args.get("continue_final_message"):
                 raise InputError("continue_final_message is not a template argument; pass that text as prefix")
-            messages = check_messages(prompt)
+            messages = read_messages(prompt)
+            if any(message.images for message in messages):
+                raise InputError("a message has a part that is not text; pass other inputs as ids and context")
             tokens = encode_chat(self.needs_tokenizer("a chat prompt"), self.needs_template(), messages, template_args)
         elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str):
             raise InputError(
@@ -66,15 +69,46 @@ class PromptEncoder:
         room = self.backend.source_length if self.backend.encoder_decoder else self.backend.context_length
         if room is None or options.truncate or options.window:
             return
-        texts = [message["content"] for message in check_messages(prompt)] if is_chat(prompt) else [prompt]
+        texts = [message.text for message in read_messages(prompt)] if is_chat(prompt) else [prompt]
         size = sum(len(text) for text in texts if isinstance(text, str))
         if size > room * _MOST_CHARACTERS_A_TOKEN:
             raise PromptTooLongError(f"the prompt has {size} characters, far too many for the model's {room} tokens")
+
+    def fit_chat(self, messages: list[Message], options: Options, needed: int, wanted: int) -> list[Message]:
+        """Under `truncate`, the whole turns that fit. What is then still too long is for `fit` to cut."""
+        longest, _ = self._longest(options, needed, wanted)
+        if options.truncate is None or longest is None:
+            return messages
+        tokenizer = self.needs_tokenizer("a chat prompt")
+        return drop_turns(
+            messages,
+            options.truncate,
+            longest,
+            chat_length=lambda kept: len(self.encode(kept, options.template_args)),
+            text_length=lambda text: len(tokenizer.encode(text)),
+        )
 
     def fit(
         self, prompt: Any, tokens: list[int], options: Options, needed: int, wanted: int, name: str = "the prompt"
     ) -> list[int]:
         """Refuse a prompt that leaves no room for `needed` more tokens, or truncate it to leave room for `wanted`."""
+        longest, reason = self._longest(options, needed, wanted)
+        if longest is None or len(tokens) <= longest:
+            return tokens
+        if options.truncate is None or longest < 1:
+            advice = "; shorten it, or pass truncate='keep_end' or 'keep_start'" if longest > 0 else ""
+            raise PromptTooLongError(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
+        frame = self._frame(prompt, options, longest)
+        if frame is None:
+            raise PromptTooLongError(f"{name} cannot be cut to {longest} tokens without breaking the chat template")
+        if options.truncate == "keep_end":
+            head = common_start(tokens, frame) if len(frame) < longest else 0
+            return tokens[:head] + tokens[len(tokens) - longest + head :]
+        tail = min(common_start(tokens[::-1], frame[::-1]), longest - 1)
+        return tokens[: longest - tail] + tokens[len(tokens) - tail :]
+
+    def _longest(self, options: Options, needed: int, wanted: int) -> tuple[int | None, str]:
+        """The most tokens that a prompt may have, and why."""
         longest = self.backend.source_length
         reason = f"the model's encoder takes {longest}"
         if not self.backend.encoder_decoder:
@@ -84,27 +118,23 @@ class PromptEncoder:
             if room is not None and options.max_prompt_tokens is not None:
                 longest = room - needed
         if options.max_prompt_tokens is not None and (longest is None or options.max_prompt_tokens <= longest):
-            longest, reason = options.max_prompt_tokens, f"max_prompt_tokens is {options.max_prompt_tokens}"
-        if longest is None or len(tokens) <= longest:
-            return tokens
-        if options.truncate is None or longest < 1:
-            advice = "; shorten it, or pass truncate='keep_end' or 'keep_start'" if longest > 0 else ""
-            raise PromptTooLongError(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
-        frame = self._frame(prompt, options)
-        if options.truncate == "keep_end":
-            head = common_start(tokens, frame) if len(frame) < longest else 0
-            return tokens[:head] + tokens[len(tokens) - longest + head :]
-        tail = min(common_start(tokens[::-1], frame[::-1]), longest - 1)
-        return tokens[: longest - tail] + tokens[len(tokens) - tail :]
+            return options.max_prompt_tokens, f"max_prompt_tokens is {options.max_prompt_tokens}"
+        return longest, reason
 
-    def _frame(self, prompt: Any, options: Options) -> list[int]:
-        """The prompt without its text. A cut spares this, as the model has never seen a text without it."""
-        if is_chat(prompt):
-            turns = [message for message in check_messages(prompt) if message["role"] != "system"]
-            system = [message for message in prompt if message["role"] == "system"]
-            with suppress(InputError):
-                return self.encode([*system, {**turns[-1], "content": ""}] if turns else system, options.template_args)
-        return self._framed("") if self.tokenizer and isinstance(prompt, str) else []
+    def _frame(self, prompt: Any, options: Options, longest: int) -> list[int] | None:
+        """The prompt without the text that a cut falls in. The cut spares this, so every word keeps its role."""
+        if not is_chat(prompt):
+            return self._framed("") if self.tokenizer and isinstance(prompt, str) else []
+        messages = read_messages(prompt)
+        by_size = sorted(messages, key=lambda message: -len(message.text))
+        longest_spoken = [message for message in by_size if message.role != "system"][:1]
+        for cut in (*longest_spoken, by_size[0]):
+            # One character stays, as some templates leave out a message that is empty.
+            emptied = replace(cut, parts=(*cut.images, "§"))
+            frame = self.encode([emptied if each is cut else each for each in messages], options.template_args)
+            if len(frame) < longest:
+                return frame
+        return None
 
     def output_tokens(self, name: str, output: str | Sequence[int]) -> list[int]:
         """Text or ids that stand where the model's own output would."""

@@ -11,11 +11,12 @@ from typing import Any
 from unspool.engine.prompts import PromptEncoder, common_start
 from unspool.errors import InputError
 from unspool.text.chat import is_chat
+from unspool.text.messages import Message, read_messages
 
 LEAST_GAIN = 16
 """A snapshot costs a model call and much memory, so it must spare more tokens than this."""
 
-_ANSWER, _QUESTION = {"role": "assistant", "content": "§"}, {"role": "user", "content": "§"}
+_ANSWER, _QUESTION = Message("assistant", ("§",)), Message("user", ("§",))
 
 
 def snapshot_positions(
@@ -31,7 +32,7 @@ def snapshot_positions(
             return min(last, common_start(tokens, encoder.encode(messages, {**template_args, **more})))
         return 0
 
-    system = [message for message in prompt[:1] if message["role"] in ("system", "developer")]
+    system = [message for message in read_messages(prompt[:1]) if message.role in ("system", "developer")]
     other_chat = shared_with([*system, _QUESTION])
     # The next turn rewrites the answer to this one, and often every answer since the user last spoke.
     next_turn = shared_with([*prompt, _ANSWER, _QUESTION])

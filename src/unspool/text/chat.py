@@ -4,13 +4,16 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from unspool.checkpoint import read_json
 from unspool.errors import InputError
+from unspool.text.habits import Habits
+from unspool.text.messages import Message
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -20,26 +23,51 @@ if TYPE_CHECKING:
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
+SUFFIX = "generation_suffix"
+"""The template argument that holds a `Markup` to follow the generation prompt."""
+
+
+@dataclass(frozen=True)
+class Markup:
+    """Text of our own, whose markers become tokens as the template's do. No client can send one."""
+
+    text: str
+
+
 class ChatTemplate:
     def __init__(
-        self, source: str | Mapping[str, str], named_tokens: Mapping[str, str], control_tokens: Iterable[str]
+        self, source: str | Mapping[str, str], named_tokens: Mapping[str, str], markers: Iterable[str]
     ) -> None:
+        """`markers` are the names of the tokens that only the template may write."""
         self._sources = {"default": source} if isinstance(source, str) else dict(source)
         self.source = self._sources.get("default") or next(iter(self._sources.values()))
         self._named_tokens = dict(named_tokens)
-        names = sorted(control_tokens, key=len, reverse=True)
-        self.control = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
+        names = sorted(markers, key=len, reverse=True)
+        self.markers = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
+
+    @cached_property
+    def habits(self) -> Habits:
+        return Habits(self.sample, self.markers)
 
     def has_control_token(self, text: str) -> bool:
-        return self.control.search(text) is not None
+        return self.markers.search(text) is not None
 
     def render(self, messages: Sequence[Mapping[str, Any]], /, **template_args: Any) -> str:
         source = self._sources.get("tool_use", self.source) if template_args.get("tools") else self.source
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        arguments = {"add_generation_prompt": True, "tools": None, "documents": None} | template_args
         try:
-            return _compile(source).render(self._named_tokens | defaults | template_args | {"messages": messages})
+            text = _compile(source).render(self._named_tokens | arguments | {"messages": messages})
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the chat template cannot render these messages: {error}") from error
+        suffix = arguments.get(SUFFIX)
+        return text + suffix.text if isinstance(suffix, Markup) and arguments["add_generation_prompt"] else text
+
+    def sample(self, *messages: Mapping[str, Any], **template_args: Any) -> str:
+        """A made-up conversation, to learn from. Empty where the template refuses it."""
+        try:
+            return self.render(list(messages), **{"add_generation_prompt": False} | template_args)
+        except InputError:
+            return ""
 
 
 def read_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | dict[str, str] | None:
@@ -54,7 +82,7 @@ def read_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | di
 
 
 def is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping | Message) for item in prompt[:1])
 
 
 def frame_prompt(prompt: Any, system: Any, chats: bool) -> Any:
@@ -69,45 +97,30 @@ def frame_prompt(prompt: Any, system: Any, chats: bool) -> Any:
     return prompt if has_own else [{"role": "system", "content": system}, *prompt]
 
 
-def check_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
-    """Return copies, with content that is all text parts joined into one string."""
-    checked = []
-    for number, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError(f"message {number} must be a mapping with a 'role' and a 'content'")
-        content = message.get("content")
-        if isinstance(content, list | tuple):
-            if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-                raise InputError(f"message {number} has a part that is not text; pass other inputs as ids and context")
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-            raise InputError(f"the content of message {number} must be text, not {type(content).__name__}")
-        checked.append({**message, "content": content})
-    return checked
-
-
 def encode_chat(
-    tokenizer: "Tokenizer", template: ChatTemplate, messages: Sequence[Any], template_args: Mapping[str, Any]
+    tokenizer: "Tokenizer", template: ChatTemplate, messages: Sequence[Message], template_args: Mapping[str, Any]
 ) -> list[int]:
-    """Only the template's own control tokens become control tokens; those named in the caller's text stay text."""
-    control, marker = template.control, f"q{secrets.token_hex(8)}"
+    """Only the template's own markers become their tokens; those that the caller's text spells stay text."""
+    stand_in = f"q{secrets.token_hex(8)}"
     hidden: list[str] = []
 
     def hide(match: re.Match[str]) -> str:
         hidden.append(match[0])
-        return f"{marker}x{len(hidden) - 1}x"
+        return f"{stand_in}x{len(hidden) - 1}x"
 
-    safe_messages, safe_args = _map_strings([messages, template_args], lambda text: control.sub(hide, text))
+    given = [template.habits.present(messages), template_args]
+    safe_messages, safe_args = _map_strings(given, lambda text: template.markers.sub(hide, text))
     rendered = template.render(safe_messages, **safe_args)
     if not hidden:
         return tokenizer.encode(rendered, control=True)
     tokens: list[int] = []
-    for number, piece in enumerate(control.split(rendered)):
+    for number, piece in enumerate(template.markers.split(rendered)):
         if number % 2:
-            tokens.append(tokenizer.control_tokens[piece])
+            tokens.append(tokenizer.markers[piece])
+        elif stand_in in piece:
+            tokens += tokenizer.encode_plainly(re.sub(rf"{stand_in}x(\d+)x", lambda at: hidden[int(at[1])], piece))
         elif piece:
-            text = re.sub(rf"{marker}x(\d+)x", lambda match: hidden[int(match[1])], piece)
-            tokens += tokenizer.encode_continuation(text) if tokens else tokenizer.encode(text)
+            tokens += tokenizer.encode_continuation(piece) if tokens else tokenizer.encode(piece)
     return tokens
 
 

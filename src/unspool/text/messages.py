@@ -50,10 +50,14 @@ class Message:
 
 def read_messages(messages: Sequence[Any], name: str = "messages", *, files: bool = True) -> list[Message]:
     """Read messages in OpenAI's shape. Without `files`, an image may come only as a `data:` URL."""
-    return [
-        message if isinstance(message, Message) else _read_message(message, f"{name}[{position}]", files)
-        for position, message in enumerate(messages)
-    ]
+    read = []
+    for position, message in enumerate(messages):
+        if isinstance(message, Mapping) and isinstance(message.get("role"), str):
+            message = _read_message(message, f"{name}[{position}]", files)
+        elif not isinstance(message, Message):
+            raise InputError(f"message {position} must be a mapping with a 'role' and a 'content'")
+        read.append(message)
+    return read
 
 
 def function_of(item: Any, where: str) -> dict[str, Any]:
@@ -72,9 +76,8 @@ def to_json_text(value: Any) -> str:
         raise InputError(f"tools and their arguments must be JSON: {error}") from None
 
 
-def _read_message(message: Any, where: str, files: bool) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
-        raise InputError(f"{where} must be a mapping with a 'role' and a 'content'")
+def _read_message(message: Mapping[str, Any], where: str, files: bool) -> Message:
+    role = message["role"]
     # An SDK's `model_dump()` holds every key that it knows, mostly as None.
     given = {key: value for key, value in message.items() if value is not None}
 

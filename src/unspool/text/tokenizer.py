@@ -58,6 +58,10 @@ class Tokenizer(ABC):
         return None
 
     @cached_property
+    def markers(self) -> Mapping[str, int]:
+        return {**self.control_tokens, **self.tags}
+
+    @cached_property
     def special_ids(self) -> frozenset[int]:
         return frozenset(self.control_tokens.values())
 
@@ -119,7 +123,7 @@ class HubTokenizer(Tokenizer):
         self.tags = {word: id for word, id in words.items() if _TAG.fullmatch(word) and not _HTML.fullmatch(word)}
         self.bos_token = self._core.token_to_id(named["bos_token"]) if "bos_token" in named else None
         self.eos_token = self._core.token_to_id(named["eos_token"]) if "eos_token" in named else None
-        self.template = ChatTemplate(template, named, self.control_tokens) if template else None
+        self.template = ChatTemplate(template, named, self.markers) if template else None
 
     def _encode(self, text: str, control: bool, framed: bool) -> list[int]:
         with self._encoding:

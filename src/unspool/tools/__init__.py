@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from unspool.constraints.protocol import Constraint
 from unspool.results import Result
+from unspool.text.messages import Message
 from unspool.tools.calls import Calls, ToolCalls
 from unspool.tools.definitions import Offer, read_offer
 from unspool.tools.either import CallsOr, FreeText
 from unspool.tools.formats import CallFormat, dialect_of
-from unspool.tools.prompt import for_own_format, for_template
+from unspool.tools.prompt import for_own_format
 from unspool.tools.reader import CallReader
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ __all__: list[str] = []
 
 @dataclass(frozen=True)
 class ToolPlan:
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     template_args: dict[str, Any]
     constraint: Constraint | None
 
@@ -43,7 +44,7 @@ class ToolPlan:
 
 
 def plan(
-    messages: Sequence[Mapping[str, Any]],
+    messages: Sequence[Message],
     tools: Any,
     tool_choice: Any,
     template: "ChatTemplate",
@@ -54,8 +55,8 @@ def plan(
     dialect = dialect_of(template)
     guard = _guard(offer, dialect.format, constraint)
     if not dialect.native:
-        return ToolPlan(for_own_format(messages, offer, dialect.takes_system), {}, guard)
-    return ToolPlan(for_template(messages), {"tools": offer.definitions} if offer.shown else {}, guard)
+        return ToolPlan(for_own_format(messages, offer), {}, guard)
+    return ToolPlan(list(messages), {"tools": offer.definitions} if offer.shown else {}, guard)
 
 
 def reader_for(

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from unspool.errors import InputError
+from unspool.text.messages import function_of
 
 MOST_TOOLS = 128
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _MAY_ADD_PROPERTIES = frozenset(
     {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties", "$ref", "if"}
+    | {"propertyNames", "const", "enum", "not"}
     | {"allOf", "anyOf", "oneOf", "dependencies", "dependentSchemas", "dependentRequired"}
 )
 
@@ -57,15 +59,6 @@ def read_offer(tools: Any, tool_choice: Any) -> Offer:
     raise InputError('tool_choice must be "none", "auto", "required", a function or allowed_tools')
 
 
-def function_of(item: Any, where: str) -> dict[str, Any]:
-    """The inner part of {"type": "function", "function": {"name": ...}}, the shape of tools, choices and calls."""
-    if isinstance(item, Mapping) and item.get("type", "function") == "function":
-        function = item.get("function")
-        if isinstance(function, Mapping) and isinstance(function.get("name"), str):
-            return {key: value for key, value in function.items() if value is not None}
-    raise InputError(f'{where} must have the form {{"type": "function", "function": {{"name": ...}}}}')
-
-
 def _read_tools(tools: Any) -> tuple[Tool, ...]:
     if tools is None:
         return ()
@@ -93,7 +86,7 @@ def _schema(name: str, parameters: Any) -> dict[str, Any]:
         raise InputError(f'the parameters of the tool {name} must be a JSON Schema of type "object"')
     schema = {**parameters, "type": "object"}
     declared, required = schema.get("properties"), schema.get("required", [])
-    if "type" not in parameters and declared is None:
+    if declared is None:  # A tool that declares no parameters takes none.
         declared = {}
     if not isinstance(declared, Mapping) or not isinstance(required, list) or schema.keys() & _MAY_ADD_PROPERTIES:
         return schema

@@ -14,7 +14,6 @@ from unspool.wire.bodies import ConversationBody, Effort, ReasoningFields
 from unspool.wire.exchange import Generation
 from unspool.wire.failures import WireError
 from unspool.wire.items import Json
-from unspool.wire.messages import as_dicts
 from unspool.wire.options import MOST_TOKENS
 from unspool.wire.turn import Part, Prefill, Turn
 
@@ -63,7 +62,7 @@ class Conversation(Generation):
             options["template_args"] = template_args | options.get("template_args", {})
         if self.prefill.text:
             options["prefix"] = self._prefix()
-        self.prepare([as_dicts(messages)], options)
+        self.prepare([messages], options)
         if self.options["max_tokens"] == 0:
             raise WireError("max_tokens must be at least 1", param="max_tokens")
         self.options["max_tokens"] = min(self.options["max_tokens"] + len(self.prefill.tokens), MOST_TOKENS)

@@ -36,18 +36,3 @@ def read_image(url: str, where: str) -> Image:
     if url[:5].lower() != "data:":
         raise WireError(f"{where} must hold the image itself; no URL is ever fetched", param=where)
     return Image(url)
-
-
-def as_dicts(messages: list[Message]) -> list[Json]:
-    if any(message.images for message in messages):
-        raise WireError("images are not supported")
-    plain = []
-    for message in messages:
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.calls
-        ]
-        fields = {"reasoning_content": message.reasoning, "tool_calls": calls, "tool_call_id": message.call_id}
-        kept = {name: value for name, value in fields.items() if value}
-        plain.append({"role": message.role, "content": message.text, **kept, **message.extra})
-    return plain

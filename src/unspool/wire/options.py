@@ -11,7 +11,7 @@ from unspool.wire.bodies import ENGINE_FIELDS, Body, ResponseFormat
 from unspool.wire.failures import WireError
 from unspool.wire.host import Host
 from unspool.wire.limits import Limits
-from unspool.wire.messages import as_dicts, read_chat
+from unspool.wire.messages import read_chat
 
 if TYPE_CHECKING:
     from unspool import Engine
@@ -71,7 +71,7 @@ def _shared(body: Body) -> dict[str, Any]:
     if body.stop is not None:
         options["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
     if isinstance(body.negative_prompt, list) and any(isinstance(item, dict) for item in body.negative_prompt):
-        options["negative_prompt"] = as_dicts(read_chat(body.negative_prompt, "negative_prompt"))
+        options["negative_prompt"] = read_chat(body.negative_prompt, "negative_prompt")
     if (constraint := _constraint(body)) is not None or body.response_format is not None:
         options["constraint"] = constraint
     if body.routing is not None:
