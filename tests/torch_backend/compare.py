@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.torch_backend.tiny import on_device
+
 PROMPTS = [[11, 5], [9, 40, 7, 7, 23, 61, 18], [int(token) for token in np.random.default_rng(1).integers(3, 90, 20)]]
 
 
@@ -13,7 +15,7 @@ def generated(model, prompt, max_tokens, context=None, **options):
     if prompt is not None:
         inputs |= {"input_ids": torch.tensor([prompt]), "attention_mask": torch.ones(1, len(prompt), dtype=torch.long)}
     output = model.generate(
-        **inputs,
+        **on_device(model, inputs),
         **options,
         max_new_tokens=max_tokens,
         do_sample=False,

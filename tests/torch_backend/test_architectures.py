@@ -6,7 +6,7 @@ import transformers
 
 import unspool
 from tests.torch_backend.compare import PROMPTS, assert_like_generate, assert_same, generated, plain_greedy
-from tests.torch_backend.tiny import build, plain_logits, randomise, tiny, tiny_config
+from tests.torch_backend.tiny import DEVICE, build, plain_logits, randomise, tiny, tiny_config
 from unspool.backends.torch import load
 from unspool.testing import check_backend
 
@@ -124,7 +124,7 @@ def test_a_model_that_looks_ahead_is_refused_by_name():
 def test_faint_signs_do_not_mislead_the_choice_of_method(model_type, weights):
     reference = load(tiny(model_type))
     torch.manual_seed(0)
-    fresh = type(tiny(model_type))(tiny_config(model_type))
+    fresh = type(tiny(model_type))(tiny_config(model_type)).to(DEVICE)
     backend = load(fresh if weights == "small" else build(model_type).bfloat16())
     assert backend.method == reference.method
     assert getattr(backend._plain, "abilities", None) == getattr(reference._plain, "abilities", None)

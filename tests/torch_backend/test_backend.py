@@ -9,7 +9,7 @@ import torch
 
 import unspool
 from tests.torch_backend.compare import PROMPTS, assert_same, generated
-from tests.torch_backend.tiny import build, plain_logits, tiny, tiny_config
+from tests.torch_backend.tiny import DEVICE, build, plain_logits, tiny, tiny_config
 from unspool.backends import Feed
 from unspool.backends.torch import linear, load
 from unspool.testing import check_backend
@@ -30,7 +30,7 @@ def test_a_model_in_training_decodes_without_dropout_and_stays_as_it_was(model_t
     assert all(module.training for module in model.modules())
     assert (model.config.to_dict(), model.config._attn_implementation) == (config, attention)
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
-    ids = torch.tensor([PROMPT])
+    ids = torch.tensor([PROMPT], device=DEVICE)
     model(ids, labels=ids, use_cache=False).loss.backward()
     assert_same(result, generated(model.eval(), PROMPT, 5), tolerance=5e-3)
 
@@ -60,7 +60,7 @@ def through_data(model):
 
 
 def new_module(model):
-    model.model.layers[0].self_attn.v_proj = torch.nn.Linear(32, 16)
+    model.model.layers[0].self_attn.v_proj = torch.nn.Linear(32, 16, device=DEVICE)
 
 
 def new_hook(model):
@@ -104,6 +104,7 @@ def test_a_change_to_a_setting_is_followed(change):
     model = build("gemma2")
     attention = model.model.layers[0].self_attn
     attention.k_proj = Scaled(attention.k_proj)
+    attention.k_proj.tensor = torch.ones(1, device=DEVICE)
     with unspool.load(model) as engine:
         run(engine)
         assert run(engine).stats.cached_tokens
@@ -116,7 +117,7 @@ def test_a_change_to_a_setting_is_followed(change):
 
 def test_no_state_is_reused_under_a_hook_whose_effect_may_change():
     model, strength = build("llama"), [0.0]
-    model(torch.tensor([PROMPT]), output_hidden_states=True)  # This leaves hooks of transformers' own.
+    model(torch.tensor([PROMPT], device=DEVICE), output_hidden_states=True)  # This leaves hooks of transformers' own.
     with unspool.load(model) as engine:
         with model.model.layers[0].register_forward_hook(lambda _, __, output: output + strength[0]):
             run(engine)
@@ -217,8 +218,10 @@ def test_the_head_alone_gives_the_models_logits(model_type):
     columns = np.array([1, 7, 30], np.int32)
     for prompt, states in zip(PROMPTS, hidden, strict=True):
         expected = plain_logits(model, prompt).numpy()
-        np.testing.assert_allclose(backend.head(states), expected, atol=1e-3)
-        np.testing.assert_allclose(backend.head(states, columns), expected[:, columns], atol=1e-3)
+        np.testing.assert_allclose(torch.as_tensor(backend.head(states)).cpu(), expected, atol=1e-3)
+        np.testing.assert_allclose(
+            torch.as_tensor(backend.head(states, columns)).cpu(), expected[:, columns], atol=1e-3
+        )
     assert backend.head_weights().shape == (backend.vocab_size, hidden[0].shape[1])
 
 

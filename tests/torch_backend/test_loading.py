@@ -10,7 +10,7 @@ import transformers
 
 import unspool
 from tests.torch_backend.compare import PROMPTS, assert_same, generated
-from tests.torch_backend.tiny import build, tiny
+from tests.torch_backend.tiny import DEVICE, build, tiny
 
 REMOTE_CODE = """
 import pathlib
@@ -34,7 +34,7 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize("model_type", ["mamba", "t5", "bart", "imagegpt", "emu3_text_model"])
 def test_a_folder_falls_to_torch_and_decodes_as_its_model(model_type, tmp_path):
     tiny(model_type).save_pretrained(tmp_path)
-    with unspool.load(tmp_path) as engine:
+    with unspool.load(tmp_path, device=DEVICE) as engine:
         assert engine.info.backend == "torch"
         assert_same(engine.generate(PROMPTS[1], max_tokens=4, logprobs=0), generated(tiny(model_type), PROMPTS[1], 4))
 

@@ -1,4 +1,4 @@
-"""The row operations for devices, run on CPU tensors against the compiled ones."""
+"""The row operations for devices, against the compiled ones."""
 
 import numpy as np
 import pytest
@@ -6,13 +6,15 @@ import torch
 
 import unspool
 from tests.torch_backend.compare import PROMPTS
-from tests.torch_backend.tiny import tiny
+from tests.torch_backend.tiny import build
 from unspool.backends.rows import RowOps, Sampling
 from unspool.backends.torch import load
 from unspool.backends.torch.rows import TensorRowOps
 from unspool.testing import check_backend
 
 HOST, DEVICE = RowOps(), TensorRowOps()
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
+pytestmark = pytest.mark.parametrize("device", DEVICES)
 SAMPLINGS = [
     Sampling(),
     Sampling(1e-40),
@@ -40,29 +42,29 @@ def rows(count):
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_the_same_key_draws_the_same_token(sampling):
+def test_the_same_key_draws_the_same_token(device, sampling):
     for row, key in rows(120):
-        assert DEVICE.draw(torch.tensor(row), sampling, key) == HOST.draw(row, sampling, key)
+        assert DEVICE.draw(torch.tensor(row, device=device), sampling, key) == HOST.draw(row, sampling, key)
 
 
 @pytest.mark.parametrize("values", [[1, np.nan, 2], [1, np.inf, 2], [-np.inf] * 3, [-np.inf, np.nan, -np.inf]])
-def test_unusable_rows_are_reported_alike(values):
+def test_unusable_rows_are_reported_alike(device, values):
     row = np.array(values, np.float32)
-    assert not np.isfinite(DEVICE.log_normaliser(torch.tensor(row)))
+    assert not np.isfinite(DEVICE.log_normaliser(torch.tensor(row, device=device)))
     for sampling in SAMPLINGS:
-        assert DEVICE.draw(torch.tensor(row), sampling, 5) == HOST.draw(row, sampling, 5) < 0
+        assert DEVICE.draw(torch.tensor(row, device=device), sampling, 5) == HOST.draw(row, sampling, 5) < 0
 
 
-def test_the_other_operations_agree():
+def test_the_other_operations_agree(device):
     columns = np.array([0, 300, 17], np.int32)
     for row, key in rows(12):
-        tensor = DEVICE.adopt(row, torch.zeros(1))
+        tensor = DEVICE.adopt(row, torch.zeros(1, device=device))
         bits = np.random.default_rng(key).integers(2**32, size=10, dtype=np.uint32)
         for operations, target in ((HOST, row), (DEVICE, tensor)):
             operations.keep(target, bits)
             operations.put(target, columns, np.array([1, 2, 3], np.float32))
             operations.put(target, columns[:1], -np.inf)
-        assert np.array_equal(tensor.numpy(), row)
+        assert np.array_equal(tensor.cpu().numpy(), row)
         assert np.array_equal(DEVICE.take(tensor, columns), HOST.take(row, columns))
         assert DEVICE.log_normaliser(tensor) == pytest.approx(HOST.log_normaliser(row), abs=1e-5)
         for count in (0, 1, 20, 400):
@@ -70,15 +72,11 @@ def test_the_other_operations_agree():
 
 
 def engine_with_tensor_rows(device):
-    backend = load(tiny("llama"), device=device)
+    backend = load(build("llama"), device=device)
     backend.row_ops = DEVICE
     return unspool.load(backend)
 
 
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
-
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "options",
     [
@@ -91,7 +89,7 @@ DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backen
 )
 def test_the_loop_chooses_the_same_tokens_from_tensors(device, options):
     options = {"max_tokens": 8, "logprobs": 2, **options}
-    expected = unspool.load(tiny("llama")).generate(PROMPTS[1], **options)
+    expected = unspool.load(build("llama").cpu()).generate(PROMPTS[1], **options)
     result = engine_with_tensor_rows(device).generate(PROMPTS[1], **options)
     for ours, theirs in zip(result.candidates, expected.candidates, strict=True):
         assert ours.tokens == theirs.tokens
@@ -99,7 +97,6 @@ def test_the_loop_chooses_the_same_tokens_from_tensors(device, options):
         assert list(map(list, ours.top_logprobs)) == list(map(list, theirs.top_logprobs))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_back_end_keeps_the_protocol_with_tensor_rows(device):
     with engine_with_tensor_rows(device) as engine, engine.borrow_backend() as backend:
         check_backend(backend)

@@ -2,10 +2,15 @@
 
 import dataclasses
 import functools
+import os
 
 import torch
 import transformers
 
+DEVICE = os.environ.get("UNSPOOL_TEST_DEVICE", "cpu")
+"""Where the models are put. "auto" is CUDA where there is a GPU, and else the CPU."""
+if DEVICE == "auto":
+    DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 96
 WINDOW = 5
 # A value is used wherever the config has a field of that name.
@@ -81,7 +86,7 @@ def randomise(model, seed=0):
                 parameter.copy_(noise)
             else:
                 parameter.add_(noise)
-    return model.eval()
+    return model.to(DEVICE).eval()
 
 
 def build(model_type, **settings):
@@ -99,6 +104,10 @@ tiny = functools.cache(build)
 """One model a type, for tests that leave it unchanged."""
 
 
+def on_device(model, inputs):
+    return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+
+
 def plain_logits(model, tokens, source=None, **inputs):
     """The model's own `forward`, with no cache: [len(tokens), vocabulary]."""
     with torch.no_grad():
@@ -107,4 +116,4 @@ def plain_logits(model, tokens, source=None, **inputs):
             inputs |= {} if source is None else {"input_ids": torch.tensor([source])}
         else:
             inputs |= {"input_ids": torch.tensor([tokens])}
-        return model(**inputs, use_cache=False).logits[0]
+        return model(**on_device(model, inputs), use_cache=False).logits[0].cpu()
