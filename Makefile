@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 # Without bytecode, every worker and every test that starts a process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint sanitize arm
+.PHONY: demo check test lint sanitize arm gpu
 
 demo: $(VENV)/.core
 	$(BIN)/unspool generate --schema examples/person.schema.json --max-tokens 60 \
@@ -34,6 +34,11 @@ sanitize: $(VENV)/.dev
 
 arm: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" bash tests/native/arm.sh
+
+gpu: export HF_HUB_OFFLINE = 1
+gpu: $(VENV)/.dev
+	UNSPOOL_TEST_DEVICE=auto $(BIN)/python -m pytest tests/torch_backend --ignore tests/torch_backend/test_real_models.py
+	$(BIN)/python -m benchmarks.torch_backend stream batch beams schema --model random --compiled --repeats 5
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
