@@ -20,6 +20,7 @@ import transformers
 
 import unspool
 from benchmarks.timing import alternate, hardware, paired_ratio, seconds, table
+from unspool.text.tokenizer import load_tokenizer
 
 CASES = ("stream", "batch", "beams", "schema", "recurrent")
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -135,24 +136,28 @@ def compare(case, model, tokenizer, repeats, compiles):
     lengths, limits, beams = workload(case, generator)
     prompts = [generator.integers(100, min(len(tokenizer), 20_000), length).tolist() for length in lengths]
     vocabulary = llguidance.hf.from_tokenizer(tokenizer, model.config.vocab_size) if case == "schema" else None
-    outputs = {}
+    own_tokenizer, outputs = load_tokenizer(tokenizer), {}
 
     def timed(name, function, runner):
         """Both functions end by reading the tokens, which waits for the GPU."""
         return seconds(lambda: outputs.update({name: function(runner, prompts, limits, beams, vocabulary)}))
 
+    def ours():
+        # A new engine each time, so that none of its threads is there while transformers runs. Its first run warms it.
+        with unspool.load(model, tokenizer=own_tokenizer) as engine:
+            timed("unspool", with_unspool, engine)
+            return timed("unspool", with_unspool, engine)
+
     peers = {"eager": model} | ({"compiled": compiled(model)} if compiles else {})
     contenders = {name: functools.partial(timed, name, with_transformers, peer) for name, peer in peers.items()}
-    with unspool.load(model, tokenizer=tokenizer) as engine:
-        contenders["unspool"] = functools.partial(timed, "unspool", with_unspool, engine)
-        times = alternate(contenders, repeats, warmups=2 if compiles else 1)
+    times = alternate(contenders | {"unspool": ours}, repeats, warmups=2 if compiles else 1)
     if vocabulary:
         for (tokens,) in outputs.values():
             jsonschema.validate(json.loads(tokenizer.decode(tokens, skip_special_tokens=True)), SCHEMA)
     for name, measured in times.items():
         same = sum(tokens == eager for tokens, eager in zip(outputs[name], outputs["eager"], strict=True))
         speed_up = None if name == "unspool" else paired_ratio(measured, times["unspool"])
-        yield case, name, measured, speed_up, sum(map(len, outputs[name])), f"{same} of {len(prompts)}"
+        yield name, measured, speed_up, sum(map(len, outputs[name])), f"{same} of {len(prompts)}"
 
 
 def recurrent_cost(repeats):
@@ -198,10 +203,9 @@ def main():
         model.to(device, torch.bfloat16 if device == "cuda" else torch.float32)
         model.generation_config.eos_token_id = None
         print(f"{arguments.model}, {model.num_parameters():,} parameters, {model.dtype}", flush=True)
-        rows = [
-            row for case in compared for row in compare(case, model, tokenizer, arguments.repeats, arguments.compiled)
-        ]
-        print(table(["case", "decoder", "seconds", "unspool's speed-up", "tokens out", "same as eager"], rows))
+        for case in compared:
+            rows = compare(case, model, tokenizer, arguments.repeats, arguments.compiled)
+            print("\n" + table([case, "seconds", "unspool's speed-up", "tokens out", "same as eager"], rows))
     if "recurrent" in cases:
         print(recurrent_cost(arguments.repeats))
 
