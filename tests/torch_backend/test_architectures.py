@@ -113,6 +113,27 @@ def test_a_model_without_a_cache_runs_with_a_warning():
     assert engine.generate(PROMPTS[1], max_tokens=6).tokens == expected
 
 
+@pytest.mark.parametrize("model_type", ["gemma2", "mamba2"])
+def test_autocast_around_load_changes_nothing(model_type):
+    with torch.autocast(DEVICE, torch.bfloat16):
+        engine = unspool.load(tiny(model_type))
+    with engine:
+        assert model_type in METHODS[engine.backend.method]
+        assert_like_generate(engine, tiny(model_type), PROMPTS, max_tokens=4)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bloom", "mamba", "t5"])
+def test_tf32_does_not_mislead_the_choice_of_method(model_type):
+    model = build(model_type, **{"d_model" if model_type == "t5" else "hidden_size": 256})
+    expected = load(model).method
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert load(model).method == expected
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_a_model_that_looks_ahead_is_refused_by_name():
     model = randomise(transformers.BertLMHeadModel(tiny_config("bert", is_decoder=False)))
     with pytest.raises(unspool.InputError, match="BertLMHeadModel, which must be a causal model"):

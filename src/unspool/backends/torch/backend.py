@@ -53,7 +53,8 @@ class TorchBackend(Backend):
         self.encoder_decoder = bool(model.config.is_encoder_decoder)
         self._resident: ResidentDriver | None = None
         self._head: Head | None = None
-        with self._computing():
+        # The loop's thread has no autocast, so what is tried here must have none either.
+        with self._computing(), torch.autocast(model.device.type, enabled=False):
             self._first = self._plain = self._choose_driver()
             self._version = 0
             self._rebuild()

@@ -3,7 +3,8 @@
 Flags on the class do not tell: models read their cache's length, ignore masks, or keep state in their modules.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,6 +39,21 @@ class _Widened(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
         return value.float() if value is not None and value.dtype in _NARROW else value
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32, which the owner may have turned on, rounds as 16 bits do. Its switch has a new name since torch 2.9."""
+    matmul = torch.backends.cuda.matmul
+    is_new = hasattr(matmul, "fp32_precision")
+    name, on, off = ("fp32_precision", "tf32", "ieee") if is_new else ("allow_tf32", True, False)
+    if was_on := getattr(matmul, name) == on:
+        setattr(matmul, name, off)
+    try:
+        yield
+    finally:
+        if was_on:
+            setattr(matmul, name, on)
 
 
 class Trial:
@@ -78,6 +94,7 @@ class Trial:
             for tokens, length in zip(self._tokens, lengths, strict=True)
         ]
 
+    @_without_tf32()
     def _expected(self, index: int, prompt_length: int) -> Tensor:
         """The logits of one pass over a whole sequence."""
         key = index, prompt_length if self._two_way else 0
@@ -155,6 +172,7 @@ class Trial:
         better = driver.with_abilities(**{ability: True})
         return better if self._passes(better, calls, check=check) else driver
 
+    @_without_tf32()
     def _passes(self, driver: Driver, calls: list[Call], slack: int = 1, check: Callable[[Any], bool] = bool) -> bool:
         """`slack` widens the tolerance where the alternative is worse than a slower path."""
         states: list[Any] = [driver.open(context) for context in self._contexts]
