@@ -37,7 +37,7 @@ arm: $(VENV)/.dev
 
 gpu: export HF_HUB_OFFLINE = 1
 gpu: $(VENV)/.dev
-	UNSPOOL_TEST_DEVICE=auto $(BIN)/python -m pytest tests/torch_backend --ignore tests/torch_backend/test_real_models.py
+	UNSPOOL_TEST_DEVICE=auto $(PYTEST) --offline tests/torch_backend
 	$(BIN)/python -m benchmarks.torch_backend stream batch beams schema --model random --compiled --repeats 5
 
 $(BIN)/python:
