@@ -6,20 +6,28 @@ import urllib.error
 import urllib.request
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
+import anthropic
 import openai
 import pytest
 
 from benchmarks.server_client import serving
 from tests.server.puppet import load_puppet
+from tests.server.sdk_types import checked, read_events, strict_json
 from unspool.server import create_app
 
 
-def strict_json(text):
-    def refuse(constant):
-        raise AssertionError(f"{constant} is not JSON")
+MISFITS = []
+"""Answers that their API's own SDK would not accept."""
 
-    return json.loads(text, parse_constant=refuse)
+
+@pytest.fixture(autouse=True)
+def _every_answer_fits_its_sdk(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    MISFITS.clear()
+    yield
+    assert MISFITS == []
 
 
 @dataclass
@@ -27,6 +35,10 @@ class Served:
     engine: object
     port: int
     client: openai.OpenAI
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key="-", max_retries=0)
 
     @property
     def url(self):
@@ -54,9 +66,7 @@ class Served:
     def events(self, path, body):
         status, text, headers = self.fetch(path, body | {"stream": True})
         assert (status, headers.get_content_type()) == (200, "text/event-stream"), text
-        *events, done, nothing = text.split("\n\n")
-        assert (done, nothing) == ("data: [DONE]", "")
-        return [strict_json(event.removeprefix("data: ")) for event in events]
+        return read_events(path, text)
 
     def wait_for(self, running, waiting=0):
         deadline = time.monotonic() + 30
@@ -67,7 +77,7 @@ class Served:
 
 @contextmanager
 def served(engine, **settings):
-    with serving(create_app(engine, **settings)) as port:
+    with serving(checked(create_app(engine, **settings), MISFITS)) as port:
         http = openai.DefaultHttpxClient(trust_env=False)
         with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0, http_client=http) as c:
             yield Served(engine, port, c)

@@ -41,6 +41,8 @@ class Puppet(Backend):
     def reset(self):
         self.line = None
         """What the output should be. It ends with the end token."""
+        self.cues = {}
+        """Other lines, each under some text. The last one whose text is in the prompt is said instead."""
         self.step_seconds = 0.0
         self.failure = None
         self.calls = 0
@@ -77,17 +79,24 @@ class Puppet(Backend):
     def _row(self, tokens, prompt_length):
         start = hash(tuple(tokens[-8:])) % self.vocab_size
         row = self._noise[start : start + self.vocab_size].copy()
-        if self.line is not None:
-            tokenizer = smol_tokenizer()
-            said, line = b"".join(map(tokenizer.token_bytes, tokens[prompt_length:])), self.line.encode()
-            if said == line:
+        if (line := self._line_after(tokens[:prompt_length])) is not None:
+            output = tokens[prompt_length:]
+            said = self._spell(output)
+            if said == line.encode():
                 row[END] = 100
-            elif line.startswith(said):
-                row[self._next_token(tokens[prompt_length:], line[len(said) :])] = 100
+            elif line.encode().startswith(said):
+                row[self._next_token(output, line, line.encode()[len(said) :])] = 100
         return row
 
-    def _next_token(self, output, rest):
-        own = smol_tokenizer().encode(self.line)
+    def _line_after(self, prompt):
+        text = self._spell(prompt) if self.cues else b""
+        return next((line for cue, line in reversed(self.cues.items()) if cue.encode() in text), self.line)
+
+    def _spell(self, tokens):
+        return b"".join(map(smol_tokenizer().token_bytes, tokens))
+
+    def _next_token(self, output, line, rest):
+        own = smol_tokenizer().encode(line)
         return own[len(output)] if own[: len(output)] == output else smol_tokenizer().encode(rest.decode())[0]
 
 

@@ -233,7 +233,7 @@ class Responses(Conversation):
 
     # The stream
 
-    def _event(self, name: str, **fields: Any) -> Json:
+    def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
     def _spell(self, events: Iterable[Event], status: str) -> Iterator[Json]:
