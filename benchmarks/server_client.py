@@ -12,9 +12,9 @@ from unspool.server.run import bind, server_for
 
 
 @contextmanager
-def serving(app: Any) -> Iterator[int]:
+def serving(app: Any, **settings: Any) -> Iterator[int]:
     """Serve on a free loopback port, and give its number."""
-    server = server_for(app, drain_seconds=5)
+    server = server_for(app, drain_seconds=5, **settings)
     with bind("127.0.0.1", 0) as listener:
         listener.listen(server.config.backlog)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -1,9 +1,11 @@
 """Servers on loopback ports."""
 
 import json
+import queue
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +17,9 @@ import pytest
 from benchmarks.server_client import serving
 from tests.server.puppet import load_puppet
 from tests.server.sdk_types import checked, read_events, strict_json
+from unspool import cli
 from unspool.server import create_app
-
+from unspool.server.run import server_for
 
 MISFITS = []
 """Answers that their API's own SDK would not accept."""
@@ -27,7 +30,7 @@ def _every_answer_fits_its_sdk(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     MISFITS.clear()
     yield
-    assert MISFITS == []
+    assert not MISFITS, "\n".join(misfit[:500] for misfit in MISFITS[:20])
 
 
 @dataclass
@@ -48,12 +51,12 @@ class Served:
     def model(self):
         return self.engine.backend
 
-    def fetch(self, path, body=None, headers=None):
+    def fetch(self, path, body=None, headers=None, method=None):
         """The status, the text and the headers. Bytes are sent as they are."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            response = opener.open(urllib.request.Request(self.url + path, data, headers or {}))
+            response = opener.open(urllib.request.Request(self.url + path, data, headers or {}, method=method))
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -76,11 +79,16 @@ class Served:
 
 
 @contextmanager
+def connected(engine, port):
+    http = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0, http_client=http) as client:
+        yield Served(engine, port, client)
+
+
+@contextmanager
 def served(engine, **settings):
-    with serving(checked(create_app(engine, **settings), MISFITS)) as port:
-        http = openai.DefaultHttpxClient(trust_env=False)
-        with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0, http_client=http) as c:
-            yield Served(engine, port, c)
+    with serving(checked(create_app(engine, **settings), MISFITS)) as port, connected(engine, port) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
@@ -114,3 +122,34 @@ def start_server(server):
     """Starts one more server, by default on the puppet."""
     with ExitStack() as stack:
         yield lambda engine=server.engine, **settings: stack.enter_context(served(engine, **settings))
+
+
+@pytest.fixture
+def serve(hub, monkeypatch):
+    """Runs `unspool serve` with some flags on a model of the test's own, in a thread, where it can catch no signal."""
+    started = queue.SimpleQueue()
+
+    def run(app, listener, drain_seconds, on_ready):
+        server = server_for(checked(app, MISFITS), drain_seconds)
+        listener.listen()
+        started.put((server, listener.getsockname()[1]))
+        server.run([listener])
+
+    def start(*flags, model=None):
+        engines = queue.SimpleQueue()
+
+        def load(model_flags):
+            settings = {name: value for name, value in model_flags.arguments().items() if name != "model"}
+            engines.put(engine := load_puppet(model=model, **settings))
+            return engine
+
+        monkeypatch.setattr("unspool.cli.flags.ModelFlags.load", load)
+        command = threads.submit(cli.build(), ["serve", "--port", "0", *flags], standalone_mode=False)
+        command.add_done_callback(lambda _: started.put(None))
+        server, port = started.get() or command.result()
+        stack.callback(setattr, server, "should_exit", True)
+        return stack.enter_context(connected(engines.get(), port))
+
+    monkeypatch.setattr("unspool.server.run.run", run)
+    with ThreadPoolExecutor() as threads, ExitStack() as stack:
+        yield start

@@ -100,5 +100,5 @@ class Puppet(Backend):
         return own[len(output)] if own[: len(output)] == output else smol_tokenizer().encode(rest.decode())[0]
 
 
-def load_puppet(tokenizer=None):
-    return unspool.load(Puppet(), tokenizer=tokenizer or smol_tokenizer(), eos_tokens=[END])
+def load_puppet(tokenizer=None, model=None, **settings):
+    return unspool.load(model or Puppet(), tokenizer=tokenizer or smol_tokenizer(), eos_tokens=[END], **settings)

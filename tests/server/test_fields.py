@@ -47,6 +47,7 @@ def answer(server, path, body):
         {"temperature": 0, "logit_bias": {"500": 50}, "stop_tokens": [500], "min_tokens": 2},
         {"temperature": 0, "negative_prompt": "Goodbye", "guidance_scale": 3},
         {"temperature": 0, "prefix": " and then", "window": 2, "speculate": False},
+        {"temperature": 0, "logit_bias": {"500": 50}, "ban": ["ab"], "heal": True},
         {"temperature": 0, "truncate": "keep_end", "max_prompt_tokens": 1},
     ],
 )
@@ -81,6 +82,14 @@ def test_a_closed_result_is_a_stop_that_says_so(server):
     assert [(choice["finish_reason"], choice["closed"]) for choice in (cut, whole)] == [("stop", True), ("stop", False)]
     assert json.loads(cut["message"]["content"])["note"].startswith("one two")
     assert server.events(CHAT, body | {"max_tokens": 10})[-1]["choices"][0]["closed"] is True
+
+
+def test_particles_give_the_library_s_draw(server):
+    options = {"particles": 4, "seed": 2, "max_tokens": 6}
+    expected = server.engine.generate(HELLO["messages"], constraint=unspool.Regex("[a-z]{5}"), **options)
+    [choice] = answer(server, CHAT, HELLO | options | {"regex": "[a-z]{5}", "logprobs": True, "trace": True})
+    assert (choice["message"]["content"], choice["weight"]) == (expected.text, expected.weight)
+    assert all(0 < entry["legal_mass"] < 1 for entry in choice["trace"])
 
 
 def test_fewer_beams_than_n_give_no_empty_choice(server):

@@ -7,12 +7,16 @@ import socket
 import openai
 import pytest
 
+from benchmarks.server_client import serving
 from benchmarks.server_soak import CITY, JUNK, TOOLS
+from tests.server.conftest import connected
 from unspool.errors import InputError
 from unspool.server import Limits, create_app
-from unspool.wire import CHAT, COMPLETIONS
+from unspool.wire import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES
+from unspool.wire.anthropic import MessagesBody
 from unspool.wire.chat import ChatBody
 from unspool.wire.completions import CompletionBody
+from unspool.wire.responses import ResponsesBody
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # The client says so of /v1/completions.
 
@@ -120,8 +124,32 @@ def test_junk_anywhere_never_gets_500(server):
     ]
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS}}
     chat = {"messages": history, "tools": TOOLS, "tool_choice": allowed, "schema": CITY, "max_tokens": 8}
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+        {"type": "reasoning", "id": "r", "summary": [], "content": [{"type": "reasoning_text", "text": "b"}]},
+        {"type": "function_call", "call_id": "c", **call["function"]},
+        {"type": "function_call_output", "call_id": "c", "output": "d"},
+    ]
+    functions = [{"type": "function", **TOOLS[0]["function"]}]
+    responses = {"input": items, "tools": functions, "text": {"format": {"type": "json_schema", "schema": CITY}}}
+    used = {"type": "tool_use", "id": "c", "name": "weather", "input": {"city": "Oslo"}}
+    turns = [
+        {"role": "user", "content": [{"type": "document", "source": {"type": "text", "data": "a"}}]},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "b"}, used]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": history[0]["content"]}]},
+    ]
+    messages = {
+        "messages": turns,
+        "tools": [{"name": "weather", "input_schema": CITY}],
+        "tool_choice": {"type": "auto"},
+    }
     cases = []
-    for path, kind, body in ((CHAT, ChatBody, chat), (COMPLETIONS, CompletionBody, TEXT | {"max_tokens": 2})):
+    for path, kind, body in (
+        (CHAT, ChatBody, chat),
+        (COMPLETIONS, CompletionBody, TEXT | {"max_tokens": 2}),
+        (RESPONSES, ResponsesBody, responses | {"max_tokens": 8}),
+        (MESSAGES, MessagesBody, messages | {"max_tokens": 2}),
+    ):
         body = dict.fromkeys(field.alias or name for name, field in kind.model_fields.items()) | body
         cases += [
             (path, replaced(body, at, junk)) for at in places(body) if at not in ((), ("max_tokens",)) for junk in JUNK
@@ -129,7 +157,7 @@ def test_junk_anywhere_never_gets_500(server):
     for path, body in random.Random(0).sample(cases, min(len(cases), JUNK_CASES)):
         status, text, _ = server.fetch(path, body)
         assert status in (200, 400), (body, text)
-        assert "server_error" not in text, (body, text)
+        assert "server_error" not in text and "api_error" not in text, (body, text)
 
 
 def test_unknown_routes_and_methods(server):
@@ -154,7 +182,10 @@ def test_the_api_key(server, start_server):
     for path, body in (("/v1/models", None), ("/v1/models/m", None), ("/metrics", None), (CHAT, HELLO)):
         for header in ("", "secret", "Basic secret", "Bearer secre", "Bearer sécret"):
             assert locked.fetch(path, body, {"authorization": header})[0] == 401
+    for path in ROUTES:
+        assert locked.fetch(path, HELLO)[0] == locked.fetch(path, HELLO, {"x-api-key": "secre"})[0] == 401
     assert server.model.calls == 0
+    assert locked.fetch("/tokenize", HELLO, {"x-api-key": "secret"})[0] == 200
     assert locked.client.with_options(api_key="secret").completions.create(model="m", prompt="a").choices
     assert [locked.fetch(path)[0] for path in ("/health", "/")] == [200, 200]
     with pytest.raises(InputError, match="empty"):
@@ -165,7 +196,7 @@ def test_a_large_body_gets_413_with_or_without_a_length(start_server):
     small = start_server(limits=Limits(body_bytes=100))
     body = b'{"prompt": "a", "max_tokens": 1}'
     assert small.post(COMPLETIONS, body.ljust(100))[0] == 200
-    assert small.post(COMPLETIONS, body.ljust(101))[0] == 413
+    assert {small.post(path, body.ljust(101))[0] for path in ROUTES} == {413}
     with socket.create_connection(("127.0.0.1", small.port)) as connection:
         head = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\n"
         connection.sendall(head + b"65\r\n" + body.ljust(101) + b"\r\n")
@@ -176,6 +207,26 @@ def test_a_body_that_never_comes_gets_408(start_server):
     with socket.create_connection(("127.0.0.1", start_server(limits=Limits(stall_seconds=0.05)).port)) as connection:
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
+
+
+HEALTH = b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n"
+
+
+@pytest.mark.parametrize("pieces", [[], [HEALTH[:25]], [HEALTH, HEALTH[:25]]])
+def test_a_connection_that_sends_no_whole_header_is_closed(server, pieces):
+    impatient = serving(create_app(server.engine), stall_seconds=0.3)
+    with impatient as port, socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+        for piece in pieces:
+            connection.sendall(piece)
+            while piece == HEALTH and b"}" not in (connection.recv(1000) or b"}"):
+                pass
+        assert connection.recv(100) == b""
+
+
+def test_a_slow_answer_is_not_taken_for_an_idle_connection(server):
+    server.model.step_seconds = 0.2
+    with serving(create_app(server.engine), stall_seconds=0.3) as port, connected(server.engine, port) as impatient:
+        assert impatient.post(COMPLETIONS, TEXT | {"max_tokens": 3, "seed": 0})[0] == 200
 
 
 def test_a_failing_model_gets_500_or_an_error_event_and_harms_nobody(server):

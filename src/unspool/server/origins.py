@@ -66,6 +66,7 @@ class OriginGuard:
             allow_origin_regex=".*",
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
+            allow_private_network=True,
             expose_headers=["retry-after"],
         )
 

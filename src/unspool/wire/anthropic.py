@@ -1,6 +1,5 @@
 """POST /v1/messages and its count of tokens: Anthropic's Messages API."""
 
-import asyncio
 import json
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
@@ -67,10 +66,6 @@ class Messages(Conversation):
         continues = messages[-1].role == "assistant"
         self.converse(messages, read_tools(self.body.tools), tool_choice, options, continues=continues)
 
-    async def count_prompt(self) -> int:
-        tokens = await asyncio.to_thread(self.engine.encode, self.prompts[0], **self.options)
-        return len(tokens) + len(self.prefill.tokens)
-
     async def whole(self) -> Json:
         result = await self.generate(0)
         content = [self._block(part, finished=True) for part in self.turn().read(result)]
@@ -83,7 +78,8 @@ class Messages(Conversation):
                 if not started:
                     started = True
                     # The engine reports its counts at the end, but clients read this one from the first event.
-                    yield {"type": "message_start", "message": self._message([], Usage(await self.count_prompt()))}
+                    usage = Usage(prompt=len(await self.prompt_tokens()))
+                    yield {"type": "message_start", "message": self._message([], usage)}
                 for event in self._spell(turn.add(chunk)):
                     yield event
         for event in self._spell(turn.end()):
@@ -167,4 +163,4 @@ class TokenCount(Exchange):
         self.body = self._messages.body
 
     async def whole(self) -> Json:
-        return {"input_tokens": await self._messages.count_prompt()}
+        return {"input_tokens": len(await self._messages.prompt_tokens())}

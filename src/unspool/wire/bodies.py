@@ -34,6 +34,7 @@ else:
 class StreamOptions(Fields):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class NamedSchema(Fields):
@@ -64,7 +65,8 @@ class ReasoningFields(Fields):
     effort: Effort | None = None
     summary: str | None = None
     generate_summary: str | None = None
-    context: Literal["auto"] | None = None
+    context: str | None = None
+    """Which earlier thoughts the model sees. Here its template decides."""
 
 
 class RoutingFields(Fields):
@@ -96,6 +98,8 @@ class Body(Addressed, EngineOptions):
     routing: RoutingFields | None = None
     use_beam_search: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
+    allowed_token_ids: list[int] | None = Field(None, min_length=1)
     repeat_last_n: int = Field(-1, ge=-1)
 
     @field_validator("logit_bias", mode="before")
@@ -117,6 +121,7 @@ class ConversationBody(Body):
     parallel_tool_calls: bool = True
     reasoning: ReasoningFields | bool | int | None = None
     reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
     template_args: dict[str, Any] | None = None
 
 

@@ -43,8 +43,11 @@ class Chat(Choices, Conversation):
         self.id = "chatcmpl-" + self.key
 
     async def choices(self, position: int) -> list["ChatChoice"]:
-        spelling = Spelling(self.engine.tokenizer)
+        spelling = self.spelling()
         return [ChatChoice(self, index, spelling) for index in self.indices(position)]
+
+    async def preamble(self) -> Json:
+        return await self.prompt_ids(0)
 
     def usage_fields(self) -> Json:
         usage = self.usage()
@@ -96,6 +99,7 @@ class ChatChoice:
     def whole(self, result: Result) -> Json:
         parts = self._turn.read(result)
         content = "".join(part.text for part in parts if part.kind == "content")
+        content += self._exchange.stop_text(result)
         thought = "".join(part.text for part in parts if part.kind == "thought")
         calls = [self._call(part) for part in parts if part.kind == "call"]
         message: Json = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
@@ -111,12 +115,15 @@ class ChatChoice:
 
     def piece(self, chunk: Chunk) -> Json | None:
         delta, per_token = self._delta(self._turn.add(chunk)), self._per_token(chunk)
-        if not delta and not (chunk.tokens and (self._exchange.with_logprobs or self._exchange.body.trace)):
+        if not delta and not (chunk.tokens and self._exchange.shows_tokens):
             return None
         return {"index": self._index, "delta": delta, "finish_reason": None} | per_token
 
     def ending(self, result: Result) -> Json:
-        return {"index": self._index, "delta": self._delta(self._turn.end()), "logprobs": None} | self._outcome(result)
+        delta = self._delta(self._turn.end())
+        if stop := self._exchange.stop_text(result):
+            delta["content"] = delta.get("content", "") + stop
+        return {"index": self._index, "delta": delta, "logprobs": None} | self._outcome(result)
 
     def _delta(self, events: Iterable[Event]) -> Json:
         delta: Json = {}
@@ -155,6 +162,8 @@ class ChatChoice:
             logprobs, best = news.logprobs or (), alternatives(news)
             content = [self._spelling.chat_entry(news.tokens[at], logprobs[at], best[at]) for at in shown]
             fields["logprobs"] = {"content": content, "refusal": None}
+        if self._exchange.body.return_token_ids:
+            fields["token_ids"] = news.tokens[given:]
         if self._exchange.body.trace:
             trace = trace_entries(news)
             fields["trace"] = [trace[at] for at in shown]

@@ -14,6 +14,7 @@ from unspool.results import Chunk, Result, to_json
 from unspool.wire.bodies import MOST_LOGPROBS, Body
 from unspool.wire.exchange import Generation
 from unspool.wire.items import Json
+from unspool.wire.logprobs import Spelling
 
 T = TypeVar("T")
 
@@ -22,6 +23,10 @@ class ChoicesBody(Body):
     trace: bool = False
     n_probs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     """llama.cpp's name for the number of alternatives."""
+    # vLLM
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
 
 class Choice(Protocol):
@@ -50,6 +55,10 @@ class Choices(Generation):
     @abstractmethod
     def usage_fields(self) -> Json: ...
 
+    async def preamble(self) -> Json:
+        """Further fields of the whole answer, or of a stream's first event."""
+        return {}
+
     async def whole(self) -> Json:
         async def answer(position: int) -> list[Json]:
             choices = await self.choices(position)
@@ -58,15 +67,18 @@ class Choices(Generation):
 
         answers = await _all(answer(position) for position in range(len(self.prompts)))
         choices = [choice for choices in answers for choice in choices]
-        return self._head(self.whole_object) | {"choices": choices} | self._totals()
+        return self._head(self.whole_object) | await self.preamble() | {"choices": choices} | self._totals()
 
     async def events(self) -> AsyncGenerator[Json]:
         head = self._head(self.chunk_object)
         with_usage = self.body.stream_options is not None and self.body.stream_options.include_usage
+        no_usage = {"usage": None} if with_usage else {}
+        preamble = await self.preamble()
         streams = [self._pieces(position) for position in range(len(self.prompts))]
         async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as pieces:
             async for piece in pieces:
-                yield {**head, "choices": [piece], "usage": None} if with_usage else {**head, "choices": [piece]}
+                yield {**head, **preamble, "choices": [piece], **no_usage}
+                preamble = {}
         if with_usage:
             yield {**head, "choices": []} | self._totals()
 
@@ -78,6 +90,24 @@ class Choices(Generation):
     def with_logprobs(self) -> bool:
         return self.options.get("logprobs") is not None
 
+    @property
+    def shows_tokens(self) -> bool:
+        """Whether a token that adds no text still makes an event."""
+        return self.with_logprobs or self.body.trace or self.body.return_token_ids
+
+    def spelling(self) -> Spelling:
+        return Spelling(self.engine.tokenizer, as_ids=self.body.return_tokens_as_token_ids)
+
+    def stop_text(self, result: Result) -> str:
+        """The stop string that ended the output, for a client that wants it kept."""
+        is_wanted = self.body.include_stop_str_in_output and isinstance(result.stop_reason, str)
+        return str(result.stop_reason) if is_wanted else ""
+
+    async def prompt_ids(self, position: int) -> Json:
+        if not self.body.return_token_ids:
+            return {}
+        return {"prompt_token_ids": await self.prompt_tokens(position)}
+
     def outcome(self, result: Result, calls_reason: str = "tool_calls") -> Json:
         """The fields of a choice that say how it ended."""
         reason = "length" if self.is_cut(result) else calls_reason if result.tool_calls else "stop"
@@ -85,6 +115,8 @@ class Choices(Generation):
         outcome: Json = {"finish_reason": reason, "stop_reason": result.stop_reason, "closed": closed}
         if result.rank_score is not None:
             outcome["rank_score"] = max(result.rank_score, -sys.float_info.max)
+        if result.weight is not None:
+            outcome["weight"] = result.weight
         return outcome
 
     async def _pieces(self, position: int) -> AsyncGenerator[Json]:

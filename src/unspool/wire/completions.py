@@ -21,6 +21,7 @@ class CompletionBody(ChoicesBody):
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     best_of: int | None = None
+    add_special_tokens: bool = True
 
 
 class Completion(Choices):
@@ -37,6 +38,8 @@ class Completion(Choices):
 
         logprobs = self.body.n_probs or self.body.logprobs
         prompts = _read_prompts(self.body.prompt, min(host.limits.prompts, host.limits.queue))
+        if not self.body.add_special_tokens and (tokenizer := self.engine.tokenizer) is not None:
+            prompts = [tokenizer.encode(each, control=True) if isinstance(each, str) else each for each in prompts]
         self.prepare(prompts, {} if logprobs is None else {"logprobs": logprobs})
         if self.body.best_of not in (None, 1, self.options["n"]):
             raise WireError("best_of is not supported; use beams", param="best_of", code="unsupported_parameter")
@@ -47,8 +50,8 @@ class Completion(Choices):
 
     async def choices(self, position: int) -> list["TextChoice"]:
         echo = await self._echo(self.prompts[position]) if self.body.echo else None
-        spelling = Spelling(self.engine.tokenizer)
-        return [TextChoice(self, index, spelling, echo) for index in self.indices(position)]
+        spelling, prompt_ids = self.spelling(), await self.prompt_ids(position)
+        return [TextChoice(self, index, spelling, echo, prompt_ids) for index in self.indices(position)]
 
     def usage_fields(self) -> Json:
         prompt = sum(result.stats.prompt_tokens for result in self.results)
@@ -102,6 +105,8 @@ class TextChoice:
     index: int
     spelling: Spelling
     echo: Echo | None
+    prompt_ids: Json
+    """Said once, beside the first tokens."""
     offset: int = 0
 
     def whole(self, result: Result) -> Json:
@@ -110,6 +115,7 @@ class TextChoice:
             choice["text"] = opening["text"] + choice["text"]
             for name, entries in (opening["logprobs"] or {}).items():
                 choice["logprobs"][name][:0] = entries
+        choice["text"] += self.exchange.stop_text(result)
         return choice | self.exchange.outcome(result)
 
     def opening(self) -> Json | None:
@@ -124,12 +130,12 @@ class TextChoice:
         return {"index": self.index, "text": echo.text, "logprobs": logprobs, "finish_reason": None}
 
     def piece(self, chunk: Chunk) -> Json | None:
-        choice = self._choice(chunk)
-        shows_tokens = self.exchange.with_logprobs or self.exchange.body.trace or chunk.text is None
-        return choice if chunk.text or (chunk.tokens and shows_tokens) else None
+        shows_tokens = self.exchange.shows_tokens or chunk.text is None
+        return self._choice(chunk) if chunk.text or (chunk.tokens and shows_tokens) else None
 
     def ending(self, result: Result) -> Json:
-        return {"index": self.index, "text": "", "logprobs": None} | self.exchange.outcome(result)
+        text = self.exchange.stop_text(result)
+        return {"index": self.index, "text": text, "logprobs": None} | self.exchange.outcome(result)
 
     def _choice(self, part: Result | Chunk) -> Json:
         choice: Json = {"index": self.index, "text": part.text or "", "logprobs": None, "finish_reason": None}
@@ -139,6 +145,9 @@ class TextChoice:
             choice["logprobs"] = entries | {"text_offset": offsets}
         if part.text is None:
             choice["tokens"] = part.tokens
+        if self.exchange.body.return_token_ids:
+            choice |= {"token_ids": part.tokens, **self.prompt_ids}
+            self.prompt_ids = {}
         if self.exchange.body.trace:
             choice["trace"] = trace_entries(part)
         return choice

@@ -67,6 +67,9 @@ class Conversation(Generation):
             raise WireError("max_tokens must be at least 1", param="max_tokens")
         self.options["max_tokens"] = min(self.options["max_tokens"] + len(self.prefill.tokens), MOST_TOKENS)
 
+    async def prompt_tokens(self, position: int = 0) -> list[int]:
+        return [*await super().prompt_tokens(position), *self.prefill.tokens]
+
     def turn(self) -> Turn:
         template = None if self.engine.tokenizer is None else self.engine.tokenizer.template
         options = self.options

@@ -1,5 +1,6 @@
 """One request and its answer. Each route is a subclass, which reads its API's body and spells the answer."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
@@ -61,6 +62,9 @@ class Generation(Exchange):
     @abstractmethod
     def events(self) -> AsyncGenerator[Json]:
         """The events of a streamed answer. Bad input raises before the first, and closing cancels the work."""
+
+    async def prompt_tokens(self, position: int = 0) -> list[int]:
+        return await asyncio.to_thread(self.engine.encode, self.prompts[position], **self.options)
 
     async def generate(self, position: int) -> Result:
         """Run the prompt at `position`."""

@@ -6,7 +6,7 @@ from unspool.errors import InputError, PromptTooLongError, UnspoolError
 
 LONGEST_MESSAGE = 2000
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "api_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 500: "api_error", 503: "api_error"}
 
 
 class WireError(InputError):

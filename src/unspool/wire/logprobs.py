@@ -16,7 +16,8 @@ def floored(logprob: float) -> float:
 class Spelling:
     """Names tokens, also those that are part of a character or have no text."""
 
-    def __init__(self, tokenizer: "Tokenizer | None") -> None:
+    def __init__(self, tokenizer: "Tokenizer | None", *, as_ids: bool = False) -> None:
+        self._as_ids = as_ids
         self._tokenizer = tokenizer
         self._known: dict[int, bytes] = {}
         self._special_ids = frozenset[int]() if tokenizer is None else tokenizer.special_ids
@@ -29,7 +30,7 @@ class Spelling:
         return self._known[token]
 
     def name(self, token: int) -> str:
-        raw = self.bytes_of(token)
+        raw = b"" if self._as_ids else self.bytes_of(token)
         try:
             return raw.decode() or f"token_id:{token}"
         except UnicodeDecodeError:

@@ -1,11 +1,13 @@
 """A request's fields as the engine's options, over the server's defaults."""
 
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from unspool.constraints import Constraint, from_fields
+from unspool.engine.prompts import check_range
 from unspool.options import check_options, overlay
 from unspool.wire.bodies import ENGINE_FIELDS, Body, ResponseFormat
 from unspool.wire.failures import WireError
@@ -16,6 +18,7 @@ from unspool.wire.messages import read_chat
 if TYPE_CHECKING:
     from unspool import Engine
 
+Processor = Callable[[list[int], Any], Any]
 NO_LIMIT = -1
 MOST_TOKENS = 2**31 - 1
 MOST_STOPS = 64
@@ -38,6 +41,9 @@ def read_options(host: Host, body: Body, own: dict[str, Any], default_max_tokens
         raise WireError("negative_prompt needs guidance_scale", param="negative_prompt")
     if body.repeat_last_n != NO_LIMIT:
         _narrow_penalties(options, body.repeat_last_n)
+    if body.allowed_token_ids is not None:
+        check_range("allowed_token_ids", body.allowed_token_ids, host.engine.info.vocab_size)
+        options.setdefault("logits_processors", []).append(_only(body.allowed_token_ids))
     return options
 
 
@@ -65,7 +71,7 @@ def _shared(body: Body) -> dict[str, Any]:
         options.setdefault("beams", body.n or 1)
         options["temperature"] = 0.0
     if body.truncate_prompt_tokens is not None:
-        options.setdefault("truncate", "keep_end")
+        options.setdefault("truncate", "keep_end" if body.truncation_side == "left" else "keep_start")
         if body.truncate_prompt_tokens != NO_LIMIT:
             options["max_prompt_tokens"] = body.truncate_prompt_tokens
     if body.stop is not None:
@@ -129,7 +135,7 @@ def _narrow_penalties(options: dict[str, Any], last: int) -> None:
         options |= _PENALTIES
 
 
-def _recent_penalty(last: int, repetition: float, frequency: float, presence: float) -> Callable[[list[int], Any], Any]:
+def _recent_penalty(last: int, repetition: float, frequency: float, presence: float) -> Processor:
     def penalise(tokens: list[int], logits: Any) -> Any:
         for token, count in Counter(tokens[-last:]).items():
             if token < len(logits):
@@ -138,3 +144,15 @@ def _recent_penalty(last: int, repetition: float, frequency: float, presence: fl
         return logits
 
     return penalise
+
+
+def _only(allowed: list[int]) -> Processor:
+    ids = sorted(set(allowed))
+
+    def mask(tokens: list[int], logits: Any) -> Any:
+        kept = logits[ids]
+        logits[:] = -math.inf
+        logits[ids] = kept
+        return logits
+
+    return mask

@@ -28,7 +28,7 @@ _TEXT_EVENTS = {"thought": "reasoning_text", "content": "output_text", "call": "
 
 class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
+    name: str = "response"
     description: str | None = None
     strict: bool | None = None
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
@@ -176,7 +176,8 @@ class Responses(Conversation):
 
     def _response(self, status: str, output: list[Json]) -> Json:
         body = self.body
-        wanted = body.text.format
+        wanted = body.text.format or TextFormat(type="text")
+        shown = None if wanted.type == "json_schema" else {"type"}
         return {
             "id": "resp_" + self.key,
             "object": "response",
@@ -198,7 +199,7 @@ class Responses(Conversation):
             "tools": body.tools or [],
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls,
-            "text": {"format": wanted.model_dump(by_alias=True, exclude_none=True) if wanted else {"type": "text"}},
+            "text": {"format": wanted.model_dump(include=shown, by_alias=True, exclude_none=True)},
             "reasoning": body.reasoning.model_dump() if isinstance(body.reasoning, ReasoningFields) else None,
             "truncation": body.truncation or "disabled",
         }

@@ -12,6 +12,7 @@ IGNORED = frozenset(
     | {"inference_geo", "speed", "priority", "request_id", "guided_decoding_backend", "spaces_between_special_tokens"}
     | {"user_profile_id", "workspace_id", "billing_policy", "fallbacks", "server_timeout_minutes", "access_programs"}
     | {"cache_prompt", "id_slot", "slot_id", "n_keep", "timings_per_token", "return_progress", "keep_alive"}
+    | {"session_id", "cache_salt", "n_cache_reuse", "sse_ping_interval", "backend_sampling", "reasoning_control"}
     # The settings of samplers that NEUTRAL keeps off.
     | {"mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"}
     | {"dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"}
@@ -25,10 +26,11 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "context_management": ([], {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
     "skip_special_tokens": (True,),
-    "include_stop_str_in_output": (False,),
-    "include_reasoning": (True,),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
+    "add_special_tokens": (False,),
+    "return_tokens": (False,),
+    "lora": ([],),
+    "n_indent": (0,),
+    "t_max_predict_ms": (-1, 0),
     "reasoning_format": ("auto", "deepseek"),
     "post_sampling_probs": (False,),
     "min_keep": (0, 1),
@@ -50,6 +52,7 @@ RENAMED = {
     "stop_token_ids": "stop_tokens",
     "bad_words": "ban",
     "thinking_token_budget": "reasoning",
+    "thinking_budget_tokens": "reasoning",
     "chat_template_kwargs": "template_args",
     "json_schema": "schema",
     "n_predict": "max_tokens",

@@ -48,12 +48,12 @@ class Tokenize(Exchange):
             raise WireError("give exactly one of prompt, messages and content", param="prompt")
 
     async def whole(self) -> Json:
-        return await asyncio.to_thread(self._answer)
-
-    def _answer(self) -> Json:
         if (tokenizer := self.engine.tokenizer) is None:
             raise WireError("this model has no tokenizer")
-        tokens, spelling = self._encode(tokenizer), Spelling(tokenizer)
+        tokens = await self._encode(tokenizer)
+        return await asyncio.to_thread(self._spell, tokens, Spelling(tokenizer))
+
+    def _spell(self, tokens: list[int], spelling: Spelling) -> Json:
         answer: Json = {"tokens": tokens, "count": len(tokens), "max_model_len": self.engine.info.context_length}
         if self.body.return_token_strs:
             answer["token_strs"] = [spelling.name(token) for token in tokens]
@@ -61,16 +61,16 @@ class Tokenize(Exchange):
             answer["tokens"] = [{"id": token, "piece": _piece(spelling.bytes_of(token))} for token in tokens]
         return answer
 
-    def _encode(self, tokenizer: "Tokenizer") -> list[int]:
+    async def _encode(self, tokenizer: "Tokenizer") -> list[int]:
         body = self.body
         if body.messages is not None:
-            chat = Chat(self.host, body.model_dump(include=_CHAT_FIELDS))
-            return self.engine.encode(chat.prompts[0], **chat.options) + list(chat.prefill.tokens)
+            chat = await asyncio.to_thread(Chat, self.host, body.model_dump(include=_CHAT_FIELDS))
+            return await chat.prompt_tokens()
         text = body.content or body.prompt or ""
         framed = body.add_special if body.content is not None else body.add_special_tokens is not False
         if text and framed and body.parse_special:
-            return self.engine.encode(text)  # Exactly what a completion would feed.
-        return tokenizer.encode(text, control=body.parse_special, framed=framed)
+            return await asyncio.to_thread(self.engine.encode, text)  # Exactly what a completion would feed.
+        return await asyncio.to_thread(tokenizer.encode, text, control=body.parse_special, framed=framed)
 
 
 class Detokenize(Exchange):
