@@ -13,9 +13,8 @@ class UnspoolError(Exception):
 class InputError(UnspoolError, ValueError):
     """The caller's input cannot be used; the message names the cause."""
 
-
-class PromptTooLongError(InputError):
-    """The server gives this its own code, on which clients shorten a conversation and try again."""
+    prompt_is_too_long = False
+    """The server gives such an error its own code, on which clients shorten a conversation and try again."""
 
 
 class MissingExtraError(UnspoolError, ImportError):
@@ -24,6 +23,12 @@ class MissingExtraError(UnspoolError, ImportError):
 
 class UnspoolWarning(UserWarning):
     """The request runs, but not quite as the caller may expect."""
+
+
+def prompt_too_long(message: str) -> InputError:
+    error = InputError(message)
+    error.prompt_is_too_long = True
+    return error
 
 
 def warn(message: str) -> None:

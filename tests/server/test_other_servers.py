@@ -182,6 +182,9 @@ def test_too_long_a_prompt_has_the_code_that_clients_look_for(start_server, stre
             assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
         status, reply = server.post(MESSAGES, {"messages": messages, "stream": stream})
         assert (status, reply["error"]["message"][:18]) == (400, "prompt is too long")
+        no_room = {"prompt": [5] * 62, "schema": CITY, "stream": stream}
+        assert server.post(COMPLETIONS, no_room)[1]["error"]["code"] == "context_length_exceeded"
+        assert server.post(COMPLETIONS, no_room | {"prompt": [5], "max_tokens": 1})[1]["error"]["code"] is None
 
 
 def test_tokenize_and_detokenize_agree_with_transformers(server):

@@ -291,6 +291,7 @@ class Planner:
         except InputError as error:
             if setup.budget < limit:
                 error.args = (f"{error} (the prompt leaves room for only {setup.budget} tokens in the context)",)
+                error.prompt_is_too_long = "would do" in str(error)  # Other refusals are not about room.
             raise
         if (text_tokens := constraint.text_tokens()) is not None:
             plan.text_tokens = TokenSet.of(text_tokens, self.backend.vocab_size)

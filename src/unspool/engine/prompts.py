@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from unspool.backends.protocol import Backend
-from unspool.errors import InputError, PromptTooLongError
+from unspool.errors import InputError, prompt_too_long
 from unspool.options import Options, token_ids
 from unspool.text.chat import ChatTemplate, encode_chat, is_chat
 from unspool.text.messages import Message, read_messages
@@ -72,7 +72,7 @@ class PromptEncoder:
         texts = [message.text for message in read_messages(prompt)] if is_chat(prompt) else [prompt]
         size = sum(len(text) for text in texts if isinstance(text, str))
         if size > room * _MOST_CHARACTERS_A_TOKEN:
-            raise PromptTooLongError(f"the prompt has {size} characters, far too many for the model's {room} tokens")
+            raise prompt_too_long(f"the prompt has {size} characters, far too many for the model's {room} tokens")
 
     def fit_chat(self, messages: list[Message], options: Options, needed: int, wanted: int) -> list[Message]:
         """Under `truncate`, the whole turns that fit. What is then still too long is for `fit` to cut."""
@@ -97,10 +97,10 @@ class PromptEncoder:
             return tokens
         if options.truncate is None or longest < 1:
             advice = "; shorten it, or pass truncate='keep_end' or 'keep_start'" if longest > 0 else ""
-            raise PromptTooLongError(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
+            raise prompt_too_long(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
         frame = self._frame(prompt, options, longest)
         if frame is None:
-            raise PromptTooLongError(f"{name} cannot be cut to {longest} tokens without breaking the chat template")
+            raise prompt_too_long(f"{name} cannot be cut to {longest} tokens without breaking the chat template")
         if options.truncate == "keep_end":
             head = common_start(tokens, frame) if len(frame) < longest else 0
             return tokens[:head] + tokens[len(tokens) - longest + head :]

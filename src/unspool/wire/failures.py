@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from unspool.errors import InputError, PromptTooLongError, UnspoolError
+from unspool.errors import InputError, UnspoolError
 
 LONGEST_MESSAGE = 2000
+_TOO_LONG = "context_length_exceeded"
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 500: "api_error", 503: "api_error"}
 
@@ -24,8 +25,8 @@ def error_body(error: BaseException) -> tuple[int, dict[str, Any]]:
     status, param, code = 400 if isinstance(error, InputError) else 500, None, None
     if isinstance(error, WireError):
         status, param, code = error.status, error.param, error.code
-    elif isinstance(error, PromptTooLongError):
-        code = "context_length_exceeded"
+    elif isinstance(error, InputError) and error.prompt_is_too_long:
+        code = _TOO_LONG
     message = str(error) if isinstance(error, UnspoolError) else f"internal error ({type(error).__name__})"
     if len(message) > LONGEST_MESSAGE:
         message = message[:LONGEST_MESSAGE] + "..."
@@ -36,7 +37,7 @@ def error_body(error: BaseException) -> tuple[int, dict[str, Any]]:
 def anthropic_error_body(error: BaseException) -> tuple[int, dict[str, Any]]:
     status, body = error_body(error)
     message = body["error"]["message"]
-    if isinstance(error, PromptTooLongError):  # This shape has no code, so clients look for these words.
+    if body["error"]["code"] == _TOO_LONG:  # This shape has no code, so clients look for these words.
         message = f"prompt is too long: {message}"
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
     return status, {"type": "error", "error": {"type": kind, "message": message}}
