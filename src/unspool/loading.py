@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from unspool.backends.protocol import Backend
 from unspool.checkpoint import Checkpoint, open_checkpoint
+from unspool.checkpoint.adapter import Adapter, open_adapter
 from unspool.defaults import ModelDefaults, listed_tokens, read_defaults
 from unspool.engine.engine import Engine
 from unspool.engine.planner import Planner
@@ -24,6 +25,7 @@ _SMALLEST_DEFAULT_CACHE = 2**31
 def load(
     model: Any,
     *,
+    adapter: str | os.PathLike[str] | None = None,
     backend: Literal["auto", "native", "torch"] = "auto",
     precision: Literal["int8", "int6", "int4", "exact"] | None = None,
     device: Any = None,
@@ -50,19 +52,22 @@ def load(
     device = None if device is None else str(device)
     owned: list[Backend] = []
 
-    def open_backend(source: Any) -> Backend:
+    def open_backend(source: Any, lora: Adapter | None = None) -> Backend:
         if isinstance(source, Backend):
             return source
         beside = owned[0] if owned else model if isinstance(model, Backend) else None
-        owned.append(_open_backend(source, backend, precision, device, threads, trust_remote_code, beside))
+        owned.append(_open_backend(source, lora, backend, precision, device, threads, trust_remote_code, beside))
         return owned[-1]
 
     if isinstance(model, Backend) and (backend != "auto" or precision or device or threads) and draft_model is None:
         raise InputError("backend, precision, device and threads do not apply to a Backend, which runs as it is")
-    source = _source(model, revision)
+    if isinstance(model, Backend) and adapter is not None:
+        raise InputError("an adapter cannot be applied to a Backend, which runs as it is")
+    lora = None if adapter is None else open_adapter(adapter)
+    source = _source(model, revision, lora)
     try:
-        text = _tokenizer(source, tokenizer, trust_remote_code)
-        target, draft = open_backend(source), None
+        text = _tokenizer(source, tokenizer, trust_remote_code, lora)
+        target, draft = open_backend(source, lora), None
         if draft_model is not None:
             draft_source = _source(draft_model, None)
             draft = open_backend(draft_source)
@@ -82,9 +87,9 @@ def load(
     return Engine(planner, owned=owned)
 
 
-def _source(model: Any, revision: str | None) -> Any:
+def _source(model: Any, revision: str | None, adapter: Adapter | None = None) -> Any:
     if isinstance(model, str | os.PathLike):
-        return open_checkpoint(model, revision)
+        return open_checkpoint(model, revision, adapter)
     if isinstance(model, Backend):
         whole(1)("a Backend's vocab_size, the width of its logits,", getattr(model, "vocab_size", None))
         return model
@@ -98,6 +103,7 @@ def _source(model: Any, revision: str | None) -> Any:
 
 def _open_backend(
     source: Any,
+    adapter: Adapter | None,
     kind: str,
     precision: str | None,
     device: str | None,
@@ -111,7 +117,12 @@ def _open_backend(
         from unspool.backends import torch
 
         return torch.load(
-            source, precision=precision, device=device, threads=threads, trust_remote_code=trust_remote_code
+            source,
+            precision=precision,
+            device=device,
+            threads=threads,
+            trust_remote_code=trust_remote_code,
+            adapter=adapter,
         )
 
     if isinstance(source, Checkpoint) and source.gguf:
@@ -150,9 +161,22 @@ def _open_backend(
     return backend
 
 
-def _tokenizer(source: Any, given: Any, trust_remote_code: bool) -> Tokenizer | None:
+def _tokenizer(source: Any, given: Any, trust_remote_code: bool, adapter: Adapter | None = None) -> Tokenizer | None:
+    """A fine-tune often adds tokens or a chat template, so an adapter's own come before its base model's."""
     if given is not None:
         return load_tokenizer(given, trust_remote_code=trust_remote_code)
+    adapter = source.adapter if isinstance(source, Checkpoint) else adapter
+    if adapter is None:
+        return _own_tokenizer(source, trust_remote_code)
+    if adapter.has_tokenizer:
+        return read_tokenizer(adapter.folder, trust_remote_code)
+    tokenizer = _own_tokenizer(source, trust_remote_code)
+    if tokenizer is not None:
+        tokenizer.take_template(adapter.folder)
+    return tokenizer
+
+
+def _own_tokenizer(source: Any, trust_remote_code: bool) -> Tokenizer | None:
     if isinstance(source, Checkpoint):
         return read_tokenizer(source.gguf or source.folder, trust_remote_code)
     if not isinstance(source, Backend) and (origin := getattr(source, "name_or_path", None)):

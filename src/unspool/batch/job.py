@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 _SAME_RESULTS = ("threads", "cache_bytes", "draft_model", "trust_remote_code", "speculate")
 """Settings that do not change a result, and so may differ when a job is resumed."""
-_MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template*", "*.safetensors", "*.bin")
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json", "tokenizer*", "chat_template*"),
+    *("*.safetensors", "*.bin"),
+)
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096
 
@@ -43,13 +46,13 @@ class Job:
 def plan_job(model: dict[str, Any], options: dict[str, Any], concurrency: int, workspace: Path | None = None) -> Job:
     model = {name: value for name, value in model.items() if value is not None}
     identity = dict(model)
-    for name in ("model", "tokenizer", "draft_model"):
-        if name in model and (folder := Path(model[name]).expanduser()).is_dir():
-            model[name] = str(folder.absolute())  # A cluster's workers start in another folder.
-            identity[name] = _folder_digest(folder, _MODEL_FILES)
+    for name in ("model", "adapter", "tokenizer", "draft_model"):
+        if name in model and (path := Path(model[name]).expanduser()).exists():
+            model[name] = str(path.absolute())  # A cluster's workers start in another folder.
+            identity[name] = _content_digest(_model_files(path))
     if workspace is not None:
         workspace = workspace.absolute()
-        identity["workspace"] = _folder_digest(workspace, ("*.json", "*.safetensors", "*.npz"))
+        identity["workspace"] = _content_digest(_files(workspace, ("*.json", "*.safetensors", "*.npz")))
     return Job(model, options, workspace, concurrency, _settings_digest(identity), _settings_digest(options))
 
 
@@ -57,10 +60,22 @@ def _settings_digest(settings: dict[str, Any]) -> str:
     return digest({name: settings[name] for name in sorted(settings) if name not in _SAME_RESULTS})
 
 
-def _folder_digest(folder: Path, patterns: tuple[str, ...]) -> str:
-    """A folder is known by its content, so it may move but not be trained further. Weights are only sampled."""
+def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def _model_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    files = _files(path, _MODEL_FILES)
+    has_weights = any(file.suffix in (".safetensors", ".bin") for file in files)
+    return files if has_weights else files + _files(path, ("*.gguf",))
+
+
+def _content_digest(files: list[Path]) -> str:
+    """A model is known by its content, so it may move but not be trained further. Weights are only sampled."""
     content = hashlib.sha256()
-    for path in sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}):
+    for path in files:
         size = path.stat().st_size
         content.update(f"{path.name} {size}".encode())
         with path.open("rb") as file:

@@ -1,12 +1,13 @@
 """Find a model's files, in a folder or on the Hub, and read what describes it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from unspool.checkpoint.adapter import Adapter
 from unspool.checkpoint.gguf_file import GgufFile
-from unspool.checkpoint.locations import locate, read_json
+from unspool.checkpoint.locations import ADAPTER_CONFIG, has_any, locate, read_json
 from unspool.checkpoint.notes import cache_folder
 from unspool.errors import InputError
 
@@ -31,15 +32,33 @@ class Checkpoint:
     """For a GGUF file it is empty until the native back end has translated the file's metadata."""
     generation_config: dict[str, Any]
     gguf: GgufFile | None = None
-
-    @property
-    def path(self) -> Path:
-        """What tells it from other checkpoints, since a folder may hold many GGUF files."""
-        return self.gguf.path if self.gguf else self.folder
+    adapter: Adapter | None = None
 
 
-def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    model: str | os.PathLike[str], revision: str | None = None, adapter: Adapter | None = None
+) -> Checkpoint:
+    """An adapter's own name stands for its base model with that adapter."""
     name, path = os.fspath(model), locate(model, revision, weights=True)
+    if (path / ADAPTER_CONFIG).exists():
+        if adapter is not None and not adapter.folder.samefile(path):
+            raise InputError(f"{name!r} holds an adapter of its own, and only one can be applied; load its base model")
+        adapter = Adapter(name, path)
+        if not _has_model(path):
+            name, path = adapter.locate_base()
+    base = _open(name, path)
+    if adapter is None:
+        return base
+    settings = read_json(adapter.folder / "generation_config.json") or base.generation_config
+    return replace(base, generation_config=settings, adapter=adapter)
+
+
+def _has_model(folder: Path) -> bool:
+    """Trainers often leave the base model's config beside an adapter, without its weights."""
+    return has_any(folder, "model*.safetensors", "pytorch_model*.bin") and (folder / "config.json").exists()
+
+
+def _open(name: str, path: Path) -> Checkpoint:
     if not path.is_dir():
         file = GgufFile(path)
         return Checkpoint(name, path.parent, {}, file.generation_config(), gguf=file)

@@ -12,6 +12,7 @@ from unspool.checkpoint.gguf_file import PART, part_names
 from unspool.checkpoint.notes import Note
 from unspool.errors import InputError
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 _IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]  # Named templates are wanted from there.
 _HUB_NAME = re.compile(r"(?P<repository>[^/:]+/[^/:]+)(?::(?P<tag>[^:]+)|/(?P<file>.+\.gguf))", re.IGNORECASE)
@@ -51,7 +52,12 @@ def locate(model: str | os.PathLike[str], revision: str | None, *, weights: bool
 
 def _is_enough(folder: Path, weights: bool) -> bool:
     """Whether a folder has what is needed without a GGUF file. Many have only a config.json beside theirs."""
-    patterns = ("*.safetensors", "pytorch_model*.bin") if weights else ("tokenizer*", "vocab.json", "*.model")
+    if weights:
+        return has_any(folder, "*.safetensors", "pytorch_model*.bin", ADAPTER_CONFIG)
+    return has_any(folder, "tokenizer*", "vocab.json", "*.model")
+
+
+def has_any(folder: Path, *patterns: str) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
@@ -97,7 +103,7 @@ def _from_hub(name: str, revision: str | None, weights: bool) -> Path:
         snapshot, file = _download_gguf(name, match["repository"], revision, match["tag"], match["file"])
     else:
         snapshot, file = _download(name, revision, weights)
-    if revision in (None, "main") and (file or any(snapshot.glob("tokenizer*"))):
+    if revision in (None, "main") and (file or has_any(snapshot, "tokenizer*", ADAPTER_WEIGHTS)):
         note.write(json.dumps([str(snapshot), file, part_names(file) if file else os.listdir(snapshot)]))
     return snapshot / file
 
@@ -115,7 +121,7 @@ def _noted(note: Note) -> Path | None:
 
 def _download(name: str, revision: str | None, weights: bool) -> tuple[Path, str]:
     """The snapshot, and the GGUF file in it if the repository has nothing else."""
-    patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else [*_SMALL_FILES]
+    patterns = [*_SMALL_FILES, "model*.safetensors", ADAPTER_WEIGHTS] if weights else [*_SMALL_FILES]
     folder = _fetch(name, name, revision, patterns, ignore_patterns=_IN_SUBFOLDERS)
     if weights and not any(folder.glob("model*.safetensors")):
         folder = _fetch(name, name, revision, ["*.safetensors", "pytorch_model*.bin"], ignore_patterns="*/*")

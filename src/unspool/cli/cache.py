@@ -49,7 +49,7 @@ def remove(
     chosen = set(found) if everything else set()
     for name in names or ():
         spellings = {name, os.path.abspath(os.path.expanduser(name))}
-        matches = [entry for entry in found if spellings & {_id(entry), entry.model}]
+        matches = [entry for entry in found if spellings & {_id(entry), entry.model, *entry.model.split(" + ")}]
         if not matches:
             raise InputError(f"{name!r} is no id or model that `unspool cache` lists; nothing was removed")
         chosen.update(matches)

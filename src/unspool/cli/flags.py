@@ -26,6 +26,7 @@ class _Flag(NamedTuple):
 
 _MODEL = {
     "model": _Flag(str, "A Hub id or a folder.", DEFAULT_MODEL),
+    "adapter": _Flag(str, "A PEFT LoRA folder or Hub id, applied to the model."),
     "backend": _Flag(str, "auto, native or torch."),
     "precision": _Flag(str, "int8, int6, int4 or exact."),
     "device": _Flag(str, "A torch device, such as cuda."),
@@ -40,6 +41,8 @@ _MODEL = {
     "defaults": _Flag(str, "'none' ignores the model's generation config."),
     "trust_remote_code": _Flag(bool, "Run code that comes with the model."),
 }
+_OTHER_NAMES = {"adapter": "lora"}
+"""For a command whose own flag has the name, as `workspace train --adapter` does."""
 _DECODING = {name: _Flag(kind.flag, help) for name, (kind, help) in OPTIONS.items() if kind.flag}
 _CONSTRAINT = {
     "schema": _Flag(Path, "A JSON Schema file that the output must match."),
@@ -76,11 +79,15 @@ def option_flags(command: Command) -> Command:
 def _gathered(
     command: Command, target: str, panels: dict[str, dict[str, _Flag]], gather: Callable[[dict[str, Any]], Any]
 ) -> Command:
+    own = inspect.signature(command, eval_str=True).parameters
+    kept = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own.values() if parameter.name != target]
+    renamed = {name: other for name, other in _OTHER_NAMES.items() if name in own}
+    names = {name: renamed.get(name, name) for flags in panels.values() for name in flags}
     added = [
         inspect.Parameter(
-            name,
+            names[name],
             inspect.Parameter.KEYWORD_ONLY,
-            default=typer.Option(flag.default, *_spellings(name), help=flag.help, rich_help_panel=panel),
+            default=typer.Option(flag.default, *_spellings(names[name]), help=flag.help, rich_help_panel=panel),
             annotation=flag.kind | None,
         )
         for panel, flags in panels.items()
@@ -89,12 +96,10 @@ def _gathered(
 
     @functools.wraps(command)
     def with_flags(**values: Any) -> Any:
-        flags = {parameter.name: values.pop(parameter.name) for parameter in added}
+        flags = {name: values.pop(spelled) for name, spelled in names.items()}
         given = {name: value for name, value in flags.items() if value is not None and value not in ([], ())}
         return command(**values, **{target: gather(given)})
 
-    own = inspect.signature(command, eval_str=True).parameters.values()
-    kept = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own if parameter.name != target]
     with_flags.__dict__["__signature__"] = inspect.Signature(kept + added)
     with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in kept + added}
     return with_flags

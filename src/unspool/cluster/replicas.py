@@ -49,8 +49,9 @@ def bind(arguments: Mapping[str, Any]) -> Any:
     given = {name: _typed(name, value) for name, value in arguments.items()}
     model = {name: given[name] for name in _LOADING if name in given}
     model["threads"] = whole(1)("threads", model.get("threads", _DEFAULT_THREADS))
-    if os.path.isdir(model["model"]):
-        model["model"] = os.path.abspath(model["model"])
+    for name in ("model", "adapter", "tokenizer", "draft_model"):
+        if isinstance(model.get(name), str | os.PathLike) and os.path.exists(model[name]):
+            model[name] = os.path.abspath(model[name])  # A replica starts in another folder.
     limits = Limits(**{limit: whole(1)(name, given[name]) for name, limit in _LIMITS.items() if name in given})
     deployment = serve.deployment(
         name="unspool",

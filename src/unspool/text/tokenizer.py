@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from unspool.checkpoint import locate
+from unspool.checkpoint import locate, read_json
 from unspool.checkpoint.gguf_file import GgufFile
 from unspool.errors import InputError, require
 from unspool.text.chat import ChatTemplate, read_template
@@ -34,6 +34,12 @@ class Tokenizer(ABC):
     bos_token: int | None = None
     eos_token: int | None = None
     template: ChatTemplate | None = None
+    _named: Mapping[str, str] = {}
+
+    def take_template(self, folder: Path) -> None:
+        """Use the chat template in another folder, if it has one."""
+        if template := read_template(folder, read_json(folder / "tokenizer_config.json")):
+            self.template = ChatTemplate(template, self._named, self.control_tokens)
 
     def encode(self, text: str, *, control: bool = False, framed: bool = False) -> list[int]:
         """`control` reads the names of control tokens as those tokens; `framed` adds the tokenizer's BOS and EOS."""
@@ -113,6 +119,7 @@ class HubTokenizer(Tokenizer):
 
         self._core, is_changed = configure(Core.from_str(source), config or {})
         self._source = self._core.to_str() if is_changed else source
+        self._named = named
         self._core.no_padding()
         self._core.no_truncation()
         self._encoding = threading.Lock()
@@ -177,9 +184,9 @@ class ForeignTokenizer(Tokenizer):
         if self._from_transformers:
             self.vocab_size = len(inner)
             self.control_tokens = dict(zip(inner.all_special_tokens, inner.all_special_ids, strict=True))
+            self._named = named_tokens(inner.special_tokens_map)
             if inner.chat_template:
-                named = named_tokens(inner.special_tokens_map)
-                self.template = ChatTemplate(inner.chat_template, named, self.control_tokens)
+                self.template = ChatTemplate(inner.chat_template, self._named, self.control_tokens)
 
     def _encode(self, text: str, control: bool, framed: bool) -> list[int]:
         settings = {"add_special_tokens": framed, "split_special_tokens": not control}

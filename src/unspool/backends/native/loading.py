@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from unspool.backends.native import cpu
 from unspool.backends.native.backend import NativeBackend
@@ -10,6 +11,7 @@ from unspool.backends.native.context import ContextBackend
 from unspool.backends.native.families import UnsupportedError, read_gguf, read_model
 from unspool.backends.native.model import Model
 from unspool.backends.native.sources import Source
+from unspool.backends.native.sources.adapted import Adapted
 from unspool.backends.native.sources.gguf import GgufSource
 from unspool.backends.native.sources.safetensors import Safetensors, weight_files
 from unspool.backends.protocol import Backend
@@ -56,14 +58,26 @@ def load(
 
 def _open(checkpoint: Checkpoint) -> tuple[Checkpoint, Source, Model]:
     """The checkpoint comes back with the config that a GGUF file stands for. No weight is read yet."""
+    config = checkpoint.config
+    source: Source
     if checkpoint.gguf:
         config, format = read_gguf(checkpoint.gguf)
         model = read_model(config)
         source = GgufSource(checkpoint.gguf, model, partial(format.restore, config))
-        return replace(checkpoint, config=config), source, model
-    model = read_model(checkpoint.config)
-    if not weight_files(checkpoint.folder):
-        raise UnsupportedError("it has no model.safetensors or model.safetensors.index.json")
-    if (checkpoint.folder / "adapter_config.json").exists():
-        raise UnsupportedError("it has an adapter_config.json; merge the adapter into the weights first")
-    return checkpoint, Safetensors(checkpoint.folder), model
+    else:
+        model = read_model(config)
+        if not weight_files(checkpoint.folder):
+            raise UnsupportedError("it has no model.safetensors or model.safetensors.index.json")
+        source = Safetensors(checkpoint.folder)
+    if checkpoint.adapter:
+        source = Adapted(source, model, checkpoint.adapter)
+        if source.vocab != model.vocab:
+            config = _with_vocab(config, source.vocab)
+            model = read_model(config)
+    return replace(checkpoint, config=config), source, model
+
+
+def _with_vocab(config: dict[str, Any], vocab: int) -> dict[str, Any]:
+    if "text_config" in config:
+        return config | {"text_config": _with_vocab(config["text_config"] or {}, vocab)}
+    return config | {"vocab_size": vocab}

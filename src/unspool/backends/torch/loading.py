@@ -1,8 +1,10 @@
 """Get a transformers model with the precision and device that the caller asked for."""
 
 import copy
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +12,10 @@ import transformers
 
 from unspool.backends.protocol import Backend
 from unspool.backends.torch.backend import TorchBackend
+from unspool.backends.torch.lora import merge
 from unspool.checkpoint import Checkpoint
+from unspool.checkpoint.adapter import Adapter
+from unspool.checkpoint.locations import ADAPTER_CONFIG
 from unspool.errors import InputError
 
 _AUTO_CLASSES = {
@@ -28,15 +33,19 @@ def load(
     device: str | None = None,
     threads: int | None = None,
     trust_remote_code: bool = False,
+    adapter: Adapter | None = None,
 ) -> Backend:
+    """`adapter` is for a model in memory. A checkpoint brings its own."""
     if precision not in (None, "exact"):
         raise InputError(f"the torch back end has precision 'exact' only, not {precision!r}")
     place = None if device is None else _find_device(device)
     if isinstance(source, Checkpoint):
         place = place or torch.device("cpu")
         exact = precision == "exact" or place.type == "cpu"
-        model = _read(source, torch.float32 if exact else "auto", trust_remote_code).to(place)
-        return TorchBackend(model, threads=threads, watched=False)
+        model = _read(source, torch.float32 if exact else "auto", trust_remote_code)
+        if source.adapter:
+            merge(model, source.adapter, source.name)
+        return TorchBackend(model.to(place), threads=threads, watched=False)
     if not isinstance(source, transformers.PreTrainedModel):
         for name, inner in source.named_modules() if isinstance(source, torch.nn.Module) else ():
             if isinstance(inner, transformers.PreTrainedModel) and inner.can_generate():
@@ -51,10 +60,13 @@ def load(
     if source.device.type == "meta":
         raise InputError(f"this {type(source).__name__} has no weights: it is on the meta device")
     dtype = torch.float32 if precision == "exact" else source.dtype
-    if dtype != source.dtype or place not in (None, source.device):
+    if dtype != source.dtype or place not in (None, source.device) or adapter:
         # The owner's model must stay as it is.
         converted = copy.deepcopy(source).to(place)
-        return TorchBackend(converted if dtype == source.dtype else converted.float(), threads=threads, watched=False)
+        converted = converted if dtype == source.dtype else converted.float()
+        if adapter:
+            merge(converted, adapter, f"this {type(source).__name__}")
+        return TorchBackend(converted, threads=threads, watched=False)
     return TorchBackend(source, threads=threads, watched=True)
 
 
@@ -80,17 +92,31 @@ def _read(checkpoint: Checkpoint, dtype: Any, trust_remote_code: bool) -> Any:
         if "_implementation" in key and "/" in str(value) and not trust_remote_code:
             raise InputError(f"{name!r} sets {key} to {value!r}, which runs only with trust_remote_code=True")
     try:
-        with _quiet():
+        with _quiet(), _without_adapter(folder) as weights:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             model, report = _model_class(config, trust_remote_code).from_pretrained(
-                folder, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+                weights, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
             )
     except Exception as error:
         raise InputError(f"cannot load {name!r}: {_first_line(error)}") from error
+    model.name_or_path = model.config.name_or_path = str(folder)
     if missing := sorted(report["missing_keys"]):
         # transformers fills them with random numbers.
         raise InputError(f"{name!r} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}")
     return model
+
+
+@contextmanager
+def _without_adapter(folder: Path) -> Iterator[Path]:
+    """Where PEFT is installed, transformers would apply an adapter in the model's folder a second time."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="unspool-") as links:
+        for file in folder.absolute().iterdir():
+            if file.name != ADAPTER_CONFIG:
+                Path(links, file.name).symlink_to(file)
+        yield Path(links)
 
 
 def _with_code(checkpoint: Checkpoint) -> Any:

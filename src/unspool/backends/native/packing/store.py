@@ -78,7 +78,8 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
                 packing.calibrate(precision, *keep_for_now(packing.pack(packing.first_precision(precision))))
             return keep(unless_changed(packing.pack(precision)))
 
-    name = os.path.abspath(checkpoint.name) if os.path.exists(checkpoint.name) else checkpoint.name
+    names = [checkpoint.name, checkpoint.adapter.name] if checkpoint.adapter else [checkpoint.name]
+    name = " + ".join(os.path.abspath(name) if os.path.exists(name) else name for name in names)
     origin = {"source": name, "files": files, "fingerprint": fingerprint}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -245,7 +246,7 @@ class Entry(NamedTuple):
     size: int
     precision: str
     model: str
-    """As it was named when it was packed."""
+    """As it was named when it was packed, with " + " before an adapter's name."""
 
 
 def entries() -> list[Entry]:
