@@ -132,15 +132,17 @@ def _experts(parts: Parts, name: str) -> Experts | Parallel:
 
 
 def _from_gguf(metadata: Metadata) -> Values:
-    kinds = []
-    for index, (heads, inner) in enumerate(
-        zip(metadata.kv_heads(), metadata.by_layer("feed_forward_length"), strict=True)
-    ):
-        feed_forward = "moe" if f"blk.{index}.ffn_gate_inp.weight" in metadata.tensors else "mlp"
-        kinds.append(feed_forward if inner else FULL if heads else LINEAR)
+    """The tensors say what each layer is. Some converters write 0 as the width of every MLP."""
+    marks = {"ssm_in": LINEAR, "attn_output": FULL, "ffn_gate_inp": "moe"}
+    kinds = [
+        next((kind for mark, kind in marks.items() if f"blk.{index}.{mark}.weight" in metadata.tensors), "mlp")
+        for index in range(metadata.depth)
+    ]
+    widths = [entry.shape[0] for name, entry in metadata.tensors.items() if name.endswith("ffn_up.weight")]
     mamba_heads = metadata.count("ssm.time_step_rank")
     return {
         "layer_types": kinds,
+        "intermediate_size": max(widths, default=None),
         "layer_norm_epsilon": metadata.epsilon(),
         "mamba_num_heads": mamba_heads,
         "mamba_head_dim": metadata.count("ssm.inner_size") // mamba_heads,

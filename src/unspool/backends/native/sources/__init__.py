@@ -25,7 +25,7 @@ class Tensor(ABC):
         """[stop - start, shape[-1]]. Several threads may call it at once."""
 
     def read_blocks(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """[stop - start, bytes of a row]: the rows that `read` gives, as they are stored. It needs a `block_type`."""
+        """[stop - start, bytes of a row]: the rows that `read` gives, in blocks of the `block_type`."""
         raise NotImplementedError(f"{self.origin} is not stored in blocks")
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from unspool.backends.native.model import Matrix, Model, Vector, walk
 from unspool.backends.native.sources import Floats, Source, Tensor
 from unspool.backends.native.sources.views import Gathered, Held, transposed
+from unspool.backends.native.sources.widening import WIDENINGS
 from unspool.checkpoint.gguf_file import Entry, GgufFile
 from unspool.errors import InputError
 
@@ -180,10 +181,14 @@ class _Stored(Tensor):
     def __init__(self, origin: str, entry: Entry, shape: tuple[int, ...]) -> None:
         self.origin, self.shape, self._entry = origin, shape, entry
         self.bfloat = entry.type in ("BF16", "MXFP4")
-        self.block_type = None if entry.type in _FLOATS else entry.type
+        self.block_type, self._widen = WIDENINGS.get(entry.type, (None if entry.type in _FLOATS else entry.type, None))
         self._row_bytes = entry.size // math.prod(shape[:-1])
 
     def read_blocks(self, start: int, stop: int) -> NDArray[np.uint8]:
+        blocks = self._bytes(start, stop)
+        return self._widen(blocks) if self._widen else blocks
+
+    def _bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
         return self._entry.read_bytes(start * self._row_bytes, stop * self._row_bytes).reshape(stop - start, -1)
 
     @np.errstate(all="ignore")  # A NaN in the weights is reported where it reaches the logits.
@@ -191,7 +196,7 @@ class _Stored(Tensor):
         import gguf
 
         try:
-            return gguf.dequantize(self.read_blocks(start, stop), gguf.GGMLQuantizationType[self._entry.type])
+            return gguf.dequantize(self._bytes(start, stop), gguf.GGMLQuantizationType[self._entry.type])
         except NotImplementedError:
             raise InputError(
                 f"{self.origin} has the tensor type {self._entry.type}, which cannot be read; "
