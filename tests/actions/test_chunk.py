@@ -189,16 +189,6 @@ def test_profiles_keep_to_their_own_ranges(codec, small_fast):
     assert np.array_equal(chunk.parse(tokens), np.hstack(halves))
 
 
-@pytest.mark.parametrize(("horizon", "fps"), [(10, 20), (11, 50), (1, 100), (3, 120), (10, 15)])
-def test_an_outside_codec_that_miscounts_frames_still_ends_where_it_meant_to(horizon, fps):
-    codec = FifteenHertz()
-    chunk = ActionChunk(codec, horizon, fps=fps, start=[5, 6], token_offset=0)
-    cells = codec.max_tokens_for_horizon(horizon, fps=fps)
-    value = chunk.parse([1] * cells)
-    assert value.shape == (horizon, 2)
-    assert np.array_equal(value[-1], [5 + cells / 2, 6 + cells / 2])
-
-
 def test_an_outside_codec_that_cannot_give_the_horizon_raises():
     codec = Lengths([1], dims=1)
     codec.decode = lambda rows, fps: np.ones((1, 3, 1))

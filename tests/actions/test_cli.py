@@ -133,3 +133,18 @@ def test_a_mistake_gives_one_line_and_writes_nothing(run, command, message):
     before = {file: file.read_bytes() for file in Path().iterdir()}
     assert message in run(command, status=2).splitlines()[-1]
     assert {file: file.read_bytes() for file in Path().iterdir()} == before
+
+
+def test_a_held_out_move_past_the_limit_is_reported(run):
+    episodes = make_episodes(4)
+    episodes[1][40:, 1] += 2
+    write_recording(Path("data.csv"), Recording(episodes, ["a", "b", "grip"]))
+    report = run(f"{FIT} --holdout 0.5")
+    assert "1 of 2 held-out episodes are past" in report and "episode 1: frame 40, axis 1 (b): a move of" in report
+    assert "on the held-out episodes:\n1 episode," in report and ActionCodec.load("codec.json").dims == 3
+
+
+def test_the_error_of_an_angle_is_measured_round_the_circle(run):
+    np.save("yaw.npy", np.tile([3.0, 3.14, -3.14, -3.0, -3.14, 3.14], 9)[:, None])
+    report = run("fit yaw.npy -o codec.json --fps 15 --tolerance 0.04 --wrap 0")
+    assert float(report.split()[-3]) <= 0.04 and "past the tolerance" not in report

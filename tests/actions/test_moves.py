@@ -157,8 +157,8 @@ def test_a_wrong_file_with_a_right_checksum_is_refused(tmp_path, change):
 
 
 def test_a_later_version_is_named(tmp_path):
-    (tmp_path / "codec.json").write_text(json.dumps(json.loads(FIXTURE.read_text()) | {"version": 2}))
-    with pytest.raises(InputError, match="version 2"):
+    (tmp_path / "codec.json").write_text(json.dumps(json.loads(FIXTURE.read_text()) | {"version": 3}))
+    with pytest.raises(InputError, match="version 3"):
         ActionCodec.load(tmp_path / "codec.json")
 
 
@@ -255,3 +255,31 @@ def test_a_masked_value_is_missing(codec):
 def test_a_path_that_ends_in_a_slash_is_a_folder(codec, tmp_path):
     codec.save(f"{tmp_path}/policy/")
     assert ActionCodec.load(tmp_path / "policy" / "action_codec.json").vocab_size == codec.vocab_size
+
+
+def spinning(seed):
+    """An angle that passes ±π again and again, and a position that goes far past π."""
+    path = np.cumsum(np.random.default_rng(seed).uniform(-0.1, 0.3, (120, 2)), axis=0)
+    return np.column_stack([np.angle(np.exp(1j * path[:, 0])), path[:, 1]])
+
+
+@pytest.mark.parametrize(("rate", "bound"), [(15, 0.01), (10, 0.2)])
+def test_an_angle_that_wraps_moves_the_short_way_round(tmp_path, rate, bound):
+    options = {"fps": 15, "rate": rate, "tolerance": 0.01, "vocab_size": 150}
+    ActionCodec.fit([spinning(0), spinning(1)], wrap=["yaw"], names=["yaw", "x"], **options).save(tmp_path)
+    codec, episode = ActionCodec.load(tmp_path), spinning(2)
+    assert json.loads((tmp_path / "action_codec.json").read_text())["version"] == 2
+    for first in range(1, 100):
+        actions = episode[first : first + 12]
+        back = round_trip(codec, actions, episode[first - 1])
+        assert np.abs(np.angle(np.exp(1j * (back - actions)[:, 0]))).max() <= bound
+        assert np.abs(back - actions)[:, 1].max() <= bound and np.abs(back[:, 0]).max() <= np.pi
+
+
+def test_wrap_is_suggested_and_checked():
+    options = {"fps": 15, "tolerance": 0.5}
+    with pytest.warns(UnspoolWarning, match="axis 0 jumps"):
+        ActionCodec.fit([spinning(0)], **options)
+    for wrong, cause in [({"wrap": 1}, "radians"), ({"wrap": 0, "absolute": 0}, "both"), ({"wrap": 2}, "wrap names")]:
+        with pytest.raises(InputError, match=cause):
+            ActionCodec.fit([spinning(0)], **options, **wrong)

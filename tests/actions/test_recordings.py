@@ -211,3 +211,11 @@ def test_what_is_written_reads_back_to_the_bit(tmp_path, name, count):
 def test_a_name_stays_text_in_a_spreadsheet(tmp_path):
     write_recording(tmp_path / "out.csv", Recording([VALUES], ["=1+1", "b", "c"]))
     assert (tmp_path / "out.csv").read_text().startswith("'=1+1,b,c\n0.5,-1.25,1.0")
+
+
+@pytest.mark.parametrize("cell", ["", "n/a", "None"])
+@pytest.mark.parametrize("text", ["a,b,gripper\n1,2,{0}\n3,4,{0}\n", "a;gripper;b\n1;{0};2\n3;{0};4\n"])
+def test_a_column_with_no_values_is_an_error_unless_it_is_left_out(tmp_path, text, cell):
+    with pytest.raises(InputError, match="line 2, column gripper"):
+        read_text(tmp_path, text.format(cell))
+    assert read_text(tmp_path, text.format(cell), ["a", "b"]).episodes[0].tolist() == [[1, 2], [3, 4]]

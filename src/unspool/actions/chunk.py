@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -12,13 +12,15 @@ from numpy.typing import ArrayLike
 from unspool.actions import checks
 from unspool.actions.checks import Floats
 from unspool.actions.codec import Codec
-from unspool.actions.lanes import IdMap, Lane, OutsideLane, TiledLane
+from unspool.actions.lanes import IdMap, Lane, TiledLane
+from unspool.actions.outside import OutsideLane
 from unspool.actions.tiling import NEVER
 from unspool.constraints.protocol import Constraint, ConstraintState, Setup
 from unspool.constraints.token_set import Allowed, TokenSet
 from unspool.errors import InputError
 
 _UNLIMITED = NEVER << 16
+_NO_MODEL = Setup((), None, (), _UNLIMITED, 0)
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Segment:
     dims: int | None = None
     token_offset: int | None = None
     token_ids: Sequence[int] | None = None
+    codec_args: Mapping[str, Any] | None = None
 
 
 class ActionChunk(Constraint):
@@ -38,7 +41,7 @@ class ActionChunk(Constraint):
     The value is a (horizon, axes) array, with the segments' axes side by side. `dims` counts one segment's axes, and
     `start` holds all of them. Codec id i is the model's `token_offset + i`, or `token_ids[i]`. `segments` is a count
     or a list of `Segment`s. They follow each other, or with `interleave`, each token goes to the first of those that
-    have the fewest finished frames.
+    have the fewest finished frames. `codec_args` go to an outside codec's `encode` and `decode`.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class ActionChunk(Constraint):
         token_ids: Sequence[int] | None = None,
         opening: int | Sequence[int] = (),
         closing: int | Sequence[int] = (),
+        codec_args: Mapping[str, Any] | None = None,
     ) -> None:
         self._horizon = horizon = checks.whole(horizon, "horizon")
         fps = checks.frame_rate(fps)
@@ -63,14 +67,20 @@ class ActionChunk(Constraint):
         self._lanes: list[Lane] = []
         for segment in _segments(segments):
             own = codec if segment.codec is None else segment.codec
-            kind = TiledLane if isinstance(own, Codec) else OutsideLane
-            lane: Lane = kind(own, horizon, fps, dims if segment.dims is None else segment.dims)
+            own_dims = dims if segment.dims is None else segment.dims
+            own_args = codec_args if segment.codec_args is None else segment.codec_args
+            if not isinstance(own, Codec):
+                lane: Lane = OutsideLane(own, horizon, fps, own_dims, {} if own_args is None else own_args)
+            elif own_args:
+                raise InputError(f"codec_args are for outside codecs, and {type(own).__name__} takes none")
+            else:
+                lane = TiledLane(own, horizon, fps, own_dims)
             if segment.token_offset is None and segment.token_ids is None:
                 lane.id_map = IdMap.of(lane.vocab_size, token_offset, token_ids)
             else:
                 lane.id_map = IdMap.of(lane.vocab_size, segment.token_offset, segment.token_ids)
             self._lanes.append(lane)
-        if interleave and not all(lane.streams for lane in self._lanes):
+        if interleave and not all(lane.interleaves for lane in self._lanes):
             raise InputError("interleave needs codecs that finish frames one by one: ActionCodec or BinCodec")
         self._check_overlaps()
         starts = [None] * len(self._lanes) if start is None else self._split(self._flat_start(start))
@@ -92,6 +102,7 @@ class ActionChunk(Constraint):
             state.advance(token)
         if not state.complete:
             raise InputError(f"the {len(tokens)} tokens stop short of a whole chunk: {state.lacking()}")
+        state.end_lanes()
         return np.hstack([lane.decode() for lane in state.lanes])
 
     def parse_with(self, setup: Setup, tokens: Sequence[int]) -> Floats:
@@ -107,10 +118,10 @@ class ActionChunk(Constraint):
             ahead.advance(token)
         enough = len(setup.prefix) + ahead.need()
         if enough <= setup.budget:
-            return _ChunkState(self, setup.vocab_size, setup.budget)
+            return _ChunkState(self, setup, keeps_budget=True)
         if not all(lane.exact for lane in self._lanes):
             # An outside codec may well need fewer than its bound; the engine then keeps the budget, with `finish`.
-            return _ChunkState(self, setup.vocab_size)
+            return _ChunkState(self, setup)
         raise InputError(
             f"a chunk of {self._horizon} frames does not fit in {setup.budget} tokens; max_tokens={enough} would do, "
             f"and {self.default_max_tokens(setup)} leaves the policy every choice"
@@ -167,47 +178,56 @@ class ActionChunk(Constraint):
 
 
 class _ChunkState(ConstraintState):
-    def __init__(self, chunk: ActionChunk, vocab_size: int = 0, budget: int | None = None) -> None:
+    """A sparse segment may end while it could go on. Whatever comes next then ends it: an id of the next segment, the
+    first marker of `closing`, or the model's end token."""
+
+    def __init__(self, chunk: ActionChunk, setup: Setup = _NO_MODEL, *, keeps_budget: bool = False) -> None:
         self._chunk = chunk
-        self._vocab_size = vocab_size
-        self.keeps_budget = budget is not None
-        self._budget = _UNLIMITED if budget is None else budget
+        self._setup = setup
+        self.keeps_budget = keeps_budget
+        self._budget = setup.budget if keeps_budget else _UNLIMITED
         self._taken = 0
         self._opening, self._closing = chunk._opening, chunk._closing
         self.lanes = [lane.copy() for lane in chunk._lanes]
         self._turn: int | None = 0
         self._frames: Floats = np.empty((0, chunk._width() or 0))
+        self._pass_turn()
 
     @property
     def complete(self) -> bool:
-        return self._turn is None and not self._closing
+        if self._turn is None:
+            return not self._closing and not self._opening
+        # The engine offers end tokens only to a state that is complete.
+        return self._may_close() and all(token in self._setup.eos_tokens for token in self._closing)
 
     def forced(self) -> Sequence[int]:
-        return self._closing if self._turn is None else self._opening
+        return self._opening or (self._closing if self._turn is None else ())
 
     def allowed(self) -> TokenSet:
+        size = self._setup.vocab_size
         if self._turn is None or self._opening:
-            return TokenSet.of(self.forced()[:1], self._vocab_size)
-        lane = self.lanes[self._turn]
-        return lane.allowed(self._budget_of(lane), self._vocab_size)
+            return TokenSet.of(self.forced()[:1], size)
+        first, *others = (lane.allowed(self._budget_of(lane), size) for lane in self._open_lanes())
+        for tokens in others:
+            first = first.including(tokens.ids.tolist())
+        return first.including(self._closing[:1]) if self._may_close() else first
 
     def advance(self, token: int) -> None:
+        if self._closing[:1] == (token,) and self._may_close():
+            self.end_lanes()
         if self._turn is None or self._opening:
             if not (markers := tuple(self.forced())) or markers[0] != token:
                 raise self._illegal(token, f"the marker {markers[0]} belongs there" if markers else "it is complete")
             self._opening, self._closing = (markers[1:], self._closing) if self._opening else ((), markers[1:])
         else:
-            lane = self.lanes[self._turn]
-            if (code := lane.id_map.codes.get(token)) is None:
-                raise self._illegal(token, f"it is not an action id, and {self.lacking()}")
-            budget = self._budget_of(lane)
-            narrowed = self.steered or lane.narrowed(budget)
-            if not lane.advance(code, budget):
-                raise self._illegal(token, "it does not fit what is still uncovered")
-            self.steered = narrowed
-            if lane.done or self._chunk._interleave:
-                self._pass_turn()
+            self._advance_lane(token)
         self._taken += 1
+        self._pass_turn()
+
+    def end_lanes(self) -> None:
+        for lane in self.lanes:
+            lane.done = True
+        self._turn = None
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -230,24 +250,55 @@ class _ChunkState(ConstraintState):
     def lacking(self) -> str:
         if self._turn is None or self._opening:
             return f"the marker {self.forced()[0]} is missing"
+        if self._may_close():
+            return f"the marker {self._closing[0]} is missing" if self._closing else "only an end token is left"
         segment = f"segment {self._turn}" if len(self.lanes) > 1 else "the chunk"
         return f"{segment} does not cover its {self._chunk._horizon} frames yet"
 
     def spell(self, codes: Sequence[Sequence[int]]) -> list[int]:
         """Advance to the end through each lane's codec ids, and return the model's ids in their order."""
         tokens = []
-        queues = [list(reversed(own)) for own in codes]
-        while not self.complete:
-            if self._turn is None or self._opening:
+        queues = {lane: list(reversed(own)) for lane, own in zip(self.lanes, codes, strict=True)}
+        while any(queues.values()) or not self.complete:
+            if self.forced():
                 tokens.append(self.forced()[0])
-            elif queues[self._turn]:
-                tokens.append(int(self.lanes[self._turn].id_map.ids[queues[self._turn].pop()]))
+            elif lane := next((lane for lane in self._open_lanes() if queues[lane]), None):
+                tokens.append(int(lane.id_map.ids[queues[lane].pop()]))
+            elif self._closing and self._may_close():
+                tokens.append(self._closing[0])
             else:
-                break
+                raise InputError("the codec's encoding is not a whole chunk under its own grammar")
             self.advance(tokens[-1])
-        if any(queues) or not self.complete:
-            raise InputError("the codec's encoding is not a whole chunk under its own grammar")
         return tokens
+
+    def _open_lanes(self) -> list[Lane]:
+        """Those that may take the next token."""
+        lanes: list[Lane] = []
+        for lane in () if self._turn is None else self.lanes[self._turn :]:
+            if any(earlier.id_map is lane.id_map for earlier in lanes):
+                raise InputError(
+                    "nothing tells where a sparse segment ends, as the next has the same ids: give each its own, or "
+                    "use one codec whose action space has both arms"
+                )
+            lanes += [] if lane.done else [lane]
+            if not lane.may_end:
+                break
+        return lanes
+
+    def _may_close(self) -> bool:
+        return not self._opening and all(lane.may_end for lane in self.lanes)
+
+    def _advance_lane(self, token: int) -> None:
+        lanes = self._open_lanes()
+        if (lane := next((lane for lane in lanes if token in lane.id_map.codes), None)) is None:
+            raise self._illegal(token, f"it is not an action id, and {self.lacking()}")
+        budget = self._budget_of(lane)
+        narrowed = self.steered or lane.narrowed(budget)
+        if not lane.advance(lane.id_map.codes[token], budget):
+            raise self._illegal(token, "it does not fit what is still uncovered")
+        self.steered = narrowed
+        for earlier in lanes[: lanes.index(lane)]:
+            earlier.done = True
 
     def _budget_of(self, lane: Lane) -> int:
         """The tokens that one lane may spend, if everything else is to fit."""
@@ -255,6 +306,10 @@ class _ChunkState(ConstraintState):
         return self._budget - self._taken - len(self._closing) - others
 
     def _pass_turn(self) -> None:
+        is_out_of_room = self._closing and self._taken + len(self._closing) >= self._setup.budget
+        if is_out_of_room and self._may_close():
+            self.steered |= not all(lane.done for lane in self.lanes)
+            self.end_lanes()
         waiting = [index for index, lane in enumerate(self.lanes) if not lane.done]
         order = (lambda index: self.lanes[index].frames_ready) if self._chunk._interleave else int
         self._turn = min(waiting, key=order, default=None)

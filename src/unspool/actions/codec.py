@@ -113,6 +113,9 @@ class Codec(ABC):
     def _start(self, start: ArrayLike | None, dims: int) -> Floats | None:
         return None if start is None else checks.per_axis(start, "start", dims, broadcast=False)
 
+    def _errors(self, decoded: Floats, original: Floats) -> Floats:
+        return decoded - original
+
     def _fingerprint(self) -> str:
         """Equal for codecs that give tokens the same meaning."""
         return checksum(self._content())

@@ -24,11 +24,13 @@ class Axis:
     spacing: float
     levels: int
     low: float | None
+    wraps: bool = False
+    """Whether it is an angle in radians, which moves the short way round and is given within ±π."""
 
     @classmethod
-    def of_moves(cls, name: str | None, tolerance: float, max_move: float) -> Self:
+    def of_moves(cls, name: str | None, tolerance: float, max_move: float, wraps: bool) -> Self:
         spacing = 2 * tolerance * _SHRINK
-        return cls(name, tolerance, spacing, 2 * max(1, _spaces(max_move, spacing)) + 1, None)
+        return cls(name, tolerance, spacing, 2 * max(1, _spaces(max_move, spacing)) + 1, None, wraps)
 
     @classmethod
     def of_values(cls, name: str | None, tolerance: float, low: float, high: float) -> Self:
@@ -48,6 +50,7 @@ class Grid:
     def __init__(self, axes: Sequence[Axis]) -> None:
         self.axes = tuple(axes)
         self.absolute = np.array([axis.low is not None for axis in axes])
+        self.wraps = np.array([axis.wraps for axis in axes])
         self.tolerance = np.array([axis.tolerance for axis in axes])
         self.levels = np.array([axis.levels for axis in axes])
         self.size = int(self.levels.sum())
@@ -88,6 +91,16 @@ class Grid:
             f"{where}: a move of {value - before:g}{'' if step else ' from start'} is past the codec's limit of "
             f"{axis.levels // 2 * axis.spacing:g} a step; fit it with a larger max_move if the move is real"
         )
+
+
+def unwrapped(path: Floats, wraps: NDArray[np.bool_]) -> Floats:
+    """The same motion, in which the angles that wrap never jump by a turn."""
+    return np.where(wraps, np.unwrap(path, axis=0), path) if wraps.any() else path
+
+
+def wrapped(values: Floats, wraps: NDArray[np.bool_]) -> Floats:
+    is_outside = wraps & (np.abs(values) > math.pi)
+    return np.where(is_outside, (values + math.pi) % math.tau - math.pi, values)
 
 
 def steps_for(horizon: int, fps: float, rate: float) -> int:

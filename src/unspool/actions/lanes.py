@@ -1,7 +1,6 @@
-"""One segment of a chunk: its ids in the model, its progress, and its decoding, for built-in and outside codecs."""
+"""One segment of a chunk: its ids in the model, its progress, and its decoding."""
 
 import copy
-import inspect
 from abc import ABC, abstractmethod
 from functools import lru_cache
 from typing import Any, Self
@@ -14,9 +13,6 @@ from unspool.actions.codec import Codec
 from unspool.actions.tiling import NEVER, ChunkGrammar, Tiling
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
-
-_MAX_SEARCH = 20_000
-"""Masks that one search of an outside grammar may ask for."""
 
 
 class IdMap:
@@ -58,11 +54,13 @@ def _shared_mask(tiling: Tiling, id_map: IdMap, size: int, phase: int, lengths: 
 class Lane(ABC):
     """A segment and the codec ids that it has taken. The chunk keeps an empty one, which each sequence copies."""
 
-    streams = False
+    interleaves = False
     exact = False
     """Whether `need` is the true minimum, and `allowed` heeds the budget."""
     longest: int | None
     id_map: IdMap
+    may_end = False
+    """Whether the ids so far decode. A sparse codec's do long before it has to stop."""
     done = False
 
     def __init__(self, codec: Any, horizon: int, fps: float, dims: int | None) -> None:
@@ -122,7 +120,7 @@ class TiledLane(Lane):
     def __init__(self, codec: Codec, horizon: int, fps: float, dims: int | None) -> None:
         self._shape = codec._shape(horizon, fps, dims)
         super().__init__(codec, horizon, fps, self._shape.dims)
-        self.streams = codec._streams
+        self.interleaves = codec._streams
         self._tiling = codec._tiling
         self._left = self._units = codec._units(self._shape)
         self.longest = ChunkGrammar(self._tiling, self._units).max_tokens
@@ -141,7 +139,7 @@ class TiledLane(Lane):
 
     @property
     def frames_ready(self) -> int:
-        if not self.streams:
+        if not self.interleaves:
             return super().frames_ready
         return (self._units - self._left) // self._shape.dims * self.horizon // self._shape.steps
 
@@ -161,7 +159,8 @@ class TiledLane(Lane):
         if not in_place or left < 0 or self._fewest.item(left) >= min(budget, NEVER):
             return False
         self.codes.append(code)
-        self._left, self.done = left, left == 0
+        self._left = left
+        self.done = self.may_end = left == 0
         return True
 
     def finish(self) -> list[int]:
@@ -177,97 +176,3 @@ class TiledLane(Lane):
     def decode(self) -> Floats:
         values: Floats = self.codec._decode(np.array(self.codes, dtype=np.int64), self._shape, self.start)
         return values
-
-
-class OutsideLane(Lane):
-    """A codec with ActionCodec2's public methods. Its grammar says what is legal, but not how short a chunk can be."""
-
-    def __init__(self, codec: Any, horizon: int, fps: float, dims: int | None) -> None:
-        if not all(callable(getattr(codec, name, None)) for name in ("grammar", "decode")):
-            raise InputError(
-                f"a codec needs grammar(horizon, fps=) and decode(rows, fps=), which {type(codec).__name__} lacks"
-            )
-        dims = getattr(codec, "action_dim", None) if dims is None else dims
-        super().__init__(codec, horizon, fps, None if dims is None else checks.whole(dims, "dims"))
-        self._grammar = codec.grammar(horizon, fps=fps)
-        bound = getattr(codec, "max_tokens_for_horizon", None)
-        self.longest = None if bound is None else int(bound(horizon, fps=fps))
-        self._known_mask: Any = None
-
-    @property
-    def vocab_size(self) -> int:
-        return checks.whole(self._grammar.vocab_size, "the grammar's vocab_size")
-
-    @property
-    def need(self) -> int:
-        if self.done:
-            return 0
-        return NEVER if self.longest is None else self.longest - len(self.codes)
-
-    def allowed(self, budget: int, size: int) -> TokenSet:
-        return TokenSet.of(self.id_map.ids[self._mask()], size)
-
-    def advance(self, code: int, budget: int) -> bool:
-        if not self._mask()[code]:
-            return False
-        self.codes.append(code)
-        self._known_mask = None
-        self.done = bool(self._grammar.is_complete(self.codes.copy()))
-        return True
-
-    def finish(self) -> list[int] | None:
-        """Depth first, from the highest id down: merged tokens come last in a vocabulary and cover most."""
-        path = self.codes.copy()
-        untried = []
-        for _ in range(_MAX_SEARCH):
-            if self._grammar.is_complete(path.copy()):
-                return path[len(self.codes) :]
-            untried.append(iter(np.flatnonzero(self._mask_after(path))[::-1]))
-            while (code := next(untried[-1], None)) is None:
-                untried.pop()
-                if not untried:
-                    return None
-                path.pop()
-            path.append(int(code))
-        return None
-
-    def encode(self, actions: Floats) -> list[int]:
-        if not hasattr(self.codec, "encode"):
-            raise InputError(f"{type(self.codec).__name__} has no encode method")
-        rows = self.codec.encode(actions[None], fps=self.fps, **self._arguments(self.codec.encode))
-        return [int(code) for code in rows[0]]
-
-    def decode(self) -> Floats:
-        # Rounding to the codec's steps and back can gain or lose a frame. Asking for a slightly different rate gives
-        # the whole motion in `horizon` frames, resampled by the codec, which alone knows what its axes mean.
-        arguments = self._arguments(self.codec.decode)
-        fps, slowest, fastest = self.fps, 0.0, self.fps * 4
-        counts = []
-        for _ in range(24):
-            batch = checks.floats(self.codec.decode([self.codes.copy()], fps=fps, **arguments), "the decoded actions")
-            values = checks.frames(batch[0] if batch.ndim == 3 else batch, "the decoded actions", self.dims)
-            if len(values) == self.horizon:
-                return values
-            counts.append(len(values))
-            slowest, fastest = (fps, fastest) if len(values) < self.horizon else (slowest, fps)
-            guess = fps * self.horizon / len(values)
-            fps = guess if slowest < guess < fastest else (slowest + fastest) / 2
-        raise InputError(f"the codec decoded {counts[0]} frames from a complete chunk of {self.horizon}")
-
-    def _arguments(self, method: Any) -> dict[str, Any]:
-        parameters = inspect.signature(method).parameters
-        arguments: dict[str, Any] = {"horizon": self.horizon} if "horizon" in parameters else {}
-        if self.start is None:
-            return arguments
-        return arguments | ({"start": self.start} if "start" in parameters else {"current_state": self.start[None]})
-
-    def _mask(self) -> Any:
-        if self._known_mask is None:
-            self._known_mask = self._mask_after(self.codes)
-        return self._known_mask
-
-    def _mask_after(self, codes: list[int]) -> Any:
-        mask = np.array(self._grammar.next_token_mask(codes.copy()))
-        if mask.dtype != np.bool_ or mask.shape != self.id_map.ids.shape:
-            raise InputError(f"the grammar's next_token_mask must give {len(self.id_map.ids)} booleans")
-        return mask

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from unspool.actions import checks
 from unspool.actions.checks import Floats, Ints
 from unspool.actions.codec import Codec, Shape
-from unspool.actions.grid import Axis, Grid, resample, steps_for
+from unspool.actions.grid import Axis, Grid, resample, steps_for, unwrapped, wrapped
 from unspool.actions.merges import MAX_BASE_TOKENS, Speller, learn_merges
 from unspool.actions.storage import read_document, write_document
 from unspool.actions.tiling import Tiling
-from unspool.errors import InputError, UnspoolWarning
+from unspool.errors import InputError, UnspoolWarning, warn
 
 _FORMAT = "unspool action codec"
 _FILE_IN_FOLDER = "action_codec.json"
@@ -28,6 +28,7 @@ _HEADROOM = 1.5
 _LONGEST_TOKEN = 16
 """In steps."""
 _MAX_STEPS = 1 << 24
+_ANGLE_SLACK = 0.05
 
 
 class _Vocabulary:
@@ -61,6 +62,7 @@ class ActionCodec(Codec):
         fps: float | None = None,
         tolerance: ArrayLike | None = None,
         absolute: Sequence[int | str] = (),
+        wrap: Sequence[int | str] = (),
         rate: float | None = None,
         max_move: ArrayLike | None = None,
         vocab_size: int = 4096,
@@ -69,7 +71,8 @@ class ActionCodec(Codec):
         """Return a new codec for (frames, axes) episodes recorded at `fps`.
 
         `tolerance` and `max_move` (for one step) are numbers, or one number for each axis. Axes in `absolute` are coded
-        by value, over the range seen. `rate` is the codec's own, by default `fps`. `vocab_size` is an upper bound.
+        by value, over the range seen. Those in `wrap` are angles that wrap at ±π. `rate` is the codec's own, by default
+        `fps`. `vocab_size` is an upper bound.
         """
         fps = checks.frame_rate(fps)
         rate = fps if rate is None else checks.frame_rate(rate, "rate")
@@ -81,7 +84,10 @@ class ActionCodec(Codec):
         tolerances = _positive(tolerance, "tolerance", dims)
         if names is not None and (len(names) != dims or len({str(name) for name in names}) != dims):
             raise InputError(f"names must be {dims} different names, one for each axis")
-        is_absolute = np.isin(np.arange(dims), _axis_numbers(absolute, names, dims))
+        is_absolute = _chosen_axes(absolute, "absolute", names, dims)
+        wraps = _chosen_axes(wrap, "wrap", names, dims)
+        _check_angles(sources, wraps, is_absolute)
+        sources = [unwrapped(source, wraps) for source in sources]
         paths = []
         for source in sources:
             if (frames := len(source) - 1) > 0:
@@ -100,7 +106,7 @@ class ActionCodec(Codec):
             if is_absolute[index]:
                 axes.append(Axis.of_values(name, error, float(column.min()), float(column.max())))
             else:
-                axes.append(Axis.of_moves(name, error, float(limits[index])))
+                axes.append(Axis.of_moves(name, error, float(limits[index]), bool(wraps[index])))
         grid = Grid(axes)
         if grid.size > min(vocab_size, MAX_BASE_TOKENS):
             worst = int(grid.levels.argmax())
@@ -115,7 +121,7 @@ class ActionCodec(Codec):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         file = _file(path)
-        content = read_document(file, _FORMAT)
+        content = read_document(file, _FORMAT, newest=2)
         try:
             return cls._of(_checked_vocabulary(content))
         except (KeyError, TypeError, ValueError, OverflowError) as error:
@@ -123,7 +129,7 @@ class ActionCodec(Codec):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON file; into a folder that exists or ends in a slash, as `action_codec.json`."""
-        write_document(_file(path), _FORMAT, self._content())
+        write_document(_file(path), _FORMAT, self._content(), version=2 if self._fitted.grid.wraps.any() else 1)
 
     @property
     def dims(self) -> int:
@@ -166,7 +172,11 @@ class ActionCodec(Codec):
 
     def _content(self) -> dict[str, Any]:
         fitted = self._fitted
-        return {"rate": fitted.rate, "axes": [asdict(axis) for axis in fitted.grid.axes], "merges": fitted.merges}
+        axes = [asdict(axis) for axis in fitted.grid.axes]
+        for axis in axes:
+            if not axis["wraps"]:
+                del axis["wraps"]  # As in version 1, so that a codec keeps the fingerprint that its token files hold.
+        return {"rate": fitted.rate, "axes": axes, "merges": fitted.merges}
 
     def _steps(self, horizon: int, fps: float | None) -> int:
         return _step_count(horizon, checks.frame_rate(fps), self.rate)
@@ -193,6 +203,7 @@ class ActionCodec(Codec):
     def _encode(self, actions: Floats, shape: Shape, start: Floats | None) -> list[int]:
         assert start is not None
         grid = self._fitted.grid
+        actions = unwrapped(np.vstack([start, actions]), grid.wraps)[1:]
         steps = resample(actions, start, grid.absolute, shape.horizon, shape.steps)
         return self._fitted.speller.spell(grid.quantise(steps, start, shape.horizon).ravel().tolist())
 
@@ -201,7 +212,11 @@ class ActionCodec(Codec):
         fitted = self._fitted
         cells = [cell for token in tokens.tolist() for cell in fitted.cells[token]]
         ids = np.array(cells[: len(cells) - len(cells) % shape.dims], dtype=np.int64).reshape(-1, shape.dims)
-        return resample(fitted.grid.values(ids, start), start, fitted.grid.absolute, shape.steps, shape.horizon)
+        frames = resample(fitted.grid.values(ids, start), start, fitted.grid.absolute, shape.steps, shape.horizon)
+        return wrapped(frames, fitted.grid.wraps)
+
+    def _errors(self, decoded: Floats, original: Floats) -> Floats:
+        return wrapped(decoded - original, self._fitted.grid.wraps)
 
 
 def _step_count(horizon: int, fps: float, rate: float) -> int:
@@ -235,7 +250,7 @@ def _positive(value: ArrayLike, name: str, dims: int) -> Floats:
     return array
 
 
-def _axis_numbers(axes: Any, names: Sequence[str] | None, dims: int) -> list[int]:
+def _chosen_axes(axes: Any, argument: str, names: Sequence[str] | None, dims: int) -> NDArray[np.bool_]:
     numbers = []
     for axis in axes if isinstance(axes, Iterable) and not isinstance(axes, str) else [axes]:
         if names is not None and isinstance(axis, str) and axis in names:
@@ -244,8 +259,20 @@ def _axis_numbers(axes: Any, names: Sequence[str] | None, dims: int) -> list[int
             numbers.append(int(axis) % dims)
         else:
             known = f" or one of {', '.join(names)}" if names is not None else ""
-            raise InputError(f"absolute names the axis {axis!r}, which is not a number from 0 to {dims - 1}{known}")
-    return numbers
+            raise InputError(f"{argument} names the axis {axis!r}, which is not a number from 0 to {dims - 1}{known}")
+    return np.isin(np.arange(dims), numbers)
+
+
+def _check_angles(episodes: list[Floats], wraps: NDArray[np.bool_], is_absolute: NDArray[np.bool_]) -> None:
+    largest = np.max([np.abs(episode).max(axis=0) for episode in episodes], axis=0)
+    jumps = np.max([np.abs(np.diff(episode, axis=0)).max(axis=0, initial=0) for episode in episodes], axis=0)
+    if len(both := np.flatnonzero(wraps & is_absolute)):
+        raise InputError(f"axis {both[0]} is in both absolute and wrap, but only moves can wrap")
+    if len(wide := np.flatnonzero(wraps & (largest > math.tau + _ANGLE_SLACK))):
+        raise InputError(f"wrap is for angles in radians, but axis {wide[0]} reaches {largest[wide[0]]:g}")
+    looks_wrapped = (largest < math.pi + _ANGLE_SLACK) & (jumps > math.tau - 10 * _ANGLE_SLACK)
+    if len(missed := np.flatnonzero(looks_wrapped & ~wraps & ~is_absolute)):
+        warn(f"axis {missed[0]} jumps between -π and π, which wastes ids; if it is an angle, name it in wrap")
 
 
 def _windows(paths: list[Floats], grid: Grid) -> Iterator[Ints]:
@@ -263,7 +290,8 @@ def _checked_vocabulary(content: dict[str, Any]) -> _Vocabulary:
         checks.whole(axis.levels, "levels")
         sized = 0 < axis.spacing <= 2 * axis.tolerance * (1 + 1e-9) < math.inf
         placed = axis.levels % 2 if axis.low is None else math.isfinite(axis.low)
-        if not (sized and placed and isinstance(axis.name, str | None)):
+        turns_rightly = axis.wraps is False or (axis.wraps is True and axis.low is None)
+        if not (sized and placed and turns_rightly and isinstance(axis.name, str | None)):
             raise ValueError(f"an axis is impossible: {axis}")
     if not 0 < sum(axis.levels for axis in axes) <= MAX_BASE_TOKENS:
         raise ValueError("it has no axes, or too many levels")

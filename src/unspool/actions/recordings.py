@@ -1,4 +1,4 @@
-"""Reads and writes episodes as .npy, .npz and CSV files."""
+"""Reads and writes episodes as .npy, .npz and CSV files, and reads them from Parquet."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.actions import checks
+from unspool.actions import checks, lerobot
 from unspool.actions.checks import Floats
 from unspool.actions.tables import Table, read_table
 from unspool.errors import InputError
@@ -164,9 +164,11 @@ def data_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")]
-    if not files:
-        raise InputError(f"{path} has no .npy, .npz or .csv files")
-    return sorted(files, key=lambda file: _natural(file.name))
+    if (path / lerobot.INFO).is_file():
+        files = list(path.glob("data/**/[!.]*.parquet"))
+    if not (files := files or list(path.glob("[!.]*.parquet"))):
+        raise InputError(f"{path} has no .npy, .npz, .csv or .parquet files")
+    return sorted(files, key=lambda file: _natural(str(file)))
 
 
 def _natural(name: str) -> list[Any]:
@@ -178,9 +180,9 @@ def _plain(name: str) -> str:
 
 
 def _read_file(path: Path, columns: Sequence[str]) -> Recording:
-    data = path.read_bytes()
-    arrays = load_arrays(data)
-    if arrays is None:
+    if path.suffix.lower() == ".parquet":
+        recording = _from_parquet(lerobot.FrameFile(path), columns)
+    elif (arrays := load_arrays(data := path.read_bytes())) is None:
         recording = _from_table(read_table(data), columns)
     elif isinstance(arrays, dict):
         recording = _from_archive(arrays, columns)
@@ -209,6 +211,27 @@ def _as_columns(array: Any, name: str) -> Floats:
         raise InputError(f"{name} must have the shape (frames, axes), not {array.shape}")
     values = checks.floats(array, name)
     return values[:, None] if values.ndim == 1 else values
+
+
+def _from_parquet(file: lerobot.FrameFile, columns: Sequence[str]) -> Recording:
+    """`columns` are the file's own, or else axes of its actions."""
+    is_whole = bool(columns) and columns[0] in file.columns
+    actions = [name for name in ("action", "actions") if name in file.columns][:1]
+    chosen = [file.columns[index] for index in _find(columns, file.columns, by_number=False)] if is_whole else actions
+    if not chosen:
+        raise InputError(f"it has no column named action; choose with --columns among {', '.join(file.columns)}")
+    parts, names = [_as_columns(file.read(column), f"column {column}") for column in chosen], []
+    for column, part in zip(chosen, parts, strict=True):
+        given = file.axis_names(column)
+        names += given if len(given) == part.shape[1] else _axis_names(column, part)
+    frames = np.hstack(parts)
+    if columns and not is_whole:
+        axes = _find(columns, names)
+        frames, names = frames[:, axes], [names[axis] for axis in axes]
+    labels = file.read("episode_index") if "episode_index" in file.columns else np.zeros(len(frames))
+    clock = file.read("frame_index") if "frame_index" in file.columns else np.arange(len(frames))
+    order = np.lexsort((clock.ravel(), labels.ravel()))
+    return Recording(np.split(frames[order], _cuts(labels[order].ravel().tolist())), names, file.fps)
 
 
 def _from_archive(arrays: dict[str, Any], columns: Sequence[str], *, take_all: bool = False) -> Recording:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unspool.actions.checks import Floats
+from unspool.actions.codec import Codec
 from unspool.errors import InputError, require
 from unspool.files import write_whole
 
@@ -22,17 +23,21 @@ class Report:
     tokens: int
     names: Sequence[str] | None
     fps: float | None
-    original: Sequence[Floats] | None = None
-    tolerance: Floats | None = None
+    original: Sequence[Floats] | None
+    codec: Codec
 
     def __post_init__(self) -> None:
         if self.original is not None and [e.shape for e in self.original] != [e.shape for e in self.decoded]:
             raise InputError(f"the reference has {_size(self.original)}, but the tokens hold {_size(self.decoded)}")
 
+    @property
+    def tolerance(self) -> Floats | None:
+        return getattr(self.codec, "tolerance", None)
+
     def __str__(self) -> str:
         lines = [f"{_size(self.decoded)}: {self._compression()}"]
         if self.original is not None:
-            errors = np.abs(np.concatenate(self.decoded) - np.concatenate(self.original))
+            errors = np.abs(np.concatenate(self._errors()))
             columns = {"max error": errors.max(axis=0), "rms error": np.sqrt((errors**2).mean(axis=0))}
             if self.tolerance is not None:
                 columns["tolerance"] = self.tolerance
@@ -47,7 +52,7 @@ class Report:
     def plot(self, path: Path) -> None:
         """The episode with the largest error: each axis's motion, and beside it the error."""
         figure_class = check_plot(path)
-        errors = [] if self.original is None else [a - b for a, b in zip(self.decoded, self.original, strict=True)]
+        errors = self._errors()
         scale = 1 if self.tolerance is None else self.tolerance
         index = int(np.argmax([np.abs(error / scale).max() for error in errors])) if errors else 0
         decoded, labels = self.decoded[index], self._labels()[:_MAX_PLOTTED_AXES]
@@ -72,6 +77,9 @@ class Report:
         image = io.BytesIO()
         figure.savefig(image, format=path.suffix[1:].lower(), dpi=90)
         write_whole(path, image.getvalue())
+
+    def _errors(self) -> list[Floats]:
+        return [] if self.original is None else list(map(self.codec._errors, self.decoded, self.original))
 
     def _labels(self) -> list[str]:
         return list(self.names or map(str, range(self.decoded[0].shape[1])))

@@ -46,6 +46,8 @@ class Table:
 
     def holds_numbers(self, column: int) -> bool:
         """Even faulty ones: a column of actions must raise, not be skipped as text."""
+        if self.names and self.names[column] and all(not cell or MISSING.fullmatch(cell) for cell in self.text(column)):
+            return True
         cells = [cell for cell in self.text(column) if cell and _NUMBER_LIKE.match(cell)]
         return 2 * len(cells) > len(self.rows) or any(_WHOLE_CELL.fullmatch(cell) for cell in cells)
 
@@ -65,6 +67,8 @@ class Table:
                     values.append([_number(cell, decimal)])
             except ValueError:
                 problem = f"{cell!r} is not a number" if cell else "the cell is empty"
+                if not any(cells):
+                    problem += ", as is the whole column; choose the others with --columns if it is no axis"
                 raise InputError(f"{self._where(row, column)}: {problem}") from None
             if len(values[-1]) != len(values[0]):
                 raise InputError(f"{self._where(row, column)}: {len(values[-1])} numbers, not {len(values[0])}")

@@ -12,9 +12,13 @@ if TYPE_CHECKING:
     from unspool.actions.recordings import Recording
     from unspool.actions.report import Report
 
+_MOST_REFUSALS_SHOWN = 5
+
 app = typer.Typer(help="Turn robot actions into tokens and back.", no_args_is_help=True)
 
-Data = Annotated[list[Path], typer.Argument(help="Episodes: .npy, .npz or CSV files, or folders of them.")]
+Data = Annotated[
+    list[Path], typer.Argument(help="Episodes: .npy, .npz, CSV or Parquet files, folders, or a LeRobot data set.")
+]
 Columns = Annotated[
     str | None, typer.Option(help="The axes: CSV columns or .npz arrays by name, or columns by number (q,grip or 1-7).")
 ]
@@ -35,6 +39,7 @@ def fit(
     absolute: Annotated[
         str | None, typer.Option(help="Axes coded by value, such as grippers: names or numbers.")
     ] = None,
+    wrap: Annotated[str | None, typer.Option(help="Angles that wrap at ±π: names or numbers.")] = None,
     rate: Annotated[float | None, typer.Option(help="The codec's steps per second; by default the data's.")] = None,
     max_move: Annotated[str | None, typer.Option(help="The largest move in a step; 1.5 times any seen.")] = None,
     vocab_size: Annotated[int, typer.Option(help="The most ids that the codec may have.")] = 4096,
@@ -58,22 +63,19 @@ def fit(
         [episode for episode, is_held in zip(episodes, held, strict=True) if not is_held],
         fps=fps,
         tolerance=_numbers(tolerance, "--tolerance"),
-        absolute=[
-            int(a) if a.removeprefix("-").isdecimal() and a not in (names or ()) else a for a in _items(absolute)
-        ],
+        absolute=_axes(absolute, names),
+        wrap=_axes(wrap, names),
         rate=rate,
         max_move=_numbers(max_move, "--max-move"),
         vocab_size=vocab_size,
         names=names,
     )
-    judged = [episode for episode, is_held in zip(episodes, held, strict=True) if is_held or not holdout]
-    try:
-        encoded = Encoded.of(codec, judged, fps, names, None)
-    except InputError as error:
-        raise InputError(f"{'held-out ' if holdout else ''}{error}") from error
     codec.save(output)
     _say(f"wrote {output}: {codec.vocab_size:,} ids at {codec.rate:g} Hz")
-    _say("on the held-out episodes:" if holdout else "on the episodes that it was fitted on (see --holdout):")
+    judged = _within_limits(codec, {index: episodes[index] for index in range(len(held)) if held[index]}, fps)
+    _say("on the held-out episodes:" if judged else "on the episodes that it was fitted on (see --holdout):")
+    judged = judged or [episode for episode, is_held in zip(episodes, held, strict=True) if not is_held]
+    encoded = Encoded.of(codec, judged, fps, names, None)
     _show(_report(codec, encoded.decode(codec), encoded.token_count, names, fps, judged), plot)
 
 
@@ -151,6 +153,21 @@ def _read(paths: list[Path], columns: str | None, names: list[str] | None = None
     return recording
 
 
+def _within_limits(codec: "Codec", held_out: dict[int, Any], fps: float | None) -> list[Any]:
+    """The episodes that the codec can hold. That others are past its limits is a finding, and no failure of the fit."""
+    fitting, refusals = [], []
+    for index, episode in held_out.items():
+        try:
+            codec.encode(episode, fps=fps, start=episode[0])
+            fitting.append(episode)
+        except InputError as error:
+            refusals.append(f"  episode {index}: {error}")
+    if refusals:
+        _say(f"{len(refusals)} of {len(held_out)} held-out episodes are past the codec's limits, and are not counted:")
+        _say("\n".join(refusals[:_MOST_REFUSALS_SHOWN]))
+    return fitting
+
+
 def _load_codec(name: str, low: str | None, high: str | None) -> "Codec":
     from unspool.actions import ActionCodec, BinCodec, FastCodec
 
@@ -182,6 +199,10 @@ def _items(text: str | None) -> list[str]:
     return [item.strip() for item in (text or "").split(",") if item.strip()]
 
 
+def _axes(text: str | None, names: list[str] | None) -> list[int | str]:
+    return [int(a) if a.removeprefix("-").isdecimal() and a not in (names or ()) else a for a in _items(text)]
+
+
 def _numbers(text: str | None, flag: str, *, as_list: bool = False) -> Any:
     if text is None:
         return None
@@ -210,7 +231,7 @@ def _report(
 ) -> "Report":
     from unspool.actions.report import Report
 
-    return Report(decoded, tokens, names, fps, original, getattr(codec, "tolerance", None))
+    return Report(decoded, tokens, names, fps, original, codec)
 
 
 def _show(report: "Report", plot: Path | None) -> None:

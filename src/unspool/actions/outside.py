@@ -1,0 +1,165 @@
+"""A segment whose codec is the caller's own, with the public methods of ActionCodec2."""
+
+import copy
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from unspool.actions import checks
+from unspool.actions.checks import Floats
+from unspool.actions.lanes import Lane
+from unspool.actions.tiling import NEVER
+from unspool.constraints.token_set import TokenSet
+from unspool.errors import InputError
+
+_MAX_SEARCH = 20_000
+"""Masks that one search of an outside grammar may ask for."""
+_USUAL_RATE = 15.0
+_MAX_RATES_TRIED = 24
+
+
+class OutsideLane(Lane):
+    """Its grammar says what is legal, but not how short a chunk can be."""
+
+    def __init__(self, codec: Any, horizon: int, fps: float, dims: int | None, codec_args: Mapping[str, Any]) -> None:
+        if not all(callable(getattr(codec, name, None)) for name in ("grammar", "decode")):
+            raise InputError(
+                f"a codec needs grammar(horizon, fps=) and decode(rows, fps=), which {type(codec).__name__} lacks"
+            )
+        dims = getattr(codec, "action_dim", None) if dims is None else dims
+        super().__init__(codec, horizon, fps, None if dims is None else checks.whole(dims, "dims"))
+        self._codec_args = _checked_arguments(codec, codec_args)
+        self._grammar = codec.grammar(horizon, fps=fps)
+        bound = getattr(codec, "max_tokens_for_horizon", None)
+        self.longest = None if bound is None else int(bound(horizon, fps=fps))
+        self._rate = getattr(getattr(codec, "action_space", None), "target_hz", _USUAL_RATE)
+        # A prefix decodes only to the codec's own steps, and only the codec knows how to resample its axes.
+        self._streams = (
+            hasattr(codec, "decode_prefix") and hasattr(self._grammar, "covered_steps") and fps == self._rate
+        )
+        self._known_mask: Any = None
+
+    def start_from(self, start: Floats | None) -> None:
+        if start is not None and self._codec_args.keys() & {"start", "current_state"}:
+            raise InputError("give the state before the first frame as start or in codec_args, not as both")
+        self.start = start
+        self._check_end()
+
+    @property
+    def vocab_size(self) -> int:
+        return checks.whole(self._grammar.vocab_size, "the grammar's vocab_size")
+
+    @property
+    def need(self) -> int:
+        if self.done:
+            return 0
+        return NEVER if self.longest is None else self.longest - len(self.codes)
+
+    @property
+    def frames_ready(self) -> int:
+        if self.done or not self._streams:
+            return super().frames_ready
+        return min(self.horizon, int(self._grammar.covered_steps(self.codes.copy())))
+
+    def allowed(self, budget: int, size: int) -> TokenSet:
+        return TokenSet.of(self.id_map.ids[self._mask()], size)
+
+    def advance(self, code: int, budget: int) -> bool:
+        if not self._mask()[code]:
+            return False
+        self.codes.append(code)
+        self._known_mask = None
+        self._check_end()
+        return True
+
+    def finish(self) -> list[int] | None:
+        """Depth first, from the highest id down: merged tokens come last in a vocabulary and cover most."""
+        path = self.codes.copy()
+        untried = []
+        for _ in range(_MAX_SEARCH):
+            if self._grammar.is_complete(path.copy()):
+                return path[len(self.codes) :]
+            untried.append(iter(np.flatnonzero(self._mask_after(path))[::-1]))
+            while (code := next(untried[-1], None)) is None:
+                untried.pop()
+                if not untried:
+                    return None
+                path.pop()
+            path.append(int(code))
+        return None
+
+    def encode(self, actions: Floats) -> list[int]:
+        if not hasattr(self.codec, "encode"):
+            raise InputError(f"{type(self.codec).__name__} has no encode method")
+        rows = self.codec.encode(actions[None], fps=self.fps, **self._arguments(self.codec.encode))
+        return [int(code) for code in rows[0]]
+
+    def decode(self) -> Floats:
+        if not self.done:
+            return self._frames(self.codec.decode_prefix, self.fps, horizon=self.horizon, steps=self.frames_ready)
+        # Rounding to the codec's steps and back can gain frames, which lie past the horizon, or lose some.
+        values = self._frames(self.codec.decode, self.fps)[: self.horizon]
+        missing = self.horizon - len(values)
+        if not missing:
+            return values
+        holds_positions = self.start is not None or "current_state" in self._codec_args
+        if holds_positions and missing <= math.ceil(self.fps / self._rate):
+            return np.pad(values, ((0, missing), (0, 0)), mode="edge")
+        return self._spread_over_horizon(len(values))
+
+    def _spread_over_horizon(self, count: int) -> Floats:
+        """The axes may be moves, and repeating one would overshoot. So the codec resamples, at a higher rate."""
+        fps, slowest, fastest, found = self.fps, self.fps, self.fps * 4, count
+        for _ in range(_MAX_RATES_TRIED):
+            guess = fps * self.horizon / found
+            fps = guess if slowest < guess < fastest else (slowest + fastest) / 2
+            values = self._frames(self.codec.decode, fps)
+            if (found := len(values)) == self.horizon:
+                return values
+            slowest, fastest = (fps, fastest) if found < self.horizon else (slowest, fps)
+        raise InputError(f"the codec decoded {count} frames from a complete chunk of {self.horizon}")
+
+    def _frames(self, method: Any, fps: float, **more: int) -> Floats:
+        decoded = method([self.codes.copy()], fps=fps, **(self._arguments(method) | more))
+        batch = checks.floats(decoded, "the decoded actions")
+        return checks.frames(batch[0] if batch.ndim == 3 else batch, "the decoded actions", self.dims)
+
+    def _arguments(self, method: Any) -> dict[str, Any]:
+        parameters = inspect.signature(method).parameters
+        arguments = self._codec_args | ({"horizon": self.horizon} if "horizon" in parameters else {})
+        if self.start is None:
+            return arguments
+        return arguments | ({"start": self.start} if "start" in parameters else {"current_state": self.start[None]})
+
+    def _check_end(self) -> None:
+        self.may_end = bool(self._grammar.is_complete(self.codes.copy()))
+        self.done = self.may_end and not self._mask().any()
+
+    def _mask(self) -> Any:
+        if self._known_mask is None:
+            self._known_mask = self._mask_after(self.codes)
+        return self._known_mask
+
+    def _mask_after(self, codes: list[int]) -> Any:
+        mask = np.array(self._grammar.next_token_mask(codes.copy()))
+        if mask.dtype != np.bool_ or mask.shape != self.id_map.ids.shape:
+            raise InputError(f"the grammar's next_token_mask must give {len(self.id_map.ids)} booleans")
+        return mask
+
+
+def _checked_arguments(codec: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy. What `decode` would refuse is refused now, rather than once the policy has run."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"codec_args must be a dict of keyword arguments, not {type(given).__name__}")
+    if taken := sorted(given.keys() & {"fps", "horizon"}):
+        raise InputError(f"codec_args cannot hold {taken[0]}, which the chunk passes itself")
+    try:
+        inspect.signature(codec.decode).bind_partial(**given)
+    except TypeError as error:
+        raise InputError(f"codec_args do not suit {type(codec).__name__}.decode: {error}") from None
+    if getattr(codec, "requires_previous_first_order", False) and given.get("previous_first_order") is None:
+        raise InputError('a second-order codec needs codec_args={"previous_first_order": ...}')
+    return copy.deepcopy(dict(given))
