@@ -63,6 +63,11 @@ def concatenate(arrays: Sequence[Any], axis: int) -> Any:
     return _torch().cat(list(arrays), axis) if is_tensor(arrays[0]) else np.concatenate(arrays, axis)
 
 
+def row_of(array: Any, axis: int, row: int) -> Any:
+    """A view that keeps the axis, with size 1."""
+    return array[(slice(None),) * (axis % array.ndim) + (slice(row, row + 1),)]
+
+
 def is_container(value: Any) -> bool:
     return isinstance(value, dict | list | tuple | deque)
 

@@ -112,6 +112,22 @@ class Adapter(Backend):
         logits = logits.reshape(-1, width)
         return to_float32(logits[max(len(logits) - rows, 0) :])
 
+    def read_batch_logits(self, output: Any, call: UserCall, count: int, length: int, rows: int) -> NDArray[np.float32]:
+        """Like `read_logits`, for `count` sequences: [count, rows or 1, vocab_size]."""
+        logits, width = _logits_in(output), self.vocab_size
+        logits = logits if is_tensor(logits) else np.asarray(logits)
+        if (shape := tuple(logits.shape)) not in {(count, width), (count, 1, width), (count, length, width)}:
+            expected = [count, length, width]
+            raise InputError(f"{call.usage} must return logits of shape {expected}, but it returned {list(shape)}")
+        logits = logits.reshape(count, -1, width)
+        return to_float32(logits[:, max(logits.shape[1] - rows, 0) :])
+
+
+def check_batch_axis(axis: Any) -> int | None:
+    if axis is None or (isinstance(axis, int) and not isinstance(axis, bool)):
+        return axis
+    raise InputError(f"batch_axis must be an integer or None, not {axis!r}")
+
 
 def _logits_in(output: Any) -> Any:
     if isinstance(output, Mapping):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unspool.backends.adapters import arrays
-from unspool.backends.adapters.base import Adapter, UserCall, to_float32
+from unspool.backends.adapters.base import Adapter, UserCall, check_batch_axis, to_float32
 from unspool.backends.protocol import Array, Backend, Context, Feed
 from unspool.errors import InputError
 
@@ -58,9 +58,7 @@ class RecurrentBackend(Adapter):
         make = initial_state if callable(initial_state) else lambda: initial_state
         self._initial = UserCall(make, "initial_state")
         super().__init__([self._step, self._initial], vocab_size, context_length)
-        if batch_axis is not None and (isinstance(batch_axis, bool) or not isinstance(batch_axis, int)):
-            raise InputError(f"batch_axis must be an integer or None, not {batch_axis!r}")
-        self._batch_axis = batch_axis
+        self._batch_axis = check_batch_axis(batch_axis)
         self._module = next(iter(arrays.modules_behind(step)), None)
         self._prefix_cache = prefix_cache
         self._used = 0
@@ -159,4 +157,4 @@ class RecurrentBackend(Adapter):
 def _take(whole: Any, axis: int, row: int, count: int) -> Any:
     if not -whole.ndim <= axis < whole.ndim or whole.shape[axis] != count:
         raise InputError(f"each array of the state needs size {count} on batch_axis {axis}, not {list(whole.shape)}")
-    return arrays.duplicate(whole[(slice(None),) * (axis % whole.ndim) + (slice(row, row + 1),)])
+    return arrays.duplicate(arrays.row_of(whole, axis, row))

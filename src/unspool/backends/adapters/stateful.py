@@ -6,20 +6,22 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from unspool.backends.adapters import arrays
-from unspool.backends.adapters.base import Adapter, UserCall
+from unspool.backends.adapters.attributes import Attributes, Batch, Copier, can_hold_state, has_own_attributes
+from unspool.backends.adapters.base import Adapter, UserCall, check_batch_axis
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 from unspool.errors import InputError
 
-_Attributes: TypeAlias = list[tuple[Any, dict[str, Any]]]
-"""Each object inside the module, with the attributes that it has for one sequence."""
 _MEASURE_EVERY = 16
+_NOT_BEGUN = Batch([])
+_BATCH_TOLERANCE = 0.03
+"""Of the largest logit. In bfloat16, the kernels for a batch round that differently."""
+_FLOOR = -1e4
 _locks: "weakref.WeakValueDictionary[tuple[int, int], threading.RLock]" = weakref.WeakValueDictionary()
 """By process and module, since two back ends may wrap one module."""
 
@@ -31,6 +33,7 @@ def from_stateful(
     vocab_size: int,
     *,
     shared: Collection[str] = (),
+    batch_axis: int | None = None,
     context_length: int | None = None,
 ) -> Backend:
     """Wrap a module whose `step(ids[1, T]) -> logits[1, T, V]` changes its attributes, and whose `reset()` clears them.
@@ -38,15 +41,19 @@ def from_stateful(
     Each sequence has its own copy of the attributes of the module and of the objects inside it, swapped in for a call.
     Torch parameters, read-only arrays and attributes named in `shared` are not copied. `step` gets the whole prompt in
     one call and then one token a call, as a tensor if the module holds any, else as a NumPy array.
+
+    With `batch_axis`, `reset` leaves each array of the state with size 1 on that axis. `step` then gets ids [B, T], and
+    finds B sequences' arrays joined on it.
     """
-    return StatefulBackend(module, step, reset, vocab_size, shared, context_length)
+    return StatefulBackend(module, step, reset, vocab_size, shared, batch_axis, context_length)
 
 
 @dataclass
 class _Swapped:
     context: Context | None
     length: int = 0
-    attributes: _Attributes = field(default_factory=list)
+    batch: Batch = _NOT_BEGUN
+    row: int = 0
     size: int = 0
 
 
@@ -60,9 +67,10 @@ class StatefulBackend(Adapter):
         reset: Callable[..., Any],
         vocab_size: int,
         shared: Collection[str],
+        batch_axis: int | None,
         context_length: int | None,
     ) -> None:
-        if not _has_own_attributes(module):
+        if not has_own_attributes(module):
             raise InputError(
                 f"module must be an instance of your class, with attributes of its own, not a {type(module).__name__}"
             )
@@ -84,7 +92,9 @@ class StatefulBackend(Adapter):
             self._shared |= set(vars(sys.modules["torch"].nn.Module())) - {"_buffers", "_modules", "training"}
         tensors = (item for part in parts for item in vars(part).values() if arrays.is_tensor(item))
         self._example = modules[0] if modules else next(tensors, None)
-        self._is_isolated = False
+        self._batch_axis = check_batch_axis(batch_axis)
+        self._copier = Copier(self._shared, batch_axis)
+        self._is_checked = False
         self._used = 0
         self._state_bytes = 0
 
@@ -107,30 +117,99 @@ class StatefulBackend(Adapter):
         if length < state.length:
             return _Swapped(state.context)
         self._used += state.size
-        return _Swapped(state.context, state.length, self._copy(state.attributes), state.size)
+        return _Swapped(state.context, state.length, self._copier.gather([(state.batch, state.row)]), 0, state.size)
 
     def close(self, state: _Swapped) -> None:
         self._used -= state.size
-        state.attributes, state.size = [], 0
+        state.batch, state.size = _NOT_BEGUN, 0
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
         with self._lock, arrays.without_gradients():
-            return [self._advance(feed) if self._is_isolated else self._advance_watching(feed) for feed in feeds]
+            if self._batch_axis is not None and not self._is_checked:
+                self._check_batching(feeds[0])
+                self._is_checked = True
+            if self._batch_axis is not None:
+                return self._advance_in_batches(feeds)
+            logits = [] if self._is_checked else [self._advance_watching(feeds[0])]
+            self._is_checked = True
+            return logits + [self._advance(feed) for feed in feeds[len(logits) :]]
+
+    def _advance_in_batches(self, feeds: Sequence[Feed]) -> list[Array]:
+        """Sequences stay joined between calls, so nothing is copied while the same ones go on together."""
+        for feed in feeds:
+            self._begin(feed.state)
+        likenesses = self._copier.likenesses([feed.state.batch for feed in feeds])
+        groups: dict[Hashable, list[Feed]] = {}
+        for feed, likeness in zip(feeds, likenesses, strict=True):
+            takes_context = any(value is not None for value in self._step.keywords(feed.state.context).values())
+            context = id(feed.state.context) if takes_context else 0
+            groups.setdefault((len(feed.tokens), context, likeness), []).append(feed)
+        logits: dict[int, Array] = {}
+        for group in groups.values():
+            self._join(group)
+            group.sort(key=lambda feed: feed.state.row)
+            logits.update(zip(map(id, group), self._step_together(group), strict=True))
+        return [logits[id(feed)] for feed in feeds]
+
+    def _join(self, feeds: list[Feed]) -> None:
+        states, batch = [feed.state for feed in feeds], feeds[0].state.batch
+        if batch.rows != len(states) or any(state.batch is not batch for state in states):
+            batch = self._copier.gather([(state.batch, state.row) for state in states])
+            for row, state in enumerate(states):
+                state.batch, state.row = batch, row
+
+    def _check_batching(self, feed: Feed) -> None:
+        """A sequence that starts in a batch and goes on alone must give what it gives alone throughout."""
+        tokens, others = list(feed.tokens[:2]), [(token + 1) % self.vocab_size for token in feed.tokens[:2]]
+
+        def second_step(start: Callable[[Feed], object]) -> Array:
+            with self._scratch(feed) as state:
+                start(Feed(state, tokens))
+                self._join([Feed(state, ())])
+                return _finite(self._advance(Feed(state, tokens[-1:])))
+
+        def start_alone(own: Feed) -> None:
+            self._advance_watching(own)
+            self._copier.learn_constants(own.state.batch)
+
+        def start_in_batch(own: Feed) -> None:
+            with self._scratch(feed) as other:
+                self._advance_in_batches([Feed(other, others), own])
+
+        advice = (
+            f"with batch_axis={self._batch_axis}, reset() must leave each array of the state with size 1 on that axis, "
+            "and step must treat the rows of ids[B, T] apart"
+        )
+        alone = second_step(start_alone)
+        try:
+            batched = second_step(start_in_batch)
+        except Exception as error:
+            raise InputError(f"{advice}; a batch of 2 gave {type(error).__name__}: {error}") from error
+        differs = np.abs(alone - batched).max() > _BATCH_TOLERANCE * np.abs(alone[alone > _FLOOR]).max(initial=0)
+        if differs and np.array_equal(alone, second_step(self._advance)):
+            raise InputError(f"{advice}; in a batch of 2, a sequence got other logits than alone")
+
+    @contextmanager
+    def _scratch(self, like: Feed) -> Iterator[_Swapped]:
+        state = self.open(like.state.context)
+        try:
+            yield state
+        finally:
+            self.close(state)
 
     def _advance_watching(self, feed: Feed) -> Array:
         """A first step that changes parameters, or no attribute, may keep its state where it cannot be swapped."""
-        sums: list[tuple[Hashable, Hashable]] = []
-        logits = self._advance(feed, sums)
-        (attributes, parameters), (new_attributes, new_parameters) = sums
+        self._begin(feed.state)
+        attributes, parameters = self._checksums(feed.state)
+        logits = self._advance(feed)
+        new_attributes, new_parameters = self._checksums(feed.state)
         if attributes == new_attributes or parameters != new_parameters:
             self._check_isolation(feed)
-        self._is_isolated = True
         return logits
 
     def _checksums(self, state: _Swapped) -> tuple[Hashable, Hashable]:
-        owns = [own for _, own in state.attributes]
-        parameters = [own.get("_parameters") for own in owns]
-        return arrays.checksum([self._own(own) for own in owns]), arrays.checksum(parameters)
+        parameters = [own.get("_parameters") for _, own in state.batch.attributes]
+        return arrays.checksum(self._copier.own(state.batch)), arrays.checksum(parameters)
 
     def _check_isolation(self, feed: Feed) -> None:
         """Run a sequence alone, and with another one in between its steps."""
@@ -138,14 +217,10 @@ class StatefulBackend(Adapter):
         others = [(tokens[-1] + 1) % self.vocab_size]
 
         def second_step(*between: list[int]) -> Array:
-            own, other = self.open(feed.state.context), self.open(feed.state.context)
-            try:
+            with self._scratch(feed) as own, self._scratch(feed) as other:
                 for state, ids in [(own, tokens), *((other, ids) for ids in between)]:
                     self._advance(Feed(state, ids))
-                return np.nan_to_num(self._advance(Feed(own, tokens[-1:])), posinf=0, neginf=0).clip(-1e4)
-            finally:
-                self.close(own)
-                self.close(other)
+                return _finite(self._advance(Feed(own, tokens[-1:])))
 
         alone, disturbed, again = second_step(), second_step(tokens, others), second_step()
         # A model that does not repeat itself draws random numbers, and cannot be judged.
@@ -155,48 +230,41 @@ class StatefulBackend(Adapter):
                 "leak into each other: move it out of torch parameters, globals and closures into a buffer or attribute"
             )
 
-    def _advance(self, feed: Feed, sums: list[tuple[Hashable, Hashable]] | None = None) -> Array:
-        """`sums` receives the checksums before and after the step."""
-        state: _Swapped = feed.state
-        fresh = not state.length
-        if fresh:
-            state.attributes = self._copy([(part, vars(part)) for part in self._parts()])
-            for part, attributes in state.attributes:
-                if arrays.is_module(part):
-                    attributes["training"] = False
-        with _swapped_in(state.attributes):
-            if fresh:
-                self._reset(state.context)
-            if sums is not None:
-                sums.append(self._checksums(state))
-            output = self._step(state.context, arrays.ids_like([list(feed.tokens)], self._example))
-            if sums is not None:
-                sums.append(self._checksums(state))
-        state.length += len(feed.tokens)
-        if fresh or state.length % _MEASURE_EVERY == 0:
-            self._state_bytes = sum(arrays.size_of(self._own(own)) for _, own in state.attributes)
-            self._used += self._state_bytes - state.size
-            state.size = self._state_bytes
-        logits = self.read_logits(output, self._step, len(feed.tokens), feed.rows)
-        if len(logits) < feed.rows:
+    def _begin(self, state: _Swapped) -> None:
+        if state.batch is not _NOT_BEGUN:
+            return
+        state.batch = Batch(self._copier.copy([(part, vars(part)) for part in self._parts()]))
+        for part, attributes in state.batch.attributes:
+            if arrays.is_module(part):
+                attributes["training"] = False
+        with _swapped_in(state.batch.attributes):
+            self._reset(state.context)
+
+    def _advance(self, feed: Feed) -> Array:
+        self._begin(feed.state)
+        return self._step_together([feed])[0]
+
+    def _step_together(self, feeds: list[Feed]) -> list[Array]:
+        """The feeds are all the rows of one batch, in order."""
+        first: _Swapped = feeds[0].state
+        length, rows = len(feeds[0].tokens), max(feed.rows for feed in feeds)
+        with _swapped_in(first.batch.attributes):
+            output = self._step(first.context, arrays.ids_like([list(feed.tokens) for feed in feeds], self._example))
+        is_measured = not first.length or (first.length + length) % _MEASURE_EVERY == 0
+        if is_measured:
+            self._state_bytes = arrays.size_of(self._copier.own(first.batch)) // len(feeds)
+        for feed in feeds:
+            feed.state.length += length
+            if is_measured:
+                self._used += self._state_bytes - feed.state.size
+                feed.state.size = self._state_bytes
+        if len(feeds) == 1:
+            logits = self.read_logits(output, self._step, length, rows)[None]
+        else:
+            logits = self.read_batch_logits(output, self._step, len(feeds), length, rows)
+        if logits.shape[1] < rows:
             raise InputError(f"scoring needs step(ids) to return logits of shape [1, T, {self.vocab_size}]")
-        return logits
-
-    def _own(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        """The attributes that belong to a sequence."""
-        own = {name: item for name, item in attributes.items() if name not in self._shared}
-        if "_buffers" in own:
-            own["_buffers"] = self._own(own["_buffers"])
-        return own
-
-    def _copy(self, attributes: _Attributes) -> _Attributes:
-        copies = {id(part): part for part, _ in attributes}
-        for _, own in attributes:
-            named = [*own.items(), *own.get("_buffers", {}).items()]
-            copies.update({id(item): item for name, item in named if name in self._shared})
-            copies.update({id(item): item for item in own.get("_parameters", {}).values()})
-        owns = arrays.duplicate_with_views([own for _, own in attributes], copies)
-        return [(part, own) for (part, _), own in zip(attributes, owns, strict=True)]
+        return [own[rows - feed.rows :] for feed, own in zip(feeds, logits, strict=True)]
 
     def _parts(self) -> list[Any]:
         """The module and the objects inside it. They keep their identity, since `step` may refer to any of them."""
@@ -206,7 +274,7 @@ class StatefulBackend(Adapter):
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            if value is self._module or _can_hold_state(value):
+            if value is self._module or can_hold_state(value):
                 parts.append(value)
                 waiting += [item for name, item in vars(value).items() if name not in self._shared]
             elif arrays.is_container(value):
@@ -214,19 +282,12 @@ class StatefulBackend(Adapter):
         return parts
 
 
-def _has_own_attributes(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not isinstance(value, (*arrays.CODE, SimpleNamespace))
-
-
-def _can_hold_state(value: Any) -> bool:
-    if not _has_own_attributes(value) or arrays.is_array(value):
-        return False
-    # Loggers, threads and queues are in use elsewhere, so their attributes must stay put.
-    return not arrays.is_container(value) and type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
+def _finite(logits: Array) -> Array:
+    return np.nan_to_num(logits, posinf=0, neginf=0).clip(_FLOOR)
 
 
 @contextmanager
-def _swapped_in(attributes: _Attributes) -> Iterator[None]:
+def _swapped_in(attributes: Attributes) -> Iterator[None]:
     owners = [(part, part.__dict__) for part, _ in attributes]
     try:
         for part, own in attributes:
