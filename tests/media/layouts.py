@@ -92,6 +92,8 @@ def obeys(blocks, kind, settings):
         after = ([], ["text"]) if settings.get("then") == "text" else ([],)
         if kinds[:1] != [kind.lower()] or kinds[1:] not in after:
             return False
+    if settings.get("then") == "stop" and set(kinds[:-1]) - {"text"}:
+        return False
     banned = {"image", "video"} if kind == "Text" else {k for k in kinds if settings.get(f"{k}s") is False}
     return not banned & set(kinds) and all(
         settings.get("frames") in (None, len(stamps))

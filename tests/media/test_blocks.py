@@ -55,7 +55,7 @@ def test_a_small_overshoot_is_clipped_and_grey_becomes_rgb():
         ({"palette": COLOURS, "decoder": np.copy}, "not both"),
         ({"palette": COLOURS, "scale": 0}, "scale"),
         ({"palette": COLOURS, "scale": 5000}, "15000 x 10000 pixels"),
-        ({"decoder": lambda codes: np.zeros((3, 8, 8))}, "height, width, 3"),
+        ({"decoder": lambda codes: np.zeros((4, 8, 8))}, "height, width, 3"),
         ({"decoder": lambda codes: codes - 1.0}, "from -1 to 1"),
         ({"decoder": lambda codes: codes * np.nan}, "nan"),
     ],
@@ -75,3 +75,11 @@ def test_an_unknown_format_is_refused(tmp_path):
 def test_blocks_compare_by_content():
     assert ImageBlock(CODES) == ImageBlock(CODES.copy()) != ImageBlock(CODES[::-1])
     assert VideoBlock([CODES], [0]) == VideoBlock([CODES], [0]) != VideoBlock([CODES], [1])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("batch", [(), (1,)])
+def test_a_decoder_may_give_channels_first(channels, batch):
+    planes = np.arange(channels * 20, dtype=np.uint8).reshape(channels, 4, 5)
+    pixels = ImageBlock(CODES).pixels(decoder=lambda _: planes.reshape(*batch, *planes.shape))
+    assert np.array_equal(pixels, np.broadcast_to(np.moveaxis(planes, 0, 2), (4, 5, 3)))

@@ -48,7 +48,7 @@ def random_request(rng):
     kind = pick(
         "Text", "Image", "Image", *["Interleaved"] * bool(vocab.image_start), *["Video"] * 2 * bool(vocab.video_start)
     )
-    settings = {"then": pick("stop", "text")} if kind in ("Image", "Video") else {}
+    settings = {"then": pick("stop", "text")} if kind != "Text" else {}
     if kind in ("Video", "Interleaved") and vocab.video_start:
         settings |= {"frames": pick(None, None, 1, 2, 4), "first_timestamp": pick(None, None, 0, 2)}
         settings |= {"max_timestamp": pick(None, None, 1, 2)}
@@ -83,7 +83,9 @@ def test_every_generation_is_well_formed_or_refused_before_the_model_runs(engine
         name, kind, settings, begun = random_request(rng)
         layout, limit = LAYOUTS[name], None if rng.random() < 0.03 else int(rng.integers(1, rng.choice([12, 45])))
         options = {"max_tokens": limit, "seed": tally["generations"], **STRATEGIES[rng.integers(len(STRATEGIES))]}
-        options["max_tokens"] = limit = limit or (None if settings.get("then") == "stop" else 60)
+        options["max_tokens"] = limit = limit or (
+            None if settings.get("then") == "stop" and kind != "Interleaved" else 60
+        )
         prompt = [*rng.integers(1, 3, size=6).tolist(), *begun]
         engine.backend.feeds.clear()
         if (least := shortest(layout, kind, settings, begun)) is None or least > (limit or least):
@@ -204,3 +206,10 @@ def test_text_around_an_image_on_the_native_back_end(smol):
     assert whole_rows.tokens == result.tokens
     stopped = smol.generate("Count: 1, 2,", constraint=Text(vocab), stop="5")
     assert stopped.text == stopped.value[0].text == " 3, 4, "
+
+
+def test_interleaved_may_stop_after_its_first_block(engine):
+    options = {"prefix": [1, 2], "logit_bias": {10: 50}, "ignore_eos": True}
+    result = engine.generate([1], constraint=Interleaved(TAGGED, then="stop"), **options)
+    assert ([block.kind for block in result.value], result.finish_reason) == (["text", "image"], "stop")
+    assert len(engine.generate([1], constraint=Interleaved(TAGGED), **options).value) > 2

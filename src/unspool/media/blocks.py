@@ -13,7 +13,7 @@ from unspool.errors import InputError, require
 from unspool.media.vocab import read_palette, whole_number
 
 Decoder: TypeAlias = Callable[[NDArray[np.int64]], Any]
-"""From one grid of codes to pixels, [height, width] or [height, width, 3]: integers to 255, or floats to 1."""
+"""From one grid of codes to grey or RGB pixels, with channels first or last: integers to 255, or floats to 1."""
 
 _MOST_PIXELS = 1 << 27
 
@@ -117,14 +117,23 @@ def _as_rgb(decoded: Any) -> NDArray[np.uint8]:
         decoded = decoded.detach().cpu()
         decoded = decoded.float() if decoded.is_floating_point() else decoded
     pixels = np.asarray(decoded.convert("RGB") if hasattr(decoded, "convert") else decoded)
-    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,)) or not pixels.size or pixels.dtype.kind not in "iuf":
-        raise InputError(f"the decoder must give numbers [height, width] or [height, width, 3], not {pixels.shape}")
+    shape = pixels.shape
+    if pixels.ndim == 4 and len(pixels) == 1:  # A batch of one.
+        pixels = pixels[0]
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if pixels.ndim == 3 and len(pixels) in (1, 3) and pixels.shape[2] not in (1, 3):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.shape[2:] not in ((1,), (3,)) or not pixels.size or pixels.dtype.kind not in "iuf":
+        raise InputError(
+            f"the decoder must give numbers [height, width], [height, width, 3] or [3, height, width], not {shape}"
+        )
     full = 1 if pixels.dtype.kind == "f" else 255
     # Learned decoders overshoot a little, which is clipped. More than that means another range, such as -1 to 1.
     if not (pixels.min() >= -full / 2 and pixels.max() <= full * 1.5):
         raise InputError(f"the decoder's pixels run from {pixels.min():g} to {pixels.max():g}, not from 0 to {full}")
     levels: NDArray[np.uint8] = np.clip(np.rint(pixels * (255 / full)), 0, 255).astype(np.uint8)
-    return levels if levels.ndim == 3 else np.repeat(levels[..., None], 3, axis=2)
+    return np.repeat(levels, 3 // levels.shape[2], axis=2)
 
 
 def _enlarged(frames: NDArray[np.uint8], scale: int) -> list[Any]:

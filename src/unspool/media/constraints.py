@@ -51,6 +51,8 @@ class _MediaConstraint(Constraint):
             return None
         open_block = resume(rules, setup, self._codes_done).state.to_close(longest=True)
         new_block = max((rules.length(kind, longest=True) for kind in rules.openable), default=0)
+        if rules.first is None and not rules.then_text:
+            return max(new_block, open_block) + TEXT_ALLOWANCE
         # Room for two, so that text and one block never use up the model's chance of a second.
         return max(2 * new_block, open_block, 1) + (TEXT_ALLOWANCE if rules.then_text else 0)
 
@@ -115,7 +117,8 @@ class Text(_MediaConstraint):
 class Interleaved(_MediaConstraint):
     """Text in which the model may open images and videos, wherever the whole block fits the limit.
 
-    `images` and `videos` say which it may open. The other arguments hold for each video, as in `Video`.
+    `images` and `videos` say which it may open. The timing holds for each video, as in `Video`. With
+    `then="stop"`, the output ends with its first block.
     """
 
     def __init__(
@@ -127,6 +130,7 @@ class Interleaved(_MediaConstraint):
         frames: int | None = None,
         first_timestamp: int | None = None,
         max_timestamp: int | None = None,
+        then: Then = "text",
     ) -> None:
         super().__init__(Rules(vocab))
         wanted = {"image": images, "video": videos}
@@ -134,7 +138,7 @@ class Interleaved(_MediaConstraint):
         if not openable:
             raise InputError("Interleaved needs a block that is allowed and has an opener: image_start or video_start")
         timing = _timing(frames, first_timestamp, max_timestamp)
-        self._rules = Rules(vocab, None, True, openable, *timing)
+        self._rules = Rules(vocab, None, _is_text(then), openable, *timing)
         if timing != (None, None, None):
             _check_timing(self._rules)
 

@@ -146,7 +146,7 @@ class MediaState(ConstraintState):
             else:
                 self._enter("frame", vocab.frame_layout)
         elif self._part == "done":
-            raise InputError(f"id {token} comes after the end of the {self._rules.first}")
+            raise InputError(f"id {token} comes after the end of the {self._rules.first or 'block'}")
         if self._layout:
             self._fill(token)
 
