@@ -126,7 +126,7 @@ Sweep Pass::sweep(const Matrix& matrix, int part_rows, size_t tokens, int beside
 void Pass::multiply(const Inputs& inputs, const Target& target) {
   const Matrix& matrix = *inputs.matrix;
   const int panels = count_of(matrix.rows, kPanel);
-  int task_panels = !streamed(matrix, inputs.rows) ? 4 : kernels.two_streams ? 1 : 2;
+  int task_panels = kernels.two_streams && streamed(matrix, inputs.rows) ? 1 : 4;
   // With many threads, a small matrix is better cut finely than in the best tiles.
   while (task_panels > 1 && count_of(inputs.rows, kBlockTokens) * panels < task_panels * pool.threads())
     task_panels /= 2;

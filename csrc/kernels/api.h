@@ -11,7 +11,7 @@ namespace unspool {
 
 constexpr int kPanel = 16;     // Output rows that are interleaved, one to a lane.
 constexpr int kGroup = 64;     // Inputs that are rotated and scaled together.
-constexpr int kFewTokens = 4;  // Up to this many, a product waits for memory and is best read a panel at a time.
+constexpr int kFewTokens = 4;  // Up to this many, a product waits for memory on any CPU.
 constexpr int kPage = 16;      // Positions in a page of the cache.
 constexpr int kSegment = 256;  // Positions under one softmax. Segments are merged in order.
 

@@ -6,9 +6,23 @@ struct Tile {
   int panel, token;
   int apart;           // From one of its panels to the next: 1, unless they are twins.
   size_t output_step;  // Likewise, in the output.
-  uintptr_t ahead;     // Where to prefetch, and how far to move on for each line of weights that is used.
-  size_t pace;
+  // How many passes over these panels there are, and which this is. They share out the fetching of the next panels, so
+  // that memory stays busy all the while.
+  int pass = 0, passes = 1;
 };
+
+// What to prefetch for a tile's first panel, at some bytes into it. The others' lines are as far apart as they are.
+template <int Panels>
+UNSPOOL_INLINE uintptr_t ahead_of(const Matrix& matrix, const Tile& tile, size_t done) {
+  constexpr size_t kLookAhead = Panels == 1 ? 8192 : 3072;
+  const uintptr_t start = address(matrix.data + tile.panel * matrix.panel_bytes);
+  if (tile.passes > 1) {
+    return start + Panels * matrix.panel_bytes + (tile.pass * matrix.panel_bytes + done) / tile.passes;
+  }
+  // Near its end, a panel hands over to the one that takes its place in the next tile.
+  const bool hands_over = tile.apart == 1 && done + kLookAhead >= matrix.panel_bytes;
+  return start + done + kLookAhead + (hands_over ? (Panels - 1) * matrix.panel_bytes : 0);
+}
 
 template <int Tokens, int Panels>
 UNSPOOL_INLINE void deliver(const Product& product, const Tile& tile, Vector (&values)[Tokens][Panels]) {
@@ -36,10 +50,11 @@ UNSPOOL_INLINE Vector as_vector(const Ints* sums) {
 template <int Tokens, int Panels>
 UNSPOOL_OUTLINE void int8_tile(const Product& product, const Tile& tile) {
   const Matrix& matrix = *product.matrix;
-  const size_t stride = product.input.stride, pace = tile.pace, panel_step = tile.apart * matrix.panel_bytes;
+  const size_t stride = product.input.stride, pace = (63 + tile.passes) / tile.passes,
+               panel_step = tile.apart * matrix.panel_bytes;
   const uint8_t *header = matrix.data + tile.panel * matrix.panel_bytes, *end = header + matrix.panel_bytes;
   const Block* block = static_cast<const Block*>(product.input.data) + tile.token;
-  uintptr_t ahead = tile.ahead;
+  uintptr_t ahead = ahead_of<Panels>(matrix, tile, 0);
 
   Vector totals[Tokens][Panels];
   UNSPOOL_EACH_CELL(Tokens, Panels) totals[r][c] = 0.0f;
@@ -49,6 +64,7 @@ UNSPOOL_OUTLINE void int8_tile(const Product& product, const Tile& tile) {
     // The totals of a large tile belong in memory. Left to itself, the compiler shuffles them among the sums.
     if constexpr (Tokens * Panels > 4) asm("" : "+m"(totals));
 #endif
+    if (Panels > 1 && tile.passes == 1) ahead = ahead_of<Panels>(matrix, tile, group - header);
     Ints sums[Tokens][Panels * kParts];
     sum_span<Int8>(sums, group, 0, panel_step, block + at, ahead, pace);
     UNSPOOL_EACH_CELL(Tokens, Panels)
@@ -93,12 +109,13 @@ UNSPOOL_OUTLINE void add_widened(const uint8_t* group, const Factors* factors, c
 // Some panels of a format under 8 bits. One token takes the codes as they come. For more, each group is widened once.
 template <class Codes, int Panels, int MostTokens>
 UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) {
-  constexpr int kStripeGroups = Codes::kLayout.stripe_groups, kLookAhead = Panels > 1 ? 2048 : 4096;
+  constexpr int kStripeGroups = Codes::kLayout.stripe_groups;
   const Matrix& matrix = *product.matrix;
   const size_t panel_step = tile.apart * matrix.panel_bytes;
   const uint8_t* panel = matrix.data + tile.panel * matrix.panel_bytes;
   const auto fetch_lines = [&](const uint8_t* from, int bytes) {
-    UNSPOOL_EACH_CELL(bytes / 64, Panels) fetch(address(from) + c * panel_step + 64 * r + kLookAhead);
+    const uintptr_t ahead = ahead_of<Panels>(matrix, tile, from - panel);
+    UNSPOOL_EACH_CELL(bytes / 64, Panels) fetch_weights(ahead + c * panel_step + 64 * r);
   };
 
   Vector totals[MostTokens][Panels];
@@ -157,18 +174,11 @@ UNSPOOL_OUTLINE void float_tile(const Product& product, const Tile& tile) {
 
 // Covers a product with tiles of at most Tokens by Panels, and calls compute(tokens, panels, tile) on each.
 template <int Tokens, int Panels, class Compute>
-UNSPOOL_INLINE void cover(const Product& product, bool wide, Compute compute) {
-  constexpr size_t kLookAhead = 8192;
-  const Matrix& matrix = *product.matrix;
+UNSPOOL_INLINE void cover(const Product& product, Compute compute) {
   const int passes = (product.tokens + Tokens - 1) / Tokens, end = product.first_panel + product.panels;
   for (int panel = product.first_panel; panel < end;) {
-    const int panels = wide && panel + Panels <= end ? Panels : 1;
-    // One pass over one panel is a plain stream. Otherwise the passes share out the fetching of the next panels, so
-    // that memory stays busy all the while.
-    const size_t bytes = panels * matrix.panel_bytes;
-    Tile tile{panel, 0, 1, kPanel, address(matrix.data + panel * matrix.panel_bytes), size_t((63 + passes) / passes)};
-    tile.ahead += panels * passes == 1 ? kLookAhead : bytes;
-    for (; tile.token < product.tokens; tile.token += Tokens, tile.ahead += bytes / passes) {
+    const int panels = panel + Panels <= end ? Panels : 1;
+    for (Tile tile{panel, 0, 1, kPanel, 0, passes}; tile.pass < passes; ++tile.pass, tile.token += Tokens) {
       with_count<Tokens>(product.tokens - tile.token, [&](auto tokens) {
         panels == 1 ? compute(tokens, Count<1>(), tile) : compute(tokens, Count<Panels>(), tile);
       });
@@ -182,7 +192,7 @@ template <class Compute>
 UNSPOOL_INLINE bool cover_twins(const Product& product, Compute compute) {
   if constexpr (kTwoStreams) {
     for (int i = 0; product.twin && i < product.panels; ++i) {
-      compute(Tile{product.first_panel + i, 0, product.twin, product.twin_output, 0, 0}, Count<2>());
+      compute(Tile{product.first_panel + i, 0, product.twin, product.twin_output}, Count<2>());
     }
   }
   return product.twin;
@@ -195,9 +205,16 @@ void multiply_int8(const Product& product) {
     });
   };
   if (cover_twins(product, twins)) return;
-  cover<kIntTokens, kIntPanels>(product, product.tokens > kFewTokens, [&](auto tokens, auto panels, const Tile& tile) {
+  const auto compute = [&](auto tokens, auto panels, const Tile& tile) {
     int8_tile<decltype(tokens)::value, decltype(panels)::value>(product, tile);
-  });
+  };
+  if constexpr (kIntPanels % 2 == 0) {
+    // A single pass overlaps best with its reads, which is worth a less efficient shape.
+    if (product.tokens > kIntTokens && product.tokens <= 2 * kIntTokens) {
+      return cover<2 * kIntTokens, kIntPanels / 2>(product, compute);
+    }
+  }
+  cover<kIntTokens, kIntPanels>(product, compute);
 }
 
 template <Format F>
@@ -205,17 +222,15 @@ void multiply_narrow(const Product& product) {
   constexpr int kMostTokens = 96;
   const auto compute = [&](Tile tile, auto panels) {
     constexpr int kPanels = decltype(panels)::value;
-    if constexpr (kPanels <= 2) {
-      if (product.tokens == 1) return narrow_tile<Narrow<F>, kPanels, 1>(product, tile, 1);
-    }
+    if (product.tokens == 1) return narrow_tile<Narrow<F>, kPanels, 1>(product, tile, 1);
     for (; tile.token < product.tokens; tile.token += kMostTokens) {
       narrow_tile<Narrow<F>, kPanels, kMostTokens>(product, tile, least(kMostTokens, product.tokens - tile.token));
     }
   };
   if (cover_twins(product, compute)) return;
   for (int panel = product.first_panel, end = panel + product.panels; panel < end;) {
-    const Tile tile{panel, 0, 1, kPanel, 0, 0};
-    const bool wide = product.tokens > kFewTokens && panel + kIntPanels <= end;
+    const Tile tile{panel, 0, 1, kPanel};
+    const bool wide = panel + kIntPanels <= end;
     wide ? compute(tile, Count<kIntPanels>()) : compute(tile, Count<1>());
     panel += wide ? kIntPanels : 1;
   }
@@ -223,7 +238,7 @@ void multiply_narrow(const Product& product) {
 
 template <class T>
 void multiply_floats(const Product& product) {
-  cover<kFloatRows, kFloatVectors>(product, true, [&](auto tokens, auto panels, const Tile& tile) {
+  cover<kFloatRows, kFloatVectors>(product, [&](auto tokens, auto panels, const Tile& tile) {
     float_tile<T, decltype(tokens)::value, decltype(panels)::value>(product, tile);
   });
 }

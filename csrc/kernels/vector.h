@@ -94,6 +94,14 @@ UNSPOOL_INLINE Vector exponential(Vector x) {
 // A prefetch may point past the end of an array, where pointer arithmetic may not.
 UNSPOOL_INLINE uintptr_t address(const void* p) { return reinterpret_cast<uintptr_t>(p); }
 UNSPOOL_INLINE void fetch(uintptr_t where) { prefetch(reinterpret_cast<const void*>(where)); }
+// Server CPUs keep more requests in flight for their second level of cache than for their first.
+UNSPOOL_INLINE void fetch_weights(uintptr_t where) {
+#if defined(UNSPOOL_AVX512) || defined(UNSPOOL_AVX512_VNNI)
+  _mm_prefetch(reinterpret_cast<const char*>(where), _MM_HINT_T1);
+#else
+  fetch(where);
+#endif
+}
 
 UNSPOOL_INLINE int least(int a, int b) { return a < b ? a : b; }
 UNSPOOL_INLINE int most(int a, int b) { return a > b ? a : b; }

@@ -30,10 +30,11 @@ UNSPOOL_INLINE void sum_span(Ints (&result)[Tokens][Registers], const uint8_t* g
       Bytes weights[Registers];
       UNSPOOL_UNROLL
       for (int c = 0; c < kPanels; ++c) {
-        if constexpr (Codes::kFetches) fetch(ahead), ahead += pace;
+        if constexpr (Codes::kFetches) fetch_weights(ahead + c * panel_step);
         UNSPOOL_EACH_PART weights[c * kParts + part] =
             Codes::quad(group + c * panel_step + part * 4 * kLanes, run, index);
       }
+      ahead += pace;
       UNSPOOL_UNROLL
       for (int r = 0; r < Tokens; ++r) {
         const Bytes input = splat_quad(block[r].values + 16 * run + 4 * index);
