@@ -7,6 +7,28 @@
 #include "pack/panel.h"
 
 namespace unspool {
+namespace {
+
+// For each feed that branches off a tree of drafts, the earlier feed that computes their common first token; else -1.
+std::vector<int> find_trunks(const std::vector<Feed>& feeds) {
+  std::vector<int> trunks(feeds.size(), -1);
+  size_t tokens = 0;
+  for (const Feed& feed : feeds) {
+    tokens += feed.tokens.size();
+    if (feed.tokens.empty() || tokens >= kPassTokens) return trunks;  // Then feeds and runs are not one to one.
+  }
+  for (size_t index = 0; index < feeds.size(); ++index) {
+    const Feed& feed = feeds[index];
+    if (feed.rows == 0 || size_t(feed.rows) == feed.tokens.size()) continue;
+    for (size_t other = 0; other < index && trunks[index] < 0; ++other) {
+      const bool same = feeds[other].tokens[0] == feed.tokens[0] && feed.sequence->twin_of(*feeds[other].sequence);
+      if (same) trunks[index] = static_cast<int>(other);
+    }
+  }
+  return trunks;
+}
+
+}  // namespace
 
 Network::Network(const Spec& spec, const Weights& weights)
     : vocab(spec.count("vocab", 1 << 24)),
@@ -29,15 +51,25 @@ Network::Network(const Spec& spec, const Weights& weights)
 
 void Network::forward(Pass& pass, const std::vector<Feed>& feeds, float* hidden) const {
   std::vector<int> ids;
-  for (const Feed& feed : feeds) {
-    const int size = static_cast<int>(feed.tokens.size()), first_wanted = size - feed.rows;
-    for (int done = 0; done < size;) {
+  const std::vector<int> trunks = find_trunks(feeds);
+  for (size_t index = 0; index < feeds.size(); ++index) {
+    const Feed& feed = feeds[index];
+    Sequence* sequence = feed.sequence;
+    const int size = static_cast<int>(feed.tokens.size()), first_wanted = size - feed.rows, given = trunks[index] >= 0;
+    if (given) pass.runs[trunks[index]].twins.push_back(sequence);
+    for (int done = given; done < size;) {
       const int row = static_cast<int>(ids.size()), count = std::min(size - done, kPassTokens - row);
-      const int sure = std::clamp(size - feed.tentative - done, 0, count);
+      const int sure = std::clamp(size - feed.tentative - (done - given), 0, given + count);
       const int wanted = std::clamp(done + count - first_wanted, 0, count);
       float* output = wanted ? hidden + (feed.first_row + done + count - wanted - first_wanted) * width : nullptr;
-      Sequence* sequence = feed.sequence;
-      pass.runs.push_back({sequence, sequence->length(), count, row, wanted, output, sequence->reserve(count, sure)});
+      pass.runs.push_back({sequence,
+                           sequence->length() + given,
+                           count,
+                           row,
+                           wanted,
+                           output,
+                           sequence->reserve(given + count, sure),
+                           {}});
       ids.insert(ids.end(), feed.tokens.begin() + done, feed.tokens.begin() + done + count);
       done += count;
       if (ids.size() == kPassTokens) run_pass(pass, std::exchange(ids, {}));

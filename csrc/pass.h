@@ -24,6 +24,7 @@ struct Run {
   int wanted;  // Trailing tokens, whose hidden states go to `hidden`.
   float* hidden;
   std::array<Span, 2> spans;
+  std::vector<const Sequence*> twins;  // They take the keys and values of its first token too.
 };
 
 struct Token {

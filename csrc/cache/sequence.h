@@ -29,6 +29,9 @@ class Sequence {
   int length() const { return length_; }
   bool closed() const { return closed_; }
 
+  // Whether the two are forks with the same tokens, and have nothing but keys and values.
+  bool twin_of(const Sequence& other) const;
+
   // Makes this empty sequence the longest beginning of another that can be restored, up to `length`.
   void inherit(const Sequence& parent, int length);
   // The most that feeding `count` tokens would add to the cache, where all after the first `sure` are drafts.

@@ -1,4 +1,4 @@
-nanobind_add_module(_choose NOMINSIZE bindings.cpp choose.cpp)
+nanobind_add_module(_choose NOMINSIZE bindings.cpp choose.cpp predictions.cpp)
 target_compile_features(_choose PRIVATE cxx_std_17)
 if(MSVC)
   target_compile_options(_choose PRIVATE /fp:precise)

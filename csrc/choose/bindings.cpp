@@ -1,8 +1,11 @@
 // The module unspool._choose. Every size is checked here.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/vector.h>
 
 #include "choose.h"
+#include "predictions.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -41,4 +44,11 @@ NB_MODULE(_choose, module) {
         keep(values.data(), checked_size(values.size()), bits.data());
       },
       "row"_a.noconvert(), "bits"_a);
+  nb::set_leak_warnings(false);  // An engine may well be open when the interpreter exits.
+  nb::class_<Predictions>(module, "Predictions")
+      .def(nb::init<size_t>())
+      .def("learn_row", [](Predictions& self, const std::vector<int>& context, Vector<const float> values,
+                           bool guessed) { self.learn_row(context, as_row(values), guessed); })
+      .def("learn_text", &Predictions::learn_text)
+      .def("predict", &Predictions::predict);
 }

@@ -133,10 +133,14 @@ class Attention : public Op {
     };
     for (int head = 0; writes_ && head < kv_heads_; ++head) {
       float *key = qkv + (heads_ + head) * width_, *value = key + kv_heads_ * width_;
-      uint8_t* page = token.run->sequence->pages(cache_.place.group)[token.position / kPage];
+      const auto store = [&](const Sequence* sequence) {
+        uint8_t* page = sequence->pages(cache_.place.group)[token.position / kPage];
+        pass.kernels.store_key_value(key, value, width_, cache_.half, token.position % kPage, page + head_offset(head));
+      };
       finish(key, key_norm_);
       if (value_norm_) pass.normalise(*value_norm_, value, size_, value);
-      pass.kernels.store_key_value(key, value, width_, cache_.half, token.position % kPage, page + head_offset(head));
+      store(token.run->sequence);
+      if (token.position == token.run->position) std::for_each(token.run->twins.begin(), token.run->twins.end(), store);
     }
     float scale = scale_;
     if (growth_ != 0) scale *= 1 + growth_ * static_cast<float>(std::log1p(token.position / growth_period_));

@@ -102,8 +102,22 @@ def test_auto_drafts_where_it_pays_and_backs_off_elsewhere():
         looping = engine.generate("a", **options)
         assert looping.tokens == engine.generate("a", speculate=False, **options).tokens
         assert looping.stats.model_calls < 40
-        assert engine.generate("a", temperature=100, seed=0, **options).stats.drafted_tokens < 20
         assert not any(result.stats.drafted_tokens for result in engine.generate_batch(["a"] * 64, **options))
+    with unspool.load(ToyBackend(1000, memory=1, speculates=True)) as engine:
+        engine._loop._drafter.cost.observe = lambda tokens, seconds: None
+        engine.generate([1], **options)
+        assert engine.generate([1], temperature=100, seed=0, **options).stats.drafted_tokens < 20
+
+
+def test_the_models_predictions_are_remembered_across_requests_until_the_cache_is_cleared():
+    def calls():
+        return engine.generate([1], max_tokens=12, ignore_eos=True, speculate=4).stats.model_calls
+
+    with unspool.load(ToyBackend(1000, memory=1, speculates=True)) as engine:
+        assert calls() == 12
+        assert calls() <= 5
+        engine.clear_cache()
+        assert calls() == 12
 
 
 def test_a_model_drafting_for_itself_stops_where_plain_decoding_does(smol):

@@ -137,9 +137,7 @@ def test_a_model_checks_its_description_against_its_tensors(tmp_path, family):
         name = chooser.choice(list(tensors))
         entry, field = list(tensors[name]), chooser.randrange(3)
         entry[field] = chooser.choice(
-            ["int4", "Q4_K", "bfloat16", "float32", "?"]
-            if field == 2
-            else [0, 1, 4, 64, len(data), 2**64 - 4]
+            ["int4", "Q4_K", "bfloat16", "float32", "?"] if field == 2 else [0, 1, 4, 64, len(data), 2**64 - 4]
         )
         changed = copy.deepcopy(spec)
         holder, key = chooser.choice(list(fields(changed)))

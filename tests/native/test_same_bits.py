@@ -116,6 +116,21 @@ def test_many_sequences_that_share_some_segments(tmp_path, heads, threads):
         assert_array_equal(together, backend.forward([feed])[0])
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tree_of_drafts_whose_branches_begin_with_the_same_token(tmp_path, family):
+    backend, text = load(write(tmp_path / "model", FAMILIES[family]), "int8", 2), random_tokens(50)
+    for length in (1, 15, 16, 47):
+        trunk = backend.open(None)
+        backend.forward([Feed(trunk, text[:length], 0)])
+        runs = [[7, 1, 2], [7, 3], [7, 4, 5, 6], [8, 3]]
+        states = [trunk, *(backend.fork(trunk, length) for _ in runs[1:])]
+        feeds = [Feed(state, run, len(run) - 1, None, len(run) - 1) for state, run in zip(states, runs, strict=True)]
+        for state, run, logits in zip(states, runs, backend.forward(feeds), strict=True):
+            expected = all_logits(backend, [*text[:length], *run, 9])
+            assert_array_equal(logits, expected[length + 1 : -1])
+            assert_array_equal(backend.forward([Feed(state, [9])])[0], expected[-1:])
+
+
 @pytest.mark.download
 def test_a_real_model():
     first = random_tokens(290, vocab=49152)

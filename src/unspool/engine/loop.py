@@ -12,8 +12,7 @@ from unspool.engine.scheduler import Entry, Scheduler
 from unspool.engine.shares import share_out
 from unspool.errors import InputError, UnspoolError, as_unspool_error
 from unspool.results import LoadReport
-from unspool.strategies.draft_model import DraftModel
-from unspool.strategies.drafts import Drafter
+from unspool.strategies.drafts.drafter import Drafter
 from unspool.strategies.lane import Lane
 
 _PATIENCE = 0.02
@@ -44,7 +43,7 @@ class Loop:
         self.backend = backend
         self.cache = PrefixCache(backend, cache_bytes)
         self.scheduler = Scheduler(backend, self.cache, cache_bytes, max_sequences, draft_backend)
-        self._drafter = Drafter(backend, DraftModel(draft_backend, self.scheduler.fits) if draft_backend else None)
+        self._drafter = Drafter(backend, self.scheduler.fits, draft_backend)
         self._worker = Worker()
         self._away: dict[Errand, _Choice] = {}
         self.wake: Callable[[], None] = lambda: None
@@ -96,6 +95,7 @@ class Loop:
 
     def clear_cache(self) -> None:
         self.cache.clear()
+        self._drafter.recall.forget()
         self._update_report()
 
     def _update_report(self) -> None:
@@ -157,7 +157,8 @@ class Loop:
         except Exception as error:
             self._isolate(list(by_job), as_unspool_error(error, "the model"))
             return
-        self._drafter.cost.observe(sum(len(feed.tokens) for feed in feeds), time.perf_counter() - started)
+        tokens = sum(len(entry.feed.tokens) - len(entry.lane.rivals) for entry in batch)  # Rivals share a token.
+        self._drafter.cost.observe(tokens, time.perf_counter() - started)
         for entry, length, logits in zip(batch, lengths, outputs, strict=True):
             by_job[entry.job].append((entry, length, logits))
         for job, answers in by_job.items():
@@ -224,6 +225,8 @@ class Loop:
         if feed.rows:
             lane.receive(feed, logits)
             job.suspect = False
+            if job.plan.speculates:
+                self._drafter.recall.hear(lane, logits)
         for follower in followers:
             row = follower.next_row
             if row in lane.rows and follower.base + row == length and follower.tokens[:length] == lane.tokens[:length]:

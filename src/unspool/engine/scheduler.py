@@ -98,7 +98,7 @@ class Scheduler:
         total = 0
         for lanes in job.sides():
             started = [lane for lane in lanes if lane.state is not None]
-            total += sum(_unfed(lane, lane.absorbed) for lane in started)
+            total += sum(_unfed(lane, lane.absorbed) for lane in [*started, *_rivals(started)])
             if started:
                 total += len(lanes) - len(started)  # The others will fork a sibling.
             elif job.plan.stats.model_calls or lanes[0].branch is not job.plan.branch:
@@ -135,7 +135,7 @@ class Scheduler:
                 if leader.branch is job.plan.branch and not job.plan.stats.model_calls:
                     job.plan.stats.cached_tokens = min(cached, leader.base)
             followers, stop = _share(leader, lanes)
-            for lane in lanes:
+            for lane in [*lanes, *_rivals(lanes)]:
                 if lane.state is not None and budget > 0:
                     feed = lane.feed(budget, stop if lane is leader else None)
                     feed.routing = job.plan.options.routing
@@ -171,6 +171,10 @@ class Scheduler:
             if victim in active:
                 self.max_requests = active.index(victim)
         return True
+
+
+def _rivals(lanes: list[Lane]) -> list[Lane]:
+    return [rival for lane in lanes for rival in lane.rivals if rival.hungry]
 
 
 def _fed_length(entry: Entry) -> int:

@@ -32,6 +32,8 @@ class Lane:
         self.base = len(branch.prompt)
         self.drafts = 0
         """How many trailing tokens are only a guess."""
+        self.rivals: list[Lane] = []
+        """Forks that try other drafts in the same step. This lane becomes the one whose first token is right."""
         self.state: Any = None
         self.rows: dict[int, Row] = {}
         self.next_row = self.end_row = 0
@@ -65,6 +67,10 @@ class Lane:
 
     def append(self, token: int) -> bool:
         """Add a token of the output; return whether it was drafted."""
+        for rival in self.rivals:
+            if rival.tokens[-rival.drafts] == token and not rival.hungry and not self.hungry:
+                self._become(rival)
+        self._release_rivals()
         if self.drafts and self.tokens[-self.drafts] == token:
             self.drafts -= 1
             return True
@@ -76,7 +82,18 @@ class Lane:
         self.tokens += tokens
         self.drafts += len(tokens)
 
+    def add_rival(self, tokens: Sequence[int]) -> None:
+        rival = self.twin()
+        rival.drop_drafts()
+        rival.draft(tokens)
+        rival.snapshots = frozenset()
+        rival.end_row = len(rival.tokens) - self.base + 1
+        rival.next_row = rival.end_row - len(tokens)
+        rival.state = self.backend.fork(self.state, self.state.length)
+        self.rivals.append(rival)
+
     def drop_drafts(self) -> None:
+        self._release_rivals()
         if not self.drafts:
             return
         del self.tokens[-self.drafts :]
@@ -146,12 +163,25 @@ class Lane:
         """A copy that has no state yet."""
         twin = copy.copy(self)
         twin.tokens, twin.rows, twin.state = self.tokens.copy(), self.rows.copy(), None
+        twin.rivals = []
         return twin
 
     def release(self) -> None:
+        self._release_rivals()
         state, self.state = self.state, None
         if state is not None:
             self.backend.close(state)
+
+    def _become(self, rival: "Lane") -> None:
+        sure_rows = len(self.tokens) - self.drafts - self.base + 1
+        self.rows = {number: row for number, row in self.rows.items() if number < sure_rows} | rival.rows
+        self.tokens, self.drafts = rival.tokens, rival.drafts
+        self.next_row = self.end_row = rival.end_row
+        self.state, rival.state = rival.state, self.state
+
+    def _release_rivals(self) -> None:
+        while self.rivals:
+            self.rivals.pop().release()
 
     def _slide(self, offset: int) -> None:
         # Until the window moves, a carried state equals a fresh one only where cuts cannot change the bits.

@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping
 
 from unspool.backends.protocol import Array, Backend
 from unspool.constraints.guide import Guide
+from unspool.strategies.drafts.source import Guess, Wish
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.lane import Lane
+
+CHANCE = 0.75
 
 
 class DraftModel:
@@ -21,8 +24,9 @@ class DraftModel:
         fits = room is None or len(plan.branch.prompt) + plan.budget <= room
         return fits and plan.branch.context is None and not hypothesis.draft_failed
 
-    def guess(self, lengths: Mapping[Hypothesis, int]) -> dict[Hypothesis, list[int]]:
+    def guess(self, wishes: Mapping[Hypothesis, Wish]) -> dict[Hypothesis, list[Guess]]:
         """Draft for all hypotheses together, one batched call a token."""
+        lengths = {hypothesis: wish.longest for hypothesis, wish in wishes.items()}
         guesses: dict[Hypothesis, list[int]] = {hypothesis: [] for hypothesis in lengths}
         try:
             self._extend(guesses, lengths)
@@ -31,7 +35,7 @@ class DraftModel:
                 hypothesis.draft_failed = True
                 hypothesis.release_draft_lane()
             return {}
-        return guesses
+        return {each: [Guess(tokens, [CHANCE] * len(tokens))] for each, tokens in guesses.items() if tokens}
 
     def _extend(self, guesses: dict[Hypothesis, list[int]], lengths: Mapping[Hypothesis, int]) -> None:
         lanes = {hypothesis: self._catch_up(hypothesis) for hypothesis in lengths}

@@ -1,0 +1,151 @@
+"""Guesses from the request's own text, and from what the model has predicted in any request."""
+
+import heapq
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool import _choose
+from unspool.backends.protocol import Array
+from unspool.strategies.drafts.source import Guess, Wish
+from unspool.strategies.hypothesis import Hypothesis
+from unspool.strategies.lane import Lane
+
+MEMORY_BYTES = 2**24
+_CONTEXT = 3
+_PROMPT_TOKENS = 2048
+"""The most that one prompt adds to the memory. Lookups search all of it."""
+_MOST_GUESSES = 4
+_LOOKUP_BY_MATCH = (0.0, 0.1, 0.3, 0.45, 0.6, 0.68, 0.72, 0.77, 0.85)
+"""How often what followed a match of each length follows again."""
+# The logits after a wrong guess resemble those after the right token. A candidate whose logit there is the usual gap
+# below the best keeps its chance; one that is nearer gains, and one that is further loses.
+_USUAL_GAP, _WIDEST_GAP, _GAP_WEIGHT = 5.0, 11.0, 0.3
+_UNSEEN_CHANCE = 0.003
+
+_Logits = NDArray[np.float32]
+
+
+class _Rows(NamedTuple):
+    """The logits that one feed gave."""
+
+    end: int
+    tokens: list[int]
+    """Those just before `end`: one for each row, after the first row's context."""
+    logits: _Logits
+
+
+@dataclass
+class _Text:
+    history: str
+    """One character a token, so that `str.rfind` does the lookup."""
+    lanes: list[Lane] = field(default_factory=list)
+    """Those whose rows the next step brings."""
+
+
+class Recall:
+    def __init__(self) -> None:
+        self._memory = _choose.Predictions(MEMORY_BYTES)
+        self._texts: WeakKeyDictionary[Hypothesis, _Text] = WeakKeyDictionary()
+        self._heard: WeakKeyDictionary[Lane, _Rows] = WeakKeyDictionary()
+
+    def forget(self) -> None:
+        self._memory = _choose.Predictions(MEMORY_BYTES)
+
+    def watch(self, hypothesis: Hypothesis) -> None:
+        """Learn from the next rows of the hypothesis's lane and its rivals."""
+        self._texts[hypothesis].lanes = [hypothesis.lane, *hypothesis.lane.rivals]
+
+    def hear(self, lane: Lane, logits: Array) -> None:
+        # Reading logits back from a device would cost more than it gains.
+        if isinstance(logits, np.ndarray) and logits.shape[1] == lane.backend.vocab_size:
+            end = lane.absorbed
+            tokens = lane.tokens[max(0, end - len(logits) - _CONTEXT + 1) : end]
+            self._heard[lane] = _Rows(end, tokens, np.ascontiguousarray(logits, np.float32))
+
+    def guess(self, wishes: Mapping[Hypothesis, Wish]) -> dict[Hypothesis, list[Guess]]:
+        guesses = {hypothesis: self._guesses(hypothesis, wish) for hypothesis, wish in wishes.items()}
+        self._heard.clear()
+        return guesses
+
+    def _guesses(self, hypothesis: Hypothesis, wish: Wish) -> list[Guess]:
+        text = self._text(hypothesis)
+        near_miss = self._learn(hypothesis.lane.tokens, text.lanes)
+        chances = _weighed(self._next(text.history), near_miss)
+        if (legal := hypothesis.legal()) is not None:
+            chances = {token: chance for token, chance in chances.items() if token in legal}
+        firsts = heapq.nlargest(_MOST_GUESSES, chances, chances.__getitem__)
+        firsts[1:] = [token for token in firsts[1:] if chances[token] >= wish.least_chance]
+        return [self._extended(Guess([token], [chances[token]]), text.history, wish) for token in firsts]
+
+    def _text(self, hypothesis: Hypothesis) -> _Text:
+        prompt = hypothesis.plan.given_prompt
+        if (text := self._texts.get(hypothesis)) is None:
+            text = self._texts[hypothesis] = _Text(_spell(prompt), [hypothesis.lane])
+            if hypothesis.index == 0:
+                # What the prefix cache holds has been seen before.
+                self._memory.learn_text(prompt[hypothesis.plan.stats.cached_tokens :][-_PROMPT_TOKENS:])
+        text.history += _spell(hypothesis.output[len(text.history) - len(prompt) :])
+        return text
+
+    def _learn(self, tokens: list[int], lanes: list[Lane]) -> _Logits | None:
+        """Remember the last step's rows. Return one that followed a wrong guess at the latest token, if any."""
+        near_miss = None
+        for end, fed, logits in filter(None, (self._heard.pop(lane, None) for lane in lanes)):
+            for back, row in enumerate(logits[::-1]):
+                length, context = end - back, fed[: len(fed) - back][-_CONTEXT:]
+                guessed = context != tokens[length - len(context) : length]
+                self._memory.learn_row(context, row, guessed)
+                if guessed and length == len(tokens) and near_miss is None:
+                    near_miss = row
+        return near_miss
+
+    def _next(self, history: str) -> dict[int, float]:
+        """The chances of the next token: the memory's, and that of what followed the longest earlier match."""
+        chances = self._memory.predict([ord(character) for character in history[-_CONTEXT:]])
+        matched, end = 0, len(history) - 1
+        while matched < min(len(_LOOKUP_BY_MATCH) - 1, len(history)):
+            start = history.rfind(history[-matched - 1 :], 0, end)
+            if start < 0:
+                break
+            matched += 1
+            end = start + matched
+        if trust := _LOOKUP_BY_MATCH[matched]:
+            chances = {token: chance * (1 - trust) for token, chance in chances.items()}
+            chances[ord(history[end])] = chances.get(ord(history[end]), 0.0) + trust
+        return chances
+
+    def _extended(self, guess: Guess, history: str, wish: Wish) -> Guess:
+        while len(guess.tokens) < wish.longest and math.prod(guess.chances) >= wish.least_chance:
+            history += _spell(guess.tokens[-1:])
+            if not (chances := self._next(history)):
+                break
+            guess.tokens.append(max(chances, key=chances.__getitem__))
+            guess.chances.append(chances[guess.tokens[-1]])
+        return guess
+
+
+def _weighed(chances: dict[int, float], logits: _Logits | None) -> dict[int, float]:
+    if logits is None:
+        return chances
+    best, values = _choose.top(logits, 6)
+    if not best or not math.isfinite(values[0]):
+        return chances
+    tokens = [token for token in dict.fromkeys([*chances, *best]) if token < len(logits)]
+    weights = {
+        token: (chances.get(token, 0.0) + _UNSEEN_CHANCE)
+        * math.exp(_GAP_WEIGHT * (_USUAL_GAP - min(_WIDEST_GAP, values[0] - logit)))
+        for token, logit in zip(tokens, logits[tokens].tolist(), strict=True)
+    }
+    total = sum(weights.values()) + 1 - sum(chances.values())
+    return {token: weight / total for token, weight in weights.items()}
+
+
+def _spell(tokens: Sequence[int]) -> str:
+    return "".join([chr(min(token, sys.maxunicode)) for token in tokens])
