@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unspool.results import Result
-from unspool.strategies.hypothesis import WAY_OUT, Hypothesis
+from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, not_finite
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
 from unspool.strategies.sampling import take_forced_run
-from unspool.strategies.shaping import not_finite, nothing_left, shape
+from unspool.strategies.shaping import nothing_left, shape
 from unspool.strategies.strategy import Progress, SharedStart, Strategy
 
 _MOST_ENDINGS_A_BEAM = 8

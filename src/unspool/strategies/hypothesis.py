@@ -9,11 +9,10 @@ import numpy as np
 from unspool.backends.protocol import Array
 from unspool.constraints.guide import optional
 from unspool.constraints.token_set import TokenSet
-from unspool.errors import UnspoolError
+from unspool.errors import InputError, UnspoolError
 from unspool.results import LOWEST_LOGPROB, FinishReason, Result, TraceEntry
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
-from unspool.strategies.shaping import check_not_blanked, needs_whole_row, not_finite
 from unspool.text.transcript import Transcript
 
 Refusal: TypeAlias = Literal["budget", "dead end"]
@@ -21,6 +20,12 @@ WAY_OUT = -1
 """Stands for `take_way_out` where a strategy lists tokens."""
 _NARROW = 4
 """A mask is worth passing to the head when it leaves at most one id in this many."""
+_LOWEST_FLOATS = frozenset({-(2 - 2**-23) * 2.0**127, -(2 - 2**-7) * 2.0**127, -(2 - 2**-10) * 2.0**15})
+"""Of float32, bfloat16 and float16."""
+
+
+def not_finite(step: int) -> UnspoolError:
+    return UnspoolError(f"the logits hold NaN or infinity at step {step}")
 
 
 class Hypothesis:
@@ -139,7 +144,7 @@ class Hypothesis:
         was_complete = guide is not None and guide.complete
         entry = TraceEntry()
         if guide is not None and not forced:
-            check_not_blanked(self, token)
+            self._check_not_blanked(token)
             if not ends and self._leads_into_ban(token):
                 return False
             if plan.traces_legal_mass:
@@ -211,12 +216,38 @@ class Hypothesis:
             self.lane.want(self.scored, step)
             return
         vocab = None
-        if self.plan.backend.supports_vocab and not self.lane.drafts and not needs_whole_row(self):
+        if self.plan.backend.supports_vocab and not self.lane.drafts and not self._needs_whole_row():
             legal = self.legal()
             vocab = legal.ids if legal is not None and len(legal) * _NARROW <= legal.size else None
         for lane in self.lanes:
             lane.want(self.scored if lane is self.lane else step, step + 1 + lane.drafts)
             lane.vocab = vocab
+
+    @property
+    def normalises(self) -> bool:
+        """Raw logits serve wherever a shift changes nothing, so that a part of the row gives the same bits as all."""
+        options = self.plan.options
+        reads_values = options.repetition_penalty != 1 or bool(options.logits_processors)
+        return options.beams > 1 or (reads_values and self.is_guided)
+
+    def _needs_whole_row(self) -> bool:
+        """Whether the next choice reads logits of tokens that the constraint rules out."""
+        options = self.plan.options
+        skips_best = options.skip_best_first and self.at_first_choice
+        return self.plan.wants_logprobs or bool(options.logits_processors) or self.normalises or skips_best
+
+    def _check_not_blanked(self, token: int) -> None:
+        """Refuse a choice among tokens that the model has all switched off, which would be noise."""
+        ops, step = self.plan.backend.row_ops, len(self.output)
+        logits = self.lane.rows[step].logits
+        if float(ops.take(logits, np.array([token]))[0]) not in _LOWEST_FLOATS:
+            return
+        legal = self.legal()
+        if legal is not None and float(ops.take(logits, legal.ids).max()) in _LOWEST_FLOATS:
+            raise InputError(
+                f"at step {step} the model gives the lowest float to every legal token, so it cannot choose among "
+                "them; transformers' Chameleon does that to image codes, and docs/media.md shows how to undo it"
+            )
 
     def release_draft_lane(self) -> None:
         if self.draft_lane is not None:

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from unspool.backends.protocol import Array
 from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
 from unspool.results import Result
-from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, Refusal
+from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, Refusal, not_finite
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
 from unspool.strategies.sampling import take_forced_run
-from unspool.strategies.shaping import not_finite, nothing_left, shape
+from unspool.strategies.shaping import nothing_left, shape
 from unspool.strategies.strategy import Progress, SharedStart, Strategy
 
 _RESAMPLE_BELOW = 0.5

@@ -7,10 +7,10 @@ import numpy as np
 
 from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
 from unspool.results import Result
-from unspool.strategies.hypothesis import Hypothesis
+from unspool.strategies.hypothesis import Hypothesis, not_finite
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
-from unspool.strategies.shaping import not_finite, nothing_left, shape
+from unspool.strategies.shaping import nothing_left, shape
 from unspool.strategies.strategy import Progress, Strategy
 
 

@@ -3,34 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from unspool.backends.protocol import Array
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, UnspoolError, as_unspool_error
+from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.plan import Plan
 
-if TYPE_CHECKING:
-    from unspool.strategies.hypothesis import Hypothesis
 
-_LOWEST_FLOATS = frozenset({-(2 - 2**-23) * 2.0**127, -(2 - 2**-7) * 2.0**127, -(2 - 2**-10) * 2.0**15})
-"""Of float32, bfloat16 and float16."""
-
-
-def needs_whole_row(hypothesis: "Hypothesis") -> bool:
-    """Whether the next choice reads logits of tokens that the constraint rules out."""
-    plan, options = hypothesis.plan, hypothesis.plan.options
-    return (
-        plan.wants_logprobs
-        or bool(options.logits_processors)
-        or _normalises(hypothesis)
-        or (options.skip_best_first and hypothesis.at_first_choice)
-    )
-
-
-def shape(hypothesis: "Hypothesis", legal: TokenSet | None) -> Array:
+def shape(hypothesis: Hypothesis, legal: TokenSet | None) -> Array:
     """The scores for the next token. This is the model's own row, not to be written to, if nothing applies."""
     plan, options, ops = hypothesis.plan, hypothesis.plan.options, hypothesis.plan.backend.row_ops
     logits = hypothesis.lane.rows[len(hypothesis.output)].logits
@@ -66,36 +49,12 @@ def shape(hypothesis: "Hypothesis", legal: TokenSet | None) -> Array:
     return row
 
 
-def check_not_blanked(hypothesis: "Hypothesis", token: int) -> None:
-    """Refuse a choice among tokens that the model has all switched off, which would be noise."""
-    ops, step = hypothesis.plan.backend.row_ops, len(hypothesis.output)
-    logits = hypothesis.lane.rows[step].logits
-    if float(ops.take(logits, np.array([token]))[0]) not in _LOWEST_FLOATS or (legal := hypothesis.legal()) is None:
-        return
-    if float(ops.take(logits, legal.ids).max()) in _LOWEST_FLOATS:
-        raise InputError(
-            f"at step {step} the model gives the lowest float to every legal token, so it cannot choose among them; "
-            "transformers' Chameleon does that to image codes, and docs/media.md shows how to undo it"
-        )
-
-
-def not_finite(step: int) -> UnspoolError:
-    return UnspoolError(f"the logits hold NaN or infinity at step {step}")
-
-
 def nothing_left(step: int) -> UnspoolError:
     return InputError(f"no token is left at step {step}: the model, bans, processors and constraint rule out all")
 
 
-def _normalises(hypothesis: "Hypothesis") -> bool:
-    """Raw logits serve wherever a shift changes nothing, so that a part of the row gives the same bits as all."""
-    options = hypothesis.plan.options
-    reads_values = options.repetition_penalty != 1 or bool(options.logits_processors)
-    return options.beams > 1 or (reads_values and hypothesis.is_guided)
-
-
-def _guided(hypothesis: "Hypothesis", logits: Array) -> Array:
-    step, normalises = len(hypothesis.output), _normalises(hypothesis)
+def _guided(hypothesis: Hypothesis, logits: Array) -> Array:
+    step, normalises = len(hypothesis.output), hypothesis.normalises
     conditional = logits - hypothesis.normaliser(step) if normalises else logits
     if hypothesis.negative is None or not hypothesis.is_guided:
         return conditional
@@ -110,7 +69,7 @@ def _guided(hypothesis: "Hypothesis", logits: Array) -> Array:
     return mixed
 
 
-def _penalise(hypothesis: "Hypothesis", row: Array) -> None:
+def _penalise(hypothesis: Hypothesis, row: Array) -> None:
     plan, options, ops = hypothesis.plan, hypothesis.plan.options, hypothesis.plan.backend.row_ops
     if options.repetition_penalty != 1:
         seen = _columns(set(hypothesis.history()))
@@ -126,7 +85,7 @@ def _penalise(hypothesis: "Hypothesis", row: Array) -> None:
         _add(plan, row, counts.keys(), amounts)
 
 
-def _bans(hypothesis: "Hypothesis") -> set[int]:
+def _bans(hypothesis: Hypothesis) -> set[int]:
     plan, options = hypothesis.plan, hypothesis.plan.options
     bans = set(plan.suppressed)
     if plan.suppressed_first and len(hypothesis.output) == hypothesis.first_free_position:
