@@ -1,6 +1,7 @@
 """The errors and the warning that unspool raises."""
 
 import importlib
+import re
 import sys
 import warnings
 from types import ModuleType
@@ -44,7 +45,18 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise MissingExtraError(f"{purpose} needs {module} ({error}): pip install 'unspool[{extra}]'") from error
+        advice = f"it is in the extra unspool[{extra}]: {_install_command(extra)}"
+        raise MissingExtraError(f"{purpose} needs {module} ({error}); {advice}") from error
+
+
+def _install_command(extra: str) -> str:
+    """unspool is on no package index, so the command names the extra's own packages."""
+    from importlib.metadata import distributions
+
+    installed = next(iter(distributions(name="unspool")), None)
+    listed = [line.partition(";") for line in (installed and installed.requires) or ()]
+    packages = [f'"{package.strip()}"' for package, _, marker in listed if extra in re.findall(r"\w+", marker)]
+    return f"pip install {' '.join(packages)}" if packages else f'pip install ".[{extra}]" in its source folder'
 
 
 def as_unspool_error(error: BaseException, where: str) -> UnspoolError:

@@ -111,7 +111,7 @@ def test_an_unusable_device_is_named(device):
 def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch):
     tiny("bloom").save_pretrained(tmp_path)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ImportError, match=r"pip install 'unspool\[torch\]'"):
+    with pytest.raises(ImportError, match=r"unspool\[torch\]: pip install"):
         unspool.load(tmp_path)
 
 
