@@ -8,7 +8,7 @@ from unspool import Request
 from unspool.workspace import Routing, storage
 from unspool.workspace.backbone import PROBE_TEXT, identify
 from unspool.workspace.model import Workspace, normalise
-from unspool.workspace.shape import Shape
+from unspool.workspace.shape import WorkspaceConfig
 
 NAMES = ["read", "mix", "transform", "stop"]
 ROUTINGS = [
@@ -45,7 +45,7 @@ def save_random(folder, engine, seed=0, **sizes):
     probe = list(range(1, 17)) if engine.tokenizer is None else engine.encode(PROBE_TEXT)
     with engine.borrow_backend() as backend:
         identity = identify(backend, "the toy", probe)
-    shape = Shape(identity.hidden.shape[1], **{"slots": 3, "width": 8} | sizes)
+    shape = WorkspaceConfig(identity.hidden.shape[1], **{"slots": 3, "width": 8} | sizes)
     random = np.random.default_rng(seed)
     weights = {
         name: (random.standard_normal(size) / size[-1] ** 0.5).astype(np.float32)

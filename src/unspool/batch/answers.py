@@ -9,10 +9,10 @@ from functools import lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from unspool.batch.job import Job
+from unspool.batch.job import BatchJob
 from unspool.batch.output import encode_record
 from unspool.batch.rows import CONSTRAINT_FIELDS, Row
-from unspool.batch.source import UNDECODED, Source
+from unspool.batch.source import UNDECODED, InputFile
 from unspool.errors import InputError, MissingExtraError, UnspoolError, as_unspool_error
 from unspool.options import Request
 from unspool.results import Result, to_json
@@ -28,12 +28,12 @@ _VARYING = ("stats", "trace", "candidates")
 """These tell of timing, the cache and speculation, and would make two runs of one job differ."""
 
 
-def answer_here(job: Job, source: Source, positions: range) -> Generator[bytes]:
+def answer_here(job: BatchJob, source: InputFile, positions: range) -> Generator[bytes]:
     with ExitStack() as stack:
         yield from answer_rows(job.open_engine(stack), job, islice(source.rows(), positions.start, positions.stop))
 
 
-def answer_rows(engine: "Engine", job: Job, rows: Iterable[Row]) -> Generator[bytes]:
+def answer_rows(engine: "Engine", job: BatchJob, rows: Iterable[Row]) -> Generator[bytes]:
     """Yield one line for each row. A row's failure is its answer; only the engine's own failure raises."""
     slots = asyncio.Semaphore(job.concurrency)
 
@@ -64,7 +64,7 @@ def answer_rows(engine: "Engine", job: Job, rows: Iterable[Row]) -> Generator[by
                 task.cancel()  # This also keeps asyncio from logging a failure that all rows share, once a row.
 
 
-async def _answer_ours(engine: "Engine", job: Job, row: Row) -> dict[str, Any]:
+async def _answer_ours(engine: "Engine", job: BatchJob, row: Row) -> dict[str, Any]:
     try:
         _check(row)
         request, defaults = await asyncio.to_thread(_request, engine, job, row)
@@ -78,7 +78,7 @@ async def _answer_ours(engine: "Engine", job: Job, row: Row) -> dict[str, Any]:
     return {"id": row.id, **answer, **({"extra": row.extra} if row.extra else {})}
 
 
-async def _answer_openai(engine: "Engine", job: Job, row: Row) -> dict[str, Any]:
+async def _answer_openai(engine: "Engine", job: BatchJob, row: Row) -> dict[str, Any]:
     from unspool import wire
 
     try:
@@ -112,7 +112,7 @@ def _own_failure(engine: "Engine", error: Exception) -> UnspoolError:
     return as_unspool_error(error, "the row")
 
 
-def _request(engine: "Engine", job: Job, row: Row) -> tuple[Request, dict[str, Any]]:
+def _request(engine: "Engine", job: BatchJob, row: Row) -> tuple[Request, dict[str, Any]]:
     """The row's options stay apart from the job's, so that its beams override the job's sampling, and the reverse."""
     options = {"seed": row.number, **job.options, **row.options}
     if named := {name: options.pop(name) for name in CONSTRAINT_FIELDS if name in options}:

@@ -22,7 +22,7 @@ _SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
     model: dict[str, Any]
     """The arguments of `unspool.load`."""
     options: dict[str, Any]
@@ -43,7 +43,9 @@ class Job:
         return engine
 
 
-def plan_job(model: dict[str, Any], options: dict[str, Any], concurrency: int, workspace: Path | None = None) -> Job:
+def plan_job(
+    model: dict[str, Any], options: dict[str, Any], concurrency: int, workspace: Path | None = None
+) -> BatchJob:
     model = {name: value for name, value in model.items() if value is not None}
     identity = dict(model)
     for name in ("model", "adapter", "tokenizer", "draft_model"):
@@ -53,7 +55,7 @@ def plan_job(model: dict[str, Any], options: dict[str, Any], concurrency: int, w
     if workspace is not None:
         workspace = workspace.absolute()
         identity["workspace"] = _content_digest(_files(workspace, ("*.json", "*.safetensors", "*.npz")))
-    return Job(model, options, workspace, concurrency, _settings_digest(identity), _settings_digest(options))
+    return BatchJob(model, options, workspace, concurrency, _settings_digest(identity), _settings_digest(options))
 
 
 def _settings_digest(settings: dict[str, Any]) -> str:

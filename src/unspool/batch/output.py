@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from unspool.batch.job import Job
+from unspool.batch.job import BatchJob
 from unspool.batch.rows import Row
 from unspool.errors import InputError
 from unspool.files import naming
@@ -26,7 +26,7 @@ _SYNC_SECONDS = 5.0
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".gz")
 
 
-def encode_record(job: Job, row: Row, answer: dict[str, Any]) -> bytes:
+def encode_record(job: BatchJob, row: Row, answer: dict[str, Any]) -> bytes:
     record = {"unspool_batch": FORMAT_VERSION, "stamp": "-".join(_stamp(job, row)), "row": row.number, **answer}
     try:
         text = json.dumps(record, ensure_ascii=False, allow_nan=False)
@@ -46,7 +46,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _stamp(job: Job, row: Row) -> list[str]:
+def _stamp(job: BatchJob, row: Row) -> list[str]:
     return [job.model_digest, job.options_digest, row.digest()]
 
 
@@ -58,7 +58,7 @@ class Output:
         self._file, self._name, self._stored = file, name, stored
         self._synced = time.monotonic()
 
-    def resume(self, job: Job, rows: Iterator[Row]) -> None:
+    def resume(self, job: BatchJob, rows: Iterator[Row]) -> None:
         """Count the finished rows, and drop a last line that was cut short. A refusal changes nothing."""
         if not self._stored:
             return
@@ -75,7 +75,7 @@ class Output:
         self._file.seek(end)
         self._file.truncate()
 
-    def _check(self, line: bytes, job: Job, row: Row | None) -> dict[str, Any]:
+    def _check(self, line: bytes, job: BatchJob, row: Row | None) -> dict[str, Any]:
         number = self.done + 1
         try:
             record: dict[str, Any] = json.loads(line)

@@ -5,20 +5,22 @@ from contextlib import closing
 from pathlib import Path
 from typing import TypeAlias
 
-from unspool.batch.job import Job
+from unspool.batch.job import BatchJob
 from unspool.batch.output import Output, open_output
 from unspool.batch.rows import FRAMING_FIELDS
-from unspool.batch.source import Source
+from unspool.batch.source import InputFile
 from unspool.errors import InputError, warn
 from unspool.options import check_options, settle
 
-Answerer: TypeAlias = Callable[[Job, Source, range], Generator[bytes]]
+Answerer: TypeAlias = Callable[[BatchJob, InputFile, range], Generator[bytes]]
 """Yields the records of the source's rows at some positions (from 0), in order."""
 
 _FIELDS_NAMED = 8
 
 
-def run_job(job: Job, source: Source, path: Path, answer: Answerer, report: Callable[[Output, int], None]) -> Output:
+def run_job(
+    job: BatchJob, source: InputFile, path: Path, answer: Answerer, report: Callable[[Output, int], None]
+) -> Output:
     """`report` gets the output and the count of all rows, at the start and after each row."""
     settle(check_options({name: value for name, value in job.options.items() if name not in FRAMING_FIELDS}), {})
     if path.exists() and path.samefile(source.path):
@@ -38,12 +40,12 @@ def run_job(job: Job, source: Source, path: Path, answer: Answerer, report: Call
     return output
 
 
-def _version(source: Source) -> tuple[int, int]:
+def _version(source: InputFile) -> tuple[int, int]:
     status = source.path.stat()
     return status.st_size, status.st_mtime_ns
 
 
-def _survey(job: Job, source: Source) -> int:
+def _survey(job: BatchJob, source: InputFile) -> int:
     """Count the rows, and find what is wrong with the file as a whole before any work is done."""
     total = usable = 0
     copied: dict[str, None] = {}

@@ -29,7 +29,7 @@ UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     path: Path
     name: str
     format: str
@@ -60,7 +60,7 @@ class Source:
 @contextmanager
 def open_source(
     path: Path, format: str | None = None, encoding: str | None = None, column: str = "prompt"
-) -> Iterator[Source]:
+) -> Iterator[InputFile]:
     """`-` is standard input. It is copied to a temporary file, as is any pipe, since a job reads its input again."""
     name = "standard input" if str(path) == "-" else str(path)
     format = format or _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
@@ -78,13 +78,13 @@ def open_source(
             "".encode(codecs.lookup(encoding).name)  # The second step refuses codecs that are not for text.
         except LookupError:
             raise InputError(f"unknown encoding {encoding!r}") from None
-        source = Source(path.absolute(), name, format or "lines", encoding, column)
+        source = InputFile(path.absolute(), name, format or "lines", encoding, column)
         if not is_named:
             _check_is_text(source)
         yield source if format else _guess_format(source)
 
 
-def _check_is_text(source: Source) -> None:
+def _check_is_text(source: InputFile) -> None:
     """Refuse a file whose rows would be answered as nonsense."""
     with _open_bytes(source.path, source.name) as file:
         head = file.read(4096)
@@ -99,7 +99,7 @@ def _check_is_text(source: Source) -> None:
         warn(f"{source.name} is not UTF-8, so it is read as cp1252; --encoding names another")
 
 
-def _guess_format(source: Source) -> Source:
+def _guess_format(source: InputFile) -> InputFile:
     """Without a telling suffix, a file is plain lines unless it starts like JSON or with the header of a table."""
     first = next((line.removesuffix("\n") for line in source._lines(BLOCK) if line.strip()), "")
     if re.match(r'\s*(\{\s*"|\[\s*\{|[\[{]\s*$)', first):

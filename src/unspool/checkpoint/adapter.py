@@ -11,7 +11,7 @@ from pathlib import Path
 from unspool.checkpoint.adapter_config import AdapterConfig
 from unspool.checkpoint.locations import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_any, locate
 from unspool.checkpoint.lora import Change, LowRank, Parameter
-from unspool.checkpoint.safetensors_file import FLOATS, FORMER_NAMES, Entry, read_header
+from unspool.checkpoint.safetensors_file import FLOATS, FORMER_NAMES, TensorInfo, read_header
 from unspool.errors import InputError
 
 _ROLES = {
@@ -58,9 +58,9 @@ class Adapter:
                 f"the adapter {name!r} has no {ADAPTER_WEIGHTS}; if it has adapter_model.bin, which is a pickle and "
                 "is not read, load it with PEFT and save it again"
             )
-        self._saved: dict[str, Entry] = {}
+        self._saved: dict[str, TensorInfo] = {}
         """Whole parameters, by name."""
-        self._trained: dict[str, dict[str, Entry]] = defaultdict(dict)
+        self._trained: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         """By module and role."""
         for key, entry in read_header(folder / ADAPTER_WEIGHTS).items():
             if not entry.shape or not all(entry.shape):
@@ -138,12 +138,12 @@ class _Matching:
         self._by_short_name = {_short(name): name for name in parameters}
         self.changes: dict[str, Change] = defaultdict(Change)
 
-    def add_saved(self, name: str, entry: Entry) -> None:
+    def add_saved(self, name: str, entry: TensorInfo) -> None:
         own = self._own(name)
         self._expect(name, entry.shape, self._parameters[own].shape)
         self.changes[own].saved = entry
 
-    def add_trained(self, module: str, tensors: dict[str, Entry], is_outer: bool) -> None:
+    def add_trained(self, module: str, tensors: dict[str, TensorInfo], is_outer: bool) -> None:
         if "tokens" in tensors:
             return self._add_tokens(module, tensors["tokens"])
         is_embedding = "embedding a" in tensors
@@ -197,7 +197,7 @@ class _Matching:
             if is_left_out and self._config.targets_every_layer(name.removesuffix(".weight")):
                 raise self._foreign(f"its target_modules include {name}, but it has nothing for that layer")
 
-    def _add_tokens(self, module: str, entry: Entry) -> None:
+    def _add_tokens(self, module: str, entry: TensorInfo) -> None:
         own, ids = self._own(f"{module}.weight"), self._config.trained_tokens(module)
         vocab, *width = self._parameters[own].shape
         self._expect(module, entry.shape, (len(ids), *width))

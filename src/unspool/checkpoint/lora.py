@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.checkpoint.safetensors_file import Entry
+from unspool.checkpoint.safetensors_file import TensorInfo
 from unspool.errors import InputError
 
 Floats = NDArray[np.float32]
@@ -36,14 +36,14 @@ class Parameter(NamedTuple):
 class LowRank:
     """scale * B A, for `experts` matrices that follow each other from the row `first`."""
 
-    a: Entry
-    b: Entry
+    a: TensorInfo
+    b: TensorInfo
     scale: float
     first: int = 0
     experts: int = 1
     is_embedding: bool = False
     """An embedding's rows are its inputs."""
-    magnitude: Entry | None = None
+    magnitude: TensorInfo | None = None
     """DoRA's length for each row."""
 
     @property
@@ -84,12 +84,12 @@ class LowRank:
 class Change:
     """All that an adapter does to one parameter."""
 
-    saved: Entry | None = None
+    saved: TensorInfo | None = None
     """Its values were saved whole, as transformers stores them. `apply` then starts from these."""
-    tokens: tuple[list[int], Entry] | None = None
+    tokens: tuple[list[int], TensorInfo] | None = None
     """Rows that were trained on their own."""
     updates: list[LowRank] = field(default_factory=list)
-    shift: tuple[float, Entry] | None = None
+    shift: tuple[float, TensorInfo] | None = None
     """For a bias: the scale and the bias of B."""
 
     @property
@@ -110,7 +110,7 @@ class Change:
         return rows
 
 
-def read_whole(entry: Entry) -> Floats:
+def read_whole(entry: TensorInfo) -> Floats:
     values = entry.read(0, math.prod(entry.shape[:-1])).reshape(entry.shape)
     if not np.isfinite(values).all():
         raise InputError(f"{entry.origin} holds NaN or infinity: its training diverged; take an earlier checkpoint")

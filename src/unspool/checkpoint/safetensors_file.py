@@ -22,7 +22,7 @@ FORMER_NAMES = (
 _MOST_HEADER_BYTES = 100_000_000
 
 
-class Entry:
+class TensorInfo:
     """One tensor of a file."""
 
     def __init__(self, name: str, path: Path, dtype: str, shape: tuple[int, ...], offset: int, size: int) -> None:
@@ -66,7 +66,7 @@ def _to_float32(raw: NDArray[Any], dtype: str) -> NDArray[np.float32]:
     return raw.astype(np.float32, copy=False)
 
 
-def read_header(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> dict[str, TensorInfo]:
     def damaged(why: str) -> InputError:
         return InputError(f"{path} is truncated or damaged: {why}. Download or copy it again")
 
@@ -87,7 +87,7 @@ def read_header(path: Path) -> dict[str, Entry]:
                 shape = tuple(entry["shape"])
                 if any(type(number) is not int or number < 0 for number in (begin, end, end - begin, *shape)):
                     raise ValueError(name)
-                tensors[name] = Entry(name, path, str(entry["dtype"]), shape, 8 + length + begin, end - begin)
+                tensors[name] = TensorInfo(name, path, str(entry["dtype"]), shape, 8 + length + begin, end - begin)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise damaged("its header is not a table of tensors") from None
     position = 8 + length

@@ -9,7 +9,7 @@ import typer
 from unspool.errors import InputError
 
 if TYPE_CHECKING:
-    from unspool.backends.native.packing.store import Entry
+    from unspool.backends.native.packing.store import PackedFile
 
 app = typer.Typer()
 
@@ -58,12 +58,12 @@ def remove(
     print(f"Removed {_total(list(chosen))}")
 
 
-def _id(entry: "Entry") -> str:
+def _id(entry: "PackedFile") -> str:
     """A model's files at all precisions begin with the same digits, so those would not do."""
     return hashlib.sha256(entry.path.name.encode()).hexdigest()[:8]
 
 
-def _total(entries: "list[Entry]") -> str:
+def _total(entries: "list[PackedFile]") -> str:
     from rich.filesize import decimal
 
     return decimal(sum(entry.size for entry in entries))

@@ -18,8 +18,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unspool.batch.answers import answer_rows
-from unspool.batch.job import Job
-from unspool.batch.source import Source
+from unspool.batch.job import BatchJob
+from unspool.batch.source import InputFile
 from unspool.cluster.resources import reservation
 from unspool.errors import InputError, UnspoolError, as_unspool_error, warn
 
@@ -32,7 +32,7 @@ _CONNECT_SECONDS = 5
 class Worker:
     """An actor. Chunks travel pickled, since rows of any shape fit no table's schema."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BatchJob) -> None:
         self._job = job
         self._failure = None
         self._resources = ExitStack()
@@ -53,14 +53,14 @@ def _packed(value: Any) -> list[bytes]:
     return [pickle.dumps(value)]
 
 
-def _read_chunks(_: Any, source: Source, positions: range, size: int) -> Iterator[dict[str, Any]]:
+def _read_chunks(_: Any, source: InputFile, positions: range, size: int) -> Iterator[dict[str, Any]]:
     rows = islice(source.rows(), positions.start, positions.stop)
     while chunk := list(islice(rows, size)):
         yield {"chunk": _packed(chunk)}
 
 
 def answer_on_ray(
-    job: Job, source: Source, positions: range, *, address: str, workers: int | None = None
+    job: BatchJob, source: InputFile, positions: range, *, address: str, workers: int | None = None
 ) -> Generator[bytes]:
     with _connection(address):
         job, workers = _fit(job, workers)
@@ -128,7 +128,7 @@ def _gist(error: Exception) -> str:
     return next(iter(str(getattr(error, "cause", None) or error).strip().splitlines()), type(error).__name__)
 
 
-def _fit(job: Job, workers: int | None) -> tuple[Job, int]:
+def _fit(job: BatchJob, workers: int | None) -> tuple[BatchJob, int]:
     """Fill the cluster: by default one engine a node, with its CPUs. Ray would wait for ever for what cannot fit."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
     if not nodes:

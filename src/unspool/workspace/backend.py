@@ -12,7 +12,7 @@ from unspool.errors import InputError
 from unspool.workspace import storage
 from unspool.workspace.backbone import to_host
 from unspool.workspace.bank import Bank, Floats, Pages
-from unspool.workspace.network import Network, Row, added, normalise, pick
+from unspool.workspace.network import Network, Position, added, normalise, pick
 from unspool.workspace.routing import NAMES, Routing, plan
 from unspool.workspace.shape import STOP
 
@@ -101,7 +101,7 @@ class WorkspaceBackend(Backend):
             feeds, hidden if isinstance(pieces[0], np.ndarray) else self.row_ops.adopt(hidden, pieces[0])
         )
 
-    def _routed_rows(self, feeds: Sequence[Feed]) -> dict[int, Row]:
+    def _routed_rows(self, feeds: Sequence[Feed]) -> dict[int, Position]:
         """Start each wanted row's trace, and return those with a budget, by their place among all wanted rows."""
         rows, place = {}, 0
         for feed in feeds:
@@ -113,11 +113,13 @@ class WorkspaceBackend(Backend):
                 feed.trace.append({"actions": [], "edits": 0})
                 chosen = plan(routing, max(0, visible - feed.prompt_length), self._network.shape.r_max)
                 if chosen is not None:
-                    rows[place] = Row(chosen, bank, visible)
+                    rows[place] = Position(chosen, bank, visible)
                 place += 1
         return rows
 
-    def _edited(self, hidden: Floats, normalised: Floats, rows: dict[int, Row], trace: list[dict[str, Any]]) -> Floats:
+    def _edited(
+        self, hidden: Floats, normalised: Floats, rows: dict[int, Position], trace: list[dict[str, Any]]
+    ) -> Floats:
         """Route the rows and fill in their trace. Return `hidden` with the readout of those that were edited."""
         places = list(rows)
         change, taken = self._network.route(pick(normalised, places), list(rows.values()))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, softplus
 
-from unspool.workspace.shape import ACTIONS, EPSILON, MIX, READ, STOP, Shape
+from unspool.workspace.shape import ACTIONS, EPSILON, MIX, READ, STOP, WorkspaceConfig
 
 
 def normalise(values: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ class Start(NamedTuple):
 
 
 class Controller(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: WorkspaceConfig) -> None:
         super().__init__()
         self.inner = nn.Linear(shape.summary + shape.flat, shape.summary)
         self.outer = nn.Linear(shape.summary, 2 * len(ACTIONS))
@@ -43,7 +43,7 @@ class Controller(nn.Module):
 
 
 class Workspace(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: WorkspaceConfig) -> None:
         super().__init__()
         self.shape = shape
         self.entry = nn.Linear(shape.hidden, 2 * shape.width)
@@ -154,7 +154,7 @@ class Workspace(nn.Module):
 class Adapter(nn.Module):
     """The baseline: one hidden layer with as many parameters as a workspace, applied to every token."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: WorkspaceConfig) -> None:
         super().__init__()
         (inner,) = shape.adapter_weights()["inner.bias"]
         self.inner = nn.Linear(shape.hidden, inner)

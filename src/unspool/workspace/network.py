@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from unspool.workspace.bank import Bank, Floats
-from unspool.workspace.routing import Plan
-from unspool.workspace.shape import ACTIONS, EPSILON, MIX, READ, STOP, Shape
+from unspool.workspace.routing import Route
+from unspool.workspace.shape import ACTIONS, EPSILON, MIX, READ, STOP, WorkspaceConfig
 
 
-class Row(NamedTuple):
+class Position(NamedTuple):
     """A position whose logits are wanted."""
 
-    plan: Plan
+    plan: Route
     bank: Bank
     visible: int
     """How many of the bank's entries it may read: those up to its own."""
@@ -48,7 +48,7 @@ def added(values: Floats, places: list[int], change: Floats) -> Floats:
 
 
 class Network:
-    def __init__(self, shape: Shape, weights: Mapping[str, Floats]) -> None:
+    def __init__(self, shape: WorkspaceConfig, weights: Mapping[str, Floats]) -> None:
         self.shape = shape
         self._weights = weights
         self._slopes = shape.slopes()[:, None]
@@ -59,7 +59,7 @@ class Network:
     def entries(self, normalised: Floats) -> Floats:
         return self._linear("entry", normalised)
 
-    def route(self, normalised: Floats, rows: Sequence[Row]) -> tuple[Floats, list[list[int]]]:
+    def route(self, normalised: Floats, rows: Sequence[Position]) -> tuple[Floats, list[list[int]]]:
         """Return the final slots less the first, [rows, slots * width], and each row's actions."""
         summary = self._linear("summary", normalised)
         first = self._linear("start", summary)
@@ -89,7 +89,7 @@ class Network:
         return shift
 
     def _choose(
-        self, summary: Floats, slots: Floats, plans: Sequence[Plan], round_: int, after: list[int]
+        self, summary: Floats, slots: Floats, plans: Sequence[Route], round_: int, after: list[int]
     ) -> list[int]:
         actions = [plan.forced[round_] if plan.forced and round_ < len(plan.forced) else STOP for plan in plans]
         free = [place for place, plan in enumerate(plans) if plan.forced is None]
@@ -107,7 +107,7 @@ class Network:
                     best, actions[place] = worth, action
         return actions
 
-    def _act(self, action: int, seen: Floats, rows: Sequence[Row]) -> Floats:
+    def _act(self, action: int, seen: Floats, rows: Sequence[Position]) -> Floats:
         if action == READ:
             queries = self._linear("read_in", seen) * self.shape.width**-0.5
             return self._linear("read_out", np.array([self._read(*pair) for pair in zip(queries, rows, strict=True)]))
@@ -116,7 +116,7 @@ class Network:
             return self._linear("mix_out", np.maximum(inner, 0)).reshape(seen.shape)
         return self._linear("transform_out", np.maximum(self._linear("transform_in", seen), 0))
 
-    def _read(self, queries: Floats, row: Row) -> Floats:
+    def _read(self, queries: Floats, row: Position) -> Floats:
         keys, values = row.bank.read(row.visible)
         scores = np.vecdot(queries[:, None], keys) - self._slopes * np.arange(row.visible - 1, -1, -1, dtype=np.float32)
         # Far entries would get subnormal weights, which are very slow to multiply.

@@ -14,7 +14,7 @@ from unspool.workspace.shape import ACTIONS, check_count
 NAMES = (*ACTIONS, "stop")
 
 
-class Plan(NamedTuple):
+class Route(NamedTuple):
     """The routing of one position."""
 
     rounds: int
@@ -53,7 +53,7 @@ def action_costs(routing: Routing) -> tuple[float, ...]:
     return routing.cost
 
 
-def plan(routing: Routing, position: int, r_max: int) -> Plan | None:
+def plan(routing: Routing, position: int, r_max: int) -> Route | None:
     """None at budget 0."""
     budget = _budget(_at(routing.budget, position, "budget")) if callable(routing.budget) else routing.budget
     if budget == 0:
@@ -61,7 +61,7 @@ def plan(routing: Routing, position: int, r_max: int) -> Plan | None:
     rounds = r_max if budget is None else min(int(budget), r_max)
     forced = _actions(_at(routing.actions, position, "actions"))
     prices = tuple(routing.lambda_cost * cost for cost in action_costs(routing))
-    return Plan(rounds, forced, prices, routing.kappa_risk)
+    return Route(rounds, forced, prices, routing.kappa_risk)
 
 
 def _at(value: Any, position: int, name: str) -> Any:

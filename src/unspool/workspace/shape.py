@@ -15,7 +15,7 @@ EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
-class Shape:
+class WorkspaceConfig:
     hidden: int
     """The width of the backbone's hidden states."""
     slots: int = 4

@@ -13,7 +13,7 @@ from unspool.workspace.bank import Floats
 from unspool.workspace.controller import ControllerLoss, best_fixed_routes, try_actions
 from unspool.workspace.model import Adapter, Workspace, normalise
 from unspool.workspace.run import Run
-from unspool.workspace.shape import Shape
+from unspool.workspace.shape import WorkspaceConfig
 from unspool.workspace.shortlist import COMMON, Shortlist, ShortlistLoss, draw_shortlist
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class Stages:
             "controller", model.controller, lambda _: loss(model.controller), steps, _CONTROLLER_RATE, _CONTROLLER_DECAY
         )
 
-    def train(self, shape: Shape, epochs: int, rate: float, adapter: bool) -> Trained:
+    def train(self, shape: WorkspaceConfig, epochs: int, rate: float, adapter: bool) -> Trained:
         self.cache_states()
         self._run.seed("initial weights")
         workspace, baseline = Workspace(shape), Adapter(shape)

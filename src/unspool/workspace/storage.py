@@ -16,7 +16,7 @@ from unspool.errors import InputError
 from unspool.files import write_whole
 from unspool.workspace.backbone import Identity, head_sample_size
 from unspool.workspace.bank import Floats
-from unspool.workspace.shape import ACTIONS, Shape
+from unspool.workspace.shape import ACTIONS, WorkspaceConfig
 
 FILE = "workspace.safetensors"
 VERSION = 1
@@ -26,7 +26,7 @@ _PROBES = ("hidden", "logits")
 
 @dataclass(frozen=True)
 class Saved:
-    shape: Shape
+    shape: WorkspaceConfig
     backbone: Identity
     weights: Mapping[str, Floats]
     adapter: Mapping[str, Floats]
@@ -74,7 +74,7 @@ def load(folder: str | os.PathLike[str]) -> Saved:
 
 
 def _assemble(header: dict[str, Any], tensors: dict[str, Floats]) -> Saved:
-    shape = Shape(**header["shape"])
+    shape = WorkspaceConfig(**header["shape"])
     backbone = Identity(**header["backbone"], hidden=tensors["backbone.hidden"], logits=tensors["backbone.logits"])
     if not backbone.tokens or not all(type(id_) is int and 0 <= id_ < backbone.vocab_size for id_ in backbone.tokens):
         raise ValueError("the backbone's probe holds tokens outside its vocabulary")

@@ -10,7 +10,7 @@ from unspool.errors import InputError, require
 from unspool.workspace import storage
 from unspool.workspace.backbone import PROBE_TEXT, Identity, identify
 from unspool.workspace.backend import require_plain
-from unspool.workspace.shape import Shape, check_count
+from unspool.workspace.shape import WorkspaceConfig, check_count
 from unspool.workspace.text import Text, digest, read_windows
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def train(
         count = sum(len(tokens) - 1 for tokens in windows)
         raise InputError(f"the text has {count} tokens to predict, and training needs two windows of {window}")
     backbone = _identify(engine, name)
-    shape = Shape(backbone.hidden.shape[1], int(slots), int(width), int(r_max))
+    shape = WorkspaceConfig(backbone.hidden.shape[1], int(slots), int(width), int(r_max))
     counts = {"slots": slots, "width": width, "r_max": r_max, "epochs": epochs, "window": window, "seed": seed}
     settings = {setting: int(value) for setting, value in counts.items()} | {
         "learning_rate": learning_rate,

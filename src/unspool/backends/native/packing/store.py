@@ -241,7 +241,7 @@ def _useless(path: Path) -> bool:
     return int(path.suffix.removeprefix(".v")) < VERSION or not all(map(os.path.exists, index["files"]))
 
 
-class Entry(NamedTuple):
+class PackedFile(NamedTuple):
     path: Path
     size: int
     precision: str
@@ -249,15 +249,15 @@ class Entry(NamedTuple):
     """As it was named when it was packed, with " + " before an adapter's name."""
 
 
-def entries() -> list[Entry]:
+def entries() -> list[PackedFile]:
     """The files in the cache, the largest first. One that is being written is left out."""
     found = []
     for path in packed_folder().glob("*"):
         with contextlib.suppress(*_UNREADABLE):
             if named := _FILE_NAME.fullmatch(path.name):
-                found.append(Entry(path, path.stat().st_size, named[1], _model_of(path)))
+                found.append(PackedFile(path, path.stat().st_size, named[1], _model_of(path)))
             elif path.suffix == ".partial" and _useless(path):
-                found.append(Entry(path, path.stat().st_size, "", "(unfinished)"))
+                found.append(PackedFile(path, path.stat().st_size, "", "(unfinished)"))
     return sorted(found, key=lambda entry: (-entry.size, entry.path))
 
 

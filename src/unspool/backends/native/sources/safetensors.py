@@ -7,7 +7,7 @@ from pathlib import Path
 from unspool.backends.native.sources import Floats, Source, Tensor
 from unspool.backends.native.sources.views import Mxfp4, Stacked, transposed
 from unspool.checkpoint import read_json
-from unspool.checkpoint.safetensors_file import BYTES, FLOATS, FORMER_NAMES, Entry, read_header
+from unspool.checkpoint.safetensors_file import BYTES, FLOATS, FORMER_NAMES, TensorInfo, read_header
 from unspool.errors import InputError
 
 _PREFIXES = (
@@ -56,7 +56,7 @@ class Safetensors(Source):
         return self._mxfp4(name) or self._stacked(name)
 
     @cached_property
-    def _stored(self) -> dict[str, Entry]:
+    def _stored(self) -> dict[str, TensorInfo]:
         return {name: entry for path in self.files for name, entry in read_header(path).items()}
 
     @cached_property
@@ -87,7 +87,7 @@ class Safetensors(Source):
 
 
 class Stored(Tensor):
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: TensorInfo) -> None:
         self._entry = entry.checked(FLOATS)
         self.origin, self.shape, self.bfloat = entry.origin, entry.shape, entry.bfloat
 
