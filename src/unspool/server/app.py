@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/playground.js": ("playground.js", "text/javascript"),
+    "/answer.js": ("answer.js", "text/javascript"),
     "/playground.css": ("playground.css", "text/css"),
 }
 _PAGE_HEADERS = {

@@ -1,6 +1,11 @@
-// Sends the form to the server's own API and shows the stream. Text enters the page only through textContent.
+// Holds the conversation, and sends it with the form's settings to the server's own API.
+
+import { Candidate, element, showAlternatives } from "./answer.js";
 
 const ALTERNATIVES = 5;
+// A larger picture is shrunk, so that a few of them fit the server's limit on a body.
+const PICTURE_BYTES = 500_000;
+const PICTURE_SIDE = 1536;
 const EXAMPLES = {
   schema: `{
   "type": "object",
@@ -16,15 +21,11 @@ const EXAMPLES = {
   choice: "Lisbon\nPorto\nMadrid",
   grammar: 'start: "She lives in " CITY "."\nCITY: /[A-Z][a-z]+/',
 };
-const ENDINGS = { stop: "finished", length: "cut off at the limit", closed: "closed early to fit the limit" };
 
 const $ = (id) => document.getElementById(id);
-const tokenOf = new WeakMap();
+let turns = [];
+let picture = null;
 let running = null;
-
-function element(tag, className = "", text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
-}
 
 function headers() {
   const key = $("key").value.trim();
@@ -42,7 +43,7 @@ const strategy = () => $("request").elements.strategy.value;
 
 function showStrategy() {
   for (const label of document.querySelectorAll("[data-for]")) {
-    label.hidden = label.querySelector("input").disabled = label.dataset.for !== strategy();
+    label.hidden = label.querySelector("input").disabled = !label.dataset.for.split(" ").includes(strategy());
   }
 }
 
@@ -52,21 +53,31 @@ function showConstraint() {
   $("constraint").value = EXAMPLES[kind] ?? "";
 }
 
+function showMode() {
+  $("chat-fields").hidden = !$("chat").checked;
+  $("tools").hidden = !$("tool-choice").value;
+}
+
+function jsonIn(id, what) {
+  try {
+    return JSON.parse($(id).value);
+  } catch (error) {
+    throw new Error(`${what} is not valid JSON: ${error.message}`);
+  }
+}
+
 function constraintField() {
   const kind = $("kind").value;
   const text = $("constraint").value;
   if (kind === "choice") return { choice: text.split("\n").filter(Boolean) };
-  if (kind !== "schema") return kind ? { [kind]: text } : {};
-  try {
-    return { schema: JSON.parse(text) };
-  } catch (error) {
-    throw new Error(`The schema is not valid JSON: ${error.message}`);
-  }
+  if (kind === "schema") return { schema: jsonIn("constraint", "The schema") };
+  return kind ? { [kind]: text } : {};
 }
 
-function request() {
+function settings() {
   const number = (id) => ($(id).value === "" ? null : Number($(id).value));
-  const body = {
+  const sampling = { temperature: number("temperature"), seed: number("seed") };
+  return {
     stream: true,
     stream_options: { include_usage: true },
     trace: true,
@@ -74,14 +85,50 @@ function request() {
     ...constraintField(),
     ...{
       greedy: { temperature: 0 },
-      sample: { temperature: number("temperature"), top_p: number("top-p"), n: number("samples"), seed: number("seed") },
+      sample: { ...sampling, top_p: number("top-p"), n: number("samples") },
       beams: { beams: number("beams"), n: number("beams") },
+      particles: { ...sampling, particles: number("particles") },
     }[strategy()],
   };
-  const prompt = $("prompt").value;
-  if (!$("chat").checked) return ["v1/completions", { ...body, prompt, logprobs: ALTERNATIVES }];
-  const messages = [{ role: "user", content: prompt }];
-  return ["v1/chat/completions", { ...body, messages, logprobs: true, top_logprobs: ALTERNATIVES }];
+}
+
+function request(earlier, question) {
+  if (question?.raw) return ["v1/completions", { ...settings(), prompt: question.text, logprobs: ALTERNATIVES }];
+  const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
+  const toolChoice = $("tool-choice").value;
+  const body = {
+    ...settings(),
+    messages: [...system, ...earlier.flatMap((turn) => turn.messages()), ...messagesOf(question)],
+    reasoning: JSON.parse($("reasoning").value),
+    ...(toolChoice && { tool_choice: toolChoice, tools: jsonIn("tools", "The list of tools") }),
+    logprobs: true,
+    top_logprobs: ALTERNATIVES,
+  };
+  return ["v1/chat/completions", body];
+}
+
+async function readPicture(file) {
+  const bitmap = await createImageBitmap(file).catch(() => {
+    throw new Error(`${file.name} is not a picture that this browser can read.`);
+  });
+  const scale = Math.min(1, PICTURE_SIDE / Math.max(bitmap.width, bitmap.height));
+  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
+  const canvas = Object.assign(element("canvas"), { width, height });
+  const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white" });
+  context.fillRect(0, 0, width, height);
+  context.drawImage(bitmap, 0, 0, width, height);
+  const exact = canvas.toDataURL("image/png");
+  return exact.length <= PICTURE_BYTES ? exact : canvas.toDataURL("image/jpeg", 0.85);
+}
+
+const thumbnail = (src) => Object.assign(element("img"), { src, alt: "The attached picture" });
+
+async function attach(file) {
+  showError("");
+  picture = file ? await readPicture(file).catch((error) => showError(error.message)) : null;
+  $("preview").replaceChildren(...(picture ? [thumbnail(picture)] : []));
+  $("detach").hidden = !picture;
+  if (!picture) $("picture").value = "";
 }
 
 async function showModel() {
@@ -91,6 +138,80 @@ async function showModel() {
   const [model] = (await response.json()).data;
   $("model").textContent = [model.id, model.backend, model.precision].filter(Boolean).join(" · ");
   if (!model.chat) Object.assign($("chat"), { checked: false, disabled: true });
+  showMode();
+}
+
+// The conversation
+
+/** A turn that only hands back the results of calls has no question. */
+function messagesOf(question) {
+  if (!question) return [];
+  const image = question.picture ? [{ type: "image_url", image_url: { url: question.picture } }] : [];
+  return [{ role: "user", content: [...image, { type: "text", text: question.text }] }];
+}
+
+class Turn {
+  candidates = [];
+  chosen = 0;
+
+  constructor(question) {
+    this.question = question;
+    this.strategy = strategy();
+    this.grid = element("div", "candidates");
+    this.view = element("div", "turn");
+    if (question) {
+      const asked = element("p", "question", question.text);
+      if (question.picture) asked.prepend(thumbnail(question.picture));
+      this.view.append(asked);
+    }
+    this.view.append(this.grid);
+  }
+
+  get calls() {
+    return this.candidates[this.chosen]?.calls ?? [];
+  }
+
+  get tokenCount() {
+    return this.candidates.reduce((sum, candidate) => sum + candidate.tokens.list.length, 0);
+  }
+
+  candidate(index) {
+    if (!this.candidates[index]) {
+      const titles = { greedy: "Greedy", sample: `Sample ${index + 1}`, beams: `Beam ${index + 1}`, particles: "Drawn" };
+      const { card } = (this.candidates[index] = new Candidate(titles[this.strategy]));
+      card.style.order = index;
+      for (const kind of ["click", "focusin"]) card.addEventListener(kind, () => this.choose(index));
+      this.grid.append(card);
+      this.choose(this.chosen);
+    }
+    return this.candidates[index];
+  }
+
+  /** The conversation goes on from this candidate. */
+  choose(index) {
+    this.chosen = index;
+    this.candidates.forEach(({ card }, at) => card.classList.toggle("kept", at === index));
+    showButtons();
+  }
+
+  messages() {
+    const answer = this.candidates[this.chosen];
+    return answer && !this.question?.raw ? [...messagesOf(this.question), ...answer.messages()] : [];
+  }
+}
+
+function showTurns() {
+  $("turns").replaceChildren(...turns.map((turn) => turn.view));
+  for (const turn of turns) turn.view.classList.toggle("past", turn !== turns.at(-1));
+  $("hint").hidden = turns.length > 0;
+  showButtons();
+}
+
+function showButtons() {
+  $("generate").disabled = Boolean(running);
+  $("stop").disabled = !running;
+  $("again").disabled = $("clear").disabled = Boolean(running) || !turns.length;
+  $("results").hidden = Boolean(running) || !turns.at(-1)?.calls.length;
 }
 
 // The stream
@@ -108,59 +229,6 @@ async function* eventsOf(response) {
     }
   }
   throw new Error("The server ended the stream early.");
-}
-
-function bytesOf(name) {
-  if (/^bytes:(\\x[0-9a-f]{2})+$/.test(name)) return name.split("\\x").slice(1).map((pair) => parseInt(pair, 16));
-  return new TextEncoder().encode(name);
-}
-
-/** The new tokens of a choice, from either endpoint's shape of log-probabilities. */
-function tokensOf({ logprobs, trace }) {
-  if (!logprobs) return [];
-  const entries =
-    logprobs.content ??
-    logprobs.tokens.map((token, at) => ({
-      token,
-      logprob: logprobs.token_logprobs[at],
-      top_logprobs: Object.entries(logprobs.top_logprobs[at]).map(([token, logprob]) => ({ token, logprob })),
-    }));
-  return entries.map((entry, at) => ({ ...entry, source: trace[at].source }));
-}
-
-const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(1)}%`;
-
-class Candidate {
-  constructor(title, order) {
-    this.title = title;
-    this.heading = element("h2", "", title);
-    this.text = element("div", "text");
-    // One character may take several tokens; it shows on the last of them.
-    this.decoder = new TextDecoder();
-    const card = element("article", "candidate");
-    card.style.order = order;
-    card.append(this.heading, this.text);
-    $("candidates").append(card);
-  }
-
-  add(token) {
-    const text = this.decoder.decode(Uint8Array.from(token.bytes ?? bytesOf(token.token)), { stream: true });
-    const span = element("span", "token", text);
-    span.classList.toggle("forced", token.source === "forced");
-    span.classList.toggle("drafted", token.source === "drafted");
-    span.classList.toggle("line-break", text.startsWith("\n"));
-    span.style.setProperty("--probability", percent(token.logprob));
-    span.tabIndex = 0;
-    tokenOf.set(span, token);
-    this.text.append(span);
-  }
-
-  finish(choice) {
-    this.text.lastChild?.append(this.decoder.decode());
-    const score = choice.rank_score === undefined ? null : `score ${choice.rank_score.toFixed(3)}`;
-    const ending = ENDINGS[choice.closed ? "closed" : choice.finish_reason];
-    this.heading.textContent = [this.title, score, ending].filter(Boolean).join(" · ");
-  }
 }
 
 function showFigures(figures) {
@@ -190,82 +258,70 @@ function finalFigures({ usage, stats, seed }, sampled) {
   };
 }
 
-async function generate(signal) {
-  const [url, body] = request();
-  const chosen = strategy();
+/** The conversation changes only once the server has taken the request. */
+async function answer(earlier, question, signal) {
+  const [url, body] = request(earlier, question);
+  const turn = new Turn(question);
   const started = performance.now();
   const response = await fetch(url, { method: "POST", headers: headers(), body: JSON.stringify(body), signal });
   if (!response.ok) throw new Error((await response.json()).error.message);
-  $("candidates").replaceChildren();
-  const title = (index) => ({ greedy: "Greedy", sample: `Sample ${index + 1}`, beams: `Beam ${index + 1}` })[chosen];
-  const candidates = [];
-  let count = 0;
+  turns = [...earlier, turn];
+  showTurns();
+  turn.view.scrollIntoView({ block: "nearest" });
+  if (picture && picture === question?.picture) attach(null);
   let first = null;
   for await (const event of eventsOf(response)) {
     if (event.error) throw new Error(event.error.message);
-    for (const choice of event.choices) {
-      const candidate = (candidates[choice.index] ??= new Candidate(title(choice.index), choice.index));
-      for (const token of tokensOf(choice)) {
-        candidate.add(token);
-        count += 1;
-      }
-      if (choice.finish_reason) candidate.finish(choice);
-    }
+    for (const choice of event.choices) turn.candidate(choice.index).add(choice);
     const seconds = (performance.now() - started) / 1000;
     first ??= seconds;
-    showFigures(event.stats ? finalFigures(event, chosen === "sample") : speed(count, seconds, first));
+    showFigures(event.stats ? finalFigures(event, "seed" in body) : speed(turn.tokenCount, seconds, first));
   }
 }
 
-async function submit(event) {
-  event.preventDefault();
+async function run(earlier, question) {
   if (running) return;
   running = new AbortController();
-  [$("generate").disabled, $("stop").disabled] = [true, false];
+  showButtons();
   showError("");
   try {
-    await generate(running.signal);
+    await answer(earlier, question, running.signal);
   } catch (error) {
     if (error.name !== "AbortError") showError(error.message);
   }
   running = null;
-  [$("generate").disabled, $("stop").disabled] = [false, true];
+  showButtons();
 }
 
-// The alternatives
-
-function showAlternatives({ target }) {
-  const token = tokenOf.get(target);
-  const box = $("alternatives");
-  box.hidden = !token;
-  if (!token) return;
-  const others = token.top_logprobs.filter((other) => other.token !== token.token);
-  const rows = [token, ...others].sort((a, b) => b.logprob - a.logprob).map((entry) => {
-    const row = element("div", entry === token ? "alternative chosen" : "alternative");
-    const visible = entry.token.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→");
-    row.append(element("span", "", visible), element("span", "", percent(entry.logprob)));
-    row.style.setProperty("--probability", percent(entry.logprob));
-    return row;
-  });
-  const origin = { forced: "Forced by the constraint", drafted: "Drafted and accepted" }[token.source] ?? "Chosen";
-  box.replaceChildren(element("p", "", origin), ...rows);
-  const place = target.getBoundingClientRect();
-  const fitsBelow = place.bottom + box.offsetHeight + 12 < innerHeight;
-  box.style.left = `${Math.max(4, Math.min(place.left, innerWidth - box.offsetWidth - 20))}px`;
-  box.style.top = `${fitsBelow ? place.bottom + 6 : place.top - box.offsetHeight - 6}px`;
-}
-
-$("request").addEventListener("submit", submit);
+$("request").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const raw = !$("chat").checked;
+  run(turns, { text: $("prompt").value, picture: raw ? null : picture, raw });
+  $("prompt").select(); // Typing replaces it, and a refused one is not lost.
+});
 $("request").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("request").requestSubmit();
 });
+$("again").addEventListener("click", () => run(turns.slice(0, -1), turns.at(-1).question));
+$("results").addEventListener("click", () => run(turns, null));
 $("stop").addEventListener("click", () => running?.abort());
+$("clear").addEventListener("click", () => {
+  turns = [];
+  showTurns();
+});
+$("picture").addEventListener("change", () => attach($("picture").files[0]));
+$("prompt").addEventListener("paste", ({ clipboardData: { files } }) => files.length && attach(files[0]));
+$("detach").addEventListener("click", () => attach(null));
+$("chat").addEventListener("change", showMode);
+$("tool-choice").addEventListener("change", showMode);
 $("strategy").addEventListener("change", showStrategy);
 $("kind").addEventListener("change", showConstraint);
 $("constraint").addEventListener("input", () => (EXAMPLES[$("kind").value] = $("constraint").value));
 $("key").addEventListener("change", showModel);
-document.addEventListener("mouseover", showAlternatives);
-document.addEventListener("focusin", showAlternatives);
+for (const kind of ["mouseover", "focusin"]) {
+  document.addEventListener(kind, ({ target }) => showAlternatives($("alternatives"), target));
+}
 showStrategy();
 showConstraint();
+showMode();
 showModel();
