@@ -37,11 +37,11 @@ class Connection:
         return json.loads(await self.reader.read())
 
     async def events(self) -> AsyncIterator[Any]:
-        """The server sends each event as one HTTP chunk."""
+        """The server sends whole events in each HTTP chunk."""
         while size := int(await self.reader.readline(), 16):
-            data = (await self.reader.readexactly(size + 2)).removeprefix(b"data: ").strip()
-            if data != b"[DONE]":
-                yield json.loads(data)
+            for line in (await self.reader.readexactly(size + 2)).split(b"\n"):
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ import json
 import random
 import statistics
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,8 @@ import psutil
 
 import unspool
 from benchmarks.server_client import post, serving
-from unspool.server import create_app
-from unspool.wire import CHAT, COMPLETIONS
+from unspool.server import Limits, create_app
+from unspool.wire import CHAT, COMPLETIONS, GENERATIONS, MESSAGES, RESPONSES
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
@@ -29,10 +29,24 @@ KINDS = [
     (CHAT, {"top_p": 0.9, "logprobs": True}),
     (CHAT, {"schema": CITY}),
     (CHAT, {"tools": TOOLS, "tool_choice": "required", "max_tokens": 40}),
+    (RESPONSES, {}),
+    (RESPONSES, {"text": {"format": {"type": "json_schema", "name": "city", "schema": CITY}}}),
+    (RESPONSES, {"tools": [{"type": "function", **TOOLS[0]["function"]}], "tool_choice": "required", "max_tokens": 40}),
+    (MESSAGES, {"system": "Be brief.", "stop_sequences": ["."]}),
+    (
+        MESSAGES,
+        {"tools": [{"name": "weather", "input_schema": CITY}], "tool_choice": {"type": "any"}, "max_tokens": 40},
+    ),
+    (f"{MESSAGES}/count_tokens", {}),
+    ("/tokenize", {}),
+    ("/detokenize", {}),
 ]
+STORED_BYTES = 2**18
+"""So little that the store of responses is full early in the run, and ids go missing."""
 PLACES = ["Lisbon", "Oslo", "Kyoto", "Lima", "Cairo", "Perth", "Quebec"]
 JUNK = [None, True, -1, 1e308, 2**70, "", "\ud800", "(", [], [[]], [10**9], [None], {}, {"type": 1}, {"$ref": "#/no"}]
 FIELDS = ["prompt", "messages", "n", "beams", "temperature", "stop", "logit_bias", "schema", "regex", "tools", "seed"]
+FIELDS += ["input", "previous_response_id", "text", "system", "thinking", "tokens"]
 BROKEN = [b"", b"{", b"[1]", b"\xff\xfe", b'{"prompt": NaN}', b"[" * 5000, b'{"prompt": "a", "no_such": 1}']
 
 
@@ -44,6 +58,7 @@ class Report:
     different: int = 0
     megabytes: list[float] = field(default_factory=list)
     """The process's resident memory, once a second."""
+    response_ids: deque = field(default_factory=lambda: deque(maxlen=1000))
     leaked_bytes: int = 0
     stuck: int = 0
 
@@ -55,8 +70,10 @@ class Report:
 def seeded_request(number: int) -> tuple[str, dict]:
     path, fields = KINDS[number % len(KINDS)]
     text = f"The weather in {PLACES[number % len(PLACES)]} on day {number} is"
-    prompt = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
-    return path, {"seed": number, "temperature": 0.8, "max_tokens": 12, **prompt, **fields}
+    chat = {"messages": [{"role": "user", "content": text}]}
+    prompts = {COMPLETIONS: {"prompt": text}, RESPONSES: {"input": text}, "/detokenize": {"tokens": [number, 500]}}
+    sampling = {"seed": number, "temperature": 0.8, "max_tokens": 12} if path in GENERATIONS else {}
+    return path, sampling | prompts.get(path, chat) | fields
 
 
 def essence(choices: list[dict]) -> dict[int, Any]:
@@ -73,10 +90,36 @@ def essence(choices: list[dict]) -> dict[int, Any]:
     return answers
 
 
-async def ask(port: int, path: str, body: Any, report: Report) -> dict[int, Any] | None:
+def message_essence(events: list[dict]) -> tuple[list[Any], str]:
+    """Each block's text or arguments and the ending, from a whole message or its stream alike."""
+    if events[0]["type"] == "message":
+        return [block.get("input", block.get("text")) for block in events[0]["content"]], events[0]["stop_reason"]
+    blocks: list[list[str]] = []
+    for event in events:
+        if event["type"] == "content_block_start":
+            blocks.append([event["content_block"]["type"], ""])
+        elif event["type"] == "content_block_delta":
+            blocks[-1][1] += event["delta"].get("text") or event["delta"]["partial_json"]
+    content = [json.loads(text) if kind == "tool_use" else text for kind, text in blocks]
+    return content, events[-2]["delta"]["stop_reason"]
+
+
+def comparable(path: str, events: list[dict], report: Report) -> Any:
+    if path in (CHAT, COMPLETIONS):
+        return essence([choice for event in events for choice in event["choices"]])
+    if path == MESSAGES:
+        return message_essence(events)
+    if path == RESPONSES:
+        response = events[-1].get("response", events[-1])
+        report.response_ids.append(response["id"])
+        return [item.get("arguments") or item["content"] for item in response["output"]], response["status"]
+    return events
+
+
+async def ask(port: int, path: str, body: Any, report: Report) -> Any:
     async with post(port, path, body) as connection:
         status = await connection.status()
-        if status == 200 and isinstance(body, dict) and body.get("stream"):
+        if status == 200 and path in GENERATIONS and isinstance(body, dict) and body.get("stream"):
             events = [event async for event in connection.events()]
             status = 500 if any("error" in event for event in events) else 200
         else:
@@ -84,24 +127,27 @@ async def ask(port: int, path: str, body: Any, report: Report) -> dict[int, Any]
     report.statuses[status] += 1
     if status >= 500:
         print("server error:", events[-1], "for", body)
-    return essence([choice for event in events for choice in event["choices"]]) if status == 200 else None
+    return comparable(path, events, report) if status == 200 else None
 
 
 async def client(port: int, rng: random.Random, deadline: float, solo: list[Any], report: Report) -> None:
     while time.monotonic() < deadline:
         number, roll = rng.randrange(len(solo)), rng.random()
         path, body = seeded_request(number)
-        body["stream"] = rng.random() < 0.5
+        if path in GENERATIONS:
+            body["stream"] = rng.random() < 0.5
         if roll < 0.1:
             await ask(port, path, rng.choice(BROKEN), report)
         elif roll < 0.25:
             await ask(port, path, body | {rng.choice(FIELDS): rng.choice(JUNK)}, report)
         elif roll < 0.45:
             async with post(port, path, body | {"max_tokens": 300, "ignore_eos": True}) as connection:
-                if body["stream"] and rng.random() < 0.5:
+                if body.get("stream") and rng.random() < 0.5:
                     report.statuses[await connection.status()] += 1
                 await asyncio.sleep(rng.choice([0, 0.01, 0.3]))
             report.disconnects += 1
+        elif roll < 0.6 and path == RESPONSES and report.response_ids:
+            await ask(port, path, body | {"previous_response_id": rng.choice(report.response_ids)}, report)
         else:
             answer = await ask(port, path, body, report)
             report.compared += 1
@@ -124,7 +170,7 @@ async def crowd(port: int, clients: int, seconds: float, requests: int) -> Repor
 
 
 def soak(engine: unspool.Engine, clients: int, seconds: float, requests: int) -> Report:
-    with serving(create_app(engine)) as port:
+    with serving(create_app(engine, limits=Limits(stored_bytes=STORED_BYTES))) as port:
         report = asyncio.run(crowd(port, clients, seconds, requests))
         # Measured while the server is still up, since its shutdown would cancel whatever was left.
         patience = time.monotonic() + 10
@@ -142,7 +188,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=300)
-    parser.add_argument("--requests", type=int, default=63, help="different seeded requests")
+    parser.add_argument("--requests", type=int, default=3 * len(KINDS), help="different seeded requests")
     parser.add_argument("--cache-bytes", type=int, default=128 * 2**20)
     args = parser.parse_args()
     with unspool.load(args.model, cache_bytes=args.cache_bytes) as engine:

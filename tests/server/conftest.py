@@ -145,7 +145,7 @@ def serve(hub, monkeypatch):
 
         monkeypatch.setattr("unspool.cli.flags.ModelFlags.load", load)
         command = threads.submit(cli.build(), ["serve", "--port", "0", *flags], standalone_mode=False)
-        command.add_done_callback(lambda _: started.put(None))
+        command.add_done_callback(lambda done: done.exception() and started.put(None))
         server, port = started.get() or command.result()
         stack.callback(setattr, server, "should_exit", True)
         return stack.enter_context(connected(engines.get(), port))

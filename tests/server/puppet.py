@@ -1,6 +1,7 @@
 """A model on SmolLM2's vocabulary that costs nothing, says what a test tells it to, and otherwise babbles."""
 
 import functools
+import threading
 import time
 from dataclasses import dataclass, field
 
@@ -43,6 +44,9 @@ class Puppet(Backend):
         """What the output should be. It ends with the end token."""
         self.cues = {}
         """Other lines, each under some text. The last one whose text is in the prompt is said instead."""
+        self.pause_before = None
+        """Text in the line that it says only once `resume` is set."""
+        self.resume = threading.Event()
         self.step_seconds = 0.0
         self.failure = None
         self.calls = 0
@@ -85,7 +89,10 @@ class Puppet(Backend):
             if said == line.encode():
                 row[END] = 100
             elif line.encode().startswith(said):
-                row[self._next_token(output, line, line.encode()[len(said) :])] = 100
+                rest = line.encode()[len(said) :]
+                if self.pause_before and rest.startswith(self.pause_before.encode()):
+                    self.resume.wait(60)
+                row[self._next_token(output, line, rest)] = 100
         return row
 
     def _line_after(self, prompt):

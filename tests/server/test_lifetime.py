@@ -12,7 +12,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.server_soak import soak
+from benchmarks.server_soak import KINDS, soak
 from tests.server.puppet import load_puppet
 from tests.support.models import SMOL
 from unspool.server import Limits
@@ -126,7 +126,7 @@ def test_a_stopped_engine_gets_503(start_server):
 
 
 def test_a_short_soak(server):
-    report = soak(server.engine, clients=64, seconds=2, requests=9)
+    report = soak(server.engine, clients=64, seconds=2, requests=len(KINDS))
     assert (report.server_errors, report.different, report.stuck, server.model.open_states) == (0, 0, 0, 0)
     assert min(report.compared, report.disconnects, report.statuses[400]) > 0
 

@@ -1,9 +1,13 @@
 """The playground in Chromium."""
 
+import base64
+import io
 import json
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=60_000)
@@ -32,8 +36,8 @@ def page(browser, server):
     assert not faults
 
 
-def generate(page):
-    page.click("#generate")
+def generate(page, button="#generate"):
+    page.click(button)
     expect(page.locator("#generate")).to_be_enabled()
 
 
@@ -105,3 +109,99 @@ def test_errors_and_the_api_key(page, start_server):
     page.fill("#constraint", "{")
     generate(page)
     expect(page.locator("#error")).to_contain_text("The schema is not valid JSON")
+
+
+def test_the_conversation_goes_on_from_the_chosen_candidate(page, server):
+    page.check("[value=beams]")
+    page.fill("#max-tokens", "3")
+    page.fill("#prompt", "<b>One</b>")
+    generate(page)
+    second = page.locator(".text").nth(1)
+    second.click()
+    messages = [{"role": "user", "content": "<b>One</b>"}, {"role": "assistant", "content": second.text_content()}]
+    messages.append({"role": "user", "content": "Two"})
+    page.check("[value=greedy]")
+
+    page.select_option("#kind", "schema")
+    generate(page)  # Refused, and so no part of the conversation.
+    page.select_option("#kind", "")
+    page.fill("#prompt", "Two")
+    for button in ("#generate", "#again"):
+        server.model.prompt = []
+        generate(page, button)
+        assert server.model.prompt == server.engine.encode(messages)
+    assert page.locator(".question").all_text_contents() == ["<b>One</b>", "Two"]
+    assert (page.locator(".candidate:visible").count(), page.locator("b").count()) == (2, 0)
+
+    page.click("#clear")
+    generate(page)
+    assert server.model.prompt == server.engine.encode(messages[-1:])
+
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+
+
+def test_a_call_streams_as_text_and_takes_its_result(page, server):
+    arguments = json.dumps({"city": MARKUP})
+    server.model.line = f'Wait.\n<tool_call>\n{{"name": "get_weather", "arguments": {arguments}}}\n</tool_call>'
+    server.model.cues = {"Sleet": "Stay in."}
+    server.model.pause_before = "bold"
+    page.select_option("#tool-choice", "auto")
+    page.click("#generate")
+    expect(page.locator(".arguments")).to_contain_text("alert(1)")
+    assert "bold" not in page.locator(".arguments").text_content()
+    server.model.resume.set()
+    expect(page.locator("#results")).to_be_visible()
+    assert page.locator(".text, .call h3, .arguments").all_text_contents() == ["Wait.", "get_weather", arguments]
+    assert page.locator("img, b").count() == 0
+
+    page.fill(".result", "Sleet")
+    generate(page, "#results")
+    assert page.locator(".text").last.text_content() == "Stay in."
+    assert MARKUP in server.engine.decode(server.model.prompt)
+
+
+def test_tokens_are_marked_where_the_constraint_fights_the_model(page, server):
+    server.model.line = "Paris"
+    page.select_option("#kind", "regex")
+    page.fill("#constraint", "Paris [0-9]")
+    generate(page)
+    tokens = page.locator(".text .token")
+    marks = tokens.evaluate_all("all => all.map(token => getComputedStyle(token).boxShadow)")
+    assert marks[0] != marks[1]
+    for position, share in ((0, "100.0%"), (1, "0.0%")):
+        tokens.nth(position).hover()
+        expect(page.locator("#alternatives .legal")).to_have_text(f"Legal tokens held {share}")
+
+
+def test_a_picture_is_shrunk_and_sent_with_its_turn(page, server, tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(800, 3072, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(tmp_path / "large.png")
+    (tmp_path / "broken.png").write_text("not a picture")
+    page.set_input_files("#picture", tmp_path / "broken.png")
+    expect(page.locator("#error")).to_contain_text("broken.png is not a picture")
+    page.set_input_files("#picture", tmp_path / "large.png")
+    expect(page.locator("#preview img")).to_be_visible()
+    with page.expect_request("**/chat/completions") as sent:
+        generate(page)
+    picture, _ = sent.value.post_data_json["messages"][0]["content"]
+    assert Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2]))).size == (1536, 400)
+    expect(page.locator("#error")).to_be_visible()  # This model sees no pictures.
+    page.click("#detach")
+    page.fill("#max-tokens", "2")
+    generate(page)
+    expect(page.locator("#error")).to_be_hidden()
+
+
+def test_a_page_of_another_origin_gets_an_answer_only_if_allowed(page, server, serve):
+    script = """url => fetch(url + "/v1/completions", {
+        method: "POST", headers: {"content-type": "application/json"}, body: '{"prompt": "a", "max_tokens": 1}',
+    }).then(response => response.status, () => "blocked")"""
+    page.goto(server.url + "/health")  # The playground's own policy allows no other server.
+    assert page.evaluate(script, serve("--allow-origin", server.url).url) == 200
+    closed = serve()
+    assert page.evaluate(script, closed.url) == "blocked"
+    page.goto(closed.url)
+    page.fill("#max-tokens", "2")
+    generate(page)
+    expect(page.locator(".candidate h2")).to_contain_text("cut off")
