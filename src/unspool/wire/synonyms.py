@@ -8,7 +8,8 @@ from unspool.wire.failures import WireError
 IGNORED = frozenset(
     # Bookkeeping, and hints on how to serve the request.
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity", "storage_routing"}
-    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "max_tool_calls", "diagnostics"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "client_metadata", "diagnostics"}
+    | {"max_tool_calls"}  # It counts only hosted tools.
     | {"inference_geo", "speed", "priority", "request_id", "guided_decoding_backend", "spaces_between_special_tokens"}
     | {"user_profile_id", "workspace_id", "billing_policy", "fallbacks", "server_timeout_minutes", "access_programs"}
     | {"cache_prompt", "id_slot", "slot_id", "n_keep", "timings_per_token", "return_progress", "keep_alive"}
