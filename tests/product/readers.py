@@ -14,6 +14,7 @@ import transformers
 
 import unspool
 from tests.actions.support import write_fast
+from tests.support.gguf_files import tiny_model
 from tests.support.models import SMOL
 from tests.torch_backend.tiny import build, randomise, tiny_config
 from unspool.actions import BinCodec
@@ -78,6 +79,7 @@ class Thinker(torch.nn.Module):
 
 
 def models():
+    tiny_model("granite-Q4_K_M.gguf")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision = transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
     config = transformers.LlavaConfig(vision_config=vision, text_config=tiny_config("llama"), image_token_index=90)

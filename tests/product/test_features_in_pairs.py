@@ -12,6 +12,7 @@ import transformers
 import unspool
 from tests.native.checkpoints import write
 from tests.native.configs import GPT_OSS, LLAMA, QWEN3_5
+from tests.support.gguf_files import llama, write_gguf
 from tests.support.models import ToyBackend
 from tests.support.reference import Reference
 from tests.support.toys import Letters, Listed, assert_no_leak, assert_stream_joins, toy_engine
@@ -35,15 +36,21 @@ SMALL = {
 CHECKPOINTS = {
     "native": LLAMA | SMALL,
     "torch": LLAMA | SMALL,
+    "native gguf": LLAMA | SMALL,
     "native hybrid": QWEN3_5 | SMALL | {"num_hidden_layers": 2},
     "native experts and windows": GPT_OSS | SMALL | {"sliding_window": 5},
 }
 KINDS = [*TOYS, "from_function", "from_recurrent", *CHECKPOINTS]
 
 
-def open_checkpoint(folder, config):
-    write(folder, config | {"eos_token_id": 0})
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager"), folder
+def open_checkpoint(folder, kind):
+    """transformers' model, and what unspool loads."""
+    config = CHECKPOINTS[kind]
+    path = write(folder, config | {"eos_token_id": 0})
+    if "gguf" in kind:
+        metadata, tensors = llama(config)
+        path = write_gguf(folder / "model.gguf", metadata | {"tokenizer.ggml.eos_token_id": 0}, tensors)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager"), path
 
 
 def open_model(kind, chance, checkpoint):
@@ -183,7 +190,7 @@ def run_round(kind, seed, checkpoint, seen):
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_mix_of_features_equals_the_reference(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("UNSPOOL_CACHE", str(tmp_path / "cache"))
-    checkpoint = open_checkpoint(tmp_path / "model", CHECKPOINTS[kind]) if kind in CHECKPOINTS else None
+    checkpoint = open_checkpoint(tmp_path / "model", kind) if kind in CHECKPOINTS else None
     seen = Counter()
     for seed in range(ROUNDS // 3 if kind in CHECKPOINTS else ROUNDS):
         run_round(kind, seed, checkpoint, seen)

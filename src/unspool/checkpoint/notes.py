@@ -9,7 +9,7 @@ from pathlib import Path
 
 from unspool.files import replacing
 
-VERSION = 2
+VERSION = 3
 """Raise it whenever the same files would give another note."""
 
 

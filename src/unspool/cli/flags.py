@@ -25,7 +25,7 @@ class _Flag(NamedTuple):
 
 
 _MODEL = {
-    "model": _Flag(str, "A Hub id or a folder.", DEFAULT_MODEL),
+    "model": _Flag(str, "A Hub id, a folder, a GGUF file, or owner/repo:Q4_K_M.", DEFAULT_MODEL),
     "adapter": _Flag(str, "A PEFT LoRA folder or Hub id, applied to the model."),
     "backend": _Flag(str, "auto, native or torch."),
     "precision": _Flag(str, "int8, int6, int4 or exact."),

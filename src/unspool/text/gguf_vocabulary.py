@@ -55,7 +55,7 @@ _BY_NAMES = {
     "gpt-4o llama4": _PreTokenizer((_gpt4o(_THREE_DIGITS, f"(?:{_ENDINGS})?"),)),
     "deepseek-v3": _PreTokenizer((_THREE_DIGITS, _CJK, f"{_DEEPSEEK_WORDS}|{_SPACES}")),
     "deepseek-coder": _PreTokenizer(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+", _ONE_DIGIT)
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}&&\S]+", _ONE_DIGIT)
     ),
     "default": _PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
