@@ -1,7 +1,7 @@
-"""Compare unspool with llama.cpp, CTranslate2, OpenVINO GenAI and transformers, in one run.
+"""Compare unspool with llama.cpp, ik_llama.cpp, CTranslate2, OpenVINO GenAI and transformers, in one run.
 
 Engines take turns, each in its own process, with the same threads, prompts and token counts and a cold prefix cache.
-Speculation is off except for JSON. A peer runs under each of its settings, and its best counts. Cells give the
+Speculation is off except for chat and JSON. A peer runs under each of its settings, and its best counts. Cells give the
 median and the range; one without a range is a peer that was far behind and so was timed once.
 """
 
@@ -14,38 +14,46 @@ from pathlib import Path
 from benchmarks import quality
 from benchmarks.peers import DEFAULT_MODEL, ENGINES, note, tasks, workers
 from benchmarks.peers.bandwidth import BandwidthProbe, weights_per_token
-from benchmarks.peers.chart import draw
 from benchmarks.peers.fresh_process import PROMPT, run_fresh
-from benchmarks.peers.race import Contenders, Entry, contenders, is_peer, race
+from benchmarks.peers.race import Contenders, Entry, contenders, race, race_chats
 from benchmarks.peers.runner import Job
 from benchmarks.peers.worker import Worker
 from benchmarks.random_models import open_model
+from benchmarks.speculation import sample_prompts
 from benchmarks.timing import alternate, figure, hardware, table, usable_cores, write_json
 from unspool.checkpoint import Checkpoint
 
-INT8, INT4, Q8, Q4 = "unspool-int8", "unspool-int4", "llama.cpp-Q8_0", "llama.cpp-Q4_0"
-PYTHON, CT2, OPENVINO, TORCH = "llama-cpp-python", "ctranslate2-int8", "openvino-Q8_0", "transformers-float32"
-ALL = (INT8, INT4, Q8, Q4, CT2, OPENVINO, TORCH)
-FASTEST, LIMIT, TOP_P = "the fastest peer", "read bandwidth", "unspool-int8, top-p 0.9"
+INT8, INT6, INT4 = "unspool-int8", "unspool-int6", "unspool-int4"
+FILE8, FILE4, Q8, Q4 = "unspool-Q8_0", "unspool-Q4_K_M", "llama.cpp-Q8_0", "llama.cpp-Q4_K_M"
+PYTHON, PYTHON4 = "llama-cpp-python", "llama-cpp-python-Q4_K_M"
+OTHERS = ("ctranslate2-int8", "openvino-Q8_0", "transformers-float32")
+GGML8, GGML4 = (Q8, "ik_llama.cpp-Q8_0", "ik_llama.cpp-Q8_K_R8"), (Q4, "ik_llama.cpp-Q4_K_M", "ik_llama.cpp-IQ4_KS")
+ALL = (INT8, INT6, INT4, FILE8, FILE4, *GGML8, *GGML4, *OTHERS)
+LIMIT, TOP_P = "read bandwidth", "unspool-int8, top-p 0.9"
+_CHAT_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Row:
     title: str
     engines: tuple[str, ...]
-    ratios: tuple[tuple[str, str], ...]
+    ratios: tuple[tuple[str, ...], ...]
+    """One of ours, and those whose fastest it is set against."""
 
 
+SPEED = ((INT8, Q8), (INT8, *GGML8, *OTHERS), (INT4, *GGML4), (FILE8, Q8), (FILE4, Q4))
+FRESH = (INT8, FILE8, FILE4, PYTHON, PYTHON4), ((INT8, PYTHON), (FILE8, PYTHON), (FILE4, PYTHON4))
 ROWS = {
-    "stream": Row("One stream, 16 in and 128 out, tokens/s", ALL, ((INT8, Q8), (INT4, Q4), (INT8, LIMIT))),
-    "depth": Row("One stream at depth 2,048, tokens/s", (INT8, Q8), ((INT8, Q8),)),
-    "prefill": Row("Prefill of 512, tokens/s", ALL, ((INT8, Q8), (INT8, CT2))),
-    "streams": Row("16 streams, 64 in and 64 out, tokens/s", ALL, ((INT8, Q8), (INT8, FASTEST))),
-    "beams": Row("4 beams, 64 in and 64 out, tokens/s", (INT8, CT2, OPENVINO, TORCH), ((INT8, CT2), (INT8, FASTEST))),
+    "chat": Row("Real chat prompts, one stream, tokens/s", (INT8, INT6, *GGML8), ((INT8, *GGML8), (INT6, *GGML8))),
+    "stream": Row("One stream, 16 in and 64 out, tokens/s", ALL, (*SPEED, (INT8, LIMIT))),
+    "depth": Row("One stream at depth 2,048, tokens/s", (INT8, *GGML8), ((INT8, *GGML8),)),
+    "prefill": Row("Prefill of 512, tokens/s", ALL, SPEED),
+    "streams": Row("16 streams, 64 in and 64 out, tokens/s", ALL, SPEED),
+    "beams": Row("4 beams, 64 in and 64 out, tokens/s", (INT8, *OTHERS), ((INT8, *OTHERS),)),
     "json": Row("JSON extraction of five fields, objects/s", (INT8, PYTHON, Q8), ((INT8, PYTHON), (INT8, Q8))),
     "top-p": Row("Greedy and sampled, 128 out, tokens/s", (INT8,), ((TOP_P, INT8),)),
-    "start": Row("Process start to first token, s (less is better)", (INT8, PYTHON), ((INT8, PYTHON),)),
-    "memory": Row("Peak memory of one stream, MB (less is better)", (INT8, PYTHON), ((INT8, PYTHON),)),
+    "start": Row("Process start to first token, s (less is better)", *FRESH),
+    "memory": Row("Peak memory of one stream, MB (less is better)", *FRESH),
 }
 
 
@@ -56,12 +64,16 @@ class Comparison:
     threads: int
     repeats: int
     thorough: bool
+    chats: list[str]
 
     def measure(self, key: str) -> dict[str, Entry]:
         engines = {name: self.workers[name] for name in ROWS[key].engines if name in self.workers}
         if key in ("start", "memory"):
             return self._fresh_processes(key, engines)
-        always = {name for pair in ROWS[key].ratios for name in pair}
+        if key == "chat":
+            prompts, end = list(map(self._chat, self.chats)), self._encode("<|im_end|>")[0]
+            return race_chats(engines, prompts, _CHAT_TOKENS, end) if prompts else {}
+        always = {name for pair in ROWS[key].ratios if len(pair) == 2 for name in pair}
         return race(self._field(key, engines), self.repeats, always=always, thorough=self.thorough)
 
     def _field(self, key: str, engines: dict[str, Worker]) -> Contenders:
@@ -71,7 +83,7 @@ class Comparison:
 
         match key:
             case "stream":
-                return synthetic(tasks.output_rate, 1, 16, 128) | self._limit()
+                return synthetic(tasks.output_rate, 1, 16, 64) | self._limit()
             case "depth":
                 return synthetic(tasks.decode_rate, 1, 2048, 64)
             case "prefill":
@@ -96,7 +108,7 @@ class Comparison:
 
     def _fresh_processes(self, key: str, engines: dict[str, Worker]) -> dict[str, Entry]:
         def run(worker: Worker) -> float:
-            return run_fresh(worker, 1)[0] if key == "start" else run_fresh(worker, 128)[1] / 1e6
+            return run_fresh(worker, 1)[0] if key == "start" else run_fresh(worker, 64)[1] / 1e6
 
         for worker in engines.values():
             run_fresh(worker, 1)  # Packs the weights, and brings the files into the page cache.
@@ -118,14 +130,10 @@ def ratios(results: dict[str, dict[str, Entry]]) -> list[dict]:
     found = []
     for key, entries in results.items():
         medians = {name: entry.measured.median for name, entry in entries.items()}
-        peers = [name for name in medians if is_peer(name)]
-        for ours, theirs in ROWS[key].ratios:
-            label = theirs
-            if theirs == FASTEST and peers:
-                theirs = max(peers, key=medians.get)
-                label = f"{FASTEST}, {theirs}"
-            if ours in medians and theirs in medians:
-                found.append({"row": key, "of": ours, "to": label, "ratio": medians[ours] / medians[theirs]})
+        for ours, *rivals in ROWS[key].ratios:
+            if ours in medians and (theirs := max(medians.keys() & rivals, key=medians.get, default=None)):
+                ratio = {"row": key, "of": ours, "to": theirs, "ratio": medians[ours] / medians[theirs]}
+                found += [ratio] * (ratio not in found)
     return found
 
 
@@ -158,13 +166,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--engines", nargs="+", choices=[*ALL, PYTHON], default=[*ALL, PYTHON])
+    parser.add_argument("--engines", nargs="+", choices=[*ALL, PYTHON, PYTHON4], default=[INT8, INT4, *GGML8, *GGML4])
+    parser.add_argument("--prompts", type=Path, help="for the chat row, as in benchmarks.speculation: one of each kind")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--thorough", action="store_true", help="also repeat peers and settings that are far behind")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--text", type=Path, help="also measure each engine's KL on this text, as benchmarks.quality")
     parser.add_argument("--json", type=Path, help="write every sample to this file")
-    parser.add_argument("--chart", type=Path, help="draw the figures into this .png or .svg file")
     return parser.parse_args()
 
 
@@ -173,14 +181,15 @@ def main() -> None:
     checkpoint = open_model(arguments.model)
     names = [name for key in arguments.rows for name in ROWS[key].engines if name in arguments.engines]
     results, divergences = {}, {}
+    chats = [prompt for (prompt,) in sample_prompts(arguments.prompts, 1).values()] if arguments.prompts else []
     with workers(checkpoint, names, arguments.threads) as engines:
-        comparison = Comparison(checkpoint, engines, arguments.threads, arguments.repeats, arguments.thorough)
+        comparison = Comparison(checkpoint, engines, arguments.threads, arguments.repeats, arguments.thorough, chats)
         for key in arguments.rows:
             if entries := comparison.measure(key):
                 results[key] = entries
                 note(f"{key}: " + ", ".join(f"{name} {entry.measured}" for name, entry in entries.items()))
         if arguments.text:
-            scored = {name: worker for name, worker in engines.items() if name in quality.COMPARED}
+            scored = {name: worker for name, worker in engines.items() if name not in (PYTHON, PYTHON4)}
             divergences = quality.measure(
                 checkpoint, scored, arguments.text, quality.DEFAULT_WINDOWS, arguments.threads
             )
@@ -191,8 +200,6 @@ def main() -> None:
     if arguments.json:
         setup = {"model": arguments.model, "threads": arguments.threads, "versions": versions, "weights": weights}
         write_json(arguments.json, {**setup, "rows": results, "ratios": ratios(results), "quality": divergences})
-    if arguments.chart:
-        draw(arguments.chart, title, {ROWS[key].title: entries for key, entries in results.items()})
 
 
 if __name__ == "__main__":

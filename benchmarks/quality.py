@@ -22,7 +22,7 @@ WINDOW = 512
 SCORED = WINDOW // 2
 DEFAULT_WINDOWS = 4
 REFERENCE = "transformers-float32"
-COMPARED = ["unspool-int8", "unspool-int4", "llama.cpp-Q8_0", "llama.cpp-Q4_0", "ctranslate2-int8", "openvino-Q8_0"]
+COMPARED = ["unspool-int8", "unspool-int6", "unspool-int4", "llama.cpp-Q8_0", "llama.cpp-Q4_K_M", "ctranslate2-int8"]
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="a UTF-8 text file")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    choices = [name for name in ENGINES if name != "llama-cpp-python"]
+    choices = [name for name in ENGINES if not name.startswith("llama-cpp-python")]
     parser.add_argument("--engines", nargs="+", choices=choices, default=COMPARED)
     parser.add_argument("--windows", type=int, default=DEFAULT_WINDOWS)
     parser.add_argument("--threads", type=int, default=usable_cores())

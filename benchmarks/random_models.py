@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.peers import DEFAULT_MODEL
+from benchmarks.peers import SMALL_MODEL
 from benchmarks.peers.runner import built_once
 from tests.native.checkpoints import centres, tensor_shapes
 from unspool.checkpoint import Checkpoint, cache_folder, locate, open_checkpoint
@@ -82,5 +82,5 @@ def _write(folder: Path, config: dict) -> None:
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
-    for path in locate(DEFAULT_MODEL, None, weights=False).glob("tokenizer*"):  # llama.cpp's converter needs one.
+    for path in locate(SMALL_MODEL, None, weights=False).glob("tokenizer*"):  # llama.cpp's converter needs one.
         shutil.copy(path, folder)

@@ -7,7 +7,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.peers import DEFAULT_MODEL, note, tasks, workers
+from benchmarks.peers import SMALL_MODEL, note, tasks, workers
 from benchmarks.peers.race import contenders, race
 from benchmarks.peers.runner import Job, Runner
 from benchmarks.random_models import open_model
@@ -76,7 +76,7 @@ def measure_growth(checkpoint: Checkpoint, names: list[str], threads: int) -> li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=["size", "growth"], default=["size", "growth"])
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="the model for `growth`")
+    parser.add_argument("--model", default=SMALL_MODEL, help="the model for `growth`")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES[:2])
     parser.add_argument("--repeats", type=int, default=3, help="for `size`")
     parser.add_argument("--threads", type=int, default=usable_cores())

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -95,9 +96,14 @@ Spec read_spec(nb::handle source, int depth = 0) {
 
 // Its threads end when Python and every model have let go of it.
 struct PoolHandle {
-  explicit PoolHandle(int threads) {
+  PoolHandle(int threads, bool rehearsal) {
     check(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
-    pool = std::make_shared<SharedPool>(threads);
+    pool = std::make_shared<SharedPool>(threads, rehearsal);
+  }
+  auto take_jobs() const {
+    std::vector<std::pair<int, double>> jobs;
+    pool->use([&](Pool& idle) { jobs = idle.take_jobs(); });
+    return jobs;
   }
   std::shared_ptr<SharedPool> pool;
 };
@@ -431,7 +437,9 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::map<std::string, int>&>(), "blocks"_a)
       .def("moments", &Observer::moments, "name"_a, "index"_a)
       .def("take_feedback", &Observer::take_feedback, "name"_a, "scale"_a);
-  nb::class_<PoolHandle>(module, "Pool").def(nb::init<int>(), "threads"_a);
+  nb::class_<PoolHandle>(module, "Pool")
+      .def(nb::init<int, bool>(), "threads"_a, "rehearsal"_a = false)
+      .def("take_jobs", &PoolHandle::take_jobs);
   nb::class_<Model>(module, "Model")
       .def(nb::init<nb::handle, ByteArray, const TensorTable&, const std::string&, const PoolHandle&>(), "spec"_a,
            "data"_a, "tensors"_a, "instruction_set"_a, "pool"_a)

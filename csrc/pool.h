@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace unspool {
@@ -17,17 +18,21 @@ namespace unspool {
 // a worker that is asleep or descheduled delays nothing that it has not begun.
 class Pool {
  public:
-  explicit Pool(int threads);  // The caller of `run` is one of them.
+  // The caller of `run` is one of the threads. In a rehearsal it does every task itself, and notes each job.
+  explicit Pool(int threads, bool rehearsal = false);
   ~Pool();
 
   int threads() const { return static_cast<int>(shares_.size()); }
   // Whether this is a copy in a forked process. Such a pool has no threads, and must be neither used nor destroyed.
   bool orphaned() const;
 
+  // The tasks and the seconds of each job that has been rehearsed since the last call.
+  std::vector<std::pair<int, double>> take_jobs() { return std::exchange(jobs_, {}); }
+
   // Calls body(task, thread) for every task. The body must not throw.
   template <class Body>
   void run(int tasks, const Body& body) {
-    if (tasks <= 1 || workers_.empty()) {
+    if (tasks <= 1 || threads() == 1) {
       for (int task = 0; task < tasks; ++task) body(task, 0);
       return;
     }
@@ -48,6 +53,7 @@ class Pool {
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
+  std::vector<std::pair<int, double>> jobs_;
   const long process_;
   const std::chrono::microseconds spin_;  // Zero if there are more threads than processors.
   alignas(128) std::atomic<uint64_t> job_{0};
@@ -64,7 +70,7 @@ class Pool {
 // A pool that several models take turns on, and that starts its threads again in a forked process.
 class SharedPool {
  public:
-  explicit SharedPool(int threads) : pool_(std::make_unique<Pool>(threads)) {}
+  explicit SharedPool(int threads, bool rehearsal = false) : pool_(std::make_unique<Pool>(threads, rehearsal)) {}
   ~SharedPool() {
     if (pool_->orphaned()) static_cast<void>(pool_.release());
   }

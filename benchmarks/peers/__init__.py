@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError
 
 from benchmarks.peers.ctranslate2_runner import CTranslate2
+from benchmarks.peers.ik_runner import IkLlamaCpp
 from benchmarks.peers.llama_cpp_runner import LlamaCpp, LlamaCppPython
 from benchmarks.peers.openvino_runner import OpenVino
 from benchmarks.peers.runner import Runner, UnsupportedError
@@ -14,16 +15,18 @@ from benchmarks.peers.unspool_runner import Unspool
 from benchmarks.peers.worker import Worker
 from unspool.checkpoint import Checkpoint
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 ENGINES: dict[str, tuple[type[Runner], str]] = {
-    "unspool-int8": (Unspool, "int8"),
-    "unspool-int4": (Unspool, "int4"),
-    "unspool-exact": (Unspool, "exact"),
-    "llama.cpp-Q8_0": (LlamaCpp, "Q8_0"),
-    "llama.cpp-Q4_0": (LlamaCpp, "Q4_0"),
-    "llama.cpp-F16": (LlamaCpp, "F16"),
+    **{f"unspool-{name}": (Unspool, name) for name in ("int8", "int6", "int4", "exact", "Q8_0", "Q4_K_M")},
+    **{f"llama.cpp-{name}": (LlamaCpp, name) for name in ("F16", "Q8_0", "Q6_K", "Q4_K_M", "IQ4_XS", "Q4_0")},
+    **{
+        f"ik_llama.cpp-{name}": (IkLlamaCpp, name)
+        for name in ("Q8_0", "Q8_K_R8", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "IQ4_KS")
+    },
     "llama-cpp-python": (LlamaCppPython, "Q8_0"),
+    "llama-cpp-python-Q4_K_M": (LlamaCppPython, "Q4_K_M"),
     "ctranslate2-int8": (CTranslate2, "int8"),
     "openvino-Q8_0": (OpenVino, "Q8_0"),
     "transformers-float32": (Transformers, "float32"),

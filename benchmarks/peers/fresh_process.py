@@ -11,7 +11,7 @@ PROMPT = "Once upon a time, in a small town by the sea, there lived a"
 _SCRIPTS = {
     "unspool": """
 import unspool
-engine = unspool.load(path, precision=precision, threads=threads)
+engine = unspool.load(path, precision=precision if precision.islower() else None, threads=threads)
 for chunk in engine.stream(prompt, max_tokens=count, ignore_eos=True, speculate=False):
     print(len(chunk.tokens), flush=True)
 """,

@@ -9,15 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.peers.runner import Job, Runner, cached
+from benchmarks.peers.gguf_types import quantised
+from benchmarks.peers.runner import Job, Runner
 
-_BATCH = 2048  # llama.cpp's own defaults: it computes a batch in pieces of 512.
-_SMALL_PIECE = 128
+BATCH = 2048  # With _PIECE, llama.cpp's own defaults.
+_PIECE, _SMALL_PIECE = 512, 128
+_LOOKUP_MATCHES, _LOOKUP_DRAFT = (4, 3, 2), 3
 _EXTRACTION_CONTEXT = 1024
 
 
 @functools.cache
-def _library():
+def library():
     import llama_cpp
     from llama_cpp._logger import set_verbose
 
@@ -28,70 +30,95 @@ def _library():
 
 @functools.cache
 def _model(path: Path):
-    model = _library().llama_model_load_from_file(os.fsencode(path), _library().llama_model_default_params())
+    model = library().llama_model_load_from_file(os.fsencode(path), library().llama_model_default_params())
     if not model:
         raise RuntimeError(f"llama.cpp cannot load {path}")
     return model
 
 
-def _write_half(checkpoint, path: Path) -> None:
-    from benchmarks.peers.gguf_file import write_gguf
-
-    write_gguf(checkpoint, path)
-
-
-def _quantise(source: Path, target: Path, precision: str) -> None:
-    api = _library()
-    params = api.llama_model_quantize_default_params()
-    params.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{precision}")
-    if api.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(params)):
-        raise RuntimeError(f"llama.cpp cannot quantise {source}")
+def _lookup(tokens: list[int]) -> list[int]:
+    """Prompt lookup, which both peers offer: what followed the latest earlier match of the last few tokens."""
+    text = "".join(map(chr, tokens))
+    for length in _LOOKUP_MATCHES:
+        if (start := text.rfind(text[-length:], 0, -1)) >= 0:
+            return tokens[start + length :][:_LOOKUP_DRAFT]
+    return []
 
 
 class LlamaCpp(Runner):
     package = "llama-cpp-python"
     settings = ("flash attention", "plain attention")
     prompt_settings = (f"flash attention, {_SMALL_PIECE} tokens at a time",)
+    chat_settings = ("flash attention, lookup",)
 
     @classmethod
     def convert(cls, checkpoint, precision):
-        half = cached(checkpoint, "F16.gguf", lambda path: _write_half(checkpoint, path))
-        return cached(checkpoint, f"{precision}.gguf", lambda path: _quantise(half, path, precision))
+        return quantised(checkpoint, precision)
 
     def __init__(self, path, precision, threads, setting):
-        self.api = _library()
         self.threads, self.setting = threads, setting
+        self.piece = _SMALL_PIECE if setting in self.prompt_settings else _PIECE
+        self._open_model(path)
+        self.batch = self.api.llama_batch_init(BATCH, 0, 1)
+        self.context = self.shape = None
+        self.cached_prompt = []
+
+    def _open_model(self, path: Path) -> None:
+        self.api = library()
         self.model = _model(path)
         self.vocab = self.api.llama_model_get_vocab(self.model)
         self.vocab_size = self.api.llama_vocab_n_tokens(self.vocab)
-        self.batch = self.api.llama_batch_init(_BATCH, 0, 1)
-        self.context = self.shape = self.cached_prompt = None
+
+    def _new_context(self, streams: int, length: int):
+        api = self.api
+        params = api.llama_context_default_params()
+        params.n_ctx, params.n_seq_max, params.n_batch, params.n_ubatch = streams * length, streams, BATCH, self.piece
+        params.n_threads = params.n_threads_batch = self.threads
+        flash = self.setting.startswith("flash")
+        params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        params.no_perf = True
+        return api.llama_init_from_model(self.model, params)
+
+    def _clear(self) -> None:
+        self.api.llama_memory_clear(self.api.llama_get_memory(self.context), True)
+
+    def _trim(self, length: int) -> None:
+        self.api.llama_memory_seq_rm(self.api.llama_get_memory(self.context), 0, length, -1)
 
     def reset(self, job):
         # A context of just the size needed, with one cache a stream, as a user who knew the job would make it.
         shape = len(job.prompts), -(-(len(job.prompts[0]) + job.new_tokens) // 256) * 256
         if shape != self.shape:
-            self._open_context(*shape)
-        self.api.llama_memory_clear(self.memory, False)
-        self.cached_prompt = None
+            if self.context:
+                self.api.llama_free(self.context)
+            self.context, self.shape = self._new_context(*shape), shape
+            self._feed([[0] * 2] * shape[0], 0)  # So that no timed run pays for the new buffers' page faults.
+        self._clear()
+        self.cached_prompt = []
 
-    def _open_context(self, streams: int, length: int) -> None:
-        api = self.api
-        if self.context:
-            api.llama_free(self.context)
-        params = api.llama_context_default_params()
-        params.n_ctx, params.n_seq_max, params.n_batch = streams * length, streams, _BATCH
-        params.n_threads = params.n_threads_batch = self.threads
-        flash = self.setting.startswith("flash")
-        params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        if self.setting in self.prompt_settings:
-            params.n_ubatch = _SMALL_PIECE
-        params.no_perf = True
-        self.context, self.shape = api.llama_init_from_model(self.model, params), (streams, length)
-        self.memory = api.llama_get_memory(self.context)
-        # Touch the new buffers now, so that no timed run pays for their page faults.
-        api.llama_memory_clear(self.memory, True)
-        self._feed([[0] * 2] * streams, 0)
+    def _reuse(self, prompt: list[int]) -> int:
+        """Keep what the prompt shares with the one before, as the peers' servers do. Return its length."""
+        pairs = list(zip(self.cached_prompt, prompt[:-1], strict=False))
+        shared = next((at for at, (old, new) in enumerate(pairs) if old != new), len(pairs))
+        self._trim(shared)
+        self.cached_prompt = prompt
+        return shared
+
+    def answer(self, prompt, max_tokens, end_token):
+        position, tokens = self._reuse(prompt), list(prompt)
+        while len(tokens) - len(prompt) < max_tokens:
+            draft = _lookup(tokens) if "lookup" in self.setting and len(tokens) > len(prompt) else []
+            rows = self._feed([tokens[position:] + draft], position, 1 + len(draft))
+            for row, guess in zip(rows, [*draft, None], strict=True):
+                position = len(tokens)
+                tokens.append(int(row.argmax()))
+                if tokens[-1] == end_token:
+                    return tokens[len(prompt) :][:max_tokens]
+                if tokens[-1] != guess:
+                    break
+            if draft:
+                self._trim(position)
+        return tokens[len(prompt) :][:max_tokens]
 
     def _feed(self, runs: list[list[int]], position: int, rows: int = 1) -> list[np.ndarray]:
         """Feed one run of tokens to each stream; return the logits of each run's last `rows` tokens."""
@@ -101,9 +128,9 @@ class LlamaCpp(Runner):
             for offset, token in enumerate(run)
         ]
         batch, logits = self.batch, []
-        for start in range(0, len(entries), _BATCH):
+        for start in range(0, len(entries), BATCH):
             logits = [row.copy() for row in logits]  # The next call overwrites them.
-            piece = entries[start : start + _BATCH]
+            piece = entries[start : start + BATCH]
             batch.n_tokens = len(piece)
             for i, (stream, place, token, wanted) in enumerate(piece):
                 batch.token[i], batch.pos[i], batch.logits[i] = token, place, wanted
@@ -133,7 +160,7 @@ class LlamaCpp(Runner):
             self.reset(job)
             self._feed([prompt[:-1]], 0)
             self.cached_prompt = prompt
-        self.api.llama_memory_seq_rm(self.memory, 0, len(prompt) - 1, -1)
+        self._trim(len(prompt) - 1)
         first = self._continue([prompt[-1:]], len(prompt) - 1, 1)
         start = time.perf_counter()
         self._continue(first, len(prompt), job.new_tokens - 1)
@@ -148,13 +175,11 @@ class LlamaCpp(Runner):
         from llama_cpp.llama_grammar import json_schema_to_gbnf
 
         api, grammar = self.api, json_schema_to_gbnf(json.dumps(schema)).encode()
-        texts, previous = [], []
+        texts = []
         for prompt in prompts:
-            differing = (i for i, pair in enumerate(zip(previous, prompt, strict=False)) if pair[0] != pair[1])
-            position = next(differing, min(len(previous), len(prompt) - 1))
-            api.llama_memory_seq_rm(self.memory, 0, position, -1)
+            position = self._reuse(prompt)
             sampler = api.llama_sampler_init_grammar(self.vocab, grammar, b"root")
-            run, text, previous = prompt[position:], b"", prompt
+            run, text = prompt[position:], b""
             for _ in range(max_tokens):
                 (row,) = self._feed([run], position)
                 token = self._best_legal(sampler, row, np.array([row.argmax()]))
@@ -184,7 +209,7 @@ class LlamaCppPython(LlamaCpp):
     """llama-cpp-python as its users call it, for JSON under a schema."""
 
     def __init__(self, path, precision, threads, setting):
-        self.llama = _library().Llama(
+        self.llama = library().Llama(
             str(path),
             n_ctx=_EXTRACTION_CONTEXT,
             n_threads=threads,
@@ -203,6 +228,6 @@ class LlamaCppPython(LlamaCpp):
         return [[next(tokens) for _ in range(job.new_tokens)]]
 
     def extract(self, prompts, schema, max_tokens):
-        grammar = _library().LlamaGrammar.from_json_schema(json.dumps(schema), verbose=False)
+        grammar = library().LlamaGrammar.from_json_schema(json.dumps(schema), verbose=False)
         answers = [self.llama(prompt, grammar=grammar, temperature=0, max_tokens=max_tokens) for prompt in prompts]
         return [answer["choices"][0]["text"] for answer in answers]

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from benchmarks.peers import ENGINES
 from benchmarks.peers.runner import Job
-from benchmarks.peers.tasks import decode_rate
+from benchmarks.peers.tasks import decode_rate, expect_chats, time_answer
 from benchmarks.peers.worker import Worker
 from benchmarks.timing import Measured, alternate
 
@@ -68,3 +70,20 @@ def race(field: Contenders, repeats: int, *, always: Collection[str] = (), thoro
         ]
         entries[name] = max(tried, key=lambda entry: (len(entry.measured.samples), entry.measured.median))
     return entries
+
+
+def race_chats(engines: Mapping[str, Worker], prompts: list[list[int]], tokens: int, end: int) -> dict[str, Entry]:
+    """New tokens over the whole time for all the prompts. Contenders take turns at each, and see it once."""
+    field = [
+        (name, setting)
+        for name, worker in engines.items()
+        for setting in (worker.runner.settings[0], *worker.runner.chat_settings)
+    ]
+    totals = {key: np.zeros(2) for key in field}
+    for name, setting in field:
+        engines[name].call(expect_chats, prompts, tokens, setting=setting)
+    for prompt in prompts:
+        for name, setting in field:
+            totals[name, setting] += engines[name].call(time_answer, prompt, tokens, end, setting=setting)
+    rates = sorted((count / seconds, name, setting) for (name, setting), (count, seconds) in totals.items())
+    return {name: Entry(Measured((rate,)), setting) for rate, name, setting in rates}

@@ -38,6 +38,8 @@ class Runner(ABC):
     """Ways to run that may be the fastest. A benchmark tries each and keeps the best."""
     prompt_settings: ClassVar[tuple[str, ...]] = ()
     """More of them, which differ from the first only in how they read many prompt tokens."""
+    chat_settings: ClassVar[tuple[str, ...]] = ()
+    """More of them, which speculate."""
 
     @abstractmethod
     def __init__(self, path: Path, precision: str, threads: int, setting: str) -> None: ...
@@ -64,6 +66,10 @@ class Runner(ABC):
 
     def decode_seconds(self, job: Job) -> float:
         """Time one prompt's tokens after the first. The prompt is not timed, so it may stay cached."""
+        raise NotImplementedError
+
+    def answer(self, prompt: list[int], max_tokens: int, end_token: int) -> list[int]:
+        """Answer greedily, keeping whatever the engine keeps from one request to the next."""
         raise NotImplementedError
 
     def extract(self, prompts: list[list[int]], schema: dict[str, Any], max_tokens: int) -> list[str]:

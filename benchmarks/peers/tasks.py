@@ -70,3 +70,13 @@ def extraction_rate(runner: Runner, prompts: list[list[int]]) -> float:
     for text in texts:
         jsonschema.validate(json.loads(text), SCHEMA)
     return len(texts) / elapsed
+
+
+def expect_chats(runner: Runner, prompts: list[list[int]], max_tokens: int) -> None:
+    runner.reset(Job([max(prompts, key=len)], max_tokens + 16))  # With room for drafts.
+
+
+def time_answer(runner: Runner, prompt: list[int], max_tokens: int, end_token: int) -> tuple[int, float]:
+    start = time.perf_counter()
+    tokens = runner.answer(prompt, max_tokens, end_token)
+    return len(tokens), time.perf_counter() - start

@@ -1,6 +1,7 @@
 """unspool itself, through its public calls."""
 
 import unspool
+from benchmarks.peers.gguf_types import quantised
 from benchmarks.peers.runner import Runner
 from unspool.backends.protocol import Feed
 
@@ -12,7 +13,12 @@ class Unspool(Runner):
     def version(cls):
         return getattr(unspool, "__version__", "unknown")
 
+    @classmethod
+    def convert(cls, checkpoint, precision):
+        return quantised(checkpoint, precision) if precision.isupper() else checkpoint.folder
+
     def __init__(self, path, precision, threads, setting):
+        precision = None if path.is_file() else precision
         self.engine = unspool.load(path, backend="native", precision=precision, threads=threads, defaults="none")
 
     def reset(self, job):
@@ -42,6 +48,9 @@ class Unspool(Runner):
                 return backend.forward([Feed(state, tokens, rows)])[0]
             finally:
                 backend.close(state)
+
+    def answer(self, prompt, max_tokens, end_token):
+        return self.engine.generate(prompt, max_tokens=max_tokens, stop_tokens=[end_token]).tokens
 
     def extract(self, prompts, schema, max_tokens):
         constraint = unspool.JsonSchema(schema)

@@ -22,14 +22,17 @@ struct Stretch {
   static constexpr int kLookAhead = 4;  // In pages. They lie apart, so the hardware cannot foresee them.
   const AttentionJob& job;
   int first_page, end_page, last_page;  // The last is that of the whole sequence.
+  bool again;  // Whether these rows are the second to read them, and so fetch the next segment.
 
   UNSPOOL_INLINE const T* keys(int page) const { return reinterpret_cast<const T*>(job.pages[page] + job.offset); }
   UNSPOOL_INLINE const T* values(int page) const { return keys(page) + kPage * job.width; }
   UNSPOOL_INLINE uintptr_t after_values(int page) const {
+    if (again) return address(values(least(page + kSegment / kPage, last_page)));
     page += kLookAhead;
     return address(page < end_page ? values(page) : keys(least(page, last_page)));
   }
   UNSPOOL_INLINE uintptr_t after_keys(int page) const {
+    if (again) return address(keys(least(page + kSegment / kPage, last_page)));
     page += kLookAhead;
     return address(page < end_page ? keys(page) : values(least(page - end_page + first_page, end_page - 1)));
   }
@@ -109,7 +112,7 @@ void attend_rows(const AttentionJob& job, int first_row, int rows) {
     end[r] = least(job.end[first_row + r], start + kSegment);
   }
   const Stretch<T> stretch{job, begin[0] / kPage, (end[rows - 1] + kPage - 1) / kPage,
-                           (job.end[job.rows - 1] - 1) / kPage};
+                           (job.end[job.rows - 1] - 1) / kPage, first_row == kFloatRows};
   alignas(64) float scores[kFloatRows * kScoreStride];
   float* partials = job.partials + first_row * (width + 16);
   with_count<kFloatRows>(

@@ -115,7 +115,7 @@ UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) 
   const uint8_t* panel = matrix.data + tile.panel * matrix.panel_bytes;
   const auto fetch_lines = [&](const uint8_t* from, int bytes) {
     const uintptr_t ahead = ahead_of<Panels>(matrix, tile, from - panel);
-    UNSPOOL_EACH_CELL(bytes / 64, Panels) fetch_weights(ahead + c * panel_step + 64 * r);
+    UNSPOOL_EACH_CELL(bytes / 64, Panels) fetch_far(ahead + c * panel_step + 64 * r);
   };
 
   Vector totals[MostTokens][Panels];

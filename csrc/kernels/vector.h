@@ -95,7 +95,7 @@ UNSPOOL_INLINE Vector exponential(Vector x) {
 UNSPOOL_INLINE uintptr_t address(const void* p) { return reinterpret_cast<uintptr_t>(p); }
 UNSPOOL_INLINE void fetch(uintptr_t where) { prefetch(reinterpret_cast<const void*>(where)); }
 // Server CPUs keep more requests in flight for their second level of cache than for their first.
-UNSPOOL_INLINE void fetch_weights(uintptr_t where) {
+UNSPOOL_INLINE void fetch_far(uintptr_t where) {
 #if defined(UNSPOOL_AVX512) || defined(UNSPOOL_AVX512_VNNI)
   _mm_prefetch(reinterpret_cast<const char*>(where), _MM_HINT_T1);
 #else
@@ -148,7 +148,7 @@ UNSPOOL_INLINE void add_products(Vector (&sums)[Rows][Vectors], const float* lef
     UNSPOOL_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       loaded[v] = Vector::at(right[v] + k * right_stride);
-      fetch(ahead[v] + k * right_stride * sizeof(T));
+      fetch_far(ahead[v] + k * right_stride * sizeof(T));
     }
     UNSPOOL_UNROLL
     for (int r = 0; r < Rows; ++r) {

@@ -30,7 +30,7 @@ UNSPOOL_INLINE void sum_span(Ints (&result)[Tokens][Registers], const uint8_t* g
       Bytes weights[Registers];
       UNSPOOL_UNROLL
       for (int c = 0; c < kPanels; ++c) {
-        if constexpr (Codes::kFetches) fetch_weights(ahead + c * panel_step);
+        if constexpr (Codes::kFetches) fetch_far(ahead + c * panel_step);
         UNSPOOL_EACH_PART weights[c * kParts + part] =
             Codes::quad(group + c * panel_step + part * 4 * kLanes, run, index);
       }

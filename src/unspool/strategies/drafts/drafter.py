@@ -84,7 +84,8 @@ class Drafter:
     def propose(self, hypotheses: Sequence[Hypothesis]) -> None:
         """Add drafts to those that wait for just their next token."""
         break_even = partial(self.cost.break_even, max(1, len(hypotheses)))
-        wishes = {hypothesis: wish for hypothesis in hypotheses if (wish := _wish(hypothesis, break_even()))}
+        price = break_even()
+        wishes = {hypothesis: wish for hypothesis in hypotheses if (wish := _wish(hypothesis, price))}
         for hypothesis in wishes:
             self._records.setdefault(hypothesis, _Record()).learn(hypothesis.output)
         for source in self._free_sources:
