@@ -2,10 +2,10 @@
 #pragma once
 
 // `quad` gives one register of unsigned codes. With kStarts, the Block's starts cancel their offset; kDotOffset is
-// the offset that a family's `dot` may take off by itself. With kFetches, the sums prefetch a line for each quad.
+// the offset that a family's `dot` may take off by itself. With kInOrder, each quad is the next line of memory.
 struct Int8 {
   static constexpr int kSpan = kGroup, kDotOffset = 128;
-  static constexpr bool kStarts = kUnsignedBytes, kFetches = true;
+  static constexpr bool kStarts = kUnsignedBytes, kInOrder = true;
   UNSPOOL_INLINE static Bytes quad(const uint8_t* group, int run, int index) {
     return load_bytes(group + 256 * run + 64 * index);
   }
@@ -15,7 +15,7 @@ struct Int8 {
 template <int Span, bool Minimums>
 struct Widened : Int8 {
   static constexpr int kSpan = Span, kDotOffset = 0;
-  static constexpr bool kMinimums = Minimums, kStarts = !Minimums, kFetches = false;
+  static constexpr bool kMinimums = Minimums, kStarts = !Minimums, kInOrder = false;
 };
 
 // What a group's spans are multiplied by, for one panel.

@@ -14,7 +14,7 @@ struct Tile {
 // What to prefetch for a tile's first panel, at some bytes into it. The others' lines are as far apart as they are.
 template <int Panels>
 UNSPOOL_INLINE uintptr_t ahead_of(const Matrix& matrix, const Tile& tile, size_t done) {
-  constexpr size_t kLookAhead = Panels == 1 ? 8192 : 3072;
+  constexpr size_t kLookAhead = Panels == 1 ? 8192 : kTwoStreams ? 1024 : 3072;
   const uintptr_t start = address(matrix.data + tile.panel * matrix.panel_bytes);
   if (tile.passes > 1) {
     return start + Panels * matrix.panel_bytes + (tile.pass * matrix.panel_bytes + done) / tile.passes;
@@ -50,11 +50,10 @@ UNSPOOL_INLINE Vector as_vector(const Ints* sums) {
 template <int Tokens, int Panels>
 UNSPOOL_OUTLINE void int8_tile(const Product& product, const Tile& tile) {
   const Matrix& matrix = *product.matrix;
-  const size_t stride = product.input.stride, pace = (63 + tile.passes) / tile.passes,
-               panel_step = tile.apart * matrix.panel_bytes;
+  const size_t stride = product.input.stride, panel_step = tile.apart * matrix.panel_bytes;
   const uint8_t *header = matrix.data + tile.panel * matrix.panel_bytes, *end = header + matrix.panel_bytes;
   const Block* block = static_cast<const Block*>(product.input.data) + tile.token;
-  uintptr_t ahead = ahead_of<Panels>(matrix, tile, 0);
+  Prefetcher ahead{ahead_of<Panels>(matrix, tile, 0), panel_step, size_t(63 + tile.passes) / tile.passes};
 
   Vector totals[Tokens][Panels];
   UNSPOOL_EACH_CELL(Tokens, Panels) totals[r][c] = 0.0f;
@@ -64,9 +63,9 @@ UNSPOOL_OUTLINE void int8_tile(const Product& product, const Tile& tile) {
     // The totals of a large tile belong in memory. Left to itself, the compiler shuffles them among the sums.
     if constexpr (Tokens * Panels > 4) asm("" : "+m"(totals));
 #endif
-    if (Panels > 1 && tile.passes == 1) ahead = ahead_of<Panels>(matrix, tile, group - header);
+    if (Panels > 1 && tile.passes == 1) ahead.at = ahead_of<Panels>(matrix, tile, group - header);
     Ints sums[Tokens][Panels * kParts];
-    sum_span<Int8>(sums, group, 0, panel_step, block + at, ahead, pace);
+    sum_span<Int8>(sums, group, 0, panel_step, block + at, ahead);
     UNSPOOL_EACH_CELL(Tokens, Panels)
     totals[r][c] = fused(as_vector(sums[r] + c * kParts), block[at + r].scales[0], totals[r][c]);
   }
@@ -79,13 +78,12 @@ UNSPOOL_OUTLINE void int8_tile(const Product& product, const Tile& tile) {
 // Adds one group's products to the totals of some tokens.
 template <class Codes, int Tokens, int Panels>
 UNSPOOL_INLINE void add_group(const uint8_t* group, size_t panel_step, const Factors* factors, const Block* block,
-                              Vector (*totals)[Panels]) {
+                              Vector (*totals)[Panels], Prefetcher& ahead) {
   UNSPOOL_UNROLL
   for (int span = 0; span < kGroup / Codes::kSpan; ++span) {
     const int half = span * Codes::kSpan / 32;
     Ints sums[Tokens][Panels * kParts];
-    uintptr_t no_prefetch = 0;
-    sum_span<Codes>(sums, group, span, panel_step, block, no_prefetch, 0);
+    sum_span<Codes>(sums, group, span, panel_step, block, ahead);
     UNSPOOL_EACH_CELL(Tokens, Panels) {
       const Vector value = as_vector(sums[r] + c * kParts) * factors[c].scales[span];
       const Vector total = fused(value, block[r].scales[half], totals[r][c]);
@@ -94,14 +92,17 @@ UNSPOOL_INLINE void add_group(const uint8_t* group, size_t panel_step, const Fac
   }
 }
 
+template <int Panels>
+constexpr int kWidenedTokens = Panels > kIntPanels ? kFewTokens : kIntTokens;
+
 // The same for any count of tokens. Formats that differ only in how their bits are packed share this code.
 template <class Wide, int Panels>
 UNSPOOL_OUTLINE void add_widened(const uint8_t* group, const Factors* factors, const Block* block, int tokens,
-                                 Vector (*totals)[Panels]) {
-  constexpr int kTokens = Panels > kIntPanels ? kFewTokens : kIntTokens;
-  for (int token = 0; token < tokens; token += kTokens) {
-    with_count<kTokens>(tokens - token, [&](auto count) {
-      add_group<Wide, decltype(count)::value, Panels>(group, kGroup * kPanel, factors, block + token, totals + token);
+                                 Vector (*totals)[Panels], Prefetcher ahead) {
+  for (int token = 0; token < tokens; token += kWidenedTokens<Panels>) {
+    with_count<kWidenedTokens<Panels>>(tokens - token, [&](auto count) {
+      add_group<Wide, decltype(count)::value, Panels>(group, kGroup * kPanel, factors, block + token, totals + token,
+                                                      ahead);
     });
   }
 }
@@ -113,10 +114,10 @@ UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) 
   const Matrix& matrix = *product.matrix;
   const size_t panel_step = tile.apart * matrix.panel_bytes;
   const uint8_t* panel = matrix.data + tile.panel * matrix.panel_bytes;
-  const auto fetch_lines = [&](const uint8_t* from, int bytes) {
-    const uintptr_t ahead = ahead_of<Panels>(matrix, tile, from - panel);
-    UNSPOOL_EACH_CELL(bytes / 64, Panels) fetch_far(ahead + c * panel_step + 64 * r);
-  };
+  // Widening a group is one sweep over its quads, and each tile of tokens is another.
+  constexpr int kBytesAGroup = Codes::kStripeBytes / kStripeGroups;
+  const int sweeps = MostTokens == 1 ? 1 : 2 + (tokens - 1) / kWidenedTokens<Panels>;
+  const size_t pace = 1 + kBytesAGroup / (sweeps * kGroup / 4);
 
   Vector totals[MostTokens][Panels];
   for (int r = 0; r < least(tokens, MostTokens); ++r) {
@@ -127,25 +128,26 @@ UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) 
     const uint8_t* header = panel + size_t(number / kStripeGroups) * Codes::kStripeBytes;
     const uint8_t* group = header + Codes::kLayout.header_bytes + place * Codes::kGroupBytes;
     const Block* block = static_cast<const Block*>(product.input.data) + number * product.input.stride + tile.token;
-    if (place == 0) fetch_lines(header, Codes::kLayout.header_bytes);
-    fetch_lines(group, Codes::kGroupBytes);
+    Prefetcher ahead{ahead_of<Panels>(matrix, tile, size_t(number) * kBytesAGroup), panel_step, pace};
     Factors factors[Panels];
     UNSPOOL_UNROLL
     for (int c = 0; c < Panels; ++c) Codes::read_factors(header + c * panel_step, place, factors[c]);
     if constexpr (MostTokens == 1) {
-      add_group<Codes, 1, Panels>(group, panel_step, factors, block, totals);
+      add_group<Codes, 1, Panels>(group, panel_step, factors, block, totals, ahead);
     } else {
       alignas(64) uint8_t widened[Panels * kGroup * kPanel];
       for (int c = 0; c < Panels; ++c) {
         UNSPOOL_UNROLL
         for (int quad = 0; quad < kGroup / 4; ++quad) {
+          ahead.fetch(c, quad);
           UNSPOOL_EACH_PART {
             const Bytes codes = Codes::quad(group + c * panel_step + part * 4 * kLanes, quad / 4, quad % 4);
             store_bytes(widened + c * kGroup * kPanel + 64 * quad + part * 4 * kLanes, codes);
           }
         }
       }
-      add_widened<typename Codes::Wide, Panels>(widened, factors, block, tokens, totals);
+      ahead.advance(kGroup / 4);
+      add_widened<typename Codes::Wide, Panels>(widened, factors, block, tokens, totals, ahead);
     }
   }
   for (int r = 0; r < least(tokens, MostTokens); ++r, ++tile.token) {

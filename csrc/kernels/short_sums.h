@@ -39,8 +39,8 @@ UNSPOOL_INLINE void sum_run(Ints (&sums)[kParts], const Bytes (&weights)[4][kPar
 // Gives the dot products over one span of a group. A run's weights stay in registers while the tokens pass by.
 template <class Codes, int Tokens, int Registers>
 UNSPOOL_INLINE void sum_span(Ints (&result)[Tokens][Registers], const uint8_t* group, int span, size_t panel_step,
-                             const Block* block, uintptr_t& ahead, size_t pace) {
-  constexpr int kStreams = Registers / kParts, kRuns = Codes::kSpan / 16, kLookAhead = 1024;
+                             const Block* block, Prefetcher& ahead) {
+  constexpr int kStreams = Registers / kParts, kRuns = Codes::kSpan / 16;
   UNSPOOL_UNROLL
   for (int done = 0; done < kRuns; ++done) {
     const int run = span * kRuns + done;
@@ -50,13 +50,11 @@ UNSPOOL_INLINE void sum_span(Ints (&result)[Tokens][Registers], const uint8_t* g
       Bytes weights[4][kParts];
       UNSPOOL_UNROLL
       for (int index = 0; index < 4; ++index) {
-        if constexpr (Codes::kFetches) {
-          fetch(kStreams > 1 ? address(stream) + 256 * run + 64 * index + kLookAhead : ahead), ahead += pace;
-        }
+        ahead.fetch(c, index);
         UNSPOOL_EACH_PART weights[index][part] = Codes::quad(stream + part * 4 * kLanes, run, index);
 #ifdef __GNUC__
         // Lines that are asked for out of order throw the CPU's own prefetcher off.
-        if constexpr (Codes::kFetches) asm volatile("" ::: "memory");
+        if constexpr (Codes::kInOrder) asm volatile("" ::: "memory");
 #endif
       }
       UNSPOOL_UNROLL
@@ -70,5 +68,6 @@ UNSPOOL_INLINE void sum_span(Ints (&result)[Tokens][Registers], const uint8_t* g
       if constexpr (kLanes == 8 && Tokens * kStreams > 1) asm("" : "+m"(result));
 #endif
     }
+    ahead.advance(4);
   }
 }

@@ -103,6 +103,15 @@ UNSPOOL_INLINE void fetch_far(uintptr_t where) {
 #endif
 }
 
+// Prefetches that are spread through the arithmetic: a burst of them would only wait for free buffers.
+struct Prefetcher {
+  uintptr_t at;       // For a tile's first panel.
+  size_t step, pace;  // From one panel to the next, and from one quad to the next.
+
+  UNSPOOL_INLINE void fetch(int panel, int quad = 0) const { fetch_far(at + panel * step + quad * pace); }
+  UNSPOOL_INLINE void advance(int quads) { at += quads * pace; }
+};
+
 UNSPOOL_INLINE int least(int a, int b) { return a < b ? a : b; }
 UNSPOOL_INLINE int most(int a, int b) { return a > b ? a : b; }
 

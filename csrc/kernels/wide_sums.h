@@ -11,7 +11,7 @@ UNSPOOL_INLINE void finish_block(Block& block, int offset) {
 // Gives the dot products over one span of a group.
 template <class Codes, int Tokens, int Registers>
 UNSPOOL_INLINE void sum_span(Ints (&result)[Tokens][Registers], const uint8_t* group, int span, size_t panel_step,
-                             const Block* block, uintptr_t& ahead, size_t pace) {
+                             const Block* block, Prefetcher& ahead) {
   constexpr int kRuns = Codes::kSpan / 16;
   // A small tile splits its sums, so that no dot product waits for the one before. Integers add up in any order.
   constexpr int kChains = Tokens * Registers <= 2 ? 4 : Tokens * Registers <= 4 ? 2 : 1, kPanels = Registers / kParts;
@@ -30,11 +30,11 @@ UNSPOOL_INLINE void sum_span(Ints (&result)[Tokens][Registers], const uint8_t* g
       Bytes weights[Registers];
       UNSPOOL_UNROLL
       for (int c = 0; c < kPanels; ++c) {
-        if constexpr (Codes::kFetches) fetch_far(ahead + c * panel_step);
+        ahead.fetch(c);
         UNSPOOL_EACH_PART weights[c * kParts + part] =
             Codes::quad(group + c * panel_step + part * 4 * kLanes, run, index);
       }
-      ahead += pace;
+      ahead.advance(1);
       UNSPOOL_UNROLL
       for (int r = 0; r < Tokens; ++r) {
         const Bytes input = splat_quad(block[r].values + 16 * run + 4 * index);
