@@ -89,7 +89,10 @@ def load(
 
 def _source(model: Any, revision: str | None, adapter: Adapter | None = None) -> Any:
     if isinstance(model, str | os.PathLike):
-        return open_checkpoint(model, revision, adapter)
+        checkpoint = open_checkpoint(model, revision, adapter)
+        if checkpoint.gguf:
+            _check_gguf(checkpoint)
+        return checkpoint
     if isinstance(model, Backend):
         whole(1)("a Backend's vocab_size, the width of its logits,", getattr(model, "vocab_size", None))
         return model
@@ -99,6 +102,16 @@ def _source(model: Any, revision: str | None, adapter: Adapter | None = None) ->
         f"cannot load a {type(model).__name__}: pass a Hub id, a folder, a transformers model or a Backend "
         "(unspool.backends.from_function, from_recurrent and from_stateful wrap a model of your own)"
     )
+
+
+def _check_gguf(checkpoint: Checkpoint) -> None:
+    """Before its tokenizer is read: that of an unknown architecture is often unknown too, which would mislead."""
+    from unspool.backends import native
+
+    if obstacle := native.unsupported(checkpoint):
+        raise InputError(
+            f"cannot run {checkpoint.name}: {obstacle}. Load the original model instead, which torch may run"
+        )
 
 
 def _open_backend(

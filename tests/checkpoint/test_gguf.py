@@ -28,6 +28,7 @@ from tests.support.gguf_files import (
 from unspool import InputError
 from unspool.backends.native.families import FAMILIES
 from unspool.backends.native.sources.widening import WIDENINGS
+from unspool.batch.job import plan_job
 from unspool.text.tokenizer import load_tokenizer
 
 RECORDED = json.loads(RECORD.read_text())
@@ -183,6 +184,18 @@ def test_a_folder_of_files(tmp_path):
         written(str(tmp_path / "other.gguf"))
 
 
+def test_a_batch_job_knows_its_model_by_every_part(tmp_path):
+    def digest(name):
+        return plan_job({"model": str(name)}, {}, 1).model_digest
+
+    tiny_model(tmp_path / "m-Q8_0.gguf", split_max_tensors=5)
+    first, *_, last = sorted(tmp_path.glob("m-*"))
+    before = digest(first)
+    assert digest(f"{tmp_path}:Q8_0") == before
+    last.write_bytes(last.read_bytes()[::-1])
+    assert digest(first) != before
+
+
 def test_a_later_start_imports_no_parser_and_sees_a_replaced_file(tmp_path):
     path = tiny_model(tmp_path / "model.gguf")
     expected = written(path)
@@ -209,7 +222,7 @@ def test_another_tokenizer_stands_in_for_an_unknown_one(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "tensors", "message"),
     [
-        ({"general.architecture": "rwkv7"}, {}, "general.architecture is 'rwkv7', but only these .* llama"),
+        ({"general.architecture": "rwkv7", f"{TOKENIZER}model": "rwkv"}, {}, "'rwkv7', but only .* llama.*original"),
         ({"general.type": "adapter"}, {}, "general.type is 'adapter'"),
         ({f"{TOKENIZER}pre": "novel"}, {}, "unknown pre-tokenizer 'novel'; pass tokenizer="),
         ({f"{TOKENIZER}model": "t5"}, {}, "unknown kind of tokenizer 't5'; pass tokenizer="),

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unspool.batch.rows import digest
+from unspool.checkpoint.gguf_file import part_names
+from unspool.checkpoint.locations import tagged_file
 
 if TYPE_CHECKING:
     from unspool import Engine
@@ -49,7 +51,7 @@ def plan_job(
     model = {name: value for name, value in model.items() if value is not None}
     identity = dict(model)
     for name in ("model", "adapter", "tokenizer", "draft_model"):
-        if name in model and (path := Path(model[name]).expanduser()).exists():
+        if name in model and (path := _local_path(model[name])):
             model[name] = str(path.absolute())  # A cluster's workers start in another folder.
             identity[name] = _content_digest(_model_files(path))
     if workspace is not None:
@@ -66,9 +68,14 @@ def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
+def _local_path(name: str | Path) -> Path | None:
+    path = Path(name).expanduser()
+    return path if path.exists() else tagged_file(str(name))
+
+
 def _model_files(path: Path) -> list[Path]:
     if path.is_file():
-        return [path]
+        return [part for name in part_names(path.name) if (part := path.with_name(name)).is_file()]
     files = _files(path, _MODEL_FILES)
     has_weights = any(file.suffix in (".safetensors", ".bin") for file in files)
     return files if has_weights else files + _files(path, ("*.gguf",))

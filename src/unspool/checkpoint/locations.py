@@ -41,13 +41,20 @@ def locate(model: str | os.PathLike[str], revision: str | None, *, weights: bool
     if name and os.path.isdir(local):
         files = [] if _is_enough(local, weights) else _gguf_models(_listing(local))
         return local / _choose(name, files, None) if files else local
-    parent, _, tag = name.rpartition(":")
-    if parent and os.path.isdir(folder := Path(parent).expanduser()):
-        return folder / _choose(parent, _gguf_models(_listing(folder)), tag)
+    if file := tagged_file(name):
+        return file
     is_file = name.lower().endswith(".gguf") and (name.count("/") < 2 or os.path.isdir(local.parent))
     if is_file or name.startswith((".", "/", "~")) or not isinstance(model, str):
         raise InputError(f"unknown model {name!r}: there is no such folder or file")
     return _from_hub(name, revision, weights)
+
+
+def tagged_file(name: str) -> Path | None:
+    """The GGUF file that a name like `folder:Q4_K_M` stands for."""
+    parent, _, tag = name.rpartition(":")
+    if parent and os.path.isdir(folder := Path(parent).expanduser()):
+        return folder / _choose(parent, _gguf_models(_listing(folder)), tag)
+    return None
 
 
 def _is_enough(folder: Path, weights: bool) -> bool:
