@@ -93,12 +93,15 @@ def draw_request(chance, stem):
         options.update(more if chance.random() < share else {})
 
     options = {"max_tokens": chance.randint(1, 14), "seed": chance.randrange(100)}
-    strategy = chance.choice(["greedy", "sample", "beams"])
+    strategy = chance.choice(["greedy", "sample", "beams", "particles"])
     if strategy == "sample":
         options.update(temperature=chance.choice([0.3, 1.0, 1.7]), n=chance.randint(1, 3))
         sometimes(0.3, top_k=chance.randint(1, 8))
         sometimes(0.3, top_p=chance.uniform(0.2, 0.95))
         sometimes(0.3, min_p=chance.uniform(0.01, 0.4))
+    if strategy == "particles":
+        options.update(particles=chance.randint(1, 4))
+        sometimes(0.3, temperature=0.7, top_k=chance.randint(2, 8))
     if strategy == "beams":
         options.update(beams=(width := chance.randint(2, 4)), n=chance.randint(1, width))
         sometimes(0.5, length_penalty=chance.choice([0.0, 0.6, 2.0]))
@@ -129,24 +132,41 @@ def draw_request(chance, stem):
         sometimes(0.15, stop_tokens=ids(1, 1))
         sometimes(0.15, prefix=ids(1, min(3, options["max_tokens"])))
         sometimes(0.1, skip_best_first=True)
-    return stem[: chance.randint(0, len(stem))] + ids(1, 6), options, language
+    prompt, letters = stem[: chance.randint(0, len(stem))] + ids(1, 6), Letters()
+    if "prefix" not in options:
+        sometimes(0.3, ban=[letters.decode(ids(1, 2)) for _ in range(3)])
+        sometimes(0.3, heal=True)
+    elif language is None and len(text := letters.decode(options["prefix"])) <= options["max_tokens"]:
+        sometimes(0.6, prefix=text)
+    return letters.decode(prompt[-20:]) if "heal" in options else prompt, options, language
+
+
+def searched_alone(model, prompt, options):
+    """Particles, and a ban's way through a constraint, have tests of their own against brute force."""
+    with toy_engine(from_function(model, vocab_size=SIZE), defaults="none") as engine:
+        result = engine.generate(prompt, **options | {"speculate": False})
+    return [candidate.tokens for candidate in result.candidates]
 
 
 def check(result, model, prompt, options, language):
-    reference = Reference(model, prompt, options, eos=[0], decode=Letters().decode, language=language)
+    reference = Reference(
+        model, prompt, options, eos=[0], decode=Letters().decode, language=language, tokenizer=Letters()
+    )
     assert result.error is None, (prompt, options)
-    expected = reference.candidates()
+    is_searched = "particles" in options or (language and "ban" in options)
+    expected = searched_alone(model, prompt, options) if is_searched else reference.candidates()
     found = [candidate.tokens for candidate in result.candidates]
     assert found == expected, (prompt, options, language)
     for candidate in result.candidates:
         assert candidate.text == reference.ending(candidate.tokens)
         assert language is None or tuple(candidate.value) in language
-        if "logprobs" in options or "beams" in options:
+        assert language or not any(string in candidate.text for string in options.get("ban", ()))
+        if options.keys() & {"logprobs", "beams", "particles"}:
             assert candidate.logprobs == pytest.approx(reference.logprobs(candidate.tokens), abs=1e-3)
 
 
 def room_for(backend, prompt, options):
-    width = options.get("beams", options.get("n", 1))
+    width = options.get("beams") or options.get("particles") or options.get("n", 1)
     prompts = filter(None, [prompt, options.get("negative_prompt")])
     return sum((width + (width > 1)) * backend.bytes_needed(len(each) + options["max_tokens"]) for each in prompts)
 
@@ -187,6 +207,7 @@ def run_round(kind, seed, checkpoint, seen):
         owner.close()
 
 
+@pytest.mark.filterwarnings("ignore:equal prompts with one seed")
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_mix_of_features_equals_the_reference(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("UNSPOOL_CACHE", str(tmp_path / "cache"))

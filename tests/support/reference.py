@@ -38,10 +38,23 @@ def noise(seed, prompt, candidate, position, size):
 
 
 class Reference:
-    """`model` maps tokens to a row of logits. `language` lists the legal outputs, as tuples of ids."""
+    """`model` maps tokens to a row of logits. `language` lists the legal outputs, as tuples of ids.
 
-    def __init__(self, model, prompt, options, *, eos, decode, language=None):
+    `ban`, `heal` and a prompt or prefix of text need the `tokenizer`, with its `pieces`.
+    """
+
+    def __init__(self, model, prompt, options, *, eos, decode, language=None, tokenizer=None):
         self.model, self.prompt, self.get, self.eos, self.decode = model, prompt, options.get, eos, decode
+        self.tokenizer, self.prefix, self.lead = tokenizer, options.get("prefix", []), ""
+        self.heals = isinstance(self.prefix, str)
+        if self.heals:
+            self.prefix = tokenizer.encode(self.prefix)
+        if isinstance(prompt, str):
+            self.prompt = tokens = tokenizer.encode(prompt)
+            ends = range(max(1, len(tokens) - options["max_tokens"]), len(tokens))
+            if options.get("heal") and not language and (cuts := [at for at in ends if self.spanning(tokens[at:])]):
+                self.prompt, self.prefix, self.heals = tokens[: cuts[0]], tokens[cuts[0] :], True
+                self.lead = decode(self.prefix)
         self.options, self.limit, self.language = options, options["max_tokens"], language
         self.ends = {*self.get("stop_tokens", ()), *(() if self.get("ignore_eos") else eos)}
 
@@ -53,9 +66,26 @@ class Reference:
         fitting = [word for word in self.language if len(word) <= self.limit]
         return {word[len(output)] for word in fitting if word[: len(output)] == tuple(output) != word}
 
+    def spanning(self, rest):
+        return {t for t, piece in enumerate(self.tokenizer.pieces) if piece.startswith(self.decode(rest))} - {rest[0]}
+
+    def text(self, output):
+        return self.decode(output)[len(self.lead) :]
+
+    def is_clean(self, output):
+        return not any(string in self.text(output) for string in self.get("ban", ()))
+
+    def in_prefix(self, output):
+        return len(output) < len(self.prefix) and output == self.prefix[: len(output)]
+
+    def prefix_choices(self, output):
+        rest, has_room = self.prefix[len(output) :], self.lead or len(self.prefix) < self.limit
+        others = self.spanning(rest) - self.ends if self.heals and has_room else ()
+        return {rest[0], *(token for token in others if self.is_clean([*output, token]))}
+
     def forced(self, output):
-        if len(output) < len(self.get("prefix", ())):
-            return self.options["prefix"][len(output)]
+        if self.in_prefix(output):
+            return self.prefix[len(output)] if len(self.prefix_choices(output)) == 1 else None
         if self.language and tuple(output) not in self.language and len(self.following(output)) == 1:
             return self.following(output).pop()
         return None
@@ -81,13 +111,17 @@ class Reference:
         if get("skip_best_first") and all(self.forced(output[:at]) is not None for at in range(len(output))):
             bans.add(int(row.argmax()))
         legal = set(range(len(row))) - (set() if may_end else self.ends)
-        if self.language:
+        legal = {token for token in legal if token in self.ends or self.is_clean([*output, token])}
+        if self.in_prefix(output):
+            legal = self.prefix_choices(output)
+            bans |= set() if may_end else self.ends
+        elif self.language:
             legal = self.following(output) | (self.ends if may_end and tuple(output) in self.language else set())
         return np.where([token in (legal - bans or legal) for token in range(len(row))], row, -np.inf).astype(F)
 
     def ending(self, output):
         """The text of an output that is over, else None."""
-        text, free = self.decode(output), len(output) > len(self.get("prefix", ()))
+        text, free = self.text(output), output != self.prefix[: len(output)]
         if self.language:
             if output and output[-1] in self.ends and tuple(output[:-1]) in self.language:
                 return self.decode(output[:-1])
@@ -96,8 +130,8 @@ class Reference:
             has_choice = self.following(output) or (goes_on and may_end)
             return text if tuple(output) in self.language and not has_choice else None
         if free and output[-1] in self.ends:
-            return self.decode(output[:-1])
-        before, given = len(self.decode(output[:-1])), len(self.decode(self.get("prefix", ())))
+            return self.text(output[:-1])
+        before, given = len(self.text(output[:-1])), len(self.text(self.prefix))
         cuts = [text.find(stop, max(given, before - len(stop) + 1)) for stop in self.get("stop", ())]
         if free and len(output) >= self.get("min_tokens", 0) and max(cuts, default=-1) >= 0:
             return text[: min(cut for cut in cuts if cut >= 0)]
