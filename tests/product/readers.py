@@ -14,6 +14,7 @@ import transformers
 
 import unspool
 from tests.actions.support import write_fast
+from tests.media.tiny import tiny_janus
 from tests.support.gguf_files import tiny_model
 from tests.support.models import SMOL
 from tests.torch_backend.tiny import build, randomise, tiny_config
@@ -55,7 +56,7 @@ def media():
     tags = {"image_start": 10, "image_end": 11, "video_start": 12, "video_end": 13}
     MediaVocab(height=8, width=8, palette=list(range(0, 256, 15))[:17], **ids, **tags).save("digits-model")
     frames = np.random.default_rng(0).integers(17, size=(4, 8, 8))
-    return {"image_tokens(": {"codes": frames[0], "frames": frames}}
+    return {"image_tokens(": {"codes": frames[0], "frames": frames}, "janus(": {"model": tiny_janus(), "ids": [1, 5]}}
 
 
 class Thinker(torch.nn.Module):
