@@ -116,5 +116,5 @@ def _named_children(value: Any) -> Iterator[tuple[Hashable, Any]]:
     if isinstance(value, dict):
         return iter(value.items())
     if can_hold_state(value) or isinstance(value, SimpleNamespace):
-        return iter(vars(value).items())
+        return iter(dict(vars(value)).items())
     return enumerate(arrays.children(value))
