@@ -119,20 +119,32 @@ def costs(arguments):
     words = Counter(re.findall(r"\b[a-z]{4,}\b", arguments.data.read_text("utf-8")))
     ban = [word for word, _ in words.most_common(1000)]
     lower_case = {"constraint": unspool.Regex("( [a-z]+)+")}
+    pairs = {"1,000 banned words": ({}, {"ban": ban}), "4 particles": (lower_case, lower_case | {"particles": 4})}
     with load(arguments) as engine:
+        forward, calls, rows = engine.backend.forward, [], []
 
-        def milliseconds_a_token(**options):
-            engine.clear_cache()
-            result = engine.generate(STORY, temperature=1, max_tokens=64, ignore_eos=True, speculate=False, **options)
-            return 1000 * (result.stats.seconds - result.stats.seconds_to_first_token) / (len(result.tokens) - 1)
+        def timed_forward(feeds):
+            started = time.perf_counter()
+            logits = forward(feeds)
+            calls.append((started, time.perf_counter()))
+            return logits
 
-        pairs = {"1,000 banned words": ({}, {"ban": ban}), "4 particles": (lower_case, lower_case | {"particles": 4})}
-        rows = []
+        def milliseconds_a_token(outside, **options):
+            """After the prompt. The model's time varies by more than a ban costs, so the rest is also kept apart."""
+            calls.clear()
+            engine.generate(STORY, temperature=1, max_tokens=48, ignore_eos=True, speculate=False, **options)
+            starts, ends = 1000 * np.array(calls).T
+            outside.append(np.mean(starts[1:] - ends[:-1]))
+            return np.mean(np.diff(ends))
+
+        engine.backend.forward = timed_forward
         for name, sides in pairs.items():
-            contenders = {side: partial(milliseconds_a_token, **options) for side, options in enumerate(sides)}
+            outside = [], []
+            contenders = {side: partial(milliseconds_a_token, outside[side], **sides[side]) for side in (0, 1)}
             plain, other = alternate(contenders, arguments.count or 15).values()
-            rows.append((name, plain, other, paired_ratio(other, plain)))
-    print(table(["Option", "Without, ms a token", "With, ms a token", "Ratio"], rows))
+            added = Measured(tuple(100 * np.subtract(outside[1], outside[0])[1:] / plain.median))
+            rows.append((name, plain, paired_ratio(other, plain), added))
+    print(table(["Option", "Without, ms a token", "With, as a ratio", "Added outside the model, %"], rows))
 
 
 def stateful(arguments):

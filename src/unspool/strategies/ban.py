@@ -63,29 +63,32 @@ class Ban:
     def permitted_after(self, hidden: bytes, tokens: TokenSet) -> TokenSet:
         """Those of `tokens` that may open the text, where their first bytes, `hidden`, belong to the prompt."""
         suspects = tokens.ids[~self._clean[tokens.ids]].tolist()
-        return tokens.excluding(token for token in suspects if self.after(b"", token, len(hidden))[1])
+        return tokens.excluding(token for token in suspects if self.completes(b"", token, len(hidden)))
 
-    def after(self, tail: bytes, token: int, hidden: int = 0) -> tuple[bytes, bool]:
-        """The next tail, and whether the token completes a banned string. Its first `hidden` bytes are not text."""
-        completes = False
-        for byte in b"" if self._silent[token] else self._pieces[token][hidden:]:
-            tail = next(self._openings(tail + bytes([byte])), b"")
-            completes = completes or any(tail[start:] in self._whole for start in range(len(tail)))
-        return tail, completes
+    def after(self, tail: bytes, token: int, hidden: int = 0) -> bytes:
+        """The next tail. The token's first `hidden` bytes are not text."""
+        return next(self._openings(tail + self._text_of(token, hidden)), b"")
+
+    def completes(self, tail: bytes, token: int, hidden: int = 0) -> bool:
+        """Whether a banned string ends inside the token."""
+        text = tail + self._text_of(token, hidden)
+        ends = range(len(tail) + 1, len(text) + 1)
+        return any(text[start:end] in self._whole for end in ends for start in range(end))
 
     def check_prefix(self, prefix: Sequence[int], healing: Healing) -> None:
         tail = b""
         for position, token in enumerate(prefix):
-            tail, completes = self.after(tail, token, len(healing.hidden_at(position)))
-            if completes:
+            hidden = len(healing.hidden_at(position))
+            if self.completes(tail, token, hidden):
                 raise InputError("the prefix holds a string that ban rules out")
+            tail = self.after(tail, token, hidden)
 
     def leads_into(self, tail: bytes, guide: Guide, token: int, hidden: int = 0) -> bool:
         """Whether the constraint would force a banned string after this token, while it is known not to without."""
         after = guide.copy()
         if not after.try_advance(token):
             return False
-        if self._escapes(self.after(tail, token, hidden)[0], after, iter(range(LOOKAHEAD))) is not False:
+        if self._escapes(self.after(tail, token, hidden), after, iter(range(LOOKAHEAD))) is not False:
             return False
         return hidden > 0 or self._escapes(tail, guide, iter(range(4 * LOOKAHEAD)), any_width=True) is True
 
@@ -102,20 +105,22 @@ class Ban:
         for token in map(int, options):
             if next(effort, None) is None:
                 return None
-            next_tail, completes = self.after(tail, token)
-            if completes or not (after := guide.copy()).try_advance(token):
+            if self.completes(tail, token) or not (after := guide.copy()).try_advance(token):
                 continue
-            if found := self._escapes(next_tail, after, effort):
+            if found := self._escapes(self.after(tail, token), after, effort):
                 return True
             verdict = None if found is None else verdict
         return verdict
 
     def _passes(self, tail: bytes, tokens: Iterable[int]) -> bool:
         for token in tokens:
-            tail, completes = self.after(tail, token)
-            if completes:
+            if self.completes(tail, token):
                 return False
+            tail = self.after(tail, token)
         return True
+
+    def _text_of(self, token: int, hidden: int) -> bytes:
+        return b"" if self._silent[token] else self._pieces[token][hidden:]
 
     def _openings(self, text: bytes) -> Iterator[bytes]:
         """The ends of `text` that some banned string starts with, longest first."""

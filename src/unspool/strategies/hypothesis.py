@@ -153,7 +153,7 @@ class Hypothesis:
             self.steered |= guide.closed
             return False
         if plan.ban is not None:
-            self._ban_tail = plan.ban.after(self._ban_tail, token, self._hidden_bytes())[0]
+            self._ban_tail = plan.ban.after(self._ban_tail, token, self._hidden_bytes())
         drafted = self.lane.append(token)
         if self.negative is not None:
             self.negative.append(token)

@@ -49,6 +49,11 @@ class UserCall:
             return dict(context)
         return {name: value for name, value in context.items() if name in known}
 
+    def context_key(self, context: Context | None) -> int:
+        """Equal for sequences that may share a call."""
+        is_passed = context is not None and any(value is not None for value in self.keywords(context).values())
+        return id(context) if is_passed else 0
+
     def unused(self, context: Context) -> set[str]:
         return set() if self._wants_mapping else set(context) - set(self.keywords(context))
 

@@ -94,8 +94,7 @@ class RecurrentBackend(Adapter):
             for index, feed in enumerate(feeds):
                 if not feed.state.length:
                     feed.state.value = arrays.duplicate_with_views(self._initial(feed.state.context))
-                takes_context = any(value is not None for value in self._step.keywords(feed.state.context).values())
-                shared = id(feed.state.context) if takes_context else 0
+                shared = self._step.context_key(feed.state.context)
                 groups.setdefault(index if self._batch_axis is None else shared, []).append(index)
             for group in groups.values():
                 self._advance([feeds[index] for index in group], [logits[index] for index in group])

@@ -141,9 +141,7 @@ class StatefulBackend(Adapter):
         likenesses = self._copier.likenesses([feed.state.batch for feed in feeds])
         groups: dict[Hashable, list[Feed]] = {}
         for feed, likeness in zip(feeds, likenesses, strict=True):
-            takes_context = any(value is not None for value in self._step.keywords(feed.state.context).values())
-            context = id(feed.state.context) if takes_context else 0
-            groups.setdefault((len(feed.tokens), context, likeness), []).append(feed)
+            groups.setdefault((len(feed.tokens), self._step.context_key(feed.state.context), likeness), []).append(feed)
         logits: dict[int, Array] = {}
         for group in groups.values():
             self._join(group)
