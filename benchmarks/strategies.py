@@ -119,7 +119,11 @@ def costs(arguments):
     words = Counter(re.findall(r"\b[a-z]{4,}\b", arguments.data.read_text("utf-8")))
     ban = [word for word, _ in words.most_common(1000)]
     lower_case = {"constraint": unspool.Regex("( [a-z]+)+")}
-    pairs = {"1,000 banned words": ({}, {"ban": ban}), "4 particles": (lower_case, lower_case | {"particles": 4})}
+    pairs = {
+        "1,000 banned words": ({}, {"ban": ban}),
+        "The same under top-p": ({"top_p": 0.9}, {"top_p": 0.9, "ban": ban}),
+        "4 particles": (lower_case, lower_case | {"particles": 4}),
+    }
     with load(arguments) as engine:
         forward, calls, rows = engine.backend.forward, [], []
 

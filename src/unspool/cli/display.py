@@ -36,7 +36,7 @@ def open_engine(model: ModelFlags, workspace: Path | None, budget: int | None, o
 
 
 def show_stream(chunks: Iterable["Chunk"], *, colour_with: "Tokenizer | None" = None) -> "Result":
-    """Print the first candidate as it comes, and any others after it."""
+    """Print the first candidate as it comes, and any others after it. Of particles, the first is the answer."""
     result = None
     for chunk in chunks:
         result = chunk.result
@@ -44,7 +44,7 @@ def show_stream(chunks: Iterable["Chunk"], *, colour_with: "Tokenizer | None" = 
             print(_printable(chunk) if colour_with is None else _coloured(chunk, colour_with), end="", flush=True)
     assert result is not None
     print()
-    for candidate in result.candidates[1:]:
+    for candidate in result.candidates[1:] if result.weight is None else ():
         print("---", _printable(candidate), sep="\n")
     return result
 
@@ -55,7 +55,7 @@ def show_figures(engine: "Engine", result: "Result", options: dict[str, Any]) ->
     setting = ", ".join(filter(None, (info.backend, info.precision, info.instruction_set)))
     if result.score is not None:
         setting += f"; score {result.score:.3f}"
-    if options.keys() & {"temperature", "top_k", "top_p", "min_p", "n"} and "beams" not in options:
+    if options.keys() & {"temperature", "top_k", "top_p", "min_p", "n", "particles"} and "beams" not in options:
         setting += f"; seed {result.seed}"
     ending = {"length": "; cut at the token limit", "closed": "; closed early to fit the token limit"}
     print(

@@ -94,6 +94,14 @@ class Hypothesis:
         openers = (position + 1 for position in self.plan.forced if position < self.plan.budget - 1)
         return max(len(self.prefix), *openers, 0)
 
+    @property
+    def is_free(self) -> bool:
+        """Whether nothing but `ban` limits the next token."""
+        return self.guide is None and len(self.output) >= len(self.prefix)
+
+    def is_banned(self, token: int) -> bool:
+        return self.plan.ban is not None and self.plan.ban.completes(self._ban_tail, token)
+
     def history(self) -> list[int]:
         return self.plan.branch.prompt + self.output
 
@@ -216,7 +224,8 @@ class Hypothesis:
             self.lane.want(self.scored, step)
             return
         vocab = None
-        if self.plan.backend.supports_vocab and not self.lane.drafts and not self._needs_whole_row():
+        may_narrow = self.plan.backend.supports_vocab and not self.lane.drafts and not self.is_free
+        if may_narrow and not self._needs_whole_row():
             legal = self.legal()
             vocab = legal.ids if legal is not None and len(legal) * _NARROW <= legal.size else None
         for lane in self.lanes:

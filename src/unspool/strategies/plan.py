@@ -75,6 +75,12 @@ class Plan:
     def traces_legal_mass(self) -> bool:
         return self.guide is not None and self.options.logprobs is not None
 
+    @cached_property
+    def checks_ban_after_draw(self) -> bool:
+        """Noise goes by id, so a token that wins without the mask wins with it too, unless the row is truncated."""
+        truncates = self.options.temperature and self.sampling != Sampling(self.options.temperature)
+        return self.ban is not None and not truncates and not self.options.logits_processors
+
     @property
     def most_refusals(self) -> int:
         """How many of the model's choices may be refused before the constraint's held completion takes over."""

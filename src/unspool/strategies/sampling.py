@@ -52,7 +52,12 @@ def take_forced_run(hypothesis: Hypothesis) -> None:
 
 def _choose(hypothesis: Hypothesis) -> None:
     plan, step = hypothesis.plan, len(hypothesis.output)
-    row, key = shape(hypothesis, hypothesis.legal()), plan.key(hypothesis.index, step)
+    key = plan.key(hypothesis.index, step)
+    if plan.checks_ban_after_draw and hypothesis.is_free:
+        token = plan.backend.row_ops.draw(shape(hypothesis, None), plan.sampling, key)
+        if token >= 0 and not hypothesis.is_banned(token) and hypothesis.take(token):
+            return
+    row = shape(hypothesis, hypothesis.legal())
     for refusals in range(plan.most_refusals):
         token = plan.backend.row_ops.draw(row, plan.sampling, key)
         if token == NOT_FINITE:
