@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from unspool.backends.protocol import Array
-from unspool.constraints.guide import optional
+from unspool.constraints.guide import Guide, optional
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, UnspoolError
 from unspool.results import LOWEST_LOGPROB, FinishReason, Result, TraceEntry
@@ -55,6 +55,8 @@ class Hypothesis:
         self.forced_log_mass = 0.0
         """For particles: the log-probability of forced tokens that is not yet part of a weight."""
         self._ban_tail = b""
+        self._tried: dict[int, Guide] = {}
+        """The guide after each token that `refusal` has passed at this step, for whichever twin takes it."""
         self._legal: tuple[int, TokenSet | None] = (-1, None)
         self._value_tokens: list[int] | None = None
         self._normaliser = (-1, 0.0)
@@ -129,7 +131,7 @@ class Hypothesis:
         logits = self.lane.rows[step].logits
         masked = ops.adopt(logits, logits)
         ops.keep(masked, legal.bits)
-        return self._log_share(step, self.log_sum(masked, temperature), temperature)
+        return self.log_share(step, self.log_sum(masked, temperature), temperature)
 
     def log_sum(self, row: Array, temperature: float) -> float:
         return self.plan.backend.row_ops.log_normaliser(row if temperature == 1 else _tempered(row, temperature))
@@ -142,6 +144,7 @@ class Hypothesis:
             return "dead end"
         probe = self.guide.copy()
         if probe.try_advance(token):
+            self._tried[token] = probe
             return None
         return "budget" if probe.closed else "dead end"
 
@@ -150,16 +153,19 @@ class Hypothesis:
         plan, guide, step = self.plan, self.guide, len(self.output)
         ends = self._ends(token, forced)
         was_complete = guide is not None and guide.complete
-        entry = TraceEntry()
+        entry, tried = TraceEntry(), self._tried.pop(token, None)
         if guide is not None and not forced:
             self._check_not_blanked(token)
-            if not ends and self._leads_into_ban(token):
+            if not ends and tried is None and self._leads_into_ban(token):
                 return False
             if plan.traces_legal_mass:
                 entry["legal_mass"] = math.exp(self.log_legal_mass())
-        if guide is not None and not ends and not guide.try_advance(token):
+        if tried is not None:
+            self.guide = tried
+        elif guide is not None and not ends and not guide.try_advance(token):
             self.steered |= guide.closed
             return False
+        self._tried = {}
         if plan.ban is not None:
             self._ban_tail = plan.ban.after(self._ban_tail, token, self._hidden_bytes())
         drafted = self.lane.append(token)
@@ -341,7 +347,7 @@ class Hypothesis:
             return False
         return ban.leads_into(self._ban_tail, self.guide, token, self._hidden_bytes())
 
-    def _log_share(self, step: int, log_part: float, temperature: float) -> float:
+    def log_share(self, step: int, log_part: float, temperature: float) -> float:
         """A part of a row's mass over all of it. It has a floor, so that weights still compare where all are nil."""
         whole = self.normaliser(step) if temperature == 1 else self.log_sum(self.lane.rows[step].logits, temperature)
         if not math.isfinite(whole):
@@ -355,7 +361,7 @@ class Hypothesis:
             self.trace[step]["legal_mass"] = min(1.0, math.exp(self.logprobs[step]))
         if plan.options.particles:
             logit = self.logprobs[step] + self.normaliser(step)
-            self.forced_log_mass += self._log_share(step, logit / plan.options.temperature, plan.options.temperature)
+            self.forced_log_mass += self.log_share(step, logit / plan.options.temperature, plan.options.temperature)
 
     def _score(self, step: int) -> None:
         token, count = self.output[step], self.plan.options.logprobs or 0

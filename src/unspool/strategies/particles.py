@@ -18,7 +18,7 @@ from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, Refusal, not_fini
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
 from unspool.strategies.sampling import take_forced_run
-from unspool.strategies.shaping import nothing_left, shape
+from unspool.strategies.shaping import nothing_left, only_masks, shape
 from unspool.strategies.strategy import Progress, SharedStart, Strategy
 
 _RESAMPLE_BELOW = 0.5
@@ -138,8 +138,14 @@ class _Choice:
         self._step = len(hypothesis.output)
         self._row = shape(hypothesis, hypothesis.legal())
         self._refusals: dict[int, Refusal | None] = {}
-        has_tokens = plan.backend.row_ops.log_normaliser(self._row) != -math.inf
-        self.log_mass = hypothesis.log_legal_mass(plan.options.temperature) if has_tokens else -math.inf
+        temperature = plan.options.temperature
+        self._log_sum = hypothesis.log_sum(self._row, temperature)
+        if self._log_sum == -math.inf:
+            self.log_mass = -math.inf
+        elif only_masks(hypothesis):
+            self.log_mass = hypothesis.log_share(self._step, self._log_sum, temperature)
+        else:
+            self.log_mass = hypothesis.log_legal_mass(temperature)
 
     def draw(self, particle: int) -> tuple[int, float]:
         """A token, and the log of an unbiased estimate of the share of the legal mass that would not be refused.
@@ -154,7 +160,7 @@ class _Choice:
             return token, -self.log_mass  # That token is forced, and is weighed as such.
         if self._hypothesis.guide is None:
             return token, 0.0
-        log_share = self._log_mass_without(refused) - self._log_mass_without([]) if refused else 0.0
+        log_share = self._log_mass_without(refused) - self._log_sum if refused else 0.0
         self._first_accepted(self._plan.random_bits(f"probe {particle}:{self._step}"), refused)
         return token, log_share - math.log(len(refused) + 1)
 

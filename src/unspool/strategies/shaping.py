@@ -9,6 +9,7 @@ import numpy as np
 from unspool.backends.protocol import Array
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, UnspoolError, as_unspool_error
+from unspool.options import Options
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.plan import Plan
 
@@ -20,7 +21,7 @@ def shape(hypothesis: Hypothesis, legal: TokenSet | None) -> Array:
     row = _guided(hypothesis, logits)
     bans = _bans(hypothesis)
     skips_best = options.skip_best_first and hypothesis.at_first_choice
-    penalised = options.repetition_penalty != 1 or options.frequency_penalty or options.presence_penalty
+    penalised = _is_penalised(options)
     is_masked = legal is not None
     if row is logits:
         if not (penalised or bans or skips_best or options.logit_bias or options.logits_processors or is_masked):
@@ -49,6 +50,13 @@ def shape(hypothesis: Hypothesis, legal: TokenSet | None) -> Array:
     return row
 
 
+def only_masks(hypothesis: Hypothesis) -> bool:
+    """Whether `shape` leaves the logits of all legal tokens as they are."""
+    options = hypothesis.plan.options
+    adjusts = options.logit_bias or options.logits_processors or options.skip_best_first
+    return not (adjusts or _is_penalised(options) or hypothesis.is_guided or _bans(hypothesis))
+
+
 def nothing_left(step: int) -> UnspoolError:
     return InputError(f"no token is left at step {step}: the model, bans, processors and constraint rule out all")
 
@@ -67,6 +75,10 @@ def _guided(hypothesis: Hypothesis, logits: Array) -> Array:
     ruled_out = (negative == -math.inf) | (conditional == -math.inf)
     mixed[ruled_out] = conditional[ruled_out]
     return mixed
+
+
+def _is_penalised(options: Options) -> bool:
+    return bool(options.repetition_penalty != 1 or options.frequency_penalty or options.presence_penalty)
 
 
 def _penalise(hypothesis: Hypothesis, row: Array) -> None:
