@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.masking_utils import causal_mask_function
 
-from unspool.backends.torch.store import Buffer
+from unspool.backends.torch.store import Buffer, Layout, Slot
 from unspool.errors import UnspoolError
 
 NAME = "unspool"
@@ -27,9 +27,11 @@ class Run(NamedTuple):
 @dataclass
 class Step:
     runs: list[Run]
+    table: Tensor | None = None
+    """The same runs as the fused kernels read them, with the `layout` of their buffers."""
+    layout: Layout = field(default_factory=list)
     layer: int = 0
     """Attention calls are counted, since a model may call one layer twice."""
-    token_bytes: int = 0
     sizes: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -78,11 +80,23 @@ class Pattern:
         self._device = device
         self._local_size = local_size
         self._visible: list[_Visible] | None = None
+        self._first_visible: Tensor | None = None
 
     def visible(self, runs: list[Run]) -> list[_Visible]:
         if self._visible is None:
             self._visible = [self._for_run(run) for run in runs]
         return self._visible
+
+    def first_visible(self, positions: Tensor) -> Tensor | None:
+        """Where each token's window or chunk begins; None if all see back to position 0."""
+        if self._rule is not causal_mask_function and self._first_visible is None:
+            if not self._local_size:
+                raise UnspoolError("the fused kernels know only causal masks, windows and chunks")
+            window_start = (positions - self._local_size + 1).clamp(min=0)
+            chunk_start = positions - positions % self._local_size
+            zero = positions.new_zeros(1)
+            self._first_visible = window_start.where(self._rule(zero, zero, positions, window_start), chunk_start)
+        return self._first_visible
 
     def _for_run(self, run: Run) -> _Visible:
         if self._rule is causal_mask_function and (run.size == 1 or run.start == 0):
@@ -109,13 +123,23 @@ def attend(
     if unknown or not isinstance(attention_mask, Pattern):
         raise UnspoolError(f"{type(module).__name__} cannot be packed: it needs {unknown or 'a mask of its own'}")
     step = current_step.get()
+    layer = step.layer
+    step.layer += 1
+    if step.table is not None:
+        from unspool.backends.torch import kernels
+
+        # The kernels write through bare addresses, so nothing else would catch this.
+        if (Slot.of(key), Slot.of(value)) != step.layout[layer] or query.shape[2] != len(step.table):
+            raise UnspoolError(f"the keys of {type(module).__name__} no longer fit its cache")
+        first = attention_mask.first_visible(step.table[:, 1])
+        return kernels.attend(query, key, value, step.table, layer, first, scaling, softcap, s_aux), None
     heads, key_heads = query.shape[1], key.shape[1]
     pieces = [
         (whole,) if len(step.runs) == 1 else whole.split_with_sizes(step.sizes, 2) for whole in (query, key, value)
     ]
     outputs = []
     for run, visible, queries, keys, values in zip(step.runs, attention_mask.visible(step.runs), *pieces, strict=True):
-        keys, values = run.buffer.write(step.layer, run.start, keys, values, visible.first)
+        keys, values = run.buffer.write(layer, run.start, keys, values, visible.first)
         if softcap is not None or s_aux is not None:
             output = _attend_in_full(queries, keys, values, visible, scaling, softcap, s_aux).transpose(1, 2)
         elif run.size == 1:
@@ -128,8 +152,6 @@ def attend(
                 queries, keys, values, visible.mask, 0.0, visible.is_causal, scale=scaling, enable_gqa=heads > key_heads
             ).transpose(1, 2)
         outputs.append(output)
-    step.layer += 1
-    step.token_bytes += (key.nbytes + value.nbytes) // key.shape[2]
     return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs, 1), None
 
 

@@ -53,7 +53,7 @@ class TorchBackend(Backend):
         self.encoder_decoder = bool(model.config.is_encoder_decoder)
         self._resident: ResidentDriver | None = None
         self._head: Head | None = None
-        # The loop's thread has no autocast, so what is tried here must have none either.
+        # The loop's thread has no autocast, so what is tried and recorded here must have none either.
         with self._computing(), torch.autocast(model.device.type, enabled=False):
             self._first = self._plain = self._choose_driver()
             self._version = 0
@@ -102,7 +102,7 @@ class TorchBackend(Backend):
 
     def _rebuild(self) -> None:
         for driver in self._drivers():
-            driver.view = View(self._model, driver.attention_name)
+            driver.use(View(self._model, driver.attention_name))
         self._head = None
         self._version += 1
         self._fingerprint = fingerprint(self._model) if self._watched else None
@@ -175,7 +175,7 @@ class TorchBackend(Backend):
     def shutdown(self) -> None:
         self._model = self._head = None
         for driver in self._drivers():
-            vars(driver).pop("view", None)
+            driver.use(None)
 
     def used_bytes(self) -> int:
         return sum(driver.used_bytes() for driver in self._drivers())

@@ -1,26 +1,60 @@
 """Drive a model whose attention can be replaced: all feeds go in as one row of tokens, and the cache is ours."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from unspool.backends.protocol import Context, Feed
-from unspool.backends.torch import attention
+from unspool.backends.torch import attention, graphs
 from unspool.backends.torch.description import rope_switch
-from unspool.backends.torch.store import PackedState, Store, capacity_for
+from unspool.backends.torch.store import Layout, PackedState, Store, capacity_for
 from unspool.backends.torch.view import View
 from unspool.errors import UnspoolError
+
+_LONGEST_FUSED_RUNS = 64
+"""The fused kernels read the cache once a token, so torch's attention is faster where runs are longer on average."""
 
 
 class PackedDriver:
     attention_name: str | None = attention.NAME
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, *, fused: bool = False) -> None:
+        """With `fused`, short runs share the CUDA kernels of `kernels`, and do not get calls of their own."""
         self.view = view
+        self.fused = fused
+        self.graphs: graphs.Graphs | None = None
+        self._layout: Layout = []
+        self._on_one_gpu = False
         self._store = Store()
         self._rope = rope_switch(view.model)
         self._token_bytes = 0
+
+    def use(self, view: View | None) -> None:
+        """Forget what was learnt from the last view, and go on with this one."""
+        self.graphs, self._layout = None, []
+        if view is None:
+            vars(self).pop("view", None)
+            return
+        self.view = view
+        if self.fused and self._rope is None and graphs.is_plain(view.model):
+            with suppress(Exception):  # A model that cannot be recorded is called in the usual way.
+                self._record()
+
+    def _record(self) -> None:
+        state = self.open(None)
+        try:
+            self.forward([Feed(state, [0])])  # This shows the layout.
+        finally:
+            self.close(state)
+        if self._fits([]):
+            call = partial(_call_fused, self.view, self._layout)
+            self.graphs = graphs.Graphs(self.view, call, columns=3 + 2 * len(self._layout))
 
     def open(self, context: Context | None) -> PackedState:
         return PackedState()
@@ -80,16 +114,57 @@ class PackedDriver:
         view = self.view
         if self._rope:
             view.reset_rope()
-        inputs: dict[str, Any] = {"input_ids": view.ids([tokens]), "position_ids": view.ids([positions])}
-        inputs |= {"cache": attention.NoCache(), "use_cache": False}
         trailing = not keep or keep[0] == len(tokens) - len(keep)
-        step = attention.Step(runs)
-        token = attention.current_step.set(step)
-        try:
-            values, _ = view.run(inputs, max(len(keep), 1) if trailing else view.ids(keep), hidden)
-        finally:
-            attention.current_step.reset(token)
-        if not step.layer:
-            raise UnspoolError(f"{type(view.model).__name__} no longer calls the attention function; load it again")
-        self._token_bytes = step.token_bytes
-        return values[0, : len(keep)]
+        kept = max(len(keep), 1) if trailing else view.ids(keep)
+        if len(tokens) <= _LONGEST_FUSED_RUNS * len(runs) and self._fits(runs):
+            table = self._table(runs, tokens, positions)
+            if self.graphs and not hidden and self.graphs.can_replay(len(table)):
+                values = self.graphs.replay(table, kept)
+            else:
+                values = _call_fused(view, self._layout, torch.from_numpy(table).to(view.device), kept, hidden)
+        else:
+            values = _call(view, attention.Step(runs), view.ids([tokens]), view.ids([positions]), kept, hidden)
+            self._learn(runs[0].buffer.layout)
+        return values[: len(keep)].float()
+
+    def _learn(self, layout: Layout) -> None:
+        if layout != self._layout:
+            self.graphs, self._layout = None, list(layout)
+            self._token_bytes = sum(slot.heads * slot.width * slot.dtype.itemsize for pair in layout for slot in pair)
+            device = self.view.device
+            self._on_one_gpu = device.type == "cuda" and all(slot.device == device for pair in layout for slot in pair)
+
+    def _fits(self, runs: list[attention.Run]) -> bool:
+        """Whether the fused kernels can run on these buffers, which may date from before a change to the model."""
+        if not (self.fused and self._layout and self._on_one_gpu):
+            return False
+        return all(run.buffer.layout == self._layout or not run.buffer.layout for run in runs)
+
+    def _table(self, runs: list[attention.Run], tokens: list[int], positions: list[int]) -> NDArray[np.int64]:
+        """A row for each token: its id, its position, and its buffer's capacity and addresses."""
+        for run in runs:
+            if not run.buffer.layers:
+                run.buffer.allocate(self._layout)
+        buffers = np.array([[run.buffer.capacity, *run.buffer.addresses] for run in runs], np.int64)
+        return np.column_stack([tokens, positions, buffers.repeat([run.size for run in runs], 0)])
+
+
+def _call_fused(view: View, layout: Layout, table: Tensor, keep: int | Tensor, hidden: bool = False) -> Tensor:
+    tokens, positions = table.T[:2, None].contiguous()
+    return _call(view, attention.Step([], table, layout), tokens, positions, keep, hidden)
+
+
+def _call(
+    view: View, step: attention.Step, tokens: Tensor, positions: Tensor, keep: int | Tensor, hidden: bool
+) -> Tensor:
+    """Take tokens and positions [1, tokens], and return [kept, width]."""
+    inputs: dict[str, Any] = {"input_ids": tokens, "position_ids": positions}
+    inputs |= {"cache": attention.NoCache(), "use_cache": False}
+    previous = attention.current_step.set(step)
+    try:
+        values, _ = view.run(inputs, keep, hidden)
+    finally:
+        attention.current_step.reset(previous)
+    if not step.layer:
+        raise UnspoolError(f"{type(view.model).__name__} no longer calls the attention function; load it again")
+    return values[0]

@@ -54,11 +54,10 @@ class TensorRowOps(RowOps):
         count = min(count, len(row))
         if count <= 0:
             return [], []
-        row = row.nan_to_num(-math.inf, math.inf, -math.inf)
-        # `topk` breaks ties as it likes, so everything level with its last is sorted.
-        columns = ((row >= row.topk(count).values[-1]) & (row > -math.inf)).nonzero()[:, 0]
-        values, order = row[columns].sort(descending=True, stable=True)
-        return columns[order[:count]].tolist(), values[:count].tolist()
+        # `topk` breaks ties as it likes.
+        values, columns = row.nan_to_num(-math.inf, math.inf, -math.inf).sort(descending=True, stable=True)
+        best = [value for value in values[:count].tolist() if value > -math.inf]
+        return columns[: len(best)].tolist(), best
 
     def draw(self, row: Tensor, sampling: Sampling, key: int) -> int:
         if not len(row):
@@ -68,8 +67,9 @@ class TensorRowOps(RowOps):
             scores = (row - best) * max(1 / sampling.temperature, _SMALLEST_TEMPERATURE)
             tokens = torch.arange(len(row), device=row.device)
             column = (_truncate(row, scores, sampling) + _noise(tokens, key)).argmax()
-        # The device is waited for once.
-        return int(column.where(best < math.inf, NOT_FINITE).where(best != -math.inf, NOTHING_LEFT))
+        if math.isfinite(highest := best.item()):
+            return int(column)
+        return NOTHING_LEFT if highest == -math.inf else NOT_FINITE
 
 
 def _truncate(row: Tensor, scores: Tensor, sampling: Sampling) -> Tensor:

@@ -1,8 +1,10 @@
 """Keys and values for the packed driver: one growing buffer a sequence, shared by forks and copied on write."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
 _GRAIN = 16
@@ -12,11 +14,30 @@ def capacity_for(length: int) -> int:
     return -(-(length + length // 4) // _GRAIN) * _GRAIN
 
 
+class Slot(NamedTuple):
+    """The form of one token's keys, or values, in one attention call."""
+
+    heads: int
+    width: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Slot":
+        return cls(tensor.shape[1], tensor.shape[3], tensor.dtype, tensor.device)
+
+
+Layout: TypeAlias = list[tuple[Slot, Slot]]
+
+
 class Buffer:
     """Per attention call of the model, keys and values of shape [1, heads, capacity, width]."""
 
     def __init__(self, capacity: int) -> None:
         self.layers: list[tuple[Tensor, Tensor]] = []
+        self.layout: Layout = []
+        self.addresses: list[int] = []
+        """Where each tensor of `layers` begins."""
         self.tokens = np.zeros(capacity, np.int64)
         self.writes = np.zeros(capacity, np.int64)
         """Which write filled each position. Two buffers hold the same values as far as these agree."""
@@ -30,15 +51,23 @@ class Buffer:
     def write(self, layer: int, start: int, key: Tensor, value: Tensor, first: int) -> tuple[Tensor, Tensor]:
         """Store a run's keys and values, and return all from position `first` to the run's end."""
         if layer == len(self.layers):
-            self.layers.append((self._allocate(key), self._allocate(value)))
+            self.allocate([(Slot.of(key), Slot.of(value))])
         keys, values = self.layers[layer]
         count = key.shape[2]
         keys.narrow(2, start, count).copy_(key)
         values.narrow(2, start, count).copy_(value)
         return keys.narrow(2, first, start + count - first), values.narrow(2, first, start + count - first)
 
-    def _allocate(self, like: Tensor) -> Tensor:
-        return like.new_empty((1, like.shape[1], self.capacity, like.shape[3]))
+    def allocate(self, layout: Layout) -> None:
+        """Add layers."""
+        self.layout += layout
+        for slots in layout:
+            keys, values = (
+                torch.empty((1, slot.heads, self.capacity, slot.width), dtype=slot.dtype, device=slot.device)
+                for slot in slots
+            )
+            self.layers.append((keys, values))
+            self.addresses += [keys.data_ptr(), values.data_ptr()]
 
     def common_length(self, other: "Buffer", length: int) -> int:
         differing = np.flatnonzero(self.writes[:length] != other.writes[:length])
@@ -50,7 +79,7 @@ class Buffer:
         self.writes[start:length] = source.writes[start:length]
         self.long_rope = source.long_rope
         if not self.layers:
-            self.layers = [(self._allocate(keys), self._allocate(values)) for keys, values in source.layers]
+            self.allocate(source.layout)
         for own, others in zip(self.layers, source.layers, strict=True):
             for target, origin in zip(own, others, strict=True):
                 target.narrow(2, start, length - start).copy_(origin.narrow(2, start, length - start))

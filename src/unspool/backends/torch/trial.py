@@ -112,8 +112,9 @@ class Trial:
         wanted = {"position_ids", "cache"}
         if self._model.config.is_encoder_decoder or not wanted <= self._view.parameters:
             return None
-        driver = PackedDriver(self._trial_view(attention.NAME))
-        return driver if self._passes(driver, _PACKED) else None
+        view = self._trial_view(attention.NAME)
+        drivers = [PackedDriver(view, fused=True)] if view.device.type == "cuda" else []
+        return next((driver for driver in [*drivers, PackedDriver(view)] if self._passes(driver, _PACKED)), None)
 
     def resident(self) -> ResidentDriver:
         prefix = "decoder_" if self._model.config.is_encoder_decoder else ""

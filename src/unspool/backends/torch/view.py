@@ -81,6 +81,7 @@ def fingerprint(model: Any) -> list[Any]:
             marks += [value.dtype, 0 if value.is_inference() else value._version]
             # A write through `.data` leaves the version alone, so some values are read as well.
             if _can_sample(value):
+                marks.append(value.data_ptr())  # A CUDA graph reads the weights by address.
                 count = min(value.numel(), _SAMPLES)
                 spread = value.detach().as_strided((count,), (max(value.numel() - 1, 1) // max(count - 1, 1),))
                 samples.setdefault((value.device, value.dtype), []).append(spread)
