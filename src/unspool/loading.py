@@ -8,16 +8,17 @@ from functools import partial
 from typing import Any, Literal
 
 from unspool.backends.protocol import Backend
-from unspool.checkpoint import Checkpoint, open_checkpoint
+from unspool.checkpoint import Checkpoint, locate, open_checkpoint
 from unspool.checkpoint.adapter import Adapter, open_adapter
 from unspool.defaults import ModelDefaults, listed_tokens, read_defaults
 from unspool.engine.engine import Engine
+from unspool.engine.images import ImageReader, Processor
 from unspool.engine.planner import Planner
 from unspool.engine.prompts import PromptEncoder, check_range
 from unspool.errors import InputError, MissingExtraError, require
 from unspool.machine import usable_memory
 from unspool.options import one_of, whole
-from unspool.text.tokenizer import Tokenizer, load_tokenizer, read_tokenizer, same_vocabulary
+from unspool.text.tokenizer import Tokenizer, is_processor, load_tokenizer, read_tokenizer, same_vocabulary
 
 _SMALLEST_DEFAULT_CACHE = 2**31
 
@@ -72,8 +73,10 @@ def load(
             draft_source = _source(draft_model, None)
             draft = open_backend(draft_source)
             _check_draft(target, text, draft, _tokenizer(draft_source, None, trust_remote_code))
+        processor = partial(_processor, target, _processor_source(source, tokenizer), trust_remote_code)
+        images = ImageReader(processor, target.context_length)
         planner = Planner(
-            PromptEncoder(target, text, _start_token(target, text, bos_token)),
+            PromptEncoder(target, text, _start_token(target, text, bos_token), images),
             _end_tokens(target, text, eos_tokens),
             read_defaults(target.generation_config, target.vocab_size) if defaults == "model" else ModelDefaults(),
             cache_bytes or _default_cache_bytes(target),
@@ -196,6 +199,26 @@ def _own_tokenizer(source: Any, trust_remote_code: bool) -> Tokenizer | None:
         with suppress(InputError, MissingExtraError):  # A model in memory may come from anywhere; then it works on ids.
             return load_tokenizer(origin, trust_remote_code=trust_remote_code)
     return None
+
+
+def _processor_source(source: Any, tokenizer: Any) -> Any:
+    if is_processor(tokenizer):
+        return tokenizer
+    return source.folder if isinstance(source, Checkpoint) else getattr(source, "name_or_path", None)
+
+
+def _processor(backend: Backend, source: Any, trust_remote_code: bool) -> Processor:
+    """Called at the first image, so that text needs neither torch nor a processor."""
+    if backend.encoder_decoder or not any("vision" in key or "image" in key for key in backend.config):
+        raise InputError("this model takes no images: it is not a vision model that continues a chat")
+    if not source:
+        raise InputError("this model has no image processor; pass a transformers processor as load(tokenizer=)")
+    for module in ("torch", "transformers", "PIL"):
+        require(module, "torch", "an image")
+    from unspool.backends import torch
+
+    source = source if is_processor(source) else locate(source, None, weights=False)
+    return torch.Processor(source, backend.config, trust_remote_code)
 
 
 def _configs(backend: Backend) -> list[Mapping[str, Any]]:

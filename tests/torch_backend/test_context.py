@@ -1,58 +1,17 @@
 """Images and other tensors as `context`, on tiny random vision-language models."""
 
-import functools
-
 import pytest
 import torch
 import transformers
 
 import unspool
 from tests.torch_backend.compare import PROMPTS, assert_like_generate, assert_same, generated
-from tests.torch_backend.tiny import VOCAB, plain_logits, randomise, tiny, tiny_config
+from tests.torch_backend.tiny import plain_logits, randomise, tiny, tiny_config
+from tests.torch_backend.vision import IMAGE, OPENING, VISION, vision_model
 from unspool.backends.torch import load
 from unspool.testing import check_backend
 
-IMAGE, OPENING = VOCAB - 1, VOCAB - 2
-VISION = {
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "image_size": 8,
-    "patch_size": 4,
-}
 KINDS = ["llava", "paligemma", "qwen2_vl", "gemma3"]
-
-
-@functools.cache
-def vision_model(kind):
-    torch.manual_seed(0)
-    if kind == "llava":
-        vision = transformers.CLIPVisionConfig(**VISION)
-        config = transformers.LlavaConfig(
-            vision_config=vision, text_config=tiny_config("llama"), image_token_index=IMAGE
-        )
-    elif kind == "paligemma":
-        vision = transformers.SiglipVisionConfig(**VISION, vision_use_head=False)
-        config = transformers.PaliGemmaConfig(
-            vision_config=vision, text_config=tiny_config("gemma"), image_token_index=IMAGE, projection_dim=32
-        )
-    elif kind == "gemma3":
-        vision = transformers.SiglipVisionConfig(**VISION, vision_use_head=False)
-        config = transformers.Gemma3Config(
-            vision_config=vision, text_config=tiny_config("gemma3_text"), image_token_index=IMAGE, mm_tokens_per_image=4
-        )
-    else:
-        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-        config = transformers.Qwen2VLConfig(
-            text_config=tiny_config("qwen2_vl_text", rope_parameters=rope).to_dict(),
-            vision_config={"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2},
-            image_token_id=IMAGE,
-            vision_start_token_id=OPENING,
-        )
-    model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
-    model.generation_config.suppress_tokens = [IMAGE]
-    return model
 
 
 def request(kind, text, seed):

@@ -6,7 +6,7 @@ from typing import Any
 
 from unspool.cli.display import open_engine, show_figures, show_stream
 from unspool.cli.flags import ModelFlags, model_flags, option_flags
-from unspool.cli.generate import Budget, System, Workspace
+from unspool.cli.generate import Budget, Images, System, Workspace, user_message
 from unspool.errors import InputError
 from unspool.text.chat import frame_prompt
 
@@ -19,20 +19,26 @@ def chat(
     system: System = None,
     workspace: Workspace = None,
     budget: Budget = None,
+    images: Images = None,
 ) -> None:
-    """Talk to a model. /reset forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."""
+    """Talk to a model. /reset forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.
+
+    /image FILE adds an image to the next message.
+    """
     with open_engine(model, workspace, budget, options) as engine:
         if engine.tokenizer is None or engine.tokenizer.template is None:
             raise InputError("this model has no chat template; use `unspool generate`")
         opening = [] if system is None else [{"role": "system", "content": system}]
         if "negative_prompt" in options:
             options["negative_prompt"] = frame_prompt(options["negative_prompt"], system, chats=True)
-        messages = opening
+        messages, attached = opening, list(images or ())
         while (line := _next_line()) not in (None, "/exit", "/quit"):
             if line == "/reset":
-                messages = opening
+                messages, attached = opening, []
+            elif line.startswith("/image "):
+                attached.append(line.removeprefix("/image ").strip(" '\""))  # A terminal quotes a dropped file.
             elif line:
-                asked = [*messages, {"role": "user", "content": line}]
+                asked, attached = [*messages, user_message(line, attached)], []
                 try:
                     with engine.stream(asked, **options) as chunks:
                         result = show_stream(chunks)

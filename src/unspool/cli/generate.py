@@ -15,6 +15,7 @@ from unspool.results import to_json
 from unspool.text.chat import frame_prompt
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
+Images = Annotated[list[str] | None, typer.Option("--image", help="An image file, for a vision model. Repeatable.")]
 Workspace = Annotated[Path | None, typer.Option(help="A trained workspace to decode with.")]
 Budget = Annotated[int | None, typer.Option(help="The most workspace rounds a token.")]
 
@@ -31,6 +32,7 @@ def generate(
     workspace: Workspace = None,
     budget: Budget = None,
     colour: Annotated[bool, typer.Option("--colour", "--color", help="Colour tokens by their edits.")] = False,
+    images: Images = None,
 ) -> None:
     """Answer one prompt."""
     if colour and workspace is None:
@@ -44,14 +46,21 @@ def generate(
 
         if "negative_prompt" in options:
             options["negative_prompt"] = framed(options["negative_prompt"])
+        if images and not chats:
+            raise InputError("--image needs a model with a chat template, and no --raw")
+        asked = frame_prompt([user_message(text, images)], system, chats) if images else framed(text)
         if as_json:
-            result = engine.generate(framed(text), **options)
+            result = engine.generate(asked, **options)
             print(json.dumps(to_json(result), allow_nan=False))
         else:
-            result = show_stream(
-                engine.stream(framed(text), **options), colour_with=engine.tokenizer if colour else None
-            )
+            result = show_stream(engine.stream(asked, **options), colour_with=engine.tokenizer if colour else None)
         show_figures(engine, result, options)
+
+
+def user_message(text: str, images: list[str]) -> dict[str, Any]:
+    """Images come first, as vision models are trained."""
+    parts = [{"type": "image", "image": image} for image in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
 def _standard_input() -> str:

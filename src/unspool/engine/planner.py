@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
-from unspool.backends.protocol import Backend, Context
+from unspool.backends.protocol import Backend
 from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Constraint, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.defaults import ModelDefaults
 from unspool.engine.context import content_key, private_copy
+from unspool.engine.images import has_images, images_key
 from unspool.engine.prompts import PromptEncoder, check_range
 from unspool.engine.snapshots import snapshot_positions
 from unspool.errors import InputError, as_unspool_error, warn
@@ -56,7 +57,7 @@ class Planner:
         prompt, options, read_calls = self.prepared(prompt, options)
         self._check_against_model(options)
         source, open_tokens = self.healed(prompt, self.source(prompt, options), options)
-        branch = self._branch(source, options.context)
+        branch = self._branch(prompt, source, options)
         inherited = self.defaults.inherited(len(branch.prompt))
         branch, prefix = self._opened(branch, options)
         prefix, healing = with_lead(open_tokens, prefix, self._vocabulary()) if open_tokens else (prefix, Healing())
@@ -102,16 +103,19 @@ class Planner:
         """One order for each distinct prompt, with the positions of its pairs."""
         options = Options(**given)
         self._check_against_model(options)
-        groups: dict[tuple[int, ...] | None, list[tuple[int, list[int]]]] = {}
+        groups: dict[tuple[tuple[int, ...] | None, bytes], list[tuple[int, list[int]]]] = {}
         for position, (prompt, continuation) in enumerate(pairs):
             source, tokens = self._split(prompt, continuation, options)
-            groups.setdefault(None if source is None else tuple(source), []).append((position, tokens))
+            identity = None if source is None else tuple(source), images_key(prompt)
+            groups.setdefault(identity, []).append((position, tokens))
         orders = []
-        for key, members in groups.items():
+        for (key, _), members in groups.items():
             # One cut serves all of a prompt's continuations, so that their scores compare. The last token is not fed.
             fed = max(1, *(len(tokens) for _, tokens in members)) - 1
-            source = None if key is None else self._scored_source(pairs[members[0][0]][0], list(key), options, fed)
-            branch = self._branch(source, options.context)
+            prompt, source = pairs[members[0][0]][0], None
+            if key is not None:
+                prompt, source = self._fit_scored(prompt, list(key), options, fed)
+            branch = self._branch(prompt, source, options)
             for start in range(0, len(members), _MOST_CONTINUATIONS):
                 positions, prefixes = zip(*members[start : start + _MOST_CONTINUATIONS], strict=True)
                 longest = max(map(len, prefixes))
@@ -128,7 +132,7 @@ class Planner:
     def next_logits(self, prompt: Any, given: Mapping[str, Any]) -> Order:
         prompt, options, _ = self.prepared(prompt, Options(**given, max_tokens=0, speculate=0))
         source = self.source(prompt, options)
-        branch = self._branch(source, options.context)
+        branch = self._branch(prompt, source, options)
         plan = Plan(self.backend, None, options, branch, branch.prompt, [()], budget=1, only_logits=True)
         self._check_memory(plan)
         return Order(plan)
@@ -179,12 +183,12 @@ class Planner:
         wanted = min(DEFAULT_MAX_TOKENS, room // 2) if options.max_tokens is None else options.max_tokens
         return int(options.max_tokens != 0), max(1, wanted if wanted < room else room // 2)
 
-    def _scored_source(self, prompt: Any, tokens: list[int], options: Options, fed: int) -> list[int]:
+    def _fit_scored(self, prompt: Any, tokens: list[int], options: Options, fed: int) -> tuple[Any, list[int]]:
         if is_chat(prompt) and options.truncate:
             prompt, options, _ = self._with_tools(prompt, options)
             prompt = self.encoder.fit_chat(prompt, options, fed, fed)
             tokens = self.encoder.encode(prompt, options.template_args)
-        return self.encoder.fit(prompt, tokens, options, fed, fed)
+        return prompt, self.encoder.fit(prompt, tokens, options, fed, fed)
 
     def _end_tokens(self, prompt: Any) -> tuple[int, ...]:
         """A chat also ends where its template ends a turn, which a model's configs do not always say."""
@@ -242,8 +246,15 @@ class Planner:
         control = self.encoder.tokenizer.special_ids if self.encoder.tokenizer else frozenset()
         return list(takewhile(control.__contains__, tokens))
 
-    def _branch(self, source: list[int] | None, context: Context | None) -> Branch:
-        tokens, context = self.backend.prepare(source, private_copy(context) if context else None)
+    def _branch(self, prompt: Any, source: list[int] | None, options: Options) -> Branch:
+        """`source` is what `prompt` has been encoded as."""
+        if source and has_images(prompt):
+            if options.context or options.window:
+                raise InputError("messages with images cannot have a context or a window")
+            images = self.encoder.images.context(read_messages(prompt), source)
+            self.backend.prepare(source, images)
+            return Branch(source, images, images.key, self.backend.cuts(images), images.end(source))
+        tokens, context = self.backend.prepare(source, private_copy(options.context) if options.context else None)
         if not tokens:
             raise InputError("the model needs a prompt")
         return Branch(list(tokens), context, content_key(context), self.backend.cuts(context))
@@ -314,7 +325,8 @@ class Planner:
             raise InputError("guidance_scale needs a negative_prompt or a negative_context")
         else:  # As in transformers, the last token alone stands for no prompt.
             source = list(suffix) or plan.branch.prompt[-1:]
-        branch = self._branch(source, options.context if options.negative_context is None else options.negative_context)
+        context = options.context if options.negative_context is None else options.negative_context
+        branch = self._branch(options.negative_prompt, source, replace(options, context=context))
         if self.backend.encoder_decoder:
             branch = replace(branch, prompt=plan.branch.prompt)
         if self._room(branch, options) < 1:

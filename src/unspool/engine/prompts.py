@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from unspool.backends.protocol import Backend
+from unspool.engine.images import ImageReader, has_images
 from unspool.errors import InputError, prompt_too_long
 from unspool.options import Options, token_ids
 from unspool.text.chat import ChatTemplate, encode_chat, is_chat
@@ -20,6 +22,7 @@ class PromptEncoder:
     backend: Backend
     tokenizer: Tokenizer | None
     bos_token: int | None
+    images: ImageReader
 
     @property
     def input_size(self) -> int:
@@ -45,9 +48,9 @@ class PromptEncoder:
             if template_args.get("continue_final_message"):
                 raise InputError("continue_final_message is not a template argument; pass that text as prefix")
             messages = read_messages(prompt)
-            if any(message.images for message in messages):
-                raise InputError("a message has a part that is not text; pass other inputs as ids and context")
-            tokens = encode_chat(self.needs_tokenizer("a chat prompt"), self.needs_template(), messages, template_args)
+            tokenizer, template = self.needs_tokenizer("a chat prompt"), self.needs_template()
+            expand = partial(self.images.expand, messages) if has_images(messages) else str
+            tokens = encode_chat(tokenizer, template, messages, template_args, expand)
         elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str):
             raise InputError(
                 f"{name} is a list of strings, not text or token ids; generate_batch takes several prompts"
@@ -130,7 +133,8 @@ class PromptEncoder:
         longest_spoken = [message for message in by_size if message.role != "system"][:1]
         for cut in (*longest_spoken, by_size[0]):
             # One character stays, as some templates leave out a message that is empty.
-            emptied = replace(cut, parts=(*cut.images, "§"))
+            parts = ["§" if isinstance(part, str) else part for part in cut.parts] if cut.images else ["§"]
+            emptied = replace(cut, parts=tuple(parts))
             frame = self.encode([emptied if each is cut else each for each in messages], options.template_args)
             if len(frame) < longest:
                 return frame

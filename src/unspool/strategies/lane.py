@@ -120,6 +120,7 @@ class Lane:
         start = self.absorbed
         end = min(goal, start + budget, self.reusable_length + _MOST_ROWS, stop or goal)
         end = min([end, *(position for position in self.snapshots if position > start)])
+        end = max(end, self.branch.images_end)
         if self.branch.cuts != "anywhere" and start < first_cut:
             end = first_cut
         elif self.branch.cuts == "fixed":

@@ -28,6 +28,8 @@ class Branch:
     context_key: bytes | None
     """The context's content, or None where that cannot be known, which keeps it out of the prefix cache."""
     cuts: Cuts
+    images_end: int = 0
+    """Where the first feed may end at the earliest, whatever `cuts` says."""
     snapshots: frozenset[int] = frozenset()
     """Where to leave a fork in the prefix cache, for a state that cannot be cut back."""
 

@@ -98,9 +98,16 @@ def frame_prompt(prompt: Any, system: Any, chats: bool) -> Any:
 
 
 def encode_chat(
-    tokenizer: "Tokenizer", template: ChatTemplate, messages: Sequence[Message], template_args: Mapping[str, Any]
+    tokenizer: "Tokenizer",
+    template: ChatTemplate,
+    messages: Sequence[Message],
+    template_args: Mapping[str, Any],
+    expand: Callable[[str], str] = str,
 ) -> list[int]:
-    """Only the template's own markers become their tokens; those that the caller's text spells stay text."""
+    """Only the template's own markers become their tokens; those that the caller's text spells stay text.
+
+    `expand` puts the images into the rendered text.
+    """
     stand_in = f"q{secrets.token_hex(8)}"
     hidden: list[str] = []
 
@@ -110,7 +117,7 @@ def encode_chat(
 
     given = [template.habits.present(messages), template_args]
     safe_messages, safe_args = _map_strings(given, lambda text: template.markers.sub(hide, text))
-    rendered = template.render(safe_messages, **safe_args)
+    rendered = expand(template.render(safe_messages, **safe_args))
     if not hidden:
         return tokenizer.encode(rendered, control=True)
     tokens: list[int] = []

@@ -208,14 +208,20 @@ def load_tokenizer(source: Any, *, revision: str | None = None, trust_remote_cod
         if tokenizer is None:
             raise InputError(f"{os.fspath(source)!r} holds no tokenizer")
         return tokenizer
-    if hasattr(source, "backend_tokenizer"):
-        named = named_tokens(source.special_tokens_map)
-        return HubTokenizer(source.backend_tokenizer.to_str(), named, source.chat_template)
+    inner = source.tokenizer if is_processor(source) else source
+    if hasattr(inner, "backend_tokenizer"):
+        named = named_tokens(inner.special_tokens_map)
+        return HubTokenizer(inner.backend_tokenizer.to_str(), named, source.chat_template or inner.chat_template)
     if hasattr(source, "to_str") and hasattr(source, "get_added_tokens_decoder"):
         return HubTokenizer(source.to_str(), {}, None)
     if callable(getattr(source, "encode", None)) and callable(getattr(source, "decode", None)):
         return ForeignTokenizer(source)
     raise InputError(f"tokenizer must be an id, a folder, or have encode and decode; got {type(source).__name__}")
+
+
+def is_processor(source: Any) -> bool:
+    """Whether it is a transformers processor for images and text."""
+    return hasattr(source, "image_processor") and hasattr(source, "tokenizer")
 
 
 def read_tokenizer(source: Path | GgufFile, trust_remote_code: bool = False) -> Tokenizer | None:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool import _native
+from unspool.backends.images import ImageContext
 from unspool.backends.native.cost import Cost
 from unspool.backends.native.long_rope import LongRopeModel
 from unspool.backends.native.model import Attention, Convolution, Model, describe, walk
@@ -66,6 +67,8 @@ class NativeBackend(Backend):
         self.generation_config = checkpoint.generation_config
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
+        if isinstance(context, ImageContext):
+            raise InputError("the native back end takes no images: load with backend='auto' or 'torch'")
         if context:
             keys = ", ".join(map(repr, context))
             raise InputError(f"the native back end takes no context, but got {keys}: load with backend='torch'")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from unspool.backends.images import ImageContext
 from unspool.backends.native.backend import NativeBackend
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 
@@ -47,7 +48,9 @@ class ContextBackend(NativeBackend):
         if not context:
             return "anywhere"
         cuts: Cuts = self._other.cuts(context)
-        return cuts if self._other.speculates else "fixed"  # Which keeps drafts away from it.
+        if self._other.speculates or (cuts == "anywhere" and isinstance(context, ImageContext)):
+            return cuts
+        return "fixed"  # Which keeps drafts away from it.
 
     def open(self, context: Context | None) -> Any:
         return _Foreign(self._other.open(context)) if context else super().open(None)

@@ -11,6 +11,7 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unspool.backends.images import ImageContext
 from unspool.backends.openmp import dismiss_idle_workers
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 from unspool.backends.torch import description
@@ -149,7 +150,8 @@ class TorchBackend(Backend):
             return "fixed"
         # An image may be attended to in both directions, and its features cannot be split.
         two_way = isinstance(self._plain, ResidentDriver) and self._plain.abilities.two_way_prompt
-        return "after_prompt" if two_way or (context and not self.encoder_decoder) else "anywhere"
+        images_end = isinstance(context, ImageContext) and self._rope is None
+        return "after_prompt" if two_way or (context and not self.encoder_decoder and not images_end) else "anywhere"
 
     def open(self, context: Context | None) -> Any:
         if not context:

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from unspool.backends.images import ImageContext
 from unspool.backends.protocol import Context
 from unspool.backends.torch import caches
 from unspool.backends.torch.description import start_token
@@ -57,7 +58,7 @@ def check_request(model: Any, prompt: list[int] | None, context: Context | None)
         if key in inputs and prompt and np.shape(inputs[key])[-2:] != (1, len(prompt)):
             raise InputError(f"{key} must have shape [1, {len(prompt)}], not {list(np.shape(inputs[key]))}")
     if not model.config.is_encoder_decoder:
-        return prompt or [], inputs or None
+        return prompt or [], context if isinstance(context, ImageContext) else inputs or None
     start = start_token(model)
     if start is None:
         raise InputError(f"{name} has no decoder_start_token_id in its config")
@@ -145,6 +146,8 @@ class Extras:
     @classmethod
     def start(cls, view: View, context: Context, prompt: list[int]) -> "Extras":
         model, ids = view.model, view.ids([prompt])
+        if isinstance(context, ImageContext):
+            context = context.inputs(prompt)
         values = _on_device(view, context) | {"attention_mask": torch.ones_like(ids)}
         if "position_ids" in view.parameters and "position_ids" not in values:
             values["position_ids"] = model._prepare_position_ids_for_generation(ids, values)
@@ -186,3 +189,23 @@ class Extras:
     def join(inputs: Sequence[dict[str, Any]]) -> dict[str, Any]:
         per_token = [key for key in ("input_ids", *_PER_TOKEN) if key in inputs[0]]
         return inputs[0] | {key: torch.cat([each[key] for each in inputs], -2) for key in per_token}
+
+
+class TextAfterImages(Extras):
+    """The text after a chat's images. Its inputs depend on its length alone, so it can be chunked or cut back."""
+
+    def __init__(self, extras: Extras, begins: int) -> None:
+        super().__init__(extras._values)
+        self.begins = begins
+
+    def inputs(self, view: View, tokens: list[int], count: int, cache: Any) -> dict[str, Any]:
+        values = dict(self._values)
+        for key in _PER_TOKEN:
+            if (first := values.get(key)) is not None:
+                steps = torch.arange(len(tokens) - self.begins, device=first.device)
+                later = first[..., -1:] + steps if key == "position_ids" else first.new_zeros((1, len(steps)))
+                values[key] = torch.cat([first[..., : self.begins], later], -1)
+        return Extras(values).inputs(view, tokens, count, cache)
+
+    def advanced(self, view: View, output: Any) -> Extras:
+        return self

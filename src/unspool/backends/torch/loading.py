@@ -74,7 +74,7 @@ def _find_device(name: str) -> torch.device:
     try:
         device = torch.empty(0, device=name).device
     except Exception as error:  # The type depends on the device and on how torch was built.
-        raise InputError(f"cannot use device {name!r}: {_first_line(error)}") from error
+        raise InputError(f"cannot use device {name!r}: {first_line(error)}") from error
     if device.type == "meta":
         raise InputError("cannot use device 'meta': it holds no values")
     return device
@@ -98,7 +98,7 @@ def _read(checkpoint: Checkpoint, dtype: Any, trust_remote_code: bool) -> Any:
                 weights, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
             )
     except Exception as error:
-        raise InputError(f"cannot load {name!r}: {_first_line(error)}") from error
+        raise InputError(f"cannot load {name!r}: {first_line(error)}") from error
     model.name_or_path = model.config.name_or_path = str(folder)
     if missing := sorted(report["missing_keys"]):
         # transformers fills them with random numbers.
@@ -128,7 +128,7 @@ def _with_code(checkpoint: Checkpoint) -> Any:
         try:
             snapshot_download(checkpoint.name, revision=folder.name, allow_patterns="*.py")
         except Exception as error:
-            raise InputError(f"cannot fetch the code of {checkpoint.name!r}: {_first_line(error)}") from error
+            raise InputError(f"cannot fetch the code of {checkpoint.name!r}: {first_line(error)}") from error
     return folder
 
 
@@ -160,5 +160,5 @@ def _quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -4,6 +4,7 @@ A batch is copied only when its members change or another state still needs it. 
 cannot enter a recurrent state; only stored keys and values are, where the model has shown that it can cope.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,9 +13,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from unspool.backends.images import ImageContext
 from unspool.backends.protocol import Context, Feed
 from unspool.backends.torch import caches
-from unspool.backends.torch.conditions import Extras, Source
+from unspool.backends.torch.conditions import Extras, Source, TextAfterImages
 from unspool.backends.torch.description import decoder_config, rope_switch
 from unspool.backends.torch.view import View
 
@@ -54,6 +56,8 @@ class ResidentState:
     batch: _Batch | None = None
     row: int = 0
     before_drafts: "ResidentState | None" = None
+    after_images: "ResidentState | None" = None
+    """Kept where the cache cannot be cut back, so that another question need not compute the images again."""
 
     @property
     def length(self) -> int:
@@ -99,6 +103,7 @@ class ResidentDriver:
         self._rope = rope_switch(view.model)
         self._cache_name = next((name for name in _CACHE_NAMES if name in view.parameters), "cache")
         self._used = 0
+        self._image_holders: Counter[int] = Counter()
         self._fixed_bytes = 0
         self._token_bytes = 0
 
@@ -114,21 +119,46 @@ class ResidentDriver:
     def _fresh(self, context: Context | None, source: Source | None) -> ResidentState:
         if source:
             source.holders += 1
+        self._hold_images(context, 1)
         return ResidentState(context, source)
 
+    def _hold_images(self, context: Context | None, change: int) -> None:
+        """States in the prefix cache keep their pixels alive, which may outweigh their keys and values."""
+        if isinstance(context, ImageContext):
+            was_held = id(context) in self._image_holders
+            self._image_holders += Counter({id(context): change})  # This drops a count of zero.
+            self._used += ((id(context) in self._image_holders) - was_held) * caches.size_of(context.tensors)
+
     def fork(self, state: ResidentState, length: int) -> ResidentState:
-        trims = state.extras is None and (state.batch is None or caches.can_trim(state.batch.cache))
-        if length < state.length and not trims and state.before_drafts:
+        restores = length >= state.length or self._trims(state, length)
+        if not restores and state.before_drafts:
             return self.fork(state.before_drafts, length)
+        origin = state if restores else state.after_images
+        if origin is None or not length or (not restores and length < origin.length):
+            return self._fresh(state.context, state.source)
+        child = self._share(origin, length)
+        if state.after_images:
+            child.after_images = self._share(state.after_images, length)
+        return child
+
+    def _trims(self, state: ResidentState, length: int) -> bool:
+        extras = state.extras
+        is_text = extras is None or (isinstance(extras, TextAfterImages) and length >= extras.begins)
+        return is_text and (state.batch is None or caches.can_trim(state.batch.cache))
+
+    def _share(self, state: ResidentState, length: int) -> ResidentState:
         child = self._fresh(state.context, state.source)
-        if length > 0 and (trims or length >= state.length):
-            child.tokens, child.extras = state.tokens[:length], state.extras
-            self._move(child, state.batch, state.row)
+        child.tokens, child.extras = state.tokens[:length], state.extras
+        self._move(child, state.batch, state.row)
         return child
 
     def close(self, state: ResidentState) -> None:
         self._move(state, None)
         self._forget_drafts(state)
+        if state.after_images:
+            self.close(state.after_images)
+        self._hold_images(state.context, -1)
+        state.context = state.after_images = None
         source, state.source = state.source, None
         if source:
             source.holders -= 1
@@ -174,14 +204,20 @@ class ResidentDriver:
         work.size = (sure if work.done < sure else len(feed.tokens)) - work.done
         has_extras = bool(state.context) and not self._encoder_decoder
         if state.length or self._encoder_decoder:
-            if has_extras or not self.abilities.continues_in_chunks:
+            is_text = not has_extras or isinstance(state.extras, TextAfterImages)
+            if not (is_text and self.abilities.continues_in_chunks):
                 work.size = 1
         elif has_extras or self.abilities.two_way_prompt:
             work.size = min(work.size, feed.prompt_length or work.size)
+            if self._parts_images_from_text(state):
+                work.size = feed.state.context.end(work.tokens)
             state.extras = Extras.start(self.view, state.context, work.tokens) if has_extras else None
         if state.extras:
             cache = state.batch.cache if state.batch else self._empty_cache()
             work.inputs = state.extras.inputs(self.view, state.tokens + work.tokens, work.size, cache)
+
+    def _parts_images_from_text(self, state: ResidentState) -> bool:
+        return isinstance(state.context, ImageContext) and not (self._rope or self.abilities.two_way_prompt)
 
     def _batch_key(self, work: _Work) -> Hashable:
         state: ResidentState = work.feed.state
@@ -217,6 +253,15 @@ class ResidentDriver:
             batch.cache = next((cache for cache in returned if cache is not None), batch.cache)
             self.recurrent = caches.is_recurrent(batch.cache)
         self._measure(batch)
+        for state in states:
+            if self._parts_images_from_text(state) and not isinstance(state.extras, TextAfterImages):
+                self._end_images(state)
+
+    def _end_images(self, state: ResidentState) -> None:
+        assert state.extras is not None
+        state.extras = TextAfterImages(state.extras, state.length)
+        if not self._trims(state, state.length):
+            state.after_images = self._share(state, state.length)
 
     def _caches(self, state: ResidentState) -> bool:
         return self.abilities.caches or state.extras is not None

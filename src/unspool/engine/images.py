@@ -1,0 +1,122 @@
+"""The images of a chat, as text for its prompt and as the model's context."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+from unspool.backends.images import ImageContext
+from unspool.errors import InputError, prompt_too_long
+from unspool.text.chat import is_chat
+from unspool.text.images import MOST_PIXELS, Picture
+from unspool.text.messages import Message, read_messages
+
+MOST_IMAGES = 100
+_MOST_PIXELS_TOGETHER = 4 * MOST_PIXELS
+"""A processor takes all of a prompt's images at once, and a small file can decode to hundreds of megabytes."""
+_MOST_SIZES = 1024
+
+
+class Processor(Protocol):
+    placeholder: str
+    """What the chat template writes for an image."""
+
+    def __call__(self, images: Sequence[Any], key: bytes) -> ImageContext: ...
+
+
+class ImageReader:
+    """Images are known by their content, and processed again only when no request or cached state holds them."""
+
+    def __init__(self, load_processor: Callable[[], Processor], context_length: int | None) -> None:
+        self._load_processor = load_processor
+        self._context_length = context_length
+        self._processor: Processor | None = None
+        self._lock = threading.Lock()
+        self._contexts: WeakValueDictionary[bytes, ImageContext] = WeakValueDictionary()
+        self._latest: ImageContext | None = None
+        """Keeps a request's tensors alive from its encoding until it is planned."""
+        self._sizes: OrderedDict[bytes, tuple[str, int]] = OrderedDict()
+
+    def expand(self, messages: Sequence[Message], rendered: str) -> str:
+        """Replace the placeholders in a rendered chat with the text that the model expects for each image."""
+        with self._lock:
+            placeholder = self._loaded().placeholder
+        pictures = _pictures(messages)
+        first, *rest = rendered.split(placeholder)
+        if len(rest) != len(pictures):
+            raise InputError(
+                f"the chat template shows {len(rest)} of the {len(pictures)} images; "
+                "most templates take images only in a user's message"
+            )
+        with self._lock:
+            texts = self._texts(pictures)
+        return first + "".join(text + after for text, after in zip(texts, rest, strict=True))
+
+    def context(self, messages: Sequence[Message], tokens: list[int]) -> ImageContext:
+        """`tokens` is the prompt that these messages have become."""
+        pictures = _pictures(messages)
+        with self._lock:
+            context = self._process(pictures)
+        if (found := tokens.count(context.token)) != context.count:
+            raise prompt_too_long(
+                f"the prompt holds {found} of the {context.count} tokens of its images, and an image cannot be cut"
+            )
+        return context
+
+    def _loaded(self) -> Processor:
+        self._processor = self._processor or self._load_processor()
+        return self._processor
+
+    def _texts(self, pictures: list[Picture]) -> Sequence[str]:
+        """Images that outgrow the context will be refused or dropped, so they are never in memory together."""
+        texts, counts = zip(*map(self._size, pictures), strict=True)
+        if self._context_length is not None and sum(counts) > self._context_length:
+            return texts
+        return self._process(pictures).texts  # Some processors give an image fewer tokens among others.
+
+    def _size(self, picture: Picture) -> tuple[str, int]:
+        """The text of an image on its own, and how many tokens of features that holds."""
+        if picture.key not in self._sizes:
+            alone = self._process([picture])
+            self._sizes[picture.key] = alone.texts[0], alone.count
+            if len(self._sizes) > _MOST_SIZES:
+                self._sizes.popitem(last=False)
+        return self._sizes[picture.key]
+
+    def _process(self, pictures: list[Picture]) -> ImageContext:
+        key = _key(pictures)
+        if (context := self._contexts.get(key)) is None:
+            context = self._contexts[key] = self._loaded()(_decoded(pictures), key)
+        self._latest = context
+        return context
+
+
+def has_images(prompt: Any) -> bool:
+    return is_chat(prompt) and any(message.images for message in read_messages(prompt))
+
+
+def images_key(prompt: Any) -> bytes:
+    """Prompts with the same tokens may still show different images."""
+    return _key(_pictures(read_messages(prompt))) if is_chat(prompt) else b""
+
+
+def _key(pictures: list[Picture]) -> bytes:
+    return hashlib.sha256(b"".join(picture.key for picture in pictures)).digest()
+
+
+def _pictures(messages: Sequence[Message]) -> list[Picture]:
+    images = [image for message in messages for image in message.images]
+    if len(images) > MOST_IMAGES:
+        raise prompt_too_long(f"the messages have {len(images)} images, and the most is {MOST_IMAGES}")
+    return [Picture(image, number) for number, image in enumerate(images, 1)]
+
+
+def _decoded(pictures: list[Picture]) -> list[Any]:
+    images = []
+    for picture in pictures:
+        images.append(picture.decode())
+        if sum(image.width * image.height for image in images) > _MOST_PIXELS_TOGETHER:
+            raise InputError(f"the images have more than {_MOST_PIXELS_TOGETHER:,} pixels together; scale them down")
+    return images
