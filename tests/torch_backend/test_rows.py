@@ -71,6 +71,17 @@ def test_the_other_operations_agree(device):
             assert DEVICE.top(tensor, count) == tuple(HOST.top(row, count))
 
 
+def test_rows_that_are_reduced_together_keep_their_own_answers(device):
+    expected = np.stack([row for row, _ in rows(6)])
+    feeds = DEVICE.join(list(torch.tensor(expected, device=device).split([2, 0, 1, 3])))
+    for row, tensor in zip(expected, [tensor for feed in feeds for tensor in feed], strict=True):
+        assert DEVICE.draw(tensor, Sampling(), 0) == row.argmax()
+        assert DEVICE.draw(tensor[:-50], Sampling(), 0) == row[:-50].argmax()
+        assert DEVICE.log_normaliser(tensor) == pytest.approx(HOST.log_normaliser(row), abs=1e-5)
+    DEVICE.put(feeds[0][1], np.array([7]), 100.0)
+    assert DEVICE.draw(feeds[0][1], Sampling(), 0) == 7
+
+
 def engine_with_tensor_rows(device):
     backend = load(build("llama"), device=device)
     backend.row_ops = DEVICE

@@ -1,6 +1,7 @@
 """Operations on a row of logits that stays on its device. They choose the tokens that the compiled ones choose."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,47 @@ def _noise(ids: Tensor, key: int) -> Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
+class _StepLogits:
+    """The rows of one model call. Each read waits for the device, so what is asked of one row is computed for all."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits
+
+    def place(self, row: Tensor) -> int | None:
+        """Which of these rows it is, if any. They are kept alive, so no other tensor can have their memory."""
+        logits = self._logits
+        if row.untyped_storage().data_ptr() != logits.untyped_storage().data_ptr() or len(row) != logits.shape[1]:
+            return None
+        return int(row.storage_offset()) // len(row)
+
+    @cached_property
+    def best(self) -> list[tuple[float, int]]:
+        values, columns = self._logits.max(1)
+        return list(zip(values.tolist(), columns.tolist(), strict=True))
+
+    @cached_property
+    def log_normalisers(self) -> list[float]:
+        return self._logits.logsumexp(1).tolist()
+
+
 class TensorRowOps(RowOps):
+    _step: _StepLogits | None = None
+
+    def join(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Move the logits of a call's feeds into one tensor, whose rows are then reduced together."""
+        logits = torch.cat(outputs)
+        self._step = _StepLogits(logits)
+        return list(logits.split_with_sizes([len(output) for output in outputs]))
+
+    def _find(self, row: Tensor) -> tuple[_StepLogits, int]:
+        step = self._step
+        place = step.place(row) if step else None
+        return (step, place) if step and place is not None else (_StepLogits(row[None]), 0)
+
+    def _before_writing(self, row: Tensor) -> None:
+        if (step := self._step) and step.place(row) is not None:
+            self._step = None
+
     def adopt(self, values: Any, like: Tensor) -> Tensor:
         if isinstance(values, Tensor):
             return values.detach().to(like.device, torch.float32, copy=True)
@@ -41,14 +82,17 @@ class TensorRowOps(RowOps):
         return row[_indices(columns, row)].cpu().numpy()
 
     def put(self, row: Tensor, columns: NDArray[np.integer[Any]], values: NDArray[np.float32] | float) -> None:
+        self._before_writing(row)
         row[_indices(columns, row)] = self.adopt(values, row)
 
     def keep(self, row: Tensor, bits: NDArray[np.uint32]) -> None:
+        self._before_writing(row)
         allowed = (_indices(bits, row)[:, None] >> torch.arange(32, device=row.device)) & 1
         row.masked_fill_(allowed.flatten()[: len(row)] == 0, -math.inf)
 
     def log_normaliser(self, row: Tensor) -> float:
-        return float(row.logsumexp(0))
+        step, place = self._find(row)
+        return step.log_normalisers[place]
 
     def top(self, row: Tensor, count: int) -> tuple[list[int], list[float]]:
         count = min(count, len(row))
@@ -62,14 +106,15 @@ class TensorRowOps(RowOps):
     def draw(self, row: Tensor, sampling: Sampling, key: int) -> int:
         if not len(row):
             return NOTHING_LEFT
-        best, column = row.max(0)
-        if sampling.temperature >= _SMALLEST_TEMPERATURE:
-            scores = (row - best) * max(1 / sampling.temperature, _SMALLEST_TEMPERATURE)
-            tokens = torch.arange(len(row), device=row.device)
-            column = (_truncate(row, scores, sampling) + _noise(tokens, key)).argmax()
-        if math.isfinite(highest := best.item()):
-            return int(column)
-        return NOTHING_LEFT if highest == -math.inf else NOT_FINITE
+        step, place = self._find(row)
+        best, column = step.best[place]
+        if not math.isfinite(best):
+            return NOTHING_LEFT if best == -math.inf else NOT_FINITE
+        if sampling.temperature < _SMALLEST_TEMPERATURE:
+            return column
+        scores = (row - best) * max(1 / sampling.temperature, _SMALLEST_TEMPERATURE)
+        tokens = torch.arange(len(row), device=row.device)
+        return int((_truncate(row, scores, sampling) + _noise(tokens, key)).argmax())
 
 
 def _truncate(row: Tensor, scores: Tensor, sampling: Sampling) -> Tensor:
