@@ -36,15 +36,16 @@ def test_packed_models_get_the_kernels_and_dense_ones_get_graphs(model_type):
         ("deepseek_v3", {}),
     ],
 )
-def test_long_ragged_steps_round_no_worse_than_the_models_own_forward(model_type, settings, dtype):
+def test_long_ragged_steps_round_no_worse_than_the_models_own_forward(model_type, settings, dtype, monkeypatch):
+    monkeypatch.setattr("unspool.backends.torch.packed._MOST_REREADS", 30_000)
     model = build(model_type, max_position_embeddings=512, **settings).to(dtype)
     model.set_attn_implementation("eager")
     sequences = np.random.default_rng(0).integers(3, VOCAB, (6, 400)).tolist()
     backend = load(model)
     assert backend._plain.fused
     states, given = [backend.open(None) for _ in sequences], [[] for _ in sequences]
-    # Steps for torch's attention, for the kernels alone, and for graphs of several sizes.
-    for sizes in ([300, 120, 1, 1, 250, 60], [60] * 6, [1] * 6, [9, 1, 20, 1, 3, 7], [2], [1]):
+    # Steps for the kernels, for torch's attention with and without a mask, and for graphs of several sizes.
+    for sizes in ([70] * 5, [230, 120, 1, 1, 200, 60], [1] * 6, [9, 1, 20, 1, 3, 7], [20] * 6, [2], [1]):
         runs = zip(states, sequences, sizes, strict=False)
         feeds = [Feed(state, tokens[state.length :][:size], rows=size) for state, tokens, size in runs]
         for pieces, logits in zip(given, backend.forward(feeds), strict=False):
@@ -61,6 +62,15 @@ def test_long_ragged_steps_round_no_worse_than_the_models_own_forward(model_type
         assert (ours - exact).abs().max() <= 1e-3 * exact.abs().max()
     else:
         assert (ours - exact).abs().mean() <= 1.25 * (theirs - exact).abs().mean()
+
+
+def test_a_step_too_long_for_a_graph_uses_the_kernels_alone():
+    prompts = np.random.default_rng(0).integers(3, VOCAB, (6, 100)).tolist()
+    backend = load(tiny("llama"))
+    outputs = backend.forward([Feed(backend.open(None), prompt, rows=100) for prompt in prompts])
+    for prompt, logits in zip(prompts, outputs, strict=True):
+        torch.testing.assert_close(logits.cpu(), plain_logits(tiny("llama"), prompt), atol=1e-3, rtol=0)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_weights_that_move_are_not_read_at_their_old_address():

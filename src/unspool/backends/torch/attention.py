@@ -63,6 +63,15 @@ class _Visible(NamedTuple):
     is_causal: bool
 
 
+def _reads_the_step(rule: Any) -> bool:
+    """Whether a mask's rule indexes a tensor [batch, tokens]. Our positions would overrun it, which kills CUDA."""
+    if isinstance(rule, Tensor):
+        return rule.ndim > 1
+    if isinstance(rule, tuple | list):
+        return any(map(_reads_the_step, rule))
+    return any(_reads_the_step(cell.cell_contents) for cell in getattr(rule, "__closure__", None) or ())
+
+
 class Pattern:
     """Stands in for a mask: the model's own rule for which positions see which, to be applied to each run."""
 
@@ -74,7 +83,7 @@ class Pattern:
         use_vmap: bool = False,
         **_: Any,
     ) -> None:
-        if use_vmap:
+        if use_vmap or _reads_the_step(mask_function):
             raise UnspoolError("a custom attention mask cannot be packed")
         self._rule = mask_function
         self._device = device
@@ -147,6 +156,12 @@ def attend(
             grouped = queries.reshape(1, key_heads, heads // key_heads, -1)
             output = scaled_dot_product_attention(grouped, keys, values, visible.mask, scale=scaling)
             output = output.reshape(1, 1, heads, -1)
+        elif visible.mask is not None and query.is_cuda:
+            # No fused kernel takes both a mask and fewer key heads, so each key head becomes an item of a batch.
+            grouped = queries[0].unflatten(0, (key_heads, -1))
+            keys, values = (each.transpose(0, 1).expand(-1, heads // key_heads, -1, -1) for each in (keys, values))
+            output = scaled_dot_product_attention(grouped, keys, values, visible.mask, scale=scaling)
+            output = output.permute(2, 0, 1, 3).reshape(1, run.size, heads, -1)
         else:
             output = scaled_dot_product_attention(
                 queries, keys, values, visible.mask, 0.0, visible.is_causal, scale=scaling, enable_gqa=heads > key_heads

@@ -49,6 +49,7 @@ class TorchBackend(Backend):
         self._model = model
         self._patched = set(patched_modules(model))
         self._watched = watched
+        self._on_cuda = model.device.type == "cuda"
         self._rope = description.rope_switch(model)
         self.threads = threads or torch.get_num_threads()
         self.encoder_decoder = bool(model.config.is_encoder_decoder)
@@ -121,14 +122,19 @@ class TorchBackend(Backend):
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        """Both settings belong to the calling thread, which may be the owner's."""
+        """The calling thread may be the owner's, so every setting is put back."""
         before = torch.get_num_threads()
         if before != self.threads:
             torch.set_num_threads(self.threads)
+        # cuDNN's attention takes 50 ms to plan for each new length, and every step has one.
+        if had_cudnn := self._on_cuda and torch.backends.cuda.cudnn_sdp_enabled():  # type: ignore[no-untyped-call]
+            torch.backends.cuda.enable_cudnn_sdp(False)
         try:
             with torch.inference_mode():
                 yield
         finally:
+            if had_cudnn:
+                torch.backends.cuda.enable_cudnn_sdp(True)
             if before != self.threads:
                 torch.set_num_threads(before)
 
@@ -176,6 +182,7 @@ class TorchBackend(Backend):
 
     def shutdown(self) -> None:
         self._model = self._head = None
+        self.row_ops = type(self.row_ops)()  # It holds the last logits.
         for driver in self._drivers():
             driver.use(None)
 
@@ -186,7 +193,8 @@ class TorchBackend(Backend):
         return self._plain.bytes_needed(length)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
-        return self._advance(feeds, hidden=False)
+        outputs = self._advance(feeds, hidden=False)
+        return self.row_ops.join(outputs) if outputs and isinstance(self.row_ops, TensorRowOps) else outputs
 
     def hidden(self, feeds: Sequence[Feed]) -> list[Array]:
         self._require_decoder_only()

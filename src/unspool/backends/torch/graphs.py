@@ -12,7 +12,7 @@ from torch import Tensor
 from unspool.backends.torch.view import View, has_owners_hooks
 from unspool.errors import UnspoolError
 
-_SIZES = (1, 4, 16, 64, 256)
+_SIZES = (1, 4, 16, 32, 64, 128, 256, 512)
 """A step is padded to one of these counts of tokens. That costs little while reading the weights takes the time."""
 
 

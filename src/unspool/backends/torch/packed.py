@@ -17,15 +17,15 @@ from unspool.backends.torch.store import Layout, PackedState, Store, capacity_fo
 from unspool.backends.torch.view import View
 from unspool.errors import UnspoolError
 
-_LONGEST_FUSED_RUNS = 64
-"""The fused kernels read the cache once a token, so torch's attention is faster where runs are longer on average."""
+_MOST_REREADS = 2**20
+"""The fused kernels read a run's keys again for each of its tokens. Past this many, torch's attention is faster."""
 
 
 class PackedDriver:
     attention_name: str | None = attention.NAME
 
     def __init__(self, view: View, *, fused: bool = False) -> None:
-        """With `fused`, short runs share the CUDA kernels of `kernels`, and do not get calls of their own."""
+        """With `fused`, runs share the CUDA kernels of `kernels`, and do not get calls of their own."""
         self.view = view
         self.fused = fused
         self.graphs: graphs.Graphs | None = None
@@ -116,7 +116,7 @@ class PackedDriver:
             view.reset_rope()
         trailing = not keep or keep[0] == len(tokens) - len(keep)
         kept = max(len(keep), 1) if trailing else view.ids(keep)
-        if len(tokens) <= _LONGEST_FUSED_RUNS * len(runs) and self._fits(runs):
+        if self._fits(runs) and sum((size - 1) * (start + size) for _, start, size in runs) <= _MOST_REREADS:
             table = self._table(runs, tokens, positions)
             if self.graphs and not hidden and self.graphs.can_replay(len(table)):
                 values = self.graphs.replay(table, kept)

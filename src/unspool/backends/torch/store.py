@@ -1,5 +1,7 @@
 """Keys and values for the packed driver: one growing buffer a sequence, shared by forks and copied on write."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -38,6 +40,9 @@ class Buffer:
         self.layout: Layout = []
         self.addresses: list[int] = []
         """Where each tensor of `layers` begins."""
+        self._blocks: list[Tensor] = []
+        """The memory of `layers`, as [count, 1, heads, capacity, width], so that a few calls copy all of it."""
+        self._allocations: list[Layout] = []
         self.tokens = np.zeros(capacity, np.int64)
         self.writes = np.zeros(capacity, np.int64)
         """Which write filled each position. Two buffers hold the same values as far as these agree."""
@@ -60,14 +65,17 @@ class Buffer:
 
     def allocate(self, layout: Layout) -> None:
         """Add layers."""
+        slots = [slot for pair in layout for slot in pair]
+        unused: dict[Slot, Iterator[Tensor]] = {}
+        for slot, count in Counter(slots).items():
+            block = torch.empty((count, 1, slot.heads, self.capacity, slot.width), dtype=slot.dtype, device=slot.device)
+            self._blocks.append(block)
+            unused[slot] = iter(block.unbind())
+        tensors = [next(unused[slot]) for slot in slots]
+        self.layers += zip(tensors[::2], tensors[1::2], strict=True)
+        self.addresses += [tensor.data_ptr() for tensor in tensors]
         self.layout += layout
-        for slots in layout:
-            keys, values = (
-                torch.empty((1, slot.heads, self.capacity, slot.width), dtype=slot.dtype, device=slot.device)
-                for slot in slots
-            )
-            self.layers.append((keys, values))
-            self.addresses += [keys.data_ptr(), values.data_ptr()]
+        self._allocations.append(layout)
 
     def common_length(self, other: "Buffer", length: int) -> int:
         differing = np.flatnonzero(self.writes[:length] != other.writes[:length])
@@ -79,10 +87,10 @@ class Buffer:
         self.writes[start:length] = source.writes[start:length]
         self.long_rope = source.long_rope
         if not self.layers:
-            self.allocate(source.layout)
-        for own, others in zip(self.layers, source.layers, strict=True):
-            for target, origin in zip(own, others, strict=True):
-                target.narrow(2, start, length - start).copy_(origin.narrow(2, start, length - start))
+            for layout in source._allocations:
+                self.allocate(layout)
+        for target, origin in zip(self._blocks, source._blocks, strict=True):
+            target.narrow(3, start, length - start).copy_(origin.narrow(3, start, length - start))
 
 
 @dataclass(eq=False)

@@ -41,6 +41,9 @@ def structural_copy(model: Any, attention: str | None = None, *, hooks: bool = T
         own["_buffers"].update({name: each.clone() for name, each in own["_buffers"].items() if _is_rope(name, each)})
         if rescales:
             own["_rescale_layers"] = lambda: None
+        if isinstance(module, transformers.PreTrainedModel):
+            # Our ids are never padded, and the check would wait for the GPU.
+            own["warn_if_padding_and_no_attention_mask"] = lambda *_: None
         if not hooks:
             for name in _HOOKS:
                 own[name].clear()
