@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import PIL.Image
 import tokenizers
 import torch
 import transformers
@@ -87,6 +88,7 @@ def models():
     llava, thinker, random = randomise(transformers.LlavaForConditionalGeneration(config)), Thinker(), np.random
     inputs = {"input_ids": torch.tensor([[1, *[90] * 4, 7]]), "pixel_values": torch.zeros(1, 3, 8, 8)}
     embed, mix, head = (random.default_rng(0).normal(0, 0.1, size) for size in ((256, 64), (64, 64), (64, 256)))
+    PIL.Image.new("RGB", (80, 20), "red").save("photo.png")  # A wide image has few tiles.
     return {
         "t5-small": {"unspool": unspool, "model": build("llama")},
         "whisper-tiny": {"extractor": transformers.WhisperFeatureExtractor(), "audio": np.zeros(16_000, np.float32)},

@@ -14,7 +14,8 @@ GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 T5 = "google-t5/t5-small"
 BART = "facebook/bart-large-cnn"
 WHISPER = "openai/whisper-tiny"
-HUB_MODELS = {SMOL, GPT2, GRANITE, GRANITE_MOE, T5, BART, WHISPER}
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+HUB_MODELS = {SMOL, SMOLVLM, GPT2, GRANITE, GRANITE_MOE, T5, BART, WHISPER}
 """A test with one of these as a parameter is marked `download`."""
 
 

@@ -1,12 +1,14 @@
 """Published checkpoints decode as they do under transformers, in float32."""
 
 import numpy as np
+import PIL.Image
+import PIL.ImageDraw
 import pytest
 import torch
 import transformers
 
 import unspool
-from tests.support.models import BART, GPT2, SMOL, T5, WHISPER
+from tests.support.models import BART, GPT2, SMOL, SMOLVLM, T5, WHISPER
 from tests.torch_backend.compare import assert_like_generate, assert_same, generated
 from tests.torch_backend.tiny import plain_logits, randomise, tiny_config
 from unspool.testing import check_backend
@@ -132,3 +134,22 @@ def test_tiny_whisper_keeps_the_protocol():
     context = {"input_features": torch.randn(1, 4, 20, generator=torch.Generator().manual_seed(0))}
     with unspool.load(model) as engine, engine.borrow_backend() as backend:
         check_backend(backend, context=context, reference=lambda tokens: plain_logits(model, tokens, **context))
+
+
+def test_smolvlm_answers_two_questions_about_a_picture(hub):
+    image = PIL.Image.new("RGB", (640, 320), "white")
+    PIL.ImageDraw.Draw(image).ellipse((60, 60, 260, 260), "red")
+    PIL.ImageDraw.Draw(image).rectangle((380, 60, 580, 260), "blue")
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)  # One tile, for speed.
+    with unspool.load(SMOLVLM, tokenizer=processor) as engine:
+        for shape, colour in (("circle", "red"), ("square", "blue")):
+            content = [{"type": "image", "image": image}, {"type": "text", "text": f"What colour is the {shape}?"}]
+            chat = [{"role": "user", "content": content}]
+            result = engine.generate(chat, max_tokens=8, logprobs=0)
+            assert colour in result.text.lower()
+        inputs = processor.apply_chat_template(
+            chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        assert engine.encode(chat) == inputs["input_ids"][0].tolist()
+        assert_same(result, generated(engine.backend._model, engine.encode(chat), 8, inputs))
+    assert result.stats.cached_tokens > 64
