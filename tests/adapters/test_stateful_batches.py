@@ -126,6 +126,22 @@ def test_what_reset_makes_of_a_context_stays_with_its_sequence():
     assert batched == pytest.approx(alone, abs=1e-4) and len(set(alone)) == 4
 
 
+@pytest.mark.parametrize("keep", [np.int64, lambda speaker: torch.eye(2)[speaker]])
+def test_sequences_that_differ_only_in_a_constant_are_not_joined(keep):
+    model = Gru()
+
+    def reset(speaker):
+        model.reset()
+        model.speaker = keep(speaker)
+
+    def step(ids):
+        return model.step(ids) + 99 * (torch.arange(VOCAB) == int(torch.as_tensor(model.speaker).flatten()[-1]))
+
+    with unspool.load(from_stateful(model, step, reset, VOCAB, batch_axis=1)) as engine:
+        results = engine.generate_batch([Request([3], context={"speaker": each}) for each in (0, 1)], max_tokens=2)
+    assert [result.tokens for result in results] == [[0, 0], [1, 1]]
+
+
 class MixesRows(Rnn):
     def absorb(self, inputs):
         return super().absorb(inputs.mean(axis=0))

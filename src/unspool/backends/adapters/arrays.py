@@ -17,7 +17,7 @@ import numpy as np
 from unspool.errors import InputError
 
 CODE = (type, enum.Enum, ModuleType, FunctionType, BuiltinFunctionType, MethodType, functools.partial)
-_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, frozenset, np.number, np.bool_, *CODE)
+IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, frozenset, np.number, np.bool_, *CODE)
 
 
 def _torch() -> Any:
@@ -127,7 +127,7 @@ def layout(value: Any) -> Hashable:
         return value.shape, value.dtype
     if is_container(value) or children(value):
         return id(type(value)), tuple(value) if isinstance(value, dict) else (), *map(layout, children(value))
-    if not isinstance(value, _IMMUTABLE):
+    if not isinstance(value, IMMUTABLE):
         kind = type(value).__name__
         raise InputError(f"with batch_axis, keep the state in tuples, lists, dicts or dataclasses, not in a {kind}")
     return value
@@ -142,12 +142,19 @@ def checksum(value: Any) -> Hashable:
     return repr(value) if isinstance(value, int | float | str) else id(value)
 
 
+def content_hash(array: Any) -> int:
+    """Unlike a sum, it tells one-hot arrays apart."""
+    if is_tensor(array):
+        array = array.detach().cpu().contiguous().flatten().view(_torch().uint8).numpy()
+    return hash(array.tobytes())
+
+
 def duplicate(value: Any, copies: dict[int, Any] | None = None) -> Any:
     """A deep copy that drops autograd history and shares code, the parameters of modules and read-only arrays.
 
     `copies` maps ids to what stands for them, so two names for one array stay two names for one array.
     """
-    if isinstance(value, _IMMUTABLE):
+    if isinstance(value, IMMUTABLE):
         return value
     copies = {} if copies is None else copies
     if id(value) not in copies:

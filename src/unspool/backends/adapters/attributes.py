@@ -69,8 +69,10 @@ class Copier:
         for path, leaf in self._leaves(batch):
             if self._axis is not None and self._is_batched(path, leaf, batch):
                 yield path, arrays.layout(arrays.row_of(leaf, self._axis, 0))
+            elif arrays.is_array(leaf):
+                yield path, arrays.layout(leaf), arrays.content_hash(leaf)
             else:
-                yield path, getattr(leaf, "shape", None), arrays.checksum(leaf)
+                yield path, frozenset(leaf) if isinstance(leaf, set) else leaf
 
     def _is_batched(self, path: _Path, leaf: Any, batch: Batch) -> bool:
         return self._rows_of(leaf) == batch.rows and path not in self._constants
@@ -84,7 +86,7 @@ class Copier:
         above = {id(part) for part, _ in batch.attributes}
 
         def walk(path: _Path, value: Any) -> Iterator[tuple[_Path, Any]]:
-            if arrays.is_array(value) or isinstance(value, int | float | str):
+            if arrays.is_array(value) or isinstance(value, (set, *arrays.IMMUTABLE)):
                 yield path, value
             elif id(value) not in above:
                 above.add(id(value))

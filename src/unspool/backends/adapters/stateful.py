@@ -158,7 +158,8 @@ class StatefulBackend(Adapter):
 
     def _check_batching(self, feed: Feed) -> None:
         """A sequence that starts in a batch and goes on alone must give what it gives alone throughout."""
-        tokens, others = list(feed.tokens[:2]), [(token + 1) % self.vocab_size for token in feed.tokens[:2]]
+        tokens = [feed.tokens[0], feed.tokens[-1]]
+        others = [(token + 1) % self.vocab_size for token in tokens]
 
         def second_step(start: Callable[[Feed], object]) -> Array:
             with self._scratch(feed) as state:
