@@ -151,6 +151,12 @@ def _speculate(name: str, value: Any) -> str | int:
     raise _wrong(name, f"'auto', False or a draft length up to {MAX_DRAFT}", value)
 
 
+def _reasoning(name: str, value: Any) -> bool | int:
+    if not isinstance(value, bool) and not (_is_integer(value) and 0 <= value < 2**31):
+        raise _wrong(name, "True, False or the most tokens of thought", value)
+    return value if isinstance(value, bool) else int(value) or False
+
+
 def _prefix(name: str, value: Any) -> str | list[int]:
     return value if isinstance(value, str) else token_ids(name, value)
 
@@ -197,6 +203,7 @@ _BIAS = Kind(_bias, wire=dict[str, float], flag=str, from_flag=_json_flag)
 _PREFIX = Kind(_prefix, wire=str | list[int], flag=str)
 _PROMPT = Kind(_as_given, wire=str | list[int] | list[dict[str, Any]], flag=str)
 _SPECULATE = Kind(_speculate, wire=bool | int | Literal["auto"], flag=str, from_flag=_word_flag)
+_REASONING = Kind(_reasoning, flag=str, from_flag=_word_flag)
 _EARLY_STOPPING = replace(one_of(True, False, "never"), wire=bool | Literal["never"])
 _LOGPROBS = replace(whole(0), wire=None)
 _TEMPLATE_ARGS = Kind(_named_values, flag=str, from_flag=_json_flag)
@@ -251,6 +258,7 @@ class Options:
     constraint: Annotated["Constraint | None", Kind(_constraint)] = None
     tools: Annotated[Sequence[Any] | None, Kind(_instance(list | tuple, "a list of tools"))] = None
     tool_choice: Annotated[Any, Kind(_instance(str | Mapping, "a string or a mapping"))] = None
+    reasoning: Annotated[bool | int | None, _REASONING, "Think first: on, off, or the most tokens of thought."] = None
     template_args: Annotated[
         Mapping[str, Any], _TEMPLATE_ARGS, "A JSON object of further arguments for the chat template."
     ] = field(default_factory=dict)

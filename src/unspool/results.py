@@ -25,6 +25,7 @@ class Stats:
     cache_bytes: int = 0
     seconds: float = 0.0
     seconds_to_first_token: float | None = None
+    reasoning_tokens: int = 0
 
 
 class TraceEntry(dict[str, Any]):
@@ -58,6 +59,10 @@ class Result:
     candidates: list["Result"] = field(default_factory=list, repr=False, compare=False)
     weight: float | None = None
     """A particle's share of the distribution over valid outputs."""
+    reasoning: str | None = None
+    """The thought, without its markers."""
+    content: str | None = None
+    """What is meant for the reader: `text` without thought, calls and markers."""
 
 
 @dataclass
@@ -72,6 +77,10 @@ class Chunk:
     trace: list[TraceEntry] = field(default_factory=list)
     value: Any = None
     result: Result | None = None
+    reasoning: str | None = None
+    content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    """Pieces of calls, as in OpenAI's streams. Only a call's first piece has its id and name."""
 
 
 @dataclass(frozen=True)

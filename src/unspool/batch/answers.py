@@ -141,4 +141,6 @@ def _constraint(fields: str) -> "Constraint | None":
 
 def _result_fields(result: Result) -> dict[str, Any]:
     record = to_json(Result(**{name: value for name, value in vars(result).items() if name not in _VARYING}))
+    if result.content == result.text:  # Only an answer with a thought or calls needs both.
+        del record["content"]
     return {k: v for k, v in record.items() if k in _ALWAYS or (v is not None and k not in _VARYING)}

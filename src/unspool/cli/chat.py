@@ -50,7 +50,7 @@ def chat(
                         raise
                     print(f"error: {error} (/reset starts afresh)", file=sys.stderr)
                     continue
-                messages = [*asked, {"role": "assistant", "content": result.text or ""}]
+                messages = [*asked, {"role": "assistant", "content": result.content, "reasoning": result.reasoning}]
                 show_figures(engine, result, options)
 
 

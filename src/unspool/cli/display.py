@@ -1,4 +1,4 @@
-"""What `generate` and `chat` show: the text on standard output, and progress and figures on standard error."""
+"""What `generate` and `chat` show: the answer on standard output, and thought and figures on standard error."""
 
 import re
 import sys
@@ -37,16 +37,31 @@ def open_engine(model: ModelFlags, workspace: Path | None, budget: int | None, o
 
 def show_stream(chunks: Iterable["Chunk"], *, colour_with: "Tokenizer | None" = None) -> "Result":
     """Print the first candidate as it comes, and any others after it. Of particles, the first is the answer."""
-    result = None
+    result, is_thinking = None, False
     for chunk in chunks:
         result = chunk.result
-        if chunk.index == 0:
-            print(_printable(chunk) if colour_with is None else _coloured(chunk, colour_with), end="", flush=True)
+        if chunk.index != 0:
+            continue
+        if chunk.reasoning:
+            _show_thought(chunk.reasoning)
+            is_thinking = True
+        if is_thinking and (chunk.content or result):
+            print("\n", file=sys.stderr, flush=True)
+            is_thinking = False
+        print(_printable(chunk) if colour_with is None else _coloured(chunk, colour_with), end="", flush=True)
     assert result is not None
     print()
     for candidate in result.candidates[1:] if result.weight is None else ():
-        print("---", _printable(candidate), sep="\n")
+        print("---", flush=True)
+        if candidate.reasoning:
+            _show_thought(candidate.reasoning + "\n\n")
+        print(_printable(candidate))
     return result
+
+
+def _show_thought(text: str) -> None:
+    shown = f"\x1b[2m{_TERMINAL_CONTROLS.sub('', text)}\x1b[0m" if sys.stderr.isatty() else text
+    print(shown, end="", file=sys.stderr, flush=True)
 
 
 def show_figures(engine: "Engine", result: "Result", options: dict[str, Any]) -> None:
@@ -80,4 +95,5 @@ def _printable(piece: "Chunk | Result") -> str:
     if piece.text is None:
         return "".join(f"{token} " for token in piece.tokens)
     # A model's text must not be able to drive the terminal.
-    return _TERMINAL_CONTROLS.sub("", piece.text) if sys.stdout.isatty() else piece.text
+    content = piece.text if piece.content is None else piece.content
+    return _TERMINAL_CONTROLS.sub("", content) if sys.stdout.isatty() else content

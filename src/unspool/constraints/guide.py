@@ -65,7 +65,8 @@ class Guide:
         """The legal tokens, without end tokens. `try_advance` may still refuse one."""
         if self._allowed is None:
             own = TokenSet.of(self.state.allowed(), self.setup.vocab_size)
-            self._allowed = own.excluding(self.setup.eos_tokens)
+            takes_ends = isinstance(self.state, SearchingState) and self.state.takes_end_tokens
+            self._allowed = own if takes_ends else own.excluding(self.setup.eos_tokens)
             if self._held is None:
                 self._allowed = self._allowed.including(self._withheld())
         return self._allowed
@@ -152,15 +153,20 @@ class Guide:
         return withheld
 
     def _ending(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
-        if state.complete:
-            return []
-        if isinstance(state, SearchingState):
-            return state.ending(room, hint)
-        if (proposal := optional(state, "finish")()) is not None:
-            tokens = [int(token) for token in proposal]
-            if can_end_with(state, tokens, self.setup):
-                return tokens
-        return Search(self.setup).run(state, room, hint)
+        return find_ending(state, self.setup, room, hint)
+
+
+def find_ending(state: ConstraintState, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
+    """A checked completion of at most `room` tokens, else the shortest found."""
+    if state.complete:
+        return []
+    if isinstance(state, SearchingState):
+        return state.ending(room, hint)
+    if (proposal := optional(state, "finish")()) is not None:
+        tokens = [int(token) for token in proposal]
+        if can_end_with(state, tokens, setup):
+            return tokens
+    return Search(setup).run(state, room, hint)
 
 
 def can_end_with(state: ConstraintState, tokens: Sequence[int], setup: Setup) -> bool:

@@ -118,6 +118,11 @@ class ConstraintState(ABC):
 class SearchingState(ConstraintState):
     """A state that looks for its own endings, and can try harder where the room is tight."""
 
+    in_thought: bool = False
+    """Whether the answer proper has yet to begin. Stop strings do not apply before it."""
+    takes_end_tokens: bool = False
+    """Whether an end token in `allowed()` leads on, as when a free answer is followed by a request for the value."""
+
     @abstractmethod
     def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
         """A checked completion of at most `room` tokens, else the shortest found. `hint` completed an earlier state."""

@@ -8,12 +8,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from unspool.constraints.guide import optional
+from unspool.conversation.answer import Answer
+from unspool.conversation.reader import Reader
 from unspool.engine.job import RESUMES_AT, Job, Outcome, Update
 from unspool.engine.loop import Loop
 from unspool.engine.planner import Order
 from unspool.engine.runner import Runner
 from unspool.errors import UnspoolError, as_unspool_error, warn
 from unspool.results import Chunk, Result
+from unspool.strategies.hypothesis import Hypothesis
+from unspool.strategies.plan import Plan
 
 if TYPE_CHECKING:
     import asyncio
@@ -101,6 +105,7 @@ class ChunkReader:
         self._characters: dict[int, int] = {}
         self._values: dict[int, int] = {}
         self._parsers: dict[int, Any] = {}
+        self._readers: dict[int, Reader | None] = {}
         guide = order.plan.guide
         self._has_parts = guide is not None and optional(guide.state, "partial")() is not None
 
@@ -110,8 +115,8 @@ class ChunkReader:
         result = conclude(self._order, news)
         if result.error is not None:
             raise result.error
-        rest = [self._rest(index, candidate) for index, candidate in enumerate(result.candidates)]
-        chunks = [chunk for chunk in rest if chunk.tokens or chunk.text or chunk.value is not None] or rest[:1]
+        rest = [self._rest(index, *finished) for index, finished in enumerate(news.finished)]
+        chunks = [chunk for chunk in rest if _says_something(chunk)] or rest[:1]
         chunks[-1].result = result
         return chunks
 
@@ -119,6 +124,10 @@ class ChunkReader:
         index, plan = chunk.index, self._order.plan
         self._tokens[index] = self._tokens.get(index, 0) + len(chunk.tokens)
         self._characters[index] = self._characters.get(index, 0) + len(chunk.text or "")
+        if (reader := self._reader(index)) is not None:
+            reader.add(chunk)
+        else:
+            chunk.content = chunk.text
         if self._has_parts and plan.guide is not None:
             parser = self._parsers.get(index) or self._parsers.setdefault(index, plan.guide.copy())
             for token in chunk.tokens:
@@ -127,9 +136,9 @@ class ChunkReader:
             chunk.value = self._new_parts(index, parser.state.partial())
         return chunk
 
-    def _rest(self, index: int, result: Result) -> Chunk:
+    def _rest(self, index: int, hypothesis: Hypothesis, result: Result) -> Chunk:
         new = slice(self._tokens.get(index, 0), None)
-        return Chunk(
+        chunk = Chunk(
             index,
             result.text and result.text[self._characters.get(index, 0) :],
             result.tokens[new],
@@ -138,6 +147,16 @@ class ChunkReader:
             result.trace[new],
             self._new_parts(index, result.value) if self._has_parts else None,
         )
+        if (reader := self._reader(index)) is not None:
+            reader.finish(hypothesis.value_tokens, chunk)
+        else:
+            chunk.content = chunk.text
+        return chunk
+
+    def _reader(self, index: int) -> Reader | None:
+        if index not in self._readers:
+            self._readers[index] = _reader_for(self._order.plan)
+        return self._readers[index]
 
     def _new_parts(self, index: int, parts: Any) -> Any:
         given = self._values.get(index, 0)
@@ -183,6 +202,17 @@ class Stream(Iterator[Chunk]):
         self.close()
 
 
+def _says_something(chunk: Chunk) -> bool:
+    return any((chunk.tokens, chunk.text, chunk.reasoning, chunk.content, chunk.tool_calls)) or chunk.value is not None
+
+
+def _reader_for(plan: Plan) -> Reader | None:
+    """None for a plain answer, whose content is its text."""
+    if plan.guide is None or not isinstance(plan.guide.constraint, Answer):
+        return None
+    return Reader(plan.guide.constraint, plan.guide.setup, plan.end_tokens, has_stops=bool(plan.options.stop))
+
+
 def failed(error: UnspoolError) -> Result:
     result = Result(finish_reason="error", error=error)
     result.candidates = [replace(result)]
@@ -194,7 +224,9 @@ def conclude(order: Order, outcome: Outcome) -> Result:
     try:
         for hypothesis, candidate in outcome.finished:
             candidate.value = hypothesis.value()
-            candidate.tool_calls = order.read_calls(candidate) if order.read_calls else None
+            candidate.content = candidate.text
+            if (reader := _reader_for(order.plan)) is not None:
+                reader.fill(candidate, hypothesis.value_tokens)
             stats.forced_tokens += sum(entry["source"] == "forced" for entry in candidate.trace)
     except Exception as invalid:
         error = as_unspool_error(invalid, "parsing the output")

@@ -118,9 +118,7 @@ class Engine:
 
     def encode(self, prompt: Any, **options: Any) -> list[int]:
         """The ids that `generate` would feed. Without `truncate`, a prompt that is too long comes back whole."""
-        prompt, settled, _ = self._planner.prepared(
-            prompt, settle(check_options(options), self._planner.defaults.options)
-        )
+        prompt, settled = self._planner.prepared(prompt, settle(check_options(options), self._planner.defaults.options))
         if settled.truncate is not None:
             source = self._planner.source(prompt, settled)
         else:

@@ -1,7 +1,7 @@
 """Turn a call into plans. All that can be refused is refused here, on the caller's thread, before any model call."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
@@ -11,6 +11,8 @@ from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Constraint, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
+from unspool.conversation import plan_chat, plan_text
+from unspool.conversation.dialects import dialect_of
 from unspool.defaults import ModelDefaults
 from unspool.engine.context import content_key, private_copy
 from unspool.engine.images import has_images, images_key
@@ -18,7 +20,7 @@ from unspool.engine.prompts import PromptEncoder, check_range
 from unspool.engine.snapshots import snapshot_positions
 from unspool.errors import InputError, as_unspool_error, warn
 from unspool.options import DEFAULT_MAX_TOKENS, Options, settle
-from unspool.results import Result, Stats
+from unspool.results import Stats
 from unspool.strategies.ban import ban_for
 from unspool.strategies.healing import Healing, open_end, spanning_tokens, with_lead
 from unspool.strategies.plan import Branch, Plan
@@ -34,7 +36,6 @@ class Order:
     """A plan, with what the caller's side still has to do with its result."""
 
     plan: Plan
-    read_calls: Callable[[Result], Any] | None = None
     limit_is_default: bool = False
 
 
@@ -54,7 +55,7 @@ class Planner:
     def generation(self, prompt: Any, given: Mapping[str, Any]) -> Order:
         """`given` has been through `check_options`."""
         options = settle(given, self.defaults.options)
-        prompt, options, read_calls = self.prepared(prompt, options)
+        prompt, options = self.prepared(prompt, options)
         self._check_against_model(options)
         source, open_tokens = self.healed(prompt, self.source(prompt, options), options)
         branch = self._branch(prompt, source, options)
@@ -97,7 +98,7 @@ class Planner:
         plan.branch = self._with_snapshots(plan.branch, prompt, options, plan.budget)
         if plan.negative is not None:
             plan.negative = self._with_snapshots(plan.negative, options.negative_prompt, options, plan.budget)
-        return Order(plan, read_calls, limit_is_default)
+        return Order(plan, limit_is_default)
 
     def scoring(self, pairs: Sequence[tuple[Any, Any]], given: Mapping[str, Any]) -> list[tuple[Order, list[int]]]:
         """One order for each distinct prompt, with the positions of its pairs."""
@@ -130,7 +131,7 @@ class Planner:
         return orders
 
     def next_logits(self, prompt: Any, given: Mapping[str, Any]) -> Order:
-        prompt, options, _ = self.prepared(prompt, Options(**given, max_tokens=0, speculate=0))
+        prompt, options = self.prepared(prompt, Options(**given, max_tokens=0, speculate=0))
         source = self.source(prompt, options)
         branch = self._branch(prompt, source, options)
         plan = Plan(self.backend, None, options, branch, branch.prompt, [()], budget=1, only_logits=True)
@@ -149,26 +150,25 @@ class Planner:
         cut = len(source) - open_end(source, self._vocabulary(), most)
         return source[:cut], source[cut:]
 
-    def prepared(self, prompt: Any, options: Options) -> tuple[Any, Options, Callable[[Result], Any] | None]:
+    def prepared(self, prompt: Any, options: Options) -> tuple[Any, Options]:
         """A chat as the checked messages that the template is to render, with the options that follow from it."""
-        prompt, options, read_calls = self._with_tools(prompt, options)
+        prompt, options = self._conversation(prompt, options)
         if is_chat(prompt):
             prompt = self.encoder.fit_chat(prompt, options, *self._output_room(options))
-        return prompt, options, read_calls
+        return prompt, options
 
-    def _with_tools(self, prompt: Any, options: Options) -> tuple[Any, Options, Callable[[Result], Any] | None]:
-        prompt = read_messages(prompt) if is_chat(prompt) else prompt
-        has_calls = is_chat(prompt) and any(message.calls or message.role == "tool" for message in prompt)
-        if not options.tools and not has_calls and options.tool_choice in (None, "none", "auto"):
-            return prompt, options, None
+    def _conversation(self, prompt: Any, options: Options) -> tuple[Any, Options]:
+        """Thought and calls become part of the constraint."""
+        tokenizer = self.encoder.tokenizer
         if not is_chat(prompt):
-            raise InputError("tools and tool_choice need chat messages as the prompt")
-        from unspool import tools
-
+            return prompt, plan_text(prompt, options, tokenizer and tokenizer.template)
+        messages, prefix = read_messages(prompt), options.prefix
+        self.encoder.refuse_hopeless(messages, options)
         template = self.encoder.needs_template()
-        plan = tools.plan(prompt, options.tools, options.tool_choice, template, options.constraint)
-        template_args = {**options.template_args, **plan.template_args}
-        return plan.messages, replace(options, template_args=template_args, constraint=plan.constraint), plan.calls
+        if not isinstance(prefix, str):
+            assert tokenizer is not None
+            prefix = tokenizer.decode(self.encoder.output_tokens("prefix", prefix), control=True)
+        return plan_chat(messages, options, template, prefix)
 
     def source(self, prompt: Any, options: Options, name: str = "the prompt") -> list[int] | None:
         if prompt is None and self.backend.encoder_decoder:
@@ -185,7 +185,7 @@ class Planner:
 
     def _fit_scored(self, prompt: Any, tokens: list[int], options: Options, fed: int) -> tuple[Any, list[int]]:
         if is_chat(prompt) and options.truncate:
-            prompt, options, _ = self._with_tools(prompt, options)
+            prompt, options = self._conversation(prompt, options)
             prompt = self.encoder.fit_chat(prompt, options, fed, fed)
             tokens = self.encoder.encode(prompt, options.template_args)
         return prompt, self.encoder.fit(prompt, tokens, options, fed, fed)
@@ -195,9 +195,8 @@ class Planner:
         if not is_chat(prompt):
             return self.eos_tokens
         markers = self.encoder.needs_tokenizer("a chat prompt").markers
-        end = markers.get(self.encoder.needs_template().habits.end_of_turn)
-        is_new = end is not None and end < self.backend.vocab_size and end not in self.eos_tokens
-        return (*self.eos_tokens, end) if end is not None and is_new else self.eos_tokens
+        ends = (markers.get(name, -1) for name in dialect_of(self.encoder.needs_template()).ends)
+        return (*self.eos_tokens, *(token for token in ends if 0 <= token < self.backend.vocab_size))
 
     def _split(self, prompt: Any, continuation: Any, options: Options) -> tuple[list[int] | None, list[int]]:
         self.encoder.refuse_hopeless(prompt, options)
@@ -210,7 +209,7 @@ class Planner:
                 tokens = self.defaults.opened(tags) + tokens[len(tags) :]
             if prompt is None:
                 return None, tokens
-        prompt, options, _ = self._with_tools(prompt, options)
+        prompt, options = self._conversation(prompt, options)
         return self.encoder.encode(prompt, options.template_args), tokens
 
     def _opened(self, branch: Branch, options: Options) -> tuple[Branch, list[int]]:

@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple, cast
 
 from unspool.results import Result
 from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, not_finite
@@ -150,10 +150,8 @@ class BeamSearch(Strategy):
     def _keep_finished(self, total: float, hypothesis: Hypothesis) -> None:
         rank_score = self._rank(total, len(hypothesis.output))
         finished = sorted([*self._finished, (rank_score, hypothesis)], key=lambda entry: -entry[0])
-        guide = self._plan.guide
-        if guide is not None and guide.constraint.textual:  # One string has many token paths; keep its best.
-            best = {entry[1].transcript and entry[1].transcript.text: entry for entry in reversed(finished)}
-            finished = [entry for entry in finished if any(entry is kept for kept in best.values())]
+        best = {_meaning(entry[1]): entry for entry in reversed(finished)}
+        finished = [entry for entry in finished if any(entry is kept for kept in best.values())]
         self._finished = finished[: self._plan.options.beams]
 
     def _cannot_improve(self, best: _Child) -> bool:
@@ -165,6 +163,15 @@ class BeamSearch(Strategy):
         looks_ahead = options.early_stopping == "never" and options.length_penalty > 0
         length = self._plan.budget if looks_ahead else len(best.hypothesis.output)
         return self._rank(best.total, length) <= self._finished[-1][0]
+
+
+def _meaning(beam: Hypothesis) -> Hashable:
+    """One string has many token paths, and one call many spellings. Of beams that mean the same, the best is kept."""
+    if beam.guide is None:
+        return beam
+    if (meaning := getattr(beam.guide.state, "meaning", None)) is not None:
+        return cast(Hashable, meaning)
+    return beam.transcript and beam.transcript.text if beam.guide.constraint.textual else beam
 
 
 def _way_out_logprob(beam: Hypothesis) -> float:

@@ -304,10 +304,12 @@ class Hypothesis:
         return result
 
     def value(self) -> Any:
-        if self.guide is None:
-            return None
-        tokens = self.output if self._value_tokens is None else self._value_tokens
-        return self.guide.constraint.parse_with(self.guide.setup, tokens)
+        return self.guide and self.guide.constraint.parse_with(self.guide.setup, self.value_tokens)
+
+    @property
+    def value_tokens(self) -> list[int]:
+        """The output without the end token or stop string that ended it."""
+        return self.output if self._value_tokens is None else self._value_tokens
 
     def _legal_in_prefix(self) -> TokenSet:
         """The prefix's own token, and those that healing offers in its place."""
@@ -386,7 +388,8 @@ class Hypothesis:
             transcript.protect(coming=self.prefix[step:])
             self.prefix = self.output.copy()
         transcript.add(token)
-        if step < len(self.prefix) and not heals:
+        in_thought = self.guide is not None and getattr(self.guide.state, "in_thought", False)
+        if in_thought or (step < len(self.prefix) and not heals):
             transcript.protect()
         if not plan.options.stop or len(self.output) < plan.options.min_tokens:
             return False

@@ -24,6 +24,11 @@ class Transcript:
         """How many characters of the settled and pending tokens are in `text` already."""
         self._searched = self._protected = 0
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether the last tokens may still add to `text`, as the start of a character does."""
+        return bool(self._pending)
+
     def add(self, token: int) -> None:
         if token in self._tokenizer.special_ids:
             return

@@ -9,7 +9,6 @@ from typing import Any
 
 from unspool.results import Chunk
 from unspool.text.messages import Message
-from unspool.tools import reader_for
 from unspool.wire.bodies import ConversationBody, Effort, ReasoningFields
 from unspool.wire.exchange import Generation
 from unspool.wire.failures import WireError
@@ -71,20 +70,19 @@ class Conversation(Generation):
         return [*await super().prompt_tokens(position), *self.prefill.tokens]
 
     def turn(self) -> Turn:
-        template = None if self.engine.tokenizer is None else self.engine.tokenizer.template
-        options = self.options
-        reader = reader_for(options.get("tools"), options.get("tool_choice"), template, options.get("constraint"))
-        return Turn(self.prefill, reader)
+        return Turn(self.prefill)
 
     def part_id(self, part: Part, candidate: int = 0) -> str:
-        """A stream needs a call's id before the call is finished, so the library's own cannot serve."""
+        """The library's ids repeat where a request does, and clients expect each to be new."""
         return hashlib.sha256(f"{self.key} {candidate} {part.position}".encode()).hexdigest()[:24]
 
     def usage(self) -> Usage:
         [result] = self.results
         given = [self.prefill.count_in(candidate.tokens) for candidate in result.candidates]
         output = sum(len(candidate.tokens) for candidate in result.candidates) - sum(given)
-        return Usage(result.stats.prompt_tokens + given[0], result.stats.cached_tokens, output)
+        return Usage(
+            result.stats.prompt_tokens + given[0], result.stats.cached_tokens, output, result.stats.reasoning_tokens
+        )
 
     async def best_chunks(self) -> AsyncGenerator[Chunk]:
         async with aclosing(self.stream(0)) as chunks:
@@ -113,7 +111,9 @@ class Conversation(Generation):
         return (asked.effort if isinstance(asked, ReasoningFields) else None) or self.body.reasoning_effort
 
     def _thought_options(self) -> dict[str, Any]:
-        return {}
+        if isinstance(self.body.reasoning, int):
+            return {"reasoning": self.body.reasoning}
+        return {} if self._effort is None else {"reasoning": THOUGHT_BUDGETS[self._effort]}
 
     def _effort_for_template(self) -> dict[str, Any]:
         """Some models were trained to read the effort in their prompt."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from unspool.results import Chunk, Result
-from unspool.tools.reader import CallReader
 
 Kind = Literal["thought", "content", "call"]
 
@@ -44,22 +43,19 @@ class Prefill:
 class Turn:
     """Follows one candidate. A whole result reads as a single chunk."""
 
-    def __init__(self, prefill: Prefill, reader: CallReader | None) -> None:
+    def __init__(self, prefill: Prefill) -> None:
         self.parts: list[Part] = []
         self._unseen = prefill.text
-        self._reader = reader
 
     def add(self, news: Chunk | Result) -> Iterator[Event]:
-        content, calls = self._reader.read(news.text or "") if self._reader else (news.text or "", [])
-        yield from self._write("content", self._after_prefill(content))
-        for call in calls:
-            if call.name is not None:
-                yield from self._begin("call", call.name)
-            yield from self._write("call", call.arguments)
+        yield from self._write("thought", news.reasoning)
+        yield from self._write("content", self._after_prefill(news.content or ""))
+        for call in news.tool_calls or ():
+            if "id" in call:
+                yield from self._begin("call", call["function"]["name"])
+            yield from self._write("call", call["function"]["arguments"])
 
     def end(self) -> Iterator[Event]:
-        if self._reader:
-            yield from self._write("content", self._after_prefill(self._reader.rest()))
         if not self.parts:  # Clients read the first part without looking.
             yield from self._begin("content")
         yield Event("ended", self.parts[-1])

@@ -1,0 +1,237 @@
+"""Finds a template's dialect, by rendering sample turns and seeing what stands around their parts."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from unspool.conversation.dialect import ID, TAG, CallFormat, Dialect, Json, Keyed, Notation, Thought
+from unspool.text.chat import ChatTemplate
+from unspool.text.habits import ANSWER, NAMES, QUESTION, TOOLS
+from unspool.text.messages import Call, Message
+
+SWITCHES = ("enable_thinking", "thinking")
+"""The template arguments that turn thought on and off."""
+
+_THOUGHT, _RESULT = "probe_thought", "probe_result"
+_KEYS, _TEXTS, _NUMBERS = ("probe_a", "probe_b"), ("probe_x", "probe_y"), (4217, 5328)
+_IDS = ("probe0000", "probe0001")
+_THOUGHT_CLOSERS = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]")
+
+
+class _UnreadableError(Exception):
+    """The samples do not fit the form that is being tried."""
+
+
+def derive(template: ChatTemplate) -> Dialect:
+    samples = _Samples(template)
+    result = Message("tool", (_RESULT,), call_id=_IDS[0], extra={"name": NAMES[0]})
+    with_result = samples.whole(_calling({_KEYS[0]: _TEXTS[0]}), result)
+    calls, end = _calls(samples) if _RESULT in with_result else (None, "")
+    if calls is not None and not end:  # Such a turn ends with the marker of the next speaker.
+        turn = samples.whole(_calling({_KEYS[0]: _TEXTS[0]}))
+        marker = template.markers.match(with_result.removeprefix(turn).lstrip())
+        end = marker[0] if marker and with_result.startswith(turn) else ""
+    closing = samples.thought.closing if samples.thought else ""
+    return Dialect(
+        calls,
+        samples.thought,
+        samples.content_header(),
+        lists_tools="probe_description" in samples.whole(add_generation_prompt=True),
+        ends=tuple(each for each in (template.habits.end_of_turn, end) if each and each not in closing),
+    )
+
+
+def _calling(*arguments: dict[str, Any], content: str = "", thought: str | None = None) -> Message:
+    calls = (Call(NAMES[at], json.dumps(each), _IDS[at]) for at, each in enumerate(arguments))
+    return Message("assistant", (content,), thought, tuple(calls))
+
+
+class _Samples:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._atom = re.compile(f"{template.markers.pattern}|{TAG.pattern}|.", re.DOTALL)
+        self._prompt = self._after_question(add_generation_prompt=True)
+        self.thought = self._shown_thought() or self._mentioned_thought()
+        self.plain = self.turn(Message("assistant", (ANSWER,)))
+
+    def whole(self, *messages: Message, **template_args: Any) -> str:
+        shown = self._template.habits.present([Message("user", (QUESTION,)), *messages])
+        return self._template.sample(*shown, tools=TOOLS, **template_args)
+
+    def turn(self, message: Message) -> str:
+        """What the model would write for this message, without an empty thought."""
+        text, header = self._after_question(message), self._prompt
+        if self.thought and self.thought.is_closed_after(header):
+            header = header.rpartition(self.thought.closing.strip())[0]
+        if self.thought and self.thought.is_open_after(header):
+            header = header.rpartition(self.thought.opening.strip())[0]
+        text = text.removeprefix(self.common_start(header, text))
+        if self.thought is None:
+            return text
+        opening, closing = (re.escape(marker.strip()) for marker in (self.thought.opening, self.thought.closing))
+        return re.sub(rf"^\s*(?:{opening})?\s*{closing}\s*", "", text)
+
+    def content_header(self) -> str:
+        header, found, _ = self.plain.partition(ANSWER)
+        if not found or self.thought is None:
+            return ""
+        # A template that closes the thought in the prompt may leave the white space after it to the model.
+        prompt = self._after_question(add_generation_prompt=True, **dict.fromkeys(SWITCHES, False))
+        is_left_open = self.thought.is_closed_after(prompt) and not prompt[-1].isspace()
+        return header or self.thought.closing[len(self.thought.closing.rstrip()) :] * is_left_open
+
+    def atoms(self, text: str) -> list[str]:
+        """Markers and single characters. No seam may fall inside a marker."""
+        return [match[0] for match in self._atom.finditer(text)]
+
+    def common_start(self, first: str, second: str) -> str:
+        return "".join(_shared(self.atoms(first), self.atoms(second)))
+
+    def common_end(self, first: str, second: str) -> str:
+        return "".join(reversed(_shared(self.atoms(first)[::-1], self.atoms(second)[::-1])))
+
+    def _after_question(self, *messages: Message, **template_args: Any) -> str:
+        return self.whole(*messages, **template_args).rpartition(QUESTION)[2]
+
+    def _shown_thought(self) -> Thought | None:
+        switches = dict.fromkeys(SWITCHES, True)
+        text = self._after_question(Message("assistant", (ANSWER,), _THOUGHT), **switches)
+        before, _, rest = text.partition(_THOUGHT)
+        closing, found, _ = rest.partition(ANSWER)
+        tags = list(TAG.finditer(before))
+        if not (found and tags and closing.strip()):
+            return None
+        prompt = self._after_question(add_generation_prompt=True, **switches)
+        left_to_model = before.removeprefix(prompt) if before.startswith(prompt) else ""
+        header = self._after_question(Message("assistant", (ANSWER,))).removeprefix(prompt).partition(ANSWER)[0]
+        if header.strip() and closing.endswith(header) and closing.removesuffix(header).strip():
+            closing = closing.removesuffix(header)
+        return Thought(left_to_model if left_to_model.strip() else before[tags[-1].start() :], closing)
+
+    def _mentioned_thought(self) -> Thought | None:
+        """Many templates never show a thought, and only cut it out of earlier answers or open it in the prompt."""
+        opened = self._prompt.rstrip().endswith("<think>")
+        if (closer := _THOUGHT_CLOSERS.search(self._template.source + "</think>" * opened)) is None:
+            return None
+        return Thought(closer[0].replace("/", ""), f"\n{closer[0]}\n\n" if "<" in closer[0] else closer[0])
+
+
+def _shared(first: Sequence[str], second: Sequence[str]) -> Sequence[str]:
+    differences = (at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return first[: next(differences, min(len(first), len(second)))]
+
+
+def _calls(samples: _Samples) -> tuple[CallFormat | None, str]:
+    """The format, and the marker that ends a turn of calls."""
+    for numbered in (False, True):
+        try:
+            reader = _CallSamples(samples, numbered)
+            return reader.format(), reader.end
+        except _UnreadableError:
+            continue
+    return None, ""
+
+
+class _CallSamples:
+    def __init__(self, samples: _Samples, numbered: bool) -> None:
+        """Where calls are `numbered`, small numbers in their fixed text count as ids."""
+        self._samples = samples
+        self._ids = re.compile("|".join([*_IDS, *[r"\b[012]\b"] * numbered]))
+        turn, after_answer = samples.turn(_calling({_KEYS[0]: _TEXTS[0]})), samples.plain.partition(ANSWER)[2]
+        self._suffix = samples.common_end(turn, after_answer)
+        if not self._suffix.strip() and after_answer.strip():  # Calls have an end marker of their own.
+            last = "".join(samples.atoms(turn.rstrip())[-1:])
+            self._suffix = turn[len(turn.rstrip()) - len(last) :] if len(last) > 1 else ""
+        self.end = "".join(samples.atoms(self._suffix.strip())[:1])
+
+    def format(self) -> CallFormat:
+        one = {_KEYS[0]: _TEXTS[0]}
+        opening, rest = self._around(self._text(one), NAMES[0])
+        as_json = re.search(rf'\{{\s*"{_KEYS[0]}":\s*"{_TEXTS[0]}"\s*\}}', rest)
+        if as_json:
+            middle, closing = rest[: as_json.start()], rest[as_json.end() :]
+            arguments: Json | Keyed = Json(whitespace=as_json[0] != json.dumps(one))
+        else:
+            middle, arguments, closing = self._keyed()
+        if "probe" in opening + middle + closing + repr(arguments) or not (opening.strip() or middle.strip()):
+            raise _UnreadableError
+        between = None
+        if NAMES[1] in (two := self._text(one, one)):
+            call = rest.removesuffix(closing)
+            before, between, after = self._around(two, NAMES[0] + call, NAMES[1] + call)
+            if (before, after) != (opening, closing) or "probe" in between:
+                raise _UnreadableError
+        with_content = self._samples.turn(_calling(one, content=ANSWER))
+        content_follows = 0 <= with_content.find(NAMES[0]) < with_content.find(ANSWER)
+        return CallFormat(opening, middle, between or None, closing, arguments, content_follows=content_follows)
+
+    def _keyed(self) -> tuple[str, Keyed, str]:
+        """What precedes the arguments, how they are written, and what closes the calls."""
+        samples = self._samples
+        texts, numbers = self._gaps(_TEXTS), self._gaps(_NUMBERS)
+        start, before_number, between, end = numbers
+        after_key = samples.common_start(texts[1], before_number)
+        quote = texts[2].removesuffix(between)
+        if not after_key or not between or (texts[0], texts[2], texts[3]) != (start, quote + between, quote + end):
+            raise _UnreadableError
+        # With no quotes, the tag that follows every value is what ends a string.
+        tag = TAG.search(samples.common_start(between, end))
+        after_value = between[: tag.end()] if tag and not quote else ""
+        if not (quote or after_value):
+            raise _UnreadableError
+        between, end = between.removeprefix(after_value), end.removeprefix(after_value)
+
+        empty = self._around(self._text({}), NAMES[0])[1]
+        middle = samples.common_start(start, empty)
+        closing = samples.common_end(end, empty.removeprefix(middle))
+        keyed = Keyed(
+            opening=start.removeprefix(middle),
+            after_key=after_key,
+            between=between,
+            closing=end.removesuffix(closing),
+            empty=empty.removeprefix(middle).removesuffix(closing),
+            string=(texts[1].removeprefix(after_key), quote + after_value),
+            other=(before_number.removeprefix(after_key), after_value),
+            escapes=quote in ("'", '"') and "probe\\n" in self._text({_KEYS[0]: "probe\n"}),
+            sorts_keys=self._sorts_keys(),
+        )
+        return middle, replace(keyed, nested=self._notations(quote)), closing
+
+    def _gaps(self, values: Sequence[Any]) -> tuple[str, str, str, str]:
+        """What stands before the first key, before a value, between two arguments and after the last."""
+        text = self._text(dict(zip(_KEYS, values, strict=True)))
+        parts = NAMES[0], _KEYS[0], str(values[0]), _KEYS[1], str(values[1])
+        _, start, before_value, between, again, end = self._around(text, *parts)
+        if again != before_value:
+            raise _UnreadableError
+        return start, before_value, between, end
+
+    def _sorts_keys(self) -> bool:
+        text = self._text(dict.fromkeys(reversed(_KEYS), 5))
+        return text.find(_KEYS[0]) < text.find(_KEYS[1])
+
+    def _notations(self, quote: str) -> tuple[Notation, ...]:
+        """A template may write lists in one way and objects in another."""
+        spellings = {
+            Notation.JSON: '{"probe_b": ["probe_x", true]}',
+            Notation.PYTHON: "{'probe_b': ['probe_x', True]}",
+            Notation.BARE_KEYS: f"{{probe_b:[{quote}probe_x{quote},true]}}",
+        }
+        value, found = {_KEYS[1]: [_TEXTS[0], True]}, []
+        for sample in (value, [value]):
+            text = self._text({_KEYS[0]: sample})
+            found.append(next((notation for notation, spelling in spellings.items() if spelling in text), None))
+        if None in found:
+            raise _UnreadableError
+        return tuple(dict.fromkeys(filter(None, found)))
+
+    def _text(self, *arguments: dict[str, Any]) -> str:
+        return self._ids.sub(ID, self._samples.turn(_calling(*arguments)).removesuffix(self._suffix))
+
+    @staticmethod
+    def _around(text: str, *parts: str) -> tuple[str, ...]:
+        if (match := re.fullmatch("(.*?)".join(["", *map(re.escape, parts), ""]), text, re.DOTALL)) is None:
+            raise _UnreadableError
+        return match.groups()

@@ -1,0 +1,241 @@
+"""Translates calls from a dialect's own syntax into JSON, byte by byte, and back.
+
+So each tool's `JsonSchema` judges its arguments in every dialect. Where the syntax is ambiguous, as in whether 42 is
+a string, all readings are followed, and those that the schema refuses drop out.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from unspool.constraints.matcher import TextState
+
+_JSON_CHARACTER = re.compile(rb"\\u....|\\.|.", re.DOTALL)
+_TAIL_BYTES = 160
+
+
+@dataclass(frozen=True, slots=True)
+class Literal:
+    """Reads these bytes. Within a `soft` one, the calls are complete and the model is free to do something else."""
+
+    text: bytes
+    soft: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Emit:
+    """Adds to the JSON. It stands before the text that it translates, so that the schema can rule that text out."""
+
+    json: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Begin:
+    tool: str
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """Passes where the arguments are complete."""
+
+
+@dataclass(frozen=True, slots=True)
+class Whole:
+    """Passes where the JSON ends in a whole number, and not in one such as "1." or "-"."""
+
+
+@dataclass(eq=False)
+class Characters:
+    """What each byte of a run adds to the JSON."""
+
+    table: Mapping[int, bytes]
+    forbidden: re.Pattern[bytes] | None = None
+
+    @cached_property
+    def unchanged(self) -> bytes:
+        return bytes(byte for byte, json in self.table.items() if json == bytes([byte]))
+
+    @cached_property
+    def sources(self) -> dict[bytes, int]:
+        return {json: byte for byte, json in self.table.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Reads any number of characters."""
+
+    characters: Characters
+    tail: bytes = b""
+
+
+@dataclass(eq=False)
+class Choice:
+    """Earlier options win where two readings meet again. An option may lead back here."""
+
+    options: list[Sequence["Node"]] = field(default_factory=list)
+
+
+Node: TypeAlias = Literal | Emit | Begin | End | Whole | Run | Choice
+Stack: TypeAlias = "tuple[Node, Stack] | None"
+
+VERBATIM = Characters({byte: bytes([byte]) for byte in range(0xFE)})
+
+
+def push(nodes: Sequence[Node], stack: Stack) -> Stack:
+    for node in reversed(nodes):
+        stack = node, stack
+    return stack
+
+
+class Written:
+    """The calls so far. The schema of the open one has been given its JSON but for the `pending` end."""
+
+    def __init__(
+        self, calls: tuple[tuple[str, bytes], ...] = (), schema: TextState | None = None, pending: bytes = b""
+    ) -> None:
+        self.calls, self.schema, self.pending = calls, schema, pending
+
+    def add(self, json: bytes) -> "Written":
+        tool, text = self.calls[-1]
+        return Written((*self.calls[:-1], (tool, text + json)), self.schema, self.pending + json)
+
+    @cached_property
+    def viable(self) -> bool:
+        if self.schema is None or not self.pending:
+            return True
+        return self._tokens is not None and self.schema.permits_all(self._tokens)
+
+    @property
+    def complete(self) -> bool:
+        if self.schema is None or not self.calls[-1][1].endswith(b"}"):
+            return False
+        return self._tokens is not None and self.schema.ends_with(self._tokens)
+
+    @property
+    def whole(self) -> bool:
+        return self.calls[-1][1][-1:].isdigit() and any(self.add(closer).viable for closer in (b"}", b",", b"]"))
+
+    @cached_property
+    def settled(self) -> "Written":
+        """With nothing pending. Only for one that is viable."""
+        if self.schema is None or not self.pending:
+            return self
+        schema = self.schema.copy()
+        for token in self._tokens or ():
+            schema.advance(token)
+        return Written(self.calls, schema)
+
+    @cached_property
+    def _tokens(self) -> list[int] | None:
+        assert self.schema is not None
+        vocabulary = self.schema.vocabulary
+        if self.pending in vocabulary.ids:
+            return [vocabulary.ids[self.pending]]
+        return vocabulary.spell_shortest(self.pending)
+
+
+class Thread(NamedTuple):
+    """One reading of the text so far."""
+
+    stack: Stack
+    written: Written
+
+
+@dataclass(frozen=True)
+class Transducer:
+    start: Callable[[str], TextState]
+    """A tool's schema, before its arguments."""
+    shortest: Callable[[str], bytes]
+    """A tool's shortest arguments."""
+
+    def leaves(self, threads: Iterable[Thread]) -> Iterator[Thread]:
+        """Each way on that waits for a byte, or has reached the end, the preferred first."""
+        ways = list(threads)[::-1]
+        while ways:
+            stack, written = way = ways.pop()
+            if stack is None:
+                yield way
+                continue
+            node, rest = stack
+            match node:
+                case Literal():
+                    yield way
+                case Run():
+                    yield from self.leaves([Thread(rest, written)])
+                    yield way
+                case Emit():
+                    ways.append(Thread(rest, written.add(node.json)))
+                case Choice():
+                    ways += [Thread(push(option, rest), written) for option in reversed(node.options)]
+                case Begin():
+                    ways.append(self._begun(node, rest, written))
+                case End() if written.complete:
+                    ways.append(Thread(rest, Written(written.calls)))
+                case Whole() if written.whole:
+                    ways.append(Thread(rest, written))
+
+    def read(self, leaves: Iterable[Thread], data: bytes) -> list[Thread]:
+        """The readings that survive these bytes."""
+        threads = list(self._read_byte(leaves, data[0]))
+        for byte in data[1:]:
+            threads = list(self._read_byte(self.leaves(threads), byte))
+        first: dict[Stack, Thread] = {}
+        for thread in threads:
+            if thread.stack not in first and thread.written.viable:
+                first[thread.stack] = thread
+        return list(first.values())
+
+    def write(self, stack: Stack, json: bytes) -> bytes | None:
+        """Text that ends the calls from here, while it adds exactly `json` to the open one."""
+        ways = [(stack, json, b"")]
+        while ways:
+            stack, json, text = ways.pop()
+            if stack is None:
+                return text
+            node, rest = stack
+            match node:
+                case Literal(soft=True):
+                    return text
+                case Literal():
+                    ways.append((rest, json, text + node.text))
+                case Run() if node.characters is VERBATIM:
+                    ways.append((rest, b"", text + json))
+                case Run():
+                    character = _JSON_CHARACTER.match(json)
+                    if character and (byte := node.characters.sources.get(character[0])) is not None:
+                        ways.append((stack, json[character.end() :], text + bytes([byte])))
+                    ways.append((rest, json, text))
+                case Emit() if json.startswith(node.json):
+                    ways.append((rest, json[len(node.json) :], text))
+                case Choice():
+                    ways += [(push(option, rest), json, text) for option in reversed(node.options)]
+                case Begin():
+                    ways.append((rest, self.shortest(node.tool), text))
+                case End() if not json:
+                    ways.append((rest, json, text))
+                case Whole():
+                    ways.append((rest, json, text))
+        return None
+
+    def _read_byte(self, leaves: Iterable[Thread], byte: int) -> Iterator[Thread]:
+        for stack, written in leaves:
+            if stack is None:
+                continue
+            node, rest = stack
+            if isinstance(node, Literal) and node.text[0] == byte:
+                if len(node.text) > 1:
+                    yield Thread((Literal(node.text[1:], node.soft), rest), written)
+                elif rest is not None and isinstance(rest[0], Begin):  # At once, as a call's name is news.
+                    yield self._begun(rest[0], rest[1], written)
+                else:
+                    yield Thread(rest, written)
+            elif isinstance(node, Run) and (json := node.characters.table.get(byte)) is not None:
+                if (forbidden := node.characters.forbidden) is None:
+                    yield Thread(stack, written.add(json))
+                elif not forbidden.search(tail := node.tail[-_TAIL_BYTES:] + bytes([byte])):
+                    yield Thread((Run(node.characters, tail), rest), written.add(json))
+
+    def _begun(self, node: Begin, rest: Stack, written: Written) -> Thread:
+        return Thread(rest, Written((*written.calls, (node.tool, b"")), self.start(node.tool)))

@@ -1,0 +1,256 @@
+"""Each dialect against its own template: what transformers renders, the engine must let through and read back."""
+
+import json
+import os
+import re
+
+import jsonschema
+import pytest
+
+import unspool
+from tests.conversation.support import HELLO, Stage, calls_of, tool
+from unspool.errors import InputError, UnspoolWarning
+
+STRIDE = int(os.environ.get("UNSPOOL_LIMIT_STRIDE", "9"))
+"""Limits near the least are all tried, and larger ones this far apart."""
+
+
+def template(calls, thought=""):
+    return (
+        "{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}{% for m in messages %}<|turn|>{{ m.role }}:"
+        + thought
+        + "{{ m.content }}{% if m.tool_calls %}"
+        + calls
+        + "{% endif %}<|end|>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+    )
+
+
+def each(call):
+    return "{% for c in m.tool_calls %}{% set f = c.function %}" + call + "{% endfor %}"
+
+
+def each_argument(argument):
+    return "{% for k, v in f.arguments.items() %}" + argument + "{% endfor %}"
+
+
+RAW = "{{ v if v is string else v | tojson }}"
+THOUGHT = "{% if m.thinking %}<think>{{ m.thinking }}</think>{% endif %}"
+OURS = {
+    "tagged": template(each("<call>{{ f | tojson }}</call>"), THOUGHT),
+    "listed": template('[CALLS]{{ m.tool_calls | map(attribute="function") | list | tojson }}'),
+    "ids": template(each("<|call|>{{ f.name }}<|id|>{{ c.id }}<|args|>{{ f.arguments | tojson }}")),
+    "numbered": template(each("<|call|>{{ f.name }}:{{ loop.index0 }} {{ f.arguments | tojson(indent=1) }}<|done|>")),
+    "attributes": template(
+        each(
+            '<invoke name="{{ f.name }}">'
+            + each_argument('<p name="{{ k }}" text="{{ v is string }}">' + RAW + "</p>")
+            + "</invoke>"
+        ),
+        "{% if m.reasoning %}<|reflect|>{{ m.reasoning }}<|reply|>{% endif %}",
+    ),
+    "python": template(
+        each("<|call|>{{ f.name }}(" + each_argument("{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}") + ")")
+    ),
+}
+SAMPLES = [
+    *("qwen2_5", "qwen3", "llama3_1", "qwen3_5_think", "glm4moe"),
+    *("lfm2_2_5", "gptoss", "diffusion_gemma", "deepseekv3"),
+]
+ONE_CALL = {"llama3_1", "gptoss"}
+THINKING = {"tagged", "attributes", "qwen3", "qwen3_5_think", "glm4moe", "lfm2_2_5", "gptoss", "diffusion_gemma"}
+
+ANY = {"description": "Anything."}
+TOOLS = [
+    tool(
+        "note",
+        count={"type": "integer"},
+        done={"type": "boolean"},
+        inner={"type": "object"},
+        maybe={"type": ["string", "null"]},
+        mood={"type": "string", "enum": ["calm", "very busy."]},
+        tags={"type": "array", "items": ANY},
+        text={"type": "string"},
+    ),
+    tool("note_all"),
+]
+AWKWARD = [
+    {"text": "42"},
+    {"text": ""},
+    {"count": -42, "done": True, "maybe": None, "mood": "very busy."},
+    {"maybe": "nullable", "text": "He said \"it's\", then\n\n\tleft \\n é 🦉 {\"a\": [1]} print('a', 'b')\n"},
+    {"text": "<tool_call> </tool_call> </think> <function=f> </call> <arg_key> ]}"},
+    {
+        "inner": {"a": {"b": [1.5, None, False, {}]}, "c d": "x\"\n'"},
+        "tags": ["it's", 'a "b"\n', [], {"k": True}, 2e-07],
+    },
+]
+
+
+@pytest.fixture(scope="module")
+def stages(request):
+    made = {}
+
+    def stage(name, tags="added"):
+        if (name, tags) not in made:
+            source = OURS.get(name) or (request.getfixturevalue("data_folder") / f"templates/{name}.jinja").read_text()
+            made[name, tags] = Stage(source, tags)
+        return made[name, tags]
+
+    return stage
+
+
+def assistant(name, calls=(), content="", thought=None):
+    message = {"role": "assistant", "content": content}
+    if thought:
+        message |= dict.fromkeys(["reasoning_content", "reasoning", "thinking"], thought)
+    if calls:
+        as_given = (lambda value: json.dumps(value, ensure_ascii=False)) if name == "deepseekv3" else dict
+        message["tool_calls"] = [
+            {"id": f"call0000{at}", "type": "function", "function": {"name": tool, "arguments": as_given(arguments)}}
+            for at, (tool, arguments) in enumerate(calls)
+        ]
+    return message
+
+
+def written(stage, message, thinks):
+    """The turn as transformers renders it, from where the prompt ends."""
+
+    def render(messages, **more):
+        return stage.reference.apply_chat_template(messages, TOOLS, tokenize=False, enable_thinking=thinks, **more)
+
+    prompt = render(HELLO, add_generation_prompt=True)
+    whole = render([*HELLO, message])
+    return whole.removeprefix(prompt if whole.startswith(prompt) else prompt.removesuffix("<think>\n"))
+
+
+def round_trip(stage, name, calls=(), content="", thought=None, **options):
+    line = written(stage, assistant(name, calls, content, thought), bool(thought))
+    result = stage.say(line, tools=TOOLS, reasoning=bool(thought), **options)
+    assert (result.reasoning, result.content, calls_of(result)) == (thought, content, list(calls)), line
+    assert result.tokens == stage.model.line[: len(result.tokens)] or result.tokens[:-1] == stage.model.line
+    assert result.finish_reason == "stop"
+    assert result.value == ([{"name": tool, "arguments": arguments} for tool, arguments in calls] or None)
+
+
+@pytest.mark.parametrize("tags", ["added", "text"])
+@pytest.mark.parametrize("name", [*OURS, *SAMPLES])
+def test_awkward_arguments_make_the_round_trip(stages, name, tags):
+    for number, arguments in enumerate(AWKWARD):
+        calls = [("note", arguments), ("note_all", {})][: 1 if name in ONE_CALL else 1 + number % 2]
+        round_trip(stages(name, tags), name, calls, tool_choice=["auto", "required"][number % 3 == 0])
+    round_trip(stages(name, tags), name, [("note_all", {})])
+
+
+@pytest.mark.parametrize("tags", ["added", "special", "text"])
+@pytest.mark.parametrize("name", [*OURS, *SAMPLES])
+def test_thought_content_and_calls_make_the_round_trip(stages, name, tags):
+    stage, calls = stages(name, tags), [("note", {"text": "a"})]
+    for thought in (None, "Let me think.\n\nIs 1 < 2? é")[: 1 + (name in THINKING)]:
+        round_trip(stage, name, content="It is <b>sunny</b>.", thought=thought)
+        round_trip(stage, name, calls, thought=thought, tool_choice="required")
+        round_trip(stage, name, calls, "" if name in ONE_CALL else "One moment.", thought)
+
+
+@pytest.mark.parametrize("name", [*OURS, *SAMPLES])
+def test_prompts_are_those_of_transformers(stages, name):
+    stage, calls = stages(name), [("note", AWKWARD[5])]
+    result = {"role": "tool", "tool_call_id": "call00000", "content": "Noted."}
+    system = {"role": "system", "content": "You have note and note_all."}
+    messages = [system, *HELLO, assistant(name, content="Hi."), *HELLO, assistant(name, calls, thought="Hm."), result]
+    # A client sends arguments as text, and a thought under one key.
+    sent = [*messages[:4], assistant("deepseekv3", calls) | {"reasoning": "Hm.", "refusal": None}, result]
+    for length in (2, 4, 6):
+        expected = stage.reference.apply_chat_template(messages[:length], TOOLS, add_generation_prompt=True)
+        assert stage.engine.encode(sent[:length], tools=TOOLS) == expected["input_ids"]
+
+
+STRICT = [
+    tool("note", text={"type": "string", "minLength": 2}, count={"type": "integer", "minimum": 10}, other=ANY),
+    tool("list", tags={"type": "array", "items": {"type": "string", "pattern": "^[a-c]+$"}, "minItems": 2}),
+]
+STRICT[0]["function"]["parameters"]["required"] = ["text", "count"]
+STRICT[1]["function"]["parameters"]["required"] = ["tags"]
+VALUE = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+REQUESTS = {
+    "required": {"tools": STRICT, "tool_choice": "required"},
+    "auto": {"tools": STRICT},
+    "schema": {"constraint": unspool.JsonSchema(VALUE)},
+    "either": {"tools": STRICT, "constraint": unspool.JsonSchema(VALUE)},
+}
+
+
+def check_valid(result, options):
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in STRICT}
+    for name, arguments in calls_of(result):
+        jsonschema.validate(arguments, schemas[name])
+    assert result.tool_calls or options.get("tool_choice") != "required"
+    if "constraint" in options and not result.tool_calls:
+        jsonschema.validate(json.loads(result.content), VALUE)
+        assert result.value == json.loads(result.content)
+
+
+@pytest.mark.parametrize("name", [*OURS, *SAMPLES, "gemma3"])
+def test_a_babbling_model_is_valid_or_refused_at_every_limit(stages, name):
+    stage = stages(name)
+    for kind, options in REQUESTS.items():
+        for reasoning in (False, True):
+            options, least = options | {"reasoning": reasoning, "temperature": 1.0}, 1
+            try:
+                stage.say(None, max_tokens=1, **options)
+            except InputError as refusal:
+                least = int(re.search(r"max_tokens=(\d+) would do", str(refusal))[1])
+                with pytest.raises(InputError, match="would do"):
+                    stage.engine.generate(HELLO, max_tokens=least - 1, **options)
+            step = STRIDE if kind == "required" else 2 * STRIDE - 1
+            for limit in (least, least + 1, *range(least + 2, least + 45, step)):
+                result = stage.say(None, max_tokens=limit, seed=limit, **options)
+                assert len(result.tokens) <= limit
+                check_valid(result, options)
+
+
+def test_the_schema_decides_what_unquoted_text_is(stages):
+    stage = stages("qwen3_5_think")
+    line = "<tool_call>\n<function=f>\n<parameter=a>\n{}\n</parameter>\n</function>\n</tool_call>"
+    either = ["string", "number"]
+    for kinds, text, value in [
+        ("string", "42", "42"),
+        ("integer", "42", 42),
+        (either, "4.2", 4.2),
+        (either, "4.", "4."),
+    ]:
+        result = stage.say(line.format(text), tools=[tool("f", a={"type": kinds})], reasoning=False)
+        assert calls_of(result) == [("f", {"a": value})]
+    long = tool("f", a={"type": "string", "minLength": 9})
+    [(_, arguments)] = calls_of(stage.say(line.format("a"), tools=[long], reasoning=False, max_tokens=60))
+    assert len(arguments["a"]) >= 9 and "</parameter>" not in arguments["a"]
+
+
+def test_gpt_oss_may_name_the_recipient_after_the_channel(stages):
+    line = '<|channel|>commentary to=functions.note<|message|>{"text":"a"}<|call|>'
+    assert calls_of(stages("gptoss").say(line, tools=TOOLS)) == [("note", {"text": "a"})]
+
+
+@pytest.mark.parametrize("line", ['{"name": "Mara"}', 'Write {"name": "note", "parameters": 1}', '{"name": "no'])
+def test_bare_json_is_a_call_only_at_the_start_and_with_a_tool_s_name(stages, line):
+    result = stages("llama3_1").say(line, tools=TOOLS)
+    assert (result.text, result.content, result.tool_calls) == (line, line, None)
+
+
+@pytest.mark.parametrize("tags", ["added", "text"])
+@pytest.mark.parametrize(
+    "line", ["The tag <tool_call> opens a call.", "Write `<tool_call>`", "It ends in <tool_call>\n"]
+)
+def test_a_marker_that_is_only_mentioned_stays_text(stages, line, tags):
+    result = stages("qwen2_5", tags).say(line, tools=TOOLS)
+    assert (result.content, result.tool_calls, result.finish_reason) == (line, None, "stop")
+
+
+def test_a_template_whose_calls_cannot_be_read_gets_our_format_and_a_warning():
+    stage = Stage(template(each("{{ f.name }}({{ f.arguments.values() | join }})")))
+    with pytest.warns(UnspoolWarning, match="own format"):
+        result = stage.say('<tool_call>\n{"name": "note", "arguments": {"count": 1}}\n</tool_call>', tools=TOOLS)
+    assert calls_of(result) == [("note", {"count": 1})]
+
+
+def test_a_template_that_shows_calls_but_no_tools_is_told_of_them(stages):
+    assert '{"name": "note_all"' in stages("deepseekv3").prompt(tools=TOOLS)
