@@ -2,6 +2,7 @@
 # Install the committed tree as a user would, in new environments outside the checkout, and run it.
 # Usage: tests/product/install.sh [FOLDER]. It compiles twice and needs a package index, so CI does not run it.
 # Everything goes into FOLDER, which is kept, or else into a temporary folder, which is removed.
+# GGUF names another file to answer from. With CORE=1 it stops before the extras.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
@@ -17,6 +18,7 @@ cd "$work"
 unset PYTHONPATH
 export UNSPOOL_CACHE=$work/cache
 small=HuggingFaceTB/SmolLM2-135M-Instruct
+gguf=${GGUF:-HuggingFaceTB/SmolLM2-360M-Instruct-GGUF:Q8_0}
 
 step() { echo "== ${SECONDS}s: $*"; }
 fail() { echo "FAILED: $*" >&2 && exit 1; }
@@ -25,7 +27,7 @@ environment() { "${PYTHON:-python3}" -m venv "$1" && install "$@"; }
 
 main_job() {
   "$1/bin/python" -c 'import importlib.util, sys; sys.exit(importlib.util.find_spec("torch") and "torch is installed")'
-  "$1/bin/unspool" generate --schema tree/examples/person.schema.json --max-tokens 60 \
+  "$1/bin/unspool" generate --schema tree/examples/person.schema.json --max-tokens 60 "${@:2}" \
     "Extract the name, age, job and city as JSON: Mara Lindqvist, 34, teaches chemistry in Lisbon." | tee person.json
   "$1/bin/python" -c 'import json; person = json.load(open("person.json")); assert person["age"] == 34, person'
 }
@@ -34,8 +36,11 @@ names_extra() {
   local status=0
   wheel/bin/unspool "${@:2}" >/dev/null 2>error.txt || status=$?
   cat error.txt
-  ((status == 2)) && grep -qF "pip install 'unspool[$1]'" error.txt || fail "unspool ${*:2} does not ask for [$1]"
+  ((status == 2)) && grep -qF "unspool[$1]: pip install" error.txt || fail "unspool ${*:2} does not ask for [$1]"
+  sed 's/.*: pip install//' error.txt >"$1.advice"
 }
+
+follow_advice() { xargs wheel/bin/python -m pip install --quiet --no-compile "${@:2}" <"$1.advice"; }
 
 step "the source archive, and a wheel built from it"
 git clone --quiet "$checkout" tree
@@ -55,11 +60,14 @@ assert sorted(name.split(".")[0] for name in wheel - package) == ["unspool/_choo
 print(len(archive), "files in the archive and", len(wheel), "in the wheel")
 EOF
 
-step "the wheel, online and offline"
+step "a GGUF file, from the wheel"
 environment wheel "$wheel"
 wheel/bin/python tree/tests/product/smoke.py
-main_job wheel
-HF_HUB_OFFLINE=1 main_job wheel
+main_job wheel --model "$gguf"
+
+step "a GGUF file, from a git URL"
+environment git "git+file://$work/tree"
+main_job git --model "$gguf"
 
 step "commands that need a missing extra"
 echo "Name a colour." >prompts.txt
@@ -74,8 +82,14 @@ names_extra torch "${translate[@]}"
 names_extra torch "${train[@]}"
 names_extra ray batch prompts.txt -o answers.jsonl --model "$small" --ray auto
 
+[[ -z ${CORE:-} ]] || exit 0
+
+step "the default model, online and offline"
+main_job wheel
+HF_HUB_OFFLINE=1 main_job wheel
+
 step "the server extra"
-install wheel "$wheel[server]"
+follow_advice server
 wheel/bin/unspool serve --model "$small" --port 0 2>server.log &
 server=$!
 until url=$(grep -o 'http://[0-9.:]*' server.log); do
@@ -95,22 +109,18 @@ wait "$server" || true
 server=
 
 step "the plot extra"
-install wheel "$wheel[plot]"
+follow_advice plot
 wheel/bin/unspool "${fit[@]}"
 test -s fit.png
 
-step "a git URL"
-environment git "git+file://$work/tree"
-main_job git
-
 step "the torch extra"
-install wheel "$wheel[torch]" torch==2.13.0
+follow_advice torch torch==2.13.0
 wheel/bin/unspool "${translate[@]}" | grep Haus
 wheel/bin/unspool "${train[@]}"
 
 # Ray is never started here: it tries outside addresses on its own.
 step "the ray extra"
-install wheel "$wheel[ray]"
+follow_advice ray
 wheel/bin/python -c 'import ray.data, ray.serve; from unspool.cluster import application'
 wheel/bin/unspool batch --help | grep -e --workers
 
