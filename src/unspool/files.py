@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -13,15 +14,22 @@ WESTERN = "Windows-1252"
 # Legacy encodings cannot be told from each other by a few letters, so only the commonest is a candidate.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", WESTERN)
 _BLOCK = 4096
+_LATER_LINES = 32
 
 
 def encoding_of(file: IO[bytes]) -> str:
     """Ask chardet. ASCII counts as UTF-8, as does what it takes for no text, such as a terminal's colour codes."""
     import chardet
 
+    def ask(sample: bytes) -> str | None:
+        return chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"]
+
     sample = _sample(file)
-    found = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-    return "utf-8" if found == WESTERN and sample.isascii() else found
+    if (found := ask(sample)) != WESTERN:
+        return found or "utf-8"
+    # One damaged line looks Western too, and must not garble the rest.
+    later = islice((line for line in iter(lambda: file.readline(_BLOCK), b"") if not line.isascii()), _LATER_LINES)
+    return "utf-8" if sample.isascii() or "utf-8" in map(ask, later) else WESTERN
 
 
 def _sample(file: IO[bytes]) -> bytes:

@@ -155,6 +155,8 @@ def test_an_empty_prompt_means_the_same_in_every_format(read, blank):
 def test_damaged_bytes_leave_the_other_rows_as_they_are(read):
     rows = read("a.txt", "Café\n".encode() + b"bad \xff\n" + "東京\n".encode())
     assert [row.prompt for row in rows] == ["Café", "bad \udcff", "東京"]
+    rows = read("a.txt", b"bad \xff\nplain\n" + "Café\n".encode())
+    assert [row.prompt for row in rows] == ["bad \udcff", "plain", "Café"]
 
 
 def test_an_unquoted_separator_is_a_fault_not_a_shorter_prompt(read):
