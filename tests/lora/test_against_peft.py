@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -16,11 +17,13 @@ from tests.lora.adapters import TOKENS, assert_both_match, our_logprobs, peft_lo
 from tests.native import test_multimodal as multimodal
 from tests.native.checkpoints import mean_kl, random_tensors, write
 from tests.native.configs import FAMILIES, GPT2, GPT_OSS, LLAMA, NEMOTRON, QWEN3_MOE
+from tests.support.gguf_files import llama, write_gguf
 from unspool.backends.native.packing import layout
 
 TIED = LLAMA | {"tie_word_embeddings": True}
 BIASED = LLAMA | {"attention_bias": True}
 EAGER = {"experts_implementation": "eager"}  # The grouped one takes no odd sizes.
+Q4_0 = gguf.GGMLQuantizationType.Q4_0
 QV = ["q_proj", "v_proj"]
 CASES = {
     "rslora": (LLAMA, {"use_rslora": True}),
@@ -114,6 +117,27 @@ def test_experts_that_were_modules_of_their_own(tmp_path):
     (lora / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 6}))
     save_file(trained, lora / "adapter_model.safetensors")
     assert_both_match(peft_logprobs(read_base(write(tmp_path / "merged", QWEN3_MOE, tensors))), base, adapter=lora)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_over_a_gguf_file(tmp_path, tied):
+    """Its Q and K have their rows in another order. The reference has the file's own rounded weights."""
+    config = LLAMA | {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "tie_word_embeddings": tied}
+    weights = random_tensors(config)
+    matrices = [name for name, values in weights.items() if values.ndim == 2]
+    blocks = {name: gguf.quantize(weights[name], Q4_0) for name in matrices}
+    metadata, tensors = llama(config, weights)
+    tensors |= {name: (gguf.quantize(values, Q4_0), Q4_0) for name, values in tensors.items() if values.ndim == 2}
+    file = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    rounded = write(
+        tmp_path / "base", config, weights | {name: gguf.dequantize(blocks[name], Q4_0) for name in matrices}
+    )
+    model, tokens = read_base(rounded), [*TOKENS, 204]
+    model.resize_token_embeddings(205, mean_resizing=False)
+    expected = peft_logprobs(write_adapter(model, tmp_path / "lora", target_modules=[*QV, "k_proj", "up_proj"]), tokens)
+    assert np.abs(our_logprobs(file, tokens, adapter=tmp_path / "lora") - expected).max() < 1e-3
+    by_default = our_logprobs(file, tokens, adapter=tmp_path / "lora", precision=None)
+    assert mean_kl(expected, by_default) < 0.05
 
 
 def test_an_adapter_beside_its_base_weights_is_applied_once(tmp_path):

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import unspool
+from tests.lora.adapters import write_adapter
 from tests.native.checkpoints import write
 from tests.native.configs import GPT_OSS, LLAMA, QWEN3_5
 from tests.support.gguf_files import llama, write_gguf
@@ -37,6 +38,8 @@ CHECKPOINTS = {
     "native": LLAMA | SMALL,
     "torch": LLAMA | SMALL,
     "native gguf": LLAMA | SMALL,
+    "native gguf with an adapter": LLAMA | SMALL,
+    "torch with an adapter": LLAMA | SMALL,
     "native hybrid": QWEN3_5 | SMALL | {"num_hidden_layers": 2},
     "native experts and windows": GPT_OSS | SMALL | {"sliding_window": 5},
 }
@@ -50,7 +53,11 @@ def open_checkpoint(folder, kind):
     if "gguf" in kind:
         metadata, tensors = llama(config)
         path = write_gguf(folder / "model.gguf", metadata | {"tokenizer.ggml.eos_token_id": 0}, tensors)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager"), path
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    if "adapter" in kind:
+        model.name_or_path = str(path)  # Which PEFT records as the base model.
+        return write_adapter(model, folder / "lora", target_modules="all-linear"), folder / "lora"
+    return model, path
 
 
 def open_model(kind, chance, checkpoint):
