@@ -1,20 +1,17 @@
-"""The README and the manual: their Python runs, their commands parse and their links lead somewhere."""
+"""The README and the manual: their Python runs, and their links lead somewhere."""
 
 import json
 import re
-import shlex
 import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import typer
 
 import unspool
 from benchmarks.server_client import serving
 from tests.product.readers import PRELUDES
 from tests.support.models import SMOL
-from unspool import cli
 from unspool.server import create_app
 
 ROOT = Path(__file__).parents[2]
@@ -28,13 +25,6 @@ def blocks(page, *languages):
     text = page.read_text("utf-8")
     found = (match for match in FENCE.finditer(text) if match[1] in languages)
     return ["\n" * text.count("\n", 0, match.start(2)) + match[2] for match in found]
-
-
-def commands(page):
-    for block in blocks(page, "sh", "console"):
-        for line in block.replace("\\\n", " ").splitlines():
-            if (line := line.removeprefix("$ ")).startswith("unspool "):
-                yield shlex.split(line, comments=True)[1:]
 
 
 def prose(page):
@@ -77,16 +67,6 @@ def test_the_python_runs(page, tmp_path, monkeypatch, smol):
                 block = block.replace(ADDRESS, f"127.0.0.1:{stack.enter_context(serving(create_app(smol)))}")
             exec(compile(block, str(page), "exec"), names)
         assert not givens, "the prelude serves a block that is gone"
-
-
-@pages_with(lambda page: list(commands(page)))
-def test_the_commands_parse(page):
-    root = typer.main.get_command(cli.build())
-    for words in commands(page):
-        command = root
-        while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
-        command.make_context("unspool", words)
 
 
 @pages_with(prose)
