@@ -2,7 +2,8 @@
 
 python -m benchmarks.schemas SCHEMAS.jsonl [--generate random|model]
 
-Each line holds `name`, `schema` and `tests` (`valid`, `data`), as in JSONSchemaBench's MaskBench.
+Each line holds `name`, `schema` and `tests` (`valid`, `data`), as in JSONSchemaBench's MaskBench. A folder is read
+as one draft of the JSON Schema Test Suite, such as its tests/draft2020-12, with the optional cases.
 """
 
 import argparse
@@ -30,6 +31,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def read_rows(path):
+    if Path(path).is_dir():
+        files = {
+            file.relative_to(path): file.read_text(encoding="utf-8") for file in sorted(Path(path).rglob("*.json"))
+        }
+        return [case | {"name": f"{name}: {case['description']}"} for name in files for case in json.loads(files[name])]
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
 
 
@@ -98,7 +104,7 @@ def check_samples(row, constraint, least, tokenizer, tally, log):
         tally[f"{kind} reached"] += reached
         lengths += [len(tokenizer.encode(text))] * test["valid"]
         if reached != test["valid"]:
-            log(f"{kind} sample {'reached' if reached else 'missed'} in {row['name']}")
+            log(f"{kind} sample {'reached' if reached else 'missed'} in {row['name']}: {text[:80]!a}")
     if lengths:
         tally["with a valid sample"] += 1
         tally["budget within sample"] += least <= min(lengths)

@@ -33,6 +33,16 @@ def values(constraint, model=BYTES, extras=(0, 1, 4, 40), seeds=2):
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
+        ({"type": "string", "pattern": r"^\b[A-Z]{3}\b$"}, '"EUR"', '"EURO"'),
+        ({"type": "string", "pattern": r"\bcat\b"}, '"a cat."', '"a cats"'),
+        ({"type": "string", "pattern": r"^(?!.*\bcat\b)"}, '"a cats"', '"a cat."'),
+        ({"anyOf": [{"type": "integer"}, {"type": "number"}], "ge": 1, "le": 5}, "4.5", "40"),
+        ({"type": "integer", "gt": 2, "lt": 9, "multiple_of": 2, "maximum": 20}, "4", "2"),
+        ({"prefixItems": [{"type": "string"}], "items": True, "unevaluatedItems": False}, '["a", 1]', "[1]"),
+        ({"allOf": [{"unevaluatedItems": {"type": "null"}}], "unevaluatedItems": False}, "[null]", "[1]"),
+        ({"type": "string", "format": "hostname"}, '"abc--d.example"', '"a.xn--x"'),
+        ({"type": "string", "format": "ipv6"}, '"::ffff:192.168.0.1"', '"::ffff:192.168.0.256"'),
+        ({"type": "string", "format": "iri"}, '"http://é.example/日本"', '"http://é.example/ "'),
         ({"type": "string", "format": "date"}, '"2024-02-29"', '"2023-02-29"'),
         ({"type": "string", "format": "date"}, '"2000-02-29"', '"1900-02-29"'),
         ({"type": "object", "minProperties": 2}, '{"a": 1, "b": 2}', '{"a": 1, "a": 2}'),
@@ -245,6 +255,8 @@ def test_the_caller_may_change_the_dict_afterwards():
     ("schema", "message"),
     [
         ({"contains": {"const": 1}}, "'contains' at #: "),
+        ({"contains": {"const": 1}, "minContains": 0, "unevaluatedItems": False}, "'unevaluatedItems' at #"),
+        ({"type": "string", "ge": "2020-01-01"}, "'ge' at #: only a bound that is a number"),
         ({"properties": {"a": {"format": "sha1"}}}, "'format' at #/properties/a: 'sha1' is no standard format"),
         ({"multipleOf": 0.01}, "'multipleOf' at #: "),
     ],

@@ -85,7 +85,7 @@ def test_patterns_lie_between_their_narrow_and_wide_readings():
         ("(a", "cannot be read"),
         (r"(a)\1", "backreference"),
         (r"a(?=b)b", "look-around"),
-        (r"\bword", "word boundary"),
+        (r"\b^word", "word boundary"),
         ("[[:alpha:]]", "POSIX"),
         ("a$b", "found no text"),
         ("(a{1000}){1000}", "limit of 20,000 characters"),
@@ -100,6 +100,20 @@ def test_patterns_lie_between_their_narrow_and_wide_readings():
 def test_regex_refusals_name_the_cause(pattern, message):
     with pytest.raises(InputError, match=message):
         Regex(pattern)
+
+
+def test_word_boundaries_and_nested_counts_agree_with_re():
+    rng = random.Random(0)
+    texts = ["".join(letters) for size in range(5) for letters in itertools.product("a é", repeat=size)]
+    atoms = ["a", " ", ".", r"\b", r"\b", r"\B", "(a| )", r"(\ba ?)+", r"(\B| )", "(.{1,2} ?){1,2}", "(.?.){2,3}", ".*"]
+    for _ in range(150):
+        pattern = "".join(rng.choices(atoms, k=rng.randint(1, 4)))
+        for whole, matches in (True, re.compile(pattern).fullmatch), (False, re.compile(pattern).search):
+            narrow, wide = (Automaton(conditions(pattern, whole=whole, wide=wide)) for wide in (False, True))
+            for text in texts:
+                assert narrow.run(text).accepts <= bool(matches(text)) <= wide.run(text).accepts, (pattern, whole, text)
+                if text and text.isascii():
+                    assert narrow.run(text).accepts == bool(matches(text)), (pattern, whole, text)
 
 
 def test_regexes_that_blow_up_other_engines_just_work():

@@ -1,5 +1,6 @@
 """Context-free grammars, in Lark or GBNF."""
 
+import codecs
 import json
 import os
 import re
@@ -9,12 +10,15 @@ from contextlib import suppress
 from unspool.constraints.files import read_text
 from unspool.constraints.matcher import TextConstraint, TextState, check_lark, is_wide
 from unspool.constraints.patterns.gbnf import Gbnf
+from unspool.constraints.patterns.lark import check_options, lark_endings
 from unspool.constraints.patterns.lexemes import to_lark
-from unspool.constraints.protocol import ConstraintState, Setup
+from unspool.constraints.patterns.shortest import Endings
+from unspool.constraints.protocol import OutOfWorkError, Setup
 from unspool.errors import InputError
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 _MAX_WORDS = 64
+_MAX_TAILS = 192
 _ENDINGS_KEPT = 4
 _MAX_TAIL = 64
 
@@ -29,15 +33,22 @@ class Grammar(TextConstraint):
         if len(text) > MAX_GRAMMAR_CHARACTERS:
             raise InputError(f"the grammar exceeds the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
         self.source = text
-        self._lark, words, self._shortest = _read(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
-        self._words = [word.encode(errors="ignore") for word in dict.fromkeys(words) if len(word) < 200][:_MAX_WORDS]
-        check_lark(self._lark, "the grammar")
+        self._lark, literals, endings = _read(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
+        self._shortest = endings.sentence
+        words = [word for word in dict.fromkeys(literals) if len(word) < 200][:_MAX_WORDS]
+        self._words = [word.encode(errors="ignore") for word in dict.fromkeys([*endings.tails[:_MAX_TAILS], *words])]
 
     def __repr__(self) -> str:
         return f"Grammar({self.source!r})"
 
-    def start(self, setup: Setup) -> ConstraintState:
+    def start(self, setup: Setup) -> TextState:
         return _GrammarState(self._lark, setup, self._words, self._shortest)
+
+    def _admits(self, setup: Setup, tokens: list[int]) -> bool:
+        try:
+            return self.start(setup).ends_with(tokens)
+        except OutOfWorkError:  # Each token was checked as it was taken, and the ending before that.
+            return True
 
     def _value(self, text: str) -> str:
         return text
@@ -50,8 +61,19 @@ class _GrammarState(TextState):
         self._first: list[bytes] = []
         """The request's first ending. Copies share the list, since that ending is sought on one."""
         self._recent: tuple[bytes, ...] = ()
+        self._unfinished: bytes | None = b""
+        """The first bytes of a character, or None after bytes that are no UTF-8, which a negated terminal allows."""
+
+    @property
+    def complete(self) -> bool:
+        return self._unfinished == b"" and super().complete
+
+    def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
+        return super().completed_by(tokens, setup) and self._tail_after(self.vocabulary.join(tokens)) == b""
 
     def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+        if self._unfinished is None:
+            return None
         found = self.spelt(self._shortest.encode(), room) if self._shortest and self._taken is None else None
         if found is None and hint and not self.completed_by(hint, self.setup) and is_wide(self.allowed()):
             found = self._earlier_ending(room)
@@ -60,6 +82,18 @@ class _GrammarState(TextState):
             self._first[:] = self._first or [text]
             self._recent = (*self._recent[1 - _ENDINGS_KEPT :], text)
         return found
+
+    def _read(self, piece: bytes) -> None:
+        self._unfinished = self._tail_after(piece)
+
+    def _tail_after(self, more: bytes) -> bytes | None:
+        if self._unfinished is None:
+            return None
+        data = self._unfinished + more
+        try:
+            return data[codecs.utf_8_decode(data, "strict", False)[1] :]
+        except UnicodeDecodeError:
+            return None
 
     def _earlier_ending(self, room: int) -> list[int] | None:
         """Masks do not show the way out of free text, so where a closing word is broken off, it is begun again."""
@@ -70,17 +104,20 @@ class _GrammarState(TextState):
         return None
 
 
-def _read(text: str) -> tuple[str, list[str], str | None]:
-    """The grammar as Lark, its literal text, and its shortest sentence where that is known."""
+def _read(text: str) -> tuple[str, list[str], Endings]:
+    """The grammar as Lark, its literal text, and what is known of its endings."""
     if re.search(r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*(\[.*\])?:(?!:=))", text):
-        return text, _words_of(text), None
+        check_options(text)
+        check_lark(text, "the grammar")
+        return text, _words_of(text), lark_endings(text)
     if "::=" not in text:
         raise InputError(
             "the grammar has neither a Lark rule 'start:' nor a GBNF rule 'root ::='; for a file, pass a Path"
         )
     grammar = Gbnf(text)
-    lark, shortest = to_lark(grammar.root)
-    return lark, grammar.literals, shortest
+    lark, endings = to_lark(grammar.root)
+    check_lark(lark, "the grammar")
+    return lark, grammar.literals, endings
 
 
 def _words_of(lark: str) -> list[str]:

@@ -1,14 +1,42 @@
 """One sequence's constraint, held to its token budget."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
-from unspool.constraints.protocol import Constraint, ConstraintState, SearchingState, Setup, optional
+from unspool.constraints.protocol import Constraint, ConstraintState, OutOfWorkError, SearchingState, Setup, optional
 from unspool.constraints.search import Search
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
 
 __all__ = ["Guide", "can_end_with", "optional"]
+
+Answer = TypeVar("Answer")
+
+
+@dataclass
+class _Completion(ConstraintState):
+    """Stands in for a state that has run out of work: all that is left is the completion that it had checked."""
+
+    tokens: Sequence[int]
+    steered = True
+
+    def allowed(self) -> Sequence[int]:
+        return self.tokens[:1]
+
+    def forced(self) -> Sequence[int]:
+        return self.tokens
+
+    def advance(self, token: int) -> None:
+        self.tokens = self.tokens[1:]
+
+    def copy(self) -> "_Completion":
+        return _Completion(self.tokens)
+
+    @property
+    def complete(self) -> bool:
+        return not self.tokens
 
 
 class Guide:
@@ -57,6 +85,11 @@ class Guide:
         return self._refused or optional(self.state, "steered")
 
     @property
+    def gave_up(self) -> bool:
+        """Whether the constraint ran out of work, so that the output ends with the completion that was held."""
+        return isinstance(self.state, _Completion)
+
+    @property
     def completion(self) -> Sequence[int] | None:
         """Tokens that are known to complete the value within the budget, if any are held."""
         return self._held
@@ -64,7 +97,7 @@ class Guide:
     def allowed(self) -> TokenSet:
         """The legal tokens, without end tokens. `try_advance` may still refuse one."""
         if self._allowed is None:
-            own = TokenSet.of(self.state.allowed(), self.setup.vocab_size)
+            own = TokenSet.of(self._ask(lambda: self.state.allowed()), self.setup.vocab_size)
             takes_ends = isinstance(self.state, SearchingState) and self.state.takes_end_tokens
             self._allowed = own if takes_ends else own.excluding(self.setup.eos_tokens)
             if self._held is None:
@@ -73,27 +106,29 @@ class Guide:
 
     def permits(self, token: int) -> bool:
         """Whether `try_advance` may be called with a token that was not drawn from `allowed()`."""
-        return token not in self.setup.eos_tokens and optional(self.state, "permits")(token, self.setup)
+        is_end = token in self.setup.eos_tokens
+        return not is_end and self._ask(lambda: optional(self.state, "permits")(token, self.setup))
 
     def certain(self) -> TokenSet | None:
         """Tokens that `try_advance` is known to take, found without trying each."""
         if self._held is None:
             return self.allowed().excluding(self._withheld())
-        neutral: TokenSet | None = optional(self.state, "neutral")() if len(self._held) < self._left else None
-        return neutral
+        return self._ask(lambda: optional(self.state, "neutral")()) if len(self._held) < self._left else None
 
     def forced(self) -> Sequence[int]:
         """The tokens that come next whatever the model says."""
         if self._forced is None:
-            forced: Sequence[int] = optional(self.state, "forced")()
-            alone = len(forced) == 0 and len(self.allowed()) == 1 and not self.complete
-            self._forced = [int(self.allowed().ids[0])] if alone else forced
+            forced: Sequence[int] = self._ask(lambda: optional(self.state, "forced")())
+            if len(forced) == 0 and len(self.allowed()) <= 1 and not self.complete:
+                # A loose mask spells forced text in one way only, which this tokenizer may lack.
+                way_on = (self._held or [])[:1] if optional(self.state, "loose") else []
+                forced = self.allowed().ids.tolist() or way_on
+            self._forced = forced
         return self._forced
 
     def likely(self) -> Sequence[int]:
         """Tokens that will probably come next, as a draft."""
-        likely: Sequence[int] = optional(self.state, "likely")()
-        return likely
+        return self._ask(lambda: optional(self.state, "likely")())
 
     def fallback(self) -> int | None:
         """A token that `try_advance` will take, where the value is incomplete and a completion is held.
@@ -106,28 +141,8 @@ class Guide:
 
     def try_advance(self, token: int) -> bool:
         """Take a legal token, unless no completion would fit after it; then only `closed` can change."""
-        held = self._held
-        if held is None:
-            if token in self._withheld():
-                self._refused = True
-                return False
-            self.state.advance(token)
-        elif held and held[0] == token:
-            self.state.advance(token)
-            self._held = held[1:]
-        elif len(held) < self._left and self._still_completes(token, held):
-            self.state.advance(token)
-        else:
-            after = self.state.copy()
-            after.advance(token)
-            found = self._ending(after, self._left - 1, held)
-            if found is None:
-                return False
-            if len(found) >= self._left:
-                self._refused = True
-                return False
-            self.state, self._held = after, found
-        self.complete = self.state.complete
+        if not self._ask(lambda: self._advance(token)):
+            return False
         if self._held and self.complete:
             self._held = []
         self._left -= 1
@@ -135,13 +150,55 @@ class Guide:
         return True
 
     def accepts(self, tokens: Sequence[int]) -> bool:
-        """Whether `tokens`, from the very start, are a complete value."""
-        return bool(optional(self.constraint.start(self.setup), "completed_by")(list(tokens), self.setup))
+        """Whether `tokens`, from the very start, are known to be a complete value."""
+        try:
+            return bool(optional(self.constraint.start(self.setup), "completed_by")(list(tokens), self.setup))
+        except OutOfWorkError:
+            return False
 
     def copy(self) -> "Guide":
         twin = copy.copy(self)
         twin.state = self.state.copy()
         return twin
+
+    def _ask(self, question: Callable[[], Answer]) -> Answer:
+        """Ask the state, or the held completion in its place from the moment that it runs out of work."""
+        try:
+            return question()
+        except OutOfWorkError:
+            if self._held is None:
+                raise
+        self.state, self.complete = _Completion(self._held), not self._held
+        self._allowed = self._forced = None
+        return question()
+
+    def _advance(self, token: int) -> bool:
+        """The held completion changes last, so that it still holds if the state runs out of work on the way."""
+        state, held = self.state, self._held
+        if held is None:
+            if token in self._withheld():
+                self._refused = True
+                return False
+            state.advance(token)
+        elif held and held[0] == token:
+            state.advance(token)
+            held = held[1:]
+        elif self.gave_up:
+            return False
+        elif len(held) < self._left and self._still_completes(token, held):
+            state.advance(token)
+        else:
+            state = state.copy()
+            state.advance(token)
+            held = self._ending(state, self._left - 1, held)
+            if held is None:
+                return False
+            if len(held) >= self._left:
+                self._refused = True
+                return False
+        self.complete = state.complete
+        self.state, self._held = state, held
+        return True
 
     def _still_completes(self, token: int, held: list[int]) -> bool:
         if (neutral := optional(self.state, "neutral")()) is not None and token in neutral:

@@ -3,14 +3,13 @@
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, get_origin
 
 from unspool.constraints.cache import Recent
 from unspool.constraints.files import read_text
 from unspool.constraints.matcher import TextConstraint
 from unspool.constraints.protocol import ConstraintState, Setup
-from unspool.constraints.vocabulary import vocabulary_for
 from unspool.errors import InputError, UnspoolError, UnspoolWarning
 
 if TYPE_CHECKING:
@@ -76,13 +75,6 @@ class JsonSchema(TextConstraint):
             return CompiledSchema(self.schema, self.whitespace)
         except (RecursionError, OverflowError) as error:
             raise InputError(f"the schema is too deep or its numbers too large to compile: {error}") from None
-
-    def parse_with(self, setup: Setup, tokens: Sequence[int]) -> Any:
-        """The validator has the last word, so the grammar need not be walked again."""
-        vocabulary = vocabulary_for(setup)
-        if not all(0 <= token < vocabulary.size and vocabulary.pieces[token] for token in tokens):
-            raise UnspoolError("the output does not consist of text tokens")
-        return self._value(vocabulary.join(tokens).removeprefix(setup.lead).decode())
 
     def _value(self, text: str) -> Any:
         value = self._compiled.validated(text)

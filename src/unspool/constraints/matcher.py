@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from unspool.constraints.protocol import Constraint, ConstraintState, SearchingState, Setup
+from unspool.constraints.protocol import Constraint, ConstraintState, OutOfWorkError, SearchingState, Setup
 from unspool.constraints.search import FEW_TOKENS, Move, Search
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
@@ -28,6 +28,7 @@ _Taken: TypeAlias = "tuple[int, _Taken] | None"
 
 _MAX_TRIMMED = 100
 _WIDE_MASK_COST = 10
+_STEPS_A_TOKEN = 8
 _CLOSERS = b"}])"
 _PROBES = ('"}])>0aA' + string.punctuation + "\n 1xfz9FZ\t").encode()
 
@@ -41,11 +42,17 @@ class TextConstraint(Constraint):
 
     def parse_with(self, setup: Setup, tokens: Sequence[int]) -> Any:
         vocabulary = vocabulary_for(setup)
-        tokens = [int(token) for token in tokens]
-        text = vocabulary.join(token for token in tokens if 0 <= token < vocabulary.size)
-        if not TextState(self._lark, setup).ends_with(tokens):
+        if not all(0 <= token < vocabulary.size for token in tokens):
+            raise UnspoolError("the output does not consist of text tokens")
+        text = vocabulary.join(tokens)
+        if not self._admits(setup, [int(token) for token in tokens]):
             raise UnspoolError(f"the output does not match its {type(self).__name__}: {text[:200]!r}")
         return self._value(text.removeprefix(first_space(setup, vocabulary)).decode())
+
+    def _admits(self, setup: Setup, tokens: list[int]) -> bool:
+        """The check on the tokens. By default `_value` has the last word, so the grammar need not be walked again."""
+        pieces = vocabulary_for(setup).pieces
+        return all(pieces[token] for token in tokens)
 
     @abstractmethod
     def _value(self, text: str) -> Any: ...
@@ -181,7 +188,7 @@ class TextState(SearchingState):
         while fault := _fault(self._matcher, doubt and not answer):
             self.vocabulary.matchers.drop(self._key)
             if attempt and self._spare in (None, self._key[0]):
-                raise InputError(f"the constraint exceeds the limits on work for one token: {_brief(fault)}")
+                raise OutOfWorkError(f"the constraint exceeds the limits on work for one token: {_brief(fault)}")
             if attempt and self._spare is not None:
                 self._key = self._spare, self._key[1]
             self._replay()
@@ -218,7 +225,8 @@ def _fault(matcher: "LLMatcher", probe: bool) -> str | None:
 class _TextSearch(Search):
     """Moves by single characters, closers first, and by the grammar's own words."""
 
-    walk_states = 3_000
+    walk_states = 150
+    long_walk_states = 3_000
     sweep_states = 200
     hint_tries = 200
 
@@ -226,6 +234,7 @@ class _TextSearch(Search):
         super().__init__(state.setup)
         self._vocabulary = vocabulary = state.vocabulary
         self._wide_cost = 0
+        self._has_begun = state._taken is not None
         probes = (vocabulary.ids.get(bytes([byte])) for byte in dict.fromkeys(_PROBES))
         self._probes = [token for token in probes if token is not None]
         self._words = [tokens for word in state.words if (tokens := vocabulary.spell_shortest(word))]
@@ -234,8 +243,14 @@ class _TextSearch(Search):
         # Near the limit, token after token leaves the old ending valid but too long. A search for each would stall.
         if len(hint) > room and self._completes(state, hint):
             return self._tail_of(hint[len(hint) - room :], state) or self.respell(state, list(hint))
-        self._wide_cost = _WIDE_MASK_COST if hint else 0  # With a hint, this runs in the loop that all requests share.
-        return super().run(state, room, hint)
+        self._wide_cost = _WIDE_MASK_COST if hint else 0  # With a hint, the request is running.
+        if (found := super().run(state, room, hint)) is not None:
+            return found
+        # In an ambiguous grammar each step costs more than the last, so a long walk is the last resort, and midway
+        # it goes no further than the room could hold.
+        self._work = min(self.long_walk_states, _STEPS_A_TOKEN * room) if self._has_begun else self.long_walk_states
+        found = self._walk(state, hint) if self._work > self.walk_states else None
+        return found and self.respell(state, found)
 
     def moves(self, state: ConstraintState, allowed: TokenSet) -> Iterator[Move]:
         assert isinstance(state, TextState)
@@ -299,4 +314,4 @@ def _package(lark: str, first: bytes, forcing: bool = True) -> str:
 
 
 def _brief(error: str) -> str:
-    return re.sub(r"\s+", " ", error.partition("<state>")[0]).strip()[:400]
+    return re.sub(r"\s+", " ", re.split("<state>|<backtrace>", error)[0]).strip()[:400]

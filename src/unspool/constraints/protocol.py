@@ -6,9 +6,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from unspool.constraints.token_set import Allowed, TokenSet
+from unspool.errors import InputError
 
 if TYPE_CHECKING:
     from unspool.text.tokenizer import Tokenizer
+
+
+class OutOfWorkError(InputError):
+    """A state has reached a limit on its work, and is of no more use. Midway, the held completion takes over."""
 
 
 @dataclass(frozen=True)

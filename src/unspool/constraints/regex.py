@@ -8,7 +8,9 @@ from unspool.constraints.matcher import MAX_SHORTEST_BYTES, TextConstraint, Text
 from unspool.constraints.patterns import tree
 from unspool.constraints.patterns.automaton import Automaton, split_unfinished
 from unspool.constraints.patterns.parse import conditions
+from unspool.constraints.patterns.widening import for_lexer, loosened
 from unspool.constraints.protocol import ConstraintState, Setup
+from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, UnspoolError
 
 _FLAG_LETTERS = {re.IGNORECASE: "i", re.DOTALL: "s", re.VERBOSE: "x", re.MULTILINE: "m"}
@@ -31,9 +33,8 @@ class Regex(TextConstraint):
             raise InputError(f"the regex's shortest match exceeds the limit of {MAX_SHORTEST_BYTES:,} characters")
         if self._automaton.ending("") is None:
             raise InputError("found no text that the regex matches")
-        terminal = " & ".join(f"{'' if wanted else '~'}/{tree.write(part, tree.as_text)}/" for part, wanted in parts)
-        # A lexeme is never empty, so the empty match is a rule of its own.
-        self._lark = f"start: TEXT{'?' if self._automaton.run('').accepts else ''}\nTEXT: {terminal}\n"
+        self._lark = self._as_lark(for_lexer(parts))
+        self._spare = self._as_lark([(loosened(parts[0][0]), True)])
         check_lark(self._lark, "the regex")
 
     def __repr__(self) -> str:
@@ -43,7 +44,12 @@ class Regex(TextConstraint):
         return type(self), (self.pattern,)
 
     def start(self, setup: Setup) -> ConstraintState:
-        return _RegexState(self._lark, setup, self._automaton)
+        return _RegexState(self._lark, self._spare, setup, self._automaton)
+
+    def _as_lark(self, parts: Sequence[tree.Condition]) -> str:
+        terminal = " & ".join(f"{'' if wanted else '~'}/{tree.write(part, tree.as_text)}/" for part, wanted in parts)
+        # A lexeme is never empty, so the empty match is a rule of its own.
+        return f"start: TEXT{'?' if self._automaton.run('').accepts else ''}\nTEXT: {terminal}\n"
 
     def _value(self, text: str) -> str:
         if not self._automaton.run(text).accepts:
@@ -52,17 +58,38 @@ class Regex(TextConstraint):
 
 
 class _RegexState(TextState):
-    def __init__(self, lark: str, setup: Setup, automaton: Automaton) -> None:
-        super().__init__(lark, setup)
+    """llguidance gives the mask, which may be too wide. The automaton says what matches, and plans the ending."""
+
+    def __init__(self, lark: str, spare: str, setup: Setup, automaton: Automaton) -> None:
+        super().__init__(lark, setup, spare=spare)
         self._automaton = automaton
-        self._text = b""
+        self._position = automaton.run("")
+        self._unfinished = b""
+        """The first bytes of a character."""
+
+    def allowed(self) -> TokenSet:
+        is_over = self.complete and not self._position.edges[0]
+        return TokenSet.of((), self.vocabulary.size) if is_over else super().allowed()
+
+    @property
+    def complete(self) -> bool:
+        return self._position.accepts and not self._unfinished and super().complete
+
+    def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
+        if not super().completed_by(tokens, setup):
+            return False
+        text, tail, _ = split_unfinished(self._unfinished + self.vocabulary.join(tokens)[len(self.unwritten) :])
+        return not tail and self._automaton.run(text, self._position).accepts
 
     def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
-        text, tail, first = split_unfinished(self._text)
-        if (rest := self._automaton.ending(text, first=first)) is None:
+        if self._position.distance > MAX_SHORTEST_BYTES:
+            return None
+        first = split_unfinished(self._unfinished)[2]
+        if (rest := self._automaton.ending("", first=first, start=self._position)) is None:
             return None
         # The search is for a tokenizer that lacks a character of the plan.
-        return self.spelt(rest.encode()[len(tail) :], room) or super().ending(room, hint)
+        return self.spelt(rest.encode()[len(self._unfinished) :], room) or super().ending(room, hint)
 
     def _read(self, piece: bytes) -> None:
-        self._text += piece
+        text, self._unfinished, _ = split_unfinished(self._unfinished + piece)
+        self._position = self._automaton.run(text, self._position)

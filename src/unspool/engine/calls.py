@@ -233,7 +233,9 @@ def conclude(order: Order, outcome: Outcome) -> Result:
     if error is not None:
         return replace(failed(error), stats=stats, seed=order.plan.seed)
     candidates = [candidate for _, candidate in outcome.finished]
-    if order.limit_is_default and any(candidate.finish_reason == "closed" for candidate in candidates):
+    if any(hypothesis.guide is not None and hypothesis.guide.gave_up for hypothesis, _ in outcome.finished):
+        warn("the constraint ran out of work on a token, so the output was closed early; simplify its repeats")
+    elif order.limit_is_default and any(candidate.finish_reason == "closed" for candidate in candidates):
         warn(f"the output was closed early to fit the default limit of {order.plan.budget} tokens; pass max_tokens")
     return replace(candidates[0], candidates=candidates)
 

@@ -5,19 +5,33 @@ import string
 import time
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from itertools import count
+from operator import le
 from typing import TypeAlias
 
 from unspool.constraints.patterns import characters
-from unspool.constraints.patterns.characters import Ranges
-from unspool.constraints.patterns.tree import IMPOSSIBLE, Chain, Chars, Condition, Either, Expression
-from unspool.errors import InputError
+from unspool.constraints.patterns.characters import Ranges, Side
+from unspool.constraints.patterns.tree import (
+    IMPOSSIBLE,
+    Boundary,
+    Chain,
+    Chars,
+    Condition,
+    Either,
+    Expression,
+    Repeat,
+    has_boundary,
+)
+from unspool.constraints.protocol import OutOfWorkError
 
 MAX_WAYS = 5_000
 """How many ways of matching one text may be open at once."""
 MAX_SEARCH_WAYS = 100_000
 _MAX_STATES = 5_000
 _MAX_SEARCH = 4_000
+_FEW_WAYS = 4
+_ANY_SIDE = frozenset[Side](["word", "other", "disputed", "edge"])
 
 _Rest: TypeAlias = "tuple[Expression, int, _Rest] | None"
 """What remains to be matched, as a linked list: an expression, how many of its items or rounds are done, and more."""
@@ -32,8 +46,8 @@ class State:
 
     __slots__ = ("accepts", "distance", "edges", "groups", "next")
 
-    def __init__(self, rests: Sequence[frozenset[_Rest]], wanted: Sequence[bool]) -> None:
-        opened = [_open(ways) for ways in rests]
+    def __init__(self, rests: Sequence[frozenset[_Rest]], wanted: Sequence[bool], before: Side) -> None:
+        opened = [_open(ways, before) for ways in rests]
         self.edges = [edges for edges, _ in opened]
         self.accepts = all(done == want for (_, done), want in zip(opened, wanted, strict=True))
         distances = (
@@ -50,13 +64,14 @@ class Automaton:
 
     def __init__(self, conditions: Sequence[Condition]) -> None:
         self._wanted = [want for _, want in conditions]
-        self._states: dict[tuple[frozenset[_Rest], ...], State] = {}
+        self._states: dict[tuple[tuple[frozenset[_Rest], ...], Side], State] = {}
+        self._has_boundary = any(has_boundary(expression) for expression, _ in conditions)
         self._start = tuple(frozenset[_Rest]([(expression, 0, None)]) for expression, _ in conditions)
         self.ways_opened = 0
         self._endings: dict[tuple[State, int], str] = {}
 
-    def run(self, text: str) -> State:
-        state = self._state(self._start)
+    def run(self, text: str, start: State | None = None) -> State:
+        state = start or self._state(self._start, "edge")
         for character in text:
             state = state.next.get(character) or self._step(state, character)
         return state
@@ -68,12 +83,13 @@ class Automaton:
         most: int | None = None,
         avoid: Collection[str] = (),
         first: Ranges | None = None,
+        start: State | None = None,
     ) -> str | None:
         """The shortest addition that makes `text` a match of `least` to `most` characters that is not in `avoid`.
 
         Its first character is from `first`, if that is given.
         """
-        state = self.run(text)
+        state = self.run(text, start)
         need, room = max(0, least - len(text)), IMPOSSIBLE - 1 if most is None else most - len(text)
         if first is None:
             if (known := self._endings.get((state, need))) is None:
@@ -99,7 +115,7 @@ class Automaton:
         ways_before = self.ways_opened
         while queue and len(seen) < patience:
             if self.ways_opened - ways_before > MAX_SEARCH_WAYS:
-                raise InputError(
+                raise OutOfWorkError(
                     f"the regex is too ambiguous: a match takes over the limit of {MAX_SEARCH_WAYS:,} steps"
                 )
             *_, state, added = heapq.heappop(queue)
@@ -119,7 +135,7 @@ class Automaton:
     def _worth_trying(self, state: State, taken: Collection[str], within: Ranges | None) -> Iterator[str]:
         """One character of each kind that the state tells apart, and more while they lead to words to avoid."""
         if state.groups is None:
-            state.groups = _group(state.edges, self._wanted)
+            state.groups = _group(state.edges, self._wanted, self._has_boundary)
         for ranges, best in state.groups:
             if within is None and best not in taken:
                 yield best
@@ -132,51 +148,91 @@ class Automaton:
     def _step(self, state: State, character: str) -> State:
         code = ord(character)
         rests = tuple(
-            frozenset(rest for ranges, rests in edges.items() if _holds(ranges.ranges, code) for rest in rests)
+            _undominated({rest for chars, rests in edges.items() if _holds(chars.ranges, code) for rest in rests})
             for edges in state.edges
         )
-        after = self._state(rests)
+        after = self._state(rests, _side_of(code) if self._has_boundary else "edge")
         if len(state.next) < 512:
             state.next[character] = after
         return after
 
-    def _state(self, rests: tuple[frozenset[_Rest], ...]) -> State:
-        if (state := self._states.get(rests)) is None:
+    def _state(self, rests: tuple[frozenset[_Rest], ...], before: Side) -> State:
+        if (state := self._states.get((rests, before))) is None:
             if len(self._states) > _MAX_STATES:
                 self._states, self._endings = {}, {}
             self.ways_opened += sum(map(len, rests))
-            state = self._states[rests] = State(rests, self._wanted)
+            state = self._states[rests, before] = State(rests, self._wanted, before)
         return state
 
 
-def _open(ways: frozenset[_Rest]) -> tuple[dict[Chars, list[_Rest]], bool]:
+def _open(ways: frozenset[_Rest], before: Side) -> tuple[dict[Chars, list[_Rest]], bool]:
     """What follows each class of characters that may come next, and whether the text may end here."""
     edges: dict[Chars, list[_Rest]] = {}
-    seen: set[_Rest] = set()
-    pending = list(ways)
+    may_end = False
+    seen: set[tuple[_Rest, frozenset[Side]]] = set()
+    pending = [(way, _ANY_SIDE) for way in ways]  # Each with what the word boundaries so far allow next.
     while pending:
-        if (way := pending.pop()) in seen:
+        way, sides = step = pending.pop()
+        if step in seen:
             continue
-        seen.add(way)
+        seen.add(step)
         if len(seen) > MAX_WAYS:
-            raise InputError(f"the regex is too ambiguous: it exceeds the limit of {MAX_WAYS:,} ways to match one text")
+            raise OutOfWorkError(
+                f"the regex is too ambiguous: it exceeds the limit of {MAX_WAYS:,} ways to match one text"
+            )
         if way is None:
+            may_end |= "edge" in sides
             continue
         expression, done, rest = way
         if isinstance(expression, Chars):
-            edges.setdefault(expression, []).append(rest)
+            edges.setdefault(expression if sides is _ANY_SIDE else _within(expression, sides), []).append(rest)
+        elif isinstance(expression, Boundary):
+            pending.append((rest, frozenset(after for after in sides if expression.holds(before, after))))
         elif isinstance(expression, Either):
-            pending += [(item, 0, rest) for item in expression.items]
+            pending += [((item, 0, rest), sides) for item in expression.items]
         elif isinstance(expression, Chain):
             more = (expression, done + 1, rest) if done + 1 < len(expression.items) else rest
-            pending.append((expression.items[done], 0, more) if expression.items else rest)
+            pending.append(((expression.items[done], 0, more) if expression.items else rest, sides))
         else:
             if done >= expression.low:
-                pending.append(rest)
+                pending.append((rest, sides))
             if expression.high is None or done < expression.high:
                 rounds = min(done + 1, expression.low) if expression.high is None else done + 1
-                pending.append((expression.item, 0, (expression, rounds, rest)))
-    return edges, None in seen
+                pending.append(((expression.item, 0, (expression, rounds, rest)), sides))
+    return edges, may_end
+
+
+@lru_cache(maxsize=256)
+def _within(chars: Chars, sides: frozenset[Side]) -> Chars:
+    allowed = characters.union(span for side in sides for span in characters.sides()[side])
+    return Chars(characters.intersect(chars.ranges, allowed))
+
+
+def _side_of(code: int) -> Side:
+    return next((side for side, ranges in characters.sides().items() if _holds(ranges, code)), "other")
+
+
+def _undominated(ways: set[_Rest]) -> frozenset[_Rest]:
+    """Drop each way that another has passed with fewer rounds, or nested counts would multiply the ways."""
+    if len(ways) <= _FEW_WAYS:
+        return frozenset(ways)
+    alike: dict[tuple[tuple[Expression, int], ...], dict[tuple[int, ...], _Rest]] = {}
+    for way in ways:
+        places, spent, rest = [], [], way
+        while rest is not None:
+            expression, done, rest = rest
+            needed = min(done, expression.low) if isinstance(expression, Repeat) else done
+            places.append((expression, needed))
+            spent.append(done - needed)
+        alike.setdefault(tuple(places), {})[tuple(spent)] = way
+    kept = []
+    for rivals in alike.values():
+        best: list[tuple[int, ...]] = []
+        for rounds in sorted(rivals):
+            if not any(all(map(le, other, rounds)) for other in best):
+                best.append(rounds)
+                kept.append(rivals[rounds])
+    return frozenset(kept)
 
 
 def _distance(way: _Rest) -> int:
@@ -192,14 +248,17 @@ def _distance(way: _Rest) -> int:
     return min(total, IMPOSSIBLE)
 
 
-def _group(edges: Sequence[dict[Chars, list[_Rest]]], wanted: Sequence[bool]) -> list[tuple[Ranges, str]]:
+def _group(
+    edges: Sequence[dict[Chars, list[_Rest]]], wanted: Sequence[bool], by_side: bool
+) -> list[tuple[Ranges, str]]:
     """Split the characters that can come next into kinds that lead to the same state, each with its plainest member."""
     possible = characters.EVERY
     for classes, want in zip(edges, wanted, strict=True):
         if want:
             possible = characters.intersect(possible, characters.union(r for chars in classes for r in chars.ranges))
     kinds = [possible] if possible else []
-    for ranges in {chars.ranges for classes in edges for chars in classes}:
+    distinctions = {chars.ranges for classes in edges for chars in classes}
+    for ranges in distinctions.union(characters.sides().values() if by_side else ()):
         outside = characters.complement(ranges)
         kinds = [part for kind in kinds for side in (ranges, outside) if (part := characters.intersect(kind, side))]
     groups = [(kind, next(by_preference(kind))) for kind in kinds]

@@ -5,10 +5,12 @@ import unicodedata
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from itertools import groupby
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 Ranges: TypeAlias = tuple[tuple[int, int], ...]
 """Disjoint and ascending, both ends included."""
+Side: TypeAlias = Literal["word", "other", "disputed", "edge"]
+"""What stands on one side of a word boundary. A disputed character is a letter to Python and not to JSON Schema."""
 
 EVERY: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 
@@ -54,6 +56,12 @@ def python_class(letter: str) -> Ranges:
     """What Python's validators mean by them."""
     characters = "".join(map(chr, range(0x3100 if letter == "s" else 0x32400)))
     return tuple((run.start(), run.end() - 1) for run in re.finditer(f"\\{letter}+", characters))
+
+
+@cache
+def sides() -> dict[Side, Ranges]:
+    word, letters = ecma_class("w"), python_class("w")
+    return {"word": word, "other": complement(letters), "disputed": intersect(letters, complement(word)), "edge": ()}
 
 
 @lru_cache(maxsize=1024)

@@ -33,12 +33,14 @@ class Part:
 
 
 class Gbnf:
+    root_name, notation = "root", _WORD
+
     def __init__(self, text: str) -> None:
         self.literals: list[str] = []
         self._text, self._parts = text, 0
-        self._rules: dict[str, Part] = {}
+        self.rules: dict[str, Part] = {}
         self._word = self._word_at(0)
-        self.root = self._rule("root")
+        self.root = self._rule(self.root_name)
         while self._word["end"] is None:
             if (name := self._word["rule"]) is None:
                 raise self._fault(f"{self._word[0].split()[-1][:40]!r} is not expected")
@@ -46,12 +48,15 @@ class Gbnf:
                 raise self._fault(f"the rule {name!r} is defined twice")
             self._next()
             self._rule(name).items.append(self._alternatives(0))
-        for name, rule in self._rules.items():
+        self._check_defined()
+
+    def _check_defined(self) -> None:
+        for name, rule in self.rules.items():
             if not rule.items:
                 raise InputError(f"the GBNF grammar cannot be read: the rule {name!r} is not defined")
 
     def _rule(self, name: str) -> Part:
-        return self._rules.setdefault(name, Part("chain"))
+        return self.rules.setdefault(name, Part("chain"))
 
     def _alternatives(self, depth: int) -> Part:
         if depth > MAX_PATTERN_DEPTH:
@@ -77,10 +82,7 @@ class Gbnf:
         if word["name"]:
             return self._rule(word["name"])
         if (text := word["text"]) is not None:
-            self._spend(len(text))
-            codes = [self._code(spelt) for spelt in re.findall(_CHARACTER, text)]
-            self.literals.append("".join(map(chr, codes)))
-            return Part("chain", [Part("chars", ranges=((code, code),)) for code in codes])
+            return self._literal("".join(chr(self._code(spelt)) for spelt in re.findall(_CHARACTER, text)))
         if (members := word["set"]) is not None:
             pairs = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", members.removeprefix("^"))
             ranges = [(self._code(low), self._code(high or low)) for low, high in pairs]
@@ -90,12 +92,18 @@ class Gbnf:
             return Part("chars", ranges=outside if members.startswith("^") else characters.complement(outside))
         if word["mark"] == ".":
             return Part("chars", ranges=characters.EVERY)
-        if word["mark"] != "(":
-            return None
+        return self._group(depth, ")") if word["mark"] == "(" else None
+
+    def _literal(self, text: str) -> Part:
+        self._spend(len(text))
+        self.literals.append(text)
+        return Part("chain", [Part("chars", ranges=((code, code),)) for code in map(ord, text)])
+
+    def _group(self, depth: int, closer: str) -> Part:
         self._next()
         group = self._alternatives(depth + 1)
-        if self._word["mark"] != ")":
-            raise self._fault("')' is missing")
+        if self._word["mark"] != closer:
+            raise self._fault(f"{closer!r} is missing")
         return group
 
     def _count(self) -> tuple[int, int | None]:
@@ -119,7 +127,7 @@ class Gbnf:
         self._word = self._word_at(self._word.end())
 
     def _word_at(self, place: int) -> re.Match[str]:
-        word = _WORD.match(self._text, place)
+        word = self.notation.match(self._text, place)
         assert word is not None
         return word
 

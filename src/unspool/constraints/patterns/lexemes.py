@@ -8,33 +8,38 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import NamedTuple
 
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES
 from unspool.constraints.patterns import characters, tree
-from unspool.constraints.patterns.automaton import Automaton, by_preference
+from unspool.constraints.patterns.automaton import Automaton
 from unspool.constraints.patterns.characters import Ranges
 from unspool.constraints.patterns.gbnf import MAX_PARTS, Part
+from unspool.constraints.patterns.shortest import Endings, endings_of, shortest_texts
 from unspool.constraints.patterns.tree import Chain, Chars, Either, Expression, Repeat
+from unspool.constraints.patterns.widening import loosened
 from unspool.errors import InputError
 
 MAX_STEPS = 3_000_000
 _STEPS_A_COMPARISON = 200
 _MAX_LEXEME_DEPTH = 24
-_MAX_COUNT = 4
 
 # A set of characters is a bit for each of ASCII, one for all the others, and one for the edge of the text.
 _BEYOND_ASCII, _EDGE = 128, 129
 
 
-def to_lark(root: Part) -> tuple[str, str]:
-    """The grammar, and its shortest sentence."""
+def to_lark(root: Part) -> tuple[str, Endings]:
     try:
-        lexemes = _Lexemes(root)
-        if (shortest := lexemes.shortest()) is None:
+        texts = shortest_texts(root)
+        if root not in texts:
             raise InputError(f"the grammar matches no text within the limit of {MAX_SHORTEST_BYTES:,} characters")
-        return lexemes.write(), shortest
+        # llguidance would follow the forced text of a part that never ends for as long as it could.
+        for part in texts:
+            part.items = [item for item in part.items if item in texts]
+            if part.kind == "repeat" and not part.items:
+                part.kind, part.low, part.high = "chain", 1, 1
+        endings = endings_of(root, texts)
+        return _Lexemes(root).write(), endings
     except RecursionError:
         raise InputError("the grammar's rules are nested too deeply") from None
 
@@ -74,18 +79,6 @@ class _Lexemes:
                 count = f"{{{part.low},{part.high or ''}}}" if part.kind == "repeat" else ""
                 lines.append(f"{names[part]}: {body + count if part.high != 0 else ''}")
         return "\n".join([f"start: {uses[self._root]}", *lines, ""])
-
-    def shortest(self) -> str | None:
-        texts: dict[Part, str] = {}
-        improved = True
-        while improved:
-            improved = False
-            for part in self._order:
-                self._spend(2)
-                text = _shortest(part, [texts.get(item) for item in part.items])
-                if text is not None and (part not in texts or len(text) < len(texts[part])):
-                    texts[part], improved = text, True
-        return texts.get(self._root)
 
     def _visit(self, part: Part, seen: set[Part]) -> None:
         seen.add(part)
@@ -136,8 +129,9 @@ class _Lexemes:
         if extent.longest <= max(self._whole[short].shortest, 1) or not extent.alphabet & following:
             return False
         self._spend(_STEPS_A_COMPARISON + 10 * (extent.size + self._extent[short].size))
-        overrun = Chain([_not_empty(_loosened(self._whole[short])), Chars(_ranges(following)), tree.ANY_TEXT])
-        automaton = Automaton([(overrun, True), (_loosened(self._whole[long]), True)])
+        # Large counts are slow to compare. At worst a lexeme is then split needlessly.
+        overrun = Chain([_not_empty(loosened(self._whole[short])), Chars(_ranges(following)), tree.ANY_TEXT])
+        automaton = Automaton([(overrun, True), (loosened(self._whole[long]), True)])
         try:
             found = automaton.ending("") is not None
         except InputError:
@@ -206,32 +200,6 @@ def _expression(part: Part, items: list[Expression]) -> Expression:
     if part.kind == "repeat":
         return Repeat(items[0], part.low, part.high)
     return items[0] if len(items) == 1 else Either(items) if part.kind == "either" else Chain(items)
-
-
-def _shortest(part: Part, items: list[str | None]) -> str | None:
-    known = [text for text in items if text is not None]
-    if part.kind == "chars":
-        return _plainest(part.ranges)
-    if part.kind == "either":
-        return min(known, key=len, default=None)
-    if part.low and (len(known) < len(items) or part.low * sum(map(len, known)) > MAX_SHORTEST_BYTES):
-        return None
-    return "".join(known) * part.low
-
-
-@lru_cache(maxsize=1024)
-def _plainest(ranges: Ranges) -> str | None:
-    return next(by_preference(ranges), None)
-
-
-def _loosened(expression: Expression) -> Expression:
-    """Without large counts, which are slow to compare. At worst a lexeme is then split needlessly."""
-    if isinstance(expression, Chars):
-        return expression
-    if not isinstance(expression, Repeat):
-        return type(expression)(map(_loosened, expression.items))
-    low, high = expression.low, expression.high
-    return Repeat(_loosened(expression.item), min(low, _MAX_COUNT), None if high is None or high > _MAX_COUNT else high)
 
 
 def _not_empty(expression: Expression) -> Expression:

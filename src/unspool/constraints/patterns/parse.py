@@ -16,12 +16,14 @@ from unspool.constraints.patterns.tree import (
     ANY_TEXT,
     EMPTY,
     NOTHING,
+    Boundary,
     Chain,
     Chars,
     Condition,
     Either,
     Expression,
     Repeat,
+    has_boundary,
 )
 from unspool.errors import InputError
 
@@ -113,7 +115,7 @@ class _Reader:
                     raise InputError(f"the regex exceeds the limit of {MAX_REPEAT:,} repeats")
                 return Repeat(self._chain(value[2], flags, depth + 1), low, high)
             case "AT" if "BOUNDARY" in value.name:
-                raise InputError("the regex has a word boundary, which cannot be enforced")
+                return Boundary(negated="NON" in value.name, wide=self._wide)
             case "AT" if self._wide and flags & re.MULTILINE:
                 raise InputError("the regex has multi-line anchors, which cannot be excluded")
             case "AT":
@@ -171,6 +173,8 @@ def _pad(expression: Expression, anchor: Expression, free: Expression, held: Exp
     if outer is anchor:
         return Chain([held, _pad(rest, anchor, EMPTY, EMPTY)][::side])
     if _has(rest, anchor) and outer.shortest == 0 and not _has(outer, _END if anchor is _START else _START):
+        if has_boundary(outer):
+            raise InputError("the regex has a word boundary outside an anchor, which cannot be enforced")
         return Either([padded, _pad(rest, anchor, NOTHING, held)])
     return padded
 

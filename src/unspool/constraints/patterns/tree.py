@@ -1,12 +1,12 @@
 """The plain regular expressions that every pattern is reduced to, and how llguidance writes them."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import TypeAlias
 
 from unspool.constraints.patterns import characters
-from unspool.constraints.patterns.characters import Ranges
+from unspool.constraints.patterns.characters import Ranges, Side
 
 IMPOSSIBLE = 1 << 60
 """The `shortest` of an expression that matches nothing."""
@@ -25,6 +25,20 @@ class Chain:
         """The shortest match of the items from each place on."""
         possible = all(item.shortest < IMPOSSIBLE for item in self.items)
         self.shortest: int = min(IMPOSSIBLE - 1, self.tails[0]) if possible else IMPOSSIBLE
+
+
+class Boundary(Chain):
+    """\\b or \\B. Only the automaton enforces it: to the lexer, which has no look-around, it is the empty text."""
+
+    def __init__(self, *, negated: bool, wide: bool) -> None:
+        super().__init__(())
+        self.negated, self.wide = negated, wide
+
+    def holds(self, before: Side, after: Side) -> bool:
+        # The dialects differ on letters beyond ASCII, and on whether an empty text has a \B.
+        if "disputed" in (before, after) or (self.negated and before == after == "edge"):
+            return self.wide
+        return ((before == "word") != (after == "word")) != self.negated
 
 
 class Either:
@@ -53,6 +67,20 @@ ANY_TEXT = Repeat(ANY_CHARACTER, 0, None)
 JSON_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in [*range(32), ord('"'), ord("\\")]} | {127: "\\u007f"}
 """Each character has one spelling in a JSON string, so that sets of strings can be intersected as they are written."""
 _UNESCAPED = characters.complement((code, code) for code in JSON_ESCAPES)
+
+
+def parts_of(expression: Expression) -> Iterator[Expression]:
+    """The expression and all that lies within it. A part that is shared comes once."""
+    pending, seen = [expression], {expression}
+    while pending:
+        yield (part := pending.pop())
+        inner = () if isinstance(part, Chars) else (part.item,) if isinstance(part, Repeat) else part.items
+        pending += [item for item in inner if item not in seen]
+        seen.update(inner)
+
+
+def has_boundary(expression: Expression) -> bool:
+    return any(isinstance(part, Boundary) for part in parts_of(expression))
 
 
 def write(expression: Expression, spell: Callable[[Ranges], str]) -> str:

@@ -24,7 +24,8 @@ _HEX = "[0-9a-fA-F]"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
-_HOST = rf"(?!.{{254}}){_LABEL}(\.{_LABEL})*"
+# Hyphens in a label's third and fourth place announce Punycode, which no regex can check.
+_HOST = rf"(?!.{{254}})(?!(.*\.)?[^.][^.]--){_LABEL}(\.{_LABEL})*"
 _DOMAIN = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
 _ATOM = r"[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _EMAIL = rf"{_ATOM}(\.{_ATOM})*@{_DOMAIN}"
@@ -36,18 +37,26 @@ def _groups(least: int, most: int) -> str:
     return f"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{{max(least - 1, 0)},{most - 1}}}){'' if least else '?'}"
 
 
-_IPV6 = "(" + "|".join([_groups(8, 8), *(f"{_groups(n, n)}::{_groups(0, 7 - n)}" for n in range(8))]) + ")"
+_MAPPED = rf"(({_HEX}{{1,4}}:){{6}}|{_groups(0, 2)}::({_HEX}{{1,4}}:){{0,3}}){IPV4}"
+_IPV6 = "(" + "|".join([_groups(8, 8), *(f"{_groups(n, n)}::{_groups(0, 7 - n)}" for n in range(8)), _MAPPED]) + ")"
 
 
-def _uri_part(more: str) -> str:
-    return rf"([a-zA-Z0-9._~!$&'()*+,;={more}-]|%{_HEX}{_HEX})"
+def _uri_and_reference(letters: str) -> tuple[str, str]:
+    """`letters` may stand unescaped beside those of ASCII."""
+
+    def part(more: str) -> str:
+        return rf"([a-zA-Z0-9{letters}._~!$&'()*+,;={more}-]|%{_HEX}{_HEX})"
+
+    rest = part(":@/") + "*"
+    rooted = rf"//({part(':')}*@)?{part('')}*(:\d*)?(/{rest})?|/({part(':@')}{rest})?"
+    query = rf"(\?{part(':@/?')}*)?(#{part(':@/?')}*)?"
+    uri = rf"[a-zA-Z][a-zA-Z0-9+.-]*:({rooted}|{part(':@')}{rest})?{query}"
+    return uri, rf"{uri}|({rooted}|{part('@')}+(/{rest})?)?{query}"
 
 
-_PATH_REST = _uri_part(":@/") + "*"
-_ROOTED = rf"//({_uri_part(':')}*@)?{_uri_part('')}*(:\d*)?(/{_PATH_REST})?|/({_uri_part(':@')}{_PATH_REST})?"
-_QUERY = rf"(\?{_uri_part(':@/?')}*)?(#{_uri_part(':@/?')}*)?"
-_URI = rf"[a-zA-Z][a-zA-Z0-9+.-]*:({_ROOTED}|{_uri_part(':@')}{_PATH_REST})?{_QUERY}"
-_REFERENCE = rf"{_URI}|({_ROOTED}|{_uri_part('@')}+(/{_PATH_REST})?)?{_QUERY}"
+_URI, _REFERENCE = _uri_and_reference("")
+_IRI, _IRI_REFERENCE = _uri_and_reference(r"\u00a1-\u1fff\u3040-\ud7ff")
+_VARIABLE = r"\w+(\*|:[1-9]\d{0,2})?"
 _POINTER = "(/([^~]|~[01])*)?"
 _PLAIN = r"([a-zA-Z0-9 _:/@,=<>.-]|\\[dws.])"
 _SIMPLE_REGEX = rf"\^?(({_PLAIN}|\[\^?(a-z|A-Z|0-9|[a-zA-Z0-9_.])+\])[*+?]?|\|)*\$?"
@@ -74,10 +83,12 @@ FORMATS = {
     "ipv6": Format(_IPV6, "[0-9a-fA-F.]*:[0-9a-fA-F.:]*"),
     "uuid": _uuid(_HEX, _HEX),
     "uri": Format(_URI, _HAS_COLON),
-    "iri": Format(_URI, _HAS_COLON),
+    "iri": Format(_IRI, _HAS_COLON),
     "uri-reference": Format(_REFERENCE),
-    "iri-reference": Format(_REFERENCE),
-    "uri-template": Format(r"([a-zA-Z0-9._~!$&()*+,;=:@/?#-]|\{[+#./;?&]?\w+(,\w+)*\})*"),
+    "iri-reference": Format(_IRI_REFERENCE),
+    "uri-template": Format(
+        rf"([a-zA-Z0-9._~!$&()*+,;=:@/?#-]|%{_HEX}{_HEX}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*"
+    ),
     "json-pointer": Format(_POINTER, r"(/[\s\S]*)?"),
     "relative-json-pointer": Format(f"(0|[1-9]{{1,9}})(#|{_POINTER})", r"\d[\s\S]*"),
     "regex": Format(_SIMPLE_REGEX),

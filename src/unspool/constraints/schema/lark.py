@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from llguidance import LLMatcher
 
 from unspool.constraints.patterns import characters, tree
+from unspool.constraints.patterns.widening import for_lexer
 from unspool.constraints.schema.effort import Effort
 from unspool.constraints.schema.scalars import Numbers, Strings, to_text
 from unspool.constraints.schema.shapes import Arrays, Node, Objects
@@ -67,7 +68,7 @@ class _Writer:
                 self._numbers[shape] = self._number(shape)
             return self._numbers[shape]
         # Several conditions that may match anywhere are too much for the lexer, so the cursor takes the rest.
-        conditions = sorted(shape.conditions, key=lambda condition: not condition[1])
+        conditions = sorted(for_lexer(shape.conditions), key=lambda condition: not condition[1])
         floating = [part for part, _ in conditions if _floats(part)]
         kept = [(part, wanted) for part, wanted in conditions if part not in floating[1:]]
         if self._simple:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
+from unspool.constraints.schema.effort import Effort
 from unspool.constraints.schema.rules import ANYTHING, DECIMAL_MULTIPLE, NOTHING, Rule
 from unspool.constraints.schema.scalars import Numbers
 from unspool.constraints.schema.validator import found_in
@@ -91,7 +92,7 @@ def value_rules(rules: Collection[Rule], name: str | None, matched: Collection[s
     return together(found)
 
 
-def unevaluated(applied: Applied) -> Iterator[Rule]:
+def unevaluated(applied: Applied, effort: Effort) -> Iterator[Rule]:
     """The `unevaluated` keywords as plain ones, now that it is known which subschemas apply."""
     for rule, place in applied.items():
         if "unevaluatedProperties" not in rule and "unevaluatedItems" not in rule:
@@ -108,5 +109,9 @@ def unevaluated(applied: Applied) -> Iterator[Rule]:
                 patternProperties=dict.fromkeys(patterns(beneath), ANYTHING),
                 additionalProperties=rule["unevaluatedProperties"],
             )
-        if "unevaluatedItems" in rule and not any(other.get("items", ANYTHING) is not ANYTHING for other in beneath):
+        if "unevaluatedItems" in rule and not (
+            any("items" in other for other in beneath) or any("unevaluatedItems" in other for other in inner)
+        ):
+            if any("contains" in other for other in beneath):
+                effort.note("unevaluatedItems", rule.path, "it also applies to the items that meet 'contains'")
             yield Rule(rule.path, prefixItems=[ANYTHING] * prefix_length(beneath), items=rule["unevaluatedItems"])

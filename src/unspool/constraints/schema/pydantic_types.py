@@ -1,6 +1,7 @@
 """The JSON Schema of a pydantic type, with what pydantic checks but leaves out of its own schema."""
 
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -8,7 +9,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from unspool.constraints.schema.formats import IPV4, LOCAL_DATE_TIME
-from unspool.constraints.schema.rules import DECIMAL_MULTIPLE
+from unspool.constraints.schema.rules import DECIMAL_MULTIPLE, PYDANTIC_BOUNDS
 from unspool.errors import InputError
 
 _LABELS = r"([a-zA-Z0-9]+(-[a-zA-Z0-9]+)*\.)"
@@ -18,7 +19,7 @@ _EMAIL = r"^(?!.{255})[^@]{1,64}@([a-zA-Z0-9]{1,30}(-[a-zA-Z0-9]{1,15}){0,2}\.)+
 _AUTHORITY = rf"({_LABELS}*[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*|{IPV4})(:[1-5]?\d{{1,4}})?([/?#].*)?"
 _WHOLE = r"(0|[1-9]\d*)"
 _KEYS = {"integer": rf"^-?{_WHOLE}$", "number": rf"^-?{_WHOLE}(\.\d+)?$", "boolean": "^(true|false)$"}
-_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_DECIMAL_TEXT = {"type": "string", "pattern": _KEYS["number"]}
 
 
 def describe(kind: Any) -> tuple[Any, dict[str, Any]]:
@@ -40,6 +41,7 @@ class _Generator(GenerateJsonSchema):
         described = super().generate_inner(schema)
         if described.get("format") == "email":
             described.setdefault("pattern", _EMAIL)
+        _complete_bounds(described)
         return described
 
     def url_schema(self, schema: Any) -> JsonSchemaValue:
@@ -60,15 +62,10 @@ class _Generator(GenerateJsonSchema):
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
         """Bounds can be kept only on a number, so a string is offered only where there are none."""
         number: JsonSchemaValue = {"type": "number"}
-        number |= {name: float(schema[key]) for key, name in _BOUNDS.items() if schema.get(key) is not None}
-        if schema.get("multiple_of") is not None:
-            number[DECIMAL_MULTIPLE] = float(schema["multiple_of"])
-        digits, places = schema.get("max_digits"), schema.get("decimal_places")
-        if places is not None:
-            return number | {"allOf": [_digits(digits, places)]}
-        if digits is not None:
-            return number | {"anyOf": [_digits(digits, places) for places in range(max(digits, 1))]}
-        return number if len(number) > 1 else {"anyOf": [number, {"type": "string", "pattern": _KEYS["number"]}]}
+        names = PYDANTIC_BOUNDS | {"multiple_of": DECIMAL_MULTIPLE}
+        number |= {name: float(schema[key]) for key, name in names.items() if schema.get(key) is not None}
+        number |= _digit_limits(schema.get("max_digits"), schema.get("decimal_places"))
+        return number if len(number) > 1 else {"anyOf": [number, dict(_DECIMAL_TEXT)]}
 
     def dict_schema(self, schema: Any) -> JsonSchemaValue:
         described = super().dict_schema(schema)
@@ -89,6 +86,29 @@ class _Generator(GenerateJsonSchema):
         if "discriminator" in described:
             described["required"] = [described["discriminator"]["propertyName"]]
         return described
+
+
+def _complete_bounds(described: JsonSchemaValue) -> None:
+    """On a union or after a validator, pydantic writes each bound in one form, whatever the type that it applies to."""
+    for end in "min", "max":
+        if f"{end}Length" in described and described.get("type") != "string":
+            described.setdefault(f"{end}Items", described[f"{end}Length"])
+            described.setdefault(f"{end}Properties", described[f"{end}Length"])
+    bounds = described.keys() & {*PYDANTIC_BOUNDS, "max_digits", "decimal_places"}
+    for name in bounds & PYDANTIC_BOUNDS.keys():
+        with suppress(ValueError, TypeError):  # A Decimal comes as text, and so does a date.
+            described[name] = described[name] if isinstance(described[name], int) else float(described[name])
+    if bounds & {"max_digits", "decimal_places"}:
+        digits = _digit_limits(described.pop("max_digits", None), described.pop("decimal_places", None))
+        described.setdefault("allOf", []).append(digits)
+    if bounds and _DECIMAL_TEXT in described.get("anyOf", ()):
+        described["anyOf"] = [option for option in described["anyOf"] if option != _DECIMAL_TEXT]
+
+
+def _digit_limits(digits: int | None, places: int | None) -> JsonSchemaValue:
+    if places is not None:
+        return {"allOf": [_digits(digits, places)]}
+    return {} if digits is None else {"anyOf": [_digits(digits, places) for places in range(max(digits, 1))]}
 
 
 def _digits(digits: int | None, places: int) -> JsonSchemaValue:

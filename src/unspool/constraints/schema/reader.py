@@ -16,6 +16,7 @@ from unspool.constraints.schema.rules import (
     DECIMAL_MULTIPLE,
     KINDS,
     NOTHING,
+    PYDANTIC_BOUNDS,
     Rule,
     allows_kind,
     identity,
@@ -111,7 +112,7 @@ class _Reader:
         if "$ref" in source and self._draft <= 7:
             source = {"$ref": source["$ref"]}
         for keyword, value in source.items():
-            if _SINCE.get(keyword, 0) > self._draft:
+            if _SINCE.get(keyword, 0) > self._draft or keyword in PYDANTIC_BOUNDS:
                 self.met_newer_keyword = True
                 if self._strict:
                     continue
@@ -140,7 +141,8 @@ class _Reader:
             _also(rule, *several())
         elif keyword == "items" and isinstance(value, list):
             rule["prefixItems"] = several()
-            rule["items"] = sub(source.get("additionalItems", True), "additionalItems")
+            if "additionalItems" in source:
+                rule["items"] = sub(source["additionalItems"], "additionalItems")
         elif keyword == "items":
             rule["items"] = sub(value, keyword)
         elif keyword in ("properties", "patternProperties"):
@@ -175,12 +177,17 @@ class _Reader:
                 raise _MalformedError("a whole number, 0 or more")
             rule[keyword] = int(value)
         elif keyword.startswith("exclusiveM") and keyword in _BOUNDS and isinstance(value, bool):
-            if value and kind_of(bound := source.get(keyword.removeprefix("exclusive").lower())) == "number":
-                rule[keyword] = bound
+            if value and kind_of(limit := source.get(keyword.removeprefix("exclusive").lower())) == "number":
+                rule[keyword] = limit
         elif keyword in _BOUNDS or keyword in _MULTIPLES:
             if kind_of(value) != "number" or (keyword in _MULTIPLES and value <= 0):
                 raise _MalformedError("a number above 0" if keyword in _MULTIPLES else "a number")
             rule[keyword] = value
+        elif keyword in PYDANTIC_BOUNDS and kind_of(value) == "number":
+            _also(rule, bound := Rule(rule.path))
+            self._assertion(bound, PYDANTIC_BOUNDS[keyword], value, source)
+        elif keyword in PYDANTIC_BOUNDS and isinstance(value, str):
+            self._effort.note(keyword, rule.path, "only a bound that is a number is enforced")
         elif keyword == "required" and value is not False:
             rule[keyword] = _names(value)
         elif keyword == "uniqueItems" and _expect(value, bool, "true or false"):

@@ -54,6 +54,14 @@ class Negation(Rule):
 ANYTHING = Rule("true")
 NOTHING = Rule("false", enum={})
 
+PYDANTIC_BOUNDS = {
+    "ge": "minimum",
+    "gt": "exclusiveMinimum",
+    "le": "maximum",
+    "lt": "exclusiveMaximum",
+    "multiple_of": "multipleOf",
+}
+"""What pydantic writes for a bound on a union, or on a field with a validator. No draft has them."""
 DECIMAL_MULTIPLE = "x-decimalMultipleOf"
 """`multipleOf` for a number that is read as a decimal, where 19.99 is a multiple of 0.01."""
 

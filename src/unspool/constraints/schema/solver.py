@@ -285,7 +285,7 @@ class Solver:
 
     def _add(self, node: Node, kind: str, applied: Applied) -> None:
         self._effort.spend(3)
-        rules = [*applied, *merge.unevaluated(applied)]
+        rules = [*applied, *merge.unevaluated(applied, self._effort)]
         if kind == "object":
             node.containers.append(self._objects(applied, rules, node.path))
         elif kind == "array":

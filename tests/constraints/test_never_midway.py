@@ -1,0 +1,143 @@
+"""A constraint that was accepted gives a valid output, even where the grammar engine runs out of work."""
+
+import json
+import re
+import warnings
+from itertools import count
+
+import pytest
+
+from benchmarks import fuzz
+from tests.constraints.drive import BYTES, reaches, setup_for, wander
+from tests.support.toys import Listed, assert_no_leak, assert_stream_joins, toy_engine
+from unspool import Grammar, InputError, JsonSchema, Regex, UnspoolWarning
+from unspool.constraints import matcher
+from unspool.constraints.protocol import OutOfWorkError
+
+LINES = r"(.{1,80}\n?){1,50}"
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with fuzz.random_engine() as engine:
+        yield engine
+
+
+def test_random_constraints_are_refused_or_give_valid_output(engine):
+    outcomes = [fuzz.try_seed(engine, seed) for seed in range(100, 400)]
+    assert [outcome for outcome in outcomes if outcome[1] in ("invalid", "failed midway")] == []
+    for kind in fuzz.KINDS:
+        assert sum(outcome[:2] == (kind, "valid") for outcome in outcomes) > 30
+
+
+@pytest.mark.parametrize("options", [{}, {"beams": 2}, {"particles": 3, "seed": 0}, {"speculate": 2, "logprobs": 1}])
+@pytest.mark.parametrize("member", ["allowed", "advance", "complete"])
+def test_the_held_completion_takes_over_wherever_the_work_runs_out(member, options):
+    words = [[first, second, third, 4] for first in (1, 2) for second in (1, 2, 3) for third in (5, 6)]
+    position = type(Listed(words).start(None))
+
+    def spend(name):
+        if name == member and next(calls) >= limit:
+            raise OutOfWorkError("no work is left")
+
+    class Tiring(Listed):
+        def start(self, setup):
+            return State(self.words, ())
+
+    class State(position):
+        def allowed(self):
+            return spend("allowed") or super().allowed()
+
+        def advance(self, token):
+            return spend("advance") or super().advance(token)
+
+        def copy(self):
+            return State(self.words, self.written)
+
+        @property
+        def complete(self):
+            return spend("complete") or super().complete
+
+    with toy_engine() as engine:
+        closed = 0
+        for limit in count():
+            calls = count()
+            try:
+                stream = engine.stream("ab", constraint=Tiring(words), **options)
+            except OutOfWorkError:  # Before the model has run.
+                continue
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                result = assert_stream_joins(stream)
+            assert all(candidate.value in words for candidate in result.candidates)
+            closed += any("ran out of work" in str(warning.message) for warning in caught)
+            if next(calls) <= limit:
+                break
+        assert closed > 1
+        assert_no_leak(engine)
+
+
+def test_a_lexer_that_runs_out_of_work(engine, monkeypatch):
+    from llguidance import LLParserLimits
+
+    monkeypatch.setattr(matcher, "_limits", lambda: LLParserLimits(max_lexer_states=100, verbose_errors=False))
+    options = {"max_tokens": 300, "logit_bias": {engine.encode(">")[0]: -100}, "temperature": 1.0, "seed": 0}
+    with pytest.warns(UnspoolWarning, match="ran out of work"):
+        result = engine.generate([1], constraint=Grammar('root ::= "<" [ab]{1,900} ">"'), **options)
+    assert re.fullmatch("<[ab]+>", result.value) and result.finish_reason == "closed"
+    # A regex goes on under a wider mask instead.
+    assert len(engine.generate([1], constraint=Regex("[ab]{700}"), **options | {"max_tokens": 700}).value) == 700
+
+
+@pytest.mark.parametrize("make", [Regex, lambda pattern: JsonSchema({"type": "string", "pattern": f"^{pattern}$"})])
+def test_nested_counts_are_exact_and_take_a_long_text(make):
+    constraint = make(LINES)
+    spell = str if isinstance(constraint, Regex) else json.dumps
+    assert reaches(constraint, spell("The river ran on. " * 40), BYTES)
+    assert reaches(constraint, spell("a\n" * 49 + "b" * 80), BYTES)
+    assert not reaches(constraint, spell("a\n" * 49 + "b" * 81), BYTES)
+    assert not reaches(constraint, spell("a\n" * 51), BYTES)
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [Regex("x|y((a{1000}){1000}){1000}"), Grammar('root ::= "x" | "y" loop\nloop ::= "a" loop')],
+    ids=["regex", "GBNF"],
+)
+def test_forced_text_without_end_is_never_entered(constraint):
+    assert not reaches(constraint, "y", BYTES)
+    assert {bytes(wander(constraint, setup_for(BYTES, 50), seed)[0]) for seed in range(5)} == {b"x"}
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ('start: text "<e>" "x"\ntext[capture, stop="<e>"]: /.*/', "'text' has stop="),
+        ('start: "x" | "y" loop\nloop: "a" loop', "'loop' matches no text"),
+        ('start: "x" | "y" LONG\nLONG: /(a{1000}){1000}/', "'LONG' matches no text within the limit"),
+    ],
+)
+def test_lark_is_refused_by_name(source, message):
+    with pytest.raises(InputError, match=message):
+        Grammar(source)
+
+
+def test_lark_that_only_mentions_a_refused_option():
+    assert reaches(
+        Grammar('start: text "a[stop=1]:" // b[stop=2]:\ntext[suffix="stop="]: /.*/'), "stop=a[stop=1]:", BYTES
+    )
+
+
+def test_a_lark_grammar_of_many_nested_tags():
+    lines = ["start: t0", r'TEXT: /[^<">]*/']
+    for level in range(40):
+        attributes = " | ".join(rf'" a{level}x{number}=\"" TEXT "\""' for number in range(3))
+        inner = f"[t{level + 2}] t{level + 1}+" if level < 38 and level % 4 < 3 else "TEXT"
+        lines.append(f'?t{level}: "<t{level}" ({attributes})* ">" {inner} "</t{level}>"')
+    grammar, text = Grammar("\n".join(lines)), "<t0><t1><t2><t3></t3></t2></t1></t0>"
+    assert bytes(wander(grammar, setup_for(BYTES, len(text)), 0)[0]).decode() == text
+
+
+def test_a_negated_terminal_writes_only_utf8():
+    grammar, setup = Grammar("start: OTHER\nOTHER: ~/a.*/"), setup_for(BYTES, 6)
+    for seed in range(5):
+        assert isinstance(grammar.parse_with(setup, wander(grammar, setup, seed)[0]), str)
