@@ -39,6 +39,8 @@ def nested(depth):
         (COMPLETIONS, {"prompt": ["a"] * 65}, "the limit is 64"),
         (COMPLETIONS, {"prompt": [[1], [2], [10**6]]}, "1000000"),
         (COMPLETIONS, {"prompt": [10**6], "echo": True, "max_tokens": 0}, "1000000"),
+        (COMPLETIONS, TEXT | {"window": 2, "max_tokens": 10**6}, "with window, the limit is 8192"),
+        (COMPLETIONS, {"prompt": [5] * 9000, "window": 2, "echo": True, "logprobs": 0}, "with window, the limit"),
         (COMPLETIONS, TEXT | {"suffix": "end"}, "suffix is not supported"),
         (COMPLETIONS, TEXT | {"best_of": 3}, "best_of is not supported"),
         (COMPLETIONS, TEXT | {"mirostat": 2}, "mirostat is not supported"),

@@ -34,6 +34,7 @@ def serve(
     max_beams: Annotated[int, typer.Option(min=1, help="The most beams a request may ask for.")] = 16,
     max_prompts: Annotated[int, typer.Option(min=1, help="The most prompts in one request.")] = 64,
     max_queue: Annotated[int, typer.Option(min=1, help="Prompts that may run or wait; more get 429.")] = 256,
+    max_window_tokens: Annotated[int, typer.Option(min=1, help="The largest window, and output with one.")] = 8192,
     max_stored_bytes: Annotated[int, typer.Option(min=1, help="Memory for previous_response_id.")] = 64 * 2**20,
     drain_seconds: Annotated[int, typer.Option(min=0, help="How long requests may go on after SIGTERM.")] = 60,
 ) -> None:
@@ -57,6 +58,7 @@ def serve(
         prompts=max_prompts,
         queue=max_queue,
         stored_bytes=max_stored_bytes,
+        window_tokens=max_window_tokens,
     )
     settle(options, {})  # Defaults that clash would fail every request.
     with ExitStack() as stack:

@@ -25,9 +25,12 @@ from unspool.strategies.ban import ban_for
 from unspool.strategies.healing import Healing, open_end, spanning_tokens, with_lead
 from unspool.strategies.plan import Branch, Plan
 from unspool.text.chat import is_chat
+from unspool.text.limits import check_chat_length
 from unspool.text.messages import read_messages
 
 _UNBOUNDED = 2**31 - 1
+MAX_WINDOW_TOKENS = 2**20
+"""With `window`, this takes the place of the context as the bound on an output."""
 _MOST_CONTINUATIONS = 32
 
 
@@ -104,6 +107,7 @@ class Planner:
         """One order for each distinct prompt, with the positions of its pairs."""
         options = Options(**given)
         self._check_against_model(options)
+        pairs = [(self.encoder.bounded(prompt, options), continuation) for prompt, continuation in pairs]
         groups: dict[tuple[tuple[int, ...] | None, bytes], list[tuple[int, list[int]]]] = {}
         for position, (prompt, continuation) in enumerate(pairs):
             source, tokens = self._split(prompt, continuation, options)
@@ -152,6 +156,9 @@ class Planner:
 
     def prepared(self, prompt: Any, options: Options) -> tuple[Any, Options]:
         """A chat as the checked messages that the template is to render, with the options that follow from it."""
+        self.encoder.check_output("prefix", options.prefix, options)
+        if options.truncate:
+            prompt = self.encoder.bounded(prompt, options)
         prompt, options = self._conversation(prompt, options)
         if is_chat(prompt):
             prompt = self.encoder.fit_chat(prompt, options, *self._output_room(options))
@@ -163,7 +170,7 @@ class Planner:
         if not is_chat(prompt):
             return prompt, plan_text(prompt, options, tokenizer and tokenizer.template)
         messages, prefix = read_messages(prompt), options.prefix
-        self.encoder.refuse_hopeless(messages, options)
+        check_chat_length(messages)
         template = self.encoder.needs_template()
         if not isinstance(prefix, str):
             assert tokenizer is not None
@@ -173,7 +180,7 @@ class Planner:
     def source(self, prompt: Any, options: Options, name: str = "the prompt") -> list[int] | None:
         if prompt is None and self.backend.encoder_decoder:
             return None
-        self.encoder.refuse_hopeless(prompt, options)
+        prompt = self.encoder.bounded(prompt, options, name)
         tokens = self.encoder.encode(prompt, options.template_args, name)
         return self.encoder.fit(prompt, tokens, options, *self._output_room(options), name)
 
@@ -199,7 +206,7 @@ class Planner:
         return (*self.eos_tokens, *(token for token in ends if 0 <= token < self.backend.vocab_size))
 
     def _split(self, prompt: Any, continuation: Any, options: Options) -> tuple[list[int] | None, list[int]]:
-        self.encoder.refuse_hopeless(prompt, options)
+        self.encoder.check_output("the continuation", continuation, options)
         if not self.backend.encoder_decoder and isinstance(prompt, str) and isinstance(continuation, str):
             return self.encoder.split_jointly(prompt, continuation)
         tokens = self.encoder.output_tokens("the continuation", continuation)
@@ -265,7 +272,9 @@ class Planner:
         return replace(branch, snapshots=snapshot_positions(self.encoder, prompt, branch.prompt, options.template_args))
 
     def _room(self, branch: Branch, options: Options) -> int:
-        if options.window is not None or self.backend.context_length is None:
+        if options.window is not None:
+            return MAX_WINDOW_TOKENS
+        if self.backend.context_length is None:
             return _UNBOUNDED
         return self.backend.context_length - len(branch.prompt)
 
@@ -345,6 +354,8 @@ class Planner:
             raise InputError(
                 f"window={options.window} is more than the model's context of {self.backend.context_length}"
             )
+        if options.window is not None and (options.max_tokens or 0) > MAX_WINDOW_TOKENS:
+            raise InputError(f"max_tokens is {options.max_tokens}; with window, the limit is {MAX_WINDOW_TOKENS}")
         has_visual = options.constraint is not None and options.constraint.has_visual
         if options.guidance_on == "visual" and options.guidance_scale != 1 and not has_visual:
             raise InputError("guidance_on='visual' needs a constraint of unspool.media, which says what is visual")

@@ -10,11 +10,10 @@ from unspool.engine.images import ImageReader, has_images
 from unspool.errors import InputError, prompt_too_long
 from unspool.options import Options, token_ids
 from unspool.text.chat import ChatTemplate, encode_chat, is_chat
+from unspool.text.limits import MAX_CHARACTERS, Room, check_length
 from unspool.text.messages import Message, read_messages
 from unspool.text.tokenizer import Tokenizer
 from unspool.text.turns import drop_turns
-
-_MOST_CHARACTERS_A_TOKEN = 256
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,7 @@ class PromptEncoder:
 
     def encode(self, prompt: Any, template_args: Mapping[str, Any], name: str = "the prompt") -> list[int]:
         if isinstance(prompt, str):
+            check_length(name, len(prompt))
             tokens = self._framed(prompt)
             if len(tokens) > 1 and tokens[0] == tokens[1] == self.bos_token and self._adds_bos():
                 del tokens[0]
@@ -67,15 +67,22 @@ class PromptEncoder:
             raise InputError(f"{name} is empty and the model has no start token; give some text, or load(bos_token=)")
         return [self.bos_token]
 
-    def refuse_hopeless(self, prompt: Any, options: Options) -> None:
-        """Spare the tokenizer a text that cannot fit however it is split."""
-        room = self.backend.source_length if self.backend.encoder_decoder else self.backend.context_length
-        if room is None or options.truncate or options.window:
-            return
-        texts = [message.text for message in read_messages(prompt)] if is_chat(prompt) else [prompt]
-        size = sum(len(text) for text in texts if isinstance(text, str))
-        if size > room * _MOST_CHARACTERS_A_TOKEN:
-            raise prompt_too_long(f"the prompt has {size} characters, far too many for the model's {room} tokens")
+    def bounded(self, prompt: Any, options: Options, name: str = "the prompt") -> Any:
+        """Refuse a huge text before it is tokenised or, under `truncate`, drop the part that cannot be kept."""
+        longest, _ = self._longest(options, 0, 0)
+        if self.tokenizer is None or longest is None:
+            return prompt
+        room = Room(self.tokenizer, longest, options.truncate)
+        if is_chat(prompt):
+            return room.chat(name, read_messages(prompt))
+        return room.text(name, prompt) if isinstance(prompt, str) else prompt
+
+    def check_output(self, name: str, output: Any, options: Options) -> None:
+        """Refuse a huge text that stands where the model's own output would."""
+        if self.tokenizer is not None and isinstance(output, str):
+            context = None if options.window else self.backend.context_length
+            longest = min(context or MAX_CHARACTERS, options.max_tokens or MAX_CHARACTERS)
+            Room(self.tokenizer, longest).text(name, output)
 
     def fit_chat(self, messages: list[Message], options: Options, needed: int, wanted: int) -> list[Message]:
         """Under `truncate`, the whole turns that fit. What is then still too long is for `fit` to cut."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from unspool.checkpoint import read_json
 from unspool.errors import InputError
 from unspool.text.habits import Habits
+from unspool.text.limits import check_chat_length, check_length
 from unspool.text.messages import Message
 
 if TYPE_CHECKING:
@@ -108,6 +109,7 @@ def encode_chat(
 
     `expand` puts the images into the rendered text.
     """
+    check_chat_length(messages)
     stand_in = f"q{secrets.token_hex(8)}"
     hidden: list[str] = []
 
@@ -118,6 +120,7 @@ def encode_chat(
     given = [template.habits.present(messages), template_args]
     safe_messages, safe_args = _map_strings(given, lambda text: template.markers.sub(hide, text))
     rendered = expand(template.render(safe_messages, **safe_args))
+    check_length("the chat", len(rendered))
     if not hidden:
         return tokenizer.encode(rendered, control=True)
     tokens: list[int] = []

@@ -1,11 +1,13 @@
 """One face for every kind of tokenizer."""
 
+import copy
 import json
 import os
 import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ _HTML = re.compile(
     r"|t(?:[dhr]|able|body|foot|head))>"
 )
 """Gemma's vocabulary adds these as ordinary words."""
+_LONG_TEXT, _HUGE_TEXT = 10_000, 200_000
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -122,7 +125,7 @@ class HubTokenizer(Tokenizer):
         self._named = named
         self._core.no_padding()
         self._core.no_truncation()
-        self._encoding = threading.Lock()
+        self._huge_text = threading.Lock()
         self.vocab_size = self._core.get_vocab_size()
         added = self._core.get_added_tokens_decoder()
         self.control_tokens = {token.content: id for id, token in added.items() if token.special}
@@ -133,13 +136,24 @@ class HubTokenizer(Tokenizer):
         self.template = ChatTemplate(template, named, self.markers) if template else None
 
     def _encode(self, text: str, control: bool, framed: bool) -> list[int]:
-        with self._encoding:
-            if self._core.encode_special_tokens == control:
-                self._core.encode_special_tokens = not control
-            if len(text) < 10_000:
-                return list(self._core.encode(text, add_special_tokens=framed).ids)
-            # Only the batch call lets go of the GIL, which the loop needs.
-            return list(self._core.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
+        tokens = self._encode_with(self._core, text, framed)
+        if control or not text or self.special_ids.isdisjoint(tokens):
+            return tokens
+        return self._encode_with(self._core_without_control, text, framed)
+
+    @cached_property
+    def _core_without_control(self) -> Any:
+        """A copy, since switching the one that all threads share would need a lock."""
+        core = copy.deepcopy(self._core)
+        core.encode_special_tokens = True
+        return core
+
+    def _encode_with(self, core: Any, text: str, framed: bool) -> list[int]:
+        if len(text) < _LONG_TEXT:
+            return list(core.encode(text, add_special_tokens=framed).ids)
+        # Only the batch call lets go of the GIL, which the loop needs. Huge texts take turns, to bound their memory.
+        with self._huge_text if len(text) > _HUGE_TEXT else nullcontext():
+            return list(core.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
 
     def decode(self, tokens: Sequence[int], *, control: bool = False) -> str:
         return str(self._core.decode(tokens, skip_special_tokens=not control))

@@ -14,6 +14,7 @@ from unspool.wire.failures import WireError
 from unspool.wire.host import Host
 from unspool.wire.items import Json
 from unspool.wire.logprobs import Spelling
+from unspool.wire.options import check_window_tokens
 
 
 class CompletionBody(ChoicesBody):
@@ -72,6 +73,8 @@ class Completion(Choices):
         if len(tokens) == 1:
             return Echo(text, tokens, Result())
         options = {name: self.options.get(name) for name in ("logprobs", "routing", "window")}
+        if options["window"]:
+            check_window_tokens("prompt", len(tokens), self.host.limits)
         [scored] = await self.engine.ascore(tokens[:1], [tokens[1:]], **options)
         return Echo(text, tokens, scored)
 

@@ -20,6 +20,8 @@ class Limits:
     """How long a client may take to send its headers or its body, or to take the next piece of an answer."""
     stored_bytes: int = 64 * 2**20
     """The conversations that are kept for `previous_response_id`."""
+    window_tokens: int = 8192
+    """With `window`, which outruns the model's context: its size, the output, and a prompt that is scored."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -31,6 +31,11 @@ def read_options(host: Host, body: Body, own: dict[str, Any], default_max_tokens
     asked = _shared(body) | own
     _check_limits(asked, host.limits)
     options = overlay({"max_tokens": default_max_tokens, "n": 1, **host.defaults}, asked)
+    if options.get("window"):
+        for name in "window", "max_tokens":
+            check_window_tokens(name, asked.get(name) or 0, host.limits)
+        if not 0 <= options["max_tokens"] <= host.limits.window_tokens:
+            options["max_tokens"] = host.limits.window_tokens
     if "template_args" in host.defaults:
         options["template_args"] = {**host.defaults["template_args"], **asked.get("template_args", {})}
     if "min_tokens" not in asked and 0 <= options["max_tokens"] < options.get("min_tokens", 0):
@@ -55,10 +60,15 @@ def longest_output(engine: "Engine", prompts: list[Any], options: dict[str, Any]
     context = engine.info.context_length or MOST_TOKENS
     lengths = range(1, context + 1)
     fits = bisect_right(lengths, engine.info.cache_bytes // lanes, key=engine.backend.bytes_needed)
-    if fits == context or options.get("window"):
+    if fits == context:
         return MOST_TOKENS
     prompt_length = max(len(engine.encode(prompt, **options | {"max_tokens": None})) for prompt in prompts)
     return max(fits - prompt_length, 1)
+
+
+def check_window_tokens(name: str, count: int, limits: Limits) -> None:
+    if count > limits.window_tokens:
+        raise WireError(f"{name} is {count} tokens; with window, the limit is {limits.window_tokens}", param=name)
 
 
 def _shared(body: Body) -> dict[str, Any]:
