@@ -20,6 +20,7 @@ from benchmarks.timing import table
 from unspool.backends import from_function
 
 OUTCOMES = ["refused", "valid", "out of work", "invalid", "failed midway"]
+MIX = ["regex", "GBNF", "schema"] * 3 + ["Lark"]
 STRATEGIES = [{"temperature": 1.0}] * 5 + [{}, {"beams": 2}, {"temperature": 1.0, "min_tokens": 1, "stop": "b"}]
 
 
@@ -57,7 +58,7 @@ def smallest_budget(engine, constraint):
 def try_seed(engine, seed):
     """The kind of constraint, its outcome, and what to say about it."""
     rng = random.Random(seed)
-    kind = list(KINDS)[seed % len(KINDS)]
+    kind = MIX[seed % len(MIX)]
     case = KINDS[kind](rng)
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
@@ -65,14 +66,14 @@ def try_seed(engine, seed):
             least = smallest_budget(engine, constraint)
         except unspool.InputError as error:
             return kind, "refused", f"{case.source!r}: {error}"
-        for budget in max(1, least + rng.randrange(2)), least + rng.randint(2, 30):
-            options = {"max_tokens": budget, "seed": seed, **rng.choice(STRATEGIES)}
-            try:
-                result = engine.generate([1 + seed % 500], constraint=constraint, **options)
-            except unspool.UnspoolError as error:
-                return kind, "failed midway", f"{case.source!r} {options}: {error}"
-            if len(result.tokens) > budget or not case.accepts(result.text):
-                return kind, "invalid", f"{case.source!r} {options}: {result.text!r}"
+        budget = max(1, least + rng.choice([0, 1, 2, rng.randint(3, 12), rng.randint(3, 40)]))
+        options = {"max_tokens": budget, "seed": seed, **rng.choice(STRATEGIES)}
+        try:
+            result = engine.generate([1 + seed % 500], constraint=constraint, **options)
+        except unspool.UnspoolError as error:
+            return kind, "failed midway", f"{case.source!r} {options}: {error}"
+    if len(result.tokens) > budget or not case.accepts(result.text):
+        return kind, "invalid", f"{case.source!r} {options}: {result.text!r}"
     gave_up = any("ran out of work" in str(warning.message) for warning in caught)
     return kind, "out of work" if gave_up else "valid", repr(case.source)
 

@@ -40,7 +40,6 @@ def values(constraint, model=BYTES, extras=(0, 1, 4, 40), seeds=2):
         ({"type": "integer", "gt": 2, "lt": 9, "multiple_of": 2, "maximum": 20}, "4", "2"),
         ({"prefixItems": [{"type": "string"}], "items": True, "unevaluatedItems": False}, '["a", 1]', "[1]"),
         ({"allOf": [{"unevaluatedItems": {"type": "null"}}], "unevaluatedItems": False}, "[null]", "[1]"),
-        ({"type": "string", "format": "hostname"}, '"abc--d.example"', '"a.xn--x"'),
         ({"type": "string", "format": "ipv6"}, '"::ffff:192.168.0.1"', '"::ffff:192.168.0.256"'),
         ({"type": "string", "format": "iri"}, '"http://é.example/日本"', '"http://é.example/ "'),
         ({"type": "string", "format": "date"}, '"2024-02-29"', '"2023-02-29"'),
@@ -70,6 +69,12 @@ def test_only_valid_text_is_reached_or_parsed(schema, good, bad):
     assert not reaches(constraint, bad, BYTES)
     with pytest.raises(UnspoolError, match="the output does not"):
         constraint.parse_with(setup_for(BYTES), list(bad.encode()))
+
+
+def test_no_host_name_claims_to_be_punycode():
+    constraint = JsonSchema({"type": "string", "format": "hostname"})
+    assert reaches(constraint, '"abc--d.example"', BYTES)
+    assert not any(reaches(constraint, text, BYTES) for text in ('"xn--x"', '"a.XN--x"'))
 
 
 def test_text_on_which_regex_dialects_differ_is_left_out():

@@ -24,10 +24,10 @@ def engine():
 
 
 def test_random_constraints_are_refused_or_give_valid_output(engine):
-    outcomes = [fuzz.try_seed(engine, seed) for seed in range(100, 400)]
+    outcomes = [fuzz.try_seed(engine, seed) for seed in range(300)]
     assert [outcome for outcome in outcomes if outcome[1] in ("invalid", "failed midway")] == []
     for kind in fuzz.KINDS:
-        assert sum(outcome[:2] == (kind, "valid") for outcome in outcomes) > 30
+        assert sum(outcome[:2] == (kind, "valid") for outcome in outcomes) > 12 * fuzz.MIX.count(kind)
 
 
 @pytest.mark.parametrize("options", [{}, {"beams": 2}, {"particles": 3, "seed": 0}, {"speculate": 2, "logprobs": 1}])
