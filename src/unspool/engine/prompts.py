@@ -9,7 +9,8 @@ from unspool.backends.protocol import Backend
 from unspool.engine.images import ImageReader, has_images
 from unspool.errors import InputError, prompt_too_long
 from unspool.options import Options, token_ids
-from unspool.text.chat import ChatTemplate, encode_chat, is_chat
+from unspool.text.chat import ChatTemplate, is_chat
+from unspool.text.chat_tokens import encode_chat
 from unspool.text.limits import MAX_CHARACTERS, Room, check_length
 from unspool.text.messages import Message, read_messages
 from unspool.text.tokenizer import Tokenizer

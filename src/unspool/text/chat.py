@@ -1,9 +1,8 @@
-"""Chat messages to tokens, through the model's template."""
+"""Read a model's chat template, and render messages with it."""
 
 import json
 import re
-import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -13,13 +12,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from unspool.checkpoint import read_json
 from unspool.errors import InputError
 from unspool.text.habits import Habits
-from unspool.text.limits import check_chat_length, check_length
 from unspool.text.messages import Message
 
 if TYPE_CHECKING:
     from jinja2 import Template
-
-    from unspool.text.tokenizer import Tokenizer
 
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
@@ -96,52 +92,6 @@ def frame_prompt(prompt: Any, system: Any, chats: bool) -> Any:
         raise InputError("system needs a model with a chat template, a prompt of text or messages, and no raw")
     has_own = prompt[0].get("role") == "system"
     return prompt if has_own else [{"role": "system", "content": system}, *prompt]
-
-
-def encode_chat(
-    tokenizer: "Tokenizer",
-    template: ChatTemplate,
-    messages: Sequence[Message],
-    template_args: Mapping[str, Any],
-    expand: Callable[[str], str] = str,
-) -> list[int]:
-    """Only the template's own markers become their tokens; those that the caller's text spells stay text.
-
-    `expand` puts the images into the rendered text.
-    """
-    check_chat_length(messages)
-    stand_in = f"q{secrets.token_hex(8)}"
-    hidden: list[str] = []
-
-    def hide(match: re.Match[str]) -> str:
-        hidden.append(match[0])
-        return f"{stand_in}x{len(hidden) - 1}x"
-
-    given = [template.habits.present(messages), template_args]
-    safe_messages, safe_args = _map_strings(given, lambda text: template.markers.sub(hide, text))
-    rendered = expand(template.render(safe_messages, **safe_args))
-    check_length("the chat", len(rendered))
-    if not hidden:
-        return tokenizer.encode(rendered, control=True)
-    tokens: list[int] = []
-    for number, piece in enumerate(template.markers.split(rendered)):
-        if number % 2:
-            tokens.append(tokenizer.markers[piece])
-        elif stand_in in piece:
-            tokens += tokenizer.encode_plainly(re.sub(rf"{stand_in}x(\d+)x", lambda at: hidden[int(at[1])], piece))
-        elif piece:
-            tokens += tokenizer.encode_continuation(piece) if tokens else tokenizer.encode(piece)
-    return tokens
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    return value
 
 
 @lru_cache(maxsize=16)
