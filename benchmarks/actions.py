@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import alternate, hardware, table
-from unspool.actions import ActionChunk, ActionCodec, BinCodec, FastCodec, lanes
+from unspool.actions import ActionChunk, ActionCodec, BinCodec, FastCodec, decoders
 from unspool.constraints.protocol import Setup
 from unspool.errors import InputError
 
@@ -139,7 +139,7 @@ def step_time(chunk, setup, rng, cold):
         state = chunk.start(setup)
         while not state.complete:
             if cold:
-                lanes._shared_mask.cache_clear()
+                decoders._shared_mask.cache_clear()
             began = time.perf_counter_ns()
             allowed = state.allowed()
             spent += time.perf_counter_ns() - began

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from unspool.backends.protocol import Backend
 from unspool.checkpoint import Checkpoint, locate, open_checkpoint
-from unspool.checkpoint.adapter import Adapter, open_adapter
+from unspool.checkpoint.adapter import LoraAdapter, open_adapter
 from unspool.defaults import ModelDefaults, listed_tokens, read_defaults
 from unspool.engine.engine import Engine
 from unspool.engine.images import ImageReader, Processor
@@ -53,7 +53,7 @@ def load(
     device = None if device is None else str(device)
     owned: list[Backend] = []
 
-    def open_backend(source: Any, lora: Adapter | None = None) -> Backend:
+    def open_backend(source: Any, lora: LoraAdapter | None = None) -> Backend:
         if isinstance(source, Backend):
             return source
         beside = owned[0] if owned else model if isinstance(model, Backend) else None
@@ -90,7 +90,7 @@ def load(
     return Engine(planner, owned=owned)
 
 
-def _source(model: Any, revision: str | None, adapter: Adapter | None = None) -> Any:
+def _source(model: Any, revision: str | None, adapter: LoraAdapter | None = None) -> Any:
     if isinstance(model, str | os.PathLike):
         checkpoint = open_checkpoint(model, revision, adapter)
         if checkpoint.gguf:
@@ -119,7 +119,7 @@ def _check_gguf(checkpoint: Checkpoint) -> None:
 
 def _open_backend(
     source: Any,
-    adapter: Adapter | None,
+    adapter: LoraAdapter | None,
     kind: str,
     precision: str | None,
     device: str | None,
@@ -177,7 +177,9 @@ def _open_backend(
     return backend
 
 
-def _tokenizer(source: Any, given: Any, trust_remote_code: bool, adapter: Adapter | None = None) -> Tokenizer | None:
+def _tokenizer(
+    source: Any, given: Any, trust_remote_code: bool, adapter: LoraAdapter | None = None
+) -> Tokenizer | None:
     """A fine-tune often adds tokens or a chat template, so an adapter's own come before its base model's."""
     if given is not None:
         return load_tokenizer(given, trust_remote_code=trust_remote_code)

@@ -12,7 +12,7 @@ from tests.workspace.support import NAMES
 from unspool.workspace import Routing, attach, evaluate, run, storage, train
 from unspool.workspace.backbone import linear_head
 from unspool.workspace.evaluation import bootstrap
-from unspool.workspace.model import Adapter, Workspace
+from unspool.workspace.model import PlainAdapter, Workspace
 from unspool.workspace.shape import WorkspaceConfig
 from unspool.workspace.shortlist import ShortlistLoss, draw_shortlist
 
@@ -157,7 +157,7 @@ def test_bad_input_is_refused_before_anything_is_written(plain, tmp_path, text, 
 
 
 def test_the_readout_starts_at_zero_and_the_adapter_is_the_same_size():
-    workspace, adapter = Workspace(WorkspaceConfig(576)), Adapter(WorkspaceConfig(576))
+    workspace, adapter = Workspace(WorkspaceConfig(576)), PlainAdapter(WorkspaceConfig(576))
     assert not workspace.practise(torch.randn(8, 576)).any()
     size = sum(value.numel() for name, value in workspace.named_parameters() if "controller" not in name)
     assert sum(value.numel() for value in adapter.parameters()) == pytest.approx(size, rel=0.002)

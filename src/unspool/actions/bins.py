@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from unspool.actions import checks
 from unspool.actions.checks import Floats, Ints
-from unspool.actions.codec import Codec, Shape
+from unspool.actions.codec import ChunkShape, Codec
 from unspool.actions.tiling import Tiling
 from unspool.errors import InputError
 
@@ -35,7 +35,7 @@ class BinCodec(Codec):
     def _content(self) -> dict[str, Any]:
         return {"bins": self.vocab_size, "low": self._low.tolist(), "high": self._high.tolist()}
 
-    def _encode(self, actions: Floats, shape: Shape, start: Floats | None) -> list[int]:
+    def _encode(self, actions: Floats, shape: ChunkShape, start: Floats | None) -> list[int]:
         if len(outside := np.argwhere((actions < self._low) | (actions > self._high))):
             frame, axis = outside[0]
             low, high = (np.broadcast_to(bound, shape.dims)[axis] for bound in (self._low, self._high))
@@ -47,6 +47,6 @@ class BinCodec(Codec):
         tokens: list[int] = np.maximum(np.digitize(scaled, self._edges) - 1, 0).ravel().tolist()
         return tokens
 
-    def _decode(self, tokens: Ints, shape: Shape, start: Floats | None) -> Floats:
+    def _decode(self, tokens: Ints, shape: ChunkShape, start: Floats | None) -> Floats:
         scaled = self._values[tokens[: len(tokens) - len(tokens) % shape.dims]].reshape(-1, shape.dims)
         return scaled * ((self._high - self._low) / 2) + (self._low + self._high) / 2

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from unspool.actions import checks
 from unspool.actions.checks import Floats
 from unspool.actions.codec import Codec
-from unspool.actions.lanes import IdMap, Lane, TiledLane
-from unspool.actions.outside import OutsideLane
+from unspool.actions.decoders import IdMap, SegmentDecoder, TiledDecoder
+from unspool.actions.outside import OutsideDecoder
 from unspool.actions.tiling import NEVER
 from unspool.constraints.protocol import Constraint, ConstraintState, Setup
 from unspool.constraints.token_set import Allowed, TokenSet
@@ -64,36 +64,38 @@ class ActionChunk(Constraint):
         fps = checks.frame_rate(fps)
         self._opening, self._closing = _markers(opening, "opening"), _markers(closing, "closing")
         self._interleave = interleave
-        self._lanes: list[Lane] = []
+        self._decoders: list[SegmentDecoder] = []
         for segment in _segments(segments):
             own = codec if segment.codec is None else segment.codec
             own_dims = dims if segment.dims is None else segment.dims
             own_args = codec_args if segment.codec_args is None else segment.codec_args
             if not isinstance(own, Codec):
-                lane: Lane = OutsideLane(own, horizon, fps, own_dims, {} if own_args is None else own_args)
+                decoder: SegmentDecoder = OutsideDecoder(
+                    own, horizon, fps, own_dims, {} if own_args is None else own_args
+                )
             elif own_args:
                 raise InputError(f"codec_args are for outside codecs, and {type(own).__name__} takes none")
             else:
-                lane = TiledLane(own, horizon, fps, own_dims)
+                decoder = TiledDecoder(own, horizon, fps, own_dims)
             if segment.token_offset is None and segment.token_ids is None:
-                lane.id_map = IdMap.of(lane.vocab_size, token_offset, token_ids)
+                decoder.id_map = IdMap.of(decoder.vocab_size, token_offset, token_ids)
             else:
-                lane.id_map = IdMap.of(lane.vocab_size, segment.token_offset, segment.token_ids)
-            self._lanes.append(lane)
-        if interleave and not all(lane.interleaves for lane in self._lanes):
+                decoder.id_map = IdMap.of(decoder.vocab_size, segment.token_offset, segment.token_ids)
+            self._decoders.append(decoder)
+        if interleave and not all(decoder.interleaves for decoder in self._decoders):
             raise InputError("interleave needs codecs that finish frames one by one: ActionCodec or BinCodec")
         self._check_overlaps()
-        starts = [None] * len(self._lanes) if start is None else self._split(self._flat_start(start))
-        for lane, own_start in zip(self._lanes, starts, strict=True):
-            lane.start_from(own_start)
+        starts = [None] * len(self._decoders) if start is None else self._split(self._flat_start(start))
+        for decoder, own_start in zip(self._decoders, starts, strict=True):
+            decoder.start_from(own_start)
 
     def encode(self, actions: ArrayLike) -> list[int]:
         """The model's ids for (horizon, axes) actions, markers included: what a policy is trained to give."""
         values = checks.frames(actions, "actions", self._width())
         if len(values) != self._horizon:
             raise InputError(f"actions has {len(values)} frames, but the horizon is {self._horizon}")
-        parts = zip(self._lanes, self._split(values), strict=True)
-        return _ChunkState(self).spell([lane.encode(part) for lane, part in parts])
+        parts = zip(self._decoders, self._split(values), strict=True)
+        return _ChunkState(self).spell([decoder.encode(part) for decoder, part in parts])
 
     def parse(self, tokens: Sequence[int]) -> Floats:
         """The (horizon, axes) actions of the model's ids, markers included. Raises unless they are one whole chunk."""
@@ -102,8 +104,8 @@ class ActionChunk(Constraint):
             state.advance(token)
         if not state.complete:
             raise InputError(f"the {len(tokens)} tokens stop short of a whole chunk: {state.lacking()}")
-        state.end_lanes()
-        return np.hstack([lane.decode() for lane in state.lanes])
+        state.end_decoders()
+        return np.hstack([decoder.decode() for decoder in state.decoders])
 
     def parse_with(self, setup: Setup, tokens: Sequence[int]) -> Floats:
         # An output comes without its end token, even one that belongs to `closing`.
@@ -119,7 +121,7 @@ class ActionChunk(Constraint):
         enough = len(setup.prefix) + ahead.need()
         if enough <= setup.budget:
             return _ChunkState(self, setup, keeps_budget=True)
-        if not all(lane.exact for lane in self._lanes):
+        if not all(decoder.exact for decoder in self._decoders):
             # An outside codec may well need fewer than its bound; the engine then keeps the budget, with `finish`.
             return _ChunkState(self, setup)
         raise InputError(
@@ -128,31 +130,35 @@ class ActionChunk(Constraint):
         )
 
     def default_max_tokens(self, setup: Setup) -> int | None:
-        bounds = [lane.longest for lane in self._lanes if lane.longest is not None]
-        return len(self._opening) + sum(bounds) + len(self._closing) if len(bounds) == len(self._lanes) else None
+        bounds = [decoder.longest for decoder in self._decoders if decoder.longest is not None]
+        return len(self._opening) + sum(bounds) + len(self._closing) if len(bounds) == len(self._decoders) else None
 
     def text_tokens(self) -> Allowed:
         return ()
 
     def _width(self) -> int | None:
-        widths = [lane.dims for lane in self._lanes if lane.dims is not None]
-        return sum(widths) if len(widths) == len(self._lanes) else None
+        widths = [decoder.dims for decoder in self._decoders if decoder.dims is not None]
+        return sum(widths) if len(widths) == len(self._decoders) else None
 
     def _flat_start(self, start: Any) -> Floats:
         """One number for each axis, given in one row or in a row for each segment."""
         rows = start if isinstance(start, list | tuple) else checks.floats(start, "start")
-        if np.iterable(rows) and len(rows) == len(self._lanes) and all(np.iterable(row) for row in rows):
-            parts = zip(rows, self._lanes, strict=True)
-            return np.concatenate([checks.per_axis(row, "start", lane.dims, broadcast=False) for row, lane in parts])
+        if np.iterable(rows) and len(rows) == len(self._decoders) and all(np.iterable(row) for row in rows):
+            parts = zip(rows, self._decoders, strict=True)
+            return np.concatenate(
+                [checks.per_axis(row, "start", decoder.dims, broadcast=False) for row, decoder in parts]
+            )
         return np.atleast_1d(checks.per_axis(start, "start", self._width(), broadcast=False))
 
     def _split(self, values: Floats) -> list[Any]:
-        if len(self._lanes) > 1 and self._width() is None:
+        if len(self._decoders) > 1 and self._width() is None:
             raise InputError("dims is missing: it says which axes belong to which segment")
-        return np.split(values, list(itertools.accumulate(lane.dims or 0 for lane in self._lanes[:-1])), axis=-1)
+        return np.split(
+            values, list(itertools.accumulate(decoder.dims or 0 for decoder in self._decoders[:-1])), axis=-1
+        )
 
     def _check_overlaps(self) -> None:
-        for (i, one), (j, other) in itertools.combinations(enumerate(self._lanes), 2):
+        for (i, one), (j, other) in itertools.combinations(enumerate(self._decoders), 2):
             same_profile = one.codec is other.codec and np.array_equal(one.id_map.ids, other.id_map.ids)
             if not same_profile and (shared := one.id_map.codes.keys() & other.id_map.codes.keys()):
                 raise InputError(
@@ -164,11 +170,11 @@ class ActionChunk(Constraint):
 
     def _check_apart(self, tokens: Sequence[int], name: str) -> None:
         for token in tokens:
-            if any(token in lane.id_map.codes for lane in self._lanes):
+            if any(token in decoder.id_map.codes for decoder in self._decoders):
                 raise InputError(f"the {name} id {token} overlaps the codec's ids")
 
     def _check_vocabulary(self, setup: Setup) -> None:
-        highest = max([*self._opening, *self._closing, *(lane.id_map.highest for lane in self._lanes)])
+        highest = max([*self._opening, *self._closing, *(decoder.id_map.highest for decoder in self._decoders)])
         if highest >= setup.vocab_size:
             raise InputError(f"the chunk uses id {highest}, outside the model's vocabulary of {setup.vocab_size} ids")
         self._check_apart(setup.eos_tokens, "model's end")
@@ -188,7 +194,7 @@ class _ChunkState(ConstraintState):
         self._budget = setup.budget if keeps_budget else _UNLIMITED
         self._taken = 0
         self._opening, self._closing = chunk._opening, chunk._closing
-        self.lanes = [lane.copy() for lane in chunk._lanes]
+        self.decoders = [decoder.copy() for decoder in chunk._decoders]
         self._turn: int | None = 0
         self._frames: Floats = np.empty((0, chunk._width() or 0))
         self._pass_turn()
@@ -207,63 +213,63 @@ class _ChunkState(ConstraintState):
         size = self._setup.vocab_size
         if self._turn is None or self._opening:
             return TokenSet.of(self.forced()[:1], size)
-        first, *others = (lane.allowed(self._budget_of(lane), size) for lane in self._open_lanes())
+        first, *others = (decoder.allowed(self._budget_of(decoder), size) for decoder in self._open_decoders())
         for tokens in others:
             first = first.including(tokens.ids.tolist())
         return first.including(self._closing[:1]) if self._may_close() else first
 
     def advance(self, token: int) -> None:
         if self._closing[:1] == (token,) and self._may_close():
-            self.end_lanes()
+            self.end_decoders()
         if self._turn is None or self._opening:
             if not (markers := tuple(self.forced())) or markers[0] != token:
                 raise self._illegal(token, f"the marker {markers[0]} belongs there" if markers else "it is complete")
             self._opening, self._closing = (markers[1:], self._closing) if self._opening else ((), markers[1:])
         else:
-            self._advance_lane(token)
+            self._advance_decoder(token)
         self._taken += 1
         self._pass_turn()
 
-    def end_lanes(self) -> None:
-        for lane in self.lanes:
-            lane.done = True
+    def end_decoders(self) -> None:
+        for decoder in self.decoders:
+            decoder.done = True
         self._turn = None
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin.lanes = [lane.copy() for lane in self.lanes]
+        twin.decoders = [decoder.copy() for decoder in self.decoders]
         return twin
 
     def finish(self) -> list[int] | None:
-        rests = [rest for lane in self.lanes if (rest := lane.finish()) is not None]
-        return self.copy().spell(rests) if len(rests) == len(self.lanes) else None
+        rests = [rest for decoder in self.decoders if (rest := decoder.finish()) is not None]
+        return self.copy().spell(rests) if len(rests) == len(self.decoders) else None
 
     def partial(self) -> Floats:
-        ready = min(lane.frames_ready for lane in self.lanes)
+        ready = min(decoder.frames_ready for decoder in self.decoders)
         if len(self._frames) < ready:
-            self._frames = np.hstack([lane.decode()[:ready] for lane in self.lanes])
+            self._frames = np.hstack([decoder.decode()[:ready] for decoder in self.decoders])
         return self._frames.copy()
 
     def need(self) -> int:
-        return len(self._opening) + sum(lane.need for lane in self.lanes) + len(self._closing)
+        return len(self._opening) + sum(decoder.need for decoder in self.decoders) + len(self._closing)
 
     def lacking(self) -> str:
         if self._turn is None or self._opening:
             return f"the marker {self.forced()[0]} is missing"
         if self._may_close():
             return f"the marker {self._closing[0]} is missing" if self._closing else "only an end token is left"
-        segment = f"segment {self._turn}" if len(self.lanes) > 1 else "the chunk"
+        segment = f"segment {self._turn}" if len(self.decoders) > 1 else "the chunk"
         return f"{segment} does not cover its {self._chunk._horizon} frames yet"
 
     def spell(self, codes: Sequence[Sequence[int]]) -> list[int]:
-        """Advance to the end through each lane's codec ids, and return the model's ids in their order."""
+        """Advance to the end through each decoder's codec ids, and return the model's ids in their order."""
         tokens = []
-        queues = {lane: list(reversed(own)) for lane, own in zip(self.lanes, codes, strict=True)}
+        queues = {decoder: list(reversed(own)) for decoder, own in zip(self.decoders, codes, strict=True)}
         while any(queues.values()) or not self.complete:
             if self.forced():
                 tokens.append(self.forced()[0])
-            elif lane := next((lane for lane in self._open_lanes() if queues[lane]), None):
-                tokens.append(int(lane.id_map.ids[queues[lane].pop()]))
+            elif decoder := next((decoder for decoder in self._open_decoders() if queues[decoder]), None):
+                tokens.append(int(decoder.id_map.ids[queues[decoder].pop()]))
             elif self._closing and self._may_close():
                 tokens.append(self._closing[0])
             else:
@@ -271,47 +277,47 @@ class _ChunkState(ConstraintState):
             self.advance(tokens[-1])
         return tokens
 
-    def _open_lanes(self) -> list[Lane]:
+    def _open_decoders(self) -> list[SegmentDecoder]:
         """Those that may take the next token."""
-        lanes: list[Lane] = []
-        for lane in () if self._turn is None else self.lanes[self._turn :]:
-            if any(earlier.id_map is lane.id_map for earlier in lanes):
+        decoders: list[SegmentDecoder] = []
+        for decoder in () if self._turn is None else self.decoders[self._turn :]:
+            if any(earlier.id_map is decoder.id_map for earlier in decoders):
                 raise InputError(
                     "nothing tells where a sparse segment ends, as the next has the same ids: give each its own, or "
                     "use one codec whose action space has both arms"
                 )
-            lanes += [] if lane.done else [lane]
-            if not lane.may_end:
+            decoders += [] if decoder.done else [decoder]
+            if not decoder.may_end:
                 break
-        return lanes
+        return decoders
 
     def _may_close(self) -> bool:
-        return not self._opening and all(lane.may_end for lane in self.lanes)
+        return not self._opening and all(decoder.may_end for decoder in self.decoders)
 
-    def _advance_lane(self, token: int) -> None:
-        lanes = self._open_lanes()
-        if (lane := next((lane for lane in lanes if token in lane.id_map.codes), None)) is None:
+    def _advance_decoder(self, token: int) -> None:
+        decoders = self._open_decoders()
+        if (decoder := next((decoder for decoder in decoders if token in decoder.id_map.codes), None)) is None:
             raise self._illegal(token, f"it is not an action id, and {self.lacking()}")
-        budget = self._budget_of(lane)
-        narrowed = self.steered or lane.narrowed(budget)
-        if not lane.advance(lane.id_map.codes[token], budget):
+        budget = self._budget_of(decoder)
+        narrowed = self.steered or decoder.narrowed(budget)
+        if not decoder.advance(decoder.id_map.codes[token], budget):
             raise self._illegal(token, "it does not fit what is still uncovered")
         self.steered = narrowed
-        for earlier in lanes[: lanes.index(lane)]:
+        for earlier in decoders[: decoders.index(decoder)]:
             earlier.done = True
 
-    def _budget_of(self, lane: Lane) -> int:
-        """The tokens that one lane may spend, if everything else is to fit."""
-        others = sum(other.need for other in self.lanes if other is not lane) if len(self.lanes) > 1 else 0
+    def _budget_of(self, decoder: SegmentDecoder) -> int:
+        """The tokens that one decoder may spend, if everything else is to fit."""
+        others = sum(other.need for other in self.decoders if other is not decoder) if len(self.decoders) > 1 else 0
         return self._budget - self._taken - len(self._closing) - others
 
     def _pass_turn(self) -> None:
         is_out_of_room = self._closing and self._taken + len(self._closing) >= self._setup.budget
         if is_out_of_room and self._may_close():
-            self.steered |= not all(lane.done for lane in self.lanes)
-            self.end_lanes()
-        waiting = [index for index, lane in enumerate(self.lanes) if not lane.done]
-        order = (lambda index: self.lanes[index].frames_ready) if self._chunk._interleave else int
+            self.steered |= not all(decoder.done for decoder in self.decoders)
+            self.end_decoders()
+        waiting = [index for index, decoder in enumerate(self.decoders) if not decoder.done]
+        order = (lambda index: self.decoders[index].frames_ready) if self._chunk._interleave else int
         self._turn = min(waiting, key=order, default=None)
 
     def _illegal(self, token: int, reason: str) -> InputError:

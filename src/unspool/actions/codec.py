@@ -18,7 +18,7 @@ MAX_CELLS = 1 << 20
 
 
 @dataclass(frozen=True)
-class Shape:
+class ChunkShape:
     """One chunk: `horizon` source frames, held as `steps` of the codec's own, each of `dims` cells."""
 
     horizon: int
@@ -85,11 +85,11 @@ class Codec(ABC):
     def max_tokens_for_horizon(self, horizon: int, *, fps: float | None = None, dims: int | None = None) -> int:
         return self.grammar(horizon, fps=fps, dims=dims).max_tokens
 
-    def _shape(self, horizon: int, fps: float | None, dims: int | None) -> Shape:
+    def _shape(self, horizon: int, fps: float | None, dims: int | None) -> ChunkShape:
         horizon = checks.whole(horizon, "horizon")
-        return Shape(horizon, self._steps(horizon, fps), self._dims(dims))
+        return ChunkShape(horizon, self._steps(horizon, fps), self._dims(dims))
 
-    def _units(self, shape: Shape) -> int:
+    def _units(self, shape: ChunkShape) -> int:
         if shape.steps * shape.dims > MAX_CELLS:
             raise InputError(f"a chunk of {shape.steps} steps and {shape.dims} axes is past {MAX_CELLS} cells")
         return shape.steps * shape.dims * self._units_per_cell
@@ -124,8 +124,8 @@ class Codec(ABC):
     def _content(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _encode(self, actions: Floats, shape: Shape, start: Floats | None) -> list[int]: ...
+    def _encode(self, actions: Floats, shape: ChunkShape, start: Floats | None) -> list[int]: ...
 
     @abstractmethod
-    def _decode(self, tokens: Ints, shape: Shape, start: Floats | None) -> Floats:
+    def _decode(self, tokens: Ints, shape: ChunkShape, start: Floats | None) -> Floats:
         """The frames that legal tokens settle: all, or in a codec that streams, the first few."""

@@ -51,7 +51,7 @@ def _shared_mask(tiling: Tiling, id_map: IdMap, size: int, phase: int, lengths: 
     return TokenSet.of(id_map.ids[tiling.tokens(phase, np.frombuffer(lengths, dtype=np.bool_))], size)
 
 
-class Lane(ABC):
+class SegmentDecoder(ABC):
     """A segment and the codec ids that it has taken. The chunk keeps an empty one, which each sequence copies."""
 
     interleaves = False
@@ -112,7 +112,7 @@ class Lane(ABC):
         """The first `frames_ready` frames."""
 
 
-class TiledLane(Lane):
+class TiledDecoder(SegmentDecoder):
     """A built-in codec. A step costs the same however long the chunk is."""
 
     exact = True
@@ -164,11 +164,11 @@ class TiledLane(Lane):
         return True
 
     def finish(self) -> list[int]:
-        lane = self.copy()
-        while not lane.done:
-            best = self._tiling.needs(lane._left, self._fewest) < lane.need
-            lane.advance(int(self._tiling.tokens(self._tiling.phase(lane._left), best)[0]), NEVER)
-        return lane.codes[len(self.codes) :]
+        decoder = self.copy()
+        while not decoder.done:
+            best = self._tiling.needs(decoder._left, self._fewest) < decoder.need
+            decoder.advance(int(self._tiling.tokens(self._tiling.phase(decoder._left), best)[0]), NEVER)
+        return decoder.codes[len(self.codes) :]
 
     def encode(self, actions: Floats) -> list[int]:
         return list(self.codec.encode(actions, fps=self.fps, start=self.start))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from unspool.actions import checks
 from unspool.actions.checks import Floats, Ints
-from unspool.actions.codec import Codec, Shape
+from unspool.actions.codec import ChunkShape, Codec
 from unspool.actions.storage import read_json
 from unspool.actions.tiling import Tiling
 from unspool.errors import InputError
@@ -75,7 +75,7 @@ class FastCodec(Codec):
         # Tokens that are a whole frequency short would decode without complaint, to other motion.
         raise InputError("horizon is missing: FAST needs it to tell a whole chunk from a truncated one")
 
-    def _encode(self, actions: Floats, shape: Shape, start: Floats | None) -> list[int]:
+    def _encode(self, actions: Floats, shape: ChunkShape, start: Floats | None) -> list[int]:
         coefficients = np.around(_dct((actions - self._middle) / self._half_range) * self._scale)
         characters = coefficients - self._min_token
         if len(outside := np.argwhere(~((characters >= 0) & (characters <= _LAST_CHARACTER)))):
@@ -92,7 +92,7 @@ class FastCodec(Codec):
             raise InputError("these actions have a coefficient that this FAST vocabulary cannot spell")
         return tokens
 
-    def _decode(self, tokens: Ints, shape: Shape, start: Floats | None) -> Floats:
+    def _decode(self, tokens: Ints, shape: ChunkShape, start: Floats | None) -> Floats:
         text = b"".join([self._bytes[token] for token in tokens.tolist()]).decode()
         characters = np.frombuffer(text.encode("utf-32-le"), dtype="<i4").reshape(shape.steps, shape.dims)
         return _inverse_dct((characters + self._min_token) / self._scale) * self._half_range + self._middle

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from unspool.actions import checks
 from unspool.actions.checks import Floats, Ints
-from unspool.actions.codec import Codec, Shape
+from unspool.actions.codec import ChunkShape, Codec
 from unspool.actions.grid import Axis, Grid, resample, steps_for, unwrapped, wrapped
 from unspool.actions.merges import MAX_BASE_TOKENS, Speller, learn_merges
 from unspool.actions.storage import read_document, write_document
@@ -200,14 +200,14 @@ class ActionCodec(Codec):
             return np.zeros(dims)
         return super()._start(start, dims)
 
-    def _encode(self, actions: Floats, shape: Shape, start: Floats | None) -> list[int]:
+    def _encode(self, actions: Floats, shape: ChunkShape, start: Floats | None) -> list[int]:
         assert start is not None
         grid = self._fitted.grid
         actions = unwrapped(np.vstack([start, actions]), grid.wraps)[1:]
         steps = resample(actions, start, grid.absolute, shape.horizon, shape.steps)
         return self._fitted.speller.spell(grid.quantise(steps, start, shape.horizon).ravel().tolist())
 
-    def _decode(self, tokens: Ints, shape: Shape, start: Floats | None) -> Floats:
+    def _decode(self, tokens: Ints, shape: ChunkShape, start: Floats | None) -> Floats:
         assert start is not None
         fitted = self._fitted
         cells = [cell for token in tokens.tolist() for cell in fitted.cells[token]]

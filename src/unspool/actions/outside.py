@@ -10,7 +10,7 @@ import numpy as np
 
 from unspool.actions import checks
 from unspool.actions.checks import Floats
-from unspool.actions.lanes import Lane
+from unspool.actions.decoders import SegmentDecoder
 from unspool.actions.tiling import NEVER
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
@@ -21,7 +21,7 @@ _USUAL_RATE = 15.0
 _MAX_RATES_TRIED = 24
 
 
-class OutsideLane(Lane):
+class OutsideDecoder(SegmentDecoder):
     """Its grammar says what is legal, but not how short a chunk can be."""
 
     def __init__(self, codec: Any, horizon: int, fps: float, dims: int | None, codec_args: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+") for ma
 _SPACED_GROUP = re.compile(r"(?<=\d)['\u2019\u00a0\u202f](?=\d{3}(?!\d))")
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: list[str]
 
@@ -34,7 +34,7 @@ class Table:
     """Rows of one width. `names` is None without a header."""
 
     names: list[str] | None
-    rows: list[Row]
+    rows: list[TableRow]
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -77,7 +77,7 @@ class Table:
             raise InputError(f"{self._where(self.rows[bad[0]], column)}: {cells[bad[0]]!r} is NaN or infinite")
         return array
 
-    def _where(self, row: Row, column: int) -> str:
+    def _where(self, row: TableRow, column: int) -> str:
         return f"line {row.line}, column {self.names[column] if self.names and self.names[column] else column}"
 
 
@@ -118,7 +118,7 @@ def read_table(data: bytes) -> Table:
     return _rectangle(names, body, notes)
 
 
-def _split(text: str) -> tuple[list[Row], list[Row]]:
+def _split(text: str) -> tuple[list[TableRow], list[TableRow]]:
     """The rows that hold something, and apart from them those that start with #."""
     lines = io.StringIO(text, newline=None).readlines()
     declared = re.fullmatch(r'"?sep=(.)"?', lines[0].strip("\n ")) if lines else None
@@ -130,7 +130,9 @@ def _split(text: str) -> tuple[list[Row], list[Row]]:
     lines = ["\n" if number in commented else line for number, line in enumerate(lines, 1)]
     try:
         delimiter = declared[1] if declared else _delimiter([line for line in lines if line.strip()][:100])
-        comments = [Row(number, row.cells) for number, line in commented.items() for row in _parse([line], delimiter)]
+        comments = [
+            TableRow(number, row.cells) for number, line in commented.items() for row in _parse([line], delimiter)
+        ]
         return _parse(lines, delimiter), comments
     except csv.Error as error:
         raise InputError(f"it is not a table: {error}") from error
@@ -150,31 +152,31 @@ def _delimiter(sample: list[str]) -> str:
     return best if fits[best][1] else ","
 
 
-def _parse(lines: list[str], delimiter: str) -> list[Row]:
+def _parse(lines: list[str], delimiter: str) -> list[TableRow]:
     if delimiter == " ":
         lines = [line.strip() for line in lines]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows = (Row(reader.line_num, [cell.strip().strip("\ufeff\u200b") for cell in cells]) for cells in reader)
+    rows = (TableRow(reader.line_num, [cell.strip().strip("\ufeff\u200b") for cell in cells]) for cells in reader)
     return [row for row in rows if any(row.cells)]
 
 
-def _count_numbers(row: Row) -> int:
+def _count_numbers(row: TableRow) -> int:
     """A row of missing values counts too: it is a faulty frame, and must not pass for a title."""
     if all(MISSING.fullmatch(cell) for cell in row.cells if cell):
         return _filled(row)
     return sum(_NUMBER_LIKE.match(cell) is not None for cell in row.cells)
 
 
-def _filled(row: Row) -> int:
+def _filled(row: TableRow) -> int:
     return sum(cell != "" for cell in row.cells)
 
 
-def _could_head(row: Row, columns: int) -> bool:
+def _could_head(row: TableRow, columns: int) -> bool:
     """An index column may lack a name."""
     return len(row.cells) >= columns and _filled(row) >= max(columns - 1, min(columns, 2))
 
 
-def _is_numbering(rows: list[Row]) -> bool:
+def _is_numbering(rows: list[TableRow]) -> bool:
     """pandas heads an array's columns 0, 1, 2, ..., and writes every float with a decimal mark."""
     cells = rows[0].cells[1:] if rows[0].cells[0] == "" else rows[0].cells
     if len(rows) < 2 or cells != [str(index) for index in range(len(cells))]:
@@ -182,14 +184,14 @@ def _is_numbering(rows: list[Row]) -> bool:
     return len(cells) >= 3 or rows[0].cells[0] == "" or all(re.search(r"[.,]", cell) for cell in rows[1].cells)
 
 
-def _is_footer(row: Row, usual: int) -> bool:
+def _is_footer(row: TableRow, usual: int) -> bool:
     first = next(cell for cell in row.cells if cell)
     return bool(_SUMMARY.fullmatch(first)) or (
         usual > 1 and _filled(row) == 1 and re.search(r"[^\W\d]{3}", first) is not None
     )
 
 
-def _rectangle(names: list[str] | None, rows: list[Row], notes: list[str]) -> Table:
+def _rectangle(names: list[str] | None, rows: list[TableRow], notes: list[str]) -> Table:
     def length(cells: list[str]) -> int:
         return max(index for index, cell in enumerate(cells) if cell) + 1
 
@@ -197,7 +199,7 @@ def _rectangle(names: list[str] | None, rows: list[Row], notes: list[str]) -> Ta
     for row in rows:
         if length(row.cells) > width:
             raise InputError(f"line {row.line} has {length(row.cells)} columns, but the table has {width}")
-    padded = [Row(row.line, (row.cells + [""] * width)[:width]) for row in rows]
+    padded = [TableRow(row.line, (row.cells + [""] * width)[:width]) for row in rows]
     return Table(names[:width] if names else None, padded, notes)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from unspool.checkpoint.adapter import Adapter
+from unspool.checkpoint.adapter import LoraAdapter
 from unspool.checkpoint.gguf_file import GgufFile
 from unspool.checkpoint.locations import ADAPTER_CONFIG, has_any, locate, read_json
 from unspool.checkpoint.notes import cache_folder
@@ -32,18 +32,18 @@ class Checkpoint:
     """For a GGUF file it is empty until the native back end has translated the file's metadata."""
     generation_config: dict[str, Any]
     gguf: GgufFile | None = None
-    adapter: Adapter | None = None
+    adapter: LoraAdapter | None = None
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str], revision: str | None = None, adapter: Adapter | None = None
+    model: str | os.PathLike[str], revision: str | None = None, adapter: LoraAdapter | None = None
 ) -> Checkpoint:
     """An adapter's own name stands for its base model with that adapter."""
     name, path = os.fspath(model), locate(model, revision, weights=True)
     if (path / ADAPTER_CONFIG).exists():
         if adapter is not None and not adapter.folder.samefile(path):
             raise InputError(f"{name!r} holds an adapter of its own, and only one can be applied; load its base model")
-        adapter = Adapter(name, path)
+        adapter = LoraAdapter(name, path)
         if not _has_model(path):
             name, path = adapter.locate_base()
     base = _open(name, path)

@@ -31,7 +31,7 @@ _ONE_EXPERT = re.compile(r"(?P<stack>.+\.experts)\.(?P<expert>\d+)\.(?P<role>gat
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")  # In the order in which PEFT wraps them.
 
 
-def open_adapter(adapter: object) -> "Adapter":
+def open_adapter(adapter: object) -> "LoraAdapter":
     if not isinstance(adapter, str | os.PathLike):
         raise InputError(f"adapter must be one folder or Hub id, not a {type(adapter).__name__}")
     name = os.fspath(adapter)
@@ -43,10 +43,10 @@ def open_adapter(adapter: object) -> "Adapter":
         folder = folder.parent
     if not (folder / ADAPTER_CONFIG).exists():
         raise InputError(f"{name!r} is not an adapter: give the folder in which PEFT saved {ADAPTER_CONFIG}")
-    return Adapter(name, folder)
+    return LoraAdapter(name, folder)
 
 
-class Adapter:
+class LoraAdapter:
     """It reads no weights until a `Change` is applied."""
 
     def __init__(self, name: str, folder: Path) -> None:
@@ -133,7 +133,7 @@ def _short(name: str) -> str:
 
 
 class _Matching:
-    def __init__(self, adapter: Adapter, model: str, parameters: Mapping[str, Parameter]) -> None:
+    def __init__(self, adapter: LoraAdapter, model: str, parameters: Mapping[str, Parameter]) -> None:
         self._adapter, self._config, self._model, self._parameters = adapter, adapter.config, model, parameters
         self._by_short_name = {_short(name): name for name in parameters}
         self.changes: dict[str, Change] = defaultdict(Change)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Message = tuple[Job, Update | Outcome]
 
 
-class Call:
+class Submission:
     """Some jobs in flight. Leaving the `with` block, for any reason, cancels those that have not finished."""
 
     def __init__(
@@ -169,7 +169,7 @@ class ChunkReader:
 class Stream(Iterator[Chunk]):
     """Pauses while it is not read, and cancels its request when it is closed or dropped."""
 
-    def __init__(self, call: Call, engine: object) -> None:
+    def __init__(self, call: Submission, engine: object) -> None:
         self._call = call
         self._engine = engine  # An engine that nobody refers to closes.
         self._reader: ChunkReader | None = ChunkReader(call.jobs[0].order)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.protocol import Backend
-from unspool.engine.calls import Call, ChunkReader, Stream, failed
+from unspool.engine.calls import ChunkReader, Stream, Submission, failed
 from unspool.engine.loop import Loop
 from unspool.engine.planner import Order, Planner
 from unspool.engine.prompts import check_range, unpad
@@ -194,8 +194,8 @@ class Engine:
             raise InputError("score_batch takes pairs of a prompt and a continuation")
         return self._planner.scoring(pairs, check_options(options, SCORE_OPTIONS))
 
-    def _call(self, orders: list[Order], **how: Any) -> Call:
-        return Call(self._runner, self._loop, orders, **how)
+    def _call(self, orders: list[Order], **how: Any) -> Submission:
+        return Submission(self._runner, self._loop, orders, **how)
 
     async def _off_the_event_loop(self, prepare: Callable[[], T]) -> tuple[T, "asyncio.AbstractEventLoop"]:
         """Tokenising and compiling a constraint can take a while."""

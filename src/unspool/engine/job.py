@@ -68,8 +68,8 @@ class Job:
     def sides(self) -> Iterator[list[Lane]]:
         """The lanes that wait for the model, grouped by branch, as only those of one branch can share a state."""
         for lanes in zip(*(hypothesis.lanes for hypothesis in self.live), strict=True):
-            if hungry := [lane for lane in lanes if lane.hungry]:
-                yield hungry
+            if pending := [lane for lane in lanes if lane.pending]:
+                yield pending
 
     def advance(self, retired: list[Lane]) -> None:
         """Choose tokens by the rows that have come, and tell the caller."""

@@ -174,7 +174,7 @@ class Scheduler:
 
 
 def _rivals(lanes: list[Lane]) -> list[Lane]:
-    return [rival for lane in lanes for rival in lane.rivals if rival.hungry]
+    return [rival for lane in lanes for rival in lane.rivals if rival.pending]
 
 
 def _fed_length(entry: Entry) -> int:

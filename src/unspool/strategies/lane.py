@@ -18,7 +18,7 @@ _MOST_ROWS = 64
 """Rows in one feed; a long continuation is scored chunk by chunk."""
 
 
-class Row(NamedTuple):
+class Prediction(NamedTuple):
     logits: Array
     trace: dict[str, Any] | None
 
@@ -35,7 +35,7 @@ class Lane:
         self.rivals: list[Lane] = []
         """Forks that try other drafts in the same step. This lane becomes the one whose first token is right."""
         self.state: Any = None
-        self.rows: dict[int, Row] = {}
+        self.rows: dict[int, Prediction] = {}
         self.next_row = self.end_row = 0
         """The rows that are wanted and have not come."""
         self.vocab: NDArray[np.int32] | None = None
@@ -45,7 +45,7 @@ class Lane:
         self._window_row = 0
 
     @property
-    def hungry(self) -> bool:
+    def pending(self) -> bool:
         return self.next_row < self.end_row
 
     @property
@@ -68,7 +68,7 @@ class Lane:
     def append(self, token: int) -> bool:
         """Add a token of the output; return whether it was drafted."""
         for rival in self.rivals:
-            if rival.tokens[-rival.drafts] == token and not rival.hungry and not self.hungry:
+            if rival.tokens[-rival.drafts] == token and not rival.pending and not self.pending:
                 self._become(rival)
         self._release_rivals()
         if self.drafts and self.tokens[-self.drafts] == token:
@@ -141,7 +141,7 @@ class Lane:
             columns, logits = logits, np.full((1, self.backend.vocab_size), -np.inf, dtype=np.float32)
             logits[0, feed.vocab] = columns[0]
         for number in range(feed.rows):
-            self.rows[self.next_row] = Row(logits[number], feed.trace[number] if feed.trace else None)
+            self.rows[self.next_row] = Prediction(logits[number], feed.trace[number] if feed.trace else None)
             self.next_row += 1
 
     def meeting_point(self, leader: "Lane") -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from unspool.backends.protocol import Backend
 from unspool.workspace.backbone import hidden_states, to_host
-from unspool.workspace.model import Adapter, Workspace, normalise
+from unspool.workspace.model import PlainAdapter, Workspace, normalise
 from unspool.workspace.routing import Routing, action_costs
 from unspool.workspace.stages import HEAD_ROWS
 from unspool.workspace.storage import Saved
@@ -30,7 +30,7 @@ class Contest:
         self._random = torch.Generator().manual_seed(seed)
         self._cost = torch.tensor([*action_costs(routings[0]), 0.0])
         with torch.random.fork_rng(devices=[]):
-            self._model, self._adapter = Workspace(saved.shape), Adapter(saved.shape) if saved.adapter else None
+            self._model, self._adapter = Workspace(saved.shape), PlainAdapter(saved.shape) if saved.adapter else None
         for model, weights in ((self._model, saved.weights), (self._adapter, saved.adapter)):
             if model is not None:
                 model.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})

@@ -151,7 +151,7 @@ class Workspace(nn.Module):
         return self.shift(start, self.follow(start, budgets, actions))
 
 
-class Adapter(nn.Module):
+class PlainAdapter(nn.Module):
     """The baseline: one hidden layer with as many parameters as a workspace, applied to every token."""
 
     def __init__(self, shape: WorkspaceConfig) -> None:

@@ -11,7 +11,7 @@ from unspool.errors import InputError
 from unspool.workspace.backbone import hidden_states, linear_head, to_host
 from unspool.workspace.bank import Floats
 from unspool.workspace.controller import ControllerLoss, best_fixed_routes, try_actions
-from unspool.workspace.model import Adapter, Workspace, normalise
+from unspool.workspace.model import PlainAdapter, Workspace, normalise
 from unspool.workspace.run import Run
 from unspool.workspace.shape import WorkspaceConfig
 from unspool.workspace.shortlist import COMMON, Shortlist, ShortlistLoss, draw_shortlist
@@ -73,7 +73,7 @@ class Stages:
         normalised, *shortlist = self._run.read(f"window-{index}")
         return normalised.float(), Shortlist(*shortlist)
 
-    def teach(self, stage: str, model: Workspace | Adapter, epochs: int, rate: float) -> None:
+    def teach(self, stage: str, model: Workspace | PlainAdapter, epochs: int, rate: float) -> None:
         """Train on centred, partly whitened states and with a scaled readout, then fold both into the weights.
 
         Without that, the few huge features of a language model's states would set the pace for all the others.
@@ -121,7 +121,7 @@ class Stages:
     def train(self, shape: WorkspaceConfig, epochs: int, rate: float, adapter: bool) -> Trained:
         self.cache_states()
         self._run.seed("initial weights")
-        workspace, baseline = Workspace(shape), Adapter(shape)
+        workspace, baseline = Workspace(shape), PlainAdapter(shape)
         self.teach("workspace", workspace, epochs, rate)
         self.fit_controller(workspace)
         if adapter:
@@ -132,5 +132,5 @@ class Stages:
         return Trained(_arrays(workspace), _arrays(baseline) if adapter else {}, routes)
 
 
-def _arrays(model: Workspace | Adapter) -> dict[str, Floats]:
+def _arrays(model: Workspace | PlainAdapter) -> dict[str, Floats]:
     return {name: value.numpy() for name, value in model.state_dict().items()}

@@ -20,7 +20,7 @@ _JOINABLE_LAYERS = (
 )
 
 
-class Row(NamedTuple):
+class CacheRow(NamedTuple):
     """One sequence in a cache whose sequences end in the same column."""
 
     cache: Any
@@ -85,7 +85,7 @@ def _tensors(value: Any, seen: set[int]) -> Iterator[Tensor]:
             yield from _tensors(item, seen)
 
 
-def join(rows: Sequence[Row], cross_attention: Any = None) -> Any:
+def join(rows: Sequence[CacheRow], cross_attention: Any = None) -> Any:
     """A new cache of these rows, padded on the left. It shares `cross_attention`, if that is given."""
     first = rows[0].cache
     if not can_join(first):
@@ -103,11 +103,11 @@ def join(rows: Sequence[Row], cross_attention: Any = None) -> Any:
     return joined
 
 
-def _stack(tensors: Sequence[Tensor], rows: Sequence[Row]) -> Tensor:
+def _stack(tensors: Sequence[Tensor], rows: Sequence[CacheRow]) -> Tensor:
     return torch.stack([tensor[row.row] for tensor, row in zip(tensors, rows, strict=True)])
 
 
-def _join_layer(layers: Sequence[Any], rows: Sequence[Row]) -> Any:
+def _join_layer(layers: Sequence[Any], rows: Sequence[CacheRow]) -> Any:
     joined = copy.copy(layers[0])
     own = vars(joined)
     length = max(row.wanted for row in rows)
@@ -129,13 +129,13 @@ def _join_layer(layers: Sequence[Any], rows: Sequence[Row]) -> Any:
     return joined
 
 
-def _tokens_of(stored: Tensor, row: Row) -> Tensor:
+def _tokens_of(stored: Tensor, row: CacheRow) -> Tensor:
     width = stored.shape[-2]
     start = max(width - row.stored, 0) if row.padding else 0
     return stored[row.row, ..., start : width - row.stored + row.wanted, :]
 
 
-def _join_cross_attention(rows: Sequence[Row]) -> Any:
+def _join_cross_attention(rows: Sequence[CacheRow]) -> Any:
     joined = copy.copy(rows[0].cache.cross_attention_cache)
     joined.layers = [copy.copy(layer) for layer in joined.layers]
     for index, layer in enumerate(joined.layers):

@@ -97,7 +97,7 @@ def _on_device(view: View, context: Context) -> dict[str, Any]:
     }
 
 
-class Source:
+class EncoderOutput:
     """The encoder's output for one request, computed once and shared by all its sequences."""
 
     def __init__(self, context: Context) -> None:
@@ -124,7 +124,7 @@ class Source:
         return None if pads else self.length
 
     @staticmethod
-    def decoder_inputs(sources: Sequence["Source"]) -> dict[str, Any]:
+    def decoder_inputs(sources: Sequence["EncoderOutput"]) -> dict[str, Any]:
         first = sources[0]
         states = caches.pad([source.outputs[0][0] for source in sources], left=False)
         mask = None if first._mask is None else first._mask.expand(len(sources), -1)

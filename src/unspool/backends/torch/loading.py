@@ -14,7 +14,7 @@ from unspool.backends.protocol import Backend
 from unspool.backends.torch.backend import TorchBackend
 from unspool.backends.torch.lora import merge
 from unspool.checkpoint import Checkpoint
-from unspool.checkpoint.adapter import Adapter
+from unspool.checkpoint.adapter import LoraAdapter
 from unspool.checkpoint.locations import ADAPTER_CONFIG
 from unspool.errors import InputError
 
@@ -33,7 +33,7 @@ def load(
     device: str | None = None,
     threads: int | None = None,
     trust_remote_code: bool = False,
-    adapter: Adapter | None = None,
+    adapter: LoraAdapter | None = None,
 ) -> Backend:
     """`adapter` is for a model in memory. A checkpoint brings its own."""
     if precision not in (None, "exact"):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from unspool.checkpoint.adapter import Adapter
+from unspool.checkpoint.adapter import LoraAdapter
 from unspool.checkpoint.lora import Change, Parameter, read_whole
 from unspool.errors import InputError
 
@@ -14,7 +14,7 @@ _CHUNK_WEIGHTS = 2**22  # Bounds the float64 copies that merging makes.
 
 
 @torch.no_grad()
-def merge(model: Any, adapter: Adapter, name: str) -> None:
+def merge(model: Any, adapter: LoraAdapter, name: str) -> None:
     """Change the model, whose `name` is for messages, in place."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     tables = [f"{path}.weight" for path, module in model.named_modules() if module in ends]

@@ -16,7 +16,7 @@ from torch import Tensor
 from unspool.backends.images import ImageContext
 from unspool.backends.protocol import Context, Feed
 from unspool.backends.torch import caches
-from unspool.backends.torch.conditions import Extras, Source, TextAfterImages
+from unspool.backends.torch.conditions import EncoderOutput, Extras, TextAfterImages
 from unspool.backends.torch.description import decoder_config, rope_switch
 from unspool.backends.torch.view import View
 
@@ -41,7 +41,7 @@ class Abilities:
 class _Batch:
     cache: Any
     lengths: list[int]
-    sources: list[Source]
+    sources: list[EncoderOutput]
     source_inputs: dict[str, Any]
     holders: set["ResidentState"] = field(default_factory=set)
     size: int = 0
@@ -50,7 +50,7 @@ class _Batch:
 @dataclass(eq=False)
 class ResidentState:
     context: Context | None
-    source: Source | None = None
+    source: EncoderOutput | None = None
     extras: Extras | None = None
     tokens: list[int] = field(default_factory=list)
     batch: _Batch | None = None
@@ -63,11 +63,11 @@ class ResidentState:
     def length(self) -> int:
         return len(self.tokens)
 
-    def cache_row(self) -> caches.Row:
+    def cache_row(self) -> caches.CacheRow:
         assert self.batch is not None
         stored = self.batch.lengths[self.row]
         padding = max(self.batch.lengths) - stored
-        return caches.Row(
+        return caches.CacheRow(
             self.batch.cache, self.row, padding, stored, self.length, self.source.length if self.source else 0
         )
 
@@ -114,9 +114,9 @@ class ResidentDriver:
             self.view = view
 
     def open(self, context: Context | None) -> ResidentState:
-        return self._fresh(context, Source(context or {}) if self._encoder_decoder else None)
+        return self._fresh(context, EncoderOutput(context or {}) if self._encoder_decoder else None)
 
-    def _fresh(self, context: Context | None, source: Source | None) -> ResidentState:
+    def _fresh(self, context: Context | None, source: EncoderOutput | None) -> ResidentState:
         if source:
             source.holders += 1
         self._hold_images(context, 1)
@@ -316,7 +316,9 @@ class ResidentDriver:
         else:
             cross_attention = getattr(old.cache, "cross_attention_cache", None) if same_sources else None
             cache = caches.join([state.cache_row() for state in states], cross_attention)
-        inputs = same_sources.source_inputs if same_sources else Source.decoder_inputs(sources) if sources else {}
+        inputs = (
+            same_sources.source_inputs if same_sources else EncoderOutput.decoder_inputs(sources) if sources else {}
+        )
         return _Batch(cache, [state.length for state in states], sources, inputs)
 
     def _break_up(self, batch: _Batch) -> None:

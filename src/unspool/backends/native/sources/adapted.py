@@ -4,7 +4,7 @@ from unspool.backends.native.model import Matrix, Model, Vector, walk
 from unspool.backends.native.sources import Floats, Source, Tensor
 from unspool.backends.native.sources.safetensors import Stored
 from unspool.backends.native.sources.views import transposed
-from unspool.checkpoint.adapter import Adapter
+from unspool.checkpoint.adapter import LoraAdapter
 from unspool.checkpoint.lora import Change, Parameter
 
 # Text never passes through these. A request with an image goes to torch, which merges them.
@@ -12,7 +12,7 @@ _NOT_TEXT = ("vision_", "visual.", "audio_", "multi_modal_projector.", "embed_vi
 
 
 class Adapted(Source):
-    def __init__(self, base: Source, model: Model, adapter: Adapter) -> None:
+    def __init__(self, base: Source, model: Model, adapter: LoraAdapter) -> None:
         self.name, self.files = base.name, [*base.files, *adapter.files]
         tables = [matrix.parts[0].name for matrix in (model.embedding, model.head.matrix)]
         self.vocab = adapter.vocab(tables, model.vocab)
