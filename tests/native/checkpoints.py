@@ -62,14 +62,19 @@ def load(source, precision="exact", threads=1, instruction_set=INSTRUCTION_SETS[
         return native.load(open_checkpoint(source), precision, threads)
 
 
-def with_head(folder, shape, format, head):
-    """A compiled model for each instruction set, whose head is the given packed matrix, uncalibrated."""
+def packed_with_head(folder, shape, format, head):
+    """A model's description, data and tensors, uncalibrated, whose head is the given packed matrix."""
     config = LLAMA | {"vocab_size": shape[0], "hidden_size": shape[1], "head_dim": 16}
     model = read_model(config)
     with Packer("model", Safetensors(write(folder, config)), model, 1) as packer:
         pieces = [piece for piece in packer.pack("int8") if piece[0] != model.head.matrix.name]
-    packed = store._in_memory([*pieces, (model.head.matrix.name, format, head)])
-    return [_native.Model(describe(model), *packed, name, _native.Pool(1)) for name in INSTRUCTION_SETS]
+    return describe(model), *store._in_memory([*pieces, (model.head.matrix.name, format, head)])
+
+
+def with_head(*arguments):
+    """That model, compiled for each instruction set."""
+    packed = packed_with_head(*arguments)
+    return [_native.Model(*packed, name, _native.Pool(1)) for name in INSTRUCTION_SETS]
 
 
 def random_tokens(count, seed=0, vocab=203):

@@ -10,12 +10,15 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tests.native.checkpoints import INSTRUCTION_SETS, PRECISIONS, all_logits, load, write
+from tests.native.checkpoints import INSTRUCTION_SETS, PRECISIONS, packed_with_head, write
 from tests.native.configs import FAMILIES
+from tests.native.test_blocks import SCALES, random_blocks
+from unspool import _native
 from unspool.backends.native.families import read_model
 from unspool.backends.native.model import describe
 from unspool.backends.native.packing.store import packed_weights
 from unspool.backends.native.sources.safetensors import Safetensors
+from unspool.backends.protocol import Feed
 from unspool.checkpoint import open_checkpoint
 
 # Between them they have every operation. One passes the end of attention's first segment.
@@ -49,6 +52,16 @@ def as_bfloat16(path):
     path.write_bytes(len(header).to_bytes(8, "little") + header + saved[end:])
 
 
+def save(case, spec, data, tensors, count):
+    data.tofile(f"{case}.weights")
+    Path(f"{case}.txt").write_text(f"{words(spec)} {words(tensors)}")
+    tokens = [index * index % spec["vocab"] for index in range(count)]
+    for suffix, name in [("tuned", INSTRUCTION_SETS[0]), ("portable", "portable")]:
+        model = _native.Model(spec, data, tensors, name, _native.Pool(1))
+        model.forward([Feed(model.open(), tokens, count)], True)[0].tofile(f"{case}.{suffix}")
+    print(case)
+
+
 def export(root):
     assert len(INSTRUCTION_SETS) > 1, "the host needs a tuned instruction set to compare with"
     root.mkdir(parents=True, exist_ok=True)
@@ -57,15 +70,12 @@ def export(root):
         folder, model = write(root / family, FAMILIES[family]), read_model(FAMILIES[family])
         if family == "lfm2":
             as_bfloat16(folder / "model.safetensors")  # Which `exact` has kernels of its own for.
-        tokens = [index * index % model.vocab for index in range(count)]
         for precision in PRECISIONS:
-            case = root / f"{family}-{precision}"
-            data, tensors = packed_weights(open_checkpoint(folder), Safetensors(folder), model, precision, 1)
-            data.tofile(f"{case}.weights")
-            Path(f"{case}.txt").write_text(f"{words(describe(model))} {words(tensors)}")
-            for suffix, name in [("tuned", INSTRUCTION_SETS[0]), ("portable", "portable")]:
-                all_logits(load(folder, precision, 1, name), tokens).tofile(f"{case}.{suffix}")
-            print(case)
+            packed = packed_weights(open_checkpoint(folder), Safetensors(folder), model, precision, 1)
+            save(root / f"{family}-{precision}", describe(model), *packed, count)
+    for block_type in SCALES:
+        head = _native.pack_blocks(block_type, random_blocks(block_type, 40, 256))
+        save(root / block_type, *packed_with_head(root / "head", (40, 256), block_type, head), 12)
 
 
 if __name__ == "__main__":
