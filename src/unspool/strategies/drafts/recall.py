@@ -24,11 +24,11 @@ _PROMPT_TOKENS = 2048
 _MOST_GUESSES = 4
 _LOOKUP_BY_MATCH = (0.0, 0.1, 0.3, 0.45, 0.6, 0.68, 0.72, 0.77, 0.85)
 """How often what followed a match of each length follows again."""
-# The logits after a wrong guess resemble those after the right token. A candidate whose logit there is the usual gap
-# below the best keeps its chance; one that is nearer gains, and one that is further loses.
-_USUAL_GAP, _WIDEST_GAP, _GAP_WEIGHT = 5.0, 11.0, 0.3
-_UNSEEN_CHANCE = 0.003
-
+# Two rows of the last step hint at the next token: the one that predicted the latest token, and one after a wrong guess
+# at it. A candidate's odds fall with its logit's gap below the best in each. These were fitted on SmolLM2's answers.
+_ODDS, _UNSEEN_CHANCE, _CHANCE_POWER, _REPEAT_ODDS = 38.0, 0.002, 0.75, 0.12
+_LATEST_SLOPE, _NEAR_MISS_SLOPE = 0.13, 0.22
+_USUAL_GAP, _WIDEST_GAP = 7.5, 11.0
 _Logits = NDArray[np.float32]
 
 
@@ -76,8 +76,8 @@ class Recall:
 
     def _guesses(self, hypothesis: Hypothesis, wish: Wish) -> list[Guess]:
         text = self._text(hypothesis)
-        near_miss = self._learn(hypothesis.lane.tokens, text.lanes)
-        chances = _weighed(self._next(text.history), near_miss)
+        latest, near_miss = self._learn(hypothesis.lane.tokens, text.lanes)
+        chances = _weighed(self._next(text.history), hypothesis.lane.tokens[-1], latest, near_miss)
         if (legal := hypothesis.legal()) is not None:
             chances = {token: chance for token, chance in chances.items() if token in legal}
         firsts = heapq.nlargest(_MOST_GUESSES, chances, chances.__getitem__)
@@ -94,9 +94,9 @@ class Recall:
         text.history += _spell(hypothesis.output[len(text.history) - len(prompt) :])
         return text
 
-    def _learn(self, tokens: list[int], lanes: list[Lane]) -> _Logits | None:
-        """Remember the last step's rows. Return one that followed a wrong guess at the latest token, if any."""
-        near_miss = None
+    def _learn(self, tokens: list[int], lanes: list[Lane]) -> tuple[_Logits | None, _Logits | None]:
+        """Remember the last step's rows. Return that which predicted the latest token, and that after a miss at it."""
+        latest = near_miss = None
         for end, fed, logits in filter(None, (self._heard.pop(lane, None) for lane in lanes)):
             for back, row in enumerate(logits[::-1]):
                 length, context = end - back, fed[: len(fed) - back][-_CONTEXT:]
@@ -104,7 +104,9 @@ class Recall:
                 self._memory.learn_row(context, row, guessed)
                 if guessed and length == len(tokens) and near_miss is None:
                     near_miss = row
-        return near_miss
+                if not guessed and length == len(tokens) - 1:
+                    latest = row
+        return latest, near_miss
 
     def _next(self, history: str) -> dict[int, float]:
         """The chances of the next token: the memory's, and that of what followed the longest earlier match."""
@@ -131,20 +133,26 @@ class Recall:
         return guess
 
 
-def _weighed(chances: dict[int, float], logits: _Logits | None) -> dict[int, float]:
-    if logits is None:
+def _weighed(
+    chances: dict[int, float], last: int, latest: _Logits | None, near_miss: _Logits | None
+) -> dict[int, float]:
+    """Correct the chances by the two rows, whose best tokens become candidates too."""
+    if latest is None:
         return chances
-    best, values = _choose.top(logits, 6)
-    if not best or not math.isfinite(values[0]):
+    rows = [(_LATEST_SLOPE, latest), *([] if near_miss is None else [(_NEAR_MISS_SLOPE, near_miss)])]
+    tops = [_choose.top(row, 6) for _, row in rows]
+    if not all(best and math.isfinite(values[0]) for best, values in tops):
         return chances
-    tokens = [token for token in dict.fromkeys([*chances, *best]) if token < len(logits)]
-    weights = {
-        token: (chances.get(token, 0.0) + _UNSEEN_CHANCE)
-        * math.exp(_GAP_WEIGHT * (_USUAL_GAP - min(_WIDEST_GAP, values[0] - logit)))
-        for token, logit in zip(tokens, logits[tokens].tolist(), strict=True)
-    }
-    total = sum(weights.values()) + 1 - sum(chances.values())
-    return {token: weight / total for token, weight in weights.items()}
+    candidates = dict.fromkeys([*chances, *(token for best, _ in tops for token in best)])
+    tokens = [token for token in candidates if token < len(latest)]
+    odds = _ODDS * np.array([chances.get(token, 0.0) + _UNSEEN_CHANCE for token in tokens]) ** _CHANCE_POWER
+    for (slope, row), (_, values) in zip(rows, tops, strict=True):
+        odds *= np.exp(-slope * np.fmin(_WIDEST_GAP, values[0] - row[tokens].astype(float)))
+    if near_miss is None:
+        odds *= math.exp(-_NEAR_MISS_SLOPE * _USUAL_GAP)
+    if last in tokens:
+        odds[tokens.index(last)] *= _REPEAT_ODDS
+    return dict(zip(tokens, (odds / (odds.sum() + 1 - sum(chances.values()))).tolist(), strict=True))
 
 
 def _spell(tokens: Sequence[int]) -> str:
