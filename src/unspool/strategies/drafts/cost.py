@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-_MARGIN = 0.01
+_MARGIN = 0.015
 _SECONDS_A_GUESS = 1e-4
 """The work on a drafted token outside the model."""
 _UNTIMED_SECONDS = 2e-3
 """Until a call has been timed, the model is taken to be a small one."""
-_SHARPNESS = 3
+_SHARPNESS = 2.5
 _TOKENS_A_STEP = 1.4
 """What a step yields with drafts, which is what its time is worth."""
 
