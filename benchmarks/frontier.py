@@ -5,19 +5,18 @@ times the median of all int8's turns.
 """
 
 import argparse
+import json
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import quality
-from benchmarks.peers import DEFAULT_MODEL, ENGINES, note, tasks, workers
+from benchmarks.peers import note, tasks, workers
 from benchmarks.peers.race import contenders, is_ours, race
 from benchmarks.peers.runner import Job, Runner
 from benchmarks.timing import hardware, table, usable_cores, write_json
 from unspool.checkpoint import open_checkpoint
 
 ANCHOR = "unspool-int8"
-NAMES = [name for name in ENGINES if name.startswith(("unspool-int", "llama.cpp-", "ik_")) and "F16" not in name]
 COLOURS = {"unspool": "#1f6fb2", "llama.cpp": "#8a8f96", "ik_llama.cpp": "#c9772b"}
 
 
@@ -55,37 +54,36 @@ def draw(path: Path, title: str, points: list[Point]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, required=True, help="a UTF-8 text file, for KL")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--engines", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("quality", type=Path, help="what benchmarks.quality wrote with --json: the model and engines")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--chart", type=Path, help="draw the figures into this .png or .svg file")
     arguments = parser.parse_args()
 
-    checkpoint, points, anchors = open_checkpoint(arguments.model), [], []
+    report = json.loads(arguments.quality.read_bytes())
+    model, points, anchors = report["model"], [], []
+    checkpoint = open_checkpoint(model)
     job = Job(tasks.random_prompts(1, 16, checkpoint.config["vocab_size"]), 17)
     with workers(checkpoint, [ANCHOR], arguments.threads) as anchor:
-        for name in arguments.engines:
+        for name, quality in report["quality"].items():
             with workers(checkpoint, [name], arguments.threads) as engine:
                 if not engine:
                     continue
                 entries = race(contenders(anchor | engine, tasks.decode_rate, job), arguments.repeats, always=[name])
-                kl = quality.measure(checkpoint, engine, arguments.text, quality.DEFAULT_WINDOWS, arguments.threads)
                 size = engine[name].call(weight_bytes) if is_ours(name) else engine[name].path.stat().st_size
             anchors += entries[ANCHOR].measured.samples
             ratio = entries[name].measured.median / entries[ANCHOR].measured.median
-            points.append(Point(name, size / 1e6, kl[name].kl, ratio))
+            points.append(Point(name, size / 1e6, quality["kl"], ratio))
             note(str(points[-1]))
     for point in points:
         point.speed *= statistics.median(anchors)
-    print(f"{arguments.model}, {arguments.threads} threads on {hardware()}\n")
+    print(f"{model}, {arguments.threads} threads on {hardware()}\n")
     print(table(["Engine", "MB", "KL, nats", "One stream, tokens/s"], [vars(point).values() for point in points]))
     if arguments.json:
-        write_json(arguments.json, {"model": arguments.model, "points": points})
+        write_json(arguments.json, {"model": model, "points": points})
     if arguments.chart:
-        draw(arguments.chart, f"{Path(arguments.model).name}, one stream on {arguments.threads} cores", points)
+        draw(arguments.chart, f"{Path(model).name}, one stream on {arguments.threads} cores", points)
 
 
 if __name__ == "__main__":

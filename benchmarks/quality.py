@@ -22,7 +22,7 @@ WINDOW = 512
 SCORED = WINDOW // 2
 DEFAULT_WINDOWS = 4
 REFERENCE = "transformers-float32"
-COMPARED = ["unspool-int8", "unspool-int6", "unspool-int4", "llama.cpp-Q8_0", "llama.cpp-Q4_K_M", "ctranslate2-int8"]
+COMPARED = [name for name in ENGINES if name.startswith(("unspool-int", "llama.cpp-Q", "llama.cpp-I", "ik_"))]
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,7 @@ ENGINES: dict[str, tuple[type[Runner], str]] = {
     **{f"unspool-{name}": (Unspool, name) for name in ("int8", "int6", "int4", "exact", "Q8_0", "Q4_K_M")},
     **{f"llama.cpp-{name}": (LlamaCpp, name) for name in ("F16", "Q8_0", "Q6_K", "Q4_K_M", "IQ4_XS", "Q4_0")},
     **{
-        f"ik_llama.cpp-{name}": (IkLlamaCpp, name)
-        for name in ("Q8_0", "Q8_K_R8", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "IQ4_KS")
+        f"ik_llama.cpp-{name}": (IkLlamaCpp, name) for name in ("Q8_0", "Q8_K_R8", "Q6_K", "Q4_K_M", "IQ4_XS", "IQ4_KS")
     },
     "llama-cpp-python": (LlamaCppPython, "Q8_0"),
     "llama-cpp-python-Q4_K_M": (LlamaCppPython, "Q4_K_M"),
