@@ -24,6 +24,7 @@ from unspool.checkpoint.gguf_header import read_header
 from unspool.text.gguf_vocabulary import PRE_TOKENIZERS
 from unspool.text.tokenizer import load_tokenizer
 
+AS_STORED = "GGUF"
 PIECES = [
     *["the", "Hello", "HTTPServer", "it's", "I'LL", "naïve", "Écoute", "e\u0301", "straße", "Привет", "Ελλάδα", "_"],
     *["日本語", "テキスト", "中文字符", "，", "。", "한국어", "ภาษาไทย", "हिन्दी", "العربية", "١٢٣", "½", "²"],
@@ -96,12 +97,12 @@ def quality(path: Path, arguments: argparse.Namespace, scratch: Path) -> dict[st
 
     run(Unspool, "exact", save_reference)
     engines = {"unspool": Unspool, "llama.cpp": LlamaCpp}
-    return {f"KL of {name}": run(runner, None, compare_with_reference).kl for name, runner in engines.items()}
+    return {f"KL of {name}": run(runner, AS_STORED, compare_with_reference).kl for name, runner in engines.items()}
 
 
 def start(path: Path, arguments: argparse.Namespace, scratch: Path) -> dict[str, object]:
     def first_token(runner):
-        return run_fresh(Worker(runner, path, None, arguments.threads), 1)[0]
+        return run_fresh(Worker(runner, path, AS_STORED, arguments.threads), 1)[0]
 
     engines = {"unspool": Unspool, "llama-cpp-python": LlamaCppPython}
     times = alternate({name: partial(first_token, runner) for name, runner in engines.items()})

@@ -18,7 +18,7 @@ class Unspool(Runner):
         return quantised(checkpoint, precision) if precision.isupper() else checkpoint.folder
 
     def __init__(self, path, precision, threads, setting):
-        precision = None if path.is_file() else precision
+        precision = None if precision.isupper() else precision  # A GGUF type: as the file has it.
         self.engine = unspool.load(path, backend="native", precision=precision, threads=threads, defaults="none")
 
     def reset(self, job):
