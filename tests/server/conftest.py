@@ -15,7 +15,7 @@ import openai
 import pytest
 
 from benchmarks.server_client import serving
-from tests.server.puppet import load_puppet
+from tests.server.puppet import load_puppet, thinking_tokenizer
 from tests.server.sdk_types import checked, read_events, strict_json
 from unspool import cli
 from unspool.server import create_app
@@ -115,6 +115,20 @@ def server(_puppet_server):
     _puppet_server.engine.clear_cache()
     _puppet_server.model.reset()
     return _puppet_server
+
+
+@pytest.fixture(scope="session")
+def _thinking_server(hub):
+    with load_puppet(thinking_tokenizer()) as engine, served(engine, model="thinker") as server:
+        yield server
+
+
+@pytest.fixture
+def thinker(_thinking_server):
+    """A puppet whose template has markers for thought."""
+    _thinking_server.engine.clear_cache()
+    _thinking_server.model.reset()
+    return _thinking_server
 
 
 @pytest.fixture

@@ -10,14 +10,28 @@ import numpy as np
 import unspool
 from tests.support.models import SMOL
 from unspool.backends.protocol import Backend
-from unspool.text.tokenizer import load_tokenizer
+from unspool.text.tokenizer import HubTokenizer, load_tokenizer
 
 END = 2
+THINKING_TEMPLATE = r"""
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\n' }}
+    {%- if message.reasoning_content %}{{ '<think>\n' + message.reasoning_content + '\n</think>\n\n' }}{% endif %}
+    {{- message.content + '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n' }}
+    {%- if enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}{% endif %}
+{%- endif %}"""
 
 
 @functools.cache
 def smol_tokenizer():
     return load_tokenizer(SMOL)
+
+
+def thinking_tokenizer():
+    return HubTokenizer(smol_tokenizer().to_json(), {}, THINKING_TEMPLATE)
 
 
 @dataclass

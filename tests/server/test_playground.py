@@ -141,6 +141,24 @@ def test_the_conversation_goes_on_from_the_chosen_candidate(page, server):
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 
+def test_a_thought_is_folded_and_stays_text(page, thinker):
+    page.goto(thinker.url)
+    thinker.model.line = f"<think>\n{MARKUP}\n</think>\n\nthink <b>twice</b>"
+    generate(page)
+    expect(page.locator(".thought")).to_be_hidden()
+    page.click("summary")
+    expect(page.locator(".thought .token").first).to_be_visible()
+    assert page.locator(".thought, .text").all_text_contents() == [MARKUP, "think <b>twice</b>"]
+    assert "".join(page.locator(".text .token").all_text_contents()) == "think <b>twice</b>"
+    assert page.locator("img, b").count() == 0
+
+    thinker.model.line = "No thought."
+    page.select_option("#reasoning", "false")
+    generate(page, "#again")
+    expect(page.locator("summary")).to_be_hidden()
+    assert thinker.engine.decode(thinker.model.prompt).endswith("</think>\n\n")
+
+
 def test_a_call_streams_as_text_and_takes_its_result(page, server):
     arguments = json.dumps({"city": MARKUP})
     server.model.line = f'Wait.\n<tool_call>\n{{"name": "get_weather", "arguments": {arguments}}}\n</tool_call>'
