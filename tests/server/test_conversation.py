@@ -118,7 +118,10 @@ def test_a_default_for_thought_leaves_completions_alone(serve):
     server = serve("--reasoning", "8")
     assert server.post(COMPLETIONS, {"prompt": "a"})[0] == 200
     body = HELLO | {"choice": ["yes"], "max_tokens": 60}
-    assert [bool(ask(server, CHAT, body | {"seed": 0} | more)[0]) for more in ({}, {"reasoning": False})] == [True, False]
+    assert [bool(ask(server, CHAT, body | {"seed": 0} | more)[0]) for more in ({}, {"reasoning": False})] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.download

@@ -97,6 +97,7 @@ class Messages(Conversation):
     def _read_thinking(self) -> None:
         if (thinking := self.body.thinking) is None:
             return
+        self.body.include_reasoning &= thinking.display != "omitted"
         if thinking.type == "disabled":
             self.body.reasoning = False
         elif thinking.budget_tokens is None and self.body.output_config.effort is not None:

@@ -13,7 +13,7 @@ from unspool.wire.bodies import ConversationBody, Effort, ReasoningFields
 from unspool.wire.exchange import Generation
 from unspool.wire.failures import WireError
 from unspool.wire.items import Json
-from unspool.wire.options import MOST_TOKENS
+from unspool.wire.options import MOST_TOKENS, NO_LIMIT
 from unspool.wire.turn import Part, Prefill, Turn
 
 THOUGHT_BUDGETS: dict[Effort, bool | int] = {
@@ -70,7 +70,7 @@ class Conversation(Generation):
         return [*await super().prompt_tokens(position), *self.prefill.tokens]
 
     def turn(self) -> Turn:
-        return Turn(self.prefill)
+        return Turn(self.prefill, shows_thought=self.body.include_reasoning)
 
     def part_id(self, part: Part, candidate: int = 0) -> str:
         """The library's ids repeat where a request does, and clients expect each to be new."""
@@ -80,9 +80,9 @@ class Conversation(Generation):
         [result] = self.results
         given = [self.prefill.count_in(candidate.tokens) for candidate in result.candidates]
         output = sum(len(candidate.tokens) for candidate in result.candidates) - sum(given)
-        return Usage(
-            result.stats.prompt_tokens + given[0], result.stats.cached_tokens, output, result.stats.reasoning_tokens
-        )
+        stats = result.stats
+        # Beams and particles that were not returned have thought too.
+        return Usage(stats.prompt_tokens + given[0], stats.cached_tokens, output, min(stats.reasoning_tokens, output))
 
     async def best_chunks(self) -> AsyncGenerator[Chunk]:
         async with aclosing(self.stream(0)) as chunks:
@@ -111,7 +111,7 @@ class Conversation(Generation):
         return (asked.effort if isinstance(asked, ReasoningFields) else None) or self.body.reasoning_effort
 
     def _thought_options(self) -> dict[str, Any]:
-        if isinstance(self.body.reasoning, int):
+        if isinstance(self.body.reasoning, int) and self.body.reasoning != NO_LIMIT:
             return {"reasoning": self.body.reasoning}
         return {} if self._effort is None else {"reasoning": THOUGHT_BUDGETS[self._effort]}
 

@@ -43,12 +43,14 @@ class Prefill:
 class Turn:
     """Follows one candidate. A whole result reads as a single chunk."""
 
-    def __init__(self, prefill: Prefill) -> None:
+    def __init__(self, prefill: Prefill, *, shows_thought: bool) -> None:
+        self._shows_thought = shows_thought
         self.parts: list[Part] = []
         self._unseen = prefill.text
 
     def add(self, news: Chunk | Result) -> Iterator[Event]:
-        yield from self._write("thought", news.reasoning)
+        if self._shows_thought:
+            yield from self._write("thought", news.reasoning)
         yield from self._write("content", self._after_prefill(news.content or ""))
         for call in news.tool_calls or ():
             if "id" in call:
