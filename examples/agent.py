@@ -7,24 +7,34 @@ python examples/agent.py
 
 import argparse
 import asyncio
+import json
 
 from agents import Agent, ModelSettings, OpenAIResponsesModel, RunConfig, Runner, RunResult, function_tool
 from openai import AsyncOpenAI
 
-PARCELS = {"A17": "PX-4410", "B52": "PX-9082"}
-PLACES = {"PX-4410": "Rotterdam", "PX-9082": "Valencia"}
+CITIES = {"Mara Silva": "Lisbon", "Jon Berg": "Oslo"}
+WEATHER = {"Lisbon": {"celsius": 23, "sky": "sunny"}, "Oslo": {"celsius": 2, "sky": "sleet"}}
+QUESTION = "Which city does the customer Mara Silva live in, and what is the weather there?"
 
 
 @function_tool
-def get_tracking_number(order_id: str) -> str:
-    """Get the tracking number of an order."""
-    return PARCELS.get(order_id, "There is no such order.")
+def get_customer_city(customer_name: str) -> str:
+    """Get the city where a customer lives.
+
+    Args:
+        customer_name: The customer's name.
+    """
+    return json.dumps({"city": CITIES.get(customer_name)})
 
 
 @function_tool
-def locate_parcel(tracking_number: str) -> str:
-    """Get the city where a parcel is now, from its tracking number."""
-    return PLACES.get(tracking_number, "There is no such tracking number.")
+def get_current_weather(city: str) -> str:
+    """Get the current weather for a city.
+
+    Args:
+        city: The name of the city.
+    """
+    return json.dumps(WEATHER.get(city))
 
 
 async def solve(url: str, question: str) -> RunResult:
@@ -34,7 +44,7 @@ async def solve(url: str, question: str) -> RunResult:
             model=OpenAIResponsesModel("local", client),
             # A small model that may make several calls at once guesses the second one's argument.
             model_settings=ModelSettings(temperature=0, tool_choice="auto", parallel_tool_calls=False),
-            tools=[get_tracking_number, locate_parcel],
+            tools=[get_customer_city, get_current_weather],
         )
         # By default the SDK uploads a trace of each run to OpenAI.
         return await Runner.run(agent, question, run_config=RunConfig(tracing_disabled=True))
@@ -42,7 +52,7 @@ async def solve(url: str, question: str) -> RunResult:
 
 def main(arguments: list[str] | None = None) -> RunResult:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("question", nargs="?", default="In which city is the parcel of order B52 now?")
+    parser.add_argument("question", nargs="?", default=QUESTION)
     parser.add_argument("--url", default="http://127.0.0.1:8000/v1")
     args = parser.parse_args(arguments)
 

@@ -129,8 +129,9 @@ def test_the_example_s_agent_uses_both_tools_and_computes_each_token_once(start_
     with load(GRANITE) as engine:
         result = agent.main(["--url", start_server(engine).url + "/v1"])
     calls = [item.name for step in result.raw_responses for item in step.output if item.type == "function_call"]
-    assert calls == ["get_tracking_number", "locate_parcel"]
-    assert "Valencia" in result.final_output
+    assert calls == ["get_customer_city", "get_current_weather"]
+    assert "Lisbon" in result.final_output
+    assert "23" in result.final_output
     for before, after in pairwise(step.usage for step in result.raw_responses):
-        # The end token was chosen, but never fed.
-        assert after.input_tokens_details.cached_tokens >= before.total_tokens - 1
+        # A call's closing tag and the end token are written together, and so first fed in the next step.
+        assert after.input_tokens_details.cached_tokens >= before.total_tokens - 2
