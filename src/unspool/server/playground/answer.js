@@ -2,7 +2,7 @@
 
 const ENDINGS = {
   stop: "finished",
-  tool_calls: "waiting for results",
+  tool_calls: "called tools",
   length: "cut off at the limit",
   closed: "closed early to fit the limit",
 };
