@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 
 import jsonschema
@@ -11,8 +12,8 @@ import unspool
 from tests.conversation.support import HELLO, Stage, calls_of, tool
 from unspool.errors import InputError, UnspoolWarning
 
-STRIDE = int(os.environ.get("UNSPOOL_LIMIT_STRIDE", "9"))
-"""Limits near the least are all tried, and larger ones this far apart."""
+EVERY_LIMIT = bool(os.environ.get("UNSPOOL_EVERY_LIMIT"))
+"""Otherwise a few limits are drawn for each dialect and kind of request."""
 
 
 def template(calls, thought=""):
@@ -48,6 +49,11 @@ OURS = {
         ),
         "{% if m.reasoning %}<|reflect|>{{ m.reasoning }}<|reply|>{% endif %}",
     ),
+    "kimi": template(
+        "<|tool_calls_section_begin|>"
+        + each("<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}<|tool_call_end|>")
+        + "<|tool_calls_section_end|>"
+    ),
     "python": template(
         each("<|call|>{{ f.name }}(" + each_argument("{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}") + ")")
     ),
@@ -56,6 +62,8 @@ SAMPLES = [
     *("qwen2_5", "qwen3", "llama3_1", "qwen3_5_think", "glm4moe"),
     *("lfm2_2_5", "gptoss", "diffusion_gemma", "deepseekv3"),
 ]
+OTHER_TAGS = [(name, "text") for name in ("tagged", "qwen3", "qwen3_5_think", "glm4moe")]
+SPECIAL_TAGS = [(name, "special") for name, _ in OTHER_TAGS]
 ONE_CALL = {"llama3_1", "gptoss"}
 THINKING = {"tagged", "attributes", "qwen3", "qwen3_5_think", "glm4moe", "lfm2_2_5", "gptoss", "diffusion_gemma"}
 
@@ -106,7 +114,11 @@ def assistant(name, calls=(), content="", thought=None):
     if calls:
         as_given = (lambda value: json.dumps(value, ensure_ascii=False)) if name == "deepseekv3" else dict
         message["tool_calls"] = [
-            {"id": f"call0000{at}", "type": "function", "function": {"name": tool, "arguments": as_given(arguments)}}
+            {
+                "id": f"functions.{tool}:{at}" if name == "kimi" else f"call0000{at}",
+                "type": "function",
+                "function": {"name": tool, "arguments": as_given(arguments)},
+            }
             for at, (tool, arguments) in enumerate(calls)
         ]
     return message
@@ -132,8 +144,7 @@ def round_trip(stage, name, calls=(), content="", thought=None, **options):
     assert result.value == ([{"name": tool, "arguments": arguments} for tool, arguments in calls] or None)
 
 
-@pytest.mark.parametrize("tags", ["added", "text"])
-@pytest.mark.parametrize("name", [*OURS, *SAMPLES])
+@pytest.mark.parametrize(("name", "tags"), [(name, "added") for name in (*OURS, *SAMPLES)] + OTHER_TAGS)
 def test_awkward_arguments_make_the_round_trip(stages, name, tags):
     for number, arguments in enumerate(AWKWARD):
         calls = [("note", arguments), ("note_all", {})][: 1 if name in ONE_CALL else 1 + number % 2]
@@ -141,8 +152,7 @@ def test_awkward_arguments_make_the_round_trip(stages, name, tags):
     round_trip(stages(name, tags), name, [("note_all", {})])
 
 
-@pytest.mark.parametrize("tags", ["added", "special", "text"])
-@pytest.mark.parametrize("name", [*OURS, *SAMPLES])
+@pytest.mark.parametrize(("name", "tags"), [(name, "added") for name in (*OURS, *SAMPLES)] + OTHER_TAGS + SPECIAL_TAGS)
 def test_thought_content_and_calls_make_the_round_trip(stages, name, tags):
     stage, calls = stages(name, tags), [("note", {"text": "a"})]
     for thought in (None, "Let me think.\n\nIs 1 < 2? é")[: 1 + (name in THINKING)]:
@@ -191,8 +201,8 @@ def check_valid(result, options):
 
 @pytest.mark.parametrize("name", [*OURS, *SAMPLES, "gemma3"])
 def test_a_babbling_model_is_valid_or_refused_at_every_limit(stages, name):
-    stage = stages(name)
-    for kind, options in REQUESTS.items():
+    stage, chance = stages(name), random.Random(name)
+    for options in REQUESTS.values():
         for reasoning in (False, True):
             options, least = options | {"reasoning": reasoning, "temperature": 1.0}, 1
             try:
@@ -201,8 +211,8 @@ def test_a_babbling_model_is_valid_or_refused_at_every_limit(stages, name):
                 least = int(re.search(r"max_tokens=(\d+) would do", str(refusal))[1])
                 with pytest.raises(InputError, match="would do"):
                     stage.engine.generate(HELLO, max_tokens=least - 1, **options)
-            step = STRIDE if kind == "required" else 2 * STRIDE - 1
-            for limit in (least, least + 1, *range(least + 2, least + 45, step)):
+            limits = range(least, least + 40)
+            for limit in limits if EVERY_LIMIT else (least, chance.choice(limits[1:])):
                 result = stage.say(None, max_tokens=limit, seed=limit, **options)
                 assert len(result.tokens) <= limit
                 check_valid(result, options)

@@ -10,6 +10,8 @@ import torch
 import transformers
 
 import unspool
+from tests.conversation import test_dialects
+from tests.conversation.support import HELLO, Stage
 from tests.lora.adapters import write_adapter
 from tests.native.checkpoints import write
 from tests.native.configs import GPT_OSS, LLAMA, QWEN3_5
@@ -225,3 +227,43 @@ def test_any_mix_of_features_equals_the_reference(kind, tmp_path, monkeypatch):
     assert seen["forced_tokens"]
     if kind in ("paged", *CHECKPOINTS):
         assert seen["preemptions"] and seen["cached_tokens"] and 0 < seen["accepted_tokens"] < seen["drafted_tokens"]
+
+
+def draw_conversation(chance):
+    def sometimes(share, **more):
+        options.update(more if chance.random() < share else {})
+
+    options = dict(chance.choice([{}, *test_dialects.REQUESTS.values()]))
+    options.update(reasoning=chance.choice([None, False, True, 6, 30]), max_tokens=chance.randint(20, 130))
+    strategies = [{}, {"temperature": 1.0, "n": 2}, {"beams": 2, "n": 2}]
+    options.update(
+        chance.choice(strategies + [{"particles": 2}] * ("constraint" in options)), seed=chance.randrange(99)
+    )
+    sometimes(0.3, logprobs=1)
+    sometimes(0.4, stop=[chance.choice(["e", "\n", "a b", '"'])])
+    sometimes(0.2, stop_tokens=[chance.randrange(1, 300) for _ in range(20)])
+    sometimes(0.2, guidance_scale=2.0, negative_prompt="Oslo")
+    sometimes(0.2, ban=["sunny", "th"])
+    sometimes(0.2, repetition_penalty=1.4, min_tokens=9)
+    sometimes(0.1, window=9)
+    return options
+
+
+@pytest.mark.parametrize("dialect", ["tagged", "ids", "attributes", "python"])
+def test_thought_and_dialects_mix_with_any_feature(dialect):
+    """No reference writes calls, so an answer must be valid, and the same streamed, batched and speculated."""
+    chance, stage, answered = random.Random(dialect), Stage(test_dialects.OURS[dialect]), 0
+    for _ in range(ROUNDS // 4):
+        options = draw_conversation(chance)
+        try:
+            streamed = stage.say(None, **options)
+        except unspool.InputError as refusal:
+            assert "would do" in str(refusal), options
+            continue
+        for result in stage.engine.generate_batch([HELLO], speculate=3, **options):
+            assert result.candidates == streamed.candidates, options
+        for candidate in streamed.candidates:
+            assert len(candidate.tokens) <= options["max_tokens"]
+            test_dialects.check_valid(candidate, options)
+        answered += 1
+    assert answered

@@ -94,8 +94,7 @@ def _marked_thought(
             return None, markers.closing
         return Thinking(markers, "in the prompt", _limit(reasoning), may_use_all), ""
     # With no switch, a model may think although it is asked not to. That thought is closed as soon as it opens.
-    start = "required" if reasoning and not prefix else "optional"
-    return Thinking(markers, start, _limit(reasoning), may_use_all), ""
+    return Thinking(markers, "required" if reasoning and not prefix else "optional", _limit(reasoning), may_use_all), ""
 
 
 def _request(options: Options, offer: Offer) -> str:

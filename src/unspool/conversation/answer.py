@@ -91,7 +91,7 @@ class _Builder:
         self._gap = closing[len(closing.rstrip()) :]
         self._header = answer.content_header.strip() and answer.content_header
         spaces = [space for space in (self._gap, answer.content_header) if space.isspace()]
-        self._calls = answer.tools and answer.tools.start(self._alphabet, setup, spaces)
+        self._calls = answer.tools.start(self._alphabet, setup, spaces) if answer.tools else None
         self._value = self._start_value(setup.budget)
 
     def state(self) -> "AnswerState":
@@ -152,8 +152,9 @@ class _Builder:
 
         if thinking.start == "in the prompt":
             # Some models call at once, and never close the thought that their prompt opened.
-            calls_at_once = self._calls is not None and self._calls.rules.marker and may_end
-            return Either([self._calls, thought]) if self._calls and calls_at_once else thought
+            if may_end and self._calls is not None and self._calls.rules.marker:
+                return Either([self._calls, thought])
+            return thought
         if thinking.start == "required":
             return self._after(opening, thought)
         openings = dict.fromkeys([opening, opening.lstrip()])

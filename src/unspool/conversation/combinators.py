@@ -26,7 +26,8 @@ class Parts(NamedTuple):
     thought_tokens: int = 0
 
     def then(self, later: "Parts") -> "Parts":
-        return Parts(*(mine + theirs for mine, theirs in zip(self, later, strict=True)))
+        thought, tokens = self.thought + later.thought, self.thought_tokens + later.thought_tokens
+        return Parts(thought, self.content + later.content, self.calls + later.calls, tokens)
 
 
 class Segment(ABC):
@@ -360,7 +361,7 @@ class Either(Segment):
         if final:
             return self._holding.read(final)
         readings = [option.read(final) for option in self.options]
-        return Parts(content=commonprefix([parts.content for parts in readings]))  # noqa: RUF071 (not paths)
+        return Parts(content=commonprefix([parts.content for parts in readings]) or b"")  # noqa: RUF071 (not paths)
 
     @property
     def complete(self) -> bool:

@@ -17,6 +17,7 @@ SWITCHES = ("enable_thinking", "thinking")
 _THOUGHT, _RESULT = "probe_thought", "probe_result"
 _KEYS, _TEXTS, _NUMBERS = ("probe_a", "probe_b"), ("probe_x", "probe_y"), (4217, 5328)
 _IDS = ("probe0000", "probe0001")
+_THOUGHT_WORDS = re.compile("think|thought|reason", re.IGNORECASE)
 _THOUGHT_CLOSERS = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]")
 
 
@@ -39,7 +40,7 @@ def derive(template: ChatTemplate) -> Dialect:
         samples.thought,
         samples.content_header(),
         lists_tools="probe_description" in samples.whole(add_generation_prompt=True),
-        ends=tuple(each for each in (template.habits.end_of_turn, end) if each and each not in closing),
+        ends=tuple(each for each in dict.fromkeys([samples.end_of_turn, end]) if each not in closing),
     )
 
 
@@ -51,10 +52,15 @@ def _calling(*arguments: dict[str, Any], content: str = "", thought: str | None 
 class _Samples:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
+        self.end_of_turn = template.habits.end_of_turn
         self._atom = re.compile(f"{template.markers.pattern}|{TAG.pattern}|.", re.DOTALL)
         self._prompt = self._after_question(add_generation_prompt=True)
         self.thought = self._shown_thought() or self._mentioned_thought()
         self.plain = self.turn(Message("assistant", (ANSWER,)))
+        if self.thought and (header := self.content_header()).strip():
+            closing = self.thought.closing
+            start = next(at for at in range(1, len(closing) + 1) if header.startswith(closing[at:]))
+            self.thought = replace(self.thought, closing=closing[:start])
 
     def whole(self, *messages: Message, **template_args: Any) -> str:
         shown = self._template.habits.present([Message("user", (QUESTION,)), *messages])
@@ -75,7 +81,7 @@ class _Samples:
 
     def content_header(self) -> str:
         header, found, _ = self.plain.partition(ANSWER)
-        if not found or self.thought is None:
+        if not found or self.thought is None or self.thought.is_open_after(header):
             return ""
         # A template that closes the thought in the prompt may leave the white space after it to the model.
         prompt = self._after_question(add_generation_prompt=True, **dict.fromkeys(SWITCHES, False))
@@ -97,18 +103,30 @@ class _Samples:
 
     def _shown_thought(self) -> Thought | None:
         switches = dict.fromkeys(SWITCHES, True)
-        text = self._after_question(Message("assistant", (ANSWER,), _THOUGHT), **switches)
-        before, _, rest = text.partition(_THOUGHT)
-        closing, found, _ = rest.partition(ANSWER)
-        tags = list(TAG.finditer(before))
-        if not (found and tags and closing.strip()):
+        answering = self._after_question(Message("assistant", (ANSWER,), _THOUGHT), **switches)
+        calling = self._after_question(_calling({}, thought=_THOUGHT), **switches)
+        before, _, rest = (answering if _THOUGHT in answering else calling).partition(_THOUGHT)
+        if (tag := TAG.search(rest)) is None and ANSWER not in rest:
             return None
-        prompt = self._after_question(add_generation_prompt=True, **switches)
-        left_to_model = before.removeprefix(prompt) if before.startswith(prompt) else ""
-        header = self._after_question(Message("assistant", (ANSWER,))).removeprefix(prompt).partition(ANSWER)[0]
-        if header.strip() and closing.endswith(header) and closing.removesuffix(header).strip():
-            closing = closing.removesuffix(header)
-        return Thought(left_to_model if left_to_model.strip() else before[tags[-1].start() :], closing)
+        if ANSWER in rest:
+            # What does not also come between a thought and a call belongs to the content.
+            closing = rest.partition(ANSWER)[0]
+            shared = self.common_start(closing, calling.partition(_THOUGHT)[2])
+            closing = shared if TAG.search(shared) and closing.removeprefix(shared).strip() else closing
+        else:  # Some templates show a thought only before a call.
+            closing = rest[: tag.end()] if tag else ""
+        opening = self._opening(before, self._after_question(add_generation_prompt=True, **switches))
+        return Thought(opening, closing) if opening.strip() and closing.strip() else None
+
+    @staticmethod
+    def _opening(before: str, prompt: str) -> str:
+        """Of all that comes `before` a thought, the part that opens it."""
+        if before.startswith(prompt) and before.removeprefix(prompt).strip():
+            return before.removeprefix(prompt)
+        if prompt.startswith(before) and prompt.removeprefix(before).strip() and not TAG.search(prompt, len(before)):
+            return prompt.removeprefix(before)
+        tails = [before[tag.start() :] for tag in TAG.finditer(before)][::-1]
+        return next(filter(_THOUGHT_WORDS.search, tails), "".join(tails[:1]))
 
     def _mentioned_thought(self) -> Thought | None:
         """Many templates never show a thought, and only cut it out of earlier answers or open it in the prompt."""
@@ -141,7 +159,9 @@ class _CallSamples:
         self._ids = re.compile("|".join([*_IDS, *[r"\b[012]\b"] * numbered]))
         turn, after_answer = samples.turn(_calling({_KEYS[0]: _TEXTS[0]})), samples.plain.partition(ANSWER)[2]
         self._suffix = samples.common_end(turn, after_answer)
-        if not self._suffix.strip() and after_answer.strip():  # Calls have an end marker of their own.
+        if (end := samples.end_of_turn) and end in turn.partition(_TEXTS[0])[2]:
+            self._suffix = turn[turn.index(end, turn.index(_TEXTS[0])) :]
+        elif not self._suffix.strip() and after_answer.strip():  # Calls have an end marker of their own.
             last = "".join(samples.atoms(turn.rstrip())[-1:])
             self._suffix = turn[len(turn.rstrip()) - len(last) :] if len(last) > 1 else ""
         self.end = "".join(samples.atoms(self._suffix.strip())[:1])
@@ -156,6 +176,8 @@ class _CallSamples:
         else:
             middle, arguments, closing = self._keyed()
         if "probe" in opening + middle + closing + repr(arguments) or not (opening.strip() or middle.strip()):
+            raise _UnreadableError
+        if self._samples.end_of_turn and self._samples.end_of_turn in opening:  # The output would end there.
             raise _UnreadableError
         between = None
         if NAMES[1] in (two := self._text(one, one)):

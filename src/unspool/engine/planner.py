@@ -168,7 +168,7 @@ class Planner:
         """Thought and calls become part of the constraint."""
         tokenizer = self.encoder.tokenizer
         if not is_chat(prompt):
-            return prompt, plan_text(prompt, options, tokenizer and tokenizer.template)
+            return prompt, plan_text(prompt, options, tokenizer.template if tokenizer else None)
         messages, prefix = read_messages(prompt), options.prefix
         check_chat_length(messages)
         template = self.encoder.needs_template()

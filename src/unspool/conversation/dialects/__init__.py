@@ -1,6 +1,7 @@
-"""Dialects that cannot be derived from their templates. Each is one module here, and is found by being here.
+"""Dialects that cannot be derived in full from their templates. Each is one module here, and is found by being here.
 
-A module has `recognises(source)`, which is given the template's text, and `DIALECT`. The rest are derived.
+A module has `recognises(source)`, which is given the template's text, and `dialect(derived)`, which mends or replaces
+what was derived.
 """
 
 import importlib
@@ -17,6 +18,6 @@ _known: "weakref.WeakKeyDictionary[ChatTemplate, Dialect]" = weakref.WeakKeyDict
 def dialect_of(template: ChatTemplate) -> Dialect:
     if template not in _known:
         modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
-        written = next((module.DIALECT for module in modules if module.recognises(template.source)), None)
-        _known[template] = written or derive(template)
+        own = next((module for module in modules if module.recognises(template.source)), None)
+        _known[template] = own.dialect(derive(template)) if own else derive(template)
     return _known[template]

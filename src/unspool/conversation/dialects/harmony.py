@@ -24,12 +24,14 @@ _OPENINGS = {" to=functions.": "<|channel|>commentary", "<|channel|>commentary t
 _CONTENT_TYPES = (" json", " <|constrain|>json", "<|constrain|>json", "")
 _HEADERS = [(start, f"{channel}{kind}<|message|>") for start, channel in _OPENINGS.items() for kind in _CONTENT_TYPES]
 
-DIALECT = Dialect(
-    calls=CallFormat(
-        *_HEADERS[0], between=None, closing="", arguments=Json(whitespace=True), other_headers=(*_HEADERS[1:],)
-    ),
-    thought=Thought("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
-    content_header="<|channel|>final<|message|>",
-    ends=("<|return|>", "<|call|>"),
-    rewrite=_rewrite,
-)
+
+def dialect(derived: Dialect) -> Dialect:
+    return Dialect(
+        calls=CallFormat(
+            *_HEADERS[0], between=None, closing="", arguments=Json(whitespace=True), other_headers=(*_HEADERS[1:],)
+        ),
+        thought=Thought("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+        content_header="<|channel|>final<|message|>",
+        ends=("<|return|>", "<|call|>"),
+        rewrite=_rewrite,
+    )
