@@ -10,7 +10,7 @@ import json
 import re
 import time
 from collections import Counter, defaultdict
-from itertools import permutations
+from itertools import permutations, zip_longest
 from pathlib import Path
 
 import jsonschema
@@ -77,7 +77,8 @@ def calls(engine, path, count):
     for row in read_rows(path):
         categories[row["id"].rpartition("_")[0]].append(row)
     tally = {category: Counter() for category in categories}
-    rows = [row for rows in categories.values() for row in rows[:: max(1, len(rows) // count)][:count]]
+    samples = [rows[:: max(1, len(rows) // count)][:count] for rows in categories.values()]
+    rows = [row for rows in zip_longest(*samples) for row in rows if row]
     for batch in in_batches(rows):
         prompts = [engine.encode(row["messages"], tools=row["tools"]) for row in batch]
         free = engine.generate_batch(prompts, max_tokens=400, temperature=0)
@@ -92,6 +93,7 @@ def calls(engine, path, count):
                 counts[f"{name}: malformed"] += not all(is_well_formed(call, row["tools"]) for call in made)
             if are_right(parse_calls(text), row["answer"]) != are_right(ours, row["answer"]):
                 print(f"{row['id']} differs: {text!r} and {result.text or result.error!r}", flush=True)
+        print(f"so far: { {category: dict(counts) for category, counts in tally.items()} }", flush=True)
     tally["all"] = sum(tally.values(), Counter())
     columns = ["requests", "free: right", "unspool: right", "free: malformed", "unspool: malformed"]
     return table(["Category", *columns], ([name, *(counts[c] for c in columns)] for name, counts in tally.items()))

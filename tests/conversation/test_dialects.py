@@ -235,6 +235,20 @@ def test_the_schema_decides_what_unquoted_text_is(stages):
     assert len(arguments["a"]) >= 9 and "</parameter>" not in arguments["a"]
 
 
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [("tagged", '<call>{"name": "note", "arguments": {"text": %s}}</call>'), ("python", "<|call|>note(text=%s)")],
+)
+def test_a_model_may_escape_any_character(stages, name, line):
+    text = 'kg/m³ für 🦉 \\u006e \x01"\x7f 한/'
+    line %= json.dumps(text).replace("/", "\\/")
+    assert calls_of(stages(name).say(line, tools=TOOLS)) == [("note", {"text": text})]
+    length = len(stages(name).model.line)
+    for limit in range(length - 30, length, 3):  # The limit falls within an escape.
+        result = stages(name).say(line, tools=TOOLS, max_tokens=limit)
+        assert result.value[0]["arguments"]["text"].startswith("kg/m³") and len(result.tokens) <= limit
+
+
 def test_gpt_oss_may_name_the_recipient_after_the_channel(stages):
     line = '<|channel|>commentary to=functions.note<|message|>{"text":"a"}<|call|>'
     assert calls_of(stages("gptoss").say(line, tools=TOOLS)) == [("note", {"text": "a"})]

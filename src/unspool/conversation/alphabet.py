@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -54,7 +55,7 @@ class Alphabet:
         self._marks = {name: mark(token) for name, token in markers.items() if not vocabulary.pieces[token]}
         self._names = re.compile("(" + "|".join([*map(re.escape, sorted(self._marks, key=len)[::-1]), "(?!)"]) + ")")
         self._next_bytes: Recent[bytes] = Recent(4096)
-        self._made_of: Recent[TokenSet] = Recent(16)
+        self._sets: Recent[TokenSet] = Recent(32)
 
     def piece(self, token: int) -> bytes:
         return self.vocabulary.pieces[token] or mark(token)
@@ -98,6 +99,11 @@ class Alphabet:
         """The bytes with which some token goes on after `start`."""
         return self._next_bytes.get(start, lambda: bytes(self._following(start)))
 
+    def starting_with(self, first: bytes) -> TokenSet:
+        """The text tokens that start with one of these bytes."""
+        starts = (self.extensions(bytes([byte])) for byte in first)
+        return self._sets.get(("first", first), lambda: TokenSet.of(list(chain(*starts)), self.size))
+
     def made_of(self, allowed: bytes) -> TokenSet:
         """The text tokens that hold only these bytes."""
         pieces = self.vocabulary.pieces
@@ -107,7 +113,7 @@ class Alphabet:
                 np.array([bool(each) and not each.translate(None, allowed) for each in pieces]), self.size
             )
 
-        return self._made_of.get(allowed, gather)
+        return self._sets.get(allowed, gather)
 
     @cached_property
     def past_a_brace(self) -> list[tuple[int, int, bytes]]:

@@ -10,7 +10,7 @@ from unspool.constraints.matcher import TextState
 from unspool.constraints.token_set import TokenSet
 from unspool.conversation.alphabet import Alphabet, overlap, unmarked
 from unspool.conversation.combinators import Either, Parts, Segment, Then, union
-from unspool.conversation.transducer import VERBATIM, Characters, Literal, Run, Thread, Transducer
+from unspool.conversation.transducer import VERBATIM, Characters, Escape, Literal, Run, Thread, Transducer
 
 _FEW_TOKENS = 64
 """Up to this many tokens in the schema's mask, the dialect's own is worked out exactly."""
@@ -73,6 +73,8 @@ class Calls(Segment):
             if isinstance(node, Literal):
                 walkers.append(leaf)
                 first_bytes += node.text[:1]
+            elif isinstance(node, Escape):
+                masks += [alphabet.starting_with(shape[0]) for shape in node.shapes]
             elif isinstance(node, Run) and schema is not None:
                 if node.characters is VERBATIM or len(schema.allowed()) > _FEW_TOKENS:
                     masks.append(self._borrowed_mask(node.characters, schema.allowed()))
@@ -85,12 +87,8 @@ class Calls(Segment):
     def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
         if self.complete:
             return []
-        alphabet, texts = self.rules.alphabet, []
-        for stack, written in self.threads:
-            schema = written.schema
-            tokens = [] if schema is None or schema.complete else schema.ending(room, ())
-            if tokens is not None:
-                texts.append(self.rules.transducer.write(stack, alphabet.vocabulary.join(tokens)))
+        alphabet = self.rules.alphabet
+        texts = [self._text_to_end(thread, room) for thread in self.threads]
         endings = sorted((alphabet.spell(text, shortest=True) for text in texts if text is not None), key=len)
         return next(filter(self.completed_by, endings), None)
 
@@ -152,6 +150,19 @@ class Calls(Segment):
         is_verbatim = isinstance(stack[0], Run) and stack[0].characters is VERBATIM
         return self._leaves[0].written.schema if is_verbatim else None
 
+    def _text_to_end(self, thread: Thread, room: int) -> bytes | None:
+        stack, written = thread
+        if stack is not None and isinstance(escape := stack[0], Escape):
+            rest = bytes(place[0] for place in escape.shapes[0])
+            threads = self.rules.transducer.read([thread], rest)
+            after = self._text_to_end(Thread(threads[0].stack, threads[0].written.settled), room) if threads else None
+            return None if after is None else rest + after
+        schema = written.schema
+        tokens = [] if schema is None or schema.complete else schema.ending(room, ())
+        if tokens is None:
+            return None
+        return self.rules.transducer.write(stack, self.rules.alphabet.vocabulary.join(tokens))
+
     def _literals(self) -> list[bytes]:
         """What may come next, if all of that is fixed text."""
         nodes = [leaf.stack and leaf.stack[0] for leaf in self._leaves if not _is_barred(leaf, self.rules.alphabet)]
@@ -207,6 +218,8 @@ def _first_bytes(leaves: list[Thread]) -> set[int]:
             wanted.add(node.text[0])
         elif isinstance(node, Run):
             wanted.update(node.characters.table)
+        elif isinstance(node, Escape):
+            wanted.update(*(shape[0] for shape in node.shapes))
     return wanted
 
 
