@@ -100,8 +100,16 @@ async def _answer_openai(engine: "Engine", job: BatchJob, row: Row) -> dict[str,
 def _check(row: Row) -> None:
     if row.fault:
         raise InputError(row.fault)
-    if UNDECODED.search(json.dumps([row.id, row.prompt, row.options, row.extra], ensure_ascii=False)):
+    if _holds_undecoded([row.id, row.prompt, row.options, row.extra]):
         raise InputError("the row holds bytes that are not text in the file's encoding")
+
+
+def _holds_undecoded(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return any(map(_holds_undecoded, value))
+    return isinstance(value, str) and not value.isascii() and UNDECODED.search(value) is not None
 
 
 def _own_failure(engine: "Engine", error: Exception) -> UnspoolError:

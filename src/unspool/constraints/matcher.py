@@ -79,6 +79,8 @@ def is_wide(allowed: TokenSet) -> bool:
 
 class TextState(SearchingState):
     loose = True  # A tokenizer may lack a byte that the grammar needs later.
+    screened = 0
+    """How many tokens were tried one by one for the last mask, which a search counts as work."""
 
     def __init__(self, lark: str, setup: Setup, words: Sequence[bytes] = (), spare: str | None = None) -> None:
         """`words` may help a search to the end. `spare` is a wider and cheaper grammar, for a subclass that checks the
@@ -284,7 +286,8 @@ class _TextSearch(Search):
 
     def _take(self, state: ConstraintState, move: Move) -> tuple[ConstraintState, TokenSet]:
         after, allowed = super()._take(state, move)
-        self._work -= self._wide_cost * is_wide(allowed)
+        assert isinstance(after, TextState)
+        self._work -= self._wide_cost * is_wide(allowed) + after.screened
         return after, allowed
 
     def _last_token(self, state: ConstraintState, allowed: TokenSet) -> None:

@@ -83,10 +83,11 @@ class JsonState(TextState):
 
     def allowed(self) -> TokenSet:
         if self._allowed is None:
-            allowed = super().allowed()
+            allowed, self.screened = super().allowed(), 0
             ways = self._cursor.level.ways if self._screens and self._cursor else ()
             if any(way.shape.unique for way in ways) and len(allowed) <= _MAX_SCREENED:
                 # Among unique items from a short list, most tokens can be dead ends: too many to meet by redrawing.
+                self.screened = len(allowed)
                 self._allowed = allowed.excluding([t for t in allowed.ids.tolist() if not self._leads_on(t)])
         return super().allowed()
 
