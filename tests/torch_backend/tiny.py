@@ -11,6 +11,7 @@ DEVICE = os.environ.get("UNSPOOL_TEST_DEVICE", "cpu")
 """Where the models are put. "auto" is CUDA where there is a GPU, and else the CPU."""
 if DEVICE == "auto":
     DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.backends.cudnn.allow_tf32 = False  # Convolutions on a GPU would otherwise round more than the tests allow.
 VOCAB = 96
 WINDOW = 5
 # A value is used wherever the config has a field of that name.
