@@ -158,6 +158,7 @@ def test_scores_and_logits_follow_each_prompts_own_image(llava):
         {"speculate": 3, "logit_bias": {20: 20.0}},
         {"constraint": unspool.Regex("[a-f]{3}[0-9]{2}"), "particles": 3, "seed": 1},
         {"prefix": "It"},
+        {"ban": ["a", "b"], "stop": "zz"},
         {"guidance_scale": 2.0, "negative_prompt": [user("What?")]},
     ],
     ids=lambda options: next(iter(options)),
@@ -241,3 +242,28 @@ def test_the_command_line(folders, tmp_path, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         main(["chat", "--image", str(path), *flags])
     assert capsys.readouterr().out == f"{result['text']}\n" * 2
+
+
+def test_a_chat_keeps_an_image_whose_file_is_gone(folders, tmp_path, monkeypatch):
+    path = tmp_path / "screen.png"
+    picture(0).save(path)
+
+    def typed():
+        yield "What?"
+        path.unlink()
+        yield from ("Why?", "/exit")
+
+    lines = typed()
+    monkeypatch.setattr("builtins.input", lambda _: next(lines))
+    with pytest.raises(SystemExit, match="0"):
+        main(["chat", "--image", str(path), "--model", str(folders / "idefics3"), "--max-tokens", "2"])
+
+
+def test_a_thought_and_a_constraint_follow_an_image(folders):
+    chat = [user(picture(0), "What?")]
+    with unspool.load(folders / "idefics3") as engine:
+        result = engine.generate(chat, reasoning=4, constraint=unspool.Choice(["cat", "dog"]), max_tokens=100)
+    assert result.reasoning
+    ((tokens, _, _),) = reference("idefics3", chat, 2)[1]
+    assert result.tokens[:2] == tokens
+    assert result.value in ("cat", "dog")

@@ -63,7 +63,7 @@ def vision_model(kind):
 def vision_processor(kind):
     """Its tokenizer knows characters, and merges two line breaks, as real ones do across the edge of an image."""
     names = ["<pad>", "<s>", "</s>", "<close>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
-    words = [*names, *string.ascii_letters, *string.digits, *" \n:?.<>_/§", "\n\n"]
+    words = [*names, *string.ascii_letters, *string.digits, *" \n:?.<>_/§,!-", "\n\n"]
     words += [f"<{number}>" for number in range(len(words), OPENING)] + ["<open>", "<image>"]
     vocabulary = {word: token for token, word in enumerate(words)}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("\n", "\n")]))

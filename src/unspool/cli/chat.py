@@ -38,8 +38,9 @@ def chat(
             elif line.startswith("/image "):
                 attached.append(line.removeprefix("/image ").strip(" '\""))  # A terminal quotes a dropped file.
             elif line:
-                asked, attached = [*messages, user_message(line, attached)], []
+                names, attached = attached, []
                 try:
+                    asked = [*messages, user_message(line, names)]
                     with engine.stream(asked, **options) as chunks:
                         result = show_stream(chunks)
                 except KeyboardInterrupt:

@@ -13,6 +13,8 @@ from unspool.errors import InputError
 from unspool.files import decode_text
 from unspool.results import to_json
 from unspool.text.chat import frame_prompt
+from unspool.text.images import Picture
+from unspool.text.messages import read_messages
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Images = Annotated[list[str] | None, typer.Option("--image", help="An image file, for a vision model. Repeatable.")]
@@ -38,6 +40,7 @@ def generate(
     if colour and workspace is None:
         raise InputError("--colour needs --workspace")
     text = _standard_input() if prompt is None or prompt == "-" else prompt
+    message = user_message(text, images or [])
     with open_engine(model, workspace, budget, options) as engine:
         chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None
 
@@ -48,7 +51,7 @@ def generate(
             options["negative_prompt"] = framed(options["negative_prompt"])
         if images and not chats:
             raise InputError("--image needs a model with a chat template, and no --raw")
-        asked = frame_prompt([user_message(text, images)], system, chats) if images else framed(text)
+        asked = frame_prompt([message], system, chats) if images else framed(text)
         if as_json:
             result = engine.generate(asked, **options)
             print(json.dumps(to_json(result), allow_nan=False))
@@ -58,8 +61,9 @@ def generate(
 
 
 def user_message(text: str, images: list[str]) -> dict[str, Any]:
-    """Images come first, as vision models are trained."""
-    parts = [{"type": "image", "image": image} for image in images]
+    """Images come first, as vision models are trained. They are read now, since a file may change during a chat."""
+    (named,) = read_messages([{"role": "user", "content": [{"type": "image", "image": name} for name in images]}])
+    parts = [{"type": "image", "image": Picture(image, at).decode()} for at, image in enumerate(named.images, 1)]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
