@@ -154,17 +154,17 @@ def costs(arguments):
 def stateful(arguments):
     import torch
 
-    class Lstm(torch.nn.Module):
+    class Gru(torch.nn.Module):
         def __init__(self, width):
             super().__init__()
             self.embed, self.head = torch.nn.Embedding(256, width), torch.nn.Linear(width, 256)
-            self.lstm = torch.nn.LSTM(width, width, num_layers=2, batch_first=True)
+            self.gru = torch.nn.GRU(width, width, num_layers=2, batch_first=True)
 
         def reset(self):
             self.state = None
 
         def forward(self, ids):
-            outputs, self.state = self.lstm(self.embed(ids), self.state)
+            outputs, self.state = self.gru(self.embed(ids), self.state)
             return self.head(outputs)
 
     @torch.no_grad()
@@ -181,18 +181,16 @@ def stateful(arguments):
     torch.manual_seed(0)
     prompts, rows = torch.randint(256, (8, 16)), []
     for width in (256, 512, 1024):
-        model = Lstm(width).eval()
-        runs = {"by hand": partial(by_hand, model)}
-        for axis in (1, None):
-            runs[axis] = partial(
-                by_engine, unspool.load(from_stateful(model, model, model.reset, 256, batch_axis=axis))
-            )
-        same = runs["by hand"]() == runs[1]()
-        hand, *ours = alternate(
+        model = Gru(width).eval()
+        batched, single = (unspool.load(from_stateful(model, model, model.reset, 256, batch_axis=k)) for k in (1, None))
+        runs = {"by hand": partial(by_hand, model), "batched": partial(by_engine, batched)}
+        same = runs["by hand"]() == runs["batched"]()
+        hand, ours = alternate(
             {name: partial(seconds, run) for name, run in runs.items()}, arguments.count or 5
         ).values()
+        unbatched = seconds(partial(by_engine, single)) / hand.median
         size = sum(weight.numel() for weight in model.parameters())
-        rows.append((f"{size / 1e6:.1f}M", hand, *(paired_ratio(each, hand) for each in ours), same))
+        rows.append((f"{size / 1e6:.1f}M", hand, paired_ratio(ours, hand), unbatched, same))
     print(table(["Parameters", "By hand, s", "With batch_axis", "Without", "Same tokens"], rows))
 
 

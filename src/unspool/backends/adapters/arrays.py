@@ -143,7 +143,9 @@ def checksum(value: Any) -> Hashable:
 
 
 def content_hash(array: Any) -> int:
-    """Unlike a sum, it tells one-hot arrays apart."""
+    """Unlike a sum, it tells one-hot arrays apart. Weights, which all copies share, count by their identity."""
+    if isinstance(array, _torch().nn.Parameter) if is_tensor(array) else _is_constant(array):
+        return id(array)
     if is_tensor(array):
         array = array.detach().cpu().contiguous().flatten().view(_torch().uint8).numpy()
     return hash(array.tobytes())
