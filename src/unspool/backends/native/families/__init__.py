@@ -2,28 +2,25 @@
 
 A family is a module here with `ARCHITECTURES`, the `DEFAULTS` that transformers gives to absent keys, and
 `build(config)`. It refuses, by name, each key that would change transformers' result and that it does not implement.
-If llama.cpp runs it too, it has `GGUF`, which gguf.py describes.
+If llama.cpp runs it too, it has `GGUF`, which shared/gguf.py describes.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
-from unspool.backends.native.families.config import Config, UnsupportedError
-from unspool.backends.native.families.gguf import Gguf, Metadata
-from unspool.backends.native.families.parts import MOST_POSITIONS
+from unspool.backends.native.families.shared.config import Config, UnsupportedError
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata
+from unspool.backends.native.families.shared.parts import MOST_POSITIONS
 from unspool.backends.native.model import Model
 from unspool.backends.positions import stretched_length
 from unspool.checkpoint.gguf_file import GgufFile
 
 __all__ = ["FAMILIES", "UnsupportedError", "read_gguf", "read_model"]
 
-FAMILIES = (
-    *("llama", "mistral", "qwen2", "qwen3", "gpt2", "granite", "gemma3_text", "gemma4_text", "phi3", "smollm3"),
-    *("ministral3", "qwen3_moe", "granitemoe", "gpt_oss"),
-    *("qwen3_5_text", "qwen3_5_moe_text", "lfm2", "granitemoehybrid", "nemotron_h"),
-)
+FAMILIES = tuple(found.name for found in iter_modules(__path__) if not found.ispkg)
 """By `model_type`, which is also the name of the module."""
 
 # The class of each multimodal checkpoint, its usual text model, and whether its embedding is usually tied.

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.parts import FULL, SLIDING, Parts
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
+from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Attention, Layer, Mlp, Model, Rope
 
 ARCHITECTURES = ("Gemma3ForCausalLM",)

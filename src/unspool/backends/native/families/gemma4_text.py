@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from unspool.backends.native.families import gemma3_text
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.parts import (
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
+from unspool.backends.native.families.shared.parts import (
     FULL,
     MOST_HEAD_SIZE,
     SLIDING,
@@ -16,7 +16,7 @@ from unspool.backends.native.families.parts import (
     matrix,
     vector,
 )
-from unspool.backends.native.families.rope import KINDS, read_rope
+from unspool.backends.native.families.shared.rope import KINDS, read_rope
 from unspool.backends.native.model import Attention, Experts, Layer, Matrix, Model, Norm, Parallel, PerLayerInput
 
 ARCHITECTURES = ("Gemma4ForCausalLM",)

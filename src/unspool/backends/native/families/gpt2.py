@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.parts import (
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
+from unspool.backends.native.families.shared.parts import (
     MOST_HEAD_SIZE,
     MOST_HEADS,
     MOST_LAYERS,

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.parts import FULL, SLIDING, Parts, mlp, vector
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
+from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts, mlp, vector
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import ClampedSwiglu, Experts, Model, Weight
 from unspool.backends.native.sources import Tensor
 from unspool.backends.native.sources.views import Gathered

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from unspool.backends.native.families import llama
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values, split_rotary_pairs
-from unspool.backends.native.families.parts import FULL, LINEAR, Parts
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
+from unspool.backends.native.families.shared.parts import FULL, LINEAR, Parts
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Attention, Layer, Model, Op, Rope
 
 ARCHITECTURES = ("GraniteForCausalLM",)

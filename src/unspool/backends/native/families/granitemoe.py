@@ -1,10 +1,10 @@
 """Granite with experts."""
 
 from unspool.backends.native.families import granite
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, split_rotary_pairs
-from unspool.backends.native.families.parts import Parts
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, split_rotary_pairs
+from unspool.backends.native.families.shared.parts import Parts
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Experts, Mlp, Model
 
 ARCHITECTURES = ("GraniteMoeForCausalLM",)

@@ -1,10 +1,10 @@
 """Granite 4: Mamba-2 or attention in each block, then a shared feed-forward block with or without experts."""
 
 from unspool.backends.native.families import granite, granitemoe
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values, split_rotary_pairs
-from unspool.backends.native.families.mamba import MambaShape, mamba2, read_groups, read_step_limits
-from unspool.backends.native.families.parts import (
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
+from unspool.backends.native.families.shared.mamba import MambaShape, mamba2, read_groups, read_step_limits
+from unspool.backends.native.families.shared.parts import (
     FULL,
     LINEAR,
     MOST_HEAD_SIZE,
@@ -14,7 +14,7 @@ from unspool.backends.native.families.parts import (
     linear,
     mlp,
 )
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Model, Op
 
 ARCHITECTURES = ("GraniteMoeHybridForCausalLM",)

@@ -1,9 +1,9 @@
 """Llama, and the many models that are saved as one."""
 
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values, split_rotary_pairs
-from unspool.backends.native.families.parts import FULL, Parts
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
+from unspool.backends.native.families.shared.parts import FULL, Parts
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("LlamaForCausalLM", "LLaMAForCausalLM")

@@ -1,9 +1,9 @@
 """Ministral 3: Mistral whose queries grow with their position, so that attention stays sharp in a long text."""
 
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values, split_rotary_pairs
-from unspool.backends.native.families.parts import MOST_POSITIONS, Parts
-from unspool.backends.native.families.rope import read_rope, rope_section
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
+from unspool.backends.native.families.shared.parts import MOST_POSITIONS, Parts
+from unspool.backends.native.families.shared.rope import read_rope, rope_section
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("Ministral3ForCausalLM",)

@@ -1,9 +1,9 @@
 """Mistral: Llama with a sliding window."""
 
 from unspool.backends.native.families import llama
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.parts import FULL, SLIDING, Parts
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("MistralForCausalLM",)

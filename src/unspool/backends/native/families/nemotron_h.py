@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values, split_rotary_pairs
-from unspool.backends.native.families.mamba import MambaShape, mamba2, read_groups, read_step_limits
-from unspool.backends.native.families.parts import (
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
+from unspool.backends.native.families.shared.mamba import MambaShape, mamba2, read_groups, read_step_limits
+from unspool.backends.native.families.shared.parts import (
     FULL,
     LINEAR,
     MOST_HEAD_SIZE,

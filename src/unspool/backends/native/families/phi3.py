@@ -1,10 +1,10 @@
 """Phi-3 and Phi-4: Llama with joined matrices, partial rotation and LongRoPE."""
 
 from unspool.backends.native.families import llama
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.parts import Parts, attention, linear, mlp
-from unspool.backends.native.families.rope import read_longrope, read_rope, rope_kind, rope_section, trained_length
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
+from unspool.backends.native.families.shared.parts import Parts, attention, linear, mlp
+from unspool.backends.native.families.shared.rope import read_longrope, read_rope, rope_kind, rope_section, trained_length
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("Phi3ForCausalLM",)

@@ -1,10 +1,10 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values, and windows in the later layers."""
 
 from unspool.backends.native.families import llama
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf
-from unspool.backends.native.families.parts import FULL, SLIDING, Parts, attention
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf
+from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts, attention
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("Qwen2ForCausalLM",)

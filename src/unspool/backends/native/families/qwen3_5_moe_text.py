@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from unspool.backends.native.families import qwen3_5_text
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.parts import Parts, linear
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
+from unspool.backends.native.families.shared.parts import Parts, linear
 from unspool.backends.native.model import Experts, Model
 
 ARCHITECTURES = ("Qwen3_5MoeForCausalLM",)

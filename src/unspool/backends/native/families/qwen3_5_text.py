@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.parts import (
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
+from unspool.backends.native.families.shared.parts import (
     FULL,
     LINEAR,
     MOST_HEAD_SIZE,
@@ -19,7 +19,7 @@ from unspool.backends.native.families.parts import (
     matrix,
     vector,
 )
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, Rope
 from unspool.backends.native.sources import Tensor
 from unspool.backends.native.sources.views import ColumnsGathered, Gathered

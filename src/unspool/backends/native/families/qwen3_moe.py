@@ -1,10 +1,10 @@
 """Qwen3 with experts, and perhaps some dense layers among them."""
 
 from unspool.backends.native.families import qwen2
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf
-from unspool.backends.native.families.parts import Parts
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf
+from unspool.backends.native.families.shared.parts import Parts
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Experts, Mlp, Model
 
 ARCHITECTURES = ("Qwen3MoeForCausalLM",)

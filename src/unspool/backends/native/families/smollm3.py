@@ -1,9 +1,9 @@
 """SmolLM3: Llama in which every fourth layer has no rotary embedding."""
 
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.gguf import Gguf, split_rotary_pairs
-from unspool.backends.native.families.parts import FULL, SLIDING, Parts
-from unspool.backends.native.families.rope import read_rope
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.gguf import Gguf, split_rotary_pairs
+from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts
+from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("SmolLM3ForCausalLM",)

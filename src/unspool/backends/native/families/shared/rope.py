@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.backends.native.families.config import Config, is_positive
+from unspool.backends.native.families.shared.config import Config, is_positive
 from unspool.backends.native.model import Rope
 
 KINDS = ("default", "dynamic", "linear", "llama3", "yarn")  # "dynamic" changes nothing within the context.

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from unspool.backends.native.families.config import Config
+from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.model import (
     Attention,
     ClampedSwiglu,

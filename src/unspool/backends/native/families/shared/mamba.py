@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from unspool.backends.native.families.config import Config
-from unspool.backends.native.families.parts import Parts, convolution, linear, matrix, vector
+from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.parts import Parts, convolution, linear, matrix, vector
 from unspool.backends.native.model import Mamba2, Matrix, Norm, Weight
 
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unspool.backends.native.families.config import Config, UnsupportedError
-from unspool.backends.native.families.parts import FULL, MOST_LAYERS, MOST_POSITIONS, SLIDING
+from unspool.backends.native.families.shared.config import Config, UnsupportedError
+from unspool.backends.native.families.shared.parts import FULL, MOST_LAYERS, MOST_POSITIONS, SLIDING
 from unspool.backends.native.sources import Tensor
 from unspool.backends.native.sources.views import Gathered
 from unspool.checkpoint.gguf_file import GgufFile
