@@ -4,7 +4,16 @@ from dataclasses import replace
 
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.shared.parts import FULL, MOST_TAPS, Parts, attention, convolution, linear, matrix, mlp
+from unspool.backends.native.families.shared.parts import (
+    FULL,
+    MOST_TAPS,
+    Parts,
+    attention,
+    convolution,
+    linear,
+    matrix,
+    mlp,
+)
 from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Layer, Matrix, Model, Op, ShortConv
 

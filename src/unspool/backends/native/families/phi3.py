@@ -4,7 +4,13 @@ from unspool.backends.native.families import llama
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.shared.parts import Parts, attention, linear, mlp
-from unspool.backends.native.families.shared.rope import read_longrope, read_rope, rope_kind, rope_section, trained_length
+from unspool.backends.native.families.shared.rope import (
+    read_longrope,
+    read_rope,
+    rope_kind,
+    rope_section,
+    trained_length,
+)
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("Phi3ForCausalLM",)
