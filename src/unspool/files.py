@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from unspool.errors import InputError, warn
 
@@ -73,7 +73,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
     draft = path.resolve().with_name(f"{os.urandom(8).hex()}.partial")
     with naming(path), safer.open(path, "w+b", temp_file=draft, make_parents=True) as file:
-        yield file
+        yield cast("IO[bytes]", file)
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -128,7 +128,8 @@ class Guide:
 
     def likely(self) -> Sequence[int]:
         """Tokens that will probably come next, as a draft."""
-        return self._ask(lambda: optional(self.state, "likely")())
+        tokens: Sequence[int] = self._ask(lambda: optional(self.state, "likely")())
+        return tokens
 
     def fallback(self) -> int | None:
         """A token that `try_advance` will take, where the value is incomplete and a completion is held.

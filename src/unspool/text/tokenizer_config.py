@@ -12,7 +12,10 @@ _SPACE = "\u2581"
 # The classes that build their steps from `add_prefix_space`. The generic ones follow tokenizer.json alone.
 _BYTE_LEVEL_CLASSES = ("GPT2", "GPTNeoX", "CodeGen", "Qwen", "Bart", "Roberta", "Whisper")
 _SENTENCEPIECE_CLASSES = ("Llama", "CodeLlama")
-_NO_PREFIX = {"ByteLevel": {"add_prefix_space": False}, "Metaspace": {"prepend_scheme": "never"}}
+_NO_PREFIX: dict[str, dict[str, object]] = {
+    "ByteLevel": {"add_prefix_space": False},
+    "Metaspace": {"prepend_scheme": "never"},
+}
 
 
 def read_config(folder: Path) -> dict[str, Any]:

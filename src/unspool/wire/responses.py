@@ -31,7 +31,7 @@ class TextFormat(Fields):
     name: str = "response"
     description: str | None = None
     strict: bool | None = None
-    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class TextFields(Fields):

@@ -78,7 +78,7 @@ class Drafter:
         self.recall = Recall()
         self._backend, self._fits = backend, fits
         self._free_sources: list[Source] = [self.recall, Hints()]
-        self._model = draft_backend and DraftModel(draft_backend, fits)
+        self._model = None if draft_backend is None else DraftModel(draft_backend, fits)
         self._records: WeakKeyDictionary[Hypothesis, _Record] = WeakKeyDictionary()
 
     def propose(self, hypotheses: Sequence[Hypothesis]) -> None:

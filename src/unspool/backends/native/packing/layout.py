@@ -104,7 +104,8 @@ class Rows:
 
     def by_block_type(self) -> list[tuple[Matrix, str]]:
         """The matrix as runs of rows, each in a block type that the kernels multiply. Empty if it cannot be cut so."""
-        matrix, runs = self._matrix, []
+        matrix = self._matrix
+        runs: list[tuple[Matrix, str]] = []
         for block_type, parts in groupby(matrix.parts, lambda part: self._tensors[part.name].block_type):
             if block_type not in _KEPT_BLOCK_TYPES:
                 return []

@@ -181,7 +181,10 @@ class _Stored(Tensor):
     def __init__(self, origin: str, entry: Entry, shape: tuple[int, ...]) -> None:
         self.origin, self.shape, self._entry = origin, shape, entry
         self.bfloat = entry.type in ("BF16", "MXFP4")
-        self.block_type, self._widen = WIDENINGS.get(entry.type, (None if entry.type in _FLOATS else entry.type, None))
+        self.block_type = None if entry.type in _FLOATS else entry.type
+        self._widen = None
+        if entry.type in WIDENINGS:
+            self.block_type, self._widen = WIDENINGS[entry.type]
         self._row_bytes = entry.size // math.prod(shape[:-1])
 
     def read_blocks(self, start: int, stop: int) -> NDArray[np.uint8]:
