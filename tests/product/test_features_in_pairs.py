@@ -157,6 +157,12 @@ def searched_alone(model, prompt, options):
     return [candidate.tokens for candidate in result.candidates]
 
 
+def only_banned_words_follow(value, language, banned):
+    longer = [word for word in language if len(word) > len(value) and list(word[: len(value)]) == value]
+    start = len(Letters().decode(value))
+    return all(any(ban in Letters().decode(word)[max(0, start + 1 - len(ban)) :] for ban in banned) for word in longer)
+
+
 def check(result, model, prompt, options, language):
     reference = Reference(
         model, prompt, options, eos=[0], decode=Letters().decode, language=language, tokenizer=Letters()
@@ -167,7 +173,13 @@ def check(result, model, prompt, options, language):
     found = [candidate.tokens for candidate in result.candidates]
     assert found == expected, (prompt, options, language)
     for candidate in result.candidates:
-        assert candidate.text == reference.ending(candidate.tokens)
+        # A complete value also ends where every longer one holds a banned string, which the reference does not see.
+        stopped_by_ban = language and "ban" in options and candidate.finish_reason == "closed"
+        if stopped_by_ban and reference.ending(candidate.tokens) is None:
+            assert candidate.text == Letters().decode(candidate.value)
+            assert only_banned_words_follow(candidate.value, language, options["ban"])
+        else:
+            assert candidate.text == reference.ending(candidate.tokens)
         assert language is None or tuple(candidate.value) in language
         assert language or not any(string in candidate.text for string in options.get("ban", ()))
         if options.keys() & {"logprobs", "beams", "particles"}:

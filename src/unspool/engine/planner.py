@@ -157,8 +157,7 @@ class Planner:
     def prepared(self, prompt: Any, options: Options) -> tuple[Any, Options]:
         """A chat as the checked messages that the template is to render, with the options that follow from it."""
         self.encoder.check_output("prefix", options.prefix, options)
-        if options.truncate:
-            prompt = self.encoder.bounded(prompt, options)
+        prompt = self.encoder.bounded(prompt, options)
         prompt, options = self._conversation(prompt, options)
         if is_chat(prompt):
             prompt = self.encoder.fit_chat(prompt, options, *self._output_room(options))
