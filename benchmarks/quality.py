@@ -77,6 +77,7 @@ def measure(
     results = {}
     for name, worker in engines.items():
         results[name] = worker.call(compare_with_reference, windows, path)
+        worker.close()  # They do not all fit in memory at once.
         note(f"KL of {name}: {results[name].kl:.5f}")
     return results
 

@@ -186,11 +186,15 @@ def _tokenizer(
     adapter = source.adapter if isinstance(source, Checkpoint) else adapter
     if adapter is None:
         return _own_tokenizer(source, trust_remote_code)
-    if adapter.has_tokenizer:
-        return read_tokenizer(adapter.folder, trust_remote_code)
-    tokenizer = _own_tokenizer(source, trust_remote_code)
-    if tokenizer is not None:
-        tokenizer.take_template(adapter.folder)
+    if not adapter.has_tokenizer:
+        if tokenizer := _own_tokenizer(source, trust_remote_code):
+            tokenizer.take_template(adapter.folder)
+        return tokenizer
+    tokenizer = read_tokenizer(adapter.folder, trust_remote_code)
+    if tokenizer and not tokenizer.template:
+        with suppress(InputError, MissingExtraError):  # Only its template is wanted, and text works without one.
+            if (base := _own_tokenizer(source, trust_remote_code)) and base.template:
+                tokenizer.take_template(base.template)
     return tokenizer
 
 

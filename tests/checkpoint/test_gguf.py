@@ -7,6 +7,8 @@ import struct
 import subprocess
 import sys
 import warnings
+from importlib import import_module
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -52,9 +54,28 @@ def test_each_layout_of_the_converter_gives_llama_cpps_logits(tmp_path, name):
 
 def test_every_family_has_a_recorded_layout():
     recorded = {layout["metadata"]["general.architecture"] for layout in LAYOUTS.values()}
-    for family in set(FAMILIES) - {"mistral"}:  # Its files say "llama".
-        module = __import__(f"unspool.backends.native.families.{family}", fromlist=["GGUF"])
-        assert set(module.GGUF.architectures) <= recorded
+    modules = [import_module(f"unspool.backends.native.families.{family}") for family in FAMILIES]
+    assert {name for module in modules if hasattr(module, "GGUF") for name in module.GGUF.architectures} == recorded
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama"])
+def test_an_end_token_that_is_typed_as_a_word_is_still_one(tmp_path, model):
+    words = vocabulary(model, longest=2)
+    end, types = words[TOKENIZER + "tokens"].index("<|im_end|>"), list(words[TOKENIZER + "token_type"])
+    types[end] = 1
+    file = tiny_model(tmp_path / "model.gguf", {TOKENIZER + "token_type": types}, model=model)
+    with unspool.load(file, precision="exact") as engine:
+        assert end in engine.info.eos_tokens and engine.encode("<|im_end|>")[-1] == end
+
+
+def test_room_is_checked_for_a_file_that_packs_as_int8(tmp_path, monkeypatch):
+    monkeypatch.setenv("UNSPOOL_CACHE", str(tmp_path / "cache"))
+    metadata, tensors = llama(SMALLEST | {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512})
+    weights = sum(values.size for values in tensors.values())
+    file = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=weights * 3 // 4))
+    with pytest.warns(unspool.UnspoolWarning, match="MB are free"):
+        unspool.load(file).close()
 
 
 @pytest.mark.parametrize(("model", "pre"), TOKENIZERS)

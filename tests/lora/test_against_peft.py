@@ -140,6 +140,24 @@ def test_over_a_gguf_file(tmp_path, tied):
     assert mean_kl(expected, by_default) < 0.05
 
 
+def test_over_a_granite_4_file_that_is_filed_as_granite(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    weights = random_tensors(LLAMA | sizes)
+    metadata, tensors = llama(LLAMA | sizes, weights)
+    metadata = {key.replace("llama.", "granite."): value for key, value in metadata.items()}
+    file = write_gguf(tmp_path / "model.gguf", metadata | {"general.architecture": "granite"}, tensors)
+    depth = LLAMA["num_hidden_layers"]
+    for layer in (f"model.layers.{index}" for index in range(depth)):
+        gate, up, down = (weights.pop(f"{layer}.mlp.{name}_proj.weight") for name in ("gate", "up", "down"))
+        weights[f"{layer}.shared_mlp.input_linear.weight"] = np.concatenate([gate, up])
+        weights[f"{layer}.shared_mlp.output_linear.weight"] = down
+    config = {"model_type": "granitemoehybrid", "layer_types": ["attention"] * depth, "position_embedding_type": "rope"}
+    config |= {"num_local_experts": 0, "shared_intermediate_size": 96, "attention_multiplier": 16**-0.5}
+    model = read_base(write(tmp_path / "base", LLAMA | sizes | config, weights))
+    expected = peft_logprobs(write_adapter(model, tmp_path / "lora", target_modules="all-linear"))
+    assert np.abs(our_logprobs(file, adapter=tmp_path / "lora") - expected).max() < 1e-3
+
+
 def test_an_adapter_beside_its_base_weights_is_applied_once(tmp_path):
     base = write(tmp_path / "base")
     expected = peft_logprobs(write_adapter(read_base(base), base, target_modules=QV))

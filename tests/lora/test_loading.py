@@ -189,6 +189,24 @@ def test_its_own_tokenizer_template_and_end_token(base, lora):
     assert read() == ([1, 2], (9,))
 
 
+def test_the_base_models_template_serves_an_adapters_tokenizer(base, lora, tmp_path):
+    base = shutil.copytree(base, tmp_path / "base")
+    (base / "chat_template.jinja").write_text("b {{ messages[0].content }}")
+    write_tokenizer(lora, "c", "b", "a")
+    with unspool.load(base, adapter=lora, precision="exact") as engine:
+        assert engine.encode([{"role": "user", "content": "a"}]) == [1, 2]
+
+
+def test_a_message_stays_text_under_an_adapters_template(base, lora, tmp_path):
+    base = shutil.copytree(base, tmp_path / "base")
+    core = tokenizers.Tokenizer.from_file(str(base / "tokenizer.json"))
+    core.add_tokens(["<think>"])
+    core.save(str(base / "tokenizer.json"))
+    (lora / "chat_template.jinja").write_text("<think> {{ messages[0].content }}")
+    with unspool.load(base, adapter=lora, precision="exact") as engine:
+        assert engine.encode([{"role": "user", "content": "b <think> b"}]).count(core.token_to_id("<think>")) == 1
+
+
 def test_packed_files_follow_the_adapter(base, lora, cache, capsys):
     plain, first = our_logprobs(base), our_logprobs(lora)
     set_config(lora, lora_alpha=20)

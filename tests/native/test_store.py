@@ -164,6 +164,14 @@ def test_the_same_content_is_not_packed_again(folder, tmp_path, monkeypatch, cha
     assert_array_equal(logits(folder), expected)
 
 
+def test_a_moved_checkpoint_keeps_its_file_when_another_is_packed(folder, tmp_path, monkeypatch):
+    expected, moved = logits(folder), folder.rename(tmp_path / "elsewhere")
+    logits(moved)
+    logits(write(tmp_path / "other", LLAMA | {"num_hidden_layers": 1}))
+    monkeypatch.delattr(packer, "Packer")
+    assert_array_equal(logits(moved), expected)
+
+
 def test_a_change_in_any_block_of_a_file_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "_BLOCK", 100)
     found = set()

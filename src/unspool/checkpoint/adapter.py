@@ -76,6 +76,11 @@ class LoraAdapter:
     def has_tokenizer(self) -> bool:
         return has_any(self.folder, "tokenizer.json", "vocab.json", "*.model")
 
+    @property
+    def names(self) -> list[str]:
+        """The modules and parameters that it changes."""
+        return [*self._trained, *self._saved]
+
     def locate_base(self) -> tuple[str, Path]:
         """The name and the path of the model that it was trained on."""
         name, advice = self.config.base, f"load the base model, with adapter={self.name!r} (--adapter)"

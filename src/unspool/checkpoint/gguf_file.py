@@ -149,13 +149,15 @@ def _vocabulary(path: Path, metadata: Mapping[str, Any]) -> dict[str, list[Any]]
             raise damaged(path, f"{TOKENIZER}{name} is not an array of the right type")
         if name != "merges" and len(values) != len(arrays.get("tokens", ())):
             raise damaged(path, f"{TOKENIZER}{name} does not have one value for each token")
+    if types := arrays.get("token_type"):  # Converters may take an end token for a word; llama.cpp goes by its name.
+        pairs = zip(arrays["tokens"], types, strict=True)
+        arrays["token_type"] = [CONTROL if text in _END_TOKENS else kind for text, kind in pairs]
     return arrays
 
 
 def _end_tokens(metadata: Mapping[str, Any], vocabulary: Mapping[str, list[Any]]) -> list[int]:
     listed = [metadata.get(f"{TOKENIZER}{kind}_token_id") for kind in ("eos", "eot", "eom")]
-    pairs = enumerate(zip(vocabulary.get("tokens", ()), vocabulary.get("token_type", ()), strict=False))
-    named = {text: token for token, (text, kind) in pairs if kind in (CONTROL, USER_DEFINED) and text in _END_TOKENS}
+    named = {text: token for token, text in enumerate(vocabulary.get("tokens", ())) if text in _END_TOKENS}
     tokens = [token for token in (*listed, *named.values()) if type(token) is int]
     if "<|return|>" in named:  # In gpt-oss's format, <|end|> closes a thought, and the answer follows.
         tokens = [token for token in tokens if token != named.get("<|end|>")]

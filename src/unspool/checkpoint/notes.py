@@ -9,7 +9,7 @@ from pathlib import Path
 
 from unspool.files import replacing
 
-VERSION = 3
+VERSION = 4
 """Raise it whenever the same files would give another note."""
 
 

@@ -36,8 +36,8 @@ class ChatTemplate:
         self, source: str | Mapping[str, str], named_tokens: Mapping[str, str], markers: Iterable[str]
     ) -> None:
         """`markers` are the names of the tokens that only the template may write."""
-        self._sources = {"default": source} if isinstance(source, str) else dict(source)
-        self.source = self._sources.get("default") or next(iter(self._sources.values()))
+        self.sources = {"default": source} if isinstance(source, str) else dict(source)
+        self.source = self.sources.get("default") or next(iter(self.sources.values()))
         self._named_tokens = dict(named_tokens)
         names = sorted(markers, key=len, reverse=True)
         self.markers = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
@@ -50,7 +50,7 @@ class ChatTemplate:
         return self.markers.search(text) is not None
 
     def render(self, messages: Sequence[Mapping[str, Any]], /, **template_args: Any) -> str:
-        source = self._sources.get("tool_use", self.source) if template_args.get("tools") else self.source
+        source = self.sources.get("tool_use", self.source) if template_args.get("tools") else self.source
         arguments = {"add_generation_prompt": True, "tools": None, "documents": None} | template_args
         try:
             text = _compile(source).render(self._named_tokens | arguments | {"messages": messages})

@@ -39,10 +39,12 @@ class Tokenizer(ABC):
     template: ChatTemplate | None = None
     _named: Mapping[str, str] = {}
 
-    def take_template(self, folder: Path) -> None:
-        """Use the chat template in another folder, if it has one."""
-        if template := read_template(folder, read_json(folder / "tokenizer_config.json")):
-            self.template = ChatTemplate(template, self._named, self.control_tokens)
+    def take_template(self, source: Path | ChatTemplate) -> None:
+        """Use another tokenizer's chat template, or the one in a folder if it has one."""
+        if isinstance(source, ChatTemplate):
+            self.template = ChatTemplate(source.sources, self._named, self.markers)
+        elif template := read_template(source, read_json(source / "tokenizer_config.json")):
+            self.template = ChatTemplate(template, self._named, self.markers)
 
     def encode(self, text: str, *, control: bool = False, framed: bool = False) -> list[int]:
         """`control` reads the names of control tokens as those tokens; `framed` adds the tokenizer's BOS and EOS."""

@@ -61,7 +61,7 @@ def _open(checkpoint: Checkpoint) -> tuple[Checkpoint, Source, Model]:
     config = checkpoint.config
     source: Source
     if checkpoint.gguf:
-        config, format = read_gguf(checkpoint.gguf)
+        config, format = read_gguf(checkpoint.gguf, checkpoint.adapter.names if checkpoint.adapter else ())
         model = read_model(config)
         source = GgufSource(checkpoint.gguf, model, partial(format.restore, config))
     else:

@@ -5,7 +5,7 @@ A family is a module here with `ARCHITECTURES`, the `DEFAULTS` that transformers
 If llama.cpp runs it too, it has `GGUF`, which shared/gguf.py describes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from pkgutil import iter_modules
@@ -63,7 +63,7 @@ def read_model(values: Mapping[str, Any]) -> Model:
     return replace(model, tied=model.tied or config.flag("tie_word_embeddings", usually_tied))
 
 
-def read_gguf(file: GgufFile) -> tuple[dict[str, Any], Gguf]:
+def read_gguf(file: GgufFile, adapted: Sequence[str] = ()) -> tuple[dict[str, Any], Gguf]:
     """The config that a file's metadata stands for, and what is particular to its family."""
     general = Config(file.metadata)
     if general.get("general.type", "model") != "model":
@@ -75,7 +75,7 @@ def read_gguf(file: GgufFile) -> tuple[dict[str, Any], Gguf]:
     for model_type in FAMILIES:
         format: Gguf = getattr(import_module(f"{__name__}.{model_type}"), "GGUF", Gguf(()))
         if architecture in format.architectures:
-            metadata = Metadata(file, architecture)
+            metadata = Metadata(file, architecture, adapted)
             return {"model_type": model_type} | metadata.config() | format.config(metadata), format
         known += format.architectures
     raise general.refuse("general.architecture", f"only these are implemented: {', '.join(sorted(known))}")

@@ -45,7 +45,8 @@ def from_gguf(metadata: Metadata) -> Values:
         "num_local_experts": metadata.count("expert_count", 0, least=0),
     }
     is_rotated = metadata.flag("rope.scaling.finetuned", True)
-    if is_rotated and all(metadata.kv_heads()) and not metadata.has("_shexp.weight"):
+    has_shared_mlp = metadata.has("_shexp.weight") or any(".shared_mlp." in name for name in metadata.adapted)
+    if is_rotated and all(metadata.kv_heads()) and not has_shared_mlp:
         return config | {"model_type": "granitemoe" if config["num_local_experts"] else "granite"}
     return config | {
         "model_type": "granitemoehybrid",

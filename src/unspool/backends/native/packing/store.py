@@ -62,6 +62,9 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
     # The same weights may have been packed under another path, as where a container mounts them elsewhere.
     for candidate in [path, *_same_precision(path)]:
         if packed := _open(candidate, fingerprint):
+            with contextlib.suppress(*_UNREADABLE):
+                if candidate != path and _useless(candidate):  # The checkpoint has moved, so its file follows.
+                    candidate.replace(path)
             return packed
 
     from unspool.backends.native.packing import packer
@@ -117,7 +120,8 @@ def _least_bytes(source: Source, model: Model, precision: str) -> int:
         if isinstance(matrix, Matrix):
             rows = Rows(source, matrix)
             as_floats = 16 if rows.bfloat else 32
-            each = _BITS.get(precision, 4) if matrix.quantised and precision != "exact" else as_floats
+            rounded = _BITS.get(precision) or (4 if rows.by_block_type() else 8)
+            each = rounded if matrix.quantised and precision != "exact" else as_floats
             bits += matrix.stack * rows.rows * rows.columns * each
     return bits // 8
 
@@ -238,7 +242,9 @@ def _useless(path: Path) -> bool:
             # A writer takes its lock before it writes, so an empty file may be one that is about to be locked.
             return time.time() - stat.st_mtime > _ABANDONED_SECONDS or (stat.st_size > 0 and _lock(file))
         index = _read_index(file)
-    return int(path.suffix.removeprefix(".v")) < VERSION or not all(map(os.path.exists, index["files"]))
+    has_moved = not path.name.startswith(_digest(index["files"]))  # Then the index does not say where to.
+    is_gone = not has_moved and not all(map(os.path.exists, index["files"]))
+    return int(path.suffix.removeprefix(".v")) < VERSION or is_gone
 
 
 class PackedFile(NamedTuple):

@@ -34,6 +34,7 @@ _RENAMED = {
     "self_attn.sinks": "attn_sinks.weight",
     "layer_scalar": "layer_output_scale.weight",
     "shared_mlp.input_linear.weight": "ffn_gate_up_shexp.weight",
+    "shared_mlp.output_linear.weight": "ffn_down_shexp.weight",
 }
 # Matrices that the converter may join, row after row.
 _FUSED = {
@@ -103,7 +104,9 @@ class GgufSource(Source):
         import gguf
 
         architectures = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
-        table = gguf.get_tensor_name_map(architectures[self._file.metadata["general.architecture"]], self._depth)
+        if (architecture := self._file.metadata["general.architecture"]) not in architectures:
+            raise InputError(f"the gguf package does not know {architecture!r}, which {self.name} has; upgrade it")
+        table = gguf.get_tensor_name_map(architectures[architecture], self._depth)
         names = {"lm_head.weight": "output.weight"}
         for name in self._wanted.keys() - names.keys():
             block = _BLOCK.match(name)

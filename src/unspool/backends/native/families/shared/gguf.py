@@ -3,7 +3,7 @@
 A family that llama.cpp also runs has `GGUF`, which says what is particular to it. What is common is here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -21,11 +21,13 @@ Values: TypeAlias = dict[str, Any]
 class Metadata(Config):
     """The keys of a file's architecture, less their prefix."""
 
-    def __init__(self, file: GgufFile, architecture: str) -> None:
+    def __init__(self, file: GgufFile, architecture: str, adapted: Sequence[str]) -> None:
         prefix = f"{architecture}."
         values = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
         super().__init__(values, prefix=prefix)
         self.tensors = file.tensors
+        self.adapted = adapted
+        """The modules that an adapter changes. Their names tell apart families that the converter files as one."""
         self._blocks = self.count("block_count", most=MOST_LAYERS)
         # The last blocks may only draft tokens.
         self.depth = self._blocks - self.count("nextn_predict_layers", 0, least=0, most=self._blocks - 1)
