@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from jinja2 import TemplateError
 
 from tests.conversation.support import HELLO, Stage, calls_of, tokenizer_for, tool
 from tests.conversation.test_dialects import OURS, SAMPLES, TOOLS, template
@@ -34,6 +35,28 @@ def test_a_template_that_reads_parts_gets_parts(data_folder):
 def test_a_template_without_a_system_role_gets_it_in_the_first_question():
     stage = Stage("{{ raise_exception('no') if messages[0].role == 'system' }}" + PLAIN)
     assert stage.prompt([said("system", "Be brief."), *HELLO]).startswith("<|turn|>user:Be brief.\n\nHello<|end|>")
+
+
+@pytest.mark.parametrize("name", [*SAMPLES, "gemma3", "phi3_5", "idefics3"])
+def test_no_instruction_is_lost_and_one_that_the_template_shows_is_left_alone(data_folder, name):
+    stage, roles = sample(data_folder, name), {"s": "system", "d": "developer", "u": "user", "a": "assistant"}
+    for chat in ("du", "ssu", "sdu", "dsdu", "uasu", "suadu", "suassu", "us", "usau", "ussau", "uas"):
+        messages = [said(roles[letter], f"Text {number}.") for number, letter in enumerate(chat)]
+        prompt = stage.prompt(messages)
+        assert [prompt.count(message["content"]) for message in messages] == [1] * len(chat), chat
+        try:
+            expected = stage.reference.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError:
+            continue
+        assert prompt == expected or not all(message["content"] in expected for message in messages), chat
+
+
+def test_instructions_are_merged_at_the_start_and_folded_into_a_user_s_turn_later():
+    stage = Stage(PLAIN.replace("in messages", "in messages if m.role in ('user', 'assistant') or m == messages[0]"))
+    start = [said("system", "A"), said("developer", "B"), *HELLO, said("assistant", "Hi.")]
+    assert stage.prompt([*start, said("system", "C"), *HELLO]) == stage.prompt(
+        [said("system", "A\n\nB"), *start[2:], said("user", "C\n\nHello")]
+    )
 
 
 def test_a_message_that_spells_a_tag_stays_text():

@@ -91,6 +91,14 @@ def test_each_api_sets_the_budget_of_a_thought_before_a_valid_answer(thinker, pa
     assert bool(thought) == bool(reasoning)
 
 
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_several_instructions_give_the_library_s_prompt(server, path):
+    server.model.line = "Hi."
+    first, second = ({"role": "system", "content": text} for text in ("Be brief.", "Be kind."))
+    ask(server, path, body_for(path, [first, second | {"role": "developer"}, *HELLO["messages"]]))
+    assert server.model.prompt == server.engine.encode([first, second, *HELLO["messages"]])
+
+
 def test_usage_counts_the_thought(thinker):
     thinker.model.line = "<think>\nOne, two.\n</think>\n\nHello."
     count = thinker.engine.generate(HELLO["messages"]).stats.reasoning_tokens

@@ -3,12 +3,13 @@
 import hashlib
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from unspool.text.messages import THOUGHT_KEYS, Call, Message
+from unspool.text.messages import THOUGHT_KEYS, Call, Image, Message
 
 Json = dict[str, Any]
 
@@ -26,6 +27,7 @@ TOOLS = [
     }
     for name in NAMES
 ]
+_INSTRUCTING = ("system", "developer")
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 """Mistral's templates insist on such ids."""
 
@@ -36,12 +38,11 @@ class Habits:
 
     _sample: Callable[..., str]
     _markers: re.Pattern[str]
+    _shown_roles: dict[tuple[str, ...], bool] = field(default_factory=dict, compare=False)
 
     def present(self, messages: Sequence[Message]) -> list[Json]:
         """The messages as this template reads them."""
-        if len(messages) > 1 and (messages[0].role, messages[1].role) == ("system", "user") and not self._shows_system:
-            messages = [replace(messages[1], parts=(*messages[0].parts, "", *messages[1].parts)), *messages[2:]]
-        return [self._present(message) for message in messages]
+        return [self._present(message) for message in self._with_instructions_shown(messages)]
 
     @cached_property
     def end_of_turn(self) -> str:
@@ -53,6 +54,44 @@ class Habits:
                 marker = self._markers.match(after)
                 return marker[0] if marker else ""
         return ""
+
+    def _with_instructions_shown(self, messages: Sequence[Message]) -> list[Message]:
+        """An instruction that the template would lose or refuse joins the one before it, or else a user's turn."""
+        kept: list[Message] = []
+        waiting: tuple[str | Image, ...] = ()
+        speakers = deque(message.role for message in messages if message.role not in _INSTRUCTING)
+        spoken: tuple[str, ...] = ()
+        for message in messages:
+            if message.role not in _INSTRUCTING:
+                spoken = ("user",) if speakers.popleft() == "user" else ("user", "assistant")
+                if waiting and message.role == "user":
+                    message, waiting = replace(message, parts=_joined(waiting, message.parts)), ()
+                elif waiting and message.role != "tool":  # Nothing may come between a call and its results.
+                    kept.append(Message("user", waiting))
+                    waiting = ()
+                kept.append(message)
+            elif role := self._role_for(message, kept, spoken, speakers[0] if speakers else None):
+                kept.append(replace(message, role=role))
+            elif kept and kept[-1].role in (*_INSTRUCTING, "user"):
+                kept[-1] = replace(kept[-1], parts=_joined(kept[-1].parts, message.parts))
+            else:
+                waiting = _joined(waiting, message.parts)
+        return [*kept, Message("user", waiting)] if waiting else kept
+
+    def _role_for(
+        self, instruction: Message, kept: Sequence[Message], spoken: tuple[str, ...], next_speaker: str | None
+    ) -> str | None:
+        """The role under which the template shows an instruction, in a short chat that gives it like neighbours."""
+        before = [*_instructing(kept[:1]), *spoken, *_instructing(kept[-1:] if len(kept) > 1 else ())]
+        after = () if next_speaker is None else ("assistant", "user") if next_speaker == "assistant" else ("user",)
+        return next((role for role in (instruction.role, "system") if self._shows(*before, role, *after)), None)
+
+    def _shows(self, *roles: str) -> bool:
+        if roles not in self._shown_roles:
+            messages = [Message(role, (f"probe_{number}",)) for number, role in enumerate(roles)]
+            shown = self._sample(*map(self._present, messages), add_generation_prompt=True)
+            self._shown_roles[roles] = all(each.text in shown for each in messages if each.role in _INSTRUCTING)
+        return self._shown_roles[roles]
 
     def _present(self, message: Message) -> Json:
         shown: Json = {**message.extra, "role": message.role, "content": self._content(message)}
@@ -68,7 +107,7 @@ class Habits:
         if message.images:
             parts = (part for part in message.parts if part != "")
             return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
-        if self._needs_parts and (message.role != "system" or self._system_needs_parts):
+        if self._needs_parts and (message.role not in _INSTRUCTING or self._system_needs_parts):
             return _as_parts(message.text)
         return message.text
 
@@ -98,11 +137,8 @@ class Habits:
 
     @cached_property
     def _system_needs_parts(self) -> bool:
-        return not self._shows_as_system("probe_system")
-
-    @cached_property
-    def _shows_system(self) -> bool:
-        return self._shows_as_system("probe_system") or self._shows_as_system(_as_parts("probe_system"))
+        system, user = {"role": "system", "content": "probe_system"}, {"role": "user", "content": _as_parts(QUESTION)}
+        return "probe_system" not in self._sample(system, user, add_generation_prompt=True)
 
     @cached_property
     def _shows_argument_text(self) -> bool:
@@ -121,10 +157,6 @@ class Habits:
     def _user_is_lost(self, content: Any) -> bool:
         return QUESTION not in self._sample({"role": "user", "content": content}, add_generation_prompt=True)
 
-    def _shows_as_system(self, content: Any) -> bool:
-        user = {"role": "user", "content": _as_parts(QUESTION)} if self._needs_parts else USER
-        return "probe_system" in self._sample({"role": "system", "content": content}, user, add_generation_prompt=True)
-
     def _with_call(self, arguments: Any, call_id: str = "probe0000") -> str:
         call = {"id": call_id, "type": "function", "function": {"name": NAMES[0], "arguments": arguments}}
         return self._sample(USER, {"role": "assistant", "content": "", "tool_calls": [call]}, tools=TOOLS)
@@ -132,3 +164,11 @@ class Habits:
 
 def _as_parts(text: str) -> list[Json]:
     return [{"type": "text", "text": text}]
+
+
+def _instructing(messages: Sequence[Message]) -> list[str]:
+    return [message.role for message in messages if message.role in _INSTRUCTING]
+
+
+def _joined(first: tuple[str | Image, ...], second: tuple[str | Image, ...]) -> tuple[str | Image, ...]:
+    return (*first, "", *second) if first else second

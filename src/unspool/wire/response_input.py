@@ -13,7 +13,7 @@ _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refu
 def read_input(items: list[Item], instructions: str | None) -> list[Message]:
     messages = [Message("system", (instructions,))] if instructions else []
     for message in map(_read_item, items):
-        if messages and _goes_on(messages, message):
+        if messages and _goes_on(messages[-1], message):
             start = messages.pop()
             message = replace(start, parts=start.parts + message.parts, calls=start.calls + message.calls)
         messages.append(message)
@@ -32,13 +32,11 @@ def _read_item(item: Item) -> Message:
     return Message(ROLES[item.one_of("role", ROLES)], _read_parts(item, "content"))
 
 
-def _goes_on(messages: list[Message], message: Message) -> bool:
+def _goes_on(last: Message, message: Message) -> bool:
     """An assistant's turn is spread over several items: its thought, its content and each call."""
-    last = messages[-1]
-    if last.role == message.role == "assistant":
-        return message.reasoning is None and not (last.parts and message.parts and not last.calls)
-    # Many templates take only one system message, at the start.
-    return last.role == message.role == "system" and len(messages) == 1
+    if not last.role == message.role == "assistant":
+        return False
+    return message.reasoning is None and not (last.parts and message.parts and not last.calls)
 
 
 def read_tools(tools: list[Json] | None) -> list[Json]:
