@@ -15,6 +15,7 @@ from unspool.errors import InputError
 
 SCHEMA = unspool.JsonSchema(VALUE)
 OSLO = '{"city": "Oslo"}'
+CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
 LONG = "Let me think about the weather. " * 30
 _CALLS = each("<tool_call>{{ f | tojson }}</tool_call>")
 _THOUGHT = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
@@ -105,8 +106,34 @@ def test_a_constraint_on_ids_waits_behind_a_thought(stages):
     assert result.value in words and result.tokens[-len(result.value) :] == result.value
 
 
-def test_a_call_may_leave_an_open_thought_unclosed(stages):
-    result = stages["always open"].say('<tool_call>{"name": "f", "arguments": {}}</tool_call>', tools=[tool("f")])
+@pytest.mark.parametrize("options", [{}, {"reasoning": True}, {"reasoning": 50, "constraint": SCHEMA}])
+def test_a_call_may_leave_an_open_thought_unclosed(stages, options):
+    result = stages["always open"].say(CALL, tools=[tool("f")], **options)
+    assert (result.reasoning, calls_of(result)) == (None, [("f", {})])
+
+
+@pytest.mark.parametrize("tags", ["added", "special", "text"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_in_a_free_answer_is_made(tags, choice):
+    stage = Stage(TEMPLATES["no markers"], tags)
+    options = {"tools": [tool("f")], "tool_choice": choice, "constraint": SCHEMA, "reasoning": 100}
+    for before in ("", "Let me look.\n", "Let me look. "):
+        result = stage.say(before + CALL, **options)
+        assert (result.reasoning, result.content, calls_of(result)) == (before.strip() or None, "", [("f", {})])
+        assert result.tokens[:-1] == stage.model.line
+    for limit in range(len(stage.model.line) + 30, 140, 9):
+        assert stage.say(LONG[:100] + CALL, max_tokens=limit, **options).value
+
+
+def test_a_free_answer_may_mention_a_call_s_marker(stages):
+    line = "No `<tool_call>` is needed."
+    result = stages["no markers"].say(line + "<|end|>", tools=[tool("f")], constraint=SCHEMA, reasoning=100)
+    assert (result.reasoning, result.tool_calls, json.loads(result.content)) == (line, None, result.value)
+
+
+def test_a_call_with_no_marker_may_take_the_place_of_a_free_answer():
+    stage, line = Stage(template(each("{{ f | tojson }}"))), '{"name": "f", "arguments": {}}'
+    result = stage.say(line, tools=[tool("f")], constraint=SCHEMA, reasoning=100)
     assert (result.reasoning, calls_of(result)) == (None, [("f", {})])
 
 

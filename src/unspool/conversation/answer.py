@@ -8,7 +8,7 @@ from typing import Any, Literal
 from unspool.constraints.protocol import Constraint, SearchingState, Setup, optional
 from unspool.constraints.token_set import Allowed, TokenSet
 from unspool.conversation.alphabet import Alphabet, alphabet_for
-from unspool.conversation.calls import Text
+from unspool.conversation.calls import FreeAnswer, Text
 from unspool.conversation.combinators import Either, Fixed, Parts, Segment, Then, Until, Value
 from unspool.conversation.dialect import TAG, Thought
 from unspool.conversation.toolset import Toolset
@@ -148,13 +148,17 @@ class _Builder:
         # Where an end token closes the thought, the model must be free to choose it.
         free = alphabet.everything.including(self._spell(marker))
         until = Until(alphabet, alphabet.encode(marker), max(limit, len(self._setup.prefix)), cut, free)
-        thought = Then(alphabet, until, self._after(after, self._reply(after_thought=True), may_end=may_end), may_end)
+        rest = self._after(after, self._reply(after_thought=True), may_end=may_end)
+        thought = Then(alphabet, until, rest, may_end)
 
         if thinking.start == "in the prompt":
+            calls, is_marked = self._calls, bool(thinking.markers.opening)
+            if calls is None or (is_marked and not calls.rules.marker):
+                return thought
+            if calls.rules.marker and not is_marked:
+                return FreeAnswer(until, rest, calls)
             # Some models call at once, and never close the thought that their prompt opened.
-            if may_end and self._calls is not None and self._calls.rules.marker:
-                return Either([self._calls, thought])
-            return thought
+            return Either([calls, thought])
         if thinking.start == "required":
             return self._after(opening, thought)
         openings = dict.fromkeys([opening, opening.lstrip()])

@@ -9,7 +9,7 @@ from os.path import commonprefix
 from unspool.constraints.matcher import TextState
 from unspool.constraints.token_set import TokenSet
 from unspool.conversation.alphabet import Alphabet, overlap, unmarked
-from unspool.conversation.combinators import Either, Parts, Segment, Then, union
+from unspool.conversation.combinators import Either, Parts, Segment, Then, Until, all_but, union
 from unspool.conversation.transducer import VERBATIM, Characters, Escape, Literal, Run, Thread, Transducer
 
 _FEW_TOKENS = 64
@@ -62,6 +62,21 @@ class Calls(Segment):
         threads = [Thread(stack, written.settled) for stack, written in threads]
         aside = self.aside + data if self._lingers else b""
         return Calls(self.rules, threads, self.patience - len(data.strip()), aside)
+
+    def find(self, text: bytes, seen: int) -> int:
+        """Where a marker starts that the first `seen` bytes of a free text did not hold, or -1."""
+        return text.find(self.rules.marker, max(0, seen - len(self.rules.marker) + 1))
+
+    def begun(self, text: bytes, at: int, before: Parts, as_prose: Segment) -> Segment | None:
+        """What a free text with the marker `at` some place has become. If that is only mentioned, `as_prose`."""
+        marker = self.rules.marker
+        calls = replace(self, patience=len(marker) + 1).fed(text[at:])
+        call = calls and Then(self.rules.alphabet, Said(before), calls)
+        # Within a sentence, what follows a marker that is text shows whether it is a call.
+        may_be_prose = at > 0 and text[at - 1] in _BEFORE_A_MENTION and marker[0] != 0xFF
+        if not may_be_prose or (call is not None and call.decided):
+            return call
+        return as_prose if call is None else Either([call, as_prose])
 
     def allowed(self) -> TokenSet:
         alphabet = self.rules.alphabet
@@ -266,19 +281,9 @@ class Text(Segment):
 
     def step(self, token: int) -> Segment | None:
         longer = Text(self.alphabet, self.trims, self.calls, self.text + self.alphabet.piece(token))
-        if self.calls is None:
+        if self.calls is None or (at := self.calls.find(longer.text, len(self.text))) < 0:
             return longer
-        marker = self.calls.rules.marker
-        if (at := longer.text.find(marker, max(0, len(self.text) - len(marker) + 1))) < 0:
-            return longer
-        said = Said(Parts(content=self._content(longer.text[:at]).rstrip()))
-        calls = replace(self.calls, patience=len(marker) + 1).fed(longer.text[at:])
-        call = calls and Then(self.alphabet, said, calls)
-        # Within a sentence, what follows a marker that is text shows whether it is a call.
-        may_be_prose = at > 0 and longer.text[at - 1] in _BEFORE_A_MENTION and marker[0] != 0xFF
-        if not may_be_prose or (call is not None and call.decided):
-            return call
-        return longer if call is None else Either([call, longer])
+        return self.calls.begun(longer.text, at, Parts(content=self._content(longer.text[:at]).rstrip()), longer)
 
     def allowed(self) -> TokenSet:
         return self.alphabet.everything
@@ -306,3 +311,51 @@ class Text(Segment):
 
     def _content(self, text: bytes) -> bytes:
         return unmarked(text).lstrip() if self.trims else unmarked(text)
+
+
+@dataclass(eq=False)
+class FreeAnswer(Segment):
+    """The thought of a model without markers for one. The model takes it for its answer, so a call in it is meant."""
+
+    thought: Until
+    rest: Segment
+    calls: Calls
+
+    def step(self, token: int) -> Segment | None:
+        if (thought := self.thought.step(token)) is None:
+            return None
+        if thought.overflow is not None:
+            return self._without_calls.step(token)
+        longer = FreeAnswer(thought, self.rest, self.calls)
+        if (at := self.calls.find(thought.text, len(self.thought.text))) < 0:
+            return longer
+        before = replace(self.thought, text=thought.text[:at]).read(final=True)
+        return self.calls.begun(thought.text, at, before, longer)
+
+    def allowed(self) -> TokenSet:
+        return self.thought.allowed()
+
+    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+        return self._without_calls.ending(room, hint)
+
+    def forced(self) -> Sequence[int]:
+        return self.thought.forced()
+
+    def neutral(self) -> TokenSet | None:
+        marker = self.calls.rules.marker
+        if (neutral := self.thought.neutral()) is None or overlap(self.thought.text, marker):
+            return None
+        return neutral & self.thought.alphabet.made_of(all_but(marker[0]))
+
+    def read(self, final: bool) -> Parts:
+        text = self.thought.text
+        held = 0 if final else overlap(text, self.calls.rules.marker)
+        return replace(self.thought, text=text[: len(text) - held]).read(final)
+
+    @property
+    def current(self) -> Segment:
+        return self.thought
+
+    @property
+    def _without_calls(self) -> Then:
+        return Then(self.thought.alphabet, self.thought, self.rest)

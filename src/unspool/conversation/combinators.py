@@ -173,7 +173,7 @@ class Until(Segment):
     def neutral(self) -> TokenSet | None:
         if self.left <= 0 or overlap(self.text, self.marker):
             return None
-        return self.alphabet.made_of(_all_but(self.marker[0]))
+        return self.alphabet.made_of(all_but(self.marker[0]))
 
     def read(self, final: bool) -> Parts:
         held = 0 if final or self.spill is not None else overlap(self.text, self.marker)
@@ -185,7 +185,7 @@ class Until(Segment):
 
 
 @functools.cache
-def _all_but(byte: int) -> bytes:
+def all_but(byte: int) -> bytes:
     return bytes(other for other in range(256) if other != byte)
 
 
