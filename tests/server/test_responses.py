@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from tests.server.puppet import Puppet, load_puppet
 from tests.server.test_fields import CITY, TOOLS, TWO_CALLS
 from unspool.server import Limits
 from unspool.wire import RESPONSES
@@ -162,3 +163,19 @@ def test_a_failure_midway_ends_the_stream_and_raises_in_the_client(server):
     server.model.calls = 0
     with pytest.raises(openai.APIError, match="the model broke"):
         list(create(server, "Hi", stream=True))
+
+
+def test_truncation_leaves_the_output_only_what_was_asked_for_or_the_library_s_default(start_server):
+    model = Puppet()
+    model.context_length, model.line = 2048, "Hi"
+    with load_puppet(model=model) as engine:
+        server = start_server(engine)
+
+        def kept(words, **fields):
+            return create(server, "word " * words, temperature=0, **fields).usage.input_tokens
+
+        assert kept(1500, truncation="auto") == kept(1500) > 1500
+        assert kept(3000, truncation="auto") == 2048 - 256
+        assert kept(3000, truncation="auto", max_output_tokens=-1) == 2048 - 256
+        assert kept(3000, extra_body={"truncate": "keep_start"}) == 2048 - 256
+        assert kept(1500, truncation="auto", max_output_tokens=1000) == 2048 - 1000

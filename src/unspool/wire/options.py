@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from unspool.constraints import Constraint, from_fields
 from unspool.engine.prompts import check_range
-from unspool.options import check_options, overlay
+from unspool.options import DEFAULT_MAX_TOKENS, check_options, overlay
 from unspool.wire.bodies import ENGINE_FIELDS, Body, ResponseFormat
 from unspool.wire.failures import WireError
 from unspool.wire.host import Host
@@ -40,6 +40,8 @@ def read_options(host: Host, body: Body, own: dict[str, Any], default_max_tokens
         options["template_args"] = {**host.defaults["template_args"], **asked.get("template_args", {})}
     if "min_tokens" not in asked and 0 <= options["max_tokens"] < options.get("min_tokens", 0):
         options["min_tokens"] = options["max_tokens"]
+    if options.get("truncate") and asked.get("max_tokens", NO_LIMIT) == NO_LIMIT:
+        _spare_the_prompt(host.engine, options)
     if "temperature" not in options and options.get("beams", 1) == 1 and not _has_own_strategy(host.engine):
         options["temperature"] = 1.0
     if body.negative_prompt is not None and "guidance_scale" not in options:  # The library's warning reaches no client.
@@ -103,6 +105,20 @@ def _check_limits(options: dict[str, Any], limits: Limits) -> None:
             raise WireError(f"{name} is {options[name]}; the limit is {most}", param=name)
     if len(options.get("stop", ())) > MOST_STOPS:
         raise WireError(f"stop has {len(options['stop'])} strings; the limit is {MOST_STOPS}", param="stop")
+
+
+def _spare_the_prompt(engine: "Engine", options: dict[str, Any]) -> None:
+    """The engine cuts a prompt to leave all of `max_tokens`. A limit that no client asked for is not worth that."""
+    context = engine.info.context_length
+    if context is None or engine.backend.encoder_decoder or options.get("window") or options.get("max_prompt_tokens"):
+        return
+    limit = MOST_TOKENS if options["max_tokens"] == NO_LIMIT else options["max_tokens"]
+    reserved = max(min(limit, DEFAULT_MAX_TOKENS, context // 2), options.get("min_tokens", 0))
+    prefix = options.get("prefix", ())
+    if isinstance(prefix, str) and engine.tokenizer is not None:
+        prefix = engine.tokenizer.encode(prefix[: 16 * context])  # A huge one is refused later, and cheaply.
+    if (longest := context - reserved - len(prefix)) > 0:
+        options["max_prompt_tokens"] = longest
 
 
 def _has_own_strategy(engine: "Engine") -> bool:
