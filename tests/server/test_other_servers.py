@@ -54,6 +54,14 @@ def test_fields_that_ask_for_nothing_change_nothing(server):
     assert text(server, harmless) == text(server, {})
 
 
+def test_defaults_that_clients_spell_out_are_accepted(server):
+    grammar = {"grammar_lazy": False, "grammar_triggers": [], "preserved_tokens": []}
+    others = {"n_discard": 0, "parse_tool_calls": True, "t_max_prompt_ms": -1, "reasoning_budget_tokens": -1}
+    assert text(server, grammar | others) == text(server, {})
+    for mode, status in (("standard", 200), ("pro", 400)):
+        assert server.post(RESPONSES, {"input": "a", "max_tokens": 1, "reasoning": {"mode": mode}})[0] == status
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

@@ -63,6 +63,7 @@ class StructuredOutputs(Fields):
 
 class ReasoningFields(Fields):
     effort: Effort | None = None
+    mode: Literal["standard"] | None = None
     summary: str | None = None
     generate_summary: str | None = None
     context: str | None = None

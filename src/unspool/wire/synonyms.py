@@ -15,7 +15,7 @@ IGNORED = frozenset(
     | {"cache_prompt", "id_slot", "slot_id", "n_keep", "timings_per_token", "return_progress", "keep_alive"}
     | {"session_id", "cache_salt", "n_cache_reuse", "sse_ping_interval", "backend_sampling", "reasoning_control"}
     # The settings of samplers that NEUTRAL keeps off.
-    | {"mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"}
+    | {"mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "adaptive_decay"}
     | {"dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"}
 )
 """Fields that cannot change the output."""
@@ -31,7 +31,17 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "return_tokens": (False,),
     "lora": ([],),
     "n_indent": (0,),
+    "n_discard": (0,),
     "t_max_predict_ms": (-1, 0),
+    "t_max_prompt_ms": (-1, 0),
+    "grammar_lazy": (False,),
+    "grammar_triggers": ([],),
+    "preserved_tokens": ([],),
+    "parse_tool_calls": (True,),
+    "response_fields": ([],),
+    "verbose": (False,),
+    "mm_processor_kwargs": ({},),
+    "reasoning_budget_message": ("",),
     "reasoning_format": ("auto", "deepseek"),
     "post_sampling_probs": (False,),
     "min_keep": (0, 1),
@@ -43,6 +53,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "dynatemp_range": (0,),
     "xtc_probability": (0,),
     "dry_multiplier": (0,),
+    "adaptive_target": (-1,),
 }
 """Fields that we lack, with the values that ask for nothing."""
 RENAMED = {
@@ -54,6 +65,7 @@ RENAMED = {
     "bad_words": "ban",
     "thinking_token_budget": "reasoning",
     "thinking_budget_tokens": "reasoning",
+    "reasoning_budget_tokens": "reasoning",
     "chat_template_kwargs": "template_args",
     "json_schema": "schema",
     "n_predict": "max_tokens",
