@@ -8,6 +8,7 @@ import pytest
 import unspool
 from tests.conversation.support import HELLO, Stage, calls_of, tool
 from tests.conversation.test_dialects import VALUE, each, template
+from tests.conversation.test_messages import sample
 from tests.support.toys import Listed
 from unspool.cli.display import show_stream
 from unspool.conversation.answer import CLOSING_SENTENCE
@@ -98,6 +99,17 @@ def test_a_prefix_starts_the_content_unless_it_holds_the_thought(stages, name):
     line = thinking(name, "Hm.", "Hi.")
     result = stages[name].say(line, prefix=line.removesuffix("."), heal=False)
     assert (result.reasoning, result.content) == ("Hm.", "Hi.")
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, "qwen3", "qwen3_5_think", "gptoss"])
+@pytest.mark.parametrize("reasoning", [None, True, 50])
+def test_a_prefix_without_the_dialect_s_markup_is_content(request, stages, name, reasoning):
+    stage = stages.get(name) or sample(request.getfixturevalue("data_folder"), name)
+    for prefix in ("It is", "<answer>", "Use List<int> and", "[NOTE]", "The tag <think> is"):
+        result = stage.say(prefix + " so.", prefix=prefix, reasoning=reasoning)
+        assert result.reasoning is None and result.content.startswith(prefix)
+    result = stage.say(OSLO, prefix='{"city":', constraint=SCHEMA, reasoning=reasoning, heal=False)
+    assert (result.reasoning, result.value) == (None, {"city": "Oslo"})
 
 
 def test_a_constraint_on_ids_waits_behind_a_thought(stages):

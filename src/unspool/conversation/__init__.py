@@ -7,7 +7,7 @@ from unspool.constraints import JsonSchema
 from unspool.conversation.answer import Answer, Thinking
 from unspool.conversation.definitions import Offer, read_offer
 from unspool.conversation.derivation import SWITCHES
-from unspool.conversation.dialect import OWN_FORMAT, TAG, Thought
+from unspool.conversation.dialect import OWN_FORMAT, Thought
 from unspool.conversation.dialects import dialect_of
 from unspool.conversation.prompt import with_tools
 from unspool.conversation.toolset import Toolset
@@ -31,9 +31,10 @@ def plan_chat(
     dialect, offer = dialect_of(template), read_offer(options.tools, options.tool_choice)
     messages, template_args = with_tools(messages, offer, dialect)
     is_constrained = options.constraint is not None or offer.required
-    is_prefilled = bool(prefix) and not TAG.search(prefix)
+    is_prefilled = bool(prefix) and dialect.is_content(prefix, may_call=bool(offer.callable))
     reasoning = options.reasoning
-    if reasoning is None and (is_constrained or is_prefilled):
+    # A thought comes before the content, so once that has begun there is no place for one.
+    if is_prefilled or (reasoning is None and is_constrained):
         reasoning = False
     if reasoning is not None:
         template_args |= {name: bool(reasoning) for name in SWITCHES if name in template.source}

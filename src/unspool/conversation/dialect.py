@@ -102,6 +102,23 @@ class Dialect:
     rewrite: Callable[[list[Message]], list[Message]] | None = None
     """Turns a conversation into one that the template can show."""
 
+    def is_content(self, start: str, *, may_call: bool) -> bool:
+        """Whether an answer that starts so has begun with its content, and with none of this dialect's markup."""
+        openings = [self.content_header]
+        if may_call:
+            calls = self.calls or OWN_FORMAT
+            openings += [calls.opening.partition(ID)[0], *(opening for opening, _ in calls.other_headers)]
+        if self.thought is not None:
+            if (closing := _first_marker(self.thought.closing)) and closing in start:
+                return False
+            openings.append(self.thought.opening)
+        return not start.lstrip().startswith(tuple(filter(None, map(_first_marker, openings))))
+
+
+def _first_marker(markup: str) -> str:
+    tag = TAG.match(markup.lstrip())
+    return tag[0] if tag else markup.strip()
+
 
 OWN_FORMAT = CallFormat(
     '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
