@@ -60,6 +60,16 @@ def test_a_constraint_turns_thought_off_unless_it_is_asked_for(stages, name):
     assert (result.reasoning, result.content, result.value) == ("Hm.", OSLO, {"city": "Oslo"})
 
 
+@MARKED
+@pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
+def test_the_template_s_switch_stands_for_reasoning(stages, name, switch):
+    stage, line = stages[name], thinking(name, "Hm.", OSLO)
+    result = stage.say(line, constraint=SCHEMA, template_args={switch: True})
+    assert (result.reasoning, result.value) == ("Hm.", {"city": "Oslo"})
+    assert stage.say(line, template_args={switch: False}, max_tokens=20).reasoning is None
+    assert stage.say(OSLO, constraint=SCHEMA, template_args={switch: True}, reasoning=False).text == OSLO
+
+
 def test_a_model_with_no_switch_has_its_thought_closed_at_once(stages):
     result = stages["no switch"].say(thinking("no switch", LONG, "Hi."), reasoning=False, max_tokens=9)
     assert result.reasoning is None and result.text.startswith("<think></think>")

@@ -32,7 +32,7 @@ def plan_chat(
     messages, template_args = with_tools(messages, offer, dialect)
     is_constrained = options.constraint is not None or offer.required
     is_prefilled = bool(prefix) and dialect.is_content(prefix, may_call=bool(offer.callable))
-    reasoning = options.reasoning
+    reasoning = _asked_reasoning(options)
     # A thought comes before the content, so once that has begun there is no place for one.
     if is_prefilled or (reasoning is None and is_constrained):
         reasoning = False
@@ -77,6 +77,14 @@ def plan_text(prompt: Any, options: Options, template: ChatTemplate | None) -> O
         markers = Thought("", "\n\nThe answer:\n")
     thinking = Thinking(markers, "in the prompt", _limit(options.reasoning))
     return replace(options, constraint=Answer(options.constraint, None, thinking, ""))
+
+
+def _asked_reasoning(options: Options) -> bool | int | None:
+    """Other servers have no `reasoning`, so their clients set the template's own switch."""
+    if options.reasoning is not None:
+        return options.reasoning
+    switches = (options.template_args.get(name) for name in SWITCHES)
+    return next((switch for switch in switches if isinstance(switch, bool)), None)
 
 
 def _limit(reasoning: bool | int | None) -> int | None:
