@@ -1,5 +1,6 @@
 """Each dialect against its own template: what transformers renders, the engine must let through and read back."""
 
+import copy
 import json
 import os
 import random
@@ -172,6 +173,26 @@ def test_prompts_are_those_of_transformers(stages, name):
     for length in (2, 4, 6):
         expected = stage.reference.apply_chat_template(messages[:length], TOOLS, add_generation_prompt=True)
         assert stage.engine.encode(sent[:length], tools=TOOLS) == expected["input_ids"]
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_ordinary_tools_are_mended_only_for_a_template_that_fails_on_them(stages, name):
+    stage = stages(name)
+    level = {"type": "integer", "enum": [1, 2], "default": 1}
+    mood = {"type": "string", "enum": ["calm"], "default": None}
+    tools = [tool("note", level=level, mood=mood, size={"oneOf": [{"type": "integer"}], "default": 3}), tool("bare")]
+    del tools[1]["function"]["description"], tools[1]["function"]["parameters"]
+    given, messages = copy.deepcopy(tools), [{"role": "system", "content": "You have note and bare."}, *HELLO]
+    prompt = stage.prompt(messages, tools=tools)
+    if name == "gptoss":
+        assert "level?: number, // default: 1," in prompt and "// default: null" in prompt and "type bare" in prompt
+    else:
+        assert prompt == stage.reference.apply_chat_template(
+            messages, tools, add_generation_prompt=True, tokenize=False
+        )
+    line = written(stage, assistant(name, [("note", {"level": 2})]), False)
+    assert calls_of(stage.say(line, tools=tools, reasoning=False)) == [("note", {"level": 2})]
+    assert tools == given
 
 
 STRICT = [

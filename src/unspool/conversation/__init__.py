@@ -29,7 +29,7 @@ def plan_chat(
 ) -> tuple[list[Message], Options]:
     """The messages to render, and options whose constraint describes the whole answer. `prefix` is as text."""
     dialect, offer = dialect_of(template), read_offer(options.tools, options.tool_choice)
-    messages, template_args = with_tools(messages, offer, dialect)
+    messages, template_args = with_tools(messages, offer, dialect, template)
     is_constrained = options.constraint is not None or offer.required
     is_prefilled = bool(prefix) and dialect.is_content(prefix, may_call=bool(offer.callable))
     reasoning = _asked_reasoning(options)

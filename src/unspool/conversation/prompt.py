@@ -1,6 +1,6 @@
 """Puts tools, earlier thoughts, calls and their results into a conversation, in a form that its template can show."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -8,13 +8,17 @@ from typing import Any
 from unspool.conversation.definitions import Offer
 from unspool.conversation.dialect import OWN_FORMAT, Dialect, Thought
 from unspool.errors import warn
+from unspool.text.chat import ChatTemplate
+from unspool.text.habits import QUESTION
 from unspool.text.messages import Message, to_json_text
 
 _AFTER_RESULTS = "If you can now answer my question, do so in plain words."
 """Without this, a model that was not trained on tools repeats its last call."""
 
 
-def with_tools(messages: list[Message], offer: Offer, dialect: Dialect) -> tuple[list[Message], dict[str, Any]]:
+def with_tools(
+    messages: list[Message], offer: Offer, dialect: Dialect, template: ChatTemplate
+) -> tuple[list[Message], dict[str, Any]]:
     """The messages to render, and the template's arguments."""
     if dialect.thought is not None:
         messages = [_thought_apart(message, dialect.thought) for message in messages]
@@ -35,7 +39,32 @@ def with_tools(messages: list[Message], offer: Offer, dialect: Dialect) -> tuple
     system = messages[0].text if messages[0].role == "system" else ""
     if not dialect.lists_tools and not all(tool.name in system for tool in offer.shown):
         messages = _instructed(messages, _listing(offer))
-    return messages, {"tools": offer.definitions}
+    return messages, {"tools": _definitions(offer, template)}
+
+
+def _definitions(offer: Offer, template: ChatTemplate) -> list[dict[str, Any]]:
+    """The tools as they were given, unless the template fails on those. Calls are held to the given ones either way."""
+    tools = offer.definitions
+    mended = [tool | {"function": _mended(tool["function"])} for tool in tools]
+    question = template.habits.present([Message("user", (QUESTION,))])
+    return tools if tools == mended or template.sample(*question, tools=tools) else mended
+
+
+def _mended(function: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates add descriptions and some defaults to their own text, which fails unless those are strings."""
+    parameters = dict(function.get("parameters", {"type": "object"}))
+    if isinstance(properties := parameters.get("properties") or {}, Mapping):
+        parameters["properties"] = {name: _mended_property(schema) for name, schema in properties.items()}
+    return {**function, "description": function.get("description", ""), "parameters": parameters}
+
+
+def _mended_property(schema: Any) -> Any:
+    if not isinstance(schema, Mapping):
+        return schema
+    mended = {**schema, "description": schema.get("description") or ""}
+    if schema.keys() & {"enum", "oneOf"} and not isinstance(schema.get("default", ""), str):
+        mended["default"] = to_json_text(schema["default"])
+    return mended
 
 
 def _thought_apart(message: Message, markers: Thought) -> Message:
