@@ -99,6 +99,27 @@ def test_several_instructions_give_the_library_s_prompt(server, path):
     assert server.model.prompt == server.engine.encode([first, second, *HELLO["messages"]])
 
 
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+@pytest.mark.parametrize(
+    ("given", "rest", "expected"),
+    [
+        ("<think>\n\n</think>\n\nHi", " there", ("", " there")),
+        ("<think>\nhm\n</think>\n\nHi", " there", ("", " there")),
+        ("<think>\nhm\n</think>", "\n\nhm", ("", "hm")),
+        ("<think>\nhm", ", so\n</think>\n\nHi", (", so", "Hi")),
+        ("<think>\nhm", "\n</think>\n\n<b>", ("", "<b>")),
+        ("<think>\n", "<b>\n</think>\n\nHi", ("<b>", "Hi")),
+        ("<answer>", "Rome</answer>", ("", "Rome</answer>")),
+        ("End with </think> and", " stop", ("", " stop")),
+    ],
+)
+def test_only_the_rest_of_a_continued_message_comes_back(thinker, path, given, rest, expected):
+    thinker.model.line = given + rest
+    fields = {"continue_final_message": True} if path == CHAT else {}
+    messages = [*HELLO["messages"], {"role": "assistant", "content": given}]
+    assert ask(thinker, path, body_for(path, messages, temperature=0, **fields))[:2] == expected
+
+
 def test_usage_counts_the_thought(thinker):
     thinker.model.line = "<think>\nOne, two.\n</think>\n\nHello."
     count = thinker.engine.generate(HELLO["messages"]).stats.reasoning_tokens

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+from unspool.conversation.dialects import dialect_of
 from unspool.results import Chunk
 from unspool.text.messages import Message
 from unspool.wire.bodies import ConversationBody, Effort, ReasoningFields
@@ -130,7 +131,9 @@ class Conversation(Generation):
             raise WireError("prefix excludes a final message that is continued", param="prefix")
         if self.engine.tokenizer is None:
             raise WireError("a chat prompt needs a tokenizer, and this model has none", param="messages")
-        return Prefill(text, self.engine.tokenizer.encode_continuation(text) if text else [])
+        template = self.engine.tokenizer.template
+        tokens = self.engine.tokenizer.encode_continuation(text) if text else []
+        return Prefill(text, tokens, dialect_of(template).thought if template else None)
 
     def _prefix(self) -> str | list[int]:
         """As text, its end may be tokenised again with the output; but text would also spell control tokens."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from unspool.conversation.dialect import Thought
 from unspool.results import Chunk, Result
 
 Kind = Literal["thought", "content", "call"]
@@ -32,6 +33,16 @@ class Prefill:
 
     text: str = ""
     tokens: Sequence[int] = field(default_factory=list)
+    markers: Thought | None = None
+
+    def readings(self) -> tuple[list[str], list[str]]:
+        """What of it may come back as thought, and as content. The prompt decides whether its markers count."""
+        thoughts, contents = [], [self.text, self.text.lstrip()]
+        if self.markers is not None:
+            thought, _, content = self.text.lstrip().partition(self.markers.closing.strip() or self.markers.closing)
+            thoughts = [thought, thought.removeprefix(self.markers.opening.strip()).lstrip()]
+            contents.append(content.lstrip())
+        return thoughts, contents
 
     def count_in(self, tokens: Sequence[int], start: int = 0) -> int:
         """How many of these tokens, which stand at `start` in the output, are the client's own."""
@@ -40,18 +51,35 @@ class Prefill:
         return next(differences, min(len(own), len(tokens)))
 
 
+class _Echo:
+    """Takes the client's own text off the start of a part that arrives in pieces."""
+
+    def __init__(self, readings: Sequence[str]) -> None:
+        self._readings = readings
+        self._held = ""
+
+    def rest(self, piece: str | None) -> str:
+        text = self._held + (piece or "")
+        if any(reading.startswith(text) for reading in self._readings):
+            self._held = text
+            return ""
+        own = max((len(reading) for reading in self._readings if text.startswith(reading)), default=0)
+        self._readings, self._held = (), ""
+        return text[own:]
+
+
 class Turn:
     """Follows one candidate. A whole result reads as a single chunk."""
 
     def __init__(self, prefill: Prefill, *, shows_thought: bool) -> None:
         self._shows_thought = shows_thought
         self.parts: list[Part] = []
-        self._unseen = prefill.text
+        self._thought, self._content = map(_Echo, prefill.readings())
 
     def add(self, news: Chunk | Result) -> Iterator[Event]:
         if self._shows_thought:
-            yield from self._write("thought", news.reasoning)
-        yield from self._write("content", self._after_prefill(news.content or ""))
+            yield from self._write("thought", self._thought.rest(news.reasoning))
+        yield from self._write("content", self._content.rest(news.content))
         for call in news.tool_calls or ():
             if "id" in call:
                 yield from self._begin("call", call["function"]["name"])
@@ -81,11 +109,3 @@ class Turn:
             yield Event("ended", self.parts[-1])
         self.parts.append(Part(kind, len(self.parts), name=name))
         yield Event("begun", self.parts[-1])
-
-    def _after_prefill(self, content: str) -> str:
-        shared = min(len(self._unseen), len(content))
-        if content[:shared] != self._unseen[:shared]:
-            self._unseen = ""
-            return content
-        self._unseen = self._unseen[shared:]
-        return content[shared:]
