@@ -53,6 +53,11 @@ def engine(_engine):
     return _engine
 
 
+def unescaped(text):
+    """`text` has a character as the model escaped it, and the arguments have it in its usual spelling."""
+    return re.sub(r'(\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+', lambda escapes: json.loads(f'"{escapes[0]}"'), text)
+
+
 def calls_of(result):
     """Checks that the calls are valid, and that they are the ones that the text holds."""
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in result.tool_calls or ()]
@@ -60,7 +65,7 @@ def calls_of(result):
         jsonschema.validate(json.loads(arguments), SCHEMAS[name])
     _, marker, rest = result.text.partition("<tool_call>")
     text = "\n".join(written(*call) for call in calls)
-    assert (marker + rest).startswith(text)
+    assert unescaped(marker + rest).startswith(unescaped(text))
     assert (marker + rest).count("</tool_call>") == len(calls)
     assert result.value == ([{"name": name, "arguments": json.loads(text)} for name, text in calls] or None)
     return calls
