@@ -112,6 +112,9 @@ def test_forced_text_without_end_is_never_entered(constraint):
     ("source", "message"),
     [
         ('start: text "<e>" "x"\ntext[capture, stop="<e>"]: /.*/', "'text' has stop="),
+        ('start: a "!"\na\t[stop="x"]\t: /[a-z]+/', "'a' has stop="),
+        ('start: a "!"\na.2[stop="x"]: /[a-z]+/', "'a' has stop="),
+        ('start: a::0 "!"\na::_[stop="x"]: /[a-z]+/', "'a' has stop="),
         ('start: "x" | "y" loop\nloop: "a" loop', "'loop' matches no text"),
         ('start: "x" | "y" LONG\nLONG: /(a{1000}){1000}/', "'LONG' matches no text within the limit"),
     ],
@@ -119,6 +122,38 @@ def test_forced_text_without_end_is_never_entered(constraint):
 def test_lark_is_refused_by_name(source, message):
     with pytest.raises(InputError, match=message):
         Grammar(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "pattern"),
+    [
+        ('start: a " end"\na[max_tokens=3]: /.*/', ".{0,3} end"),
+        ("start: a\na[max_tokens=3]: /.*/", ".{0,3}"),
+        ("start: a a\na[max_tokens=2]: /[a-z]+/", "[a-z]{2,5}"),  # llguidance starts to count late after a cut.
+        ('start: (a ","){3}\na[capture, max_tokens=3]: /[a-z]+/', "([a-z]{1,3},){3}"),
+        ('start: a "."\na[max_tokens=30]: /[a-z]{2,8}/', r"[a-z]{2,8}\."),
+        ('start: a "."\na[max_tokens=5]: /[a-z]+[0-9]/', r"[a-z]{1,4}\d\."),
+        ('start: a "!"\na[max_tokens=4, suffix="."]: /[a-z]+/', r"[a-z]{1,3}\.!"),
+        ('start: a "!"\na[max_tokens=9, lazy]: /[a-z]*<end>/', "[a-z]{0,4}<end>!"),
+        ('start: a "!"\na[max_tokens=4]: %json {"type": "string"}', '".{0,2}"!'),
+        ('start: (a | "no") "!"\na[max_tokens=2]: "hello"', "no!"),
+    ],
+)
+def test_a_rule_with_max_tokens_matches_within_them(source, pattern):
+    grammar = Grammar(source)
+    for seed in range(12):
+        setup = setup_for(BYTES, 7 + 2 * seed)
+        assert re.fullmatch(pattern, grammar.parse_with(setup, wander(grammar, setup, seed)[0]))
+
+
+def test_a_rule_that_cannot_match_within_its_max_tokens_is_refused_by_name():
+    with pytest.raises(InputError, match="max_tokens= of 'a'"):
+        wander(Grammar('start: a "."\na[max_tokens=3]: /[a-z]{8}/'), setup_for(BYTES), 0)
+
+
+def test_a_rule_s_temperature_is_ignored_aloud():
+    with pytest.warns(UnspoolWarning, match="'a' has temperature="):
+        Grammar("start: a\na[temperature=0.5]: /[a-z]+/")
 
 
 def test_lark_that_only_mentions_a_refused_option():

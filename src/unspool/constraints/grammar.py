@@ -4,13 +4,13 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from unspool.constraints.files import read_text
 from unspool.constraints.matcher import TextConstraint, TextState, check_lark, is_wide
 from unspool.constraints.patterns.gbnf import Gbnf
-from unspool.constraints.patterns.lark import check_options, lark_endings
+from unspool.constraints.patterns.lark import lark_endings, read_options
 from unspool.constraints.patterns.lexemes import to_lark
 from unspool.constraints.patterns.shortest import Endings
 from unspool.constraints.protocol import OutOfWorkError, Setup
@@ -33,7 +33,7 @@ class Grammar(TextConstraint):
         if len(text) > MAX_GRAMMAR_CHARACTERS:
             raise InputError(f"the grammar exceeds the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
         self.source = text
-        self._lark, literals, endings = _read(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
+        self._lark, literals, endings, self._limited = _read(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
         self._shortest = endings.sentence
         words = [word for word in dict.fromkeys(literals) if len(word) < 200][:_MAX_WORDS]
         self._words = [word.encode(errors="ignore") for word in dict.fromkeys([*endings.tails[:_MAX_TAILS], *words])]
@@ -42,6 +42,8 @@ class Grammar(TextConstraint):
         return f"Grammar({self.source!r})"
 
     def start(self, setup: Setup) -> TextState:
+        if self._limited:
+            return _LimitedState(self._lark, setup, self._words, self._shortest, self._limited)
         return _GrammarState(self._lark, setup, self._words, self._shortest)
 
     def _admits(self, setup: Setup, tokens: list[int]) -> bool:
@@ -104,20 +106,57 @@ class _GrammarState(TextState):
         return None
 
 
-def _read(text: str) -> tuple[str, list[str], Endings]:
-    """The grammar as Lark, its literal text, and what is known of its endings."""
+class _LimitedState(_GrammarState):
+    """For rules with max_tokens=. llguidance cuts such a rule off whether it matches or not, and it counts only the
+    tokens that it takes, not those that it is asked about."""
+
+    forces = False  # Text that llguidance has worked out ahead escapes the count.
+
+    def __init__(
+        self, lark: str, setup: Setup, words: Sequence[bytes], shortest: str | None, limited: Mapping[str, bool]
+    ) -> None:
+        super().__init__(lark, setup, words, shortest)
+        self._limited = limited
+
+    @property
+    def complete(self) -> bool:
+        if not super().complete:
+            return False
+        # Where a cut may leave a rule unmatched, the text must also match without the limits.
+        whole = [*self._history(), self.vocabulary.size]
+        return all(self._limited.values()) or self._fresh().validate_tokens(whole) == len(whole)
+
+    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+        found = super().ending(room, hint)
+        if found is None and self._taken is None:
+            rules = " and ".join(map(repr, self._limited))
+            raise InputError(f"found no text that matches the grammar within the max_tokens= of {rules}")
+        return found
+
+    def _passes(self, tokens: list[int], *, doubt: bool = False) -> bool:
+        state = self.copy()
+        for token in tokens:
+            if token == self.vocabulary.size:
+                return state.complete
+            if not TextState._passes(state, [token], doubt=doubt):
+                return False
+            state.advance(token)
+        return True
+
+
+def _read(text: str) -> tuple[str, list[str], Endings, dict[str, bool]]:
+    """The grammar as Lark, its literal text, what is known of its endings, and its rules with max_tokens=."""
     if re.search(r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*(\[.*\])?:(?!:=))", text):
-        check_options(text)
+        limited = read_options(text)
         check_lark(text, "the grammar")
-        return text, _words_of(text), lark_endings(text)
+        return text, _words_of(text), lark_endings(text), limited
     if "::=" not in text:
-        raise InputError(
-            "the grammar has neither a Lark rule 'start:' nor a GBNF rule 'root ::='; for a file, pass a Path"
-        )
+        advice = "; for a file, pass a Path" if re.fullmatch(r"[^\n#]*[./\\]\w+", text) else ""
+        raise InputError(f"the grammar has neither a Lark rule 'start:' nor a GBNF rule 'root ::='{advice}")
     grammar = Gbnf(text)
     lark, endings = to_lark(grammar.root)
     check_lark(lark, "the grammar")
-    return lark, grammar.literals, endings
+    return lark, grammar.literals, endings, {}
 
 
 def _words_of(lark: str) -> list[str]:

@@ -79,6 +79,8 @@ def is_wide(allowed: TokenSet) -> bool:
 
 class TextState(SearchingState):
     loose = True  # A tokenizer may lack a byte that the grammar needs later.
+    forces = True
+    """Whether llguidance may work out forced text ahead of the tokens."""
     screened = 0
     """How many tokens were tried one by one for the last mask, which a search counts as work."""
 
@@ -130,7 +132,7 @@ class TextState(SearchingState):
 
     def likely(self) -> Sequence[int]:
         """Forced text that `forced` holds back, because a longer token might span its end."""
-        if self._matcher.is_stopped() or not self.vocabulary.spells_bytewise:
+        if self._matcher.is_stopped() or not (self.forces and self.vocabulary.spells_bytewise):
             return ()
         text = self._matcher.compute_ff_bytes()
         return (self.vocabulary.spell(text) or ()) if text.strip() else ()
@@ -174,7 +176,7 @@ class TextState(SearchingState):
     def _compile(self) -> "LLMatcher":
         from llguidance import LLMatcher
 
-        grammar = _package(*self._key, forcing=self.vocabulary.spells_bytewise)
+        grammar = _package(*self._key, forcing=self.forces and self.vocabulary.spells_bytewise)
         matcher = LLMatcher(self.vocabulary.compiled, grammar, log_level=0, limits=_limits())
         if matcher.is_error():
             raise InputError(f"the constraint cannot be compiled: {_brief(matcher.get_error())}")
@@ -198,12 +200,15 @@ class TextState(SearchingState):
         return answer
 
     def _replay(self) -> None:
+        self._matcher = self._fresh()
+        self._matcher.consume_tokens(self._history())
+
+    def _history(self) -> list[int]:
         tokens, taken = [], self._taken
         while taken is not None:
             token, taken = taken
             tokens.append(token)
-        self._matcher = self._fresh()
-        self._matcher.consume_tokens(tokens[::-1])
+        return tokens[::-1]
 
 
 @lru_cache(maxsize=128)

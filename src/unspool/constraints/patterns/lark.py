@@ -12,7 +12,7 @@ from unspool.constraints.patterns.automaton import Automaton
 from unspool.constraints.patterns.gbnf import Gbnf, Part
 from unspool.constraints.patterns.parse import conditions
 from unspool.constraints.patterns.shortest import Endings, endings_of, shortest_texts, users_of
-from unspool.errors import InputError
+from unspool.errors import InputError, warn
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _REGEX = r"/(?:[^/\\\n]|\\.)++/"
@@ -20,19 +20,36 @@ _COMMENT = r"(?:\#|//).*"
 _OPTIONS = rf"\[(?:{_STRING}|{_REGEX}|[^]\n])*+\]"
 _WORD = re.compile(
     rf"""(?:\s|{_COMMENT}|%(?:import|ignore).*)*+
-    (?:[?!]?(?P<rule>[\w-]++)\ *(?:{_OPTIONS})?\ *:(?!:)|(?P<name>[\w-]++)|(?P<text>{_STRING})i?
+    (?:[?!]?(?P<rule>[\w-]++)(?:::_|\.-?\d+)*[\ \t]*(?P<options>{_OPTIONS})?[\ \t]*:(?!:)
+    |(?P<name>[\w-]++)|(?P<text>{_STRING})i?
     |(?P<regex>{_REGEX})[a-z]*|\{{(?P<count>[\d\s,]*)\}}|(?P<mark>\S)|(?P<end>\Z))""",
     re.VERBOSE,
 )
+_CHARACTER = r"\.|\\[dDsSwW]|\[(?:[^][\\]|\\.)++\]|\(\.\|\\n\)|\(\?s:\.\)"
+_RUN = re.compile(rf"/(?:{_CHARACTER})(?:[*+]|\{{[01],\d*\}})/")
+"""A regex that repeats one class of characters, and so matches wherever its text is cut."""
 _MAX_REGEXES = 200
 """How many are searched for a match. The rest count as empty."""
 
 
-def check_options(lark: str) -> None:
-    for word in _WORD.finditer(lark):
-        options = lark[word.end("rule") : word.end()] if word["rule"] else ""
-        if re.search(r"\bstop\s*=", re.sub(f"{_STRING}|{_REGEX}", "", options)):
-            raise InputError(f"the rule {word['rule']!r} has stop=, which takes tokens back; use suffix= or lazy")
+def read_options(lark: str) -> dict[str, bool]:
+    """Refuse what cannot be done. Give the rules that have max_tokens=, and whether each matches wherever it is cut."""
+    limited: dict[str, bool] = {}
+    words = list(_WORD.finditer(lark))
+    for place, word in enumerate(words):
+        if not word["options"]:
+            continue
+        rule, names = word["rule"], re.findall(r"[a-z_]+", re.sub(f"{_STRING}|{_REGEX}", "", word["options"]))
+        if "stop" in names:
+            raise InputError(f"the rule {rule!r} has stop=, which takes tokens back; use suffix= or lazy")
+        if "temperature" in names:
+            warn(f"the rule {rule!r} has temperature=, which is ignored; the request's temperature holds throughout")
+        if "max_tokens" in names:
+            body, *after = words[place + 1 : place + 3]
+            is_run = _RUN.fullmatch(body["regex"] or "") and all(each["rule"] or each["end"] == "" for each in after)
+            is_plain = "lazy" not in names and "suffix" not in names and "%ignore" not in lark
+            limited[rule] = limited.get(rule, True) and bool(is_run) and is_plain
+    return limited
 
 
 def lark_endings(lark: str) -> Endings:
