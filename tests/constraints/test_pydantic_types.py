@@ -1,7 +1,9 @@
 """What is written for a pydantic type passes pydantic itself, where its own JSON Schema would allow more."""
 
 import enum
+import re
 import uuid
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Annotated, Literal
 
@@ -10,7 +12,7 @@ import pytest
 from pydantic import Field
 
 from tests.constraints.drive import BYTES, reaches, setup_for, smallest_budget, wander
-from unspool import JsonSchema
+from unspool import JsonSchema, UnspoolWarning
 
 
 class Cat(pydantic.BaseModel):
@@ -28,6 +30,8 @@ class Level(enum.IntEnum):
     HIGH = 2
 
 
+CODE = Field(pattern="^[A-Z]{2}$")
+KEPT = pydantic.AfterValidator(lambda value: value)
 Email = Annotated[str, pydantic.WithJsonSchema({"type": "string", "format": "email"})]
 
 
@@ -55,6 +59,15 @@ Email = Annotated[str, pydantic.WithJsonSchema({"type": "string", "format": "ema
         (Annotated[str | list[int], Field(min_length=2)], "[1, 2]", "[1]"),
         (Annotated[Decimal | int, Field(ge=Decimal("1.5"))], "1.5", '"1"'),
         (Annotated[Decimal, pydantic.AfterValidator(abs), Field(max_digits=3, decimal_places=1)], "12.5", "1.25"),
+        (Annotated[str, pydantic.BeforeValidator(str.strip), CODE], '"PT"', '"Portugal"'),
+        (Annotated[str, KEPT, CODE], '"PT"', '"pt"'),
+        (Annotated[str, KEPT, Field(pattern=re.compile("^a+$")), Field(max_length=2)], '"aa"', '"b"'),
+        (Annotated[str, Field(pattern="^P"), KEPT, CODE], '"PT"', '"ES"'),
+        (Annotated[str, pydantic.PlainValidator(lambda value: value), CODE], '"PT"', "1"),
+        (Annotated[str | Literal["x"], CODE], '"PT"', '"x"'),
+        (Annotated[str | int, CODE], '"PT"', "1"),
+        (Annotated[str, KEPT, CODE] | None, "null", '"pt"'),
+        (dict[Annotated[str, KEPT, CODE], int], '{"PT": 1}', '{"pt": 1}'),
         (dict[int, bool], '{"-12": true}', '{"a": true}'),
         (dict[Level, bool], '{"2": true}', '{"3": true}'),
         (dict[uuid.UUID, bool], f'{{"{uuid.NAMESPACE_URL}": true}}', '{"3": true}'),
@@ -70,3 +83,23 @@ def test_pydantic_accepts_what_is_written(kind, good, bad):
     least = smallest_budget(constraint, BYTES)
     for seed, extra in enumerate([0, 1, 4, 12, 30, 30]):
         adapter.validate_json(bytes(wander(constraint, setup_for(BYTES, least + extra), seed)[0]))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Annotated[date, Field(ge=date(2030, 1, 1))],
+        Annotated[date, KEPT, Field(ge=date(2030, 1, 1))],
+        Annotated[date | None, Field(lt=date(2030, 1, 1))],
+        list[Annotated[datetime, Field(le=datetime(2030, 1, 1))]],
+        Annotated[time, Field(gt=time(9))],
+        Annotated[timedelta, Field(ge=timedelta(0))],
+        Annotated[str, Field(ge="5")],
+        pydantic.PastDate,
+        pydantic.FutureDatetime,
+        dict[Annotated[int, Field(ge=3)], bool],
+    ],
+)
+def test_a_bound_that_cannot_be_enforced_warns(kind):
+    with pytest.warns(UnspoolWarning, match="bound"):
+        JsonSchema(kind)

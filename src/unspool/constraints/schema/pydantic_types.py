@@ -10,7 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from unspool.constraints.schema.formats import IPV4, LOCAL_DATE_TIME
 from unspool.constraints.schema.rules import DECIMAL_MULTIPLE, PYDANTIC_BOUNDS
-from unspool.errors import InputError
+from unspool.errors import InputError, warn
 
 _LABELS = r"([a-zA-Z0-9]+(-[a-zA-Z0-9]+)*\.)"
 # EmailStr wants a top-level domain, and limits the lengths.
@@ -19,6 +19,7 @@ _EMAIL = r"^(?!.{255})[^@]{1,64}@([a-zA-Z0-9]{1,30}(-[a-zA-Z0-9]{1,15}){0,2}\.)+
 _AUTHORITY = rf"({_LABELS}*[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*|{IPV4})(:[1-5]?\d{{1,4}})?([/?#].*)?"
 _WHOLE = r"(0|[1-9]\d*)"
 _KEYS = {"integer": rf"^-?{_WHOLE}$", "number": rf"^-?{_WHOLE}(\.\d+)?$", "boolean": "^(true|false)$"}
+_TIMES = ("date", "time", "datetime", "timedelta")
 _DECIMAL_TEXT = {"type": "string", "pattern": _KEYS["number"]}
 
 
@@ -41,7 +42,22 @@ class _Generator(GenerateJsonSchema):
         described = super().generate_inner(schema)
         if described.get("format") == "email":
             described.setdefault("pattern", _EMAIL)
+        if schema.get("type") in _TIMES:
+            described |= _time_bounds(schema)
         _complete_bounds(described)
+        return described
+
+    def chain_schema(self, schema: Any) -> JsonSchemaValue:
+        """After a validator or on a union, a pattern is a further step, and pydantic describes only the first."""
+        described = super().chain_schema(schema)
+        for step in schema["steps"][1:]:
+            if (pattern := step.get("schema", step).get("pattern")) is None:
+                continue
+            text = {"pattern": getattr(pattern, "pattern", pattern)}
+            # The step rejects a union's other members.
+            if not described or any(option.get("type") == "string" for option in described.get("anyOf", ())):
+                text["type"] = "string"
+            described = {"allOf": [described, text]} if described.keys() & {"pattern", "$ref"} else described | text
         return described
 
     def url_schema(self, schema: Any) -> JsonSchemaValue:
@@ -78,6 +94,8 @@ class _Generator(GenerateJsonSchema):
                 described["propertyNames"] = {"enum": [str(key) for key in keys["enum"]]}
             elif isinstance(kind := keys.get("type"), str) and kind in _KEYS:
                 described["propertyNames"] = {"pattern": _KEYS[kind]}
+                if keys.keys() & {*PYDANTIC_BOUNDS, *PYDANTIC_BOUNDS.values(), "multipleOf"}:
+                    warn("in this schema, the bounds on a dict's keys are checked only on the finished value")
         return described
 
     def tagged_union_schema(self, schema: Any) -> JsonSchemaValue:
@@ -88,6 +106,14 @@ class _Generator(GenerateJsonSchema):
         return described
 
 
+def _time_bounds(schema: Any) -> JsonSchemaValue:
+    """pydantic leaves these out. They cannot be enforced, but the schema's reader warns of a bound that is text."""
+    bounds = {name: str(schema[name]) for name in PYDANTIC_BOUNDS if schema.get(name) is not None}
+    if side := schema.get("now_op"):
+        bounds["lt" if side == "past" else "gt"] = "now"
+    return bounds
+
+
 def _complete_bounds(described: JsonSchemaValue) -> None:
     """On a union or after a validator, pydantic writes each bound in one form, whatever the type that it applies to."""
     for end in "min", "max":
@@ -95,7 +121,7 @@ def _complete_bounds(described: JsonSchemaValue) -> None:
             described.setdefault(f"{end}Items", described[f"{end}Length"])
             described.setdefault(f"{end}Properties", described[f"{end}Length"])
     bounds = described.keys() & {*PYDANTIC_BOUNDS, "max_digits", "decimal_places"}
-    for name in bounds & PYDANTIC_BOUNDS.keys():
+    for name in bounds & PYDANTIC_BOUNDS.keys() if described.get("type") != "string" else ():
         with suppress(ValueError, TypeError):  # A Decimal comes as text, and so does a date.
             described[name] = described[name] if isinstance(described[name], int) else float(described[name])
     if bounds & {"max_digits", "decimal_places"}:
