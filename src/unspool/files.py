@@ -1,50 +1,48 @@
 """The one way in which a user's bytes become text, and the one way in which a file is replaced."""
 
+import codecs
 import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
 from unspool.errors import InputError, warn
 
 WESTERN = "Windows-1252"
-# Legacy encodings cannot be told from each other by a few letters, so only the commonest is a candidate.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", WESTERN)
+"""Legacy encodings cannot be told from each other by a few letters, so only the commonest is read."""
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_UNMARKED = ("utf-16-le", "utf-16-be")
 _BLOCK = 4096
-_LATER_LINES = 32
+_MOST_DAMAGE = 10
+"""Stray bytes for each character beyond ASCII, in a file that still counts as UTF-8."""
 
 
 def encoding_of(file: IO[bytes]) -> str:
-    """Ask chardet. ASCII counts as UTF-8, as does what it takes for no text, such as a terminal's colour codes."""
+    """chardet tells the forms of Unicode apart. It cannot be left to choose between UTF-8 and a legacy encoding: it
+    reads only a sample, and one damaged byte would garble every other line."""
     import chardet
 
-    def ask(sample: bytes) -> str | None:
-        return chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"]
-
-    sample = _sample(file)
-    if (found := ask(sample)) != WESTERN:
-        return found or "utf-8"
-    # One damaged line looks Western too, and must not garble the rest.
-    later = islice((line for line in iter(lambda: file.readline(_BLOCK), b"") if not line.isascii()), _LATER_LINES)
-    return "utf-8" if sample.isascii() or "utf-8" in map(ask, later) else WESTERN
-
-
-def _sample(file: IO[bytes]) -> bytes:
-    """The file's opening and its first line beyond ASCII, which may lie gigabytes in."""
-    opening = b""
-    while (line := file.readline(_BLOCK)) and line.isascii():
-        opening += line if len(opening) < _BLOCK else b""
-    sample = opening + line + (b"" if line.endswith(b"\n") else file.readline(_BLOCK))
-    # In UTF-16 and UTF-32, the byte that ends a line is only part of a character.
-    return sample[: len(sample) // 4 * 4] if b"\0" in sample else sample
+    opening = file.read(_BLOCK)
+    # UTF-16 without a mark shows in its NULs, but a few stray ones would pass for it too.
+    forms = _MARKED + _UNMARKED if 4 * opening.count(0) > len(opening) else _MARKED
+    found = chardet.detect(opening, include_encodings=("utf-8", *forms), no_match_encoding="utf-8")["encoding"]
+    if found and found.lower() in forms:
+        return found.lower()
+    file.seek(0)
+    kept = beyond_ascii = 0
+    for text in codecs.iterdecode(iter(lambda: file.read(_BLOCK), b""), "utf-8", "ignore"):
+        kept += len(text.encode())
+        beyond_ascii += len(text) - len(text.encode("ascii", "ignore"))
+    return "utf-8" if file.tell() - kept <= _MOST_DAMAGE * beyond_ascii else WESTERN
 
 
-def decode_text(data: bytes, name: str) -> str:
-    """`name` is for messages."""
+def decode_text(data: bytes, name: str, *, only_unicode: bool = False) -> str:
+    """`name` is for messages. `only_unicode` is for text in which a letter that is guessed wrong changes the result."""
     encoding = encoding_of(io.BytesIO(data))
+    if only_unicode and encoding == WESTERN:
+        encoding = "utf-8"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,6 +1,8 @@
 """Bytes become text, and files are replaced, in one way for every reader and writer."""
 
+import io
 import os
+import random
 import subprocess
 import sys
 import warnings
@@ -8,7 +10,7 @@ import warnings
 import pytest
 
 from unspool import InputError, UnspoolWarning
-from unspool.files import decode_text, write_whole
+from unspool.files import decode_text, encoding_of, write_whole
 
 WESTERN = ["é", "£5", "à la carte", "It’s “fine” – 5 €", "naïve\nGröße in m²\n", "¿Qué pasó?", "5°;6°\n1;2"]
 AWKWARD = ["", "id,prompt\n", "\x1b[31mred\x1b[0m é", "a+AGE-b ~{ab~}", "GIF89a é", "one\x1a", "東京 🦉", "上"]
@@ -35,6 +37,21 @@ def test_the_first_accent_decides_wherever_it_is(text, before):
     assert decode_text((before + text).encode(), "it") == before + text
     with pytest.warns(UnspoolWarning, match="it is not UTF-8.*cp1252"):
         assert decode_text((before + text).encode("cp1252"), "it") == before + text
+
+
+def test_utf_8_with_a_nul_is_utf_8():
+    chance = random.Random(0)
+    texts = ["id,prompt\n1,Café\0\n" + "2,plain words\n" * 20]
+    for _ in range(1500):
+        letters = chance.choices("abc ,\né£я東🦉", k=chance.choice([1, 3, 8, 20, 60, 3000]))
+        letters.insert(chance.randint(0, len(letters)), "\0")
+        texts.append("".join(letters))
+    with warnings.catch_warnings(action="error"):
+        assert [text for text in texts if decode_text(text.encode(), "it") != text] == []
+
+
+def test_damaged_lines_do_not_garble_those_after_them():
+    assert encoding_of(io.BytesIO(b"Caf\xe9\n" * 50 + "Café\n".encode() * 50)) == "utf-8"
 
 
 def test_damage_is_named_by_its_line():
