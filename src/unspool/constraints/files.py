@@ -17,4 +17,7 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
         raise InputError(f"cannot read the {what} file {path}: {getattr(error, 'strerror', error)}") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"the {what} file {path} exceeds the limit of {MAX_FILE_BYTES:,} bytes")
-    return decode_text(data, f"the {what} file {path}")
+    text = decode_text(data, f"the {what} file {path}", only_unicode=True)
+    if not text.strip():
+        raise InputError(f"the {what} file {path} is empty")
+    return text
