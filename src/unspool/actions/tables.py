@@ -46,8 +46,15 @@ class Table:
 
     def holds_numbers(self, column: int) -> bool:
         """Even faulty ones: a column of actions must raise, not be skipped as text."""
-        if self.names and self.names[column] and all(not cell or MISSING.fullmatch(cell) for cell in self.text(column)):
+        if not all(not cell or MISSING.fullmatch(cell) for cell in self.text(column)):
+            return self._has_numbers(column)
+        if (self.names and self.names[column]) or self._has_numbers(column):
             return True
+        # Without a name, an empty column at the edge is only a margin.
+        before, after = range(column), range(column + 1, self.width)
+        return any(map(self._has_numbers, before)) and any(map(self._has_numbers, after))
+
+    def _has_numbers(self, column: int) -> bool:
         cells = [cell for cell in self.text(column) if cell and _NUMBER_LIKE.match(cell)]
         return 2 * len(cells) > len(self.rows) or any(_WHOLE_CELL.fullmatch(cell) for cell in cells)
 
