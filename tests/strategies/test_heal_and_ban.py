@@ -11,7 +11,7 @@ import unspool
 from tests.support.models import ToyBackend
 from tests.support.reference import noise, truncated
 from tests.support.toys import Letters, Listed, assert_stream_joins, toy_engine
-from unspool import Choice, InputError, Regex
+from unspool import Choice, InputError, Regex, UnspoolWarning
 from unspool.strategies.pieces import PieceIndex
 
 STRATEGIES = [{}, {"temperature": 1.5, "n": 3}, {"beams": 3, "n": 2}, {"particles": 4}]
@@ -128,7 +128,9 @@ def test_a_way_around_the_ban_is_found_and_otherwise_the_constraint_wins(strateg
                 assert {candidate.value for candidate in result.candidates} == {"b cba"}
             words = Listed([(1, 4, 2), (2, 4, 2), (3, 4, 2)])
             free = engine.generate("a", constraint=words, seed=0, **strategy)
-            assert engine.generate("a", constraint=words, ban=" b", seed=0, **strategy).candidates == free.candidates
+            with pytest.warns(UnspoolWarning, match="holds the banned ' b'"):
+                forced = engine.generate("a", constraint=words, ban=" b", seed=0, **strategy)
+            assert forced.candidates == free.candidates
 
 
 def test_a_stop_string_may_begin_in_the_new_part_of_a_spanning_token_only():
@@ -181,3 +183,21 @@ def test_a_ban_sees_through_tokens_that_split_a_character(smol):
     prompt = "猫 犬 猫 犬 猫 犬 猫 犬"
     assert "猫" in smol.generate(prompt, max_tokens=12).text
     assert "猫" not in smol.generate(prompt, max_tokens=12, ban="猫").text
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
+@pytest.mark.parametrize("ban", [["0"], ["00", "1"], list("012345678")], ids=str)
+def test_the_held_completion_keeps_the_ban(smol, strategy, ban):
+    result = smol.generate("Once upon", ban=ban, max_tokens=6, constraint=Regex(r"[a-z ]+\d{3}"), seed=0, **strategy)
+    for candidate in result.candidates:
+        assert re.fullmatch(r"[a-z ]+\d{3}", candidate.text)
+        assert not any(string in candidate.text for string in ban)
+
+
+def test_a_ban_that_the_limit_breaks_is_reported(smol):
+    properties = {"story": {"type": "string"}, "verdict": {"enum": ["bad", "a much better word"]}}
+    schema = unspool.JsonSchema({"type": "object", "properties": properties, "required": list(properties)})
+    endless = {token: -100 for token in range(49152) if '"' in smol.decode([token])}
+    with pytest.warns(UnspoolWarning, match="holds the banned 'bad'"):
+        result = smol.generate("Once upon", constraint=schema, ban="bad", max_tokens=20, logit_bias=endless)
+    assert result.value["verdict"] == "bad"

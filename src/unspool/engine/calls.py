@@ -237,6 +237,9 @@ def conclude(order: Order, outcome: Outcome) -> Result:
         warn("the constraint ran out of work on a token, so the output was closed early; simplify its repeats")
     elif order.limit_is_default and any(candidate.finish_reason == "closed" for candidate in candidates):
         warn(f"the output was closed early to fit the default limit of {order.plan.budget} tokens; pass max_tokens")
+    texts = [candidate.text for candidate in candidates if candidate.text]
+    if banned := next((string for text in texts for string in order.plan.options.ban if string in text), None):
+        warn(f"the output holds the banned {banned!r}: no way round it was found within the constraint and max_tokens")
     return replace(candidates[0], candidates=candidates)
 
 

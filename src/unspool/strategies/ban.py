@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +20,6 @@ from unspool.strategies.pieces import index_for
 LOOKAHEAD = 64
 """How many tokens are tried in looking for a way through a constraint that avoids the strings."""
 
-_LONGEST_STRING = 1000
-_MOST_CHARACTERS = 1_000_000
-
 _bans: Recent["Ban"] = Recent(8)
 
 
@@ -29,10 +27,6 @@ def ban_for(strings: Sequence[str], setup: Setup, text_tokens: TokenSet | None) 
     vocabulary = vocabulary_for(setup)
 
     def compile_ban() -> Ban:
-        if max(map(len, strings)) > _LONGEST_STRING or sum(map(len, strings)) > _MOST_CHARACTERS:
-            raise InputError(
-                f"ban takes strings of up to {_LONGEST_STRING:,} characters, and {_MOST_CHARACTERS:,} in all"
-            )
         for string in strings:
             _check_visible(string, setup, vocabulary)
         return Ban(strings, vocabulary, text_tokens)
@@ -91,6 +85,17 @@ class Ban:
         if self._escapes(self.after(tail, token, hidden), after, iter(range(LOOKAHEAD))) is not False:
             return False
         return hidden > 0 or self._escapes(tail, guide, iter(range(4 * LOOKAHEAD)), any_width=True) is True
+
+    def stand_ins(self, tail: bytes, token: int, legal: TokenSet) -> list[int]:
+        """Permitted tokens to try in place of `token`. Short ones leave the most ways open, and neighbours in the
+        vocabulary, such as digits, tend to fit the same places."""
+        ids = (legal & self.permitted(tail)).ids
+        best: list[int] = ids[np.lexsort((np.abs(ids - token), self._lengths[ids]))[: 4 * LOOKAHEAD]].tolist()
+        return best
+
+    @cached_property
+    def _lengths(self) -> NDArray[np.int64]:
+        return np.array([len(piece) for piece in self._pieces])
 
     def _escapes(self, tail: bytes, guide: Guide, effort: Iterator[int], *, any_width: bool = False) -> bool | None:
         """Whether the value can be completed without a banned string; None if a short search cannot tell."""

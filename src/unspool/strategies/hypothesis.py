@@ -186,11 +186,16 @@ class Hypothesis:
         return True
 
     def way_out(self) -> int | None:
-        """The next token of the held completion; None where the value is complete."""
-        assert self.guide is not None
+        """The next token of the held completion, or one in its place that keeps `ban`; None for a complete value."""
+        guide, ban = self.guide, self.plan.ban
+        assert guide is not None
         if len(self.output) < len(self.prefix):
             return self.prefix[len(self.output)]
-        return None if self.guide.complete else self.guide.fallback()
+        held = None if guide.complete else guide.fallback()
+        if held is None or ban is None or not (self.is_banned(held) or self._leads_into_ban(held)):
+            return held
+        others = ban.stand_ins(self._ban_tail, held, guide.allowed())
+        return next((token for token in others if self.refusal(token) is None), held)
 
     def take_way_out(self) -> None:
         """Go on along the held completion, when the model's own choices have been refused."""
