@@ -7,6 +7,7 @@ files and the types that only it has; llama.cpp runs the same files.
 import ctypes
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 from benchmarks.peers.runner import UnsupportedError, cached
@@ -51,11 +52,13 @@ def _importance(model: Path, target: Path) -> None:
     if not (text := os.environ.get("IMATRIX_TEXT")):
         raise UnsupportedError("set IMATRIX_TEXT to a text for the importance matrix, other than the one for KL")
     # The head is a tied embedding in small models, and gets no statistics unless it is asked for.
-    _tool("imatrix", "-m", model, "-f", text, "-o", target, "--chunks", _IMATRIX_CHUNKS, "--no-ppl", "--process-output")
+    flags = ["--chunks", _IMATRIX_CHUNKS, "--no-ppl", "--process-output"]
+    _tool("imatrix", "-m", model, "-f", Path(text).resolve(), "-o", target, *flags)
 
 
 def _tool(name: str, *arguments: object) -> None:
     command = [ik_folder() / "build" / "bin" / f"llama-{name}", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    with tempfile.TemporaryDirectory() as scratch:  # It leaves a log where it runs.
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise RuntimeError(f"llama-{name} failed: {done.stderr[-2000:]}")
