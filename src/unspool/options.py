@@ -17,6 +17,10 @@ DEFAULT_MAX_TOKENS = 256
 MAX_CANDIDATES = 1024
 MAX_BEAMS = 256
 MAX_DRAFT = 32
+MAX_STOPS = 1024
+MAX_STRING_LENGTH = 1000
+MAX_STRINGS_LENGTH = 1_000_000
+"""Of all the strings of `ban` or `stop` together."""
 SCORE_OPTIONS = ("logprobs", "context", "routing", "window", "truncate", "max_prompt_tokens", "template_args")
 
 Check = Callable[[str, Any], Any]
@@ -127,6 +131,21 @@ def _several(fits: Callable[[Any], Any], expected: str) -> Check:
     return check
 
 
+def _strings(most: int) -> Kind:
+    def check(name: str, value: Any) -> tuple[str, ...]:
+        if isinstance(value, list | tuple | set | frozenset) and len(value) > most:
+            raise InputError(f"{name} takes up to {most:,} strings, not {len(value):,}")
+        read = _several(lambda text: isinstance(text, str) and text, "one or more strings, none of them empty")
+        strings: tuple[str, ...] = read(name, value)
+        if max(map(len, strings), default=0) > MAX_STRING_LENGTH or sum(map(len, strings)) > MAX_STRINGS_LENGTH:
+            raise InputError(
+                f"{name} takes strings of up to {MAX_STRING_LENGTH:,} characters, and {MAX_STRINGS_LENGTH:,} in all"
+            )
+        return strings
+
+    return Kind(check, wire=str | list[str], flag=list[str], from_flag=_escaped_flags)
+
+
 def _bias(name: str, value: Any) -> dict[int, float]:
     bias = {}
     for key, amount in _instance(Mapping, "a mapping from token ids to numbers")(name, value).items():
@@ -192,12 +211,8 @@ def _word_flag(flag: str, word: str) -> bool | int | str:
 
 
 _SWITCH = one_of(True, False)
-_STRINGS = Kind(
-    _several(lambda text: isinstance(text, str) and text, "one or more strings, none of them empty"),
-    wire=str | list[str],
-    flag=list[str],
-    from_flag=_escaped_flags,
-)
+_BANS = _strings(MAX_STRINGS_LENGTH)
+_STOPS = _strings(MAX_STOPS)
 _IDS = Kind(one_or_more_ids, wire=list[int], flag=list[int])
 _BIAS = Kind(_bias, wire=dict[str, float], flag=str, from_flag=_json_flag)
 _PREFIX = Kind(_prefix, wire=str | list[int], flag=str)
@@ -245,10 +260,10 @@ class Options:
     )
     skip_best_first: Annotated[bool, _SWITCH, "Ban the best token at the first step."] = False
     no_repeat_token: Annotated[bool, _SWITCH, "Ban the token just before."] = False
-    ban: Annotated[Sequence[str], _STRINGS, "Never write this string; repeat for more."] = ()
+    ban: Annotated[Sequence[str], _BANS, "Never write this string; repeat for more."] = ()
     logits_processors: Annotated[Sequence[Callable[[list[int], Any], Any]], _PROCESSORS] = ()
 
-    stop: Annotated[Sequence[str], _STRINGS, r"Stop at this string; \n and \t are escapes. Repeat for more."] = ()
+    stop: Annotated[Sequence[str], _STOPS, r"Stop at this string; \n and \t are escapes. Repeat for more."] = ()
     stop_tokens: Annotated[Sequence[int], _IDS, "Stop at this id; repeat for more."] = ()
     ignore_eos: Annotated[bool, _SWITCH, "Write on past end tokens."] = False
     prefix: Annotated[str | Sequence[int], _PREFIX, "Text that the output must start with."] = ()

@@ -154,3 +154,23 @@ def test_a_stop_string_may_name_a_control_token(engine, stop, text):
     result = chunks[-1].result
     assert result.text == "".join(chunk.text for chunk in chunks) == (text or "a river\nthe stone")
     assert (result.finish_reason, result.stop_reason) == (("stop", stop) if text else ("length", None))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stop": ["a"] * 1025}, "stop takes up to 1,024 strings"),
+        ({"stop": "a" * 1001}, "stop takes strings of up to 1,000 characters"),
+        ({"ban": "a" * 1001}, "ban takes strings of up to 1,000 characters"),
+        ({"ban": ["a" * 1000] * 1001}, "1,000,000 in all"),
+    ],
+)
+def test_stop_and_ban_have_limits(engine, options, message):
+    with pytest.raises(InputError, match=message):
+        engine.generate("a", **options)
+
+
+def test_the_most_stop_strings_are_taken(engine):
+    stop = [f"{number:900}" for number in range(1023)] + ["z" * 1000]
+    chunks = engine.stream("a", stop=stop, max_tokens=20)
+    assert "".join(chunk.text for chunk in chunks) == engine.generate("a", max_tokens=20).text

@@ -13,7 +13,6 @@ from unspool.errors import InputError, UnspoolError
 from unspool.results import LOWEST_LOGPROB, FinishReason, Result, TraceEntry
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
-from unspool.text.transcript import Transcript
 
 Refusal: TypeAlias = Literal["budget", "dead end"]
 WAY_OUT = -1
@@ -48,10 +47,7 @@ class Hypothesis:
         self.draft_lane: Lane | None = None
         self.draft_failed = False
         self.guide = plan.guide and plan.guide.copy()
-        self.transcript: Transcript | None = None
-        if plan.tokenizer is not None:
-            hidden = len(plan.healing.lead.decode())
-            self.transcript = Transcript(plan.tokenizer, plan.continues_text, plan.options.stop, hidden)
+        self.transcript = copy.copy(plan.empty_transcript)
         self.forced_log_mass = 0.0
         """For particles: the log-probability of forced tokens that is not yet part of a weight."""
         self._ban_tail = b""

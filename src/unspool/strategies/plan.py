@@ -15,6 +15,7 @@ from unspool.results import Stats
 from unspool.strategies.ban import LOOKAHEAD, Ban
 from unspool.strategies.healing import Healing
 from unspool.text.tokenizer import Tokenizer
+from unspool.text.transcript import Transcript
 
 _MOST_REFUSALS = 8
 
@@ -72,6 +73,13 @@ class Plan:
     def wants_logprobs(self) -> bool:
         options = self.options
         return self.scoring or options.logprobs is not None or options.beams > 1 or bool(options.particles)
+
+    @cached_property
+    def empty_transcript(self) -> Transcript | None:
+        """Candidates copy it, so that the stop strings are prepared once."""
+        if self.tokenizer is None:
+            return None
+        return Transcript(self.tokenizer, self.continues_text, self.options.stop, len(self.healing.lead.decode()))
 
     @cached_property
     def traces_legal_mass(self) -> bool:

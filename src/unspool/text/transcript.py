@@ -1,6 +1,7 @@
 """One sequence's text, built token by token."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
@@ -25,6 +26,8 @@ class Transcript:
         """From what is looked for to the stop string. A model may also spell a control token's name as text."""
         for stop in stops:
             self._stops[reduce(lambda text, pair: text.replace(*pair), marks.items(), stop)] = stop
+        self._sorted_stops = sorted(self._stops)
+        self._longest_stop = max(map(len, self._stops), default=0)
         self._settled = tokenizer.anchor if continues_text else []
         self._pending: list[int] = []
         self._taken = len(tokenizer.decode(self._settled)) if self._settled else 0
@@ -84,12 +87,12 @@ class Transcript:
 
     def safe_text(self) -> str:
         """The text without any tail that may yet turn out to begin a stop string."""
-        end = len(self._marked)
-        for stop in self._stops:
-            start = self._marked.find(stop[0], max(self._protected, len(self._marked) - len(stop) + 1), end)
-            while start >= 0 and not stop.startswith(self._marked[start:]):
-                start = self._marked.find(stop[0], start + 1, end)
-            end = end if start < 0 else start
+        end, stops = len(self._marked), self._sorted_stops
+        for start in range(max(self._protected, end - self._longest_stop + 1), end):
+            tail = self._marked[start:]
+            place = bisect_left(stops, tail + "\0")  # The first stop string that may go on after the tail.
+            if place < len(stops) and stops[place].startswith(tail):
+                return self._unmarked(start)
         return self._unmarked(end)
 
     def _unmarked(self, end: int) -> str:
