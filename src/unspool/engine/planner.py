@@ -58,7 +58,7 @@ class Planner:
     def generation(self, prompt: Any, given: Mapping[str, Any]) -> Order:
         """`given` has been through `check_options`."""
         options = settle(given, self.defaults.options)
-        prompt, options = self.prepared(prompt, options)
+        prompt, options = self.prepared(self.encoder.bounded(prompt, options), options)
         self._check_against_model(options)
         source, open_tokens = self.healed(prompt, self.source(prompt, options), options)
         branch = self._branch(prompt, source, options)
@@ -157,7 +157,8 @@ class Planner:
     def prepared(self, prompt: Any, options: Options) -> tuple[Any, Options]:
         """A chat as the checked messages that the template is to render, with the options that follow from it."""
         self.encoder.check_output("prefix", options.prefix, options)
-        prompt = self.encoder.bounded(prompt, options)
+        if options.truncate:  # Without it, `Engine.encode` gives a long prompt whole.
+            prompt = self.encoder.bounded(prompt, options)
         prompt, options = self._conversation(prompt, options)
         if is_chat(prompt):
             prompt = self.encoder.fit_chat(prompt, options, *self._output_room(options))
