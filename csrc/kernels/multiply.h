@@ -107,7 +107,12 @@ UNSPOOL_OUTLINE void add_widened(const uint8_t* group, const Factors* factors, c
   }
 }
 
-// Some panels of a format under 8 bits. One token takes the codes as they come. For more, each group is widened once.
+// A family with registers to spare unpacks codes between the dot products of a short draft, which hides both behind
+// the reads.
+constexpr int kDirectTokens = kIntPanels % 2 == 0 ? 8 : 1;
+
+// Some panels of a format under 8 bits. A full tile of up to kDirectTokens takes the codes as they come. For more
+// tokens, each group is widened once.
 template <class Codes, int Panels, int MostTokens>
 UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) {
   constexpr int kStripeGroups = Codes::kLayout.stripe_groups;
@@ -116,7 +121,7 @@ UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) 
   const uint8_t* panel = matrix.data + tile.panel * matrix.panel_bytes;
   // Widening a group is one sweep over its quads, and each tile of tokens is another.
   constexpr int kBytesAGroup = Codes::kStripeBytes / kStripeGroups;
-  const int sweeps = MostTokens == 1 ? 1 : 2 + (tokens - 1) / kWidenedTokens<Panels>;
+  const int sweeps = MostTokens <= kDirectTokens ? tile.passes : 2 + (tokens - 1) / kWidenedTokens<Panels>;
   const size_t pace = 1 + kBytesAGroup / (sweeps * kGroup / 4);
 
   Vector totals[MostTokens][Panels];
@@ -132,8 +137,8 @@ UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) 
     Factors factors[Panels];
     UNSPOOL_UNROLL
     for (int c = 0; c < Panels; ++c) Codes::read_factors(header + c * panel_step, place, factors[c]);
-    if constexpr (MostTokens == 1) {
-      add_group<Codes, 1, Panels>(group, panel_step, factors, block, totals, ahead);
+    if constexpr (MostTokens <= kDirectTokens) {
+      add_group<Codes, MostTokens, Panels>(group, panel_step, factors, block, totals, ahead);
     } else {
       alignas(64) uint8_t widened[Panels * kGroup * kPanel];
       for (int c = 0; c < Panels; ++c) {
@@ -230,6 +235,14 @@ void multiply_narrow(const Product& product) {
     }
   };
   if (cover_twins(product, compute)) return;
+  if constexpr (kDirectTokens > 1) {
+    if (product.tokens > 1 && product.tokens <= 2 * kDirectTokens && product.panels % 2 == 0) {
+      return cover<kDirectTokens, 2>(product, [&](auto tokens, auto, const Tile& tile) {
+        constexpr int kTokens = decltype(tokens)::value;
+        narrow_tile<Narrow<F>, 2, kTokens>(product, tile, kTokens);
+      });
+    }
+  }
   for (int panel = product.first_panel, end = panel + product.panels; panel < end;) {
     const Tile tile{panel, 0, 1, kPanel};
     const bool wide = panel + kIntPanels <= end;

@@ -37,7 +37,7 @@ def test_a_files_weights_are_multiplied_as_they_are(tmp_path, block_type, column
         logits = model.head(inputs, None)
         assert_allclose(model.head_weights(), weights, rtol=1e-6, atol=1e-7)
         assert_allclose(logits, expected, atol=1e-6 * abs(expected).max())
-        for count in (1, 2, 4, 5, 7):
+        for count in range(1, 19):
             assert_array_equal(model.head(inputs[:count], None), logits[:count])
     for model in tuned[1:]:
         assert_array_equal(model.head(inputs, None), tuned[0].head(inputs, None))

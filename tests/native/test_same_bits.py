@@ -86,11 +86,12 @@ def test_any_batch_chunking_fork_draft_and_thread_count(tmp_path, config, precis
     ],
     ids=["llama", "gpt2", "experts"],
 )
-def test_a_few_tokens_through_matrices_that_are_read_as_two_streams(tmp_path, config, precision, instruction_set):
-    backend, tokens = load(write(tmp_path / "model", config), precision, 2, instruction_set), random_tokens(15)
+def test_each_small_count_of_tokens_through_wide_matrices(tmp_path, config, precision, instruction_set):
+    """Each count has a tile of its own, and some CPUs read such matrices as two streams."""
+    backend, tokens = load(write(tmp_path / "model", config), precision, 2, instruction_set), random_tokens(171)
     expected, vocab = all_logits(backend, tokens), np.arange(0, 1700, 37, dtype=np.int32)
     state = backend.open(None)
-    for count in range(1, 6):
+    for count in range(1, 19):
         start = state.length
         other = Feed(backend.open(None), tokens[:1], 1, vocab)
         whole, *some = backend.forward([Feed(state, tokens[start : start + count], count), *[other] * (count % 2)])
