@@ -10,24 +10,13 @@ cmake -S . -B build/sanitize -DHAS_AVX_VNNI=OFF -DUNSPOOL_SANITIZE=ON -DCMAKE_BU
 cmake --build build/sanitize --parallel 2 >/dev/null
 
 if [ $# = 0 ]; then
+  # The long sweeps keep every family at int8 on the fastest set, and a hybrid with experts everywhere.
+  fastest=$(python -c 'from unspool import _native; print(_native.instruction_sets()[0])')
+  sweeps="(any_batch or sets_agree) and not (int8-$fastest or qwen3_5_moe)"
   set -- tests/native tests/strategies/test_choosing.py --ignore tests/native/test_against_transformers.py \
-    --ignore tests/native/test_multimodal.py \
-    -k "not real and not any_key and not (any_batch and (int4 or portable) and not qwen3_5_moe) and not (not_finite and inf)"
+    --ignore tests/native/test_multimodal.py -k "not ($sweeps) and not any_key and not (not_finite and inf)"
 fi
 # Python itself is not instrumented, so the runtime is preloaded; it never frees everything, so leaks are not counted.
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-  python -c '
-import importlib.util, pathlib, sys
-
-# Loaded by path, ahead of the installed builds.
-for name in ("_native", "_choose"):
-    (path,) = pathlib.Path("build/sanitize").rglob(f"{name}.*.so")
-    spec = importlib.util.spec_from_file_location(f"unspool.{name}", path)
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-
-import pytest
-
-sys.exit(pytest.main(["--quiet", "--capture=sys", "-p", "no:cacheprovider", *sys.argv[1:]]))
-' "$@"
+  python -m pytest -p tests.native.sanitized --offline --numprocesses auto --dist worksteal --quiet --capture=sys "$@"
