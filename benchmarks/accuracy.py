@@ -8,15 +8,15 @@ python -m benchmarks.accuracy waiting
 import argparse
 import json
 import re
-import time
 from collections import Counter, defaultdict
+from functools import partial
 from itertools import permutations, zip_longest
 from pathlib import Path
 
 import jsonschema
 
 import unspool
-from benchmarks.timing import alternate, hardware, paired_ratio, table
+from benchmarks.timing import STEP_COST_COLUMNS, hardware, step_cost, table
 
 MODEL = "ibm-granite/granite-4.0-350m"
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "integer"}}, "required": ["answer"]}
@@ -127,21 +127,12 @@ def maths(engine, path, count):
 
 
 def waiting(engine, count):
-    """The same tokens of thought, with and without a schema behind them. The first and the last are left out."""
+    """The same tokens of thought, with and without a schema behind them."""
     prompt = [{"role": "user", "content": "Write a long story about a lighthouse."}]
-
-    def milliseconds(**options):
-        with engine.stream(prompt, temperature=0, speculate=False, max_tokens=count + 99, **options) as chunks:
-            next(chunks)
-            start = time.perf_counter()
-            tokens = sum(len(next(chunks).tokens) for _ in range(count))
-            return (time.perf_counter() - start) / tokens * 1000
-
-    behind = {"constraint": unspool.JsonSchema(SCHEMA), "reasoning": count + 30}
-    times = alternate({"free": milliseconds, "behind": lambda: milliseconds(**behind)}, repeats=15)
-    ratio = paired_ratio(times["behind"], times["free"])
-    row = [times["free"], times["behind"], f"{ratio.median:.3f} ({min(ratio.samples):.3f}–{max(ratio.samples):.3f})"]
-    return table(["Free, ms a token", "With a schema waiting", "Ratio"], [row])
+    write = partial(engine.generate, prompt, temperature=0, speculate=False)
+    free = partial(write, max_tokens=count + 1)
+    behind = partial(write, constraint=unspool.JsonSchema(SCHEMA), reasoning=count + 30, max_tokens=count + 99)
+    return table(STEP_COST_COLUMNS, [step_cost(engine.backend, free, behind, count, repeats=9)])
 
 
 def main():

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import unspool
-from benchmarks.timing import Measured, alternate, hardware, paired_ratio, seconds, table
+from benchmarks.timing import STEP_COST_COLUMNS, Measured, alternate, hardware, paired_ratio, seconds, step_cost, table
 from unspool.backends import from_function, from_stateful
 
 STORY = "The lighthouse keeper climbed the stairs one last time, looked out over the dark water, and began to"
@@ -125,30 +125,12 @@ def costs(arguments):
         "4 particles": (lower_case, lower_case | {"particles": 4}),
     }
     with load(arguments) as engine:
-        forward, calls, rows = engine.backend.forward, [], []
-
-        def timed_forward(feeds):
-            started = time.perf_counter()
-            logits = forward(feeds)
-            calls.append((started, time.perf_counter()))
-            return logits
-
-        def milliseconds_a_token(outside, **options):
-            """After the prompt. The model's time varies by more than a ban costs, so the rest is also kept apart."""
-            calls.clear()
-            engine.generate(STORY, temperature=1, max_tokens=48, ignore_eos=True, speculate=False, **options)
-            starts, ends = 1000 * np.array(calls).T
-            outside.append(np.mean(starts[1:] - ends[:-1]))
-            return np.mean(np.diff(ends))
-
-        engine.backend.forward = timed_forward
-        for name, sides in pairs.items():
-            outside = [], []
-            contenders = {side: partial(milliseconds_a_token, outside[side], **sides[side]) for side in (0, 1)}
-            plain, other = alternate(contenders, arguments.count or 15).values()
-            added = Measured(tuple(100 * np.subtract(outside[1], outside[0])[1:] / plain.median))
-            rows.append((name, plain, paired_ratio(other, plain), added))
-    print(table(["Option", "Without, ms a token", "With, as a ratio", "Added outside the model, %"], rows))
+        write = partial(engine.generate, STORY, temperature=1, max_tokens=48, ignore_eos=True, speculate=False)
+        rows = [
+            (name, *step_cost(engine.backend, *(partial(write, **side) for side in sides), 47, arguments.count or 15))
+            for name, sides in pairs.items()
+        ]
+    print(table(["Option", *STEP_COST_COLUMNS], rows))
 
 
 def stateful(arguments):

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,38 @@ def alternate(
 def paired_ratio(ours: Measured, theirs: Measured) -> Measured:
     """The ratio within each round of `alternate`, which cancels drift that both saw."""
     return Measured(tuple(a / b for a, b in zip(ours.samples, theirs.samples, strict=True)))
+
+
+STEP_COST_COLUMNS = ("Without, ms a token", "With, as a ratio", "Added outside the model, %")
+
+
+def step_cost(
+    backend: Any, without: Callable[[], object], with_it: Callable[[], object], steps: int, repeats: int
+) -> tuple[Measured, Measured, Measured]:
+    """What a feature adds to the first `steps` model calls after the prompt's.
+
+    The model's time varies by more than most features cost, so the time between its calls is also kept apart.
+    """
+    forward, calls, outside = backend.forward, [], ([], [])
+
+    def timed_forward(feeds: Any) -> Any:
+        started = time.perf_counter()
+        logits = forward(feeds)
+        calls.append((started, time.perf_counter()))
+        return logits
+
+    def milliseconds(side: int) -> float:
+        calls.clear()
+        (without, with_it)[side]()
+        starts, ends = 1000 * np.array(calls[: steps + 1]).T
+        outside[side].append(np.mean(starts[1:] - ends[:-1]))
+        return np.mean(np.diff(ends))
+
+    sides = {"without": lambda: milliseconds(0), "with": lambda: milliseconds(1)}
+    with mock.patch.object(backend, "forward", timed_forward):
+        plain, other = alternate(sides, repeats).values()
+    added = 100 * np.subtract(outside[1], outside[0])[1:] / plain.median
+    return plain, paired_ratio(other, plain), Measured(tuple(added))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
