@@ -54,6 +54,12 @@ def test_short_and_middling_requests_pass_long_prompts():
         assert [r.tokens for r in results] == [engine.generate(p, max_tokens=2, **FREE).tokens for p in prompts]
 
 
+def test_a_step_stays_short_while_one_long_prompt_ends_and_the_next_begins():
+    ending, next_one, short = Asker(caller=0), Asker(caller=1), Asker(caller=2)
+    shares, _ = share_out({ending: 476, next_one: 1500, short: 2}, 512)
+    assert shares[short] == 2 and sum(shares.values()) == 2 + 512 // 4
+
+
 def test_a_long_prompt_advances_under_a_flood_of_short_ones():
     with toy() as engine:
         flood = [[2, 1 + number % 15, 1 + number // 15 % 15, 1 + number // 225] * 10 for number in range(900)]

@@ -169,8 +169,8 @@ def test_settings(folder, monkeypatch):
 def test_steps_shrink_as_attention_grows_dear(folder, monkeypatch):
     monkeypatch.setattr(cost, "_PACE", {INSTRUCTION_SETS[0]: (1.5e8, 1.5e8)})
     backend = load(folder)
-    assert backend.step_tokens == 512
+    assert backend.step_tokens == 384
     all_logits(backend, random_tokens(600))
     assert 16 <= backend.step_tokens < 256
     all_logits(backend, [1])
-    assert backend.step_tokens == 512
+    assert backend.step_tokens == 384

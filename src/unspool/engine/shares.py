@@ -27,7 +27,8 @@ def share_out(needs: Mapping[Job, int], budget: int) -> tuple[dict[Job, int], in
     unmet = [job for job in needs if job not in shares]
     oldest = unmet[0]
     # Another caller's tokens come one a step, so its wait is cut only by making the step itself short.
-    if needs[oldest] > budget and any(share and job.caller is not oldest.caller for job, share in shares.items()):
+    backlog = sum(needs[job] for job in unmet)
+    if backlog > budget and any(share and job.caller is not oldest.caller for job, share in shares.items()):
         left = min(left, max(reserve, _LEAST_CHUNK))
 
     # The oldest is sure of half of the rest, and only a much shorter prompt gets the other half before it. Prompts of

@@ -6,6 +6,8 @@ from unspool.backends.native.model import Attention, Experts, Matrix, Model, Per
 _PACE = {"portable": (3e9, 3e9), "avx512": (8e10, 4e10), "avx512_vnni": (2e11, 5e10)}
 _USUAL_PACE = (6e10, 2e10)
 _STEP_SECONDS = 0.4
+_ENOUGH_TOKENS = 384
+"""A longer step of a dense model is hardly more efficient, and a new request must wait for its end."""
 
 
 class Cost:
@@ -37,7 +39,7 @@ class Cost:
     def step_tokens(self, depth: int) -> int:
         """Keep a step short, so that cancellation is prompt. Attention makes a token dearer the deeper it lies."""
         attention = sum(min(depth, window) * seconds for window, seconds in self._position_seconds.items())
-        affordable = int(_STEP_SECONDS / (self._token_seconds + attention))
+        affordable = min(_ENOUGH_TOKENS, int(_STEP_SECONDS / (self._token_seconds + attention)))
         # A step that wakes every expert for a few tokens each would spend its time reading them.
         least = 16 if not self._chosen_share else int(16 / self._chosen_share)
         return min(512, max(least, affordable) // 16 * 16)
