@@ -10,7 +10,7 @@ from unspool.results import Result
 from unspool.strategies.hypothesis import Hypothesis, not_finite
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
-from unspool.strategies.shaping import nothing_left, shape
+from unspool.strategies.shaping import nothing_left, only_masks, shape
 from unspool.strategies.strategy import Progress, Strategy
 
 
@@ -50,6 +50,15 @@ def take_forced_run(hypothesis: Hypothesis) -> None:
             hypothesis.take_way_out()
 
 
+def _best_if_legal(hypothesis: Hypothesis, key: int) -> int | None:
+    """A mask cannot change a greedy choice that it allows, and applying it costs more than the draw."""
+    plan, legal = hypothesis.plan, hypothesis.legal()
+    if legal is None or plan.sampling.temperature or not only_masks(hypothesis):
+        return None
+    token = plan.backend.row_ops.draw(shape(hypothesis, None), plan.sampling, key)
+    return token if token >= 0 and token in legal else None
+
+
 def _choose(hypothesis: Hypothesis) -> None:
     plan, step = hypothesis.plan, len(hypothesis.output)
     key = plan.key(hypothesis.index, step)
@@ -57,8 +66,13 @@ def _choose(hypothesis: Hypothesis) -> None:
         token = plan.backend.row_ops.draw(shape(hypothesis, None), plan.sampling, key)
         if token >= 0 and not hypothesis.is_banned(token) and hypothesis.take(token):
             return
+    best = _best_if_legal(hypothesis, key)
+    if best is not None and hypothesis.take(best):
+        return
     row = shape(hypothesis, hypothesis.legal())
-    for refusals in range(plan.most_refusals):
+    if best is not None:
+        plan.backend.row_ops.put(row, np.array([best]), -math.inf)
+    for refusals in range(best is not None, plan.most_refusals):
         token = plan.backend.row_ops.draw(row, plan.sampling, key)
         if token == NOT_FINITE:
             raise not_finite(step)
