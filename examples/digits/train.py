@@ -1,4 +1,7 @@
-"""Train a small Llama on handwritten digits: python examples/digits/train.py FOLDER"""
+"""Train a small Llama on handwritten digits: python examples/digits/train.py FOLDER
+
+It needs a torch that has the Muon optimiser.
+"""
 
 import argparse
 import time
@@ -13,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 IMAGES_PER_STEP, CLIPS_PER_STEP = 16, 2
 CAPTION_DROPOUT = 0.3
 CAPTION_WEIGHT = 5.0  # One word beside 64 pixels would hardly count otherwise.
-FAST_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+FAST_BFLOAT16 = bool(getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16"))  # Older torch cannot tell.
 
 
 def new_model():

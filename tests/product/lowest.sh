@@ -11,7 +11,7 @@ extras=()
 for extra in ${EXTRAS:-torch server ray parquet plot}; do extras+=(--extra "$extra"); done
 uv pip compile --quiet --resolution lowest-direct "${extras[@]}" pyproject.toml >"$work/lowest.txt"
 tools=(pytest pytest-timeout hypothesis psutil scipy openai anthropic)
-[[ -n ${EXTRAS:-} ]] || tools+=(peft scikit-learn playwright openai-agents)
+[[ -n ${EXTRAS:-} ]] || tools+=(peft scikit-learn playwright openai-agents pydantic-ai-slim)
 uv venv --quiet "$work/venv"
 uv pip install --quiet --python "$work/venv" --requirements "$work/lowest.txt" . "${tools[@]}"
 "$work/venv/bin/python" -m pytest "$@"

@@ -166,7 +166,8 @@ def test_the_readout_starts_at_zero_and_the_adapter_is_the_same_size():
 def test_the_shortlist_loss_and_its_gradient_are_close_to_the_true_ones():
     torch.manual_seed(0)
     head, hidden = torch.randn(2000, 16), torch.randn(400, 16) * 0.7
-    targets = torch.multinomial((hidden @ head.T).softmax(1), 1)[:, 0]
+    # The Gumbel trick, since what torch.multinomial draws for a seed differs between versions.
+    targets = (hidden @ head.T - torch.rand(400, 2000).log().neg().log()).argmax(1)
     common = torch.cat([targets[:1], torch.arange(50)]).unique()
     shortlist, loss = draw_shortlist(hidden @ head.T, targets, common), ShortlistLoss(head, common)
     for size, tolerance in ((0.0, 0.01), (0.1, 0.2)):
