@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from unspool.collapse import probe
-    from unspool.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
+    from unspool.constraints import Choice, Constraint, Grammar, JsonSchema, Quote, Quoted, Regex
     from unspool.engine.engine import Engine
     from unspool.errors import InputError, UnspoolError, UnspoolWarning
     from unspool.loading import load
@@ -24,6 +24,8 @@ __all__ = [
     "Grammar",
     "InputError",
     "JsonSchema",
+    "Quote",
+    "Quoted",
     "Regex",
     "Request",
     "Result",
@@ -36,7 +38,7 @@ __all__ = [
 # Names load on first use, so that `unspool --help` and a plain completion pay for nothing else.
 _HOMES = {
     "collapse": ("probe",),
-    "constraints": ("Choice", "Constraint", "Grammar", "JsonSchema", "Regex"),
+    "constraints": ("Choice", "Constraint", "Grammar", "JsonSchema", "Quote", "Quoted", "Regex"),
     "engine.engine": ("Engine",),
     "errors": ("InputError", "UnspoolError", "UnspoolWarning"),
     "loading": ("load",),

@@ -4,7 +4,12 @@ import importlib
 import re
 import sys
 import warnings
+from collections.abc import Sequence
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from unspool.results import Chunk, Result
 
 
 class UnspoolError(Exception):
@@ -16,6 +21,15 @@ class InputError(UnspoolError, ValueError):
 
     prompt_is_too_long = False
     """The server gives such an error its own code, on which clients shorten a conversation and try again."""
+
+
+class UnfinishedError(InputError):
+    """A value did not finish within a limit that the caller never chose."""
+
+    result: "Result | None" = None
+    """The output as it was closed, for the server, whose clients expect to be told that it was cut off."""
+    last_chunks: "Sequence[Chunk]" = ()
+    """What a stream had yet to give of that output."""
 
 
 class MissingExtraError(UnspoolError, ImportError):

@@ -1,5 +1,6 @@
 """Any constraint inside transformers' own `generate()`."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -8,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool.constraints.cache import Recent
-from unspool.constraints.guide import Guide
-from unspool.constraints.protocol import Constraint, Setup
+from unspool.constraints.guide import Guide, optional
+from unspool.constraints.protocol import DOUBTFUL, Constraint, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, require
 from unspool.text.tokenizer import Tokenizer, load_tokenizer
@@ -35,6 +36,7 @@ class LogitsProcessor:
     `prompt_length` is the width of the padded `input_ids`, or 1 for an encoder-decoder model. Give the same
     `max_new_tokens` as to `generate()`, and every output is complete within it. A token that could overrun the limit
     must be tried before it is offered, and only the best `candidates` such tokens of each step are.
+    `parse` raises for a value that the limit has changed, unless `closed_as_length` is False.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class LogitsProcessor:
         tokenizer: Any = None,
         max_new_tokens: int | None = None,
         candidates: int = 64,
+        closed_as_length: bool = True,
     ) -> None:
         if not isinstance(constraint, Constraint):
             raise InputError(f"LogitsProcessor needs a Constraint, not a {type(constraint).__name__}")
@@ -59,6 +62,9 @@ class LogitsProcessor:
         self._pad = None if pad_token_id is None else _whole("pad_token_id", pad_token_id)
         self._limit = None if max_new_tokens is None else _whole("max_new_tokens", max_new_tokens, 1)
         self._candidates = _whole("candidates", candidates, 1)
+        self._closed_as_length = closed_as_length
+        self._closed_after: set[bytes] = set()
+        """Digests of the rows after which the limit kept the model from its choice. `parse` sees no scores."""
         self._tokenizer = None
         if tokenizer is not None:
             # Reading a vocabulary takes a moment, and processors are often made anew for each call.
@@ -89,7 +95,7 @@ class LogitsProcessor:
             if over[place]:
                 keep[place, self._ends[0]] = True
             else:
-                keep[place] = self._offer(row.guide, values[place], length - self._prompt_length)
+                keep[place] = self._offer(row.guide, values[place], ids[place])
         # generate() discards what a finished row draws, but it must be able to draw something.
         scores = scores.masked_fill(torch.tensor(over, device=scores.device)[:, None], 0)
         return scores.masked_fill(torch.from_numpy(~keep).to(scores.device), -np.inf)
@@ -100,14 +106,22 @@ class LogitsProcessor:
             raise InputError("parse() reads the output of a generate() call that used this processor")
         ids = np.array(sequence.tolist() if hasattr(sequence, "tolist") else sequence, dtype=np.int64)
         row, tokens = _Row(self._start(ids[: self._prompt_length].tolist())), []
+        digest, is_closed = hashlib.sha256(ids[: self._prompt_length].tobytes()), False
         for token in ids[self._prompt_length :].tolist():
             if row.ended or row.fault is not None:
                 break
+            is_closed |= digest.digest() in self._closed_after
+            digest.update(np.int64(token).tobytes())
             if token not in self._ends or token in row.guide.forced()[:1]:
                 tokens.append(token)
             row = self._step(row, token)
         if row.fault is not None or not row.guide.complete:
             raise InputError(row.fault or "the output is not complete; give the processor max_new_tokens too")
+        might_go_on = not row.ended and len(row.guide.allowed()) and not optional(row.guide.state, "in_free_text")
+        if self._closed_as_length and (is_closed or might_go_on or row.guide.closed):
+            raise InputError(
+                "the value was closed early to fit max_new_tokens; raise that, or pass closed_as_length=False"
+            )
         return self._constraint.parse_with(row.guide.setup, tokens)
 
     def _meet_vocabulary(self, size: int) -> None:
@@ -176,30 +190,40 @@ class LogitsProcessor:
         )
         return _Row(row.guide, fault=fault)
 
-    def _offer(self, guide: Guide, scores: NDArray[np.float32], written: int) -> NDArray[np.bool_]:
+    def _offer(self, guide: Guide, scores: NDArray[np.float32], ids: NDArray[np.int64]) -> NDArray[np.bool_]:
         """The tokens of one row that are sure to be taken, as transformers cannot draw again."""
+        written = len(ids) - self._prompt_length
         open_ids = scores > -np.inf
         keep = np.zeros(self._size, dtype=np.bool_)
         if forced := list(guide.forced()[:1]):
             keep[forced] = open_ids[forced[0]] and guide.copy().try_advance(int(forced[0]))
         else:
             self._check_range(guide)
+            too_long = np.zeros(self._size, dtype=np.bool_)
             if written < (self._limit or _UNLIMITED):
                 if (certain := guide.certain()) is not None:
                     keep = certain.mask & guide.allowed().mask & open_ids
                 doubtful = np.flatnonzero(guide.allowed().mask & open_ids & ~keep)
                 if len(doubtful) > self._candidates:
                     doubtful = doubtful[np.argpartition(-scores[doubtful], self._candidates)[: self._candidates]]
-                keep[doubtful] = [guide.copy().try_advance(token) for token in doubtful.tolist()]
+                best = int(scores.argmax())
+                for token in doubtful.tolist():
+                    # Nothing can look ahead here, so only the model's very best token gets the benefit of the doubt.
+                    if token == best or guide.lookahead(token) not in DOUBTFUL:
+                        probe = guide.copy()
+                        keep[token] = probe.try_advance(token)
+                        too_long[token] = not keep[token] and probe.closed
             if guide.complete:
                 keep[list(self._ends)] = open_ids[list(self._ends)]
+            if _outweighs(scores[too_long], scores[keep]):
+                self._closed_after.add(hashlib.sha256(ids.tobytes()).digest())
         if not keep.any():
-            if (token := guide.fallback()) is None or not open_ids[token]:
+            if (held := guide.fallback()) is None or not open_ids[held]:
                 raise InputError(
                     f"every legal token at step {written} was suppressed by another logits processor, "
                     "such as min_new_tokens, bad_words_ids or no_repeat_ngram_size"
                 )
-            keep[token] = True
+            keep[held] = True
         return keep
 
     def _check_range(self, guide: Guide) -> None:
@@ -211,6 +235,13 @@ class LogitsProcessor:
             is_text = len(allowed) == self._size or (token or 0) in (self._text_tokens or ())
             if token is not None and token in allowed and not is_text:
                 raise InputError(f"{name} {token} lies inside the constraint's range of ids; choose one outside it")
+
+
+def _outweighs(withheld: NDArray[np.float32], offered: NDArray[np.float32]) -> bool:
+    """Whether the model would rather have taken a withheld token. Greedy or sampled, we cannot tell which it does."""
+    if not len(withheld) or not len(offered):
+        return len(withheld) > 0
+    return bool(withheld.max() > offered.max() or np.logaddexp.reduce(withheld) > np.logaddexp.reduce(offered))
 
 
 def _whole(name: str, value: Any, least: int = 0) -> int:

@@ -14,6 +14,9 @@ if TYPE_CHECKING:  # `unspool --help` reads this module, and should not wait for
     from unspool.constraints.protocol import Constraint
 
 DEFAULT_MAX_TOKENS = 256
+"""For plain text, which a model can continue for ever."""
+ANSWER_MAX_TOKENS = 8192
+"""For a chat or under a constraint, where the output has an end of its own."""
 MAX_CANDIDATES = 1024
 MAX_BEAMS = 256
 MAX_DRAFT = 32
@@ -232,7 +235,7 @@ class Options:
     An option is annotated with its `Kind` and, if it has a flag, with the flag's help.
     """
 
-    max_tokens: Annotated[int | None, whole(0), "The most new tokens; 256 by default."] = None
+    max_tokens: Annotated[int | None, whole(0), "The most new tokens; by default 8,192, or 256 for raw text."] = None
     min_tokens: Annotated[int, whole(0), "The fewest new tokens."] = 0
     temperature: Annotated[float, _real(0, 1e6), "0 is greedy."] = 0.0
     top_k: Annotated[int, whole(0), "Sample among the k likeliest tokens."] = 0
@@ -271,6 +274,9 @@ class Options:
     logprobs: Annotated[int | None, _LOGPROBS, "Report log-probabilities, with this many alternatives."] = None
 
     constraint: Annotated["Constraint | None", Kind(_constraint)] = None
+    show_schema: Annotated[
+        bool | None, _SWITCH, "Show a JSON Schema to the model in a chat; by default, if it has descriptions."
+    ] = None
     tools: Annotated[Sequence[Any] | None, Kind(_instance(list | tuple, "a list of tools"))] = None
     tool_choice: Annotated[Any, Kind(_instance(str | Mapping, "a string or a mapping"))] = None
     reasoning: Annotated[bool | int | None, _REASONING, "Think first: on, off, or the most tokens of thought."] = None

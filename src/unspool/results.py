@@ -63,6 +63,8 @@ class Result:
     """The thought, without its markers."""
     content: str | None = None
     """What is meant for the reader: `text` without thought, calls and markers."""
+    probabilities: dict[str, float] | None = None
+    """From `classify`: each label's share of 1."""
 
 
 @dataclass

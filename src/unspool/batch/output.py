@@ -54,6 +54,8 @@ class Output:
     def __init__(self, file: IO[bytes], name: str, *, stored: bool) -> None:
         self.done = 0
         self.failed = 0
+        self.cut = 0
+        """The rows that ran into the token limit, whether or not their value was closed."""
         self.first_failure: str | None = None
         self._file, self._name, self._stored = file, name, stored
         self._synced = time.monotonic()
@@ -113,10 +115,20 @@ class Output:
 
     def _count(self, record: dict[str, Any]) -> None:
         self.done += 1
+        self.cut += _is_cut(record)
         if error := record.get("error"):
             self.failed += 1
             message = error["message"] if isinstance(error, dict) else error
             self.first_failure = self.first_failure or f"row {self.done}: {message}"
+
+
+def _is_cut(record: dict[str, Any]) -> bool:
+    """A row in OpenAI's batch format holds an API's whole answer, and each API says so in its own way."""
+    body = record.get("response", {}).get("body", record)
+    answers = [body, *body.get("choices", ()), *body.get("candidates", ())]
+    if any(answer.get("finish_reason") in ("length", "closed") or answer.get("closed") for answer in answers):
+        return True
+    return "response" in record and (body.get("stop_reason") == "max_tokens" or body.get("status") == "incomplete")
 
 
 @contextmanager

@@ -51,5 +51,6 @@ class Progress:
 
     def summary(self, output: Output) -> str:
         seconds, new = time.monotonic() - self._started, output.done - self._resumed
-        line = f"{output.done:,} rows, {output.failed:,} failed; {new:,} in this run of {seconds:.1f} s."
+        cut = f", {output.cut:,} cut off by the token limit" if output.cut else ""
+        line = f"{output.done:,} rows, {output.failed:,} failed{cut}; {new:,} in this run of {seconds:.1f} s."
         return line if output.first_failure is None else f"{line}\nThe first failure is {output.first_failure}"

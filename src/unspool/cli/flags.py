@@ -49,6 +49,7 @@ _CONSTRAINT = {
     "regex": _Flag(str, "A regular expression that the output must match."),
     "choice": _Flag(list[str], "One of the allowed outputs; repeat for more."),
     "grammar": _Flag(Path, "A Lark or GBNF file that the output must match."),
+    "quote": _Flag(bool, "The output must be a span of the prompt's own text."),
 }
 
 

@@ -26,8 +26,8 @@ def serve(
         list[str] | None, typer.Option(metavar="URL", help="Let pages of this origin call the server; repeat for more.")
     ] = None,
     closed_as_length: Annotated[
-        bool, typer.Option("--closed-as-length", help="Report a value that was closed early as cut off.")
-    ] = False,
+        bool, typer.Option(help="Report a value that was closed early to fit max_tokens as cut off.")
+    ] = True,
     workspace: Annotated[Path | None, typer.Option(metavar="DIR", help="Attach this trained workspace.")] = None,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="Larger bodies get 413.")] = 4 * 2**20,
     max_n: Annotated[int, typer.Option(min=1, help="The most candidates a request may ask for.")] = 16,

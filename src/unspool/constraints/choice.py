@@ -6,7 +6,7 @@ from typing import Self
 
 from unspool.constraints.cache import Recent
 from unspool.constraints.matcher import first_space
-from unspool.constraints.protocol import Constraint, ConstraintState, Setup
+from unspool.constraints.protocol import Constraint, ConstraintState, Lookahead, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import MOST_OPEN_TOKENS, Vocabulary, vocabulary_for
 from unspool.errors import InputError, UnspoolError
@@ -131,6 +131,9 @@ class _ChoiceState(ConstraintState):
         while end < len(first) and first[end] == last[end]:
             end += 1
         return first[self._depth : end]
+
+    def lookahead(self, token: int) -> Lookahead:
+        return Lookahead.COMPARE
 
     def finish(self) -> Sequence[int]:
         return min(self._trie.paths[self._low : self._high], key=len)[self._depth :]

@@ -52,7 +52,7 @@ class Grammar(TextConstraint):
         except OutOfWorkError:  # Each token was checked as it was taken, and the ending before that.
             return True
 
-    def _value(self, text: str) -> str:
+    def _value(self, text: str, setup: Setup) -> str:
         return text
 
 

@@ -5,7 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from unspool.constraints.protocol import Constraint, ConstraintState, OutOfWorkError, SearchingState, Setup, optional
+from unspool.constraints.protocol import (
+    Constraint,
+    ConstraintState,
+    Lookahead,
+    OutOfWorkError,
+    SearchingState,
+    Setup,
+    optional,
+)
 from unspool.constraints.search import Search
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
@@ -130,6 +138,13 @@ class Guide:
         """Tokens that will probably come next, as a draft."""
         tokens: Sequence[int] = self._ask(lambda: optional(self.state, "likely")())
         return tokens
+
+    def lookahead(self, token: int) -> Lookahead | None:
+        """How to look ahead before taking a token of `allowed()`, if at all."""
+        if token in self.setup.eos_tokens:
+            return None
+        lookahead: Lookahead | None = self._ask(lambda: optional(self.state, "lookahead")(token))
+        return lookahead
 
     def fallback(self) -> int | None:
         """A token that `try_advance` will take, where the value is incomplete and a completion is held.

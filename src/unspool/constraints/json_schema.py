@@ -4,12 +4,15 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, get_origin
 
 from unspool.constraints.cache import Recent
 from unspool.constraints.files import read_text
 from unspool.constraints.matcher import TextConstraint
+from unspool.constraints.patterns.parse import Pattern
 from unspool.constraints.protocol import ConstraintState, Setup
+from unspool.constraints.source import Source, source_of
 from unspool.errors import InputError, UnspoolError, UnspoolWarning
 
 if TYPE_CHECKING:
@@ -19,6 +22,9 @@ MAX_SCHEMA_BYTES = 2_000_000
 MAX_SCHEMA_NESTING = 128
 MAX_WHITESPACE = 256
 _ROOMY_WHITESPACE = 24
+_ROOMY_INDENT = 128
+_WRAPPER_KEYS = frozenset({"name", "description", "strict", "schema"})
+_HOLDS_DATA = frozenset({"const", "enum", "default", "examples"})
 
 _compiled: Recent["CompiledSchema"] = Recent(32)
 
@@ -27,26 +33,32 @@ class JsonSchema(TextConstraint):
     """The output is JSON that validates against `schema`, and `value` holds it parsed.
 
     `schema` is a dict, JSON text, a file's path, or a pydantic model or other type that pydantic can describe; `value`
-    is then an instance. Separators are ", " and ": " unless `whitespace` lets the model choose: a number is the
-    longest run of white space, and True means 24.
+    is then an instance. The model chooses the layout. `whitespace` is its longest run of white space, where True means
+    24, or one line break with its indentation; False fixes the separators as ", " and ": ".
     """
 
-    def __init__(self, schema: Any, whitespace: bool | int = False) -> None:
+    _padded = True
+    """Whether white space may stand around the value."""
+
+    def __init__(self, schema: Any, whitespace: bool | int = True) -> None:
         if not isinstance(whitespace, int) or not 0 <= whitespace <= MAX_WHITESPACE:
             raise InputError(f"whitespace must be True, False or a count up to {MAX_WHITESPACE}, not {whitespace!r}")
         self.whitespace = _ROOMY_WHITESPACE if whitespace is True else int(whitespace)
+        self._indent = _ROOMY_INDENT if whitespace is True else 0
         self._type = schema if isinstance(schema, type) or get_origin(schema) else None
         self._adapter = None
+        self._pattern = Pattern
         if self._type is not None:
             from unspool.constraints.schema.pydantic_types import describe
 
-            self._adapter, schema = describe(schema)
+            self._adapter, schema, self._pattern = describe(schema)
         elif isinstance(schema, str) and schema.lstrip("\ufeff \t\r\n").startswith("{"):
             schema = parse_schema(schema, "the schema")
         elif isinstance(schema, str | os.PathLike):
             schema = parse_schema(read_text(schema, "schema"), f"the schema file {schema}")
-        self._text = _serialise(schema)
-        self._compiled = _compiled.get((self._text, self.whitespace), self._compile)
+        self._text = _serialise(_unwrapped(schema))
+        self._key = self._text, self.whitespace, self._indent, self._padded, self._pattern
+        self._compiled = _compiled.get(self._key, lambda: self._compile(None))
         self._lark = self._compiled.lark
         if notes := self._compiled.notes:
             more = f"; and {len(notes) - 3} more" if len(notes) > 3 else ""
@@ -57,33 +69,84 @@ class JsonSchema(TextConstraint):
         """A copy of the schema as plain data, for example to describe it in the prompt."""
         return json.loads(self._text)
 
+    @cached_property
+    def descriptions(self) -> list[str]:
+        """What the schema says in words, which a mask cannot tell the model."""
+        found, pending = [], [self._as_written]
+        for part in pending:
+            if isinstance(part, list):
+                pending += part
+            elif isinstance(part, dict):
+                found += [part["description"]] if isinstance(part.get("description"), str) else []
+                pending += [value for key, value in part.items() if key not in _HOLDS_DATA and key != "properties"]
+                pending += part["properties"].values() if isinstance(part.get("properties"), dict) else []
+        return [text for text in found if text.strip()]
+
+    @cached_property
+    def for_prompt(self) -> str:
+        return json.dumps(self._as_written, ensure_ascii=False)
+
+    @property
+    def _as_written(self) -> Any:
+        """A pydantic type's own schema lacks the long patterns that we add, which would only distract a model."""
+        return self.schema if self._adapter is None else self._adapter.json_schema()
+
     def __repr__(self) -> str:
         return f"JsonSchema({self._type or self._text})"
 
     def __reduce__(self) -> tuple[type[Self], tuple[Any, int]]:
-        return type(self), (self._type or self.schema, self.whitespace)
+        return type(self), (self._type or self.schema, bool(self._indent) or self.whitespace)
 
     def start(self, setup: Setup) -> ConstraintState:
-        from unspool.constraints.schema.compiled import JsonState
+        from unspool.constraints.schema.state import JsonState
 
-        return JsonState(self._compiled, setup)
+        return JsonState(self._compiled_for(setup), setup)
 
-    def _compile(self) -> "CompiledSchema":
+    def _compiled_for(self, setup: Setup) -> "CompiledSchema":
+        """Which values exist, and so how an output can end, depends on the text that its quotes come from."""
+        if not self._compiled.has_quotes:
+            return self._compiled
+        source = source_of(setup)
+        compiled: CompiledSchema = source.compiled.get(self._key, lambda: self._compile(source))
+        return compiled
+
+    def _compile(self, source: Source | None) -> "CompiledSchema":
         from unspool.constraints.schema.compiled import CompiledSchema
+        from unspool.constraints.schema.lark import Layout
 
         try:
-            return CompiledSchema(self.schema, self.whitespace)
+            return CompiledSchema(
+                self.schema, Layout(self.whitespace, self._indent, self._padded), self._pattern, source
+            )
         except (RecursionError, OverflowError) as error:
             raise InputError(f"the schema is too deep or its numbers too large to compile: {error}") from None
 
-    def _value(self, text: str) -> Any:
-        value = self._compiled.validated(text)
+    def _value(self, text: str, setup: Setup) -> Any:
+        from unspool.constraints.schema.compiled import with_plain_integers
+
+        text = with_plain_integers(text)
+        value = self._compiled_for(setup).validated(text)
         if self._adapter is None:
             return value
         try:
             return self._adapter.validate_json(text)
         except ValueError as error:
             raise UnspoolError(f"the output follows the JSON Schema, but pydantic rejects it: {error}") from error
+
+
+def _unwrapped(schema: Any) -> Any:
+    """The schema within OpenAI's `response_format`, or within its `json_schema`, which people often pass whole."""
+    if isinstance(schema, Mapping) and schema.get("type") == "json_schema":
+        schema = schema.get("json_schema") or {key: value for key, value in schema.items() if key != "type"}
+    is_wrapper = isinstance(schema, Mapping) and schema.keys() <= _WRAPPER_KEYS
+    if not is_wrapper or not isinstance(schema.get("schema"), Mapping):
+        return schema
+    return with_description(schema["schema"], schema.get("description"))
+
+
+def with_description(schema: Mapping[str, Any], description: str | None) -> dict[str, Any]:
+    """A wrapper's description is meant for the model, as the schema's own is."""
+    return {"description": description, **schema} if description else dict(schema)
 
 
 def parse_schema(text: str, what: str) -> Any:

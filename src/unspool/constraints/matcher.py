@@ -47,7 +47,7 @@ class TextConstraint(Constraint):
         text = vocabulary.join(tokens)
         if not self._admits(setup, [int(token) for token in tokens]):
             raise UnspoolError(f"the output does not match its {type(self).__name__}: {text[:200]!r}")
-        return self._value(text.removeprefix(first_space(setup, vocabulary)).decode())
+        return self._value(text.removeprefix(first_space(setup, vocabulary)).decode(), setup)
 
     def _admits(self, setup: Setup, tokens: list[int]) -> bool:
         """The check on the tokens. By default `_value` has the last word, so the grammar need not be walked again."""
@@ -55,7 +55,7 @@ class TextConstraint(Constraint):
         return all(pieces[token] for token in tokens)
 
     @abstractmethod
-    def _value(self, text: str) -> Any: ...
+    def _value(self, text: str, setup: Setup) -> Any: ...
 
 
 def first_space(setup: Setup, vocabulary: Vocabulary) -> bytes:

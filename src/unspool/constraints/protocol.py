@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import TYPE_CHECKING, Any, Self
 
 from unspool.constraints.token_set import Allowed, TokenSet
 from unspool.errors import InputError
 
 if TYPE_CHECKING:
+    from unspool.constraints.source import Source
     from unspool.text.tokenizer import Tokenizer
 
 
@@ -34,6 +36,21 @@ class Setup:
     A SentencePiece decoder then drops its first space."""
     lead: bytes = b""
     """For a constraint that `takes_lead`: the end of a healed prompt, which the tokens spell before the value."""
+    source: "Source | None" = None
+    """What quotes come from: the user's and tools' messages, or the text of a prompt that is no chat."""
+
+
+class Lookahead(Enum):
+    """What must be known about the model, beyond its logits for the legal tokens, before one of them is taken."""
+
+    OWN_CHOICE = "the token is legal only where the model would choose it with no constraint"
+    CONFIRM = "the token is right only if the model's own next choices are legal too"
+    COMPARE = "the token commits to more text, which the model may not have meant"
+    ALIGN = "the value is best found from a free answer, by `Constraint.nearest`"
+
+
+DOUBTFUL = (Lookahead.OWN_CHOICE, Lookahead.CONFIRM)
+"""Such a token is never a stand-in for one that the constraint has ruled out."""
 
 
 class ConstraintState(ABC):
@@ -70,6 +87,8 @@ class ConstraintState(ABC):
     """Whether a complete value is in the middle of free text, so that the limit ends it with "length", not "closed"."""
     loose: bool = False
     """Whether `allowed()` may hold tokens after which no value can be completed. The engine never takes those."""
+    needs_whole_row: bool = False
+    """Whether a legal token may be `Lookahead.OWN_CHOICE`, which only the logits of all tokens can settle."""
 
     def forced(self) -> Sequence[int]:
         """Tokens that come next whatever the model says. A lone allowed token is forced without this."""
@@ -92,6 +111,10 @@ class ConstraintState(ABC):
     def likely(self) -> Sequence[int]:
         """Tokens that will probably come next, as a draft."""
         return ()
+
+    def lookahead(self, token: int) -> Lookahead | None:
+        """How the sampler should look ahead before it takes this legal token, if at all."""
+        return None
 
     def partial(self) -> Any:
         """All frames or blocks finished so far, as a list or array that is a prefix of the final value.
@@ -157,6 +180,10 @@ class Constraint(ABC):
 
     def default_max_tokens(self, setup: Setup) -> int | None:
         """The longest output, if that is bounded. Here `setup.budget` is only the room in the context."""
+        return None
+
+    def nearest(self, setup: Setup, text: str) -> list[int] | None:
+        """For `Lookahead.ALIGN`: the tokens of the valid output that is closest to a free answer, if any is close."""
         return None
 
     def text_tokens(self) -> Allowed | None:

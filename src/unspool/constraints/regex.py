@@ -7,13 +7,13 @@ from typing import Self
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES, TextConstraint, TextState, check_lark
 from unspool.constraints.patterns import tree
 from unspool.constraints.patterns.automaton import Automaton, split_unfinished
-from unspool.constraints.patterns.parse import conditions
+from unspool.constraints.patterns.parse import PythonPattern, conditions
 from unspool.constraints.patterns.widening import for_lexer, loosened
 from unspool.constraints.protocol import ConstraintState, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, UnspoolError
 
-_FLAG_LETTERS = {re.IGNORECASE: "i", re.DOTALL: "s", re.VERBOSE: "x", re.MULTILINE: "m"}
+_FLAG_LETTERS = {re.IGNORECASE: "i", re.DOTALL: "s", re.VERBOSE: "x", re.MULTILINE: "m", re.ASCII: "a"}
 
 
 class Regex(TextConstraint):
@@ -26,7 +26,7 @@ class Regex(TextConstraint):
         if not isinstance(pattern, str):
             raise InputError(f"a regex must be a string, not {type(pattern).__name__}")
         self.pattern = pattern
-        parts = conditions(pattern, whole=True)
+        parts = conditions(PythonPattern(pattern), whole=True)
         self._automaton = Automaton(parts)
         shortest = self._automaton.run("").distance
         if MAX_SHORTEST_BYTES < shortest < tree.IMPOSSIBLE:
@@ -51,7 +51,7 @@ class Regex(TextConstraint):
         # A lexeme is never empty, so the empty match is a rule of its own.
         return f"start: TEXT{'?' if self._automaton.run('').accepts else ''}\nTEXT: {terminal}\n"
 
-    def _value(self, text: str) -> str:
+    def _value(self, text: str, setup: Setup) -> str:
         if not self._automaton.run(text).accepts:
             raise UnspoolError(f"the output does not match the regex: {text[:200]!r}")
         return text

@@ -86,6 +86,28 @@ class Vocabulary:
         plain = re.compile(r'[^"\\\x00-\x1f\x7f\ufffd]+').fullmatch
         return TokenSet.of(np.array([bool(plain(piece.decode(errors="replace"))) for piece in self.pieces]), self.size)
 
+    @cached_property
+    def string_breaks(self) -> dict[bytes, list[int]]:
+        """The tokens that hold a quotation mark or a backslash, by the bytes before the first."""
+        breaks: dict[bytes, list[int]] = {}
+        for token, piece in enumerate(self.pieces):
+            if b'"' in piece or b"\\" in piece:
+                breaks.setdefault(re.split(rb'["\\]', piece)[0], []).append(token)
+        return breaks
+
+    @cached_property
+    def number_parts(self) -> TokenSet:
+        """The tokens that start with a character of a number."""
+        return TokenSet.of(np.array([piece[:1] in b"0123456789.eE+-" for piece in self.pieces]), self.size)
+
+    @cached_property
+    def phrase_ends(self) -> TokenSet:
+        """The tokens that begin no further word: punctuation, line breaks and control tokens."""
+        starts_word = re.compile(r" ?[\w\ufffd]").match
+        return TokenSet.of(
+            np.array([not starts_word(piece.decode(errors="replace")) for piece in self.pieces]), self.size
+        )
+
     def join(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.pieces[token] for token in tokens])
 

@@ -34,7 +34,7 @@ def plan_chat(
     is_prefilled = bool(prefix) and dialect.is_content(prefix, may_call=bool(offer.callable))
     reasoning = _asked_reasoning(options)
     # A thought comes before the content, so once that has begun there is no place for one.
-    if is_prefilled or (reasoning is None and is_constrained):
+    if is_prefilled:
         reasoning = False
     if reasoning is not None:
         template_args |= {name: bool(reasoning) for name in SWITCHES if name in template.source}
@@ -43,7 +43,9 @@ def plan_chat(
     thinking, suffix, header = None, "", dialect.content_header
     if dialect.thought is not None:
         prompt = template.render(template.habits.present(messages), **template_args)
-        thinking, suffix = _marked_thought(dialect.thought, prompt, reasoning, prefix)
+        # Only a caller's own limit may cut a free chat off in the middle of its thought.
+        may_use_all = not reasoning and not is_constrained and options.max_tokens is not None
+        thinking, suffix = _marked_thought(dialect.thought, prompt, reasoning, prefix, may_use_all)
     elif reasoning and is_constrained:
         request = _request(options, offer)
         thinking = Thinking(Thought("", _asking(template, request)), "in the prompt", _limit(reasoning))
@@ -92,10 +94,9 @@ def _limit(reasoning: bool | int | None) -> int | None:
 
 
 def _marked_thought(
-    markers: Thought, prompt: str, reasoning: bool | int | None, prefix: str
+    markers: Thought, prompt: str, reasoning: bool | int | None, prefix: str, may_use_all: bool
 ) -> tuple[Thinking | None, str]:
     """How the thought goes, given where the prompt has left it, and what to add to the prompt."""
-    may_use_all = not reasoning
     if markers.is_closed_after(prompt):
         return None, ""
     if markers.is_open_after(prompt):

@@ -4,7 +4,6 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 
@@ -98,11 +97,6 @@ class Alphabet:
     def next_bytes(self, start: bytes) -> bytes:
         """The bytes with which some token goes on after `start`."""
         return self._next_bytes.get(start, lambda: bytes(self._following(start)))
-
-    def starting_with(self, first: bytes) -> TokenSet:
-        """The text tokens that start with one of these bytes."""
-        starts = (self.extensions(bytes([byte])) for byte in first)
-        return self._sets.get(("first", first), lambda: TokenSet.of(list(chain(*starts)), self.size))
 
     def made_of(self, allowed: bytes) -> TokenSet:
         """The text tokens that hold only these bytes."""

@@ -1,23 +1,24 @@
 """One description of an assistant's turn: perhaps a thought, then content or a value, then perhaps calls."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from unspool.constraints.protocol import Constraint, SearchingState, Setup, optional
+from unspool.constraints.protocol import Constraint, Lookahead, SearchingState, Setup, optional
+from unspool.constraints.schema.spelling import normalised
 from unspool.constraints.token_set import Allowed, TokenSet
 from unspool.conversation.alphabet import Alphabet, alphabet_for
 from unspool.conversation.calls import FreeAnswer, Text
-from unspool.conversation.combinators import Either, Fixed, Parts, Segment, Then, Until, Value
+from unspool.conversation.combinators import Either, Fixed, Segment, Then, Until, Value
 from unspool.conversation.dialect import TAG, Thought
 from unspool.conversation.toolset import Toolset
 from unspool.errors import InputError, UnspoolError
-from unspool.options import DEFAULT_MAX_TOKENS
+from unspool.options import ANSWER_MAX_TOKENS
 
 CLOSING_SENTENCE = "\n\nTime is up, so I answer now."
 """A model answers better after a thought that ends in words than after one that breaks off."""
-_LEAST_SLACK, _MOST_SLACK = 16, 256
+_LEAST_SLACK, _MOST_SLACK = 16, 2048
 """What a thought leaves the answer beyond its shortest form: a quarter of the room, up to one of these."""
 
 
@@ -57,7 +58,7 @@ class Answer(Constraint):
         if last is None or not last.complete:
             raise UnspoolError("the output is not a whole answer")
         if self.tools is not None and (calls := last.read(final=True).calls):
-            return self.tools.value(calls)
+            return self.tools.value(calls, setup)
         if self.value is None or not isinstance(value := last.current, Value):
             return None
         return self.value.parse_with(value.setup, value.tokens)
@@ -65,12 +66,18 @@ class Answer(Constraint):
     def default_max_tokens(self, setup: Setup) -> int | None:
         """A thought's own budget comes on top of what the answer would get."""
         own = self.value.default_max_tokens(setup) if self.value and self.tools is None else None
-        if self.thinking is None or not (own or self.thinking.limit):
+        if self.thinking is None:
             return own
+        if self.thinking.limit is None:
+            # A value that may be long, such as an image, leaves as much again for the thought.
+            return None if own is None or 2 * own <= ANSWER_MAX_TOKENS else 2 * own
         markers = self.thinking.markers.opening + self.thinking.markers.closing + self.content_header
         alphabet = alphabet_for(setup)
-        thought = DEFAULT_MAX_TOKENS if self.thinking.limit is None else self.thinking.limit
-        return (own or DEFAULT_MAX_TOKENS) + thought + len(alphabet.spell(alphabet.encode(markers))) + _LEAST_SLACK
+        thought = self.thinking.limit + len(alphabet.spell(alphabet.encode(markers)))
+        return (own or ANSWER_MAX_TOKENS) + thought + _LEAST_SLACK
+
+    def nearest(self, setup: Setup, text: str) -> list[int] | None:
+        return self.value.nearest(setup, text) if self.value else None
 
     def text_tokens(self) -> Allowed | None:
         return self.value.text_tokens() if self.value else None
@@ -242,6 +249,9 @@ class AnswerState(SearchingState):
     def likely(self) -> Sequence[int]:
         return self.segment.likely()
 
+    def lookahead(self, token: int) -> Lookahead | None:
+        return self.segment.lookahead(token)
+
     def neutral(self) -> TokenSet | None:
         # An answer that may end needs no ending, so no token has to be checked against one.
         return None if self.segment.in_free_text else self.segment.neutral()
@@ -270,14 +280,20 @@ class AnswerState(SearchingState):
         return isinstance(self.segment.current, Until | Fixed)
 
     @property
-    def meaning(self) -> Parts | None:
+    def meaning(self) -> Hashable:
         """What tells one finished answer with calls from another."""
         parts = self.segment.read(final=self.complete)
-        return parts._replace(thought_tokens=0) if parts.calls else None
+        if not parts.calls or not self.complete:
+            return None
+        return parts.thought, parts.content, *((tool, normalised(json)) for tool, json in parts.calls)
 
     @property
     def steered(self) -> bool:  # type: ignore[override]
         return bool(self._of_value("steered", False))
+
+    @property
+    def needs_whole_row(self) -> bool:  # type: ignore[override]
+        return self._value is not None and bool(optional(self._value.state, "needs_whole_row"))
 
     @property
     def visual(self) -> bool:  # type: ignore[override]

@@ -7,10 +7,12 @@ from functools import cached_property
 from os.path import commonprefix
 
 from unspool.constraints.matcher import TextState
+from unspool.constraints.protocol import Lookahead
+from unspool.constraints.schema.state import JsonState, could_end_in_number
 from unspool.constraints.token_set import TokenSet
 from unspool.conversation.alphabet import Alphabet, overlap, unmarked
 from unspool.conversation.combinators import Either, Parts, Segment, Then, Until, all_but, union
-from unspool.conversation.transducer import VERBATIM, Characters, Escape, Literal, Run, Thread, Transducer
+from unspool.conversation.transducer import VERBATIM, Characters, Literal, Run, Thread, Transducer
 
 _FEW_TOKENS = 64
 """Up to this many tokens in the schema's mask, the dialect's own is worked out exactly."""
@@ -88,8 +90,6 @@ class Calls(Segment):
             if isinstance(node, Literal):
                 walkers.append(leaf)
                 first_bytes += node.text[:1]
-            elif isinstance(node, Escape):
-                masks += [alphabet.starting_with(shape[0]) for shape in node.shapes]
             elif isinstance(node, Run) and schema is not None:
                 if node.characters is VERBATIM or len(schema.allowed()) > _FEW_TOKENS:
                     masks.append(self._borrowed_mask(node.characters, schema.allowed()))
@@ -123,6 +123,15 @@ class Calls(Segment):
 
     def likely(self) -> Sequence[int]:
         return () if self._json_only is None else self._json_only.likely()
+
+    def lookahead(self, token: int) -> Lookahead | None:
+        if self._json_only is not None:
+            return self._json_only.lookahead(token)
+        piece = self.rules.alphabet.piece(token)
+        if not could_end_in_number(piece) or (after := self.fed(piece)) is None:
+            return None
+        schemas = (thread.written.schema for thread in after.threads)
+        return Lookahead.CONFIRM if all(isinstance(s, JsonState) and s.needs_exponent for s in schemas) else None
 
     def neutral(self) -> TokenSet | None:
         return None if self._json_only is None else self._json_only.neutral()
@@ -167,11 +176,6 @@ class Calls(Segment):
 
     def _text_to_end(self, thread: Thread, room: int) -> bytes | None:
         stack, written = thread
-        if stack is not None and isinstance(escape := stack[0], Escape):
-            rest = bytes(place[0] for place in escape.shapes[0])
-            threads = self.rules.transducer.read([thread], rest)
-            after = self._text_to_end(Thread(threads[0].stack, threads[0].written.settled), room) if threads else None
-            return None if after is None else rest + after
         schema = written.schema
         tokens = [] if schema is None or schema.complete else schema.ending(room, ())
         if tokens is None:
@@ -233,8 +237,6 @@ def _first_bytes(leaves: list[Thread]) -> set[int]:
             wanted.add(node.text[0])
         elif isinstance(node, Run):
             wanted.update(node.characters.table)
-        elif isinstance(node, Escape):
-            wanted.update(*(shape[0] for shape in node.shapes))
     return wanted
 
 

@@ -11,7 +11,7 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from unspool.constraints.guide import can_end_with, find_ending
-from unspool.constraints.protocol import ConstraintState, Setup, optional
+from unspool.constraints.protocol import ConstraintState, Lookahead, Setup, optional
 from unspool.constraints.token_set import TokenSet
 from unspool.conversation.alphabet import Alphabet, overlap, unmarked
 
@@ -78,6 +78,9 @@ class Segment(ABC):
     def likely(self) -> Sequence[int]:
         return ()
 
+    def lookahead(self, token: int) -> Lookahead | None:
+        return None
+
     def neutral(self) -> TokenSet | None:
         """Tokens after which every ending still serves."""
         return None
@@ -98,7 +101,7 @@ class Segment(ABC):
 
 
 def union(sets: Iterable[TokenSet]) -> TokenSet:
-    return functools.reduce(lambda one, other: TokenSet(one.bits | other.bits, one.size), sets)
+    return functools.reduce(TokenSet.__or__, sets)
 
 
 @dataclass(eq=False)
@@ -229,6 +232,10 @@ class Value(Segment):
     def likely(self) -> Sequence[int]:
         return [int(token) for token in optional(self.state, "likely")()]
 
+    def lookahead(self, token: int) -> Lookahead | None:
+        lookahead: Lookahead | None = optional(self.state, "lookahead")(token)
+        return lookahead
+
     def neutral(self) -> TokenSet | None:
         neutral: TokenSet | None = optional(self.state, "neutral")()
         return neutral
@@ -299,6 +306,9 @@ class Then(Segment):
     def likely(self) -> Sequence[int]:
         return self._active.likely()
 
+    def lookahead(self, token: int) -> Lookahead | None:
+        return self._active.lookahead(token)
+
     def neutral(self) -> TokenSet | None:
         return self._active.neutral()
 
@@ -356,6 +366,12 @@ class Either(Segment):
         endings = (option.ending(room, hint) for option in self.options)
         checked = (tokens for tokens in endings if tokens is not None and self.completed_by(tokens))
         return min(checked, key=len, default=None)
+
+    def lookahead(self, token: int) -> Lookahead | None:
+        if self.in_free_text:
+            return None
+        takers = [option for option in self.options if option.step(token) is not None]
+        return takers[0].lookahead(token) if len(takers) == 1 else None
 
     def read(self, final: bool) -> Parts:
         if final:

@@ -77,8 +77,19 @@ def _read_tools(tools: Any) -> tuple[Tool, ...]:
             raise InputError(f"the tool {name} has the unknown key {min(map(str, unknown))}")
         if not isinstance(function.get("description", ""), str):
             raise InputError(f"the description of the tool {name} must be a string")
+        function = _without_empty_lists(function)
         found[name] = Tool(name, function, _schema(name, function.get("parameters", {})))
     return tuple(found.values())
+
+
+def _without_empty_lists(function: dict[str, Any]) -> dict[str, Any]:
+    """PHP writes an empty map as [], on which templates fail."""
+    parameters = function.get("parameters")
+    if parameters == []:
+        return function | {"parameters": {}}
+    if isinstance(parameters, Mapping) and parameters.get("properties") == []:
+        return function | {"parameters": {**parameters, "properties": {}}}
+    return function
 
 
 def _schema(name: str, parameters: Any) -> dict[str, Any]:

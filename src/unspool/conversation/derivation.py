@@ -172,7 +172,7 @@ class _CallSamples:
         as_json = re.search(rf'\{{\s*"{_KEYS[0]}":\s*"{_TEXTS[0]}"\s*\}}', rest)
         if as_json:
             middle, closing = rest[: as_json.start()], rest[as_json.end() :]
-            arguments: Json | Keyed = Json(whitespace=as_json[0] != json.dumps(one))
+            arguments: Json | Keyed = Json()
         else:
             middle, arguments, closing = self._keyed()
         if "probe" in opening + middle + closing + repr(arguments) or not (opening.strip() or middle.strip()):

@@ -39,10 +39,7 @@ class Notation(Enum):
 
 @dataclass(frozen=True)
 class Json:
-    """The arguments are one JSON object."""
-
-    whitespace: bool = False
-    """Whether the separators are other than ", " and ": "."""
+    """The arguments are one JSON object, in any layout."""
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,18 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
+from unspool.constraints import JsonSchema
 from unspool.conversation.definitions import Offer
 from unspool.conversation.dialect import OWN_FORMAT, Dialect, Thought
 from unspool.errors import warn
+from unspool.options import Options
 from unspool.text.chat import ChatTemplate
 from unspool.text.habits import QUESTION
 from unspool.text.messages import Message, to_json_text
 
 _AFTER_RESULTS = "If you can now answer my question, do so in plain words."
 """Without this, a model that was not trained on tools repeats its last call."""
+_ASK_FOR_SCHEMA = "Answer in JSON that follows this schema:\n"
 
 
 def with_tools(
@@ -40,6 +43,24 @@ def with_tools(
     if not dialect.lists_tools and not all(tool.name in system for tool in offer.shown):
         messages = _instructed(messages, _listing(offer))
     return messages, {"tools": _definitions(offer, template)}
+
+
+def with_schema(messages: list[Message], options: Options) -> list[Message] | None:
+    """The messages with the request's JSON Schema after the last question, or None if it is not to be shown."""
+    schema = options.constraint
+    if not isinstance(schema, JsonSchema) or options.show_schema is False:
+        return None
+    if options.show_schema is None:
+        said = "\n".join(message.text for message in messages)
+        if all(text in said or to_json_text(text) in said for text in schema.descriptions):
+            return None
+    request = _ASK_FOR_SCHEMA + schema.for_prompt
+    questions = [at for at, message in enumerate(messages) if message.role == "user"]
+    if not questions:
+        return _instructed(messages, request)
+    question = messages[questions[-1]]
+    question = replace(question, parts=(*question.parts, "", request))
+    return [*messages[: questions[-1]], question, *messages[questions[-1] + 1 :]]
 
 
 def _definitions(offer: Offer, template: ChatTemplate) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ import re
 import string
 from collections.abc import Sequence
 
-from unspool.constraints.patterns.tree import JSON_ESCAPES
+from unspool.constraints.schema.spelling import JSON_ESCAPES
 from unspool.conversation.alphabet import Alphabet
 from unspool.conversation.dialect import ID, TAG, CallFormat, Json, Keyed, Notation
 from unspool.conversation.transducer import VERBATIM, Begin, Characters, Choice, Emit, End, Literal, Node, Run, Whole
@@ -15,7 +15,7 @@ _IN_STRING = {byte: JSON_ESCAPES[byte].encode() if byte in JSON_ESCAPES else byt
 _NUMBER = Run(Characters({byte: bytes([byte]) for byte in b"+-.0123456789Ee"}))
 _JSON_CONSTANTS = {"true": "true", "false": "false", "null": "null"}
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-_ESCAPES = {**{"\\" + letter: "\\" + letter for letter in '"\\bfnrtu'}, "\\'": "'", "\\x": "\\u00"}
+_ESCAPES = {**{"\\" + letter: "\\" + letter for letter in '"\\/bfnrtu'}, "\\'": "'", "\\x": "\\u00"}
 _ID_CHARACTERS = string.digits + string.ascii_letters + "_-"
 
 
@@ -114,7 +114,7 @@ class Syntax:
 
     def _escaped(self, opener: str, quote: str) -> Nodes:
         plain = {byte: json for byte, json in _IN_STRING.items() if byte >= 32 and chr(byte) not in quote + "\\"}
-        run, rest = Run(Characters(plain, has_escapes=True)), Choice()
+        run, rest = Run(Characters(plain)), Choice()
         rest.options = [
             self._say('"', quote),
             *([*self._say(json, text), run, rest] for text, json in _ESCAPES.items()),

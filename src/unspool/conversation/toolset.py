@@ -18,17 +18,22 @@ from unspool.conversation.transducer import Thread, Transducer, Written, push
 from unspool.errors import InputError
 
 
+class _Arguments(JsonSchema):
+    _padded = False  # What stands around the arguments belongs to the call's own syntax.
+
+
 class Toolset:
     def __init__(self, offer: Offer, form: CallFormat) -> None:
         self.required = offer.required
         self._form = form if offer.parallel else replace(form, between=None)
-        whitespace = isinstance(form.arguments, Json) and form.arguments.whitespace
+        # Other notations are translated into JSON of the fixed layout.
+        whitespace = isinstance(form.arguments, Json)
         sorts_keys = isinstance(form.arguments, Keyed) and form.arguments.sorts_keys
         self._schemas: dict[str, JsonSchema] = {}
         self._shortest: dict[str, bytes] = {}
         for tool in offer.callable:
             with _blaming(tool.name):
-                self._schemas[tool.name] = JsonSchema(_sorted(tool.schema) if sorts_keys else tool.schema, whitespace)
+                self._schemas[tool.name] = _Arguments(_sorted(tool.schema) if sorts_keys else tool.schema, whitespace)
 
     def start(self, alphabet: Alphabet, setup: Setup, spaces: Sequence[str]) -> Calls:
         """The place before the first call, which one of `spaces` may precede."""
@@ -58,9 +63,9 @@ class Toolset:
         )
         return Calls(rules, [Thread(push(Syntax(form, alphabet).calls(by_cost, spaces), None), Written())])
 
-    def value(self, calls: Sequence[tuple[str, bytes]]) -> list[dict[str, Any]]:
+    def value(self, calls: Sequence[tuple[str, bytes]], setup: Setup) -> list[dict[str, Any]]:
         """The validator has the last word, as for any schema."""
-        return [{"name": tool, "arguments": self._schemas[tool]._value(json.decode())} for tool, json in calls]
+        return [{"name": tool, "arguments": self._schemas[tool]._value(json.decode(), setup)} for tool, json in calls]
 
 
 @contextmanager
@@ -72,7 +77,7 @@ def _blaming(tool: str) -> Iterator[None]:
 
 
 def _sorted(schema: Any, depth: int = 0) -> Any:
-    """Keys are written in the schema's order, so that must be the order in which the model has learnt them."""
+    """Required keys are written in the schema's order, so that must be the order in which the model has learnt them."""
     if depth > 200:  # Far too deep for a schema, which says so when it is compiled.
         return schema
     if isinstance(schema, list):

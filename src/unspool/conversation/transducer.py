@@ -8,22 +8,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from json import loads
 from typing import NamedTuple, TypeAlias
 
 from unspool.constraints.matcher import TextState
-from unspool.constraints.patterns.tree import JSON_ESCAPES
 
-_HEX = b"1234567890abcdefABCDEF"
 _JSON_CHARACTER = re.compile(rb"\\u....|\\.|.", re.DOTALL)
 _TAIL_BYTES = 160
-_ESCAPE_SHAPES = [
-    [b"\\", b"/"],
-    [b"\\", b"u", _HEX.translate(None, b"dD"), _HEX, _HEX, _HEX],
-    [b"\\", b"u", b"dD", b"01234567", _HEX, _HEX],
-    [b"\\", b"u", b"dD", b"89abAB", _HEX, _HEX, b"\\", b"u", b"dD", b"cdefCDEF", _HEX, _HEX],
-]
-"""The bytes allowed at each place. The last is a surrogate pair."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +52,6 @@ class Characters:
 
     table: Mapping[int, bytes]
     forbidden: re.Pattern[bytes] | None = None
-    has_escapes: bool = False
 
     @cached_property
     def unchanged(self) -> bytes:
@@ -81,24 +70,6 @@ class Run:
     tail: bytes = b""
 
 
-@dataclass(frozen=True, slots=True)
-class Escape:
-    r"""Within one such as \u00e9. A schema knows only one spelling of each character, but many models write these."""
-
-    text: bytes
-
-    @property
-    def shapes(self) -> list[list[bytes]]:
-        """For each shape that it can still take, the bytes allowed at the places that are left."""
-        fitting = (shape for shape in _ESCAPE_SHAPES if all(map(bytes.__contains__, shape, self.text)))
-        return [shape[len(self.text) :] for shape in fitting if len(shape) >= len(self.text)]
-
-    @property
-    def json(self) -> bytes:
-        character: str = loads(b'"%s"' % self.text)
-        return JSON_ESCAPES.get(ord(character), character).encode()
-
-
 @dataclass(eq=False)
 class Choice:
     """Earlier options win where two readings meet again. An option may lead back here."""
@@ -106,10 +77,10 @@ class Choice:
     options: list[Sequence["Node"]] = field(default_factory=list)
 
 
-Node: TypeAlias = Literal | Emit | Begin | End | Whole | Run | Escape | Choice
+Node: TypeAlias = Literal | Emit | Begin | End | Whole | Run | Choice
 Stack: TypeAlias = "tuple[Node, Stack] | None"
 
-VERBATIM = Characters({byte: bytes([byte]) for byte in range(0xFE)}, has_escapes=True)
+VERBATIM = Characters({byte: bytes([byte]) for byte in range(0xFE)})
 
 
 def push(nodes: Sequence[Node], stack: Stack) -> Stack:
@@ -145,12 +116,6 @@ class Written:
     @property
     def whole(self) -> bool:
         return self.calls[-1][1][-1:].isdigit() and any(self.add(closer).viable for closer in (b"}", b",", b"]"))
-
-    @property
-    def may_escape(self) -> bool:
-        """Whether a backslash here would begin an escape."""
-        text = self.calls[-1][1]
-        return (len(text) - len(text.rstrip(b"\\"))) % 2 == 0 and self.add(b"\\").viable
 
     @cached_property
     def settled(self) -> "Written":
@@ -195,7 +160,7 @@ class Transducer:
                 continue
             node, rest = stack
             match node:
-                case Literal() | Escape():
+                case Literal():
                     yield way
                 case Run():
                     yield from self.leaves([Thread(rest, written)])
@@ -259,12 +224,7 @@ class Transducer:
             if stack is None:
                 continue
             node, rest = stack
-            if byte == ord("\\") and isinstance(node, Run) and node.characters.has_escapes and written.may_escape:
-                yield Thread((Escape(b"\\"), stack), written)
-            if isinstance(node, Escape):
-                if shapes := (longer := Escape(node.text + bytes([byte]))).shapes:
-                    yield Thread((longer, rest), written) if shapes[0] else Thread(rest, written.add(longer.json))
-            elif isinstance(node, Literal) and node.text[0] == byte:
+            if isinstance(node, Literal) and node.text[0] == byte:
                 if len(node.text) > 1:
                     yield Thread((Literal(node.text[1:], node.soft), rest), written)
                 elif rest is not None and isinstance(rest[0], Begin):  # At once, as a call's name is news.

@@ -14,7 +14,7 @@ from unspool.engine.job import RESUMES_AT, Job, Outcome, Update
 from unspool.engine.loop import Loop
 from unspool.engine.planner import Order
 from unspool.engine.runner import Runner
-from unspool.errors import UnspoolError, as_unspool_error, warn
+from unspool.errors import InputError, UnfinishedError, UnspoolError, as_unspool_error, warn
 from unspool.results import Chunk, Result
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.plan import Plan
@@ -113,8 +113,13 @@ class ChunkReader:
         if not isinstance(news, Outcome):
             return [self._counted(chunk) for chunk in news]
         result = conclude(self._order, news)
+        if isinstance(result.error, UnfinishedError) and result.error.result is not None:
+            result.error.last_chunks = self._last_chunks(news, result.error.result)
         if result.error is not None:
             raise result.error
+        return self._last_chunks(news, result)
+
+    def _last_chunks(self, news: Outcome, result: Result) -> list[Chunk]:
         rest = [self._rest(index, *finished) for index, finished in enumerate(news.finished)]
         chunks = [chunk for chunk in rest if _says_something(chunk)] or rest[:1]
         chunks[-1].result = result
@@ -148,7 +153,7 @@ class ChunkReader:
             self._new_parts(index, result.value) if self._has_parts else None,
         )
         if (reader := self._reader(index)) is not None:
-            reader.finish(hypothesis.value_tokens, chunk)
+            reader.finish(hypothesis.value_tokens, hypothesis.closed_at, chunk)
         else:
             chunk.content = chunk.text
         return chunk
@@ -226,21 +231,37 @@ def conclude(order: Order, outcome: Outcome) -> Result:
             candidate.value = hypothesis.value()
             candidate.content = candidate.text
             if (reader := _reader_for(order.plan)) is not None:
-                reader.fill(candidate, hypothesis.value_tokens)
+                reader.fill(candidate, hypothesis.value_tokens, hypothesis.closed_at)
             stats.forced_tokens += sum(entry["source"] == "forced" for entry in candidate.trace)
     except Exception as invalid:
         error = as_unspool_error(invalid, "parsing the output")
     if error is not None:
         return replace(failed(error), stats=stats, seed=order.plan.seed)
     candidates = [candidate for _, candidate in outcome.finished]
-    if any(hypothesis.guide is not None and hypothesis.guide.gave_up for hypothesis, _ in outcome.finished):
-        warn("the constraint ran out of work on a token, so the output was closed early; simplify its repeats")
-    elif order.limit_is_default and any(candidate.finish_reason == "closed" for candidate in candidates):
-        warn(f"the output was closed early to fit the default limit of {order.plan.budget} tokens; pass max_tokens")
-    texts = [candidate.text for candidate in candidates if candidate.text]
+    result = replace(candidates[0], candidates=candidates)
+    if (error := _fault(order, [hypothesis for hypothesis, _ in outcome.finished], result)) is not None:
+        return replace(failed(error), stats=stats, seed=order.plan.seed)
+    return result
+
+
+def _fault(order: Order, hypotheses: list[Hypothesis], result: Result) -> UnspoolError | None:
+    """Why a valid output must not pass for an answer, if it must not."""
+    texts = [candidate.text or "" for candidate in result.candidates]
     if banned := next((string for text in texts for string in order.plan.options.ban if string in text), None):
-        warn(f"the output holds the banned {banned!r}: no way round it was found within the constraint and max_tokens")
-    return replace(candidates[0], candidates=candidates)
+        return InputError(f"found no output without the banned {banned!r} within the constraint and max_tokens")
+    if not any(candidate.finish_reason == "closed" for candidate in result.candidates):
+        return None
+    gave_up = any(hypothesis.guide is not None and hypothesis.guide.gave_up for hypothesis in hypotheses)
+    if not order.limit_is_default:
+        if gave_up:
+            warn("the constraint ran out of work on a token, so the output was closed early; simplify its repeats")
+        return None
+    cause = f"the value did not finish within {order.plan.budget:,} tokens"
+    if gave_up:
+        cause = "the constraint ran out of work on a token; simplify its repeats"
+    error = UnfinishedError(f"{cause}. With a max_tokens of your own, the value is closed early instead")
+    error.result = result
+    return error
 
 
 def _concluded(message: Message) -> tuple[Job, Result]:

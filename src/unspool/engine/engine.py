@@ -4,19 +4,22 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.protocol import Backend
+from unspool.constraints.cache import Recent
 from unspool.engine.calls import ChunkReader, Stream, Submission, failed
+from unspool.engine.classify import Classifier, Rounds, read_labels, read_texts
 from unspool.engine.loop import Loop
 from unspool.engine.planner import Order, Planner
 from unspool.engine.prompts import check_range, unpad
 from unspool.engine.runner import Runner
 from unspool.errors import InputError, UnspoolError, as_unspool_error, warn
-from unspool.options import SCORE_OPTIONS, Options, Request, check_options, overlay, settle, token_ids
+from unspool.options import SCORE_OPTIONS, Options, Request, check_options, overlay, token_ids
 from unspool.results import Chunk, EngineInfo, LoadReport, Result
 from unspool.strategies.plan import Plan
 from unspool.text.chat import is_chat
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
+_MOST_CLASSIFIERS = 16
 
 
 class Engine:
@@ -45,6 +49,7 @@ class Engine:
         )
         self.default_options = planner.defaults.options
         self._planner = planner
+        self._classifiers: Recent[Classifier] = Recent(_MOST_CLASSIFIERS)
         self._loop = Loop(backend, planner.cache_bytes, planner.max_sequences, planner.draft_backend)
         self._runner = Runner.join(self._loop, beside or backend, list(owned))
         self._close = weakref.finalize(self, self._runner.leave, self._loop)
@@ -104,6 +109,32 @@ class Engine:
         with self._call([order for order, _ in groups], events=events) as call:
             return _in_input_order(groups, await call.aresults())
 
+    def classify(
+        self, texts: Iterable[str], labels: Iterable[str] | Mapping[str, str], instruction: str | None = None
+    ) -> list[Result]:
+        """For each text, the likeliest label as `value`, and all labels' `probabilities`.
+
+        `labels` may map each label to a description. A text that fails has an `error`, and the rest finish.
+        """
+        results: list[Result] = []
+        rounds = self._classification(texts, labels, instruction, results)
+        orders = next(rounds)
+        while orders is not None:
+            with self._call(orders) as call:
+                orders = rounds.send(call.results())
+        return results
+
+    async def aclassify(
+        self, texts: Iterable[str], labels: Iterable[str] | Mapping[str, str], instruction: str | None = None
+    ) -> list[Result]:
+        results: list[Result] = []
+        rounds = self._classification(texts, labels, instruction, results)
+        orders, events = await self._off_the_event_loop(partial(next, rounds))
+        while orders is not None:
+            with self._call(orders, events=events) as call:
+                orders, _ = await self._off_the_event_loop(partial(rounds.send, await call.aresults()))
+        return results
+
     def logits(self, prompts: Iterable[Any], *, context: Mapping[str, Any] | None = None) -> NDArray[np.float32]:
         """The model's own logits for the token after each prompt, [prompts, vocabulary].
 
@@ -118,7 +149,7 @@ class Engine:
 
     def encode(self, prompt: Any, **options: Any) -> list[int]:
         """The ids that `generate` would feed. Without `truncate`, a prompt that is too long comes back whole."""
-        prompt, settled = self._planner.prepared(prompt, settle(check_options(options), self._planner.defaults.options))
+        prompt, settled = self._planner.prepared(prompt, self._planner.settled(prompt, check_options(options)))
         if settled.truncate is not None:
             source = self._planner.source(prompt, settled)
         else:
@@ -133,6 +164,7 @@ class Engine:
 
     def clear_cache(self) -> None:
         self._check_usable()
+        self._classifiers = Recent(_MOST_CLASSIFIERS)
         self._runner.call(self._loop.clear_cache)
 
     def close(self) -> None:
@@ -193,6 +225,18 @@ class Engine:
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
             raise InputError("score_batch takes pairs of a prompt and a continuation")
         return self._planner.scoring(pairs, check_options(options, SCORE_OPTIONS))
+
+    def _classification(self, texts: Any, labels: Any, instruction: Any, results: list[Result]) -> Rounds:
+        self._check_usable()
+        if not isinstance(instruction, str | None):
+            raise InputError(f"the instruction must be a string, not {type(instruction).__name__}")
+        texts, labels = read_texts(texts), read_labels(labels)
+        make = partial(Classifier, self._planner, labels, instruction)
+        # A calibration holds only for the weights that it was made with.
+        self._runner.call(self._loop.check_weights)
+        version = self._loop.cache.version
+        classifier = make() if version is None else self._classifiers.get((labels, instruction, version), make)
+        yield from classifier.rounds(texts, results)
 
     def _call(self, orders: list[Order], **how: Any) -> Submission:
         return Submission(self._runner, self._loop, orders, **how)

@@ -107,6 +107,8 @@ class Job:
 
     def _news(self, progress: Progress) -> Chunk | None:
         index, hypothesis, tokens, text = progress
+        if hypothesis.closed_at is not None or hypothesis.broke_ban:
+            return None  # The rest waits for the result, which says what of it counts.
         first, characters = self._given[index, "tokens"], self._given[index, "text"]
         if tokens <= first and len(text or "") <= characters:
             return None

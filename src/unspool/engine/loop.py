@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from unspool.backends.protocol import Array, Backend
@@ -92,6 +93,10 @@ class Loop:
             job.finish(error)
         for job in [job for job in self.scheduler.running if job.cancelled and not job.is_away]:
             self._end(job, error)
+
+    def check_weights(self) -> None:
+        with suppress(Exception):  # The next request meets the same error, and reports it.
+            self.cache.check_weights()
 
     def clear_cache(self) -> None:
         self.cache.clear()

@@ -1,32 +1,36 @@
 """Turn a call into plans. All that can be refused is refused here, on the caller's thread, before any model call."""
 
 import secrets
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from unspool.backends.protocol import Backend
 from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Constraint, Setup
+from unspool.constraints.source import Source
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.conversation import plan_chat, plan_text
 from unspool.conversation.dialects import dialect_of
+from unspool.conversation.prompt import with_schema
 from unspool.defaults import ModelDefaults
 from unspool.engine.context import content_key, private_copy
 from unspool.engine.images import has_images, images_key
 from unspool.engine.prompts import PromptEncoder, check_range
 from unspool.engine.snapshots import snapshot_positions
 from unspool.errors import InputError, as_unspool_error, warn
-from unspool.options import DEFAULT_MAX_TOKENS, Options, settle
+from unspool.options import ANSWER_MAX_TOKENS, DEFAULT_MAX_TOKENS, Options, settle
 from unspool.results import Stats
 from unspool.strategies.ban import ban_for
 from unspool.strategies.healing import Healing, open_end, spanning_tokens, with_lead
 from unspool.strategies.plan import Branch, Plan
 from unspool.text.chat import is_chat
-from unspool.text.limits import check_chat_length
-from unspool.text.messages import read_messages
+from unspool.text.limits import MAX_CHARACTERS, check_chat_length
+from unspool.text.messages import Message, read_messages
 
 _UNBOUNDED = 2**31 - 1
 MAX_WINDOW_TOKENS = 2**20
@@ -57,8 +61,10 @@ class Planner:
 
     def generation(self, prompt: Any, given: Mapping[str, Any]) -> Order:
         """`given` has been through `check_options`."""
-        options = settle(given, self.defaults.options)
-        prompt, options = self.prepared(self.encoder.bounded(prompt, options), options)
+        options = self.settled(prompt, given)
+        prompt = self.encoder.bounded(prompt, options)
+        quotable = self._quotable(prompt)
+        prompt, options = self.prepared(prompt, options)
         self._check_against_model(options)
         source, open_tokens = self.healed(prompt, self.source(prompt, options), options)
         branch = self._branch(prompt, source, options)
@@ -87,8 +93,10 @@ class Planner:
             healing=healing,
             stats=Stats(prompt_tokens=len(source or ())),
         )
+        is_answer = is_chat(prompt) or options.constraint is not None
+        default = ANSWER_MAX_TOKENS if is_answer else inherited.get("max_tokens") or DEFAULT_MAX_TOKENS
         try:
-            limit_is_default = self._bound(plan, given.get("max_tokens"), inherited.get("max_tokens"))
+            self._bound(plan, given.get("max_tokens"), default, quotable)
         except Exception as error:
             if options.constraint is None or isinstance(error, InputError):
                 raise
@@ -97,11 +105,17 @@ class Planner:
         if options.ban:
             plan.ban = ban_for(options.ban, self._text_setup(), plan.text_tokens)
             plan.ban.check_prefix(prefix, plan.healing)
-        self._check_memory(plan)
         plan.branch = self._with_snapshots(plan.branch, prompt, options, plan.budget)
         if plan.negative is not None:
             plan.negative = self._with_snapshots(plan.negative, options.negative_prompt, options, plan.budget)
-        return Order(plan, limit_is_default)
+        return Order(plan, limit_is_default="max_tokens" not in given)
+
+    def settled(self, prompt: Any, given: Mapping[str, Any]) -> Options:
+        """A model's own length is for plain text. It would cut an answer, which has an end of its own."""
+        options = settle(given, self.defaults.options)
+        if is_chat(prompt) or options.constraint is not None:
+            return replace(options, max_tokens=given.get("max_tokens"))
+        return options
 
     def scoring(self, pairs: Sequence[tuple[Any, Any]], given: Mapping[str, Any]) -> list[tuple[Order, list[int]]]:
         """One order for each distinct prompt, with the positions of its pairs."""
@@ -113,25 +127,41 @@ class Planner:
             source, tokens = self._split(prompt, continuation, options)
             identity = None if source is None else tuple(source), images_key(prompt)
             groups.setdefault(identity, []).append((position, tokens))
-        orders = []
+        orders: list[Order] = []
+        places: list[list[int]] = []
         for (key, _), members in groups.items():
-            # One cut serves all of a prompt's continuations, so that their scores compare. The last token is not fed.
-            fed = max(1, *(len(tokens) for _, tokens in members)) - 1
-            prompt, source = pairs[members[0][0]][0], None
-            if key is not None:
-                prompt, source = self._fit_scored(prompt, list(key), options, fed)
-            branch = self._branch(prompt, source, options)
-            for start in range(0, len(members), _MOST_CONTINUATIONS):
-                positions, prefixes = zip(*members[start : start + _MOST_CONTINUATIONS], strict=True)
-                longest = max(map(len, prefixes))
-                if longest > self._room(branch, options) + 1:
-                    raise InputError(f"a continuation of {longest} tokens does not fit the model's context")
-                own = self._with_snapshots(branch, None, options, longest)
-                plan = Plan(self.backend, self.encoder.tokenizer, options, own, branch.prompt, prefixes, longest)
-                plan.scoring, plan.continues_text = True, not self.backend.encoder_decoder
-                plan.stats.prompt_tokens = len(source or ())
-                self._check_memory(plan)
-                orders.append((Order(plan), list(positions)))
+            positions, continuations = zip(*members, strict=True)
+            orders += self._scoring_of(pairs[positions[0]][0], key, continuations, options)
+            places += [
+                list(positions[at : at + _MOST_CONTINUATIONS]) for at in range(0, len(members), _MOST_CONTINUATIONS)
+            ]
+        return list(zip(orders, places, strict=True))
+
+    def scoring_after(self, prompt: list[int], continuations: Sequence[list[int]]) -> list[Order]:
+        """Orders whose candidates are the continuations, in their order."""
+        return self._scoring_of(prompt, prompt, continuations, Options())
+
+    def _scoring_of(
+        self, prompt: Any, tokens: Sequence[int] | None, continuations: Sequence[list[int]], options: Options
+    ) -> list[Order]:
+        # One cut serves all of a prompt's continuations, so that their scores compare. The last token is not fed.
+        fed = max(1, *map(len, continuations)) - 1
+        source = None
+        if tokens is not None:
+            prompt, source = self._fit_scored(prompt, list(tokens), options, fed)
+        branch = self._branch(prompt, source, options)
+        orders = []
+        for start in range(0, len(continuations), _MOST_CONTINUATIONS):
+            prefixes = continuations[start : start + _MOST_CONTINUATIONS]
+            longest = max(map(len, prefixes))
+            if longest > self._room(branch, options) + 1:
+                raise InputError(f"a continuation of {longest} tokens does not fit the model's context")
+            own = self._with_snapshots(branch, None, options, longest)
+            plan = Plan(self.backend, self.encoder.tokenizer, options, own, branch.prompt, prefixes, longest)
+            plan.scoring, plan.continues_text = True, not self.backend.encoder_decoder
+            plan.stats.prompt_tokens = len(source or ())
+            self._check_memory(plan, longest)
+            orders.append(Order(plan))
         return orders
 
     def next_logits(self, prompt: Any, given: Mapping[str, Any]) -> Order:
@@ -139,7 +169,7 @@ class Planner:
         source = self.source(prompt, options)
         branch = self._branch(prompt, source, options)
         plan = Plan(self.backend, None, options, branch, branch.prompt, [()], budget=1, only_logits=True)
-        self._check_memory(plan)
+        self._check_memory(plan, 1)
         return Order(plan)
 
     def healed(self, prompt: Any, source: list[int] | None, options: Options) -> tuple[list[int] | None, list[int]]:
@@ -175,7 +205,29 @@ class Planner:
         if not isinstance(prefix, str):
             assert tokenizer is not None
             prefix = tokenizer.decode(self.encoder.output_tokens("prefix", prefix), control=True)
-        return plan_chat(messages, options, template, prefix)
+        return plan_chat(self._with_schema(messages, options), options, template, prefix)
+
+    def _with_schema(self, messages: list[Message], options: Options) -> list[Message]:
+        """A schema that nobody asked to show must not make the prompt too long."""
+        if (shown := with_schema(messages, options)) is None:
+            return messages
+        context = self.backend.context_length
+        if options.show_schema or context is None:
+            return shown
+        text = "\n".join(message.text for message in (shown[-1:] if options.truncate else shown))
+        room = context - min(DEFAULT_MAX_TOKENS, context // 2)
+        if len(text.encode(errors="replace")) < room or (
+            len(text) < MAX_CHARACTERS and len(self.encoder.needs_tokenizer("a chat prompt").encode(text)) < room
+        ):
+            return shown
+        warn("the schema does not fit into the model's context, so the model does not see its descriptions")
+        return messages
+
+    def _quotable(self, prompt: Any) -> Source | None:
+        """What the caller wrote, without our own instructions. Ids are decoded only if a quote needs them."""
+        if is_chat(prompt):
+            return Source(message.text for message in read_messages(prompt) if message.role in ("user", "tool"))
+        return Source([prompt]) if isinstance(prompt, str) else None
 
     def source(self, prompt: Any, options: Options, name: str = "the prompt") -> list[int] | None:
         if prompt is None and self.backend.encoder_decoder:
@@ -283,34 +335,37 @@ class Planner:
         starts_afresh = is_chat(prompt) or source == [self.encoder.bos_token]
         return not self.backend.encoder_decoder and (options.constraint is not None or not starts_afresh)
 
-    def _bound(self, plan: Plan, asked: int | None, inherited: int | None) -> bool:
-        """Settle the budget, and with it all that depends on it. Return whether the limit is only a default."""
+    def _bound(self, plan: Plan, asked: int | None, default: int, quotable: Source | None) -> None:
+        """Settle the budget, and with it all that depends on it. Any limit is a ceiling, and no demand for room."""
         options, constraint, prefix = plan.options, plan.options.constraint, plan.prefixes[0]
         ends = (*self.eos_tokens, *sorted(plan.eos_tokens.difference(self.eos_tokens)))
         setup = Setup(tuple(plan.branch.prompt), plan.tokenizer, ends, plan.budget, self.backend.vocab_size, (*prefix,))
-        setup = replace(setup, starts_text=self.backend.encoder_decoder, lead=plan.healing.lead)
+        setup = replace(setup, starts_text=self.backend.encoder_decoder, lead=plan.healing.lead, source=quotable)
         if options.guidance_scale != 1:
             plan.negative = self._negative(plan, constraint.negative_suffix(setup) if constraint else ())
             setup = replace(setup, budget=min(setup.budget, self._room(plan.negative, options)))
         own = constraint.default_max_tokens(setup) if constraint and asked is None else None
-        default = max(inherited or DEFAULT_MAX_TOKENS, options.min_tokens)
-        limit = next(value for value in (asked, own, default) if value is not None)
-        plan.budget = min(limit, setup.budget)
+        limit = next(value for value in (asked, own, max(default, options.min_tokens)) if value is not None)
+        in_context = min(limit, setup.budget)
+        plan.budget = self._room_in_cache(plan, in_context)
+        shortage = f"the prompt leaves room for only {in_context} tokens in the context" if in_context < limit else None
+        if plan.budget < in_context:
+            shortage = f"cache_bytes leaves room for only {plan.budget} tokens"
         if constraint is None:
             plan.forced = self._forced(plan)
         else:  # First, since its refusal says what limit would do.
-            self._constrain(plan, constraint, replace(setup, budget=plan.budget), limit)
+            self._constrain(plan, constraint, replace(setup, budget=plan.budget), shortage)
         if len(prefix) > plan.budget:
             raise InputError(f"the prefix has {len(prefix)} tokens, but the output may have only {plan.budget}")
-        return asked is None
 
-    def _constrain(self, plan: Plan, constraint: Constraint, setup: Setup, limit: int) -> None:
+    def _constrain(self, plan: Plan, constraint: Constraint, setup: Setup, shortage: str | None) -> None:
+        """`shortage` says why the budget is below the limit, if it is."""
         try:
             plan.guide = Guide(constraint, setup)
         except InputError as error:
-            if setup.budget < limit:
-                error.args = (f"{error} (the prompt leaves room for only {setup.budget} tokens in the context)",)
-                error.prompt_is_too_long = "would do" in str(error)  # Other refusals are not about room.
+            if shortage is not None and "would do" in str(error):  # Other refusals are not about room.
+                error.args = (f"{error} ({shortage})",)
+                error.prompt_is_too_long = True
             raise
         if (text_tokens := constraint.text_tokens()) is not None:
             plan.text_tokens = TokenSet.of(text_tokens, self.backend.vocab_size)
@@ -360,13 +415,23 @@ class Planner:
         if options.guidance_on == "visual" and options.guidance_scale != 1 and not has_visual:
             raise InputError("guidance_on='visual' needs a constraint of unspool.media, which says what is visual")
 
-    def _check_memory(self, plan: Plan) -> None:
-        needed = plan.bytes_needed(plan.budget)
-        if self.draft_backend is not None and plan.speculates:
-            needed += plan.width * self.draft_backend.bytes_needed(len(plan.branch.prompt) + plan.budget)
-        if needed > self.cache_bytes:
+    def _room_in_cache(self, plan: Plan, most: int) -> int:
+        """The longest output, up to `most` tokens, that the cache can hold. Refuse a request that has no room."""
+        if self._bytes_needed(plan, most) <= self.cache_bytes:
+            return most
+        self._check_memory(plan, min(most, max(1, plan.options.min_tokens, len(plan.prefixes[0]))))
+        return bisect_right(range(1, most), self.cache_bytes, key=partial(self._bytes_needed, plan))
+
+    def _check_memory(self, plan: Plan, output_length: int) -> None:
+        if (needed := self._bytes_needed(plan, output_length)) > self.cache_bytes:
             raise InputError(
-                f"the request needs {needed} bytes of cache ({plan.width * len(plan.branches)} sequences of up to "
-                f"{len(plan.branch.prompt) + plan.budget} tokens), but cache_bytes is {self.cache_bytes}; "
-                "raise it, or lower max_tokens, n, beams or particles"
+                f"the request needs {needed} bytes of cache ({plan.width * len(plan.branches)} sequences of "
+                f"{len(plan.branch.prompt) + output_length} tokens), but cache_bytes is {self.cache_bytes}; "
+                "raise it, or shorten the prompt, or lower n, beams or particles"
             )
+
+    def _bytes_needed(self, plan: Plan, output_length: int) -> int:
+        needed = plan.bytes_needed(output_length)
+        if self.draft_backend is not None and plan.speculates:
+            needed += plan.width * self.draft_backend.bytes_needed(len(plan.branch.prompt) + output_length)
+        return needed

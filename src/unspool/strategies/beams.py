@@ -5,11 +5,12 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple, cast
 
+from unspool.constraints.protocol import DOUBTFUL
 from unspool.results import Result
+from unspool.strategies.choosing import take_forced_run, unmasked_draw
 from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, not_finite
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
-from unspool.strategies.sampling import take_forced_run
 from unspool.strategies.shaping import nothing_left, shape
 from unspool.strategies.strategy import Progress, SharedStart, Strategy
 
@@ -112,7 +113,7 @@ class BeamSearch(Strategy):
             if token == WAY_OUT:
                 child.take_way_out()
             elif not child.take(token, forced=token == parent.forced_token()):
-                parent.steered = child.steered
+                parent.closed_at = child.closed_at
                 refusals[number] += 1
                 waiting = len(heap)
                 if refusals[number] < self._plan.most_refusals:
@@ -137,10 +138,17 @@ class BeamSearch(Strategy):
             if math.isnan(normaliser) or normaliser == math.inf:
                 raise not_finite(step)
         given, count = 0, self._plan.options.beams + 2
+        has_offered = False
         while True:
             tokens, scores = ops.top(row, count)
-            yield from zip(tokens[given:], scores[given:], strict=True)
+            for token, score in zip(tokens[given:], scores[given:], strict=True):
+                # Tokens that may well lead nowhere must not fill the beam, unless the model itself wants one.
+                if beam.lookahead(token) not in DOUBTFUL or (token == tokens[0] and token == unmasked_draw(beam)):
+                    has_offered = True
+                    yield token, score
             if len(tokens) < count:
+                if tokens and not has_offered:
+                    yield tokens[0], scores[0]
                 return
             given, count = count, count * 4
 

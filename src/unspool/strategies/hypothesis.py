@@ -8,6 +8,7 @@ import numpy as np
 
 from unspool.backends.protocol import Array
 from unspool.constraints.guide import Guide, optional
+from unspool.constraints.protocol import Lookahead
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, UnspoolError
 from unspool.results import LOWEST_LOGPROB, FinishReason, Result, TraceEntry
@@ -39,7 +40,11 @@ class Hypothesis:
         self.top_logprobs: list[dict[int, float]] = []
         self.is_greedy = True
         self.at_first_choice = True
-        self.steered = False
+        self.closed_at: int | None = None
+        """The position from which a limit has changed the output."""
+        self.broke_ban = False
+        self.is_scout = False
+        """Whether it only looks ahead for another hypothesis, and so needs to see what the constraint rules out."""
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.lane = Lane(plan.backend, plan.branch, plan.options.window)
@@ -100,6 +105,19 @@ class Hypothesis:
     def is_banned(self, token: int) -> bool:
         return self.plan.ban is not None and self.plan.ban.completes(self._ban_tail, token)
 
+    def lookahead(self, token: int) -> Lookahead | None:
+        """How to look ahead before taking a legal token, if at all."""
+        if self.guide is None or len(self.output) < len(self.prefix):
+            return None
+        return self.guide.lookahead(token)
+
+    def lift_constraint(self) -> None:
+        self.guide, self._legal = None, (-1, None)
+
+    def stop_if_complete(self) -> None:
+        if self.guide is not None and self.guide.complete:
+            self._finish("stop")
+
     def history(self) -> list[int]:
         return self.plan.branch.prompt + self.output
 
@@ -159,16 +177,18 @@ class Hypothesis:
         if tried is not None:
             self.guide = tried
         elif guide is not None and not ends and not guide.try_advance(token):
-            self.steered |= guide.closed
+            self.note_closing(guide.closed)
             return False
+        self.note_closing(self.guide is not None and self.guide.gave_up)
         self._tried = {}
         if plan.ban is not None:
+            self.broke_ban |= not ends and plan.ban.completes(self._ban_tail, token, self._hidden_bytes())
             self._ban_tail = plan.ban.after(self._ban_tail, token, self._hidden_bytes())
         drafted = self.lane.append(token)
         if self.negative is not None:
             self.negative.append(token)
             self.negative.rows.pop(step, None)
-        self.plan.stats.accepted_tokens += drafted
+        self.plan.stats.accepted_tokens += drafted and not (forced and self.is_scout)
         self.at_first_choice &= forced
         self.output.append(token)
         self.trace.append(TraceEntry(source="forced" if forced else "drafted" if drafted else "sampled", **entry))
@@ -250,7 +270,13 @@ class Hypothesis:
         """Whether the next choice reads logits of tokens that the constraint rules out."""
         options = self.plan.options
         skips_best = options.skip_best_first and self.at_first_choice
-        return self.plan.wants_logprobs or bool(options.logits_processors) or self.normalises or skips_best
+        reads_all = self.plan.wants_logprobs or bool(options.logits_processors) or self.normalises
+        return (
+            reads_all
+            or skips_best
+            or self.is_scout
+            or bool(self.guide and optional(self.guide.state, "needs_whole_row"))
+        )
 
     def _check_not_blanked(self, token: int) -> None:
         """Refuse a choice among tokens that the model has all switched off, which would be noise."""
@@ -333,6 +359,10 @@ class Hypothesis:
         if guide.complete and self.may_end_after_next:
             tokens = tokens.including(plan.end_tokens)
         return tokens if permitted is None or len(tokens) else guide.allowed()
+
+    def note_closing(self, is_closed: bool) -> None:
+        if is_closed and self.closed_at is None:
+            self.closed_at = len(self.output)
 
     def _hidden_bytes(self) -> int:
         """How much of a healed prompt the next token has yet to spell."""
@@ -438,7 +468,8 @@ class Hypothesis:
             self._finish("length" if getattr(guide.state, "in_free_text", False) else "closed")
 
     def _finish(self, reason: FinishReason, cause: str | int | None = None) -> None:
-        is_closed = reason == "stop" and (self.steered or (self.guide is not None and self.guide.closed))
+        self.note_closing(self.guide is not None and self.guide.closed)
+        is_closed = reason == "stop" and self.closed_at is not None
         self.finish_reason, self.stop_reason = "closed" if is_closed else reason, cause
         for lane in self.lanes:
             lane.drop_drafts()

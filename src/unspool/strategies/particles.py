@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from unspool.backends.protocol import Array
 from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
 from unspool.results import Result
+from unspool.strategies.choosing import take_forced_run
 from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, Refusal, not_finite
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
-from unspool.strategies.sampling import take_forced_run
 from unspool.strategies.shaping import nothing_left, only_masks, shape
 from unspool.strategies.strategy import Progress, SharedStart, Strategy
 
@@ -155,7 +155,7 @@ class _Choice:
         """
         refused: list[int] = []
         token = self._first_accepted(self._plan.key(particle, self._step), refused)
-        self._hypothesis.steered |= any(self._refusals[each] == "budget" for each in refused)
+        self._hypothesis.note_closing(any(self._refusals[each] == "budget" for each in refused))
         if token == WAY_OUT:
             return token, -self.log_mass  # That token is forced, and is weighed as such.
         if self._hypothesis.guide is None:

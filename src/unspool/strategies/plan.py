@@ -87,7 +87,7 @@ class Plan:
 
     @cached_property
     def checks_ban_after_draw(self) -> bool:
-        """Noise goes by id, so a token that wins without the mask wins with it too, unless the row is truncated."""
+        """Whether a draw that `ban` permits would have been the same with its mask applied first."""
         truncates = self.options.temperature and self.sampling != Sampling(self.options.temperature)
         return self.ban is not None and not truncates and not self.options.logits_processors
 

@@ -1,34 +1,70 @@
 """Greedy decoding, sampling and scoring: candidates that advance independently."""
 
-import math
 from collections.abc import Iterator
+from itertools import chain
 
-import numpy as np
-
-from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
+from unspool.constraints.protocol import Lookahead
 from unspool.results import Result
-from unspool.strategies.hypothesis import Hypothesis, not_finite
+from unspool.strategies.choosing import draws, take_first, take_forced_run
+from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.lane import Lane
+from unspool.strategies.lookahead import Scouting, Steps
 from unspool.strategies.plan import Plan
-from unspool.strategies.shaping import nothing_left, only_masks, shape
 from unspool.strategies.strategy import Progress, Strategy
 
 
 class Sampler(Strategy):
     def __init__(self, plan: Plan) -> None:
         self._candidates = [Hypothesis(plan, index) for index in range(len(plan.prefixes))]
-        self.live = self._candidates
+        self.live = self._candidates.copy()
+        self._unfinished = list(range(len(self._candidates)))
+        self._lookaheads: dict[int, Steps[Hypothesis]] = {}
+        """By the index of the candidate that waits for each."""
 
     def advance(self, retired: list[Lane]) -> None:
-        for hypothesis in self.live:
+        done = set()
+        for index in self._unfinished:
+            self._advance(index)
+            if self._candidates[index].done:
+                done.add(self._candidates[index])
+        if done:
+            retired += [lane for hypothesis in self.live if hypothesis in done for lane in hypothesis.lanes]
+            self.live[:] = [hypothesis for hypothesis in self.live if hypothesis not in done]
+            self._unfinished = [index for index in self._unfinished if self._candidates[index] not in done]
+
+    def _advance(self, index: int) -> None:
+        while not self._waits_for_scout(index):
+            hypothesis = self._candidates[index]
             hypothesis.read_rows()
             take_forced_run(hypothesis)
-            while hypothesis.finish_reason is None and hypothesis.has_logits:
-                _choose(hypothesis)
-                take_forced_run(hypothesis)
-            hypothesis.ask()
-        retired += [lane for hypothesis in self.live if hypothesis.done for lane in hypothesis.lanes]
-        self.live = [hypothesis for hypothesis in self.live if not hypothesis.done]
+            if hypothesis.finish_reason is not None or not hypothesis.has_logits:
+                hypothesis.ask()
+                return
+            self._choose(hypothesis)
+
+    def _choose(self, hypothesis: Hypothesis) -> None:
+        tokens = draws(hypothesis)
+        if (first := next(tokens, None)) is None:
+            hypothesis.take_way_out()
+            return
+        kind = hypothesis.lookahead(first)
+        if kind is Lookahead.COMPARE and hypothesis.plan.sampling.temperature:
+            kind = None  # A sample keeps the distribution that the mask gives it.
+        if kind is None or kind is Lookahead.OWN_CHOICE:
+            take_first(hypothesis, chain([first], tokens))
+        else:
+            self._lookaheads[hypothesis.index] = Scouting(hypothesis, self.live).run(kind, first, tokens)
+
+    def _waits_for_scout(self, index: int) -> bool:
+        if index not in self._lookaheads:
+            return False
+        try:
+            next(self._lookaheads[index])
+        except StopIteration as finished:
+            self._candidates[index] = finished.value
+            del self._lookaheads[index]
+            return False
+        return True
 
     def progress(self) -> Iterator[Progress]:
         for hypothesis in self._candidates:
@@ -42,45 +78,3 @@ class Sampler(Strategy):
 
     def results(self) -> list[tuple[Hypothesis, Result]]:
         return [(hypothesis, hypothesis.result()) for hypothesis in self._candidates]
-
-
-def take_forced_run(hypothesis: Hypothesis) -> None:
-    while hypothesis.finish_reason is None and (token := hypothesis.forced_token()) is not None:
-        if not hypothesis.take(token, forced=True):
-            hypothesis.take_way_out()
-
-
-def _best_if_legal(hypothesis: Hypothesis, key: int) -> int | None:
-    """A mask cannot change a greedy choice that it allows, and applying it costs more than the draw."""
-    plan, legal = hypothesis.plan, hypothesis.legal()
-    if legal is None or plan.sampling.temperature or not only_masks(hypothesis):
-        return None
-    token = plan.backend.row_ops.draw(shape(hypothesis, None), plan.sampling, key)
-    return token if token >= 0 and token in legal else None
-
-
-def _choose(hypothesis: Hypothesis) -> None:
-    plan, step = hypothesis.plan, len(hypothesis.output)
-    key = plan.key(hypothesis.index, step)
-    if plan.checks_ban_after_draw and hypothesis.is_free:
-        token = plan.backend.row_ops.draw(shape(hypothesis, None), plan.sampling, key)
-        if token >= 0 and not hypothesis.is_banned(token) and hypothesis.take(token):
-            return
-    best = _best_if_legal(hypothesis, key)
-    if best is not None and hypothesis.take(best):
-        return
-    row = shape(hypothesis, hypothesis.legal())
-    if best is not None:
-        plan.backend.row_ops.put(row, np.array([best]), -math.inf)
-    for refusals in range(best is not None, plan.most_refusals):
-        token = plan.backend.row_ops.draw(row, plan.sampling, key)
-        if token == NOT_FINITE:
-            raise not_finite(step)
-        if token == NOTHING_LEFT:
-            if refusals:
-                break
-            raise nothing_left(step)
-        if hypothesis.take(token):
-            return
-        plan.backend.row_ops.put(row, np.array([token]), -math.inf)
-    hypothesis.take_way_out()

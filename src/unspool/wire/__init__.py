@@ -2,6 +2,7 @@
 
 from unspool.wire.anthropic import Messages, TokenCount
 from unspool.wire.chat import Chat
+from unspool.wire.classify import Classify
 from unspool.wire.completions import Completion
 from unspool.wire.exchange import Exchange, Generation
 from unspool.wire.failures import WireError, error_body
@@ -23,6 +24,7 @@ GENERATIONS: dict[str, type[Generation]] = {
 ROUTES: dict[str, type[Exchange]] = {
     **GENERATIONS,
     f"{MESSAGES}/count_tokens": TokenCount,
+    "/v1/classify": Classify,
     "/tokenize": Tokenize,
     "/detokenize": Detokenize,
 }

@@ -96,6 +96,7 @@ class Body(Addressed, EngineOptions):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
+    quote: bool | str | None = None
     routing: RoutingFields | None = None
     use_beam_search: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)

@@ -26,7 +26,7 @@ class CompletionBody(ChoicesBody):
 
 
 class Completion(Choices):
-    default_max_tokens = 16
+    text_max_tokens = 16
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
 

@@ -63,9 +63,10 @@ class Conversation(Generation):
         if self.prefill.text:
             options["prefix"] = self._prefix()
         self.prepare([messages], options)
-        if self.options["max_tokens"] == 0:
+        if self.options.get("max_tokens") == 0:
             raise WireError("max_tokens must be at least 1", param="max_tokens")
-        self.options["max_tokens"] = min(self.options["max_tokens"] + len(self.prefill.tokens), MOST_TOKENS)
+        if "max_tokens" in self.options:
+            self.options["max_tokens"] = min(self.options["max_tokens"] + len(self.prefill.tokens), MOST_TOKENS)
 
     async def prompt_tokens(self, position: int = 0) -> list[int]:
         return [*await super().prompt_tokens(position), *self.prefill.tokens]

@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
+from unspool.errors import UnfinishedError
 from unspool.results import Chunk, Result
 from unspool.wire.bodies import Addressed, Body
 from unspool.wire.failures import error_body
 from unspool.wire.host import Host
 from unspool.wire.items import Json
-from unspool.wire.options import NO_LIMIT, longest_output, read_options
+from unspool.wire.options import read_options
 
 
 class Exchange(ABC):
@@ -43,16 +44,14 @@ class Exchange(ABC):
 class Generation(Exchange):
     """An exchange that runs the model, and can be streamed. Use `whole` or `events`, once."""
 
-    default_max_tokens: ClassVar[int] = 4096
+    text_max_tokens: ClassVar[int | None] = None
     stream_ending: ClassVar[bytes] = b""
     body: Body
 
     def prepare(self, prompts: list[Any], own_options: dict[str, Any]) -> None:
         """Settle the options, with which every prompt runs."""
         self.prompts = prompts
-        self.options = read_options(self.host, self.body, own_options, self.default_max_tokens)
-        if self.options["max_tokens"] == NO_LIMIT:
-            self.options["max_tokens"] = longest_output(self.engine, prompts, self.options)
+        self.options = read_options(self.host, self.body, own_options, self.text_max_tokens)
         self.created = int(time.time())
 
     @property
@@ -68,16 +67,29 @@ class Generation(Exchange):
 
     async def generate(self, position: int) -> Result:
         """Run the prompt at `position`."""
-        return self._keep(await self.engine.agenerate(self.prompts[position], **self.options))
+        try:
+            return self._keep(await self.engine.agenerate(self.prompts[position], **self.options))
+        except UnfinishedError as error:
+            assert error.result is not None
+            return self._keep(error.result)
 
     async def stream(self, position: int) -> AsyncGenerator[Chunk]:
-        async with aclosing(self.engine.astream(self.prompts[position], **self.options)) as chunks:
+        async with aclosing(self._chunks(position)) as chunks:
             async for chunk in chunks:
                 result = chunk.result and self._keep(chunk.result)
                 if chunk.index < self.options["n"]:
                     yield replace(chunk, result=result) if result else chunk
                 elif result:
                     yield Chunk(text="", logprobs=[], result=result)
+
+    async def _chunks(self, position: int) -> AsyncGenerator[Chunk]:
+        try:
+            async with aclosing(self.engine.astream(self.prompts[position], **self.options)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except UnfinishedError as error:
+            for chunk in error.last_chunks:
+                yield chunk
 
     def _keep(self, result: Result) -> Result:
         """Particles are all candidates, but only the first `n` were asked for."""
@@ -98,5 +110,7 @@ class Generation(Exchange):
         """Whether the client is told that the output ran into its limit."""
         if result.finish_reason != "closed":
             return result.finish_reason == "length"
+        if "max_tokens" not in self.options:  # Nobody chose that limit, so nobody expects a closed value.
+            return True
         asked = self.body.closed_as_length
         return self.host.closed_as_length if asked is None else asked

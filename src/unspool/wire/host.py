@@ -19,7 +19,7 @@ class Host:
     limits: Limits = field(default_factory=Limits)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The library's options, for requests that leave them out."""
-    closed_as_length: bool = False
+    closed_as_length: bool = True
 
     def __post_init__(self) -> None:
         self.store = Store(self.limits.stored_bytes)

@@ -1,14 +1,14 @@
 """A request's fields as the engine's options, over the server's defaults."""
 
 import math
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from unspool.constraints import Constraint, from_fields
+from unspool.constraints.json_schema import with_description
 from unspool.engine.prompts import check_range
-from unspool.options import DEFAULT_MAX_TOKENS, check_options, overlay
+from unspool.options import ANSWER_MAX_TOKENS, DEFAULT_MAX_TOKENS, check_options, overlay
 from unspool.wire.bodies import ENGINE_FIELDS, Body, ResponseFormat
 from unspool.wire.failures import WireError
 from unspool.wire.host import Host
@@ -26,24 +26,33 @@ MOST_STOPS = 64
 _PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
-def read_options(host: Host, body: Body, own: dict[str, Any], default_max_tokens: int) -> dict[str, Any]:
-    """`own` are the options that the API spells in its own way. None turns a default off."""
+def read_options(host: Host, body: Body, own: dict[str, Any], text_max_tokens: int | None) -> dict[str, Any]:
+    """`own` are the options that the API spells in its own way. None turns a default off.
+
+    `text_max_tokens` is the API's own default for free text, where it has one.
+    """
     asked = _shared(body) | own
     _check_limits(asked, host.limits)
-    options = overlay({"max_tokens": default_max_tokens, "n": 1, **host.defaults}, asked)
+    options = overlay({"n": 1, **host.defaults}, asked)
+    is_structured = options.get("constraint") is not None or bool(options.get("tools"))
+    if text_max_tokens is not None and not is_structured:
+        options.setdefault("max_tokens", text_max_tokens)
+    if options.get("max_tokens") == NO_LIMIT:
+        options["max_tokens"] = MOST_TOKENS  # The engine lowers it to what the context and the cache leave.
     if options.get("window"):
         for name in "window", "max_tokens":
             check_window_tokens(name, asked.get(name) or 0, host.limits)
-        if not 0 <= options["max_tokens"] <= host.limits.window_tokens:
+        if options.get("max_tokens", ANSWER_MAX_TOKENS) > host.limits.window_tokens:
             options["max_tokens"] = host.limits.window_tokens
     if "template_args" in host.defaults:
         options["template_args"] = {**host.defaults["template_args"], **asked.get("template_args", {})}
-    if "min_tokens" not in asked and 0 <= options["max_tokens"] < options.get("min_tokens", 0):
+    if "min_tokens" not in asked and options.get("max_tokens", MOST_TOKENS) < options.get("min_tokens", 0):
         options["min_tokens"] = options["max_tokens"]
     if options.get("truncate") and asked.get("max_tokens", NO_LIMIT) == NO_LIMIT:
         _spare_the_prompt(host.engine, options)
-    if "temperature" not in options and options.get("beams", 1) == 1 and not _has_own_strategy(host.engine):
-        options["temperature"] = 1.0
+    # OpenAI's default temperature of 1 suits prose. It makes a small model's calls and values worse.
+    if not is_structured and options.get("beams", 1) == 1 and not _has_own_strategy(host.engine):
+        options.setdefault("temperature", 1.0)
     if body.negative_prompt is not None and "guidance_scale" not in options:  # The library's warning reaches no client.
         raise WireError("negative_prompt needs guidance_scale", param="negative_prompt")
     if body.repeat_last_n != NO_LIMIT:
@@ -52,20 +61,6 @@ def read_options(host: Host, body: Body, own: dict[str, Any], default_max_tokens
         check_range("allowed_token_ids", body.allowed_token_ids, host.engine.info.vocab_size)
         options.setdefault("logits_processors", []).append(_only(body.allowed_token_ids))
     return options
-
-
-def longest_output(engine: "Engine", prompts: list[Any], options: dict[str, Any]) -> int:
-    """The `max_tokens` of a request that wants no limit. The engine refuses one that could outgrow its cache."""
-    lanes = max(options["n"], options.get("beams", 1), options.get("particles", 1)) * (
-        2 if "guidance_scale" in options else 1
-    )
-    context = engine.info.context_length or MOST_TOKENS
-    lengths = range(1, context + 1)
-    fits = bisect_right(lengths, engine.info.cache_bytes // lanes, key=engine.backend.bytes_needed)
-    if fits == context:
-        return MOST_TOKENS
-    prompt_length = max(len(engine.encode(prompt, **options | {"max_tokens": None})) for prompt in prompts)
-    return max(fits - prompt_length, 1)
 
 
 def check_window_tokens(name: str, count: int, limits: Limits) -> None:
@@ -112,7 +107,7 @@ def _spare_the_prompt(engine: "Engine", options: dict[str, Any]) -> None:
     context = engine.info.context_length
     if context is None or engine.backend.encoder_decoder or options.get("window") or options.get("max_prompt_tokens"):
         return
-    limit = MOST_TOKENS if options["max_tokens"] == NO_LIMIT else options["max_tokens"]
+    limit = options.get("max_tokens", MOST_TOKENS)
     reserved = max(min(limit, DEFAULT_MAX_TOKENS, context // 2), options.get("min_tokens", 0))
     prefix = options.get("prefix", ())
     if isinstance(prefix, str) and engine.tokenizer is not None:
@@ -122,14 +117,14 @@ def _spare_the_prompt(engine: "Engine", options: dict[str, Any]) -> None:
 
 
 def _has_own_strategy(engine: "Engine") -> bool:
-    """OpenAI's default is temperature 1 where the library's is 0, but a model's own settings beat both."""
+    """A model's own settings beat any default."""
     return "temperature" in engine.default_options or engine.default_options.get("beams", 1) > 1
 
 
 def _constraint(body: Body) -> Constraint | None:
     # llama.cpp's clients send an empty grammar for none.
     fields = {"schema": body.json_schema, "regex": body.regex, "choice": body.choice, "grammar": body.grammar or None}
-    spellings = {"schema, regex, choice and grammar": fields}
+    spellings = {"schema, regex, choice, grammar and quote": fields | {"quote": body.quote or None}}
     if (outputs := body.structured_outputs) is not None:
         schema = {"type": "object"} if outputs.json_object and outputs.json_schema is None else outputs.json_schema
         spellings["structured_outputs"] = {"schema": schema} | outputs.model_dump(
@@ -144,7 +139,9 @@ def _constraint(body: Body) -> Constraint | None:
 
 
 def _schema_of(wanted: ResponseFormat) -> dict[str, Any] | None:
-    schema = wanted.bare_schema if wanted.json_schema is None else wanted.json_schema.json_schema
+    named, schema = wanted.json_schema, wanted.bare_schema
+    if named is not None:
+        schema = with_description(named.json_schema, named.description)
     if wanted.type == "json_schema" and schema is None:
         raise WireError('a format of the type "json_schema" needs json_schema', param="response_format")
     if wanted.type == "text":

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from unspool.constraints.json_schema import with_description
 from unspool.results import Chunk, Result
 from unspool.wire.bodies import MOST_LOGPROBS, ConversationBody, Fields, ReasoningFields, ResponseFormat, read_body
 from unspool.wire.choices import alternatives
@@ -108,7 +109,8 @@ class Responses(Conversation):
             raise WireError("text.format excludes response_format", param="text.format")
         if wanted.type == "json_schema" and wanted.json_schema is None:
             raise WireError("text.format.schema is required", param="text.format.schema")
-        self.body.response_format = ResponseFormat(type=wanted.type, schema=wanted.json_schema)
+        schema = wanted.json_schema and with_description(wanted.json_schema, wanted.description)
+        self.body.response_format = ResponseFormat(type=wanted.type, schema=schema)
 
     def _earlier_items(self) -> list[Item]:
         if (earlier := self.body.previous_response_id) is None:

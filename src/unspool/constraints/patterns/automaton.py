@@ -3,16 +3,17 @@
 import heapq
 import string
 import time
-from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
 from operator import le
 from typing import TypeAlias
 
 from unspool.constraints.patterns import characters
-from unspool.constraints.patterns.characters import Ranges, Side
+from unspool.constraints.patterns.characters import Ranges, Side, holds
 from unspool.constraints.patterns.tree import (
+    ANY_TEXT,
     IMPOSSIBLE,
     Boundary,
     Chain,
@@ -20,8 +21,9 @@ from unspool.constraints.patterns.tree import (
     Condition,
     Either,
     Expression,
+    Lookahead,
     Repeat,
-    has_boundary,
+    has_assertion,
 )
 from unspool.constraints.protocol import OutOfWorkError
 
@@ -31,14 +33,25 @@ MAX_SEARCH_WAYS = 100_000
 _MAX_STATES = 5_000
 _MAX_SEARCH = 4_000
 _FEW_WAYS = 4
-_ANY_SIDE = frozenset[Side](["word", "other", "disputed", "edge"])
 
-_Rest: TypeAlias = "tuple[Expression, int, _Rest] | None"
+_Rest: TypeAlias = "tuple[Expression | _Joint, int, _Rest] | None"
 """What remains to be matched, as a linked list: an expression, how many of its items or rounds are done, and more."""
 
 _FAVOURITES = "a0Ax1" + string.ascii_lowercase + string.digits + string.ascii_uppercase + "_-. " + string.punctuation
 _RANK = {character: rank for rank, character in reversed(list(enumerate(_FAVOURITES)))} | {'"': 200, "\\": 200}
 _RANKED = sorted(_RANK, key=_RANK.__getitem__)
+
+
+@dataclass(frozen=True)
+class _Joint:
+    """What remains of a pattern together with its open look-aheads. Each has its ways, and must match or must not."""
+
+    rests: tuple[frozenset[_Rest], ...]
+    wanted: tuple[bool, ...]
+
+    @property
+    def shortest(self) -> int:
+        return _joint_distance(self.rests, self.wanted)
 
 
 class State:
@@ -50,10 +63,7 @@ class State:
         opened = [_open(ways, before) for ways in rests]
         self.edges = [edges for edges, _ in opened]
         self.accepts = all(done == want for (_, done), want in zip(opened, wanted, strict=True))
-        distances = (
-            min(map(_distance, ways), default=IMPOSSIBLE) for ways, want in zip(rests, wanted, strict=True) if want
-        )
-        self.distance = max(distances, default=0)
+        self.distance = _joint_distance(rests, wanted)
         """No ending is shorter."""
         self.next: dict[str, State] = {}
         self.groups: list[tuple[Ranges, str]] | None = None
@@ -65,7 +75,7 @@ class Automaton:
     def __init__(self, conditions: Sequence[Condition]) -> None:
         self._wanted = [want for _, want in conditions]
         self._states: dict[tuple[tuple[frozenset[_Rest], ...], Side], State] = {}
-        self._has_boundary = any(has_boundary(expression) for expression, _ in conditions)
+        self._has_assertion = any(has_assertion(expression) for expression, _ in conditions)
         self._start = tuple(frozenset[_Rest]([(expression, 0, None)]) for expression, _ in conditions)
         self.ways_opened = 0
         self._endings: dict[tuple[State, int], str] = {}
@@ -135,7 +145,7 @@ class Automaton:
     def _worth_trying(self, state: State, taken: Collection[str], within: Ranges | None) -> Iterator[str]:
         """One character of each kind that the state tells apart, and more while they lead to words to avoid."""
         if state.groups is None:
-            state.groups = _group(state.edges, self._wanted, self._has_boundary)
+            state.groups = _group(state.edges, self._wanted, self._has_assertion)
         for ranges, best in state.groups:
             if within is None and best not in taken:
                 yield best
@@ -147,11 +157,7 @@ class Automaton:
 
     def _step(self, state: State, character: str) -> State:
         code = ord(character)
-        rests = tuple(
-            _undominated({rest for chars, rests in edges.items() if _holds(chars.ranges, code) for rest in rests})
-            for edges in state.edges
-        )
-        after = self._state(rests, _side_of(code) if self._has_boundary else "edge")
+        after = self._state(_rests_after(state, code), _side_of(code) if self._has_assertion else "edge")
         if len(state.next) < 512:
             state.next[character] = after
         return after
@@ -169,8 +175,9 @@ def _open(ways: frozenset[_Rest], before: Side) -> tuple[dict[Chars, list[_Rest]
     """What follows each class of characters that may come next, and whether the text may end here."""
     edges: dict[Chars, list[_Rest]] = {}
     may_end = False
-    seen: set[tuple[_Rest, frozenset[Side]]] = set()
-    pending = [(way, _ANY_SIDE) for way in ways]  # Each with what the word boundaries so far allow next.
+    # Each way comes with what the word boundaries so far allow next. None allows anything.
+    pending: list[tuple[_Rest, frozenset[Side] | None]] = [(way, None) for way in ways]
+    seen: set[tuple[_Rest, frozenset[Side] | None]] = set()
     while pending:
         way, sides = step = pending.pop()
         if step in seen:
@@ -181,13 +188,19 @@ def _open(ways: frozenset[_Rest], before: Side) -> tuple[dict[Chars, list[_Rest]
                 f"the regex is too ambiguous: it exceeds the limit of {MAX_WAYS:,} ways to match one text"
             )
         if way is None:
-            may_end |= "edge" in sides
+            may_end |= sides is None or "edge" in sides
             continue
         expression, done, rest = way
         if isinstance(expression, Chars):
-            edges.setdefault(expression if sides is _ANY_SIDE else _within(expression, sides), []).append(rest)
+            edges.setdefault(expression if sides is None else _within(expression, sides), []).append(rest)
         elif isinstance(expression, Boundary):
-            pending.append((rest, frozenset(after for after in sides if expression.holds(before, after))))
+            possible = characters.sides() if sides is None else sides
+            pending.append((rest, frozenset(after for after in possible if expression.holds(before, after))))
+        elif isinstance(expression, Lookahead):
+            rests = frozenset([rest]), frozenset[_Rest]([(expression.rest, 0, None)])
+            pending.append(((_Joint(rests, (True, expression.wanted)), 0, None), sides))
+        elif isinstance(expression, _Joint):
+            pending += [(onward, sides) for onward in _through_joint(expression, before)]
         elif isinstance(expression, Either):
             pending += [((item, 0, rest), sides) for item in expression.items]
         elif isinstance(expression, Chain):
@@ -202,6 +215,42 @@ def _open(ways: frozenset[_Rest], before: Side) -> tuple[dict[Chars, list[_Rest]
     return edges, may_end
 
 
+def _rests_after(state: State, code: int) -> tuple[frozenset[_Rest], ...]:
+    return tuple(
+        _undominated({rest for chars, rests in edges.items() if holds(chars.ranges, code) for rest in rests})
+        for edges in state.edges
+    )
+
+
+def _through_joint(joint: _Joint, before: Side) -> Iterator[_Rest]:
+    """The same as plain ways: the end of the text, and each kind of character with what remains after it."""
+    state = State(joint.rests, joint.wanted, before)
+    if state.accepts:
+        yield None
+    for ranges, character in _group(state.edges, joint.wanted, by_side=True):
+        chars = Chars(ranges)
+        yield from ((chars, 0, rest) for rest in _settled(_rests_after(state, ord(character)), joint.wanted))
+
+
+def _settled(rests: Sequence[frozenset[_Rest]], wanted: Sequence[bool]) -> Collection[_Rest]:
+    """Drop the look-aheads whose outcome is known, or one inside a repeat would add a joint at every character."""
+    still_open = [(rests[0], True)]
+    for ways, want in zip(rests[1:], wanted[1:], strict=True):
+        has_matched = (ANY_TEXT, 0, None) in ways
+        if ways and not has_matched:
+            still_open.append((ways, want))
+        elif has_matched != want:
+            return ()
+    if len(still_open) == 1:
+        return rests[0]
+    return [(_Joint(*zip(*still_open, strict=True)), 0, None)]
+
+
+def _joint_distance(rests: Sequence[frozenset[_Rest]], wanted: Sequence[bool]) -> int:
+    needed = (ways for ways, want in zip(rests, wanted, strict=True) if want)
+    return max((min(map(_distance, ways), default=IMPOSSIBLE) for ways in needed), default=0)
+
+
 @lru_cache(maxsize=256)
 def _within(chars: Chars, sides: frozenset[Side]) -> Chars:
     allowed = characters.union(span for side in sides for span in characters.sides()[side])
@@ -209,14 +258,14 @@ def _within(chars: Chars, sides: frozenset[Side]) -> Chars:
 
 
 def _side_of(code: int) -> Side:
-    return next((side for side, ranges in characters.sides().items() if _holds(ranges, code)), "other")
+    return next((side for side, ranges in characters.sides().items() if holds(ranges, code)), frozenset())
 
 
 def _undominated(ways: set[_Rest]) -> frozenset[_Rest]:
     """Drop each way that another has passed with fewer rounds, or nested counts would multiply the ways."""
     if len(ways) <= _FEW_WAYS:
         return frozenset(ways)
-    alike: dict[tuple[tuple[Expression, int], ...], dict[tuple[int, ...], _Rest]] = {}
+    alike: dict[tuple[tuple[Expression | _Joint, int], ...], dict[tuple[int, ...], _Rest]] = {}
     for way in ways:
         places, spent, rest = [], [], way
         while rest is not None:
@@ -243,7 +292,7 @@ def _distance(way: _Rest) -> int:
             total += expression.shortest
         elif isinstance(expression, Chain):
             total += expression.tails[done]
-        elif not isinstance(expression, Chars | Either):
+        elif isinstance(expression, Repeat):
             total += max(0, expression.low - done) * expression.item.shortest
     return min(total, IMPOSSIBLE)
 
@@ -267,15 +316,10 @@ def _group(
 
 def by_preference(ranges: Ranges) -> Iterator[str]:
     """Plain ASCII first: every tokenizer has it, and JSON needs no escape for it."""
-    yield from (character for character in _RANKED if _holds(ranges, ord(character)))
+    yield from (character for character in _RANKED if holds(ranges, ord(character)))
     for floor, ceiling in (0xE0, 0x10FFFF), (9, 0xDF), (0, 8):
         for low, high in ranges:
             yield from (c for c in map(chr, range(max(low, floor), min(high, ceiling) + 1)) if c not in _RANK)
-
-
-def _holds(ranges: Ranges, code: int) -> bool:
-    place = bisect_right(ranges, (code, 0x110000))
-    return place > 0 and ranges[place - 1][1] >= code
 
 
 def split_unfinished(data: bytes) -> tuple[str, bytes, Ranges | None]:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from itertools import groupby
@@ -9,8 +10,11 @@ from typing import Literal, TypeAlias
 
 Ranges: TypeAlias = tuple[tuple[int, int], ...]
 """Disjoint and ascending, both ends included."""
-Side: TypeAlias = Literal["word", "other", "disputed", "edge"]
-"""What stands on one side of a word boundary. A disputed character is a letter to Python and not to JSON Schema."""
+Dialect: TypeAlias = Literal["ecma", "python", "rust"]
+"""Whose regexes: JSON Schema's, those of `re`, or those of pydantic's default engine."""
+Side: TypeAlias = frozenset[Dialect] | Literal["edge"]
+"""What stands beside a word boundary: a character, as the dialects in which it belongs to \\w, or the text's edge."""
+DIALECTS: tuple[Dialect, ...] = ("ecma", "python", "rust")
 
 EVERY: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 
@@ -39,29 +43,40 @@ def intersect(first: Ranges, second: Ranges) -> Ranges:
     return complement([*complement(first), *complement(second)])
 
 
+def holds(ranges: Ranges, code: int) -> bool:
+    place = bisect_right(ranges, (code, 0x110000))
+    return place > 0 and ranges[place - 1][1] >= code
+
+
 def of(text: str) -> Ranges:
     return union((ord(character), ord(character)) for character in text)
 
 
 @cache
-def ecma_class(letter: str) -> Ranges:
-    """What JSON Schema means by \\d, \\w and \\s."""
-    if letter == "s":
-        return union([(9, 13), (0x2000, 0x200A), *of(" \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff")])
-    return ((48, 57),) if letter == "d" else ((48, 57), (65, 90), (95, 95), (97, 122))
-
-
-@cache
-def python_class(letter: str) -> Ranges:
-    """What Python's validators mean by them."""
+def named_class(letter: str, dialect: Dialect) -> Ranges:
+    """What a dialect means by \\d, \\w or \\s."""
+    if dialect == "ecma":
+        spaces = [(9, 13), (0x2000, 0x200A), *of(" \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff")]
+        return union({"d": [(48, 57)], "w": [(48, 57), (65, 90), (95, 95), (97, 122)], "s": spaces}[letter])
+    if dialect == "rust" and letter == "w":
+        return union(span for name in ("L", "M", "Nd", "Nl", "Pc") for span in category(name))
+    if dialect == "rust" and letter == "s":
+        return intersect(named_class("s", "python"), complement([(0x1C, 0x1F)]))
     characters = "".join(map(chr, range(0x3100 if letter == "s" else 0x32400)))
     return tuple((run.start(), run.end() - 1) for run in re.finditer(f"\\{letter}+", characters))
 
 
 @cache
 def sides() -> dict[Side, Ranges]:
-    word, letters = ecma_class("w"), python_class("w")
-    return {"word": word, "other": complement(letters), "disputed": intersect(letters, complement(word)), "edge": ()}
+    """Splits all characters by which dialects count them as part of a word."""
+    groups = {frozenset[Dialect](): EVERY}
+    for dialect in DIALECTS:
+        word = named_class("w", dialect)
+        inside = {side | {dialect}: intersect(ranges, word) for side, ranges in groups.items()}
+        outside = {side: intersect(ranges, complement(word)) for side, ranges in groups.items()}
+        groups = inside | outside
+    found: dict[Side, Ranges] = {side: ranges for side, ranges in groups.items() if ranges}
+    return found | {"edge": ()}
 
 
 @lru_cache(maxsize=1024)

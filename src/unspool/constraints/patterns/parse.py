@@ -1,17 +1,18 @@
 """Reduces a regex to conditions on the whole text.
 
-JSON Schema's dialect and Python's disagree on a few characters, such as whether \\w holds é. Where a text must match,
-a class means what both agree on; where it must not, what either would match. So both validators pass the output.
+Dialects disagree on a few characters, such as whether \\w holds é. A pattern's type names the dialects that will judge
+the output. Where a text must match, a class means what they all agree on; where it must not, what any would match.
 """
 
 import importlib
 import re
-from collections.abc import Callable, Iterable
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, reduce
+from itertools import chain
 from typing import Any
 
 from unspool.constraints.patterns import characters
-from unspool.constraints.patterns.characters import Ranges
+from unspool.constraints.patterns.characters import Dialect, Ranges
 from unspool.constraints.patterns.tree import (
     ANY_TEXT,
     EMPTY,
@@ -22,8 +23,9 @@ from unspool.constraints.patterns.tree import (
     Condition,
     Either,
     Expression,
+    Lookahead,
     Repeat,
-    has_boundary,
+    has_assertion,
 )
 from unspool.errors import InputError
 
@@ -38,14 +40,34 @@ _CLASS_LETTERS = {"DIGIT": "d", "WORD": "w", "SPACE": "s"}
 _UNSUPPORTED = {
     "GROUPREF": "a backreference",
     "GROUPREF_EXISTS": "a conditional group",
-    "ASSERT": "look-around, other than look-ahead at the very start",
-    "ASSERT_NOT": "look-around, other than look-ahead at the very start",
+    "ASSERT": "look-behind",
+    "ASSERT_NOT": "look-behind",
     "POSSESSIVE_REPEAT": "a possessive repeat",
     "ATOMIC_GROUP": "an atomic group",
 }
 
 
-@lru_cache(maxsize=512)
+class Pattern(str):
+    """A pattern of a plain JSON Schema, which is what any other string counts as. Python's validators use `re`."""
+
+    dialects: tuple[Dialect, ...] = ("ecma", "python")
+
+
+class PythonPattern(Pattern):
+    dialects = ("python",)
+
+
+class RustPattern(Pattern):
+    dialects = ("rust",)
+
+
+class RustOrPythonPattern(Pattern):
+    """For a pydantic type in which some field has asked for Python's engine."""
+
+    dialects = ("rust", "python")
+
+
+@lru_cache(maxsize=512, typed=True)
 def conditions(pattern: str, *, whole: bool = False, wide: bool = False) -> tuple[Condition, ...]:
     """All hold where the pattern is found in a text or, with `whole`, matches all of it.
 
@@ -60,27 +82,32 @@ def conditions(pattern: str, *, whole: bool = False, wide: bool = False) -> tupl
     except (re.error, OverflowError) as error:
         raise InputError(f"the regex cannot be read: {error}") from None
     items, flags = list(parsed), parsed.state.flags
+    dialects = pattern.dialects if isinstance(pattern, Pattern) else Pattern.dialects
     anchored = bool(items) and str(items[0][1]).startswith("AT_BEGINNING") and not flags & re.MULTILINE
     found: list[Condition] = []
     first = int(anchored)
+    # Look-ahead at the very start is a condition on the whole text, which the lexer can enforce too.
     while (whole or anchored) and first < len(items) and items[first][0].name in ("ASSERT", "ASSERT_NOT"):
         operator, (direction, body) = items[first]
         if direction < 0:
             break
         wanted = operator.name == "ASSERT"
-        found.append((_Reader(wide == wanted).placed(body, flags, EMPTY, ANY_TEXT), wanted))
+        found.append((_Reader(dialects, wide == wanted).placed(body, flags, EMPTY, ANY_TEXT), wanted))
         del items[first]
     around = EMPTY if whole else ANY_TEXT
-    return ((_Reader(wide).placed(items, flags, around, around), True), *found)
+    return ((_Reader(dialects, wide).placed(items, flags, around, around), True), *found)
 
 
 class _Reader:
-    def __init__(self, wide: bool) -> None:
+    def __init__(self, dialects: Sequence[Dialect], wide: bool) -> None:
+        self._dialects = dialects
         self._wide = wide
 
     def placed(self, items: Iterable[Any], flags: int, before: Expression, after: Expression) -> Expression:
         """The pattern with `before` and `after` around it, except where an anchor stands."""
-        expression = self._chain(items, flags, 0)
+        return self._anchored(self._chain(items, flags, 0), before, after)
+
+    def _anchored(self, expression: Expression, before: Expression, after: Expression) -> Expression:
         # To Python, $ also matches before a final newline.
         end = Repeat(Chars(((10, 10),)), 0, 1) if self._wide and after is ANY_TEXT else EMPTY
         for anchor, free, held in (_START, before, EMPTY), (_END, after, end):
@@ -101,8 +128,8 @@ class _Reader:
             case "NOT_LITERAL":
                 return Chars(characters.complement(self._cased(((value, value),), flags, negated=True)))
             case "ANY":
-                breaks = "" if flags & re.DOTALL else "\n" if self._wide else "\n\r\u2028\u2029"
-                return Chars(characters.complement(characters.of(breaks)))
+                breaks = "\n\r\u2028\u2029" if "ecma" in self._dialects and not self._wide else "\n"
+                return Chars(characters.complement(characters.of("" if flags & re.DOTALL else breaks)))
             case "IN":
                 return Chars(self._class(value, flags))
             case "BRANCH":
@@ -115,7 +142,10 @@ class _Reader:
                     raise InputError(f"the regex exceeds the limit of {MAX_REPEAT:,} repeats")
                 return Repeat(self._chain(value[2], flags, depth + 1), low, high)
             case "AT" if "BOUNDARY" in value.name:
-                return Boundary(negated="NON" in value.name, wide=self._wide)
+                dialects: Sequence[Dialect] = ["ecma"] if flags & re.ASCII else self._dialects
+                return Boundary(dialects, negated="NON" in value.name, wide=self._wide)
+            case "ASSERT" | "ASSERT_NOT" if value[0] > 0:
+                return self._lookahead(value[1], operator == "ASSERT", flags, depth + 1)
             case "AT" if self._wide and flags & re.MULTILINE:
                 raise InputError("the regex has multi-line anchors, which cannot be excluded")
             case "AT":
@@ -124,25 +154,34 @@ class _Reader:
                 return NOTHING
         raise InputError(f"the regex has {_UNSUPPORTED.get(operator, operator)}, which cannot be enforced")
 
+    def _lookahead(self, items: Iterable[Any], wanted: bool, flags: int, depth: int) -> Lookahead:
+        reader = _Reader(self._dialects, self._wide == wanted)
+        body = reader._chain(items, flags, depth)
+        if _has(body, _START):
+            raise InputError("the regex has ^ in a look-ahead that is not at its start, which cannot be enforced")
+        return Lookahead(reader._anchored(body, EMPTY, ANY_TEXT), wanted)
+
     def _class(self, members: list[Any], flags: int) -> Ranges:
         names = [value.name for operator, value in members if operator.name == "CATEGORY"]
         negated = members[0][0].name == "NEGATE"
 
-        def reading(meaning: Callable[[str], Ranges]) -> Ranges:
+        def reading(dialect: Dialect) -> Ranges:
             ranges = [(v, v) if op.name == "LITERAL" else v for op, v in members if op.name in ("LITERAL", "RANGE")]
             ranges = list(self._cased(characters.union(ranges), flags, negated=negated))
             for name in names:
-                named = meaning(_CLASS_LETTERS[name.rpartition("_")[2]])
+                named = characters.named_class(_CLASS_LETTERS[name.rpartition("_")[2]], dialect)
+                if flags & re.ASCII:
+                    named = characters.intersect(named, ((9, 13), (32, 127)))
                 ranges += characters.complement(named) if "NOT" in name else named
             outside = characters.complement(ranges)
             return outside if negated else characters.complement(outside)
 
-        ecma = reading(characters.ecma_class)
-        # Python's \d and \w hold ECMAScript's, and their tables take a while to build.
-        if not names or (not self._wide and not negated and set(names) <= {"CATEGORY_DIGIT", "CATEGORY_WORD"}):
-            return ecma
-        python = reading(characters.python_class)
-        return characters.union([*ecma, *python]) if self._wide else characters.intersect(ecma, python)
+        # The other dialects' \d and \w hold ECMAScript's, and their tables take a while to build.
+        ecma_is_narrowest = not negated and set(names) <= {"CATEGORY_DIGIT", "CATEGORY_WORD"}
+        if not names or ("ecma" in self._dialects and ecma_is_narrowest and not self._wide):
+            return reading("ecma")
+        readings = [reading(dialect) for dialect in self._dialects]
+        return characters.union(chain(*readings)) if self._wide else reduce(characters.intersect, readings)
 
     def _cased(self, ranges: Ranges, flags: int, *, negated: bool = False) -> Ranges:
         """To `re`, the Kelvin sign is a k. Such rare forms are left out of what may be written, on either side."""
@@ -173,8 +212,8 @@ def _pad(expression: Expression, anchor: Expression, free: Expression, held: Exp
     if outer is anchor:
         return Chain([held, _pad(rest, anchor, EMPTY, EMPTY)][::side])
     if _has(rest, anchor) and outer.shortest == 0 and not _has(outer, _END if anchor is _START else _START):
-        if has_boundary(outer):
-            raise InputError("the regex has a word boundary outside an anchor, which cannot be enforced")
+        if has_assertion(outer):
+            raise InputError("the regex has a word boundary or look-ahead outside an anchor, which cannot be enforced")
         return Either([padded, _pad(rest, anchor, NOTHING, held)])
     return padded
 

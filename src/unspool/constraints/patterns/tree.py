@@ -1,12 +1,11 @@
 """The plain regular expressions that every pattern is reduced to, and how llguidance writes them."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import TypeAlias
 
 from unspool.constraints.patterns import characters
-from unspool.constraints.patterns.characters import Ranges, Side
+from unspool.constraints.patterns.characters import Dialect, Ranges, Side
 
 IMPOSSIBLE = 1 << 60
 """The `shortest` of an expression that matches nothing."""
@@ -27,18 +26,37 @@ class Chain:
         self.shortest: int = min(IMPOSSIBLE - 1, self.tails[0]) if possible else IMPOSSIBLE
 
 
-class Boundary(Chain):
-    """\\b or \\B. Only the automaton enforces it: to the lexer, which has no look-around, it is the empty text."""
+class Assertion(Chain):
+    """A condition on a place in the text. Only the automaton enforces it: to the lexer it is the empty text."""
 
-    def __init__(self, *, negated: bool, wide: bool) -> None:
+    def __init__(self) -> None:
         super().__init__(())
-        self.negated, self.wide = negated, wide
+
+
+class Boundary(Assertion):
+    """\\b or \\B. It must hold in all of `dialects` or, with `wide`, in any."""
+
+    def __init__(self, dialects: Sequence[Dialect], *, negated: bool, wide: bool) -> None:
+        super().__init__()
+        self.dialects, self.negated, self.wide = dialects, negated, wide
 
     def holds(self, before: Side, after: Side) -> bool:
-        # The dialects differ on letters beyond ASCII, and on whether an empty text has a \B.
-        if "disputed" in (before, after) or (self.negated and before == after == "edge"):
+        if self.negated and before == after == "edge":  # The dialects differ on whether an empty text has a \B.
             return self.wide
-        return ((before == "word") != (after == "word")) != self.negated
+        verdicts = ((_is_word(before, each) != _is_word(after, each)) != self.negated for each in self.dialects)
+        return any(verdicts) if self.wide else all(verdicts)
+
+
+def _is_word(side: Side, dialect: Dialect) -> bool:
+    return side != "edge" and dialect in side
+
+
+class Lookahead(Assertion):
+    """All the rest of the text must match `rest` or, if that is not `wanted`, must not."""
+
+    def __init__(self, rest: "Expression", wanted: bool) -> None:
+        super().__init__()
+        self.rest, self.wanted = rest, wanted
 
 
 class Either:
@@ -64,10 +82,6 @@ NOTHING = Either(())
 ANY_CHARACTER = Chars(characters.EVERY)
 ANY_TEXT = Repeat(ANY_CHARACTER, 0, None)
 
-JSON_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in [*range(32), ord('"'), ord("\\")]} | {127: "\\u007f"}
-"""Each character has one spelling in a JSON string, so that sets of strings can be intersected as they are written."""
-_UNESCAPED = characters.complement((code, code) for code in JSON_ESCAPES)
-
 
 def parts_of(expression: Expression) -> Iterator[Expression]:
     """The expression and all that lies within it. A part that is shared comes once."""
@@ -79,8 +93,8 @@ def parts_of(expression: Expression) -> Iterator[Expression]:
         seen.update(inner)
 
 
-def has_boundary(expression: Expression) -> bool:
-    return any(isinstance(part, Boundary) for part in parts_of(expression))
+def has_assertion(expression: Expression) -> bool:
+    return any(isinstance(part, Assertion) for part in parts_of(expression))
 
 
 def write(expression: Expression, spell: Callable[[Ranges], str]) -> str:
@@ -100,20 +114,6 @@ def write(expression: Expression, spell: Callable[[Ranges], str]) -> str:
 def as_text(ranges: Ranges) -> str:
     parts = (_code(low) if low == high else f"{_code(low)}-{_code(high)}" for low, high in ranges)
     return f"[{''.join(parts)}]"
-
-
-def in_json(ranges: Ranges) -> str:
-    plain = characters.intersect(ranges, _UNESCAPED)
-    escaped = [
-        JSON_ESCAPES[code] for low, high in ranges for code in range(low, min(high, 127) + 1) if code in JSON_ESCAPES
-    ]
-    options = [as_text(plain)] if plain else []
-    if escaped:
-        stems: dict[str, str] = {}
-        for escape in escaped:
-            stems[escape[1:-1]] = stems.get(escape[1:-1], "") + escape[-1]
-        options.append(r"\\(?:" + "|".join(stem + as_text(characters.of(last)) for stem, last in stems.items()) + ")")
-    return f"(?:{'|'.join(options)})" if escaped else options[0]
 
 
 def _code(code: int) -> str:

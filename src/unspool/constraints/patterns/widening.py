@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from unspool.constraints.patterns.automaton import Automaton
-from unspool.constraints.patterns.tree import Chain, Chars, Condition, Expression, Repeat, has_boundary, parts_of
+from unspool.constraints.patterns.tree import Chain, Chars, Condition, Expression, Repeat, has_assertion, parts_of
 from unspool.constraints.protocol import OutOfWorkError
 
 _MAX_COUNT = 4
@@ -13,12 +13,12 @@ _MAX_PAIRS = 500
 
 
 def for_lexer(conditions: Iterable[Condition]) -> list[Condition]:
-    kept = [(part, wanted) for part, wanted in conditions if wanted or not has_boundary(part)]
+    kept = [(part, wanted) for part, wanted in conditions if wanted or not has_assertion(part)]
     return [(_untangled(part) if wanted else part, wanted) for part, wanted in kept]
 
 
 def loosened(expression: Expression) -> Expression:
-    """Without large counts, and without word boundaries."""
+    """Without large counts, and without assertions."""
     if isinstance(expression, Chars):
         return expression
     if not isinstance(expression, Repeat):

@@ -8,8 +8,10 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from unspool.constraints.schema.scalars import Strings
+from unspool.constraints.schema.numbers import Numbers
 from unspool.constraints.schema.shapes import Arrays, Node, Objects, Style, identify, shortest_of
+from unspool.constraints.schema.spelling import OpenString
+from unspool.constraints.schema.strings import Strings
 
 _LEXEME = re.compile(rb'[ \t\n\r]*+(?:([][{},:]|"(?:[^"\\]++|\\.)*+"|true|false|null|[-0-9][-+.eE0-9]*+(?=.)))?', re.S)
 _MAX_RETRIES = 8
@@ -30,7 +32,7 @@ class Way(NamedTuple):
     owner: Node
     shape: Arrays | Objects
     position: int
-    """How many of an object's fields lie behind."""
+    """How many of an object's ordered fields lie behind."""
     awaited: Node | None
 
 
@@ -123,13 +125,42 @@ class Cursor(NamedTuple):
         return self.level.parent is None and self.read(b"", to_the_end=True) is not None
 
     @property
+    def scalar(self) -> bytes:
+        """The key or value that has begun and not ended."""
+        return self.text[self.begun :]
+
+    @property
+    def in_number(self) -> bool:
+        return self.scalar[:1].isdigit() or self.scalar[:1] == b"-"
+
+    @property
+    def in_quote(self) -> bool:
+        """Whether this is within a string that can only be a span of the source."""
+        if self.scalar[:1] != b'"' or self.level.wants_key:
+            return False
+        nodes = self.level.awaited()
+        if any(text[:1] == b'"' for node in nodes for text in node.constants):
+            return False
+        return all(shape.source for node in nodes for shape in node.scalars if isinstance(shape, Strings))
+
+    @property
+    def needs_exponent(self) -> bool:
+        """Whether this is within a number, such as 7 under a maximum of 5, that only an exponent can make valid."""
+        if not self.in_number:
+            return False
+        nodes = self.level.awaited()
+        shapes = [shape for node in nodes for shape in node.scalars if isinstance(shape, Numbers)]
+        is_listed = any(next(node.constant_endings(self.scalar), None) is not None for node in nodes)
+        return bool(shapes) and not is_listed and all(shape.needs_exponent(self.scalar) for shape in shapes)
+
+    @property
     def inside_unique_item(self) -> bool:
         return self.level.parent is not None and self.level.parent.watched
 
     @property
     def in_plain_string(self) -> bool:
         """Whether plain characters added here change nothing about what must follow."""
-        level, begun = self.level, self.text[self.begun :]
+        level, begun = self.level, self.scalar
         if begun[:1] != b'"' or level.wants_key or level.watched or b"\\" in begun[-6:]:
             return False
         if begun[-4:].decode(errors="replace").endswith("\ufffd"):
@@ -151,14 +182,14 @@ class Cursor(NamedTuple):
                 cursor = None if step is None else cursor.read(step)
             if cursor is not None and (rest := cursor.ending()) is not None:
                 return cursor.text[len(self.text) :] + rest
-            scalar = _LEXEME.match(self.text[self.begun :] + first.removeprefix(b":"))
+            scalar = _LEXEME.match(self.scalar + first.removeprefix(b":"))
             if not scalar or not scalar[1] or scalar[1] in b"[]{},":
                 return None
             tried.add(identify(scalar[1]))
         return None
 
     def _step(self, avoid: Collection[Hashable], *, outward: bool) -> bytes | None:
-        level, begun = self.level, self.text[self.begun :]
+        level, begun = self.level, self.scalar
         style = level.ways[0].shape.style
         if level.expect is Expect.COMMA or (level.expect is Expect.FIRST and not begun):
             return shortest_of(
@@ -195,20 +226,28 @@ def _key_endings(level: Level, begun: bytes, outward: bool) -> Iterator[bytes]:
     for way in level.ways:
         shape = way.shape
         assert isinstance(shape, Objects)
-        reach, fields = shape.reach(way.position), len(shape.fields)
-        places = [p for p in range(way.position, min(reach + 1, fields)) if shape.keys[p].startswith(begun)]
-        if not shape.least and reach in places:
-            places = [reach]  # The required field must come anyway.
-        for place in places:
-            if shape.fields[place].node.shortest is not None:
-                rest = level.closing(way, place + 1, level.count + 1, level.seen, outward)
-                if rest is not None:
-                    yield shape.member(place)[len(begun) :] + rest
-        for keys, values in shape.others if reach == fields else ():
-            if values.shortest is not None and (key := keys.ending(begun, level.seen)) is not None:
-                seen = level.seen | {identify(begun + key)} if level.count + 1 < shape.least else level.seen
-                if (rest := level.closing(way, fields, level.count + 1, seen, outward)) is not None:
-                    yield key + shape.style.colon + values.shortest + rest
+        rests = {place: key_ending(shape, place, begun) for place in shape.open_places(way.position, level.seen)}
+        keys = {place: rest for place, rest in rests.items() if rest is not None}
+        places = list(keys)
+        if not shape.least:  # A required field must come anyway, and after any optional one the same must follow.
+            shortest = sorted(places, key=lambda place: len(shape.member(place)))
+            places = [place for place in places if shape.fields[place].required][:1] or shortest[:1]
+        options = [(keys[place], shape.fields[place].node, shape.fields[place].ordered) for place in places]
+        for names, values in shape.others:
+            if values.shortest is not None and (key := names.ending(begun, level.seen)) is not None:
+                options.append((key, values, False))
+        for key, node, is_ordered in options:
+            seen = level.seen | {identify(begun + key)}
+            rest = level.closing(way, way.position + is_ordered, level.count + 1, seen, outward)
+            if rest is not None and node.shortest is not None:
+                yield key + shape.style.colon + node.shortest + rest
+
+
+def key_ending(shape: Objects, place: int, begun: bytes) -> bytes | None:
+    """What turns the start of a key into that of a field, if anything does."""
+    if b"\\" in begun:
+        return OpenString.read(begun).ending_as(shape.fields[place].name)
+    return shape.keys[place][len(begun) :] if shape.keys[place].startswith(begun) else None
 
 
 def _take(level: Level, lexeme: bytes, text: bytes, start: int) -> Level | None:
@@ -246,18 +285,18 @@ def _pass(level: Level, lexeme: bytes, text: bytes, start: int) -> Level | None:
         ]
         return level.then([way for way in ways if way.awaited], Expect.MEMBER)
     name = identify(lexeme)
-    return None if name in level.seen else level.then(list(_after_key(level, lexeme)), Expect.COLON, 0, [name])
+    return None if name in level.seen else level.then(list(_after_key(level, lexeme, name)), Expect.COLON, 0, [name])
 
 
-def _after_key(level: Level, key: bytes) -> Iterator[Way]:
+def _after_key(level: Level, key: bytes, name: Hashable) -> Iterator[Way]:
     for owner, shape, position, _ in level.ways:
-        assert isinstance(shape, Objects)
-        reach = shape.reach(position)
-        if (place := shape.places.get(key)) is not None:
-            if position <= place <= reach:
-                yield Way(owner, shape, place + 1, shape.fields[place].node)
-        elif reach == len(shape.fields):
-            yield from (Way(owner, shape, reach, values) for keys, values in shape.others if keys.accepts(key))
+        assert isinstance(shape, Objects) and isinstance(name, str)
+        if (place := shape.places.get(name)) is None:
+            yield from (Way(owner, shape, position, values) for keys, values in shape.others if keys.accepts(key))
+        elif not shape.fields[place].ordered:
+            yield Way(owner, shape, position, shape.fields[place].node)
+        elif shape.ordered[position] == place:
+            yield Way(owner, shape, position + 1, shape.fields[place].node)
 
 
 def _finish_value(level: Level, fitting: Collection[Node], text: bytes) -> Level | None:

@@ -17,6 +17,7 @@ class Effort:
         self.steps = 0
         self.notes: dict[str, None] = {}
         self.too_long: str | None = None
+        self.met_quote = False
 
     def spend(self, steps: int = 1) -> None:
         before, self.steps = self.steps, self.steps + steps

@@ -14,14 +14,17 @@ _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]
 _DATE = rf"({_YEAR}-{_DAY}|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?(Z|[+-]{_CLOCK})"
-LOCAL_DATE_TIME = rf"{_DATE}T{_CLOCK}:[0-5]\d(\.\d+)?"
+# These and IPV4 also stand in pydantic's schemas, where \d would hold the digits of every script.
+LOCAL_TIME = rf"{_CLOCK}(:[0-5]\d(\.\d+)?)?".replace(r"\d", "[0-9]")
+LOCAL_DATE_TIME = f"{_DATE}[T ]{LOCAL_TIME}".replace(r"\d", "[0-9]")
+ZONE = f"(Z|[+-]{_CLOCK})".replace(r"\d", "[0-9]")
 _SPAN = r"T(\d{1,6}H(\d{1,6}M(\d{1,6}S)?)?|\d{1,6}M(\d{1,6}S)?|\d{1,9}S)"
 _DURATION = (
     rf"P((\d{{1,4}}Y(\d{{1,6}}M(\d{{1,6}}D)?)?|\d{{1,6}}M(\d{{1,6}}D)?|\d{{1,6}}D)({_SPAN})?|{_SPAN}|\d{{1,6}}W)"
 )
 
 _HEX = "[0-9a-fA-F]"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 # Hyphens in a label's third and fourth place announce Punycode, which no regex can check.

@@ -1,49 +1,78 @@
 """Writes shapes as a grammar for llguidance, with one lexeme for each JSON token."""
 
-import json
-from collections.abc import Sequence
-
-from llguidance import LLMatcher
+import math
+from typing import NamedTuple
 
 from unspool.constraints.patterns import characters, tree
 from unspool.constraints.patterns.widening import for_lexer
 from unspool.constraints.schema.effort import Effort
-from unspool.constraints.schema.scalars import Numbers, Strings, to_text
+from unspool.constraints.schema.numbers import Numbers
 from unspool.constraints.schema.shapes import Arrays, Node, Objects
+from unspool.constraints.schema.spelling import character_regex, string_regex, whole_number_regex
+from unspool.constraints.schema.strings import Strings
 
-_CHARACTER = tree.in_json(characters.EVERY)
-_INTEGER = "-?(?:0|[1-9][0-9]*)"
-_MAX_EXACT = 10**15
-"""llguidance reads bounds as floats."""
+_CHARACTER = character_regex(characters.EVERY)
+_FRACTION = r"(?:\.[0-9]+)?"
+_EXPONENT = "[eE][+-]?[0-9]{1,3}"
+_MAX_WRITTEN_BOUND = 10**20
+"""The regex for a larger bound would be long, and the cursor enforces it anyway."""
 _MAX_COUNTED = 100_000
+_MAX_ESCAPABLE_CHARACTERS = 20_000
+"""Where keys and constants have more, the escapes of plain ASCII would make the lexer slow to build."""
+_PARAMETER_BITS = 64
 
 
-def write_lark(root: Node, whitespace: int, effort: Effort, *, simple: bool = False) -> str:
+class Layout(NamedTuple):
+    whitespace: int
+    """The longest run of white space. With 0, the separators are ", " and ": "."""
+    indent: int
+    """A longer run may be one line break and up to this many spaces or tabs."""
+    padded: bool
+    """Whether white space may also stand before and after the whole value."""
+
+
+def write_lark(root: Node, layout: Layout, effort: Effort, *, simple: bool = False) -> str:
     """The grammar may allow more than the shapes do, such as a repeated key; the cursor sees to the rest."""
-    return _Writer(whitespace, effort, simple).write(root)
+    return _Writer(layout, effort, simple, every_escape=_may_escape_all(root, layout)).write(root)
+
+
+def _may_escape_all(root: Node, layout: Layout) -> bool:
+    nodes, seen, size = [root], {root}, 0
+    for node in nodes:
+        size += sum(map(len, node.constants))
+        for shape in node.containers:
+            size += sum(map(len, shape.keys)) if isinstance(shape, Objects) else 0
+            nodes += [child for child in dict.fromkeys(shape.children) if child not in seen]
+            seen.update(shape.children)
+    return layout.whitespace > 0 and size <= _MAX_ESCAPABLE_CHARACTERS
 
 
 class _Writer:
-    def __init__(self, whitespace: int, effort: Effort, simple: bool) -> None:
+    def __init__(self, layout: Layout, effort: Effort, simple: bool, every_escape: bool) -> None:
         self._effort = Effort() if simple else effort
         self._simple = simple
-        gap = rf"[ \t\n\r]{{0,{whitespace}}}" if whitespace else ""
+        self._every_escape = every_escape
+        gap = rf"[ \t\n\r]{{0,{layout.whitespace}}}" if layout.whitespace else ""
+        if layout.indent:
+            gap = rf"(?:{gap}|\r?\n[ \t]{{0,{layout.indent}}})"
         after = gap or " "
-        # With this option the numbers' sub-grammars share the lexer of the rest.
-        self._lines = ['%llguidance {"ignore_once": true}', f"COMMA: /{gap},{after}/", f"COLON: /{gap}:{after}/"]
+        self._padding = rf"/[ \t\n\r]{{1,{layout.whitespace}}}/?" if gap and layout.padded else ""
+        self._lines = [f"COMMA: /{gap},{after}/", f"COLON: /{gap}:{after}/"]
         self._edges = {mark: f"/\\{mark}{gap}/" for mark in "[{"} | {mark: f"/{gap}\\{mark}/" for mark in "]}"}
         self._names: dict[str, str] = {}
         self._nodes: dict[Node, str] = {}
         self._pending: list[Node] = []
-        self._numbers: dict[Numbers, str] = {}
 
     def write(self, root: Node) -> str:
-        self._lines.append(f"start: {self._node(root)}")
+        self._lines.append(f"start: {self._padding} {self._node(root)} {self._padding}")
         while self._pending:
             node = self._pending.pop()
-            options = [self._scalar(shape) for shape in node.scalars]
-            if node.constants:
-                options.append(self._define("T", " | ".join(map(_literal, node.constants))))
+            options = [self._string(s) if isinstance(s, Strings) else self._number(s) for s in node.scalars]
+            if constants := node.constants.items():
+                literals = (
+                    self._word(value) if isinstance(value, str) else f'"{text.decode()}"' for text, value in constants
+                )
+                options.append(self._define("T", " | ".join(literals)))
             options += [self._array(s) if isinstance(s, Arrays) else self._object(s) for s in node.containers]
             self._lines.append(f"{self._nodes[node]}: {' | '.join(dict.fromkeys(options))}")
         return "\n".join(self._lines) + "\n"
@@ -62,39 +91,42 @@ class _Writer:
             self._lines.append(f"{self._names[key]}: {body}")
         return self._names[key]
 
-    def _scalar(self, shape: Strings | Numbers) -> str:
-        if isinstance(shape, Numbers):
-            if shape not in self._numbers:
-                self._numbers[shape] = self._number(shape)
-            return self._numbers[shape]
+    def _word(self, word: str) -> str:
+        return f"/{string_regex(word, every_escape=self._every_escape)}/"
+
+    def _string(self, shape: Strings) -> str:
         # Several conditions that may match anywhere are too much for the lexer, so the cursor takes the rest.
         conditions = sorted(for_lexer(shape.conditions), key=lambda condition: not condition[1])
         floating = [part for part, _ in conditions if _floats(part)]
         kept = [(part, wanted) for part, wanted in conditions if part not in floating[1:]]
         if self._simple:
             kept = [condition for condition in kept[:1] if condition[1]]
-        parts = [f"{'' if wanted else '~'}/{tree.write(part, tree.in_json)}/" for part, wanted in kept]
+        parts = [f"{'' if wanted else '~'}/{tree.write(part, character_regex)}/" for part, wanted in kept]
         most = "" if shape.most is None or shape.most > _MAX_COUNTED else shape.most
         if not any(wanted for _, wanted in kept) or ((shape.least or most != "") and not self._simple):
             parts.insert(0, f"/{_CHARACTER}{{{shape.least},{most}}}/")
         body = f'"\\"" ({" & ".join(parts)}) "\\""'
         if shape.excluded and not (self._simple and kept):
-            body = f"({body}) & ~({' | '.join(_literal(to_text(word)) for word in sorted(shape.excluded))})"
+            body = f"({body}) & ~({' | '.join(map(self._word, sorted(shape.excluded)))})"
         return self._define("T", body)
 
     def _number(self, shape: Numbers) -> str:
-        schema: dict[str, object] = {"type": "integer" if shape.integer else "number"}
-        for bound, name in (shape.low, "Minimum"), (shape.high, "Maximum"):
-            if bound and abs(bound[0]) < _MAX_EXACT:
-                schema["exclusive" + name if bound[1] else name.lower()] = bound[0]
-        attempts = [schema | {"multipleOf": float(shape.step)}, schema] if shape.step else [schema]
-        for attempt in attempts:
-            body = "%json " + json.dumps(attempt | {"x-guidance": {"whitespace_flexible": False}})
-            self._effort.spend(20)
-            if len(attempt) > 1 and not LLMatcher.validate_grammar(f"start: {body}"):
-                return self._define("r", body)
-        fraction = "" if shape.integer else r"(?:\.[0-9]+)?" + "(?:[eE][+-]?[0-9]{1,3})?" * shape.unbounded
-        return self._define("T", f"/{_INTEGER}{fraction}/")
+        """Only the digits before the point are held to the bounds here."""
+        low = shape.low[0] if shape.low and abs(shape.low[0]) < _MAX_WRITTEN_BOUND else -math.inf
+        high = shape.high[0] if shape.high and abs(shape.high[0]) < _MAX_WRITTEN_BOUND else math.inf
+        fraction = "" if shape.integer else _FRACTION
+        exponent = r"[eE]\+?[0-9]{1,2}" if shape.integer else _EXPONENT
+        options = []
+        for sign, near, far in ("", low, high), ("-", -high, -low):
+            if far < 0 or (sign and far == 0):
+                continue
+            whole = whole_number_regex(math.floor(max(near, 0)), None if far == math.inf else math.floor(far))
+            if shape.integer and shape.digits_only:
+                options.append(sign + whole)
+            else:
+                # In scientific notation the digits say nothing of the size, as in 3.2e-08 under a maximum of 1.
+                options += [f"{sign}{whole}{fraction}(?:{exponent})?", f"{sign}[0-9]{fraction}{exponent}"]
+        return self._define("T", f"/{'|'.join(options)}/")
 
     def _array(self, shape: Arrays) -> str:
         items: list[str] = []
@@ -110,42 +142,36 @@ class _Writer:
         return self._enclosed("[]", f"{items[0]} {rest}" if items else None, shape.least == 0)
 
     def _object(self, shape: Objects) -> str:
-        """One rule for each field and each count of members that matters, built from the last field back."""
-        fields = [(key, field) for key, field in zip(shape.keys, shape.fields, strict=True) if field.node.shortest]
-        pairs = [
-            f"{self._node(key)} COLON {self._node(value)}"
-            for key, value in shape.others
-            if key.shortest and value.shortest
-        ]
-        other = self._define("r", " | ".join(pairs)) if pairs else None
-        least, most = shape.least, shape.most
-        if most is not None and other is None and most >= len(fields):
-            most = None
-        top = min(len(fields), max(1, least if most is None else most))
-        self._effort.spend(len(fields) * top // 4)
-        # The rest of the object after `count` members: None if there is no way on, and "" if it ends here.
-        rests: list[str | None] = []
-        for count in range(top + 1):
-            room = None if most is None else most - count
-            if other is None or room == 0:
-                rests.append("" if count >= max(least, 1) else None)
-            elif count == 0:
-                rests.append(f"{other} {_repeated(other, least - 1, None if room is None else room - 1)}")
+        """Two rules with a parameter, which holds a count of the ordered fields and a bit for each other field."""
+        if shape.most == 0:
+            return self._enclosed("{}", None, True)
+        members, after = (f"{letter}{len(self._lines)}" for letter in "ma")
+        self._lines.append("")  # Keeps those names for this object alone.
+        width = len(shape.ordered).bit_length()
+        counter = f"[0:{width}]"
+        ranks = {place: rank for rank, place in enumerate(shape.ordered)}
+        bits = iter(range(width, _PARAMETER_BITS))
+        options, demands = [], [f"eq({counter}, {len(ranks)})"] if ranks else []
+        self._effort.spend(len(shape.fields) // 4)
+        for place, field in enumerate(shape.fields):
+            if field.node.shortest is None:
+                continue
+            member = f"{self._define('T', self._word(field.name))} COLON {self._node(field.node)} {after}::"
+            if field.ordered:
+                options.append(f"{member}incr({counter}) %if eq({counter}, {ranks[place]})")
+            elif (bit := next(bits, None)) is not None:
+                options.append(f"{member}set_bit({bit}) %if bit_clear({bit})")
+                demands += [f"bit_set({bit})"] * field.required
             else:
-                rests.append(_repeated(other, least - count, room))
-        for key, field in reversed(fields):
-            member = self._define("r", f"{_literal(key)} COLON {self._node(field.node)}")
-            rests = [self._field(member, field.required, count, most, rests) for count in range(top + 1)]
-        return self._enclosed("{}", rests[0], least == 0 and not any(field.required for _, field in fields))
-
-    def _field(
-        self, member: str, required: bool, count: int, most: int | None, rests: Sequence[str | None]
-    ) -> str | None:
-        after = None if count == most else rests[min(count + 1, len(rests) - 1)]
-        options = [] if after is None else [f"{'COMMA ' * bool(count)}{member} {after}"]
-        if (skipped := None if required else rests[count]) is None or not options:
-            return self._define("r", options[0]) if options else skipped
-        return self._define("r", f"{options[0]} | {skipped}" if skipped else f"({options[0]})?")
+                options.append(f"{member}_")
+        for key, value in shape.others:
+            if key.shortest and value.shortest:
+                options.append(f"{self._node(key)} COLON {self._node(value)} {after}::_")
+        if not options:
+            return self._enclosed("{}", None, True)
+        ending = f'"" %if {_all_of(demands)}' if demands else '""'
+        self._lines += [f"{members}::_ : {' | '.join(options)}", f"{after}::_ : COMMA {members}::_ | {ending}"]
+        return self._enclosed("{}", f"{members}::0x0", shape.least == 0 and not shape.required)
 
     def _enclosed(self, marks: str, members: str | None, may_be_empty: bool) -> str:
         opener, closer = self._edges[marks[0]], self._edges[marks[1]]
@@ -165,5 +191,8 @@ def _repeated(item: str, least: int, most: int | None) -> str:
     return f"(COMMA {item}){{{max(least, 0)},{'' if most is None or most > _MAX_COUNTED else most}}}"
 
 
-def _literal(text: bytes) -> str:
-    return json.dumps(text.decode(), ensure_ascii=False)
+def _all_of(conditions: list[str]) -> str:
+    if len(conditions) == 1:
+        return conditions[0]
+    half = len(conditions) // 2
+    return f"and({_all_of(conditions[:half])}, {_all_of(conditions[half:])})"

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from unspool.constraints.schema.effort import Effort
-from unspool.constraints.schema.rules import ANYTHING, DECIMAL_MULTIPLE, NOTHING, Rule
-from unspool.constraints.schema.scalars import Numbers
+from unspool.constraints.schema.numbers import Numbers
+from unspool.constraints.schema.rules import ANYTHING, DIGITS_ONLY, NOTHING, Rule
 from unspool.constraints.schema.validator import found_in
 
 Rules: TypeAlias = tuple[Rule, ...]
@@ -43,7 +43,7 @@ def numbers(rules: Collection[Rule]) -> Numbers | None:
         tuple(rule["multipleOf"] for rule in rules if "multipleOf" in rule),
         tuple(rule["notMultipleOf"] for rule in rules if "notMultipleOf" in rule),
         frozenset(value for rule in rules for value in rule.get("notEnum", ())),
-        tuple(rule[DECIMAL_MULTIPLE] for rule in rules if DECIMAL_MULTIPLE in rule),
+        any(DIGITS_ONLY in rule for rule in rules),
     )
 
 
@@ -71,6 +71,27 @@ def key_order(applied: Applied) -> list[str]:
     declared = [(name, sub) for rule in rules for name, sub in rule["properties"].items()]
     names = [name for name, sub in declared if sub is not NOTHING]
     return list(dict.fromkeys([*names, *required(sorted(applied, key=applied.__getitem__)), *(n for n, _ in declared)]))
+
+
+def unconditional(rules: Rules) -> set[Rule]:
+    """The rules that hold whichever alternatives are chosen."""
+    found, pending = set(rules), list(rules)
+    while pending:
+        inner = [rule for rule in pending.pop().get("allOf", ()) if rule not in found]
+        found.update(inner)
+        pending += inner
+    return found
+
+
+def ordered_names(rules: Collection[Rule], always: Collection[Rule]) -> set[str]:
+    """The properties that keep their declared order: those that are required, and not only by some condition."""
+    declared = {name for rule in rules for name in rule.get("properties", ())}
+    return {
+        name
+        for rule in rules
+        for name in rule.get("required", ())
+        if name in (declared if rule in always else rule.get("properties", ()))
+    }
 
 
 def patterns(rules: Collection[Rule]) -> list[str]:

@@ -8,23 +8,24 @@ from typing import Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from unspool.constraints.schema.formats import IPV4, LOCAL_DATE_TIME
-from unspool.constraints.schema.rules import DECIMAL_MULTIPLE, PYDANTIC_BOUNDS
+from unspool.constraints.patterns.parse import Pattern, RustOrPythonPattern, RustPattern
+from unspool.constraints.schema.formats import IPV4, LOCAL_DATE_TIME, LOCAL_TIME, ZONE
+from unspool.constraints.schema.rules import PYDANTIC_BOUNDS
 from unspool.errors import InputError, warn
 
 _LABELS = r"([a-zA-Z0-9]+(-[a-zA-Z0-9]+)*\.)"
 # EmailStr wants a top-level domain, and limits the lengths.
 _EMAIL = r"^(?!.{255})[^@]{1,64}@([a-zA-Z0-9]{1,30}(-[a-zA-Z0-9]{1,15}){0,2}\.)+[a-zA-Z]{2,24}$"
 # A URL parser reads a host that ends in a number as an address, and "xn--" as Punycode.
-_AUTHORITY = rf"({_LABELS}*[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*|{IPV4})(:[1-5]?\d{{1,4}})?([/?#].*)?"
-_WHOLE = r"(0|[1-9]\d*)"
-_KEYS = {"integer": rf"^-?{_WHOLE}$", "number": rf"^-?{_WHOLE}(\.\d+)?$", "boolean": "^(true|false)$"}
+_AUTHORITY = rf"({_LABELS}*[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*|{IPV4})(:[1-5]?[0-9]{{1,4}})?([/?#].*)?"
+_WHOLE = r"(0|[1-9][0-9]*)"
+_KEYS = {"integer": rf"^-?{_WHOLE}$", "number": rf"^-?{_WHOLE}(\.[0-9]+)?$", "boolean": "^(true|false)$"}
 _TIMES = ("date", "time", "datetime", "timedelta")
 _DECIMAL_TEXT = {"type": "string", "pattern": _KEYS["number"]}
 
 
-def describe(kind: Any) -> tuple[Any, dict[str, Any]]:
-    """The type's adapter and schema."""
+def describe(kind: Any) -> tuple[Any, dict[str, Any], type[Pattern]]:
+    """The type's adapter, its schema, and the dialect of its patterns."""
     try:
         adapter = pydantic.TypeAdapter(kind)
         schema = adapter.json_schema(schema_generator=_Generator)
@@ -34,7 +35,8 @@ def describe(kind: Any) -> tuple[Any, dict[str, Any]]:
     for part in (schema, *schema.get("$defs", {}).values()):
         if "properties" in part:
             part.setdefault("additionalProperties", False)
-    return adapter, schema
+    uses_re = re.search(r"'python-re'|re\.compile\(", repr(adapter.core_schema))
+    return adapter, schema, RustOrPythonPattern if uses_re else RustPattern
 
 
 class _Generator(GenerateJsonSchema):
@@ -71,15 +73,15 @@ class _Generator(GenerateJsonSchema):
         return super().url_schema(schema) | {"anyOf": [{"pattern": f"^{form}$"} for form in anything]}
 
     def datetime_schema(self, schema: Any) -> JsonSchemaValue:
-        if schema.get("tz_constraint") == "naive":
-            return {"type": "string", "pattern": f"^{LOCAL_DATE_TIME}$"}
-        return super().datetime_schema(schema)
+        return _with_or_without_zone(super().datetime_schema(schema), LOCAL_DATE_TIME, schema)
+
+    def time_schema(self, schema: Any) -> JsonSchemaValue:
+        return _with_or_without_zone(super().time_schema(schema), LOCAL_TIME, schema)
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
         """Bounds can be kept only on a number, so a string is offered only where there are none."""
         number: JsonSchemaValue = {"type": "number"}
-        names = PYDANTIC_BOUNDS | {"multiple_of": DECIMAL_MULTIPLE}
-        number |= {name: float(schema[key]) for key, name in names.items() if schema.get(key) is not None}
+        number |= {name: float(schema[key]) for key, name in PYDANTIC_BOUNDS.items() if schema.get(key) is not None}
         number |= _digit_limits(schema.get("max_digits"), schema.get("decimal_places"))
         return number if len(number) > 1 else {"anyOf": [number, dict(_DECIMAL_TEXT)]}
 
@@ -106,6 +108,13 @@ class _Generator(GenerateJsonSchema):
         return described
 
 
+def _with_or_without_zone(zoned: JsonSchemaValue, local: str, schema: Any) -> JsonSchemaValue:
+    """JSON Schema's formats demand a time zone. pydantic does so only where it is told to."""
+    if (demand := schema.get("tz_constraint")) is None:
+        return {"type": "string", "anyOf": [{"format": zoned["format"]}, {"pattern": f"^{local}{ZONE}?$"}]}
+    return {"type": "string", "pattern": f"^{local}$"} if demand == "naive" else zoned
+
+
 def _time_bounds(schema: Any) -> JsonSchemaValue:
     """pydantic leaves these out. They cannot be enforced, but the schema's reader warns of a bound that is text."""
     bounds = {name: str(schema[name]) for name in PYDANTIC_BOUNDS if schema.get(name) is not None}
@@ -125,8 +134,10 @@ def _complete_bounds(described: JsonSchemaValue) -> None:
         with suppress(ValueError, TypeError):  # A Decimal comes as text, and so does a date.
             described[name] = described[name] if isinstance(described[name], int) else float(described[name])
     if bounds & {"max_digits", "decimal_places"}:
-        digits = _digit_limits(described.pop("max_digits", None), described.pop("decimal_places", None))
-        described.setdefault("allOf", []).append(digits)
+        # The two come one at a time, and limit the digits before the point together, so the first must stay.
+        digits = _digit_limits(described.get("max_digits"), described.get("decimal_places"))
+        if digits not in described.setdefault("allOf", []):
+            described["allOf"].append(digits)
     if bounds and _DECIMAL_TEXT in described.get("anyOf", ()):
         described["anyOf"] = [option for option in described["anyOf"] if option != _DECIMAL_TEXT]
 
@@ -138,7 +149,7 @@ def _digit_limits(digits: int | None, places: int | None) -> JsonSchemaValue:
 
 
 def _digits(digits: int | None, places: int) -> JsonSchemaValue:
-    described: JsonSchemaValue = {DECIMAL_MULTIPLE: float(Decimal(10) ** -places)}
+    described: JsonSchemaValue = {"multipleOf": float(Decimal(10) ** -places)}
     if digits is not None:
         edge = 10 ** max(digits - places, 0)
         described |= {"exclusiveMinimum": -edge, "exclusiveMaximum": edge}

@@ -1,22 +1,25 @@
 """Reads a schema of any draft into rules. It follows references inside the document and fetches nothing."""
 
+import json
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
 from referencing import jsonschema as drafts
 from referencing.exceptions import Unresolvable
 
-from unspool.constraints.patterns.parse import conditions
+from unspool.constraints.patterns.parse import Pattern, conditions
 from unspool.constraints.schema.effort import MAX_DEPTH, Effort
 from unspool.constraints.schema.formats import FORMATS
 from unspool.constraints.schema.rules import (
     ANYTHING,
-    DECIMAL_MULTIPLE,
+    DIGITS_ONLY,
     KINDS,
     NOTHING,
     PYDANTIC_BOUNDS,
+    QUOTE,
     Rule,
     allows_kind,
     identity,
@@ -24,6 +27,7 @@ from unspool.constraints.schema.rules import (
     one_of_values,
     refusal,
 )
+from unspool.constraints.source import Source
 from unspool.errors import InputError
 
 _SPECIFICATIONS = {4: drafts.DRAFT4, 6: drafts.DRAFT6, 7: drafts.DRAFT7, 2019: drafts.DRAFT201909}
@@ -40,31 +44,56 @@ _SINCE = {"const": 6, "contains": 6, "propertyNames": 6, "if": 7, "prefixItems":
 )
 _COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-_MULTIPLES = {"multipleOf", DECIMAL_MULTIPLE}
 _SINGLE = {"additionalProperties", "propertyNames", "contains", "unevaluatedProperties", "unevaluatedItems", "not"}
 _REFUSED = {"$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy"}
-_NOTE = re.compile(r"\$.*|x-.*|id|title|description|default|examples")
+_NOTE = re.compile(r"\$.*|x-.*|id|title|description|default|examples|definitions|nullable")
+_KEYWORDS = {name for uri in REGISTRY for name in REGISTRY.contents(uri).get("properties", ())} | set(PYDANTIC_BOUNDS)
 _PLAIN_FORMATS = {"int32", "int64", "float", "double", "password", "path", "file-path", "directory-path", "binary"}
 
 
-def read(schema: Any, effort: Effort) -> Rule:
+def read(schema: Any, effort: Effort, pattern: type[Pattern], quoted: Source | None) -> Rule:
+    """`pattern` gives the dialect of its regexes. Until `quoted` is known, a quote may be any string."""
     declared = schema.get("$schema") if isinstance(schema, dict) else None
     found = re.search(r"draft-0([3467])|draft/(2019|2020)", declared) if isinstance(declared, str) else None
     draft = int(found[1] or found[2]) if found else None
     if draft == 3:
         raise refusal("$schema", "#", "draft 3 is not supported; drafts 4 to 2020-12 are")
-    generous = _Reader(draft, effort, strict=False)
+    generous = _Reader(draft, effort, pattern, quoted, strict=False)
     root = generous.read(schema)
-    if not root and isinstance(schema, dict) and (unknown := [key for key in schema if not _NOTE.fullmatch(key)]):
-        effort.note(unknown[0], "#", "nothing at the top constrains the value, so any JSON passes")
+    if isinstance(schema, dict):
+        _check_is_schema(schema, root)
     if generous.met_newer_keyword and generous.met_negation:
         # The author meant the keyword, but the draft's validators skip it; under a negation that can fail a value.
-        return Rule("#", allOf=[root, _Reader(draft, effort, strict=True).read(schema)])
+        return Rule("#", allOf=[root, _Reader(draft, effort, pattern, quoted, strict=True).read(schema)])
     return root
 
 
+def _check_is_schema(schema: dict[str, Any], root: Rule) -> None:
+    """Refuse a list of fields that lacks its "properties", since it would enforce nothing."""
+    unknown = [key for key in schema if key not in _KEYWORDS and not _NOTE.fullmatch(key)]
+    if root.keys() <= {"type", "required", "additionalProperties"} and root.get("type") == ["object"]:
+        unknown = [key for key in unknown if _looks_like_field(schema[key])]
+    elif root:
+        return
+    if unknown:
+        example = f'{{"type": "object", "properties": {{{json.dumps(unknown[0])}: {{"type": ...}}}}}}'
+        raise InputError(
+            f"{unknown[0]!r} is no keyword of JSON Schema, so it would enforce nothing; declare fields as in {example}"
+        )
+
+
+def _looks_like_field(value: Any) -> bool:
+    if isinstance(value, dict):
+        return bool(value.keys() & {"type", "enum", "$ref", "anyOf", "description"})
+    return value in (*KINDS, "integer")
+
+
 class _Reader:
-    def __init__(self, draft: int | None, effort: Effort, *, strict: bool) -> None:
+    def __init__(
+        self, draft: int | None, effort: Effort, pattern: type[Pattern], quoted: Source | None, *, strict: bool
+    ) -> None:
+        self._pattern = pattern
+        self._quoted = quoted
         self._draft = draft or 2020
         self._specification = _SPECIFICATIONS.get(self._draft, drafts.DRAFT202012)
         self._effort = effort
@@ -93,6 +122,8 @@ class _Reader:
     def _rule(self, source: Any, path: str, resolver: Any, *, entered: bool = False) -> Rule:
         if isinstance(source, bool):
             return ANYTHING if source else NOTHING
+        if source == []:  # PHP writes an empty map so.
+            return ANYTHING
         if not isinstance(source, dict):
             raise InputError(f"the schema at {path} must be an object or a boolean, not {source!r:.60}")
         if id(source) not in self._rules:
@@ -109,8 +140,13 @@ class _Reader:
         return self._specification.id_of(source)
 
     def _fill(self, rule: Rule, source: dict[str, Any], resolver: Any) -> None:
+        if source.get("nullable") is True:  # OpenAPI 3.0 says so where JSON Schema has the type "null".
+            unless_null = Rule(rule.path)
+            self._fill(unless_null, source | {"nullable": False}, resolver)
+            rule["anyOf"] = [unless_null, Rule(rule.path, type=["null"])]
+            return
         if "$ref" in source and self._draft <= 7:
-            source = {"$ref": source["$ref"]}
+            source = {keyword: source[keyword] for keyword in ("$ref", QUOTE) if keyword in source}
         for keyword, value in source.items():
             if _SINCE.get(keyword, 0) > self._draft or keyword in PYDANTIC_BOUNDS:
                 self.met_newer_keyword = True
@@ -145,10 +181,12 @@ class _Reader:
                 rule["items"] = sub(source["additionalItems"], "additionalItems")
         elif keyword == "items":
             rule["items"] = sub(value, keyword)
-        elif keyword in ("properties", "patternProperties"):
-            rule[keyword] = {name: sub(item, keyword, name) for name, item in _expect(value, dict, "an object").items()}
-            for pattern in value if keyword == "patternProperties" else ():
-                _check_pattern(pattern, keyword, path)
+        elif keyword == "properties":
+            rule[keyword] = {name: sub(item, keyword, name) for name, item in _members(value)}
+        elif keyword == "patternProperties":
+            rule[keyword] = {
+                self._regex(name, keyword, path): sub(item, keyword, name) for name, item in _members(value)
+            }
         elif keyword == "$ref":
             _also(rule, self._follow(_expect(value, str, "a string"), path, resolver))
         elif keyword == "if":
@@ -156,7 +194,7 @@ class _Reader:
             failed = Rule(path, **{"not": test})
             _also(rule, Rule(path, anyOf=[Rule(path, allOf=[test, then]), Rule(path, allOf=[failed, other])]))
         elif keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
-            for name, need in _expect(value, dict, "an object").items():
+            for name, need in _members(value):
                 need = [need] if isinstance(need, str) else need
                 then = Rule(path, required=_names(need)) if isinstance(need, list) else sub(need, keyword, name)
                 present = Rule(path, type=["object"], required=[name], allOf=[then])
@@ -169,6 +207,8 @@ class _Reader:
             rule["type"] = value if isinstance(value, list) else [value]
             if not all(name in (*KINDS, "integer") for name in rule["type"]):
                 raise _MalformedError(f"one or more of {', '.join(KINDS)} and integer")
+            if self._draft == 4 and "integer" in rule["type"]:
+                rule[DIGITS_ONLY] = True
         elif keyword in ("enum", "const"):
             values = one_of_values(rule.path, [value] if keyword == "const" else _expect(value, list, "a list"))
             _also(rule, values) if "enum" in rule else rule.update(values)
@@ -179,9 +219,9 @@ class _Reader:
         elif keyword.startswith("exclusiveM") and keyword in _BOUNDS and isinstance(value, bool):
             if value and kind_of(limit := source.get(keyword.removeprefix("exclusive").lower())) == "number":
                 rule[keyword] = limit
-        elif keyword in _BOUNDS or keyword in _MULTIPLES:
-            if kind_of(value) != "number" or (keyword in _MULTIPLES and value <= 0):
-                raise _MalformedError("a number above 0" if keyword in _MULTIPLES else "a number")
+        elif keyword in _BOUNDS or keyword == "multipleOf":
+            if kind_of(value) != "number" or (keyword == "multipleOf" and value <= 0):
+                raise _MalformedError("a number above 0" if keyword == "multipleOf" else "a number")
             rule[keyword] = value
         elif keyword in PYDANTIC_BOUNDS and kind_of(value) == "number":
             _also(rule, bound := Rule(rule.path))
@@ -193,11 +233,25 @@ class _Reader:
         elif keyword == "uniqueItems" and _expect(value, bool, "true or false"):
             rule[keyword] = True
         elif keyword == "pattern":
-            rule[keyword] = _check_pattern(_expect(value, str, "a string"), keyword, rule.path)
+            rule[keyword] = self._regex(_expect(value, str, "a string"), keyword, rule.path)
+        elif keyword == QUOTE and _expect(value, bool, "true or false"):
+            self._effort.met_quote = True
+            if self._quoted is not None:
+                rule[keyword] = self._quoted
+            if source.get("type") in ("array", "object"):
+                raise refusal(keyword, rule.path, "it applies to strings; put it on the items or properties")
         elif keyword == "format" and _expect(value, str, "a string") in FORMATS:
             rule[keyword] = value
         elif keyword == "format" and value not in _PLAIN_FORMATS and source.get("type", "string") == "string":
             self._effort.note(keyword, rule.path, f"{value!r} is no standard format, so any string passes")
+
+    def _regex(self, text: str, keyword: str, path: str) -> Pattern:
+        pattern = self._pattern(text)
+        try:
+            conditions(pattern)
+        except InputError as error:
+            raise refusal(keyword, path, error) from None
+        return pattern
 
     def _follow(self, reference: str, path: str, resolver: Any) -> Rule:
         try:
@@ -224,12 +278,9 @@ def _names(value: Any) -> list[str]:
     return [_expect(name, str, "a list of names") for name in _expect(value, list, "a list of names")]
 
 
-def _check_pattern(pattern: str, keyword: str, path: str) -> str:
-    try:
-        conditions(pattern)
-    except InputError as error:
-        raise refusal(keyword, path, error) from None
-    return pattern
+def _members(value: Any) -> Iterable[tuple[str, Any]]:
+    members: dict[str, Any] = {} if value == [] else _expect(value, dict, "an object")
+    return members.items()
 
 
 def _also(rule: Rule, *more: Rule) -> None:

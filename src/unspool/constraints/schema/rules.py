@@ -62,8 +62,10 @@ PYDANTIC_BOUNDS = {
     "multiple_of": "multipleOf",
 }
 """What pydantic writes for a bound on a union, or on a field with a validator. No draft has them."""
-DECIMAL_MULTIPLE = "x-decimalMultipleOf"
-"""`multipleOf` for a number that is read as a decimal, where 19.99 is a multiple of 0.01."""
+QUOTE = "x-quote"
+"""A string must be a span of the request's source. In a rule, the value is that `Source`."""
+DIGITS_ONLY = "digitsOnly"
+"""Marks the integers of draft 4, which have no exponent."""
 
 KINDS = ("object", "array", "string", "number", "boolean", "null")
 _KIND_OF_TYPE: dict[type, str] = {dict: "object", list: "array", str: "string"}

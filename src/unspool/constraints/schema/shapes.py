@@ -6,8 +6,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES
+from unspool.constraints.schema.numbers import Numbers
 from unspool.constraints.schema.rules import identity
-from unspool.constraints.schema.scalars import Numbers, Strings, to_text
+from unspool.constraints.schema.spelling import OpenString, to_text
+from unspool.constraints.schema.strings import Strings
 
 _MAX_VARIETY_DEPTH = 4
 
@@ -32,13 +34,21 @@ class Node:
         """None where nothing is allowed."""
 
     def accepts(self, scalar: bytes) -> bool:
-        return scalar in self.constants or any(shape.accepts(scalar) for shape in self.scalars)
+        usual = to_text(identify(scalar)) if self.constants and b"\\" in scalar else scalar
+        return usual in self.constants or any(shape.accepts(scalar) for shape in self.scalars)
 
     def ending(self, begun: bytes, avoid: Collection[Hashable] = ()) -> bytes | None:
         """The least that turns the start of a scalar into one that is allowed and not in `avoid`."""
-        constant = next((t for t, name in self.constants.items() if t.startswith(begun) and name not in avoid), None)
-        endings = [shape.ending(begun, avoid) for shape in self.scalars]
-        return shortest_of([None if constant is None else constant[len(begun) :], *endings])
+        constant = next(self.constant_endings(begun, avoid), None)
+        return shortest_of([constant, *(shape.ending(begun, avoid) for shape in self.scalars)])
+
+    def constant_endings(self, begun: bytes, avoid: Collection[Hashable] = ()) -> Iterator[bytes]:
+        """What turns the start of a scalar into each constant that it can become, shortest first."""
+        wanted = ((text, value) for text, value in self.constants.items() if value not in avoid)
+        if b"\\" not in begun:
+            return (text[len(begun) :] for text, _ in wanted if text.startswith(begun))
+        string = OpenString.read(begun)
+        return filter(None, (string.ending_as(value) for _, value in wanted if isinstance(value, str)))
 
     def other_than(self, avoid: Collection[Hashable]) -> bytes | None:
         if self.shortest is None or not avoid:
@@ -109,10 +119,12 @@ class Field(NamedTuple):
     name: str
     node: Node
     required: bool
+    ordered: bool
+    """Whether it must follow the ordered fields that are declared before it. Only a required one can be."""
 
 
 class Objects:
-    """Named fields in a fixed order, then any number of others, each a pair of nodes for its key and its value."""
+    """Named fields, each at most once, and any others, each a pair of nodes for its key and its value."""
 
     opener, closer = b"{", b"}"
     unique = False
@@ -122,34 +134,34 @@ class Objects:
     ) -> None:
         self.style, self.fields, self.others, self.least, self.most = style, fields, others, least, most
         self.keys = [to_text(field.name) for field in fields]
-        self.places = {key: place for place, key in enumerate(self.keys)}
-        self._required = [place for place, field in enumerate(fields) if field.required]
+        self.places = {field.name: place for place, field in enumerate(fields)}
+        self.ordered = [place for place, field in enumerate(fields) if field.ordered]
+        self.required = [place for place, field in enumerate(fields) if field.required]
+        self._unordered = [place for place, field in enumerate(fields) if not field.ordered]
 
     @property
     def children(self) -> list[Node]:
         return [field.node for field in self.fields] + [node for pair in self.others for node in pair]
 
-    def reach(self, position: int) -> int:
-        """The last place that a key may jump to from `position`; past the fields, that is one of the others."""
-        return next((place for place in self._required if place >= position), len(self.fields))
+    def open_places(self, position: int, seen: Collection[Hashable]) -> list[int]:
+        """The fields that may come next, after `position` ordered ones and the keys in `seen`."""
+        unseen = (place for place in self._unordered if self.fields[place].name not in seen)
+        places = sorted([*self.ordered[position : position + 1], *unseen])
+        return [place for place in places if self.fields[place].node.shortest is not None]
 
     def needed(self, position: int, count: int, seen: Collection[Hashable]) -> list[bytes] | None:
-        """The shortest members that must follow `count` others, with the fields before `position` passed."""
-        places = [place for place in self._required if place >= position]
+        """The shortest members that must follow `count` others, whose keys are `seen`."""
+        places = [place for place in self.required if self.fields[place].name not in seen]
         if any(self.fields[place].node.shortest is None for place in places):
             return None
         if self.most is not None and max(self.least, count + len(places)) > self.most:
             return None
-        others: list[bytes] = []
-        if (missing := self.least - count - len(places)) > 0:
-            spare = [p for p in range(position, len(self.fields)) if p not in places and self.fields[p].node.shortest]
-            others = list(islice(self._other_members(seen), missing))
-            ranked = sorted([(len(self.member(p)), p) for p in spare] + [(len(text), -1) for text in others])[:missing]
-            if len(ranked) < missing:
-                return None
-            places = sorted(places + [place for _, place in ranked if place >= 0])
-            others = others[: sum(place < 0 for _, place in ranked)]
-        return [self.member(place) for place in places] + others
+        members = [self.member(place) for place in places]
+        if (missing := self.least - count - len(places)) <= 0:
+            return members
+        spare = [self.member(place) for place in self.open_places(position, seen) if not self.fields[place].required]
+        spare += islice(self._other_members(seen), missing)
+        return members + sorted(spare, key=len)[:missing] if len(spare) >= missing else None
 
     def member(self, place: int, value: bytes | None = None) -> bytes:
         return self.keys[place] + self.style.colon + (value or self.fields[place].node.shortest or b"")
@@ -159,12 +171,14 @@ class Objects:
             return
         yield enclose(self, members)
         for place, field in enumerate(self.fields):
-            before = [self.member(p) for p in self._required if p < place]
-            if (after := self.needed(place + 1, len(before) + 1, ())) is not None:
+            earlier = [p for p in self.required if p < place]
+            before = [self.member(p) for p in earlier]
+            seen = {self.fields[p].name for p in (*earlier, place)}
+            if (after := self.needed(0, len(seen), seen)) is not None:
                 yield from (
                     enclose(self, [*before, self.member(place, text), *after]) for text in field.node.values(depth)
                 )
-        if len(members) == len(self._required) and len(members) != self.most:
+        if len(members) == len(self.required) and len(members) != self.most:
             yield from (enclose(self, [*members, member]) for member in self._other_members(()))
 
     def _other_members(self, seen: Collection[Hashable]) -> Iterator[bytes]:

@@ -12,10 +12,12 @@ from unspool.constraints.schema import merge
 from unspool.constraints.schema.effort import MAX_DISTINCT, Effort
 from unspool.constraints.schema.formats import FORMATS
 from unspool.constraints.schema.merge import Applied, Rules
+from unspool.constraints.schema.numbers import Numbers
 from unspool.constraints.schema.rules import (
     ANYTHING,
     KINDS,
     NOTHING,
+    QUOTE,
     Rule,
     allows_kind,
     identity,
@@ -24,9 +26,10 @@ from unspool.constraints.schema.rules import (
     refusal,
     spelt_out,
 )
-from unspool.constraints.schema.scalars import Strings, exact, to_text
 from unspool.constraints.schema.shapes import Arrays, Field, Node, Objects, Style
 from unspool.constraints.schema.shortest import find_shortest, why_empty
+from unspool.constraints.schema.spelling import to_text
+from unspool.constraints.schema.strings import Strings
 from unspool.constraints.schema.validator import fault
 from unspool.constraints.schema.violations import violations
 from unspool.errors import InputError
@@ -38,6 +41,7 @@ _MAX_WAYS_OUT = 12
 _MAX_DETOURS = 300
 _MAX_KEY_KINDS = 64
 _MAX_LOOKAHEAD = 6
+_MAX_RESPELT_NUMBERS = 200
 _AFTER_ALL = (1 << 30,)
 _FINITE: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _COMBINING = {"allOf", "anyOf", "oneOf", "not", "unevaluatedProperties", "unevaluatedItems"}
@@ -64,7 +68,6 @@ class Solver:
         self._conceivable: dict[Rules, bool] = {}
         self._automata: dict[tuple[Condition, ...], Automaton] = {}
         self._pattern_rules: dict[str, Rule] = {}
-        self.met_unique_items = False
 
     def solve(self, rule: Rule) -> Node:
         root = self._node(merge.together([rule]))
@@ -103,17 +106,27 @@ class Solver:
                 if (values := _listed(applied, kind)) is not None:
                     listed.update(values)
                 else:
-                    self._add(node, kind, applied)
+                    self._add(node, kind, applied, rules)
         constants = []
         for value in listed.values():
             if not self._valid(rules, value):
                 continue
             if isinstance(value, dict | list):
-                self._add(node, kind_of(value), {spelt_out(node.path, value): ()})
+                self._add(node, kind_of(value), {spelt_out(node.path, value): ()}, rules)
             else:
                 constants.append((to_text(value), identity(value)))
         node.constants = dict(sorted(constants, key=lambda constant: len(constant[0])))
+        node.scalars += self._respelt(rules, [value for _, value in constants])
         self._expanding.pop()
+
+    def _respelt(self, rules: Rules, values: list[Any]) -> list[Numbers]:
+        """Listed numbers as ranges of one, which have every spelling. Else 1.0 would become 1.5 among 1 and 1.5."""
+        numbers = [value for value in values if type(value) in (int, float)]
+        if len(numbers) > _MAX_RESPELT_NUMBERS or not any(isinstance(number, float) for number in numbers):
+            return []
+        whole = any("number" not in rule.get("type", ["number"]) for rule in merge.unconditional(rules))
+        self._effort.spend(len(numbers))
+        return [] if whole else [Numbers((number, False), (number, False)) for number in numbers]
 
     def _valid(self, rules: Rules, value: Any) -> bool:
         self._effort.spend(1 + len(rules))
@@ -283,17 +296,17 @@ class Solver:
                 self._expanding.pop()
         return self._conceivable[rules]
 
-    def _add(self, node: Node, kind: str, applied: Applied) -> None:
+    def _add(self, node: Node, kind: str, applied: Applied, own: Rules) -> None:
+        """`own` are the node's rules, of which `applied` is one alternative."""
         self._effort.spend(3)
         rules = [*applied, *merge.unevaluated(applied, self._effort)]
         if kind == "object":
-            node.containers.append(self._objects(applied, rules, node.path))
+            node.containers.append(self._objects(applied, rules, merge.unconditional(own), node.path))
         elif kind == "array":
             length = merge.prefix_length(rules)
             *prefix, rest = (self._node(merge.item_rules(rules, place)) for place in range(length + 1))
             unique = any("uniqueItems" in rule for rule in rules)
             if unique:
-                self.met_unique_items = True
                 _check_distinct(rules, "minItems", 0)
             node.containers.append(Arrays(self._style, prefix, rest, *merge.counts(rules, "Items"), unique))
         elif (
@@ -302,9 +315,6 @@ class Solver:
             self._effort.spend(5)
             if shape.ending(b"", ()) is not None:
                 node.scalars.append(shape)
-            for rule in rules if kind == "number" else ():
-                if (multiple := rule.get("multipleOf")) and exact(multiple) != multiple:
-                    self._effort.note("multipleOf", rule.path, "multiples that fail in floating point are left out")
 
     def _strings(self, rules: list[Rule]) -> Strings | None:
         found: list[Condition] = []
@@ -333,9 +343,11 @@ class Solver:
             self._effort.note_too_long(rules[0].path)
             return None
         excluded = frozenset(value for rule in rules for value in rule.get("notEnum", ()))
-        return Strings(least, most, parts, excluded, self._automata[parts])
+        source = next((rule[QUOTE] for rule in rules if QUOTE in rule), None)
+        return Strings(least, most, parts, excluded, source, self._automata[parts])
 
-    def _objects(self, applied: Applied, rules: list[Rule], path: str) -> Objects:
+    def _objects(self, applied: Applied, rules: list[Rule], always: set[Rule], path: str) -> Objects:
+        ordered = merge.ordered_names(rules, always)
         names, needed = merge.key_order(applied), merge.required(rules)
         _check_distinct(rules, "minProperties", len(needed))
         naming = merge.together(rule["propertyNames"] for rule in rules if "propertyNames" in rule)
@@ -344,7 +356,7 @@ class Solver:
         for name in names:
             own = merge.value_rules(rules, name) if not naming or self._valid(naming, name) else (NOTHING,)
             if own != (NOTHING,) or name in needed:
-                fields.append(Field(name, self._node(own), name in needed))
+                fields.append(Field(name, self._node(own), name in needed, name in ordered))
         others = []
         for matched, key_rules in self._key_kinds(merge.patterns(rules), naming, path):
             if (own := merge.value_rules(rules, None, matched)) != (NOTHING,):

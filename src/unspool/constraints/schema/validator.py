@@ -11,7 +11,9 @@ from jsonschema.validators import extend
 from unspool.constraints.patterns.automaton import Automaton
 from unspool.constraints.patterns.parse import conditions
 from unspool.constraints.schema.formats import FORMATS
-from unspool.constraints.schema.rules import Rule, identity
+from unspool.constraints.schema.numbers import exact
+from unspool.constraints.schema.rules import QUOTE, Rule, identity
+from unspool.constraints.source import Source
 
 _call = threading.local()
 
@@ -31,7 +33,7 @@ def found_in(pattern: str, text: str) -> bool:
     return _automaton(pattern).run(text).accepts
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=256, typed=True)
 def _automaton(pattern: str, whole: bool = False) -> Automaton:
     return Automaton(conditions(pattern, whole=whole))
 
@@ -55,6 +57,17 @@ def _enum(validator: Any, values: dict[Any, Any], value: Any, rule: Rule) -> Ite
 def _pattern(validator: Any, pattern: str, value: Any, rule: Rule) -> Iterator[ValidationError]:
     if isinstance(value, str) and not found_in(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _multiple(validator: Any, multiple: float, value: Any, rule: Rule) -> Iterator[ValidationError]:
+    """jsonschema divides floats, and 19.99 / 0.01 is not whole."""
+    if validator.is_type(value, "number") and exact(value) % exact(multiple):
+        yield ValidationError(f"{value!r} is not a multiple of {multiple}")
+
+
+def _quote(validator: Any, source: Source, value: Any, rule: Rule) -> Iterator[ValidationError]:
+    if isinstance(value, str) and value not in source:
+        yield ValidationError(f"{value!r} is not in the source")
 
 
 def _format(validator: Any, name: str, value: Any, rule: Rule) -> Iterator[ValidationError]:
@@ -86,6 +99,8 @@ _KEYWORDS = {
     "allOf": _all_of,
     "enum": _enum,
     "format": _format,
+    "multipleOf": _multiple,
+    QUOTE: _quote,
     "pattern": _pattern,
     "patternProperties": _patterned,
     "additionalProperties": _additional,

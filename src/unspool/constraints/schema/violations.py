@@ -6,7 +6,7 @@ from typing import Any
 
 from unspool.constraints.schema import merge
 from unspool.constraints.schema.merge import Applied
-from unspool.constraints.schema.rules import ANYTHING, NOTHING, Rule, kind_of, spelt_out
+from unspool.constraints.schema.rules import ANYTHING, NOTHING, QUOTE, Rule, kind_of, spelt_out
 
 _MAX_PAIRED = 8
 _OPPOSITES = {
@@ -57,6 +57,8 @@ def violations(rule: Rule, kind: str, applied: Applied, keyword: str, path: str)
             for k, opposite in (("pattern", "notPattern"), ("format", "notFormat"))
             if k in rule
         )
+        if QUOTE in rule:
+            yield None
     else:
         yield from (way(**{opposite: rule[k]}) for k, opposite in _OPPOSITES.items() if k in rule)
         if "number" not in rule.get("type", ["number"]):

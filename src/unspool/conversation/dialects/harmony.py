@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from unspool.conversation.dialect import CallFormat, Dialect, Json, Thought
+from unspool.conversation.dialect import CallFormat, Dialect, Thought
 from unspool.text.messages import Message
 
 
@@ -27,9 +27,7 @@ _HEADERS = [(start, f"{channel}{kind}<|message|>") for start, channel in _OPENIN
 
 def dialect(derived: Dialect) -> Dialect:
     return Dialect(
-        calls=CallFormat(
-            *_HEADERS[0], between=None, closing="", arguments=Json(whitespace=True), other_headers=(*_HEADERS[1:],)
-        ),
+        calls=CallFormat(*_HEADERS[0], between=None, closing="", other_headers=(*_HEADERS[1:],)),
         thought=Thought("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
         content_header="<|channel|>final<|message|>",
         ends=("<|return|>", "<|call|>"),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from unspool.backends.protocol import Array, Backend
 from unspool.constraints.guide import Guide
+from unspool.options import MAX_DRAFT
 from unspool.strategies.drafts.source import Guess, Wish
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.lane import Lane
@@ -21,7 +22,7 @@ class DraftModel:
 
     def serves(self, hypothesis: Hypothesis) -> bool:
         plan, room = hypothesis.plan, self.backend.context_length
-        fits = room is None or len(plan.branch.prompt) + plan.budget <= room
+        fits = room is None or len(plan.branch.prompt) + min(plan.budget, len(hypothesis.output) + MAX_DRAFT) <= room
         return fits and plan.branch.context is None and not hypothesis.draft_failed
 
     def guess(self, wishes: Mapping[Hypothesis, Wish]) -> dict[Hypothesis, list[Guess]]:

@@ -1,62 +1,20 @@
-"""Sets of strings and of numbers: which JSON texts belong, and the shortest way to end one that has begun."""
+"""Sets of numbers: which JSON texts belong, and the shortest way to end one that has begun."""
 
 import json
 import math
 import re
 from collections.abc import Collection, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
-
-from unspool.constraints.patterns import characters
-from unspool.constraints.patterns.automaton import Automaton, split_unfinished
-from unspool.constraints.patterns.tree import JSON_ESCAPES, Condition
 
 MAX_NUMBER_CHARACTERS = 400
+MAX_EXACT_INTEGER = 2**53
 
-_NUMBER = re.compile(rb"-?(?:0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,3})?")
-_NUMBER_START = re.compile(rb"(-?)(\d*)(\.?)(\d*)")
-_STRING_BODY = re.compile(rb"(?:[^\\]++|\\u[0-9a-f]{4}|\\[^u])*+")
-
-
-def to_text(value: Any) -> bytes:
-    """A scalar as the grammar spells it."""
-    return (f'"{value.translate(JSON_ESCAPES)}"' if isinstance(value, str) else json.dumps(value)).encode()
-
-
-@dataclass(frozen=True)
-class Strings:
-    least: int
-    most: int | None
-    conditions: tuple[Condition, ...]
-    excluded: frozenset[str]
-    automaton: Automaton = field(compare=False)
-
-    @property
-    def unbounded(self) -> bool:
-        return self.most is None and not (self.least or self.conditions or self.excluded)
-
-    def accepts(self, text: bytes) -> bool:
-        if text[:1] != b'"' or self.unbounded:
-            return text[:1] == b'"'
-        value = json.loads(text)
-        fits = self.least <= len(value) and (self.most is None or len(value) <= self.most)
-        return fits and value not in self.excluded and self.automaton.run(value).accepts
-
-    def ending(self, begun: bytes, avoid: Collection[Hashable]) -> bytes | None:
-        if begun[:1] not in b'"':
-            return None
-        whole = _STRING_BODY.match(begun, 1)
-        body, escape = (whole[0], begun[whole.end() :]) if whole else (b"", b"")
-        written, tail, first = split_unfinished(body)
-        if escape:
-            first = characters.union((c, c) for c, spelt in JSON_ESCAPES.items() if spelt.encode().startswith(escape))
-        value = json.loads(f'"{written}"') if "\\" in written else written
-        taken = self.excluded.union(word for word in avoid if isinstance(word, str)) if avoid else self.excluded
-        if (rest := self.automaton.ending(value, self.least, self.most, taken, first)) is None:
-            return None
-        return to_text(rest)[bool(begun) + len(tail) + len(escape) :]
+_NUMBER = re.compile(rb"-?(?:0|[1-9]\d*)(?P<fraction>\.\d+)?(?:[eE](?P<exponent>[+-]?\d{1,3}))?")
+_PLAIN_START = re.compile(rb"(-?)(\d*)(\.?)(\d*)")
+_EXPONENT_START = re.compile(rb"(-?\d+(?:\.\d*)?)(?:[eE]([+-]?\d*))?")
+_EXPONENTS = sorted((b"%s%d" % (sign, size) for size in range(330) for sign in (b"", b"-")), key=len)
 
 
 @dataclass(frozen=True)
@@ -67,12 +25,12 @@ class Numbers:
     high: tuple[float, bool] | None = None
     """Each bound, and whether it is excluded."""
     integer: bool | None = None
-    """False allows only numbers with a fraction."""
+    """False allows only numbers with a fraction. True allows no point, since typed readers refuse 1.0."""
     multiples: tuple[float, ...] = ()
     non_multiples: tuple[float, ...] = ()
     excluded: frozenset[float] = frozenset()
-    decimal_multiples: tuple[float, ...] = ()
-    """These need divide only the decimal."""
+    digits_only: bool = False
+    """In draft 4, a number with an exponent is no integer."""
 
     @cached_property
     def unbounded(self) -> bool:
@@ -82,48 +40,75 @@ class Numbers:
     def step(self) -> Fraction | None:
         """The least common multiple of all multiples."""
         step = None
-        for multiple in map(exact, self.multiples + self.decimal_multiples):
+        for multiple in map(exact, self.multiples):
             step = multiple if step is None else _common_multiple(step, multiple)
         return step
 
     def accepts(self, text: bytes) -> bool:
         if len(text) > MAX_NUMBER_CHARACTERS or not (parts := _NUMBER.fullmatch(text)):
             return False
-        if (parts.lastindex and self.integer) or not math.isfinite(float(text)):
-            return False
         value = float(text) if parts.lastindex else int(text)
-        if value in self.excluded or (self.integer is False and value == int(value)):
+        if not math.isfinite(float(text)) or value in self.excluded:
+            return False
+        if self.integer and parts.lastindex:
+            if self.digits_only or parts["fraction"] or b"-" in parts["exponent"] or abs(value) > MAX_EXACT_INTEGER:
+                return False
+        elif self.integer is False and value == int(value):
             return False
         if self.unbounded and not self.non_multiples:
             return True
         written = Fraction(text.decode())
-        if (value == 0 and text[:1] == b"-") or (self.step and written % self.step):
+        if self.step and (written % self.step or exact(value) % self.step):
             return False
+        if self.step and parts["exponent"] and abs(written / self.step) > MAX_EXACT_INTEGER:
+            return False  # Validators cannot divide such a number exactly.
         for bound, side in (self.low, 1), (self.high, -1):
             for number, edge in ((value, bound[0]), (written, exact(bound[0]))) if bound else ():
                 if number * side < edge * side or (number == edge and bound and bound[1]):
                     return False
-        return all(all(_divides(m, value, written)) for m in self.multiples) and not any(
-            any(_divides(m, value, written)) for m in self.non_multiples
-        )
+        return not any(_may_divide(multiple, value, written) for multiple in self.non_multiples)
 
     def ending(self, begun: bytes, avoid: Collection[Hashable]) -> bytes | None:
-        def fits(text: bytes) -> bool:
-            return self.accepts(text) and not (avoid and json.loads(text) in avoid)
+        if (rest := self._plain_ending(begun, avoid)) is not None:
+            return rest
+        texts = (text for text in self._with_exponents(begun) if self._fits(text, avoid))
+        return next((text[len(begun) :] for text in texts), None)
 
-        if fits(begun):
+    def needs_exponent(self, begun: bytes) -> bool:
+        """Whether the start of a number can become a member only by an exponent that is yet to be written."""
+        return (bool(self.integer) or not self.unbounded) and self._plain_ending(begun, ()) is None
+
+    def _fits(self, text: bytes, avoid: Collection[Hashable]) -> bool:
+        return self.accepts(text) and not (avoid and json.loads(text) in avoid)
+
+    def _plain_ending(self, begun: bytes, avoid: Collection[Hashable]) -> bytes | None:
+        if self._fits(begun, avoid):
             return b""
-        if not (parts := _NUMBER_START.fullmatch(begun)):
-            return next((digit for digit in (b"%d" % n for n in range(10)) if fits(begun + digit)), None)
+        if not (parts := _PLAIN_START.fullmatch(begun)):
+            return None
         sign, whole, point, fraction = (part.decode() for part in parts.groups())
         best = None
         for mark in ("", "-") if not begun else (sign,):
             for size, texts in self._tiers(mark, whole, bool(point), fraction, 100 + len(avoid)):
                 if best is None or size < len(best):
-                    best = next((text for text in texts if fits(text)), best)
+                    best = next((text for text in texts if self._fits(text, avoid)), best)
                 if best is not None and len(best) <= len(begun) + 1:
                     return best[len(begun) :]
         return None if best is None else best[len(begun) :]
+
+    def _with_exponents(self, begun: bytes) -> Iterator[bytes]:
+        """Numbers near the range that start with `begun` and have an exponent, the shortest first."""
+        if not (parts := _EXPONENT_START.fullmatch(begun)):
+            return
+        low = self.low[0] if self.low else -math.inf
+        high = self.high[0] if self.high else math.inf
+        stem = begun if parts[2] is not None else begun + b"0" * begun.endswith(b".") + b"e"
+        for rest in _EXPONENTS:
+            if _NUMBER.fullmatch(text := stem + rest) and low <= float(text) <= high:
+                yield text
+        # A narrow range can need more digits before the exponent.
+        for number in filter(math.isfinite, (low, high, (low + high) / 2)):
+            yield from (text for digits in range(1, 17) if (text := b"%.*e" % (digits, number)).startswith(begun))
 
     def _tiers(
         self, sign: str, whole: str, point: bool, fraction: str, tries: int
@@ -154,7 +139,6 @@ class Numbers:
     def _decimals(self, fraction: str) -> int:
         """More places than any bound or multiple has would find nothing new."""
         numbers = [bound[0] for bound in (self.low, self.high) if bound] + [*self.multiples, *self.non_multiples]
-        numbers += self.decimal_multiples
         places = max((len(str(exact(number).denominator)) for number in numbers), default=0)
         return max(len(fraction), places) + 3
 
@@ -164,10 +148,10 @@ def exact(number: float) -> Fraction:
     return Fraction(repr(number))
 
 
-def _divides(multiple: float, value: float, written: Fraction) -> tuple[bool, bool]:
-    """In exact arithmetic, and in the floating point of the jsonschema package, where 19.99 / 0.01 is not whole."""
+def _may_divide(multiple: float, value: float, written: Fraction) -> bool:
+    """In decimal arithmetic, or in the floating point that some validators use."""
     rounded = float(value / multiple).is_integer() if isinstance(multiple, float) else value % multiple == 0
-    return written % exact(multiple) == 0, rounded
+    return rounded or not (written % exact(multiple) and exact(value) % exact(multiple))
 
 
 def _common_multiple(first: Fraction, second: Fraction) -> Fraction:

@@ -1,0 +1,150 @@
+"""One sequence's progress through a compiled schema."""
+
+from collections.abc import Sequence
+
+from unspool.constraints.matcher import TextState
+from unspool.constraints.protocol import Lookahead, Setup
+from unspool.constraints.schema.compiled import CompiledSchema
+from unspool.constraints.schema.cursor import Cursor, Expect
+from unspool.constraints.schema.effort import MAX_DEPTH
+from unspool.constraints.schema.layout import likely_text
+from unspool.constraints.schema.spelling import OpenString, normalised
+from unspool.constraints.source import Source
+from unspool.constraints.token_set import TokenSet
+
+_MAX_SCREENED = 128
+
+
+class JsonState(TextState):
+    """llguidance gives the mask. The cursor plans the ending, and rejects what a grammar cannot, such as a
+    repeated item, a number that is no multiple, or a string that is not in the source."""
+
+    def __init__(self, schema: CompiledSchema, setup: Setup) -> None:
+        # Forced text has one tokenisation, which need not be the model's own. Drafts save the same steps.
+        self.forces = not schema.layout.whitespace
+        super().__init__(schema.lark, setup, spare=schema.simple_lark)
+        self._behind: Cursor | None = schema.cursor
+        self._unread = b""
+        """The cursor catches up only when it is asked, so a forced run is read in one go."""
+        self._source = schema.source
+        self._is_padded = schema.layout.padded and not self.forces
+        self._plain: bool | None = None
+        self._plain_text = self.vocabulary.plain_text
+
+    @property
+    def _cursor(self) -> Cursor | None:
+        if self._unread:
+            self._behind, self._unread = self._behind and self._behind.read(self._unread), b""
+        return self._behind
+
+    def allowed(self) -> TokenSet:
+        if self._allowed is None:
+            allowed, self.screened = super().allowed(), 0
+            self._allowed = allowed if self._cursor is None else self._narrowed(allowed, self._cursor)
+        return super().allowed()
+
+    def advance(self, token: int) -> None:
+        same = self._plain and token in self._plain_text
+        allowed = self._allowed
+        super().advance(token)
+        self._plain = None
+        if same:
+            self._plain, self._allowed, self._forced = True, allowed, ()
+
+    @property
+    def complete(self) -> bool:
+        return not self._plain and super().complete and self._cursor is not None and self._cursor.complete
+
+    def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
+        if self._cursor is None or not super().completed_by(tokens, setup):
+            return False
+        return self._cursor.read(self.vocabulary.join(tokens)[len(self.unwritten) :], to_the_end=True) is not None
+
+    def neutral(self) -> TokenSet | None:
+        if self._plain is None:
+            self._plain = not self._forced and self._cursor is not None and self._cursor.in_plain_string
+        return self._plain_text if self._plain else None
+
+    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+        # Any deeper, and the validator or the user's own code might run out of stack.
+        if self._cursor is None or self._cursor.level.depth > MAX_DEPTH:
+            return None
+        if (rest := self._cursor.ending()) is None:
+            # The plan can miss a way to make an item unique, but elsewhere it misses only what does not exist.
+            return super().ending(room, hint) if self._cursor.inside_unique_item else None
+        # The plan is the cursor's own, so only llguidance has yet to agree.
+        tokens = self.vocabulary.spell_within(self.unwritten + rest, room)
+        if tokens and super().completed_by(tokens, self.setup):
+            return tokens
+        return self.spelt(rest, room) or super().ending(room, hint)
+
+    def likely(self) -> Sequence[int]:
+        if self.forces:
+            return super().likely()
+        text = likely_text(self._cursor) if self._cursor is not None and not self._plain else b""
+        return self.vocabulary.spell(text) or ()
+
+    def lookahead(self, token: int) -> Lookahead | None:
+        piece = self.vocabulary.pieces[token][len(self.unwritten) :]
+        if self._cursor is not None and self.needs_whole_row and self._pads(piece, self._cursor):
+            return Lookahead.OWN_CHOICE
+        if self._cursor is None or not could_end_in_number(piece) or (self._plain and b'"' not in piece):
+            return None
+        after = self._cursor.read(piece)
+        return Lookahead.CONFIRM if after is not None and after.needs_exponent else None
+
+    @property
+    def needs_whole_row(self) -> bool:  # type: ignore[override]
+        return self._is_padded and not self._plain and self._cursor is not None and self._cursor.level.parent is None
+
+    @property
+    def meaning(self) -> str | None:
+        """What a finished value has in common with its other spellings."""
+        return normalised(self._cursor.text) if self._cursor is not None and self.complete else None
+
+    @staticmethod
+    def _pads(piece: bytes, cursor: Cursor) -> bool:
+        """Whether this is white space around the value. As a stand-in for other words it would only be clutter."""
+        return piece[-1:].isspace() if cursor.in_number else not cursor.scalar and piece[:1].isspace()
+
+    @property
+    def needs_exponent(self) -> bool:
+        return self._cursor is not None and self._cursor.needs_exponent
+
+    def _narrowed(self, allowed: TokenSet, cursor: Cursor) -> TokenSet:
+        """Leave out dead ends where they can be most of the mask, which is too many to meet by drawing again."""
+        level = cursor.level
+        if level.parent is None and level.expect is Expect.COMMA:
+            return TokenSet.of((), allowed.size)  # White space after the value is not worth a step of its own.
+        if cursor.in_number and not any(node.accepts(cursor.scalar) for node in level.awaited()):
+            allowed &= self.vocabulary.number_parts
+        elif self._source is not None and cursor.in_quote:
+            allowed &= self._quoting(self._source, OpenString.read(cursor.scalar))
+        if len(allowed) <= _MAX_SCREENED and any(way.shape.unique for way in level.ways):
+            self.screened = len(allowed)
+            return allowed.excluding([token for token in allowed.ids.tolist() if not self._leads_on(token)])
+        return allowed
+
+    def _quoting(self, source: Source, string: OpenString) -> TokenSet:
+        """The tokens that go on with a quote, or do so up to an escape or the closing quotation mark."""
+        vocabulary = self.vocabulary
+        if string.unfinished.startswith(b"\\"):
+            return TokenSet.of(range(vocabulary.size), vocabulary.size)
+        span = string.value.encode() + string.unfinished
+        plain = source.next_tokens(span, vocabulary)
+        breaks = []
+        for head, tokens in vocabulary.string_breaks.items():
+            if vocabulary.ids[head] in plain if head in vocabulary.ids else source.has_start(span + head):
+                breaks += tokens
+        return plain | TokenSet.of(breaks, vocabulary.size)
+
+    def _leads_on(self, token: int) -> bool:
+        after = self._cursor and self._cursor.read(self.vocabulary.pieces[token][len(self.unwritten) :])
+        return after is not None and (after.inside_unique_item or after.ending() is not None)
+
+    def _read(self, piece: bytes) -> None:
+        self._unread += piece
+
+
+def could_end_in_number(piece: bytes) -> bool:
+    return bool(piece) and piece[-1] in b"0123456789.eE+-"

@@ -1,0 +1,72 @@
+"""One hypothesis's next token: the draw, and further draws where the constraint refuses one."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+
+from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
+from unspool.constraints.protocol import Lookahead
+from unspool.strategies.hypothesis import Hypothesis, not_finite
+from unspool.strategies.shaping import nothing_left, only_masks, shape
+
+
+def take_forced_run(hypothesis: Hypothesis) -> None:
+    while hypothesis.finish_reason is None and (token := hypothesis.forced_token()) is not None:
+        if not hypothesis.take(token, forced=True):
+            hypothesis.take_way_out()
+
+
+def take_first(hypothesis: Hypothesis, tokens: Iterable[int]) -> None:
+    """Take the first token that the constraint accepts, or follow the held completion after too many refusals."""
+    if not any(map(hypothesis.take, islice(tokens, hypothesis.plan.most_refusals))):
+        hypothesis.take_way_out()
+
+
+def draws(hypothesis: Hypothesis) -> Iterator[int]:
+    """The legal token that is drawn, then each one that would be if those before it were masked too."""
+    plan, step = hypothesis.plan, len(hypothesis.output)
+    ops, key = plan.backend.row_ops, plan.key(hypothesis.index, step)
+    token, has_drawn = _legal_without_mask(hypothesis), False
+    if token is not None:
+        yield token
+        has_drawn = True
+    row = shape(hypothesis, hypothesis.legal())
+    while True:
+        if token is not None:
+            ops.put(row, np.array([token]), -math.inf)
+        is_first, token = token is None, ops.draw(row, plan.sampling, key)
+        if token == NOT_FINITE:
+            raise not_finite(step)
+        if token == NOTHING_LEFT:
+            if is_first:
+                raise nothing_left(step)
+            return
+        kind = hypothesis.lookahead(token)
+        if kind is Lookahead.OWN_CHOICE and token != unmasked_draw(hypothesis):
+            continue
+        if kind is not Lookahead.CONFIRM or not has_drawn:  # Only a first choice is worth a scout.
+            yield token
+            has_drawn = True
+
+
+def unmasked_draw(hypothesis: Hypothesis) -> int:
+    """What the model would choose with no constraint and no `ban`. It is negative if nothing can be drawn."""
+    plan = hypothesis.plan
+    key = plan.key(hypothesis.index, len(hypothesis.output))
+    return plan.backend.row_ops.draw(shape(hypothesis, None), plan.sampling, key)
+
+
+def _legal_without_mask(hypothesis: Hypothesis) -> int | None:
+    """Each token's noise depends only on its id. So if the unmasked draw is legal, masking would draw it too, at a
+    higher cost. That does not hold once the row is truncated, as by `top_k`."""
+    plan = hypothesis.plan
+    if plan.checks_ban_after_draw and hypothesis.is_free:
+        token = unmasked_draw(hypothesis)
+        return token if token >= 0 and not hypothesis.is_banned(token) else None
+    legal = hypothesis.legal()
+    if legal is None or plan.sampling.temperature or not only_masks(hypothesis):
+        return None
+    token = unmasked_draw(hypothesis)
+    return token if token in legal else None
