@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from unspool.constraints.cache import Recent
 from unspool.constraints.guide import Guide, optional
-from unspool.constraints.protocol import DOUBTFUL, Constraint, Setup
+from unspool.constraints.protocol import Constraint, Lookahead, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, require
 from unspool.text.tokenizer import Tokenizer, load_tokenizer
@@ -201,15 +201,17 @@ class LogitsProcessor:
             self._check_range(guide)
             too_long = np.zeros(self._size, dtype=np.bool_)
             if written < (self._limit or _UNLIMITED):
+                best, offered = int(scores.argmax()), guide.allowed().mask & open_ids
+                if (poor := guide.poor_substitutes(best)) is not None and (offered & ~poor.mask).any():
+                    offered &= ~poor.excluding([best]).mask
                 if (certain := guide.certain()) is not None:
-                    keep = certain.mask & guide.allowed().mask & open_ids
-                doubtful = np.flatnonzero(guide.allowed().mask & open_ids & ~keep)
+                    keep = certain.mask & offered
+                doubtful = np.flatnonzero(offered & ~keep)
                 if len(doubtful) > self._candidates:
                     doubtful = doubtful[np.argpartition(-scores[doubtful], self._candidates)[: self._candidates]]
-                best = int(scores.argmax())
                 for token in doubtful.tolist():
                     # Nothing can look ahead here, so only the model's very best token gets the benefit of the doubt.
-                    if token == best or guide.lookahead(token) not in DOUBTFUL:
+                    if token == best or guide.lookahead(token) is not Lookahead.CONFIRM:
                         probe = guide.copy()
                         keep[token] = probe.try_advance(token)
                         too_long[token] = not keep[token] and probe.closed

@@ -9,7 +9,7 @@ _WORD = re.compile(rf"[{_IDEOGRAPHS}]|(?:(?![{_IDEOGRAPHS}])[\w\u0300-\u036f\u09
 """Scripts without spaces count character by character. A word keeps its vowel signs, and a number its point."""
 _QUESTION = re.compile(r"(?:[^.!?\n。！？]|[.!](?=\S))++[?？؟]")
 _QUESTION_CHARACTERS = 2000
-_RESTATED_WEIGHT = 0.3
+_RESTATED_WEIGHT = 0.1
 """What a word counts for where the answer only repeats it from the question."""
 
 
@@ -30,6 +30,11 @@ def nearest_span(answer: str, texts: Sequence[str], prompts: Sequence[str]) -> s
             _, passage, start, end = best
             return passage[start:end]
     return None
+
+
+def is_inside_word(text: str, position: int) -> bool:
+    word = _WORD.match(text, position - 1) if position else None
+    return word is not None and word.end() > position
 
 
 def _last_question(prompts: Sequence[str]) -> str:

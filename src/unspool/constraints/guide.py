@@ -139,6 +139,11 @@ class Guide:
         tokens: Sequence[int] = self._ask(lambda: optional(self.state, "likely")())
         return tokens
 
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        """Tokens to take only where the model would choose them with no constraint."""
+        tokens: TokenSet | None = self._ask(lambda: optional(self.state, "poor_substitutes")(wanted))
+        return tokens
+
     def lookahead(self, token: int) -> Lookahead | None:
         """How to look ahead before taking a token of `allowed()`, if at all."""
         if token in self.setup.eos_tokens:

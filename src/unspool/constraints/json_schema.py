@@ -12,6 +12,7 @@ from unspool.constraints.files import read_text
 from unspool.constraints.matcher import TextConstraint
 from unspool.constraints.patterns.parse import Pattern
 from unspool.constraints.protocol import ConstraintState, Setup
+from unspool.constraints.schema import outline
 from unspool.constraints.source import Source, source_of
 from unspool.errors import InputError, UnspoolError, UnspoolWarning
 
@@ -24,7 +25,6 @@ MAX_WHITESPACE = 256
 _ROOMY_WHITESPACE = 24
 _ROOMY_INDENT = 128
 _WRAPPER_KEYS = frozenset({"name", "description", "strict", "schema"})
-_HOLDS_DATA = frozenset({"const", "enum", "default", "examples"})
 
 _compiled: Recent["CompiledSchema"] = Recent(32)
 
@@ -71,20 +71,12 @@ class JsonSchema(TextConstraint):
 
     @cached_property
     def descriptions(self) -> list[str]:
-        """What the schema says in words, which a mask cannot tell the model."""
-        found, pending = [], [self._as_written]
-        for part in pending:
-            if isinstance(part, list):
-                pending += part
-            elif isinstance(part, dict):
-                found += [part["description"]] if isinstance(part.get("description"), str) else []
-                pending += [value for key, value in part.items() if key not in _HOLDS_DATA and key != "properties"]
-                pending += part["properties"].values() if isinstance(part.get("properties"), dict) else []
-        return [text for text in found if text.strip()]
+        return outline.descriptions(self._as_written)
 
     @cached_property
-    def for_prompt(self) -> str:
-        return json.dumps(self._as_written, ensure_ascii=False)
+    def request(self) -> str:
+        """Asks a model for a value of this schema."""
+        return outline.request_for(self._as_written)
 
     @property
     def _as_written(self) -> Any:

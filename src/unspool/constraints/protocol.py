@@ -41,16 +41,11 @@ class Setup:
 
 
 class Lookahead(Enum):
-    """What must be known about the model, beyond its logits for the legal tokens, before one of them is taken."""
+    """Why a legal token should not be taken before it is known how the model would go on."""
 
-    OWN_CHOICE = "the token is legal only where the model would choose it with no constraint"
     CONFIRM = "the token is right only if the model's own next choices are legal too"
     COMPARE = "the token commits to more text, which the model may not have meant"
     ALIGN = "the value is best found from a free answer, by `Constraint.nearest`"
-
-
-DOUBTFUL = (Lookahead.OWN_CHOICE, Lookahead.CONFIRM)
-"""Such a token is never a stand-in for one that the constraint has ruled out."""
 
 
 class ConstraintState(ABC):
@@ -87,8 +82,6 @@ class ConstraintState(ABC):
     """Whether a complete value is in the middle of free text, so that the limit ends it with "length", not "closed"."""
     loose: bool = False
     """Whether `allowed()` may hold tokens after which no value can be completed. The engine never takes those."""
-    needs_whole_row: bool = False
-    """Whether a legal token may be `Lookahead.OWN_CHOICE`, which only the logits of all tokens can settle."""
 
     def forced(self) -> Sequence[int]:
         """Tokens that come next whatever the model says. A lone allowed token is forced without this."""
@@ -111,6 +104,13 @@ class ConstraintState(ABC):
     def likely(self) -> Sequence[int]:
         """Tokens that will probably come next, as a draft."""
         return ()
+
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        """Tokens that are taken as the model's own choice, but never in place of `wanted`, which it chose instead.
+
+        Before the model has run, `wanted` is None. Only a result of None then lets it skip the illegal tokens' logits.
+        """
+        return None
 
     def lookahead(self, token: int) -> Lookahead | None:
         """How the sampler should look ahead before it takes this legal token, if at all."""

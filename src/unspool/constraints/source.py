@@ -1,5 +1,6 @@
 """The text that quotes come from, and the tokens with which a span of it can go on."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import groupby
@@ -9,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from unspool.constraints.alignment import is_inside_word
 from unspool.constraints.cache import Recent
 from unspool.constraints.protocol import Setup
 from unspool.constraints.token_set import TokenSet
@@ -44,6 +46,15 @@ class Source:
             while start >= 0:
                 yield text, start + len(span)
                 start = text.find(span, start + 1)
+
+    def ends_word(self, span: str) -> bool:
+        """Whether the span can end without cutting a word in two."""
+        return any(not is_inside_word(text, end) for text, end in self.ends_of(span))
+
+    def word_starts_like(self, start: str) -> tuple[bytes, ...]:
+        """How the words that start so, in upper or lower case, spell that start."""
+        pattern = re.compile(rf"(?<!\w){re.escape(start)}", re.IGNORECASE)
+        return tuple({found.encode() for text in self.texts for found in pattern.findall(text)}) if start else ()
 
     def has_start(self, data: bytes) -> bool:
         """Whether some span starts with these bytes, which may end inside a character."""

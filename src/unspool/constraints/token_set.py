@@ -85,6 +85,9 @@ class TokenSet:
     def __or__(self, other: "TokenSet") -> "TokenSet":
         return TokenSet(self._bits | other._bits, self.size)
 
+    def __sub__(self, other: "TokenSet") -> "TokenSet":
+        return TokenSet(self._bits & ~other._bits, self.size)
+
     def including(self, tokens: Iterable[int]) -> "TokenSet":
         return self._flipped({token for token in tokens if 0 <= token < self.size and token not in self})
 

@@ -64,6 +64,7 @@ class Vocabulary:
         self.matchers: Recent[LLMatcher] = Recent(32)
         self._spellings: Recent[list[int] | None] = Recent(1024)
         self._usual_spellings: Recent[list[int] | None] = Recent(1024)
+        self._kinds: Recent[TokenSet] = Recent(16)
         self._lock = threading.Lock()
         self._compiled: LLTokenizer | None = None
 
@@ -83,8 +84,7 @@ class Vocabulary:
     @cached_property
     def plain_text(self) -> TokenSet:
         """Whole characters that a JSON string holds as they are."""
-        plain = re.compile(r'[^"\\\x00-\x1f\x7f\ufffd]+').fullmatch
-        return TokenSet.of(np.array([bool(plain(piece.decode(errors="replace"))) for piece in self.pieces]), self.size)
+        return self.starting_like(r'[^"\\\x00-\x1f\x7f\ufffd]+\Z')
 
     @cached_property
     def string_breaks(self) -> dict[bytes, list[int]]:
@@ -95,18 +95,16 @@ class Vocabulary:
                 breaks.setdefault(re.split(rb'["\\]', piece)[0], []).append(token)
         return breaks
 
-    @cached_property
-    def number_parts(self) -> TokenSet:
-        """The tokens that start with a character of a number."""
-        return TokenSet.of(np.array([piece[:1] in b"0123456789.eE+-" for piece in self.pieces]), self.size)
+    def starting_like(self, pattern: str) -> TokenSet:
+        """The tokens whose text starts with a match. A part of a character reads as U+FFFD."""
 
-    @cached_property
-    def phrase_ends(self) -> TokenSet:
-        """The tokens that begin no further word: punctuation, line breaks and control tokens."""
-        starts_word = re.compile(r" ?[\w\ufffd]").match
-        return TokenSet.of(
-            np.array([not starts_word(piece.decode(errors="replace")) for piece in self.pieces]), self.size
-        )
+        def gather() -> TokenSet:
+            match = re.compile(pattern, re.DOTALL).match
+            return TokenSet.of(
+                np.array([bool(match(piece.decode(errors="replace"))) for piece in self.pieces]), self.size
+            )
+
+        return self._kinds.get(pattern, gather)
 
     def join(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.pieces[token] for token in tokens])

@@ -249,6 +249,9 @@ class AnswerState(SearchingState):
     def likely(self) -> Sequence[int]:
         return self.segment.likely()
 
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        return self.segment.poor_substitutes(wanted)
+
     def lookahead(self, token: int) -> Lookahead | None:
         return self.segment.lookahead(token)
 
@@ -290,10 +293,6 @@ class AnswerState(SearchingState):
     @property
     def steered(self) -> bool:  # type: ignore[override]
         return bool(self._of_value("steered", False))
-
-    @property
-    def needs_whole_row(self) -> bool:  # type: ignore[override]
-        return self._value is not None and bool(optional(self._value.state, "needs_whole_row"))
 
     @property
     def visual(self) -> bool:  # type: ignore[override]

@@ -124,6 +124,9 @@ class Calls(Segment):
     def likely(self) -> Sequence[int]:
         return () if self._json_only is None else self._json_only.likely()
 
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        return None if self._json_only is None else self._json_only.poor_substitutes(wanted)
+
     def lookahead(self, token: int) -> Lookahead | None:
         if self._json_only is not None:
             return self._json_only.lookahead(token)

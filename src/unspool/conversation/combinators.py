@@ -78,6 +78,9 @@ class Segment(ABC):
     def likely(self) -> Sequence[int]:
         return ()
 
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        return None
+
     def lookahead(self, token: int) -> Lookahead | None:
         return None
 
@@ -232,6 +235,10 @@ class Value(Segment):
     def likely(self) -> Sequence[int]:
         return [int(token) for token in optional(self.state, "likely")()]
 
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        tokens: TokenSet | None = optional(self.state, "poor_substitutes")(wanted)
+        return tokens
+
     def lookahead(self, token: int) -> Lookahead | None:
         lookahead: Lookahead | None = optional(self.state, "lookahead")(token)
         return lookahead
@@ -306,6 +313,9 @@ class Then(Segment):
     def likely(self) -> Sequence[int]:
         return self._active.likely()
 
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        return self._active.poor_substitutes(wanted)
+
     def lookahead(self, token: int) -> Lookahead | None:
         return self._active.lookahead(token)
 
@@ -366,6 +376,11 @@ class Either(Segment):
         endings = (option.ending(room, hint) for option in self.options)
         checked = (tokens for tokens in endings if tokens is not None and self.completed_by(tokens))
         return min(checked, key=len, default=None)
+
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        """Those of the content, which is the last option, unless they begin a thought or a call."""
+        poor = self.options[-1].poor_substitutes(wanted)
+        return None if poor is None else poor - union(option.allowed() for option in self.options[:-1])
 
     def lookahead(self, token: int) -> Lookahead | None:
         if self.in_free_text:

@@ -16,7 +16,6 @@ from unspool.text.messages import Message, to_json_text
 
 _AFTER_RESULTS = "If you can now answer my question, do so in plain words."
 """Without this, a model that was not trained on tools repeats its last call."""
-_ASK_FOR_SCHEMA = "Answer in JSON that follows this schema:\n"
 
 
 def with_tools(
@@ -54,12 +53,11 @@ def with_schema(messages: list[Message], options: Options) -> list[Message] | No
         said = "\n".join(message.text for message in messages)
         if all(text in said or to_json_text(text) in said for text in schema.descriptions):
             return None
-    request = _ASK_FOR_SCHEMA + schema.for_prompt
     questions = [at for at, message in enumerate(messages) if message.role == "user"]
     if not questions:
-        return _instructed(messages, request)
+        return _instructed(messages, schema.request)
     question = messages[questions[-1]]
-    question = replace(question, parts=(*question.parts, "", request))
+    question = replace(question, parts=(*question.parts, "", schema.request))
     return [*messages[: questions[-1]], question, *messages[questions[-1] + 1 :]]
 
 

@@ -5,9 +5,9 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple, cast
 
-from unspool.constraints.protocol import DOUBTFUL
+from unspool.constraints.protocol import Lookahead
 from unspool.results import Result
-from unspool.strategies.choosing import take_forced_run, unmasked_draw
+from unspool.strategies.choosing import offered, take_forced_run, unmasked_draw
 from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, not_finite
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
@@ -132,7 +132,7 @@ class BeamSearch(Strategy):
         if (forced := beam.forced_token()) is not None:
             yield forced, 0.0 if self._is_given(beam, step) else beam.logprob(step, forced)
             return
-        row = shape(beam, beam.legal())
+        row = shape(beam, offered(beam))
         if beam.is_guided or self._plan.options.logits_processors:
             normaliser = ops.log_normaliser(row)
             if math.isnan(normaliser) or normaliser == math.inf:
@@ -143,7 +143,9 @@ class BeamSearch(Strategy):
             tokens, scores = ops.top(row, count)
             for token, score in zip(tokens[given:], scores[given:], strict=True):
                 # Tokens that may well lead nowhere must not fill the beam, unless the model itself wants one.
-                if beam.lookahead(token) not in DOUBTFUL or (token == tokens[0] and token == unmasked_draw(beam)):
+                if beam.lookahead(token) is not Lookahead.CONFIRM or (
+                    token == tokens[0] and token == unmasked_draw(beam)
+                ):
                     has_offered = True
                     yield token, score
             if len(tokens) < count:

@@ -6,8 +6,10 @@ from itertools import islice
 
 import numpy as np
 
+from unspool.backends.protocol import Array
 from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
 from unspool.constraints.protocol import Lookahead
+from unspool.constraints.token_set import TokenSet
 from unspool.strategies.hypothesis import Hypothesis, not_finite
 from unspool.strategies.shaping import nothing_left, only_masks, shape
 
@@ -27,35 +29,47 @@ def take_first(hypothesis: Hypothesis, tokens: Iterable[int]) -> None:
 def draws(hypothesis: Hypothesis) -> Iterator[int]:
     """The legal token that is drawn, then each one that would be if those before it were masked too."""
     plan, step = hypothesis.plan, len(hypothesis.output)
-    ops, key = plan.backend.row_ops, plan.key(hypothesis.index, step)
-    token, has_drawn = _legal_without_mask(hypothesis), False
+    ops = plan.backend.row_ops
+    token = _legal_without_mask(hypothesis)
     if token is not None:
         yield token
-        has_drawn = True
-    row = shape(hypothesis, hypothesis.legal())
+    row = shape(hypothesis, offered(hypothesis))
     while True:
+        is_first = token is None
         if token is not None:
             ops.put(row, np.array([token]), -math.inf)
-        is_first, token = token is None, ops.draw(row, plan.sampling, key)
+        token = _draw(hypothesis, row)
         if token == NOT_FINITE:
             raise not_finite(step)
         if token == NOTHING_LEFT:
             if is_first:
                 raise nothing_left(step)
             return
-        kind = hypothesis.lookahead(token)
-        if kind is Lookahead.OWN_CHOICE and token != unmasked_draw(hypothesis):
-            continue
-        if kind is not Lookahead.CONFIRM or not has_drawn:  # Only a first choice is worth a scout.
+        if is_first or hypothesis.lookahead(token) is not Lookahead.CONFIRM:  # Only a first choice is worth a scout.
             yield token
-            has_drawn = True
+
+
+def offered(hypothesis: Hypothesis) -> TokenSet | None:
+    """The legal tokens, less the poor substitutes other than the model's own choice."""
+    legal = hypothesis.legal()
+    if legal is None or hypothesis.poor_substitutes(None) is None:
+        return legal
+    row = shape(hypothesis, None)
+    wanted = _draw(hypothesis, row)
+    if wanted < 0 or (poor := hypothesis.poor_substitutes(wanted)) is None:
+        return legal
+    good = legal - poor.excluding([wanted])
+    return good if hypothesis.plan.backend.row_ops.take(row, good.ids).max(initial=-math.inf) > -math.inf else legal
 
 
 def unmasked_draw(hypothesis: Hypothesis) -> int:
     """What the model would choose with no constraint and no `ban`. It is negative if nothing can be drawn."""
+    return _draw(hypothesis, shape(hypothesis, None))
+
+
+def _draw(hypothesis: Hypothesis, row: Array) -> int:
     plan = hypothesis.plan
-    key = plan.key(hypothesis.index, len(hypothesis.output))
-    return plan.backend.row_ops.draw(shape(hypothesis, None), plan.sampling, key)
+    return plan.backend.row_ops.draw(row, plan.sampling, plan.key(hypothesis.index, len(hypothesis.output)))
 
 
 def _legal_without_mask(hypothesis: Hypothesis) -> int | None:

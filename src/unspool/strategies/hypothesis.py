@@ -111,6 +111,11 @@ class Hypothesis:
             return None
         return self.guide.lookahead(token)
 
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        if self.guide is None or len(self.output) < len(self.prefix):
+            return None
+        return self.guide.poor_substitutes(wanted)
+
     def lift_constraint(self) -> None:
         self.guide, self._legal = None, (-1, None)
 
@@ -271,12 +276,7 @@ class Hypothesis:
         options = self.plan.options
         skips_best = options.skip_best_first and self.at_first_choice
         reads_all = self.plan.wants_logprobs or bool(options.logits_processors) or self.normalises
-        return (
-            reads_all
-            or skips_best
-            or self.is_scout
-            or bool(self.guide and optional(self.guide.state, "needs_whole_row"))
-        )
+        return reads_all or skips_best or self.is_scout or self.poor_substitutes(None) is not None
 
     def _check_not_blanked(self, token: int) -> None:
         """Refuse a choice among tokens that the model has all switched off, which would be noise."""

@@ -22,6 +22,7 @@ Steps: TypeAlias = Generator[None, None, T]
 
 _TOLERATED_GAP = 6.0
 """In logits. A model that means an option still often prefers a synonym or another ending for it, by up to this."""
+_NO_FURTHER_WORD = r"(?! ?[\w\ufffd])"
 _MOST_ROLLOUTS = 8
 _DRAFT_TOKENS = 128
 """A free answer is cut after this many tokens, and again after as many more, unless most of it is a valid value."""
@@ -153,7 +154,7 @@ def _resistance(scout: Hypothesis, enough: float) -> Steps[float]:
             _take_next(scout)
         if len(scout.output) == step or scout.stop_reason is not None:
             # "A" was not meant if the model goes on with "good". After a full stop, it may well have been.
-            ends = ops.take(row, vocabulary_for(scout.guide.setup).phrase_ends.ids)
+            ends = ops.take(row, vocabulary_for(scout.guide.setup).starting_like(_NO_FURTHER_WORD).ids)
             return total + max(0.0, best - float(ends.max(initial=-math.inf)) - _TOLERATED_GAP)
         total += max(0.0, best - float(ops.take(row, np.array(scout.output[-1:]))[0]) - _TOLERATED_GAP)
     return total

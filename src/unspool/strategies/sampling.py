@@ -44,13 +44,11 @@ class Sampler(Strategy):
 
     def _choose(self, hypothesis: Hypothesis) -> None:
         tokens = draws(hypothesis)
-        if (first := next(tokens, None)) is None:
-            hypothesis.take_way_out()
-            return
+        first = next(tokens)
         kind = hypothesis.lookahead(first)
         if kind is Lookahead.COMPARE and hypothesis.plan.sampling.temperature:
             kind = None  # A sample keeps the distribution that the mask gives it.
-        if kind is None or kind is Lookahead.OWN_CHOICE:
+        if kind is None:
             take_first(hypothesis, chain([first], tokens))
         else:
             self._lookaheads[hypothesis.index] = Scouting(hypothesis, self.live).run(kind, first, tokens)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from unspool.constraints.matcher import TextState
 from unspool.constraints.protocol import Lookahead, Setup
+from unspool.constraints.schema import substitutes
 from unspool.constraints.schema.compiled import CompiledSchema
 from unspool.constraints.schema.cursor import Cursor, Expect
 from unspool.constraints.schema.effort import MAX_DEPTH
@@ -27,7 +28,6 @@ class JsonState(TextState):
         self._unread = b""
         """The cursor catches up only when it is asked, so a forced run is read in one go."""
         self._source = schema.source
-        self._is_padded = schema.layout.padded and not self.forces
         self._plain: bool | None = None
         self._plain_text = self.vocabulary.plain_text
 
@@ -86,26 +86,23 @@ class JsonState(TextState):
 
     def lookahead(self, token: int) -> Lookahead | None:
         piece = self.vocabulary.pieces[token][len(self.unwritten) :]
-        if self._cursor is not None and self.needs_whole_row and self._pads(piece, self._cursor):
-            return Lookahead.OWN_CHOICE
         if self._cursor is None or not could_end_in_number(piece) or (self._plain and b'"' not in piece):
             return None
         after = self._cursor.read(piece)
         return Lookahead.CONFIRM if after is not None and after.needs_exponent else None
 
-    @property
-    def needs_whole_row(self) -> bool:  # type: ignore[override]
-        return self._is_padded and not self._plain and self._cursor is not None and self._cursor.level.parent is None
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        if self._plain or self.unwritten or (cursor := self._cursor) is None:
+            return None
+        if self._source is not None and cursor.in_quote:
+            return substitutes.in_quote(cursor, self.vocabulary, self._source, wanted, self.allowed())
+        # The fixed layout leaves the model little to stray into, and its narrow masks spare most of the logits.
+        return None if self.forces else substitutes.in_free_layout(cursor, self.vocabulary, wanted)
 
     @property
     def meaning(self) -> str | None:
         """What a finished value has in common with its other spellings."""
         return normalised(self._cursor.text) if self._cursor is not None and self.complete else None
-
-    @staticmethod
-    def _pads(piece: bytes, cursor: Cursor) -> bool:
-        """Whether this is white space around the value. As a stand-in for other words it would only be clutter."""
-        return piece[-1:].isspace() if cursor.in_number else not cursor.scalar and piece[:1].isspace()
 
     @property
     def needs_exponent(self) -> bool:
@@ -117,7 +114,7 @@ class JsonState(TextState):
         if level.parent is None and level.expect is Expect.COMMA:
             return TokenSet.of((), allowed.size)  # White space after the value is not worth a step of its own.
         if cursor.in_number and not any(node.accepts(cursor.scalar) for node in level.awaited()):
-            allowed &= self.vocabulary.number_parts
+            allowed &= self.vocabulary.starting_like(r"[-+.eE0-9]")
         elif self._source is not None and cursor.in_quote:
             allowed &= self._quoting(self._source, OpenString.read(cursor.scalar))
         if len(allowed) <= _MAX_SCREENED and any(way.shape.unique for way in level.ways):

@@ -1,0 +1,89 @@
+"""The tokens that JSON allows, but that would spoil the answer if they stood in for one that the model wanted.
+
+A model that is overruled falls back on whatever is legal. With every spelling legal, that is often white space or an
+escape, and it then keeps to the style that it seems to have chosen.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from unspool.constraints.schema.cursor import Cursor, key_ending
+from unspool.constraints.schema.shapes import Objects
+from unspool.constraints.schema.spelling import OpenString
+from unspool.constraints.schema.strings import Strings
+from unspool.constraints.source import Source
+from unspool.constraints.token_set import TokenSet
+from unspool.constraints.vocabulary import Vocabulary
+
+_MOST_WORDS = 256
+_BLANK = r"\s+\Z"
+_MORE_NUMBER = "[.eE0-9]"
+_ESCAPE = r".*\\"
+
+
+def in_free_layout(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> TokenSet | None:
+    if cursor.scalar[:1] == b'"':
+        return None if cursor.in_plain_string else _in_string(cursor, vocabulary, wanted)
+    is_outermost = cursor.level.parent is None
+    if cursor.in_number and any(node.accepts(cursor.scalar) for node in cursor.level.awaited()):
+        # A model that wanted a comma or a unit had finished its number, and another digit would change that.
+        return vocabulary.starting_like(f"{_MORE_NUMBER}|{_BLANK}" if is_outermost else _MORE_NUMBER)
+    if is_outermost:
+        return vocabulary.starting_like(rf".*\s\Z|{_ESCAPE}" if cursor.scalar else rf"\s|{_ESCAPE}")
+    poor = vocabulary.starting_like(f"{_BLANK}|{_ESCAPE}")
+    # The space before a number is a token of its own.
+    return poor.excluding([vocabulary.ids.get(b" ", -1)]) if cursor.text[-1:] in b",:" else poor
+
+
+def in_quote(
+    cursor: Cursor, vocabulary: Vocabulary, source: Source, wanted: int | None, allowed: TokenSet
+) -> TokenSet | None:
+    """Where the source lacks the model's words, an empty quote is better than other words, or than half a word."""
+    string = OpenString.read(cursor.scalar)
+    if string.unfinished:
+        return None
+    if string.value:
+        return vocabulary.starting_like(_ESCAPE if source.ends_word(string.value) else f'"|{_ESCAPE}')
+    if not any(node.accepts(b'""') for node in cursor.level.awaited()):
+        return vocabulary.starting_like(_ESCAPE)
+    words = vocabulary.starting_like('[^"]')
+    if wanted is None or wanted in allowed:
+        return words
+    # The model often wants the source's own word, but with a capital letter.
+    cases = source.word_starts_like(vocabulary.pieces[wanted].decode(errors="ignore"))
+    pieces = ((token, vocabulary.pieces[token]) for token in (allowed.ids.tolist() if cases else ()))
+    return words.excluding(
+        token for token, piece in pieces if piece.startswith(cases) or any(case.startswith(piece) for case in cases)
+    )
+
+
+def _in_string(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> TokenSet:
+    """A key or a listed value goes on in the tokens that the model has learnt for it, so that it can read it back."""
+    escapes = vocabulary.starting_like(_ESCAPE)
+    if wanted is None or not _is_listed(cursor):
+        return escapes
+    rests = list(islice(_listed_rests(cursor), _MOST_WORDS + 1))
+    if len(rests) > _MOST_WORDS:
+        return escapes
+    spellings = (vocabulary.spell(rest[:-1]) for rest in rests)
+    return vocabulary.starting_like('[^"]').excluding(tokens[0] for tokens in spellings if tokens)
+
+
+def _is_listed(cursor: Cursor) -> bool:
+    level = cursor.level
+    if not level.wants_key:
+        return not any(isinstance(shape, Strings) for node in level.awaited() for shape in node.scalars)
+    return not any(way.shape.others for way in level.ways if isinstance(way.shape, Objects))
+
+
+def _listed_rests(cursor: Cursor) -> Iterator[bytes]:
+    """What each key or value that is still possible lacks, with its closing quotation mark."""
+    level = cursor.level
+    if not level.wants_key:
+        yield from (rest for node in level.awaited() for rest in node.constant_endings(cursor.scalar))
+        return
+    for _, shape, position, _ in level.ways:
+        assert isinstance(shape, Objects)
+        yield from filter(
+            None, (key_ending(shape, place, cursor.scalar) for place in shape.open_places(position, level.seen))
+        )

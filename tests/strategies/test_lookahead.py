@@ -1,0 +1,135 @@
+"""Tokens that are legal but were meant for other words, under a model whose preferences are written out."""
+
+import numpy as np
+import pytest
+
+import unspool
+from tests.constraints.drive import BYTES, tokenizer_of
+from tests.support.models import ToyBackend
+from tests.support.toys import assert_no_leak, assert_stream_joins
+from unspool import Choice, JsonSchema, Quote
+
+END = 256
+PROMPT = [ord(">")]
+
+
+class Opinions(ToyBackend):
+    """Gives each next byte the logit of the best of `lines` that has it there. Any other byte has -30."""
+
+    def __init__(self, lines, **settings):
+        super().__init__(257, speculates=True, **settings)
+        self.lines = lines
+
+    def logits(self, tokens, context=None):
+        row, said = np.full(257, -30, np.float32), bytes(tokens[1:])
+        for line, logit in self.lines.items():
+            if line.encode().startswith(said):
+                token = [*line.encode(), END][len(said)]
+                row[token] = max(row[token], logit)
+        return row
+
+
+def decode(lines, constraint, backend=None, **options):
+    with unspool.load(Opinions(lines, **backend or {}), tokenizer=tokenizer_of(BYTES), eos_tokens=[END]) as engine:
+        result = engine.generate(PROMPT, constraint=constraint, **options)
+        assert_stream_joins(engine.stream(PROMPT, constraint=constraint, **options | {"seed": result.seed}), result)
+        assert_no_leak(engine)
+    return result
+
+
+CAPITAL = {"The capital is Paris": 0, "Paris": -4, "Lyon": -5}
+SETTINGS = pytest.mark.parametrize(
+    ("backend", "options"),
+    [
+        ({}, {}),
+        ({}, {"speculate": False}),
+        ({}, {"speculate": 4, "logprobs": 2}),
+        ({}, {"guidance_scale": 1.5, "negative_prompt": PROMPT}),
+        ({}, {"window": 40}),
+        ({"trims": False}, {}),
+        ({"cuts": "fixed"}, {}),
+    ],
+)
+
+
+@SETTINGS
+def test_a_choice_is_not_settled_by_a_first_token_that_was_meant_for_other_words(backend, options):
+    result = decode(CAPITAL, Choice(["The Hague", "Lyon", "Paris"]), backend, **options)
+    assert (result.value, result.finish_reason) == ("Paris", "stop")
+    assert [entry["source"] for entry in result.trace] == ["sampled", *["forced"] * 4]
+
+
+def test_the_log_probabilities_are_those_of_the_chosen_option():
+    result = decode(CAPITAL, Choice(["The Hague", "Paris"]), logprobs=0)
+    assert result.logprobs == pytest.approx([-4 - np.logaddexp.reduce([0, -4, -5]), 0, 0, 0, 0], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("lines", "chosen"),
+    [
+        ({"A good answer is B": 0, "B": -3}, "B"),
+        ({"A. It is": 0, "B": -3}, "A"),
+        ({"Absolutely": 0, "B.": -3}, "B"),
+        ({"A": 0, "B": -0.1}, "A"),
+    ],
+)
+def test_an_option_that_only_begins_other_words_loses(lines, chosen):
+    assert decode(lines, Choice(["A", "B"])).value == chosen
+
+
+def test_a_long_option_is_not_at_a_disadvantage():
+    lines = {"reminder update": 0, "no": -0.5} | {"reminder update"[:end] + "#": 0 for end in range(2, 15)}
+    assert decode(lines, Choice(["reminder update", "no"])).value == "reminder update"
+
+
+def test_samples_keep_the_distribution_of_the_mask():
+    result = decode(CAPITAL, Choice(["The Hague", "Paris"]), temperature=1.0, n=20, seed=0)
+    assert sum(candidate.value == "The Hague" for candidate in result.candidates) >= 18
+
+
+SHARE = JsonSchema({"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}})
+
+
+@SETTINGS
+def test_a_digit_out_of_range_is_kept_only_where_the_model_writes_an_exponent(backend, options):
+    assert decode({"[3.2e-08]": 0, "[0]": -5}, SHARE, backend, **options).value == [3.2e-08]
+    assert decode({"[95]": 0, "[0.95]": -5}, SHARE, backend, **options).value == [0.95]
+    assert decode({"[1.2]": 0, "[1.0]": -5}, SHARE, backend, **options).text == "[1.0]"
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0.5, "n": 4, "seed": 0}, {"beams": 2}])
+def test_so_it_is_for_samples_and_beams(options):
+    assert decode({"[3.2e-08]": 0, "[0]": -9}, SHARE, **options).value == [3.2e-08]
+    assert decode({"[95]": 0, "[85]": -1, "[75]": -1, "[0.95]": -5}, SHARE, **options).value == [0.95]
+
+
+def test_an_overruled_model_gets_no_escape_white_space_or_further_digit():
+    schema = {"properties": {"pens": {"type": "integer"}}, "required": ["pens"], "additionalProperties": False}
+    lines = {"```": 0, "\n": -1, "{": -2, "{Tom": -2, "{\n": -3, '{"x': -4, '{"\\u0070': -5}
+    lines |= {'{"pens":88.15': -6, '{"pens":880': -7, '{"pens":88}': -8}
+    assert decode(lines, JsonSchema(schema)).text == '{"pens":88}'
+
+
+@SETTINGS
+def test_a_quote_is_aligned_on_any_back_end(backend, options):
+    result = decode({"It is in ROME": 0}, Quote("I went to Rome."), backend, **options)
+    assert (result.value, result.finish_reason) == ("Rome", "stop")
+
+
+def test_scouts_survive_being_preempted():
+    with unspool.load(Opinions(CAPITAL), tokenizer=tokenizer_of(BYTES), eos_tokens=[END], cache_bytes=24) as engine:
+        results = engine.generate_batch([PROMPT] * 8, constraint=Choice(["The Hague", "Lyon", "Paris"]))
+        assert [result.value for result in results] == ["Paris"] * 8
+        assert any(result.stats.preemptions for result in results)
+        assert_no_leak(engine)
+
+
+def test_a_request_that_fails_during_a_look_ahead_frees_its_scouts():
+    def fail_later(tokens, logits):
+        assert len(tokens) < 3
+        return logits
+
+    with unspool.load(Opinions(CAPITAL), tokenizer=tokenizer_of(BYTES), eos_tokens=[END]) as engine:
+        with pytest.raises(unspool.UnspoolError, match="a logits processor"):
+            engine.generate(PROMPT, constraint=Choice(["The Hague", "Paris"]), logits_processors=[fail_later])
+        assert_no_leak(engine)
