@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo check test lint sanitize arm gpu
 
 demo: $(VENV)/.core
-	$(BIN)/unspool generate --schema examples/person.schema.json --max-tokens 60 \
+	$(BIN)/unspool generate --schema examples/person.schema.json \
 	  "Extract the name, age, job and city as JSON: Mara Lindqvist, 34, teaches chemistry in Lisbon."
 
 check: lint

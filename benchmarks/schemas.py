@@ -13,6 +13,7 @@ import time
 import warnings
 import zlib
 from collections import Counter
+from fractions import Fraction
 from pathlib import Path
 
 import jsonschema
@@ -39,12 +40,19 @@ def read_rows(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
 
 
+def decimal_multiple(validator, step, value, schema):
+    """The package divides floats, and so rejects 19.99 as a multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+
+
 def independent_validator(schema):
-    """The jsonschema package as it comes, on the schema as it was written, with every format that it knows."""
+    """The jsonschema package, on the schema as it was written, with every format that it knows."""
     declared = jsonschema.validators.validator_for(schema, default=None)
     # Without $schema, the older style of tuples and dependencies gives the draft away.
     older = re.search(r'"items": \[|"dependencies": \{', json.dumps(schema))
     kind = declared or (jsonschema.Draft7Validator if older else jsonschema.Draft202012Validator)
+    kind = jsonschema.validators.extend(kind, {"multipleOf": decimal_multiple})
     return kind(schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER, registry=Registry())
 
 

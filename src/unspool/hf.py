@@ -167,7 +167,9 @@ class LogitsProcessor:
         # A decoder's prompt holds only control tokens, so the text starts with the output.
         starts_text = self._tokenizer is not None and self._tokenizer.special_ids.issuperset(prompt)
         budget = self._limit or _UNLIMITED
-        setup = Setup(tuple(prompt), self._tokenizer, self._ends, budget, self._size, starts_text=starts_text)
+        setup = Setup(
+            tuple(prompt), self._tokenizer, self._ends, budget, self._size, starts_text=starts_text, looks_ahead=False
+        )
         try:
             return Guide(self._constraint, setup, limited=self._limit is not None)
         except InputError as error:

@@ -139,7 +139,9 @@ def test_transformers_gives_whole_chunks(llama, case, options):
 
     chunk, shape, budget = case
     torch.manual_seed(0)
-    processor = LogitsProcessor(chunk, prompt_length=2, eos_token_id=END, pad_token_id=0, max_new_tokens=budget)
+    processor = LogitsProcessor(
+        chunk, prompt_length=2, eos_token_id=END, pad_token_id=0, max_new_tokens=budget, closed_as_length=False
+    )
     prompts = torch.tensor([[3, 4], [8, 3]])
     for row in llama.generate(prompts, logits_processor=[processor], max_new_tokens=budget, **options).tolist():
         value = chunk.parse(row[2 : row.index(END) + 1])

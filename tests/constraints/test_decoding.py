@@ -28,7 +28,7 @@ LANGUAGES = [
     (Regex("[ab]{1,2}c?"), [a + b + c for a in "ab" for b in ["", *"ab"] for c in ["", "c"]]),
     (Grammar('start: "(" ("(" ")")? ")" | "x" | "xy"'), ["()", "(())", "x", "xy"]),
     (
-        JsonSchema({"type": "array", "items": {"enum": [1, 2, 12]}, "uniqueItems": True}),
+        JsonSchema({"type": "array", "items": {"enum": [1, 2, 12]}, "uniqueItems": True}, whitespace=False),
         [json.dumps(items) for size in range(4) for items in itertools.permutations([1, 2, 12], size)],
     ),
 ]
@@ -56,7 +56,8 @@ def paths_of(strings, budget):
     return {(*text.encode(), *[END] * (text in goes_on)): text for text in fitting}
 
 
-@pytest.mark.parametrize(("constraint", "strings"), LANGUAGES)
+# A greedy Choice looks ahead, which tests/strategies/test_lookahead.py checks.
+@pytest.mark.parametrize(("constraint", "strings"), [(Regex("ab1|ac22|b333|a"), LANGUAGES[0][1]), *LANGUAGES[1:]])
 @pytest.mark.parametrize("budget", [3, 6, 20])
 def test_greedy_equals_brute_force(bytewise, constraint, strings, budget):
     paths = paths_of(strings, budget)
@@ -110,7 +111,7 @@ def test_a_refusal_costs_no_model_call(toy):
     assert len(toy.backend.feeds) == calls
 
 
-def test_with_room_the_output_is_that_of_plain_masking(gpt2):
+def test_with_room_the_fixed_layout_is_that_of_plain_masking(gpt2):
     """The reference is llguidance alone, with its own reading of the tokenizer and of the schema."""
     from llguidance import LLMatcher, LLTokenizer
 
@@ -124,7 +125,7 @@ def test_with_room_the_output_is_that_of_plain_masking(gpt2):
         masked.consume_tokens(list(tokens[len(prompt) :]))
         return np.where(np.frombuffer(masked.compute_logit_bias(), np.uint8) > 0, logits, -np.inf)
 
-    result = gpt2.generate(prompt, constraint=JsonSchema(schema), max_tokens=60, speculate=False)
+    result = gpt2.generate(prompt, constraint=JsonSchema(schema, whitespace=False), max_tokens=60, speculate=False)
     assert result.finish_reason == "stop"
     assert result.text == gpt2.generate(prompt, logits_processors=[mask], max_tokens=60).text
     assert result.stats.model_calls == len(result.tokens) - result.stats.forced_tokens < len(result.tokens) * 0.7
@@ -166,7 +167,9 @@ def test_a_constraint_beats_a_minimum_length_and_a_ban(toy):
 def test_no_keyword_is_dropped(toy, schema, every):
     requests = [Request([seed], seed=seed) for seed in range(50)]
     results = toy.generate_batch(requests, constraint=JsonSchema(schema), temperature=3.0)
-    assert {(result.text, result.finish_reason) for result in results} == {(text, "stop") for text in every}
+    assert {(json.dumps(result.value), result.finish_reason) for result in results} == {
+        (text, "stop") for text in every
+    }
 
 
 def test_illegal_drafts_leave_the_output_as_it_was(gpt2):

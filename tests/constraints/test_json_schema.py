@@ -154,7 +154,7 @@ def test_an_ending_exists_after_every_byte_of_a_valid_value():
 def test_the_smallest_budget_is_that_of_the_shortest_value():
     schema = {"required": ["a", "b"], "type": "object", "properties": {"a": {"enum": ["long", "x"]}, "b": TREE}}
     schema["properties"]["b"] = {"type": "array", "minItems": 2, "items": {"type": "integer", "minimum": 10}}
-    assert smallest_budget(JsonSchema(schema), BYTES) == len('{"a": "x", "b": [10, 10]}')
+    assert smallest_budget(JsonSchema(schema), BYTES) == len('{"a":"x","b":[10,10]}')
 
 
 def test_values_nest_only_as_deep_as_they_can_be_validated():
@@ -172,7 +172,8 @@ def test_whitespace_is_fixed_or_bounded():
         json.dumps(value, indent=2),
         json.dumps(value, indent=3),
     ]
-    assert [reaches(JsonSchema(schema), text, BYTES) for text in texts] == [True, False, False, False]
+    assert [reaches(JsonSchema(schema, False), text, BYTES) for text in texts] == [True, False, False, False]
+    assert all(reaches(JsonSchema(schema), text, BYTES) for text in texts)
     assert [reaches(JsonSchema(schema, whitespace=5), text, BYTES) for text in texts] == [True, True, True, False]
     assert all(map(Draft202012Validator(schema).is_valid, values(JsonSchema(schema, whitespace=True))))
     with pytest.raises(InputError, match="whitespace must be"):
@@ -263,7 +264,6 @@ def test_the_caller_may_change_the_dict_afterwards():
         ({"contains": {"const": 1}, "minContains": 0, "unevaluatedItems": False}, "'unevaluatedItems' at #"),
         ({"type": "string", "ge": "2020-01-01"}, "'ge' at #: only a bound that is a number"),
         ({"properties": {"a": {"format": "sha1"}}}, "'format' at #/properties/a: 'sha1' is no standard format"),
-        ({"multipleOf": 0.01}, "'multipleOf' at #: "),
     ],
 )
 def test_what_is_not_exact_is_reported_every_time(schema, message):
@@ -375,7 +375,20 @@ def test_formats_are_checked_without_the_optional_packages(name, monkeypatch):
         JsonSchema({"format": name}).parse_with(setup_for(BYTES), list(b'"(~ ~"'))
 
 
-@pytest.mark.parametrize("schema", [{"name": "person", "schema": A_IS_INTEGER}, {"age": "integer"}])
-def test_something_that_only_looks_like_a_schema_is_pointed_out(schema):
-    with pytest.warns(UnspoolWarning, match="any JSON passes"):
+@pytest.mark.parametrize(
+    "schema", [{"age": "integer"}, {"age": {"type": "integer"}}, {"type": "object", "age": "integer"}]
+)
+def test_something_that_only_looks_like_a_schema_is_refused(schema):
+    with pytest.raises(InputError, match="'age' is no keyword"):
         JsonSchema(schema)
+
+
+def test_openais_wrappers_are_opened():
+    named = {"name": "person", "strict": True, "schema": A_IS_INTEGER}
+    for wrapper in named, {"type": "json_schema", "json_schema": named}, {"type": "json_schema", **named}:
+        assert JsonSchema(wrapper).schema == A_IS_INTEGER
+
+
+@pytest.mark.parametrize("schema", [{}, {"title": "t", "definitions": {}}, {"readOnly": True}, {"properties": []}])
+def test_a_schema_may_allow_anything(schema):
+    assert reaches(JsonSchema(schema), '{"a": [1]}', BYTES)

@@ -63,7 +63,7 @@ def test_the_held_completion_takes_over_wherever_the_work_runs_out(member, optio
         for limit in count():
             calls = count()
             try:
-                stream = engine.stream("ab", constraint=Tiring(words), **options)
+                stream = engine.stream("ab", constraint=Tiring(words), max_tokens=256, **options)
             except OutOfWorkError:  # Before the model has run.
                 continue
             with warnings.catch_warnings(record=True, action="always") as caught:

@@ -45,7 +45,9 @@ def test_the_mask_holds_exactly_the_tokens_that_go_on_with_a_span(stage):
 
 
 def test_it_passes_the_check_of_constraints():
-    check_constraint(pickle.loads(pickle.dumps(Quote(TEXT))), vocab_size=257, tokenizer=tokenizer_of(BYTES), eos_tokens=[256])
+    check_constraint(
+        pickle.loads(pickle.dumps(Quote(TEXT))), vocab_size=257, tokenizer=tokenizer_of(BYTES), eos_tokens=[256]
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "n": 3}, {"beams": 3, "n": 2}, {"particles": 3}])
@@ -75,13 +77,18 @@ def test_any_span_that_the_model_wants_comes_out(stage, ensure_ascii):
 
 def test_a_free_answer_is_moved_to_its_nearest_span(stage):
     asked = [{"role": "user", "content": "The keeper of the lighthouse was Ida Lewis. Who kept the lighthouse?"}]
-    result = stage.say("The lighthouse was kept by IDA LEWIS!", asked, constraint=Quote())
+    result = stage.say("The lighthouse is kept by IDA LEWIS!", asked, constraint=Quote())
     assert (result.text, result.value, result.finish_reason) == ("Ida Lewis", "Ida Lewis", "stop")
 
 
 @pytest.mark.parametrize(
     ("answer", "span"),
-    [("It costs about 3.50 euros", "3.50 euros"), ("首都是北京。", "首都是北京"), ("nothing alike", None), (" Tee ", "Tee")],
+    [
+        ("It costs about 3.50 euros", "3.50 euros"),
+        ("首都是北京。", "首都是北京"),
+        ("nothing alike", None),
+        (" Tee ", "Tee"),
+    ],
 )
 def test_nearest_spans(answer, span):
     assert nearest_span(answer, ["Der Tee: 3.50 euros, 50 cents.", "中国的首都是北京，人很多"], []) == span

@@ -84,7 +84,8 @@ def test_patterns_lie_between_their_narrow_and_wide_readings():
     [
         ("(a", "cannot be read"),
         (r"(a)\1", "backreference"),
-        (r"a(?=b)b", "look-around"),
+        (r"a(?<=a)b", "look-behind"),
+        (r"a(?=^b)b", "look-ahead that is not at its start"),
         (r"\b^word", "word boundary"),
         ("[[:alpha:]]", "POSIX"),
         ("a$b", "found no text"),

@@ -98,7 +98,10 @@ def test_at_no_limit_does_a_changed_call_come_back_as_a_call(stage, options):
 @pytest.mark.parametrize("name", OURS)
 def test_so_it_is_in_every_dialect(name):
     stage = Stage(OURS[name])
-    message = {"role": "assistant", "tool_calls": [{"function": {"name": "delete", "arguments": {"path": PATH}}}]}
+    message = {
+        "role": "assistant",
+        "tool_calls": [{"id": "a1b2c3d4e", "function": {"name": "delete", "arguments": {"path": PATH}}}],
+    }
     before = stage.prompt(tools=TOOLS)
     line = stage.prompt([*HELLO, message], tools=TOOLS, template_args={"add_generation_prompt": False})[len(before) :]
     outcomes = set()

@@ -214,6 +214,8 @@ def check_valid(result, options):
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in STRICT}
     for name, arguments in calls_of(result):
         jsonschema.validate(arguments, schemas[name])
+    if "tools" in options and result.finish_reason == "closed" and not result.content:
+        return  # The limit has changed a call, which is then no call.
     assert result.tool_calls or options.get("tool_choice") != "required"
     if "constraint" in options and not result.tool_calls:
         jsonschema.validate(json.loads(result.content), VALUE)
@@ -252,7 +254,8 @@ def test_the_schema_decides_what_unquoted_text_is(stages):
         result = stage.say(line.format(text), tools=[tool("f", a={"type": kinds})], reasoning=False)
         assert calls_of(result) == [("f", {"a": value})]
     long = tool("f", a={"type": "string", "minLength": 9})
-    [(_, arguments)] = calls_of(stage.say(line.format("a"), tools=[long], reasoning=False, max_tokens=60))
+    text = stage.say(line.format("a"), tools=[long], reasoning=False, max_tokens=60).text
+    [(_, arguments)] = calls_of(stage.say(text, tools=[long], reasoning=False))
     assert len(arguments["a"]) >= 9 and "</parameter>" not in arguments["a"]
 
 
@@ -267,7 +270,8 @@ def test_a_model_may_escape_any_character(stages, name, line):
     length = len(stages(name).model.line)
     for limit in range(length - 30, length, 3):  # The limit falls within an escape.
         result = stages(name).say(line, tools=TOOLS, max_tokens=limit)
-        assert result.value[0]["arguments"]["text"].startswith("kg/m³") and len(result.tokens) <= limit
+        [(_, arguments), *_] = calls_of(stages(name).say(result.text, tools=TOOLS))
+        assert arguments["text"].startswith("kg/m³") and len(result.tokens) <= limit
 
 
 def test_gpt_oss_may_name_the_recipient_after_the_channel(stages):

@@ -52,12 +52,13 @@ def test_by_default_the_thought_is_set_apart_and_nothing_is_steered(stages, name
 
 
 @MARKED
-def test_a_constraint_turns_thought_off_unless_it_is_asked_for(stages, name):
-    plain = stages[name].say(OSLO, constraint=SCHEMA)
+def test_under_a_constraint_thought_is_as_the_template_has_it(stages, name):
+    plain = stages[name].say(OSLO, constraint=SCHEMA, reasoning=False)
     assert (plain.text, plain.content, plain.reasoning) == (OSLO, OSLO, None)
-    assert not stages[name].prompt(constraint=SCHEMA).rstrip().endswith("<think>")
-    result = stages[name].say(thinking(name, "Hm.", OSLO), constraint=SCHEMA, reasoning=True)
-    assert (result.reasoning, result.content, result.value) == ("Hm.", OSLO, {"city": "Oslo"})
+    assert stages[name].prompt(constraint=SCHEMA) == stages[name].prompt()
+    for reasoning in (None, True):
+        result = stages[name].say(thinking(name, "Hm.", OSLO), constraint=SCHEMA, reasoning=reasoning)
+        assert (result.reasoning, result.content, result.value) == ("Hm.", OSLO, {"city": "Oslo"})
 
 
 @MARKED

@@ -138,9 +138,11 @@ def test_a_model_that_fails_on_one_request_fails_only_that(engine, fault, step_t
 def test_a_request_that_cannot_fit_the_cache_is_refused():
     with toy_engine(cache_bytes=50) as engine:
         assert engine.generate("ab", max_tokens=20).finish_reason in ("stop", "length")
-        for options in ({"beams": 3}, {"n": 3}, {"guidance_scale": 2, "negative_prompt": "a" * 20}):
+        for options in ({"beams": 3}, {"n": 3}, {"guidance_scale": 2, "negative_prompt": "a" * 30}):
             with pytest.raises(InputError, match="cache_bytes is 50"):
-                engine.generate("ab", max_tokens=20, **options)
+                engine.generate("ab" * 10, **options)
+            with pytest.raises(InputError, match="cache_bytes is 50"):
+                engine.generate("ab", min_tokens=20, **options)
 
 
 def test_the_edge_of_the_context(gpt2):

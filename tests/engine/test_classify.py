@@ -8,7 +8,7 @@ import pytest
 import unspool
 from tests.conversation.support import tokenizer_for
 from tests.conversation.test_reasoning import TEMPLATES
-from tests.support.models import T5, ToyBackend
+from tests.support.models import GRANITE, T5, ToyBackend
 from tests.support.toys import assert_no_leak
 from unspool import InputError, UnspoolWarning
 
@@ -36,7 +36,9 @@ def test_it_divides_whole_labels_by_their_mean_over_empty_texts(template):
             totals = []
             for tokens in (encode(label) + encode('"') * (label == "note") for label in LABELS):
                 rows = [engine.backend.logits(prompt + tokens[:step]) for step in range(len(tokens))]
-                totals.append(sum(row[token] - np.logaddexp.reduce(row) for row, token in zip(rows, tokens, strict=True)))
+                totals.append(
+                    sum(row[token] - np.logaddexp.reduce(row) for row, token in zip(rows, tokens, strict=True))
+                )
             return np.exp(totals - np.logaddexp.reduce(totals))
 
         prior = np.mean([probabilities(text) for text in ("N/A", "", "[MASK]")], axis=0)
@@ -110,8 +112,12 @@ def test_refusals_name_the_cause(texts, labels, message):
         engine.classify(texts, labels)
 
 
-def test_a_real_model_tells_praise_from_blame(smol):
-    results = smol.classify(["I loved it, a wonderful film.", "Awful. It broke in a day."], ["positive", "negative"])
+@pytest.mark.parametrize("model", [GRANITE])
+def test_a_real_model_tells_praise_from_blame(model):
+    with unspool.load(model) as engine:
+        results = engine.classify(
+            ["I loved it, a wonderful film.", "Awful. It broke in a day."], ["positive", "negative"]
+        )
     assert [result.value for result in results] == ["positive", "negative"]
 
 

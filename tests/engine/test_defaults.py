@@ -89,8 +89,9 @@ def test_the_models_opening_comes_before_a_prefix_a_constraint_and_a_score():
     )
     assert engine.generate("x", prefix="<repo_name>", max_tokens=2).tokens == [3, 5]
     engine.clear_cache()
+    engine.backend.feeds.clear()
     assert engine.generate("x", prefix="<repo_name>", constraint=unspool.Choice(["a", "b"])).value in ("a", "b")
-    assert engine.backend.feeds[-1][0].tokens == [1, 3, 5]
+    assert engine.backend.feeds[0][0].tokens == [1, 3, 5]
     for options in ({"prefix": "Hi"}, {"constraint": unspool.Choice(["a", "b"])}):
         with pytest.raises(unspool.InputError, match="opens with a tag"):
             engine.generate("x", **options)

@@ -47,7 +47,7 @@ def processor_for(constraint, prompt_length=1, **more):
 def test_padded_batches_are_valid_within_the_budget(model, options, budget):
     torch.manual_seed(0)
     prompts = torch.tensor([[END, END, 7], [3, 4, 5]])
-    processor = processor_for(JsonSchema(SCHEMA), 3, max_new_tokens=budget, pad_token_id=END)
+    processor = processor_for(JsonSchema(SCHEMA), 3, max_new_tokens=budget, pad_token_id=END, closed_as_length=False)
     rows = model.generate(
         prompts, attention_mask=prompts != END, logits_processor=[processor], max_new_tokens=budget, **options
     )
@@ -58,11 +58,31 @@ def test_padded_batches_are_valid_within_the_budget(model, options, budget):
 
 def test_greedy_equals_the_engine_and_a_processor_can_be_used_again(model):
     for constraint, budget in (JsonSchema(SCHEMA), 30), (Sum(17), 5):
-        processor = processor_for(constraint, 2, max_new_tokens=budget)
+        processor = processor_for(constraint, 2, max_new_tokens=budget, closed_as_length=False)
         with unspool.load(model, tokenizer=tokenizer_of(BYTES)) as engine:
             for prompt in [3, 4], [9, 8], [3, 4]:
                 row = model.generate(torch.tensor([prompt]), logits_processor=[processor], max_new_tokens=budget)[0]
                 assert processor.parse(row) == engine.generate(prompt, constraint=constraint, max_tokens=budget).value
+
+
+@pytest.mark.parametrize(
+    ("constraint", "line"), [(JsonSchema(SCHEMA), '{"s": "Rotterdam", "u": [2, 1]}'), (Regex("[0-9]+"), "48210")]
+)
+def test_parse_raises_exactly_where_the_limit_has_changed_the_value(model, constraint, line):
+    def wanted(ids, scores):
+        scores = torch.zeros_like(scores)
+        scores[:, [*line.encode(), END][min(ids.shape[1] - 1, len(line))]] = 20
+        return scores
+
+    outcomes = []
+    for budget in range(15 if "s" in line else 1, len(line) + 3):
+        processor = processor_for(constraint, max_new_tokens=budget)
+        [row] = model.generate(torch.tensor([[5]]), logits_processor=[wanted, processor], max_new_tokens=budget)
+        try:
+            outcomes.append(processor.parse(row))
+        except InputError as error:
+            assert "closed early" in str(error) and budget <= len(line)
+    assert len(outcomes) >= 2 and all(value in (line, json.loads(line)) for value in outcomes)
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True}])
@@ -94,7 +114,9 @@ def test_an_encoder_decoder_starts_its_text_with_a_word_marker():
         T5Config(vocab_size=300, eos_token_id=END, decoder_start_token_id=END, **sizes)
     ).eval()
     tokenizer = tokenizer_of(LLAMA)
-    processor = processor_for(Regex("(yes|no)[0-9]+"), tokenizer=tokenizer, max_new_tokens=5, pad_token_id=0)
+    processor = processor_for(
+        Regex("(yes|no)[0-9]+"), tokenizer=tokenizer, max_new_tokens=5, pad_token_id=0, closed_as_length=False
+    )
     for row in model.generate(
         torch.tensor([[3, 4, 5], [6, 7, 8]]), logits_processor=[processor], num_beams=2, max_new_tokens=5
     ):

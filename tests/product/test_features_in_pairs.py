@@ -3,6 +3,7 @@
 import os
 import random
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -167,6 +168,11 @@ def check(result, model, prompt, options, language):
     reference = Reference(
         model, prompt, options, eos=[0], decode=Letters().decode, language=language, tokenizer=Letters()
     )
+    if result.error is not None and language and "ban" in options:
+        with pytest.raises(unspool.InputError, match="without the banned"):
+            searched_alone(model, prompt, options)
+        assert any(ban in Letters().decode(word) for word in language for ban in options["ban"])
+        return
     assert result.error is None, (prompt, options)
     is_searched = "particles" in options or (language and "ban" in options)
     expected = searched_alone(model, prompt, options) if is_searched else reference.candidates()
@@ -181,7 +187,7 @@ def check(result, model, prompt, options, language):
         else:
             assert candidate.text == reference.ending(candidate.tokens)
         assert language is None or tuple(candidate.value) in language
-        assert language or not any(string in candidate.text for string in options.get("ban", ()))
+        assert not any(string in candidate.text for string in options.get("ban", ()))
         if options.keys() & {"logprobs", "beams", "particles"}:
             assert candidate.logprobs == pytest.approx(reference.logprobs(candidate.tokens), abs=1e-3)
 
@@ -221,7 +227,8 @@ def run_round(kind, seed, checkpoint, seen):
             seen.update({name: value for name, value in vars(result.stats).items() if isinstance(value, int)})
             seen["closed"] += result.finish_reason == "closed"
         for stream, result in zip(streams, results, strict=False):
-            assert_stream_joins(stream, result)
+            with pytest.raises(unspool.InputError) if result.error else nullcontext():
+                assert_stream_joins(stream, result)
         assert_no_leak(engine)
         assert not getattr(settings.get("draft_model"), "states", None)
     if owner:
@@ -270,7 +277,7 @@ def test_thought_and_dialects_mix_with_any_feature(dialect):
         try:
             streamed = stage.say(None, **options)
         except unspool.InputError as refusal:
-            assert "would do" in str(refusal), options
+            assert "would do" in str(refusal) or "without the banned" in str(refusal), options
             continue
         for result in stage.engine.generate_batch([HELLO], speculate=3, **options):
             assert result.candidates == streamed.candidates, options

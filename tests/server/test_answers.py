@@ -40,7 +40,9 @@ def test_the_sdk_raises_for_a_closed_value(server):
     parse = server.client.chat.completions.parse
     with pytest.raises(openai.LengthFinishReasonError):
         parse(model="m", messages=ASKED, response_format=Debt, max_tokens=20)
-    closed = parse(model="m", messages=ASKED, response_format=Debt, max_tokens=20, extra_body={"closed_as_length": False})
+    closed = parse(
+        model="m", messages=ASKED, response_format=Debt, max_tokens=20, extra_body={"closed_as_length": False}
+    )
     assert closed.choices[0].closed and closed.choices[0].message.parsed.total != 48210
     assert parse(model="m", messages=ASKED, response_format=Debt).choices[0].message.parsed.total == 48210
 
@@ -79,7 +81,11 @@ def test_quotes_and_descriptions(server):
     server.model.line = DEBT
     named = {"name": "debt", "description": "What is owed", "schema": Debt.model_json_schema()}
     for show in (None, False):
-        body = {"messages": ASKED, "response_format": {"type": "json_schema", "json_schema": named}, "show_schema": show}
+        body = {
+            "messages": ASKED,
+            "response_format": {"type": "json_schema", "json_schema": named},
+            "show_schema": show,
+        }
         assert json.loads(server.post("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"])
         assert ("What is owed" in server.engine.decode(server.model.prompt)) == (show is None)
 
@@ -90,7 +96,8 @@ def test_classify_gives_what_the_library_gives(server):
     expected = server.engine.classify(texts, labels, "Sort it.")
     assert status == 200 and answer["usage"]["prompt_tokens"] == sum(each.stats.prompt_tokens for each in expected)
     assert answer["data"] == [
-        {"index": index, "value": each.value, "probabilities": each.probabilities} for index, each in enumerate(expected)
+        {"index": index, "value": each.value, "probabilities": each.probabilities}
+        for index, each in enumerate(expected)
     ]
     assert len(server.post("/v1/classify", {"input": "One", "labels": ["a", "b"]})[1]["data"]) == 1
 

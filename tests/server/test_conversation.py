@@ -88,7 +88,7 @@ def test_each_api_sets_the_budget_of_a_thought_before_a_valid_answer(thinker, pa
     expected = thinker.engine.generate(HELLO["messages"], constraint=Choice(["yes"]), reasoning=reasoning, **options)
     thought, content, _ = ask(thinker, path, body_for(path, choice=["yes"], **options, **fields))
     assert (thought, content) == (expected.reasoning or "", "yes")
-    assert bool(thought) == bool(reasoning)
+    assert bool(thought) == (reasoning is not False)
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES])

@@ -72,14 +72,17 @@ def test_options_reach_the_engine(server, options):
 def test_constraints(server, fields, pattern):
     [choice] = answer(server, CHAT, HELLO | {"seed": 1, "max_tokens": 12} | fields)
     assert re.fullmatch(pattern, choice["message"]["content"], re.DOTALL)
-    assert choice["finish_reason"] == "stop"
+    assert choice["finish_reason"] == ("length" if choice["closed"] else "stop")
 
 
-def test_a_closed_result_is_a_stop_that_says_so(server):
+def test_a_closed_result_is_cut_off_and_says_so(server):
     body = HELLO | {"seed": 1, "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": NOTE}}}
     server.model.line = '{"note": "one two three four five six seven eight nine ten"}'
     [cut], [whole] = answer(server, CHAT, body | {"max_tokens": 10}), answer(server, CHAT, body)
-    assert [(choice["finish_reason"], choice["closed"]) for choice in (cut, whole)] == [("stop", True), ("stop", False)]
+    assert [(choice["finish_reason"], choice["closed"]) for choice in (cut, whole)] == [
+        ("length", True),
+        ("stop", False),
+    ]
     assert json.loads(cut["message"]["content"])["note"].startswith("one two")
     assert server.events(CHAT, body | {"max_tokens": 10})[-1]["choices"][0]["closed"] is True
 
@@ -184,7 +187,7 @@ def test_routing_reaches_a_workspace(start_server):
 
 def test_trace_says_where_tokens_came_from(server):
     server.model.line = '{"note": "one"}'
-    status, reply = server.post(CHAT, HELLO | {"schema": NOTE, "trace": True, "logprobs": True})
+    status, reply = server.post(CHAT, HELLO | {"regex": '.?"note": "[a-z]+"}', "trace": True, "logprobs": True})
     [choice] = reply["choices"]
     sources = {
         entry["token"]: trace["source"]

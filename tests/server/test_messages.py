@@ -78,6 +78,7 @@ def test_blocks_make_the_prompt_that_chat_messages_would_and_are_counted(server)
     ],
 )
 def test_a_tool_can_be_demanded(server, choice, names):
+    server.model.line = '<tool_call>\n{"name": "time", "arguments": {"city": "Oslo"}}\n</tool_call>'
     [call] = create(server, tools=DEFINITIONS, tool_choice=choice, max_tokens=40).content
     assert (call.name in names, "city" in call.input) == (True, True)
 

@@ -3,8 +3,6 @@
 import json
 from collections import Counter
 
-import openai
-import pydantic
 import pytest
 import transformers
 
@@ -93,7 +91,7 @@ def test_no_limit_ends_where_the_cache_does(start_server):
     with load_puppet(model=Sized(), cache_bytes=60) as engine:
         body = {"prompt": [5] * 10, "max_tokens": -1, "n": 2, "ignore_eos": True}
         status, reply = start_server(engine).post(COMPLETIONS, body)
-    assert (status, reply["usage"]["completion_tokens"]) == (200, 2 * 20)
+    assert (status, reply["usage"]["completion_tokens"]) == (200, 60 - 10)
 
 
 def test_seed_minus_one_is_a_fresh_seed(server):
@@ -164,17 +162,6 @@ def test_the_final_message_is_continued(server):
     assert server.model.prompt == server.engine.encode(HELLO["messages"])
     fields["messages"] = HELLO["messages"]
     assert "only an assistant's message" in server.post(CHAT, fields)[1]["error"]["message"]
-
-
-def test_parse_can_be_told_of_a_value_that_was_closed(server):
-    class Note(pydantic.BaseModel):
-        note: str
-
-    server.model.line = '{"note": "one two three four five six seven eight nine ten"}'
-    request = HELLO | {"model": "m", "response_format": Note, "max_tokens": 10}
-    assert server.client.chat.completions.parse(**request).choices[0].message.parsed.note.startswith("one two")
-    with pytest.raises(openai.LengthFinishReasonError):
-        server.client.chat.completions.parse(**request, extra_body={"closed_as_length": True})
 
 
 @pytest.mark.parametrize("stream", [False, True])

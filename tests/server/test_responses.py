@@ -118,6 +118,7 @@ def test_the_limit_makes_a_response_incomplete(server):
     ],
 )
 def test_a_tool_can_be_demanded(server, choice):
+    server.model.line = '<tool_call>\n{"name": "time", "arguments": {"city": "Oslo"}}\n</tool_call>'
     output = create(server, "Hi", tools=FUNCTIONS, tool_choice=choice, parallel_tool_calls=False, max_output_tokens=40)
     [call] = output.output
     assert (call.name, "city" in json.loads(call.arguments)) == ("time", True)

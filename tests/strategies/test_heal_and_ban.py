@@ -11,7 +11,7 @@ import unspool
 from tests.support.models import ToyBackend
 from tests.support.reference import noise, truncated
 from tests.support.toys import Letters, Listed, assert_stream_joins, toy_engine
-from unspool import Choice, InputError, Regex, UnspoolWarning
+from unspool import Choice, InputError, Regex
 from unspool.strategies.pieces import PieceIndex
 
 STRATEGIES = [{}, {"temperature": 1.5, "n": 3}, {"beams": 3, "n": 2}, {"particles": 4}]
@@ -120,17 +120,18 @@ def test_they_hold_under_every_strategy_and_constraint(strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
-def test_a_way_around_the_ban_is_found_and_otherwise_the_constraint_wins(strategy):
+def test_a_way_around_the_ban_is_found_and_otherwise_the_request_fails(strategy):
     for seed in range(12):
         with toy_engine(ToyBackend(SIZE, seed), tokenizer=WORDS) as engine:
             for constraint in (Regex("a cab|b cba|c cab"), Choice(["a cab", "b cba", "c cab"])):
                 result = engine.generate("a", constraint=constraint, ban="cab", seed=0, **strategy)
                 assert {candidate.value for candidate in result.candidates} == {"b cba"}
             words = Listed([(1, 4, 2), (2, 4, 2), (3, 4, 2)])
-            free = engine.generate("a", constraint=words, seed=0, **strategy)
-            with pytest.warns(UnspoolWarning, match="holds the banned ' b'"):
-                forced = engine.generate("a", constraint=words, ban=" b", seed=0, **strategy)
-            assert forced.candidates == free.candidates
+            streamed = ""
+            with pytest.raises(InputError, match="without the banned ' b'"):
+                for chunk in engine.stream("a", constraint=words, ban=" b", seed=0, **strategy):
+                    streamed += chunk.text
+            assert " b" not in streamed
 
 
 def test_a_stop_string_may_begin_in_the_new_part_of_a_spanning_token_only():
@@ -194,10 +195,9 @@ def test_the_held_completion_keeps_the_ban(smol, strategy, ban):
         assert not any(string in candidate.text for string in ban)
 
 
-def test_a_ban_that_the_limit_breaks_is_reported(smol):
+def test_a_ban_that_the_limit_breaks_fails_the_request(smol):
     properties = {"story": {"type": "string"}, "verdict": {"enum": ["bad", "a much better word"]}}
     schema = unspool.JsonSchema({"type": "object", "properties": properties, "required": list(properties)})
     endless = {token: -100 for token in range(49152) if '"' in smol.decode([token])}
-    with pytest.warns(UnspoolWarning, match="holds the banned 'bad'"):
-        result = smol.generate("Once upon", constraint=schema, ban="bad", max_tokens=20, logit_bias=endless)
-    assert result.value["verdict"] == "bad"
+    with pytest.raises(InputError, match="without the banned 'bad'"):
+        smol.generate("Once upon", constraint=schema, ban="bad", max_tokens=20, logit_bias=endless)

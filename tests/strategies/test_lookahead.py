@@ -110,6 +110,20 @@ def test_an_overruled_model_gets_no_escape_white_space_or_further_digit():
     assert decode(lines, JsonSchema(schema)).text == '{"pens":88}'
 
 
+OPEN = JsonSchema({"properties": {"pens": {"type": "integer"}}, "required": ["pens"], "type": "object"})
+
+
+@SETTINGS
+def test_an_undeclared_key_comes_first_only_if_the_model_writes_the_required_ones_too(backend, options):
+    assert decode({'{"why":"3x4","pens":12}': 0}, OPEN, backend, **options).value == {"why": "3x4", "pens": 12}
+    assert decode({'{"answer":12}': 0, '{"pens":12}': -9}, OPEN, backend, **options).value == {"pens": 12}
+
+
+@pytest.mark.parametrize("options", [{"beams": 2}, {"particles": 2, "seed": 0}])
+def test_a_search_writes_the_required_keys_first(options):
+    assert decode({'{"answer":12}': 0, '{"pens":12}': -9}, OPEN, max_tokens=20, **options).value == {"pens": 12}
+
+
 @SETTINGS
 def test_a_quote_is_aligned_on_any_back_end(backend, options):
     result = decode({"It is in ROME": 0}, Quote("I went to Rome."), backend, **options)

@@ -51,6 +51,7 @@ class Progress:
 
     def summary(self, output: Output) -> str:
         seconds, new = time.monotonic() - self._started, output.done - self._resumed
-        cut = f", {output.cut:,} cut off by the token limit" if output.cut else ""
-        line = f"{output.done:,} rows, {output.failed:,} failed{cut}; {new:,} in this run of {seconds:.1f} s."
+        line = f"{output.done:,} rows, {output.failed:,} failed; {new:,} in this run of {seconds:.1f} s."
+        if output.cut:
+            line += f"\nThe token limit cut off {output.cut:,} of them; their finish_reason is 'length' or 'closed'."
         return line if output.first_failure is None else f"{line}\nThe first failure is {output.first_failure}"

@@ -38,12 +38,14 @@ class Setup:
     """For a constraint that `takes_lead`: the end of a healed prompt, which the tokens spell before the value."""
     source: "Source | None" = None
     """What quotes come from: the user's and tools' messages, or the text of a prompt that is no chat."""
+    looks_ahead: bool = True
+    """Whether a scout will check `Lookahead.CONFIRM`. Beams, particles and transformers have none."""
 
 
 class Lookahead(Enum):
     """Why a legal token should not be taken before it is known how the model would go on."""
 
-    CONFIRM = "the token is right only if the model's own next choices are legal too"
+    CONFIRM = "the token makes the state tentative, and is right only if the model's own next choices are legal"
     COMPARE = "the token commits to more text, which the model may not have meant"
     ALIGN = "the value is best found from a free answer, by `Constraint.nearest`"
 
@@ -82,6 +84,8 @@ class ConstraintState(ABC):
     """Whether a complete value is in the middle of free text, so that the limit ends it with "length", not "closed"."""
     loose: bool = False
     """Whether `allowed()` may hold tokens after which no value can be completed. The engine never takes those."""
+    is_tentative: bool = False
+    """Whether the text so far would spoil the answer if the constraint had to overrule the model now."""
 
     def forced(self) -> Sequence[int]:
         """Tokens that come next whatever the model says. A lone allowed token is forced without this."""

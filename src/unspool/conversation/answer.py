@@ -275,6 +275,10 @@ class AnswerState(SearchingState):
         return self.segment.in_free_text
 
     @property
+    def is_tentative(self) -> bool:  # type: ignore[override]
+        return self.segment.current.is_tentative
+
+    @property
     def in_thought(self) -> bool:  # type: ignore[override]
         return not self.segment.answering
 

@@ -8,7 +8,6 @@ from os.path import commonprefix
 
 from unspool.constraints.matcher import TextState
 from unspool.constraints.protocol import Lookahead
-from unspool.constraints.schema.state import JsonState, could_end_in_number
 from unspool.constraints.token_set import TokenSet
 from unspool.conversation.alphabet import Alphabet, overlap, unmarked
 from unspool.conversation.combinators import Either, Parts, Segment, Then, Until, all_but, union
@@ -130,11 +129,13 @@ class Calls(Segment):
     def lookahead(self, token: int) -> Lookahead | None:
         if self._json_only is not None:
             return self._json_only.lookahead(token)
-        piece = self.rules.alphabet.piece(token)
-        if not could_end_in_number(piece) or (after := self.fed(piece)) is None:
-            return None
-        schemas = (thread.written.schema for thread in after.threads)
-        return Lookahead.CONFIRM if all(isinstance(s, JsonState) and s.needs_exponent for s in schemas) else None
+        after = None if self.is_tentative else self.fed(self.rules.alphabet.piece(token))
+        return Lookahead.CONFIRM if after is not None and after.is_tentative else None
+
+    @property
+    def is_tentative(self) -> bool:
+        schemas = [thread.written.schema for thread in self.threads]
+        return all(schema is not None and schema.is_tentative for schema in schemas)
 
     def neutral(self) -> TokenSet | None:
         return None if self._json_only is None else self._json_only.neutral()

@@ -72,6 +72,10 @@ class Segment(ABC):
     def in_free_text(self) -> bool:
         return False
 
+    @property
+    def is_tentative(self) -> bool:
+        return False
+
     def forced(self) -> Sequence[int]:
         return ()
 
@@ -261,6 +265,10 @@ class Value(Segment):
     @property
     def in_free_text(self) -> bool:
         return bool(optional(self.state, "in_free_text"))
+
+    @property
+    def is_tentative(self) -> bool:
+        return bool(optional(self.state, "is_tentative"))
 
 
 @dataclass(eq=False)

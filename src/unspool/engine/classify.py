@@ -89,9 +89,10 @@ class Classifier:
 
     def _calibrate(self) -> Rounds:
         # The instruction and the labels go first and alone, so that every text finds them in the prefix cache.
-        first, second = map(self._prompt, _WITHOUT_CONTENT[:2])
         if not self._planner.backend.encoder_decoder:
-            yield [self._planner.next_logits(first[: common_start(first, second)], {})]
+            first, *others = map(self._prompt, ("", "the", "1"))  # A word may share its token with the space before.
+            shared = min(common_start(first, other) for other in others)
+            yield [self._planner.next_logits(first[:shared], {})]
         priors = []
         for text in _WITHOUT_CONTENT:
             priors.append(_normalised(_scores((yield self._plan(text)))))

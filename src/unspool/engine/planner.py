@@ -341,6 +341,7 @@ class Planner:
         ends = (*self.eos_tokens, *sorted(plan.eos_tokens.difference(self.eos_tokens)))
         setup = Setup(tuple(plan.branch.prompt), plan.tokenizer, ends, plan.budget, self.backend.vocab_size, (*prefix,))
         setup = replace(setup, starts_text=self.backend.encoder_decoder, lead=plan.healing.lead, source=quotable)
+        setup = replace(setup, looks_ahead=options.beams == 1 and not options.particles)
         if options.guidance_scale != 1:
             plan.negative = self._negative(plan, constraint.negative_suffix(setup) if constraint else ())
             setup = replace(setup, budget=min(setup.budget, self._room(plan.negative, options)))

@@ -138,7 +138,6 @@ class BeamSearch(Strategy):
             if math.isnan(normaliser) or normaliser == math.inf:
                 raise not_finite(step)
         given, count = 0, self._plan.options.beams + 2
-        has_offered = False
         while True:
             tokens, scores = ops.top(row, count)
             for token, score in zip(tokens[given:], scores[given:], strict=True):
@@ -146,11 +145,8 @@ class BeamSearch(Strategy):
                 if beam.lookahead(token) is not Lookahead.CONFIRM or (
                     token == tokens[0] and token == unmasked_draw(beam)
                 ):
-                    has_offered = True
                     yield token, score
             if len(tokens) < count:
-                if tokens and not has_offered:
-                    yield tokens[0], scores[0]
                 return
             given, count = count, count * 4
 

@@ -27,13 +27,19 @@ def take_first(hypothesis: Hypothesis, tokens: Iterable[int]) -> None:
 
 
 def draws(hypothesis: Hypothesis) -> Iterator[int]:
-    """The legal token that is drawn, then each one that would be if those before it were masked too."""
+    """The legal token that is drawn, then each one that would be if those before it were masked too.
+
+    There is none where the value is complete, and better left as it is.
+    """
     plan, step = hypothesis.plan, len(hypothesis.output)
     ops = plan.backend.row_ops
     token = _legal_without_mask(hypothesis)
     if token is not None:
         yield token
-    row = shape(hypothesis, offered(hypothesis))
+    tokens = offered(hypothesis, may_stop=True)
+    if tokens is not None and tokens is not hypothesis.legal() and not len(tokens):
+        return
+    row = shape(hypothesis, tokens)
     while True:
         is_first = token is None
         if token is not None:
@@ -49,8 +55,11 @@ def draws(hypothesis: Hypothesis) -> Iterator[int]:
             yield token
 
 
-def offered(hypothesis: Hypothesis) -> TokenSet | None:
-    """The legal tokens, less the poor substitutes other than the model's own choice."""
+def offered(hypothesis: Hypothesis, *, may_stop: bool = False) -> TokenSet | None:
+    """The legal tokens, less the poor substitutes other than the model's own choice.
+
+    Where only poor ones are left, they are offered all the same, unless the caller `may_stop` at a complete value.
+    """
     legal = hypothesis.legal()
     if legal is None or hypothesis.poor_substitutes(None) is None:
         return legal
@@ -59,6 +68,8 @@ def offered(hypothesis: Hypothesis) -> TokenSet | None:
     if wanted < 0 or (poor := hypothesis.poor_substitutes(wanted)) is None:
         return legal
     good = legal - poor.excluding([wanted])
+    if may_stop and not len(good) and hypothesis.guide is not None and hypothesis.guide.complete:
+        return good
     return good if hypothesis.plan.backend.row_ops.take(row, good.ids).max(initial=-math.inf) > -math.inf else legal
 
 

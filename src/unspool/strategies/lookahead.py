@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from unspool.constraints.protocol import Lookahead
+from unspool.constraints.protocol import Lookahead, optional
 from unspool.constraints.vocabulary import vocabulary_for
 from unspool.strategies.choosing import draws, take_first, unmasked_draw
 from unspool.strategies.hypothesis import Hypothesis
@@ -22,7 +22,7 @@ Steps: TypeAlias = Generator[None, None, T]
 
 _TOLERATED_GAP = 6.0
 """In logits. A model that means an option still often prefers a synonym or another ending for it, by up to this."""
-_NO_FURTHER_WORD = r"(?! ?[\w\ufffd])"
+_NO_FURTHER_WORD = r"(?! ?[\w\ufffd]| \Z)"
 _MOST_ROLLOUTS = 8
 _DRAFT_TOKENS = 128
 """A free answer is cut after this many tokens, and again after as many more, unless most of it is a valid value."""
@@ -59,11 +59,9 @@ class Scouting:
     def _confirm(self, token: int) -> Steps[Hypothesis | None]:
         """Keep a token such as the 3 of 3.2e-08, under a maximum of 1, only if the model writes the rest unprompted."""
         scout = self._scout()
-        while token in (scout.legal() or ()):
-            is_confirmed = scout.lookahead(token) is not Lookahead.CONFIRM
-            if not scout.take(token):
-                break
-            if is_confirmed:
+        while token in (scout.legal() or ()) and scout.take(token):
+            assert scout.guide is not None
+            if not optional(scout.guide.state, "is_tentative"):
                 return scout
             yield from _next_row(scout)
             token = unmasked_draw(scout)

@@ -44,7 +44,9 @@ class Sampler(Strategy):
 
     def _choose(self, hypothesis: Hypothesis) -> None:
         tokens = draws(hypothesis)
-        first = next(tokens)
+        if (first := next(tokens, None)) is None:
+            hypothesis.stop_if_complete()
+            return
         kind = hypothesis.lookahead(first)
         if kind is Lookahead.COMPARE and hypothesis.plan.sampling.temperature:
             kind = None  # A sample keeps the distribution that the mask gives it.

@@ -154,6 +154,16 @@ class Cursor(NamedTuple):
         return bool(shapes) and not is_listed and all(shape.needs_exponent(self.scalar) for shape in shapes)
 
     @property
+    def strays(self) -> bool:
+        """Whether an open object has, or is getting, an undeclared key while it still lacks a required one."""
+        level, key = self.level, self.scalar if self.level.wants_key else b""
+        while level.parent is not None:
+            if all(_strays(way, level.seen, key) for way in level.ways):
+                return True
+            level, key = level.parent, b""
+        return False
+
+    @property
     def inside_unique_item(self) -> bool:
         return self.level.parent is not None and self.level.parent.watched
 
@@ -241,6 +251,15 @@ def _key_endings(level: Level, begun: bytes, outward: bool) -> Iterator[bytes]:
             rest = level.closing(way, way.position + is_ordered, level.count + 1, seen, outward)
             if rest is not None and node.shortest is not None:
                 yield key + shape.style.colon + node.shortest + rest
+
+
+def _strays(way: Way, seen: Collection[Hashable], key: bytes) -> bool:
+    shape = way.shape
+    if not isinstance(shape, Objects) or not shape.others or not shape.lacks_required(seen):
+        return False
+    if any(name not in shape.places for name in seen):
+        return True
+    return len(key) > 1 and all(key_ending(shape, at, key) is None for at in shape.open_places(way.position, seen))
 
 
 def key_ending(shape: Objects, place: int, begun: bytes) -> bytes | None:

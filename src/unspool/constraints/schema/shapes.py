@@ -143,6 +143,9 @@ class Objects:
     def children(self) -> list[Node]:
         return [field.node for field in self.fields] + [node for pair in self.others for node in pair]
 
+    def lacks_required(self, seen: Collection[Hashable]) -> bool:
+        return any(self.fields[place].name not in seen for place in self.required)
+
     def open_places(self, position: int, seen: Collection[Hashable]) -> list[int]:
         """The fields that may come next, after `position` ordered ones and the keys in `seen`."""
         unseen = (place for place in self._unordered if self.fields[place].name not in seen)

@@ -28,6 +28,8 @@ class JsonState(TextState):
         self._unread = b""
         """The cursor catches up only when it is asked, so a forced run is read in one go."""
         self._source = schema.source
+        self._may_stray = setup.looks_ahead
+        """Whether undeclared keys may precede required ones, which only a scout can tell from a runaway."""
         self._plain: bool | None = None
         self._plain_text = self.vocabulary.plain_text
 
@@ -85,19 +87,20 @@ class JsonState(TextState):
         return self.vocabulary.spell(text) or ()
 
     def lookahead(self, token: int) -> Lookahead | None:
-        piece = self.vocabulary.pieces[token][len(self.unwritten) :]
-        if self._cursor is None or not could_end_in_number(piece) or (self._plain and b'"' not in piece):
+        if (self._plain and token in self._plain_text) or self._cursor is None or self.is_tentative:
             return None
-        after = self._cursor.read(piece)
-        return Lookahead.CONFIRM if after is not None and after.needs_exponent else None
+        after = self._cursor.read(self.vocabulary.pieces[token][len(self.unwritten) :])
+        return Lookahead.CONFIRM if after is not None and _is_tentative(after) else None
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
         if self._plain or self.unwritten or (cursor := self._cursor) is None:
             return None
         if self._source is not None and cursor.in_quote:
             return substitutes.in_quote(cursor, self.vocabulary, self._source, wanted, self.allowed())
-        # The fixed layout leaves the model little to stray into, and its narrow masks spare most of the logits.
-        return None if self.forces else substitutes.in_free_layout(cursor, self.vocabulary, wanted)
+        # The fixed layout leaves the model little to fall back on, and its narrow masks spare most of the logits.
+        if self.forces and not substitutes.awaits_required_key(cursor):
+            return None
+        return substitutes.in_json(cursor, self.vocabulary, wanted)
 
     @property
     def meaning(self) -> str | None:
@@ -105,8 +108,8 @@ class JsonState(TextState):
         return normalised(self._cursor.text) if self._cursor is not None and self.complete else None
 
     @property
-    def needs_exponent(self) -> bool:
-        return self._cursor is not None and self._cursor.needs_exponent
+    def is_tentative(self) -> bool:  # type: ignore[override]
+        return self._cursor is not None and _is_tentative(self._cursor)
 
     def _narrowed(self, allowed: TokenSet, cursor: Cursor) -> TokenSet:
         """Leave out dead ends where they can be most of the mask, which is too many to meet by drawing again."""
@@ -115,12 +118,26 @@ class JsonState(TextState):
             return TokenSet.of((), allowed.size)  # White space after the value is not worth a step of its own.
         if cursor.in_number and not any(node.accepts(cursor.scalar) for node in level.awaited()):
             allowed &= self.vocabulary.starting_like(r"[-+.eE0-9]")
+        elif not self._may_stray and substitutes.awaits_required_key(cursor) and not cursor.strays:
+            allowed &= self._declared_keys(cursor)
         elif self._source is not None and cursor.in_quote:
             allowed &= self._quoting(self._source, OpenString.read(cursor.scalar))
         if len(allowed) <= _MAX_SCREENED and any(way.shape.unique for way in level.ways):
             self.screened = len(allowed)
             return allowed.excluding([token for token in allowed.ids.tolist() if not self._leads_on(token)])
         return allowed
+
+    def _declared_keys(self, cursor: Cursor) -> TokenSet:
+        """The tokens that go on with a declared key."""
+        vocabulary, tokens = self.vocabulary, []
+        for rest in substitutes.listed_rests(cursor):
+            tokens += [vocabulary.ids[rest[:end]] for end in range(1, len(rest)) if rest[:end] in vocabulary.ids]
+            tokens += [
+                token
+                for token in vocabulary.string_breaks.get(rest[:-1], ())
+                if vocabulary.pieces[token].startswith(rest)
+            ]
+        return TokenSet.of(tokens, vocabulary.size)
 
     def _quoting(self, source: Source, string: OpenString) -> TokenSet:
         """The tokens that go on with a quote, or do so up to an escape or the closing quotation mark."""
@@ -143,5 +160,6 @@ class JsonState(TextState):
         self._unread += piece
 
 
-def could_end_in_number(piece: bytes) -> bool:
-    return bool(piece) and piece[-1] in b"0123456789.eE+-"
+def _is_tentative(cursor: Cursor) -> bool:
+    """A model that is kept from closing an object invents one more key, and may never write the required ones."""
+    return cursor.needs_exponent or cursor.strays

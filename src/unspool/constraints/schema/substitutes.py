@@ -21,7 +21,7 @@ _MORE_NUMBER = "[.eE0-9]"
 _ESCAPE = r".*\\"
 
 
-def in_free_layout(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> TokenSet | None:
+def in_json(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> TokenSet | None:
     if cursor.scalar[:1] == b'"':
         return None if cursor.in_plain_string else _in_string(cursor, vocabulary, wanted)
     is_outermost = cursor.level.parent is None
@@ -60,13 +60,25 @@ def in_quote(
 def _in_string(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> TokenSet:
     """A key or a listed value goes on in the tokens that the model has learnt for it, so that it can read it back."""
     escapes = vocabulary.starting_like(_ESCAPE)
-    if wanted is None or not _is_listed(cursor):
+    if wanted is None or not (_is_listed(cursor) or awaits_required_key(cursor)):
         return escapes
-    rests = list(islice(_listed_rests(cursor), _MOST_WORDS + 1))
-    if len(rests) > _MOST_WORDS:
+    rests = list(islice(listed_rests(cursor), _MOST_WORDS + 1))
+    if not 0 < len(rests) <= _MOST_WORDS:
         return escapes
     spellings = (vocabulary.spell(rest[:-1]) for rest in rests)
-    return vocabulary.starting_like('[^"]').excluding(tokens[0] for tokens in spellings if tokens)
+    # A quotation mark may end only a word that is whole.
+    return vocabulary.starting_like('[^"]' if b'"' in rests else ".").excluding(
+        tokens[0] for tokens in spellings if tokens
+    )
+
+
+def awaits_required_key(cursor: Cursor) -> bool:
+    """Whether this is within a key of an object that allows undeclared keys, and still lacks a required one."""
+    level = cursor.level
+    if not level.wants_key or not cursor.scalar:
+        return False
+    shapes = [way.shape for way in level.ways if isinstance(way.shape, Objects)]
+    return any(shape.others for shape in shapes) and all(shape.lacks_required(level.seen) for shape in shapes)
 
 
 def _is_listed(cursor: Cursor) -> bool:
@@ -76,7 +88,7 @@ def _is_listed(cursor: Cursor) -> bool:
     return not any(way.shape.others for way in level.ways if isinstance(way.shape, Objects))
 
 
-def _listed_rests(cursor: Cursor) -> Iterator[bytes]:
+def listed_rests(cursor: Cursor) -> Iterator[bytes]:
     """What each key or value that is still possible lacks, with its closing quotation mark."""
     level = cursor.level
     if not level.wants_key:
