@@ -290,10 +290,15 @@ def thought(engine, path, count):
         requests[question, "yes"] = unspool.Request(chat(question), constraint=unspool.JsonSchema(schema))
     results = engine.generate_batch(requests.values())
     lines = (
-        [*key, result.stats.reasoning_tokens, result.finish_reason, repr((result.content or "")[-70:])]
+        [
+            *key,
+            result.stats.reasoning_tokens,
+            result.finish_reason,
+            repr(result.value or result.error or result.content[-70:]),
+        ]
         for key, result in zip(requests, results, strict=True)
     )
-    return table(["Question", "Schema", "Tokens of thought", "Finish", "The answer's end"], lines)
+    return table(["Question", "Schema", "Tokens of thought", "Finish", "The value, or the answer's end"], lines)
 
 
 JOBS = {job.__name__: job for job in (extraction, layout, labels, labelling, quotes, source, thought)}

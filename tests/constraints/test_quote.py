@@ -94,6 +94,20 @@ def test_nearest_spans(answer, span):
     assert nearest_span(answer, ["Der Tee: 3.50 euros, 50 cents.", "中国的首都是北京，人很多"], []) == span
 
 
+@pytest.mark.parametrize("span", ["-3 degrees", "$5", "40%", "C++", "-€7"])
+def test_a_span_keeps_its_signs(span):
+    source = "It was -3 degrees, tea cost $5 (up 40%), and a C++ book was -€7 in 1990-95."
+    assert nearest_span(f"Well: {span}.", [source], []) == span
+    assert nearest_span("Until 95.", [source], []) == "95"
+
+
+def test_a_long_source_with_a_pattern_and_a_length(stage):
+    asked = "the weather is sunny " * 5000
+    schema = JsonSchema(QUOTED | {"minLength": 20, "pattern": "^[a-z ]+$"})
+    setup = Setup((), stage.engine.tokenizer, (0,), 100, stage.engine.info.vocab_size, source=Source([asked]))
+    assert schema.parse_with(setup, schema.start(setup).finish()) in asked
+
+
 def test_the_source_is_what_the_user_and_tools_wrote(stage):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     more = [{"role": "assistant", "content": "walrus", "tool_calls": [call]}, {"role": "tool", "content": "kiwi jam"}]

@@ -105,6 +105,10 @@ def test_required_keys_keep_their_order_and_optional_ones_come_anywhere_once():
     assert not any(map(is_reached, ["db", "adb", "b", "abda", "bdxx", "bdc"]))
 
 
+def test_a_listed_object_has_no_order_of_keys():
+    assert reaches(JsonSchema({"enum": [{"a": 2, "b": 1}, {"b": 5}]}), '{"b":1,"a":2}', BYTES)
+
+
 def test_more_optional_keys_than_the_grammar_has_bits_for():
     names = [f"k{number}" for number in range(80)]
     constraint = JsonSchema({"properties": dict.fromkeys(names, True), "additionalProperties": False})
@@ -211,6 +215,8 @@ def test_a_plain_schema_keeps_the_ascii_meaning():
         r"^-?(?:0|(?=.{1,6}$)\d+\.\d+)$",
         r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)",
         r"^((?!00).)*$",
+        r"^(?:(?!--)[0-9]*-?)+$",
+        r"^(?:(?=1)|2)*1",
         r"1(?=\.)|^-(?!0)",
         r"^1(?!2(?!3))\d*$",
     ],

@@ -167,3 +167,23 @@ def test_parameters_that_lack_their_properties_are_refused_and_phps_empty_map_is
     for parameters in [{"type": "object", "properties": []}, []]:
         line = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
         assert calls_of(stage.say(line, tools=define(parameters))) == [("f", {})]
+
+
+@pytest.mark.parametrize("name", ["title", "description", "id"])
+def test_so_are_fields_that_have_the_names_of_keywords(stage, name):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {name: {"type": "string"}}}}]
+    with pytest.raises(InputError, match=f"'{name}' is no keyword"):
+        stage.say(None, tools=tools)
+    with pytest.warns(unspool.UnspoolWarning, match=f"'{name}' at #/items"):
+        JsonSchema({"type": "array", "items": {name: {"type": "string"}}})
+
+
+@pytest.mark.parametrize("space", ["\n", " ", "\n\n"])
+def test_white_space_before_a_call_does_not_turn_it_into_a_value(stage, space):
+    result = stage.say(space + call("/tmp"), tools=TOOLS, constraint=SCHEMA)
+    assert calls_of(result) == [("delete", {"path": "/tmp"})]
+
+
+def test_a_ban_does_not_apply_to_markers(stage):
+    result = stage.say(thinking("switch", "Hm.", OSLO), constraint=SCHEMA, ban="think")
+    assert (result.reasoning, result.value) == ("Hm.", {"city": "Oslo"})

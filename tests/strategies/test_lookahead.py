@@ -110,6 +110,17 @@ def test_an_overruled_model_gets_no_escape_white_space_or_further_digit():
     assert decode(lines, JsonSchema(schema)).text == '{"pens":88}'
 
 
+def test_a_look_ahead_that_the_limit_cuts_closes_the_value():
+    result = decode({"[3.2e-08]": 0, "[0]": -5}, SHARE, max_tokens=8)
+    assert (result.value, result.finish_reason) == ([0], "closed")
+
+
+def test_a_model_that_wants_to_end_its_turn_gets_to_close_its_value():
+    schema = JsonSchema({"properties": {"a": {"type": "string"}}, "required": ["a"], "type": "object"})
+    lines = {'{"a":"Canberra.': 0, '{"a":"Canberra. And': -1, '{"a":"Canberra."And': -2, '{"a":"Canberra.","b":1}': -3}
+    assert decode(lines | {'{"a":"Canberra."}': -9}, schema).text == '{"a":"Canberra."}'
+
+
 OPEN = JsonSchema({"properties": {"pens": {"type": "integer"}}, "required": ["pens"], "type": "object"})
 
 
@@ -126,7 +137,7 @@ def test_a_search_writes_the_required_keys_first(options):
 
 @SETTINGS
 def test_a_quote_is_aligned_on_any_back_end(backend, options):
-    result = decode({"It is in ROME": 0}, Quote("I went to Rome."), backend, **options)
+    result = decode({"Surely in ROME": 0, "I": -5}, Quote("I went to Rome."), backend, **options)
     assert (result.value, result.finish_reason) == ("Rome", "stop")
 
 

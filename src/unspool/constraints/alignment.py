@@ -1,14 +1,17 @@
 """Finds the span of a source that says most nearly what a free answer says."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 _IDEOGRAPHS = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
 _WORD = re.compile(rf"[{_IDEOGRAPHS}]|(?:(?![{_IDEOGRAPHS}])[\w\u0300-\u036f\u0900-\u0dff]|(?<=\d)[.,](?=\d))+")
 """Scripts without spaces count character by character. A word keeps its vowel signs, and a number its point."""
 _QUESTION = re.compile(r"(?:[^.!?\n。！？]|[.!](?=\S))++[?？؟]")
 _QUESTION_CHARACTERS = 2000
+_MOST_SIGNS = 4
 _RESTATED_WEIGHT = 0.1
 """What a word counts for where the answer only repeats it from the question."""
 
@@ -28,8 +31,21 @@ def nearest_span(answer: str, texts: Sequence[str], prompts: Sequence[str]) -> s
         spans = (scored for passage in candidates for scored in _scored_spans(passage, wanted, weights))
         if best := max(spans, key=lambda scored: scored[0], default=None):
             _, passage, start, end = best
-            return passage[start:end]
+            return _with_signs(passage, start, end)
     return None
+
+
+def _with_signs(text: str, start: int, end: int) -> str:
+    """A span with the signs that belong to its outer words, as in -3, $5, 40% and C++."""
+    before = text[max(0, start - _MOST_SIGNS) : start]
+    lead = "".join(takewhile(_is_sign, reversed(before)))[::-1]
+    if text[start].isdigit() and re.search(rf"(?<!\w)[-–]{re.escape(lead)}\Z", before):
+        lead = before[-len(lead) - 1 :]
+    return lead + text[start:end] + "".join(takewhile(_is_sign, text[end : end + _MOST_SIGNS]))
+
+
+def _is_sign(character: str) -> bool:
+    return character in "%‰°#+±−" or unicodedata.category(character) == "Sc"
 
 
 def is_inside_word(text: str, position: int) -> bool:

@@ -98,6 +98,10 @@ class _QuoteState(ConstraintState):
             return []
         return self._vocabulary.spell_shortest(self._unwritten + self._source.rest_of_character(self._span))
 
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        """None are poor, but the free answer starts from the logits of all tokens, which this asks for."""
+        return None if self._span else TokenSet.of((), self._vocabulary.size)
+
     def lookahead(self, token: int) -> Lookahead | None:
         return None if self._span else Lookahead.ALIGN
 

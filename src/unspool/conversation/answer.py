@@ -98,6 +98,8 @@ class _Builder:
         self._gap = closing[len(closing.rstrip()) :]
         self._header = answer.content_header.strip() and answer.content_header
         spaces = [space for space in (self._gap, answer.content_header) if space.isspace()]
+        if answer.value is not None and answer.tools is not None and not answer.tools.required:
+            spaces += ["\n", "\n\n", " "]  # Else only the value could follow them, and the call would be lost.
         self._calls = answer.tools.start(self._alphabet, setup, spaces) if answer.tools else None
         self._value = self._start_value(setup.budget)
 

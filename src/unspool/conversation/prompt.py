@@ -51,7 +51,7 @@ def with_schema(messages: list[Message], options: Options) -> list[Message] | No
         return None
     if options.show_schema is None:
         said = "\n".join(message.text for message in messages)
-        if all(text in said or to_json_text(text) in said for text in schema.descriptions):
+        if all(_is_said(text, said) for text in schema.descriptions):
             return None
     questions = [at for at, message in enumerate(messages) if message.role == "user"]
     if not questions:
@@ -59,6 +59,12 @@ def with_schema(messages: list[Message], options: Options) -> list[Message] | No
     question = messages[questions[-1]]
     question = replace(question, parts=(*question.parts, "", schema.request))
     return [*messages[: questions[-1]], question, *messages[questions[-1] + 1 :]]
+
+
+def _is_said(description: str, said: str) -> bool:
+    """A word or two may occur by chance, so those count only within a copy of the schema."""
+    as_json = f'"description": {to_json_text(description)}'
+    return as_json in said or (len(description.split()) > 3 and description in said)
 
 
 def _definitions(offer: Offer, template: ChatTemplate) -> list[dict[str, Any]]:

@@ -246,7 +246,9 @@ def conclude(order: Order, outcome: Outcome) -> Result:
 
 def _fault(order: Order, hypotheses: list[Hypothesis], result: Result) -> UnspoolError | None:
     """Why a valid output must not pass for an answer, if it must not."""
-    texts = [candidate.text or "" for candidate in result.candidates]
+    texts = [
+        each.text or "" for each, hypothesis in zip(result.candidates, hypotheses, strict=True) if hypothesis.broke_ban
+    ]
     if banned := next((string for text in texts for string in order.plan.options.ban if string in text), None):
         return InputError(f"found no output without the banned {banned!r} within the constraint and max_tokens")
     if not any(candidate.finish_reason == "closed" for candidate in result.candidates):

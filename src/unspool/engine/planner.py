@@ -15,6 +15,7 @@ from unspool.constraints.source import Source
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.conversation import plan_chat, plan_text
+from unspool.conversation.answer import Answer
 from unspool.conversation.dialects import dialect_of
 from unspool.conversation.prompt import with_schema
 from unspool.defaults import ModelDefaults
@@ -103,7 +104,7 @@ class Planner:
             raise as_unspool_error(error, "the constraint") from error
         self._open_prefix(plan)
         if options.ban:
-            plan.ban = ban_for(options.ban, self._text_setup(), plan.text_tokens)
+            plan.ban = ban_for(options.ban, self._text_setup(), self._bannable(plan))
             plan.ban.check_prefix(prefix, plan.healing)
         plan.branch = self._with_snapshots(plan.branch, prompt, options, plan.budget)
         if plan.negative is not None:
@@ -293,6 +294,13 @@ class Planner:
             tokens = tokens.excluding(plan.end_tokens)
             spanning[position] = tokens if plan.text_tokens is None else tokens & plan.text_tokens
         plan.healing = replace(plan.healing, spanning=spanning)
+
+    def _bannable(self, plan: Plan) -> TokenSet | None:
+        """The tokens that `ban` reads. Markers of thought and calls are none of the model's words."""
+        if not isinstance(plan.options.constraint, Answer) or plan.tokenizer is None:
+            return plan.text_tokens
+        size = self.backend.vocab_size
+        return (plan.text_tokens or TokenSet.of(range(size), size)).excluding(plan.tokenizer.markers.values())
 
     def _text_setup(self) -> Setup:
         return Setup((), self.encoder.tokenizer, self.eos_tokens, 0, self.backend.vocab_size)

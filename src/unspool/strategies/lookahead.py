@@ -24,8 +24,8 @@ _TOLERATED_GAP = 6.0
 """In logits. A model that means an option still often prefers a synonym or another ending for it, by up to this."""
 _NO_FURTHER_WORD = r"(?! ?[\w\ufffd]| \Z)"
 _MOST_ROLLOUTS = 8
-_DRAFT_TOKENS = 128
-"""A free answer is cut after this many tokens, and again after as many more, unless most of it is a valid value."""
+_DRAFT_TOKENS = 1024
+"""A free answer that rambles on is read only this far, unless most of it is still a valid value."""
 _MOSTLY = 0.8
 
 
@@ -65,6 +65,7 @@ class Scouting:
                 return scout
             yield from _next_row(scout)
             token = unmasked_draw(scout)
+        self._candidate.note_closing(scout.closed_at is not None)
         self._dismiss(scout)
         return None
 

@@ -59,8 +59,15 @@ class State:
 
     __slots__ = ("accepts", "distance", "edges", "groups", "next")
 
-    def __init__(self, rests: Sequence[frozenset[_Rest]], wanted: Sequence[bool], before: Side) -> None:
-        opened = [_open(ways, before) for ways in rests]
+    def __init__(
+        self,
+        rests: Sequence[frozenset[_Rest]],
+        wanted: Sequence[bool],
+        before: Side,
+        entered: frozenset[Lookahead] = frozenset(),
+    ) -> None:
+        """`entered` are the look-aheads that are already being enforced at this place."""
+        opened = [_open(ways, before, entered) for ways in rests]
         self.edges = [edges for edges, _ in opened]
         self.accepts = all(done == want for (_, done), want in zip(opened, wanted, strict=True))
         self.distance = _joint_distance(rests, wanted)
@@ -171,7 +178,7 @@ class Automaton:
         return state
 
 
-def _open(ways: frozenset[_Rest], before: Side) -> tuple[dict[Chars, list[_Rest]], bool]:
+def _open(ways: frozenset[_Rest], before: Side, entered: frozenset[Lookahead]) -> tuple[dict[Chars, list[_Rest]], bool]:
     """What follows each class of characters that may come next, and whether the text may end here."""
     edges: dict[Chars, list[_Rest]] = {}
     may_end = False
@@ -196,11 +203,14 @@ def _open(ways: frozenset[_Rest], before: Side) -> tuple[dict[Chars, list[_Rest]
         elif isinstance(expression, Boundary):
             possible = characters.sides() if sides is None else sides
             pending.append((rest, frozenset(after for after in possible if expression.holds(before, after))))
+        elif expression in entered:  # A repeat has come round without reading anything.
+            pending.append((rest, sides))
         elif isinstance(expression, Lookahead):
             rests = frozenset([rest]), frozenset[_Rest]([(expression.rest, 0, None)])
-            pending.append(((_Joint(rests, (True, expression.wanted)), 0, None), sides))
+            joint = _Joint(rests, (True, expression.wanted))
+            pending += [(onward, sides) for onward in _through_joint(joint, before, entered | {expression})]
         elif isinstance(expression, _Joint):
-            pending += [(onward, sides) for onward in _through_joint(expression, before)]
+            pending += [(onward, sides) for onward in _through_joint(expression, before, entered)]
         elif isinstance(expression, Either):
             pending += [((item, 0, rest), sides) for item in expression.items]
         elif isinstance(expression, Chain):
@@ -222,9 +232,9 @@ def _rests_after(state: State, code: int) -> tuple[frozenset[_Rest], ...]:
     )
 
 
-def _through_joint(joint: _Joint, before: Side) -> Iterator[_Rest]:
+def _through_joint(joint: _Joint, before: Side, entered: frozenset[Lookahead]) -> Iterator[_Rest]:
     """The same as plain ways: the end of the text, and each kind of character with what remains after it."""
-    state = State(joint.rests, joint.wanted, before)
+    state = State(joint.rests, joint.wanted, before, entered)
     if state.accepts:
         yield None
     for ranges, character in _group(state.edges, joint.wanted, by_side=True):

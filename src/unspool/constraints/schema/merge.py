@@ -89,6 +89,7 @@ def ordered_names(rules: Collection[Rule], always: Collection[Rule]) -> set[str]
     return {
         name
         for rule in rules
+        if "unordered" not in rule
         for name in rule.get("required", ())
         if name in (declared if rule in always else rule.get("properties", ()))
     }

@@ -63,10 +63,10 @@ class _Writer:
         return found
 
     def list_fields(self, parts: list[dict[str, Any]], indent: str, enclosing: list[dict[str, Any]]) -> None:
+        required = [name for part in parts if isinstance(part.get("required"), list) for name in part["required"]]
         for part in parts:
             if not isinstance(part.get("properties"), dict) or any(part is outer for outer in enclosing):
                 continue
-            required = part["required"] if isinstance(part.get("required"), list) else []
             for name, field in part["properties"].items():
                 if len(self.lines) >= _MOST_LINES:
                     return

@@ -47,6 +47,8 @@ _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _SINGLE = {"additionalProperties", "propertyNames", "contains", "unevaluatedProperties", "unevaluatedItems", "not"}
 _REFUSED = {"$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy"}
 _NOTE = re.compile(r"\$.*|x-.*|id|title|description|default|examples|definitions|nullable")
+_TEXTS = ("id", "title", "description")
+"""Keywords that hold text, and common names of fields."""
 _KEYWORDS = {name for uri in REGISTRY for name in REGISTRY.contents(uri).get("properties", ())} | set(PYDANTIC_BOUNDS)
 _PLAIN_FORMATS = {"int32", "int64", "float", "double", "password", "path", "file-path", "directory-path", "binary"}
 
@@ -70,16 +72,26 @@ def read(schema: Any, effort: Effort, pattern: type[Pattern], quoted: Source | N
 
 def _check_is_schema(schema: dict[str, Any], root: Rule) -> None:
     """Refuse a list of fields that lacks its "properties", since it would enforce nothing."""
-    unknown = [key for key in schema if key not in _KEYWORDS and not _NOTE.fullmatch(key)]
-    if root.keys() <= {"type", "required", "additionalProperties"} and root.get("type") == ["object"]:
-        unknown = [key for key in unknown if _looks_like_field(schema[key])]
-    elif root:
+    is_bare_object = root.keys() <= {"type", "required", "additionalProperties"} and allows_kind(root, "object")
+    if not is_bare_object:
         return
+    unknown = _stray_fields(schema)
+    if not root:
+        unknown += [key for key in schema if key not in _KEYWORDS and not _NOTE.fullmatch(key)]
+        unknown += [key for key in _TEXTS if schema.get(key) in (*KINDS, "integer") and len(schema) > 1]
     if unknown:
         example = f'{{"type": "object", "properties": {{{json.dumps(unknown[0])}: {{"type": ...}}}}}}'
         raise InputError(
-            f"{unknown[0]!r} is no keyword of JSON Schema, so it would enforce nothing; declare fields as in {example}"
+            f"{unknown[0]!r} is no keyword of JSON Schema as it stands here, so it would enforce nothing; "
+            f"declare fields as in {example}"
         )
+
+
+def _stray_fields(schema: dict[str, Any]) -> list[str]:
+    """The keys that look like fields, though they stand outside "properties"."""
+    unknown = (key for key in schema if key not in _KEYWORDS and not _NOTE.fullmatch(key))
+    misused = (key for key in _TEXTS if isinstance(schema.get(key), dict))
+    return [key for key in (*unknown, *misused) if _looks_like_field(schema[key])]
 
 
 def _looks_like_field(value: Any) -> bool:
@@ -158,6 +170,9 @@ class _Reader:
                 self._assertion(rule, keyword, value, source)
             except _MalformedError as error:
                 raise refusal(keyword, rule.path, f"it must be {error}, not {value!r:.60}") from None
+        if rule.path != "#" and rule.keys() <= {"type", "required"} and allows_kind(rule, "object"):
+            for name in _stray_fields(source)[:1]:
+                self._effort.note(name, rule.path, 'it is no keyword, so it enforces nothing; put it in "properties"')
 
     def _structure(self, rule: Rule, keyword: str, value: Any, source: dict[str, Any], resolver: Any) -> None:
         """The keywords that hold subschemas."""

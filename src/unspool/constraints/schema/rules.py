@@ -101,7 +101,9 @@ def spelt_out(path: str, value: dict[str, Any] | list[Any]) -> Rule:
         items = [one_of_values(path, [item]) for item in value]
         return Rule(path, type=["array"], prefixItems=items, minItems=len(items), maxItems=len(items))
     properties = {key: one_of_values(path, [item]) for key, item in value.items()}
-    return Rule(path, type=["object"], properties=properties, required=list(value), additionalProperties=NOTHING)
+    return Rule(
+        path, type=["object"], properties=properties, required=list(value), additionalProperties=NOTHING, unordered=True
+    )
 
 
 def refusal(keyword: str, path: str, reason: object) -> InputError:

@@ -93,8 +93,16 @@ class JsonState(TextState):
         return Lookahead.CONFIRM if after is not None and _is_tentative(after) else None
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
-        if self._plain or self.unwritten or (cursor := self._cursor) is None:
+        if self.unwritten or (cursor := self._cursor) is None:
             return None
+        if (
+            not self.forces
+            and wanted in self.setup.eos_tokens
+            and (poor := substitutes.for_end(cursor, self.vocabulary))
+        ):
+            return poor
+        if self._plain:
+            return None if self.forces else TokenSet.of((), self.vocabulary.size)
         if self._source is not None and cursor.in_quote:
             return substitutes.in_quote(cursor, self.vocabulary, self._source, wanted, self.allowed())
         # The fixed layout leaves the model little to fall back on, and its narrow masks spare most of the logits.

@@ -1,9 +1,10 @@
 """Sets of strings: which JSON texts belong, and the shortest way to end one that has begun."""
 
+import heapq
 import json
-from collections import deque
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
+from itertools import count
 
 from unspool.constraints.patterns import characters
 from unspool.constraints.patterns.automaton import Automaton, State
@@ -52,16 +53,17 @@ class Strings:
         return text if begun else b'"' + text
 
     def _rest_of_quote(self, source: Source, string: OpenString, taken: Collection[str]) -> str | None:
-        """Read on from every place where the string occurs, breadth first, until the conditions hold."""
+        """Read on from the places where the string occurs until the conditions hold: A*, deepest first among equals."""
         value, first = string.value, string.next_character
         start = self.automaton.run(value)
         if first is None and start.accepts and len(value) >= self.least and value not in taken:
             return "" if value in source and (self.most is None or len(value) <= self.most) else None
-        queue = deque((text, end, end, start) for text, end in source.ends_of(value))
+        order, shortest = count(), max(self.least, len(value) + max(1, start.distance))
+        queue = [(0, 0, next(order), text, end, start) for text, end in source.ends_of(value)]
         seen: set[tuple[int, int, State, int]] = set()
         while queue and len(seen) < _MAX_QUOTE_STEPS:
-            text, begin, end, state = queue.popleft()
-            length = len(value) + end - begin + 1
+            _, depth, _, text, begin, state = heapq.heappop(queue)
+            end, length = begin - depth, len(value) - depth + 1
             if end == len(text) or (self.most is not None and length > self.most):
                 continue
             if end == begin and first is not None and not characters.holds(first, ord(text[end])):
@@ -72,6 +74,6 @@ class Strings:
             key = id(text), end, state, min(length, self.least + len(taken))
             if state.distance < IMPOSSIBLE and key not in seen:
                 seen.add(key)
-                # Without a pattern any place serves, so one is followed to the end before the next is begun.
-                (queue.append if self.conditions else queue.appendleft)((text, begin, end + 1, state))
+                detour = max(0, max(self.least, length + state.distance) - shortest)
+                heapq.heappush(queue, (detour, depth - 1, next(order), text, begin, state))
         return None

@@ -4,10 +4,11 @@ A model that is overruled falls back on whatever is legal. With every spelling l
 escape, and it then keeps to the style that it seems to have chosen.
 """
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 
-from unspool.constraints.schema.cursor import Cursor, key_ending
+from unspool.constraints.schema.cursor import Cursor, Expect, key_ending
 from unspool.constraints.schema.shapes import Objects
 from unspool.constraints.schema.spelling import OpenString
 from unspool.constraints.schema.strings import Strings
@@ -23,16 +24,26 @@ _ESCAPE = r".*\\"
 
 def in_json(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> TokenSet | None:
     if cursor.scalar[:1] == b'"':
-        return None if cursor.in_plain_string else _in_string(cursor, vocabulary, wanted)
+        is_free = cursor.in_plain_string  # There, an escape is the right stand-in for a raw line break.
+        return TokenSet.of((), vocabulary.size) if is_free else _in_string(cursor, vocabulary, wanted)
     is_outermost = cursor.level.parent is None
     if cursor.in_number and any(node.accepts(cursor.scalar) for node in cursor.level.awaited()):
         # A model that wanted a comma or a unit had finished its number, and another digit would change that.
         return vocabulary.starting_like(f"{_MORE_NUMBER}|{_BLANK}" if is_outermost else _MORE_NUMBER)
     if is_outermost:
         return vocabulary.starting_like(rf".*\s\Z|{_ESCAPE}" if cursor.scalar else rf"\s|{_ESCAPE}")
+    if _has_all_declared(cursor):  # A comma could lead only to an invented key.
+        return vocabulary.starting_like(rf"{_BLANK}|\s*,")
     poor = vocabulary.starting_like(f"{_BLANK}|{_ESCAPE}")
     # The space before a number is a token of its own.
     return poor.excluding([vocabulary.ids.get(b" ", -1)]) if cursor.text[-1:] in b",:" else poor
+
+
+def for_end(cursor: Cursor, vocabulary: Vocabulary) -> TokenSet | None:
+    """A model that wants to end its turn has said all that it had to, so only what closes the value will do."""
+    if (ending := cursor.ending()) is None or ending[:1] not in (b'"', b"]", b"}"):
+        return None
+    return vocabulary.starting_like(rf"(?!{re.escape(ending[:1].decode())}[\]}}\s]*\Z).")
 
 
 def in_quote(
@@ -79,6 +90,19 @@ def awaits_required_key(cursor: Cursor) -> bool:
         return False
     shapes = [way.shape for way in level.ways if isinstance(way.shape, Objects)]
     return any(shape.others for shape in shapes) and all(shape.lacks_required(level.seen) for shape in shapes)
+
+
+def _has_all_declared(cursor: Cursor) -> bool:
+    level = cursor.level
+    if level.expect is not Expect.COMMA:
+        return False
+    return all(
+        isinstance(shape, Objects)
+        and shape.fields
+        and level.count >= shape.least
+        and not shape.open_places(position, level.seen)
+        for _, shape, position, _ in level.ways
+    )
 
 
 def _is_listed(cursor: Cursor) -> bool:
