@@ -270,7 +270,9 @@ def test_a_model_may_escape_any_character(stages, name, line):
     length = len(stages(name).model.line)
     for limit in range(length - 30, length, 3):  # The limit falls within an escape.
         result = stages(name).say(line, tools=TOOLS, max_tokens=limit)
-        [(_, arguments), *_] = calls_of(stages(name).say(result.text, tools=TOOLS))
+        [(_, arguments), *_] = calls_of(
+            stages(name).say(stages(name).engine.decode(result.tokens, control=True), tools=TOOLS)
+        )
         assert arguments["text"].startswith("kg/m³") and len(result.tokens) <= limit
 
 

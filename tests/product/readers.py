@@ -42,8 +42,9 @@ def actions():
 
 def constraints():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
-    model = build("llama", vocab_size=len(tokenizer))
-    return {"LogitsProcessor(": {"tokenizer": tokenizer, "model": model, "prompts": ["Mara, 34:", "Jon, who is 50:"]}}
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+    prompts = [f'Ana, 29: {{"name": "Ana", "age": 29}}\n{person}: ' for person in ("Mara, 34", "Jon, who is 50")]
+    return {"LogitsProcessor(": {"tokenizer": tokenizer, "model": model, "prompts": prompts}}
 
 
 def media():
