@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/.core
 	$(BIN)/unspool generate --schema examples/person.schema.json \
-	  "Extract the name, age, job and city as JSON: Mara Lindqvist, 34, teaches chemistry in Lisbon."
+	  "Extract the name, age, job and city as JSON: Mara Lindqvist, 34, is a chemistry teacher in Lisbon."
 
 check: lint
 	$(PYTEST) --offline -m "not slow"

@@ -92,6 +92,12 @@ def parsed(text):
         return None
 
 
+def repeats_a_key(text):
+    """Python's reader keeps the last of them. A constraint allows none, since readers disagree."""
+    members = json.loads(text, object_pairs_hook=list)
+    return len(members) > len(dict(members))
+
+
 def slots(value):
     members = value.items() if isinstance(value, dict) else ()
     return {(field, str(words).lower()) for field, words in members if words not in (None, "", [], {})}
@@ -128,13 +134,17 @@ def extraction(engine, path, count):
         ]
         tokens, failed = sum(len(result.tokens) for result in results), sum(bool(result.error) for result in results)
         lines.append([name, slot_f1(values, rows), share(sum(strings), len(strings)), tokens, failed])
-    kept = [
-        after.value == parsed(before.text)
+    valid = [
+        (before.text, after.value)
         for row, before, after in zip(rows, free, held, strict=True)
         if jsonschema.Draft202012Validator(extraction_schema(row)).is_valid(parsed(before.text))
     ]
-    figures = table(["Answer", "Slot F1", "Verbatim", "Tokens", "Failed"], lines)
-    return f"{figures}\nValid free answers that the schema leaves as they are: {share(sum(kept), len(kept))}"
+    kept = [value == parsed(text) for text, value in valid if not repeats_a_key(text)]
+    return (
+        f"{table(['Answer', 'Slot F1', 'Verbatim', 'Tokens', 'Failed'], lines)}\n"
+        f"Valid free answers that the schema leaves as they are: {share(sum(kept), len(kept))}; "
+        f"{len(valid) - len(kept)} more repeat a key"
+    )
 
 
 def layout(engine, path, count):
@@ -153,7 +163,9 @@ def layout(engine, path, count):
     for row in spread(read_rows(path), count):
         prompt, schema = extraction_prompt(row), extraction_schema(row)
         own, fixed = unspool.JsonSchema(schema), unspool.JsonSchema(schema, whitespace=False)
-        result = engine.generate(prompt, constraint=own)
+        result = engine.generate(prompt, constraint=own, max_tokens=400)
+        if result.finish_reason != "stop":
+            continue
         cases["own"].append((prompt, own, result.tokens, result.value))
         tokens = engine.tokenizer.encode(json.dumps(result.value, ensure_ascii=False))
         cases["fixed"].append((prompt, fixed, tokens, result.value))

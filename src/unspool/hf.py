@@ -204,8 +204,10 @@ class LogitsProcessor:
             too_long = np.zeros(self._size, dtype=np.bool_)
             if written < (self._limit or _UNLIMITED):
                 best, offered = int(scores.argmax()), guide.allowed().mask & open_ids
-                if (poor := guide.poor_substitutes(best)) is not None and (offered & ~poor.mask).any():
-                    offered &= ~poor.excluding([best]).mask
+                is_overruled = not offered[best] and not (guide.complete and best in self._ends)
+                poor = guide.poor_substitutes(best) if is_overruled else None
+                if poor is not None and (guide.complete or (offered & ~poor.mask).any()):
+                    offered &= ~poor.mask
                 if (certain := guide.certain()) is not None:
                     keep = certain.mask & offered
                 doubtful = np.flatnonzero(offered & ~keep)

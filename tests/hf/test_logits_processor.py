@@ -184,3 +184,14 @@ def test_text_needs_a_tokenizer_that_fits_the_model():
         LogitsProcessor(Regex("a"), prompt_length=1, eos_token_id=0)
     with pytest.raises(InputError, match="too small for a tokenizer of 257"):
         processor_for(Regex("a"), eos_token_id=0)(torch.tensor([[1]]), torch.zeros(1, 200))
+
+
+def test_only_an_overruled_model_is_kept_from_further_digits():
+    processor = processor_for(JsonSchema(list[int]))
+
+    def offered(best):
+        scores = torch.zeros(1, 260)
+        scores[0, [ord(best), ord("2"), ord("]")]] = torch.tensor([9.0, 5.0, 3.0])
+        return bool(processor(torch.tensor([[5, *b"[1"]]), scores)[0, ord("2")].isfinite())
+
+    assert offered("5") and not offered(".")

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import unspool
-from tests.constraints.drive import BYTES, tokenizer_of
+from tests.constraints.drive import BYTES, LLAMA, tokenizer_of
 from tests.support.models import ToyBackend
 from tests.support.toys import assert_no_leak, assert_stream_joins
 from unspool import Choice, JsonSchema, Quote
+from unspool.backends import from_function
 
 END = 256
 PROMPT = [ord(">")]
@@ -110,6 +111,11 @@ def test_an_overruled_model_gets_no_escape_white_space_or_further_digit():
     assert decode(lines, JsonSchema(schema)).text == '{"pens":88}'
 
 
+def test_beams_keep_the_models_second_choices():
+    result = decode({"[15]": 0, "[1]": -1, "[12]": -2}, JsonSchema(list[int]), beams=3, n=3, length_penalty=0)
+    assert [candidate.value for candidate in result.candidates] == [[15], [1], [12]]
+
+
 def test_a_look_ahead_that_the_limit_cuts_closes_the_value():
     result = decode({"[3.2e-08]": 0, "[0]": -5}, SHARE, max_tokens=8)
     assert (result.value, result.finish_reason) == ([0], "closed")
@@ -119,6 +125,27 @@ def test_a_model_that_wants_to_end_its_turn_gets_to_close_its_value():
     schema = JsonSchema({"properties": {"a": {"type": "string"}}, "required": ["a"], "type": "object"})
     lines = {'{"a":"Canberra.': 0, '{"a":"Canberra. And': -1, '{"a":"Canberra."And': -2, '{"a":"Canberra.","b":1}': -3}
     assert decode(lines | {'{"a":"Canberra."}': -9}, schema).text == '{"a":"Canberra."}'
+
+
+@SETTINGS
+def test_a_key_that_the_schema_lacks_does_not_become_a_field_that_was_left_out(backend, options):
+    schema = JsonSchema({"properties": {"a": {}, "b": {}}, "additionalProperties": False})
+    assert decode({'{"b":1,"a":2}': 0}, schema, backend, **options).value == {"b": 1, "a": 2}
+    assert decode({'{"b":1,"note":2}': 0, '{"b":12}': -1}, schema, backend, **options).value == {"b": 1}
+    assert decode({'{"b":1,"b":1}': 0}, schema, backend, **options).value == {"b": 1}
+
+
+def test_a_string_ends_where_the_model_ends_it_even_if_no_comma_may_follow():
+    tokenizer = tokenizer_of(LLAMA)
+    closer, comma = tokenizer.encode_continuation('"'), tokenizer.encode_continuation('",')
+
+    def logits(tokens):
+        row = np.zeros(300, np.float32)
+        row[[*comma, ord("x"), *closer]] = (30, 20, 10) if len(tokens) > 3 else (0, 20, 10)
+        return row
+
+    with unspool.load(from_function(logits, vocab_size=300), tokenizer=tokenizer, eos_tokens=[END]) as engine:
+        assert engine.generate(PROMPT, constraint=JsonSchema({"type": "string"}), max_tokens=20).text == '"xx"'
 
 
 OPEN = JsonSchema({"properties": {"pens": {"type": "integer"}}, "required": ["pens"], "type": "object"})

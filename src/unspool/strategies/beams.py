@@ -132,7 +132,10 @@ class BeamSearch(Strategy):
         if (forced := beam.forced_token()) is not None:
             yield forced, 0.0 if self._is_given(beam, step) else beam.logprob(step, forced)
             return
-        row = shape(beam, offered(beam))
+        # Beside a best token that is legal, the others are the model's own second choices, and no substitutes.
+        legal = beam.legal()
+        is_overruled = beam.poor_substitutes(None) is not None and unmasked_draw(beam) not in (legal or ())
+        row = shape(beam, offered(beam) if is_overruled else legal)
         if beam.is_guided or self._plan.options.logits_processors:
             normaliser = ops.log_normaliser(row)
             if math.isnan(normaliser) or normaliser == math.inf:

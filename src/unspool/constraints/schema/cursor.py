@@ -164,6 +164,12 @@ class Cursor(NamedTuple):
         return False
 
     @property
+    def goes_back(self) -> bool:
+        """Whether this is in or before a key of an object that has its last declared field, and could have ended."""
+        level = self.level
+        return level.expect is Expect.MEMBER and all(_could_have_ended(way, level) for way in level.ways)
+
+    @property
     def inside_unique_item(self) -> bool:
         return self.level.parent is not None and self.level.parent.watched
 
@@ -251,6 +257,13 @@ def _key_endings(level: Level, begun: bytes, outward: bool) -> Iterator[bytes]:
             rest = level.closing(way, way.position + is_ordered, level.count + 1, seen, outward)
             if rest is not None and node.shortest is not None:
                 yield key + shape.style.colon + node.shortest + rest
+
+
+def _could_have_ended(way: Way, level: Level) -> bool:
+    shape = way.shape
+    if not isinstance(shape, Objects) or shape.others or not shape.fields or level.count < shape.least:
+        return False
+    return shape.fields[-1].name in level.seen and not shape.lacks_required(level.seen)
 
 
 def _strays(way: Way, seen: Collection[Hashable], key: bytes) -> bool:

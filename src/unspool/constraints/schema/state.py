@@ -95,12 +95,10 @@ class JsonState(TextState):
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
         if self.unwritten or (cursor := self._cursor) is None:
             return None
-        if (
-            not self.forces
-            and wanted in self.setup.eos_tokens
-            and (poor := substitutes.for_end(cursor, self.vocabulary))
-        ):
-            return poor
+        if wanted is not None and not self.forces:
+            is_end = wanted in self.setup.eos_tokens
+            if poor := substitutes.for_closing(cursor, self.vocabulary, None if is_end else wanted):
+                return poor
         if self._plain:
             return None if self.forces else TokenSet.of((), self.vocabulary.size)
         if self._source is not None and cursor.in_quote:
@@ -169,5 +167,5 @@ class JsonState(TextState):
 
 
 def _is_tentative(cursor: Cursor) -> bool:
-    """A model that is kept from closing an object invents one more key, and may never write the required ones."""
-    return cursor.needs_exponent or cursor.strays
+    """Overruled here, a model gets an exponent, an endless run of invented keys, or a field that it never meant."""
+    return cursor.needs_exponent or cursor.strays or cursor.goes_back

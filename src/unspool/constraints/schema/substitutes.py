@@ -18,6 +18,7 @@ from unspool.constraints.vocabulary import Vocabulary
 
 _MOST_WORDS = 256
 _BLANK = r"\s+\Z"
+_ENDS_STRING = re.compile(rb'([^"\\]*)"[,\]}]')
 _MORE_NUMBER = "[.eE0-9]"
 _ESCAPE = r".*\\"
 
@@ -39,11 +40,21 @@ def in_json(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> Token
     return poor.excluding([vocabulary.ids.get(b" ", -1)]) if cursor.text[-1:] in b",:" else poor
 
 
-def for_end(cursor: Cursor, vocabulary: Vocabulary) -> TokenSet | None:
-    """A model that wants to end its turn has said all that it had to, so only what closes the value will do."""
-    if (ending := cursor.ending()) is None or ending[:1] not in (b'"', b"]", b"}"):
+def for_closing(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> TokenSet | None:
+    """For a model that wants to end its string or, where `wanted` is None, its turn. It has no more to say there."""
+    if wanted is None:
+        closer = (cursor.ending() or b"")[:1]
+        if closer not in (b'"', b"]", b"}"):
+            return None
+        return vocabulary.starting_like(rf"(?!{re.escape(closer.decode())}[\]}}\s]*\Z).")
+    found = _ENDS_STRING.match(vocabulary.pieces[wanted])
+    if found is None or cursor.scalar[:1] != b'"' or cursor.level.wants_key:
         return None
-    return vocabulary.starting_like(rf"(?!{re.escape(ending[:1].decode())}[\]}}\s]*\Z).")
+    after = cursor.read(found[1] + b'"')
+    if after is None or after.scalar:
+        return None
+    closers = (token for token in vocabulary.string_breaks[found[1]] if b"\\" not in vocabulary.pieces[token])
+    return vocabulary.starting_like(".").excluding([*closers, vocabulary.ids.get(found[1], -1)])
 
 
 def in_quote(
