@@ -185,7 +185,7 @@ def grammar_case(rng, lark):
 
 def schema_case(rng):
     schema = random_schema(rng, rng.randint(1, 3), hard=rng.random() < 0.5)
-    build = partial(unspool.JsonSchema, schema, whitespace=rng.choice([0, 0, 2]))
+    build = partial(unspool.JsonSchema, schema, whitespace=rng.choice([True, False, 2]))
     return Case(json.dumps(schema), build, lambda text: Draft202012Validator(schema).is_valid(json.loads(text)))
 
 

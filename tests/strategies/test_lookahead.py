@@ -168,6 +168,14 @@ def test_a_quote_is_aligned_on_any_back_end(backend, options):
     assert (result.value, result.finish_reason) == ("Rome", "stop")
 
 
+def test_a_logits_processor_runs_once_a_step_under_a_schema():
+    seen = []
+    with unspool.load(Opinions({"[1,2]": 0}), tokenizer=tokenizer_of(BYTES), eos_tokens=[END]) as engine:
+        watch = [lambda tokens, logits: seen.append(len(tokens)) or logits]
+        assert engine.generate(PROMPT, constraint=JsonSchema(list[int]), logits_processors=watch).value == [1, 2]
+    assert seen == [1, 2, 3, 4, 5]
+
+
 def test_scouts_survive_being_preempted():
     with unspool.load(Opinions(CAPITAL), tokenizer=tokenizer_of(BYTES), eos_tokens=[END], cache_bytes=24) as engine:
         results = engine.generate_batch([PROMPT] * 8, constraint=Choice(["The Hague", "Lyon", "Paris"]))

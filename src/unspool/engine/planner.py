@@ -1,10 +1,8 @@
 """Turn a call into plans. All that can be refused is refused here, on the caller's thread, before any model call."""
 
 import secrets
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -21,6 +19,7 @@ from unspool.conversation.prompt import with_schema
 from unspool.defaults import ModelDefaults
 from unspool.engine.context import content_key, private_copy
 from unspool.engine.images import has_images, images_key
+from unspool.engine.memory import Memory
 from unspool.engine.prompts import PromptEncoder, check_range
 from unspool.engine.snapshots import snapshot_positions
 from unspool.errors import InputError, as_unspool_error, warn
@@ -59,6 +58,10 @@ class Planner:
     @property
     def backend(self) -> Backend:
         return self.encoder.backend
+
+    @property
+    def _memory(self) -> Memory:
+        return Memory(self.cache_bytes, self.draft_backend)
 
     def generation(self, prompt: Any, given: Mapping[str, Any]) -> Order:
         """`given` has been through `check_options`."""
@@ -161,7 +164,7 @@ class Planner:
             plan = Plan(self.backend, self.encoder.tokenizer, options, own, branch.prompt, prefixes, longest)
             plan.scoring, plan.continues_text = True, not self.backend.encoder_decoder
             plan.stats.prompt_tokens = len(source or ())
-            self._check_memory(plan, longest)
+            self._memory.check(plan, longest)
             orders.append(Order(plan))
         return orders
 
@@ -170,7 +173,7 @@ class Planner:
         source = self.source(prompt, options)
         branch = self._branch(prompt, source, options)
         plan = Plan(self.backend, None, options, branch, branch.prompt, [()], budget=1, only_logits=True)
-        self._check_memory(plan, 1)
+        self._memory.check(plan, 1)
         return Order(plan)
 
     def healed(self, prompt: Any, source: list[int] | None, options: Options) -> tuple[list[int] | None, list[int]]:
@@ -356,7 +359,7 @@ class Planner:
         own = constraint.default_max_tokens(setup) if constraint and asked is None else None
         limit = next(value for value in (asked, own, max(default, options.min_tokens)) if value is not None)
         in_context = min(limit, setup.budget)
-        plan.budget = self._room_in_cache(plan, in_context)
+        plan.budget = self._memory.longest_output(plan, in_context)
         shortage = f"the prompt leaves room for only {in_context} tokens in the context" if in_context < limit else None
         if plan.budget < in_context:
             shortage = f"cache_bytes leaves room for only {plan.budget} tokens"
@@ -423,24 +426,3 @@ class Planner:
         has_visual = options.constraint is not None and options.constraint.has_visual
         if options.guidance_on == "visual" and options.guidance_scale != 1 and not has_visual:
             raise InputError("guidance_on='visual' needs a constraint of unspool.media, which says what is visual")
-
-    def _room_in_cache(self, plan: Plan, most: int) -> int:
-        """The longest output, up to `most` tokens, that the cache can hold. Refuse a request that has no room."""
-        if self._bytes_needed(plan, most) <= self.cache_bytes:
-            return most
-        self._check_memory(plan, min(most, max(1, plan.options.min_tokens, len(plan.prefixes[0]))))
-        return bisect_right(range(1, most), self.cache_bytes, key=partial(self._bytes_needed, plan))
-
-    def _check_memory(self, plan: Plan, output_length: int) -> None:
-        if (needed := self._bytes_needed(plan, output_length)) > self.cache_bytes:
-            raise InputError(
-                f"the request needs {needed} bytes of cache ({plan.width * len(plan.branches)} sequences of "
-                f"{len(plan.branch.prompt) + output_length} tokens), but cache_bytes is {self.cache_bytes}; "
-                "raise it, or shorten the prompt, or lower n, beams or particles"
-            )
-
-    def _bytes_needed(self, plan: Plan, output_length: int) -> int:
-        needed = plan.bytes_needed(output_length)
-        if self.draft_backend is not None and plan.speculates:
-            needed += plan.width * self.draft_backend.bytes_needed(len(plan.branch.prompt) + output_length)
-        return needed

@@ -7,11 +7,11 @@ from typing import NamedTuple, cast
 
 from unspool.constraints.protocol import Lookahead
 from unspool.results import Result
-from unspool.strategies.choosing import offered, take_forced_run, unmasked_draw
+from unspool.strategies.choosing import legal_scores, take_forced_run, unmasked_draw
 from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, not_finite
 from unspool.strategies.lane import Lane
 from unspool.strategies.plan import Plan
-from unspool.strategies.shaping import nothing_left, shape
+from unspool.strategies.shaping import nothing_left
 from unspool.strategies.strategy import Progress, SharedStart, Strategy
 
 _MOST_ENDINGS_A_BEAM = 8
@@ -132,10 +132,8 @@ class BeamSearch(Strategy):
         if (forced := beam.forced_token()) is not None:
             yield forced, 0.0 if self._is_given(beam, step) else beam.logprob(step, forced)
             return
-        # Beside a best token that is legal, the others are the model's own second choices, and no substitutes.
-        legal = beam.legal()
-        is_overruled = beam.poor_substitutes(None) is not None and unmasked_draw(beam) not in (legal or ())
-        row = shape(beam, offered(beam) if is_overruled else legal)
+        row = legal_scores(beam, searching=True)
+        assert row is not None
         if beam.is_guided or self._plan.options.logits_processors:
             normaliser = ops.log_normaliser(row)
             if math.isnan(normaliser) or normaliser == math.inf:

@@ -9,7 +9,6 @@ import numpy as np
 from unspool.backends.protocol import Array
 from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
 from unspool.constraints.protocol import Lookahead
-from unspool.constraints.token_set import TokenSet
 from unspool.strategies.hypothesis import Hypothesis, not_finite
 from unspool.strategies.shaping import nothing_left, only_masks, shape
 
@@ -36,10 +35,8 @@ def draws(hypothesis: Hypothesis) -> Iterator[int]:
     token = _legal_without_mask(hypothesis)
     if token is not None:
         yield token
-    tokens = offered(hypothesis, may_stop=True)
-    if tokens is not None and tokens is not hypothesis.legal() and not len(tokens):
+    if (row := legal_scores(hypothesis, searching=False)) is None:
         return
-    row = shape(hypothesis, tokens)
     while True:
         is_first = token is None
         if token is not None:
@@ -55,22 +52,24 @@ def draws(hypothesis: Hypothesis) -> Iterator[int]:
             yield token
 
 
-def offered(hypothesis: Hypothesis, *, may_stop: bool = False) -> TokenSet | None:
-    """The legal tokens, less the poor substitutes other than the model's own choice.
+def legal_scores(hypothesis: Hypothesis, *, searching: bool) -> Array | None:
+    """The scores of the legal tokens, without the poor substitutes for the model's own choice.
 
-    Where only poor ones are left, they are offered all the same, unless the caller `may_stop` at a complete value.
+    None means that only those are left, and that the value is complete without them. A search keeps them all beside a
+    best token that is legal, since they are then the model's own second choices.
     """
-    legal = hypothesis.legal()
-    if legal is None or hypothesis.poor_substitutes(None) is None:
-        return legal
+    legal, ops = hypothesis.legal(), hypothesis.plan.backend.row_ops
+    if legal is None or hypothesis.guide is None or hypothesis.poor_substitutes(None) is None:
+        return shape(hypothesis, legal)
     row = shape(hypothesis, None)
     wanted = _draw(hypothesis, row)
-    if wanted < 0 or (poor := hypothesis.poor_substitutes(wanted)) is None:
-        return legal
-    good = legal - poor.excluding([wanted])
-    if may_stop and not len(good) and hypothesis.guide is not None and hypothesis.guide.complete:
-        return good
-    return good if hypothesis.plan.backend.row_ops.take(row, good.ids).max(initial=-math.inf) > -math.inf else legal
+    poor = None if wanted < 0 or (searching and wanted in legal) else hypothesis.poor_substitutes(wanted)
+    good = legal if poor is None else legal - poor.excluding([wanted])
+    if not len(good) and hypothesis.guide.complete and not searching:
+        return None
+    row = ops.adopt(row, row)
+    ops.keep(row, good.bits)
+    return row if wanted in good or ops.top(row, 1)[0] else shape(hypothesis, legal)
 
 
 def unmasked_draw(hypothesis: Hypothesis) -> int:
