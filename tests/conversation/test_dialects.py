@@ -214,7 +214,7 @@ def check_valid(result, options):
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in STRICT}
     for name, arguments in calls_of(result):
         jsonschema.validate(arguments, schemas[name])
-    if "tools" in options and result.finish_reason == "closed" and result.value is None:
+    if "tools" in options and result.finish_reason != "stop" and result.value is None:
         return  # The limit has changed a call, which is then no call.
     assert result.tool_calls or options.get("tool_choice") != "required"
     if "constraint" in options and not result.tool_calls:

@@ -97,7 +97,7 @@ class JsonState(TextState):
             return None
         if wanted is not None and not self.forces:
             is_end = wanted in self.setup.eos_tokens
-            if poor := substitutes.for_closing(cursor, self.vocabulary, None if is_end else wanted):
+            if poor := substitutes.for_closing(cursor, self.vocabulary, None if is_end else wanted, self.allowed()):
                 return poor
         if self._plain:
             return None if self.forces else TokenSet.of((), self.vocabulary.size)

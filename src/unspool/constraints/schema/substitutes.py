@@ -40,7 +40,7 @@ def in_json(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> Token
     return poor.excluding([vocabulary.ids.get(b" ", -1)]) if cursor.text[-1:] in b",:" else poor
 
 
-def for_closing(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> TokenSet | None:
+def for_closing(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None, allowed: TokenSet) -> TokenSet | None:
     """For a model that wants to end its string or, where `wanted` is None, its turn. It has no more to say there."""
     if wanted is None:
         closer = (cursor.ending() or b"")[:1]
@@ -50,10 +50,12 @@ def for_closing(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> T
     found = _ENDS_STRING.match(vocabulary.pieces[wanted])
     if found is None or cursor.scalar[:1] != b'"' or cursor.level.wants_key:
         return None
-    after = cursor.read(found[1] + b'"')
+    candidates = vocabulary.string_breaks[found[1]]
+    closers = [token for token in candidates if token in allowed and b"\\" not in vocabulary.pieces[token]]
+    # The cursor reads only text that the grammar has passed, and a legal closer shows that it has.
+    after = cursor.read(found[1] + b'"') if closers else None
     if after is None or after.scalar:
         return None
-    closers = (token for token in vocabulary.string_breaks[found[1]] if b"\\" not in vocabulary.pieces[token])
     return vocabulary.starting_like(".").excluding([*closers, vocabulary.ids.get(found[1], -1)])
 
 
