@@ -60,7 +60,7 @@ def test_forced_tokens_are_marked_and_colours_follow_probability(page, server):
     page.fill("#max-tokens", "30")
     generate(page)
     assert json.loads(page.locator(".text").text_content()).keys() == {"name", "age", "city"}
-    assert "age" in page.locator(".text .forced").all_text_contents()
+    assert page.locator(".text .forced").all_text_contents() == ['"}']
     expect(page.locator(".candidate h2")).to_contain_text("closed early")
     colours = page.locator(".text .token").evaluate_all("all => all.map(t => getComputedStyle(t).backgroundColor)")
     assert colours[0] == colours[1] != colours[-1]

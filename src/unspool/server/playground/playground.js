@@ -3,6 +3,7 @@
 import { Candidate, element, showAlternatives } from "./answer.js";
 
 const ALTERNATIVES = 5;
+const RAW_TOKENS = 256;
 // A larger picture is shrunk, so that a few of them fit the server's limit on a body.
 const PICTURE_BYTES = 500_000;
 const PICTURE_SIDE = 1536;
@@ -93,7 +94,12 @@ function settings() {
 }
 
 function request(earlier, question) {
-  if (question?.raw) return ["v1/completions", { ...settings(), prompt: question.text, logprobs: ALTERNATIVES }];
+  if (question?.raw) {
+    const body = { ...settings(), prompt: question.text, logprobs: ALTERNATIVES };
+    // The API stops free text at 16 tokens by default, which is too little to read.
+    if (!$("kind").value) body.max_tokens ??= RAW_TOKENS;
+    return ["v1/completions", body];
+  }
   const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
   const toolChoice = $("tool-choice").value;
   const body = {
