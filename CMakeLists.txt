@@ -77,7 +77,7 @@ elseif(TARGET_ARM)
 endif()
 
 if(UNSPOOL_SELF_TEST)
-  add_executable(self_test tests/native/self_test.cpp)
+  add_executable(self_test tests/backends/native/self_test.cpp)
   target_link_libraries(self_test PRIVATE unspool_core)
   return()
 endif()

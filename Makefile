@@ -30,14 +30,14 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 sanitize: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" bash tests/native/sanitize.sh
+	PATH="$(abspath $(BIN)):$$PATH" bash tests/backends/native/sanitize.sh
 
 arm: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" bash tests/native/arm.sh
+	PATH="$(abspath $(BIN)):$$PATH" bash tests/backends/native/arm.sh
 
 gpu: export HF_HUB_OFFLINE = 1
 gpu: $(VENV)/.dev
-	UNSPOOL_TEST_DEVICE=auto $(PYTEST) --offline tests/torch_backend
+	UNSPOOL_TEST_DEVICE=auto $(PYTEST) --offline tests/backends/torch
 	$(BIN)/python -m benchmarks.torch_backend stream batch beams schema --model random --compiled --repeats 5
 
 $(BIN)/python:

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from benchmarks.peers import SMALL_MODEL
 from benchmarks.peers.runner import built_once
-from tests.native.checkpoints import centres, tensor_shapes
+from tests.backends.native.checkpoints import centres, tensor_shapes
 from unspool.checkpoint import Checkpoint, cache_folder, locate, open_checkpoint
 
 CONFIGS = {

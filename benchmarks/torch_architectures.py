@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tests.torch_backend.tiny import VOCAB, build, plain_logits, tiny_config
+from tests.backends.torch.tiny import VOCAB, build, plain_logits, tiny_config
 from unspool.backends.torch import load
 from unspool.errors import InputError, UnspoolWarning
 from unspool.testing import check_backend

@@ -14,7 +14,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.native.checkpoints import log_softmax, random_tokens
+from tests.backends.native.checkpoints import log_softmax, random_tokens
 from tests.support.gguf_files import SMALLEST, TEXTS, llama, seeded_tensors, vocabulary, write_gguf
 from unspool.text.gguf_vocabulary import PRE_TOKENIZERS
 

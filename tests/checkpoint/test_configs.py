@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import unspool
-from tests.native.checkpoints import random_tokens, write
-from tests.native.configs import GEMMA3, LLAMA
+from tests.backends.native.checkpoints import random_tokens, write
+from tests.backends.native.configs import GEMMA3, LLAMA
 from tests.support.models import ToyBackend
 from unspool.text.tokenizer import load_tokenizer
 

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import unspool
+from tests.backends.native.checkpoints import all_logits, load, mean_kl, random_tensors, write
 from tests.checkpoint.record_llama_cpp import PROMPT, RECORD, TOKENIZERS, checksums, sample
-from tests.native.checkpoints import all_logits, load, mean_kl, random_tensors, write
 from tests.support.gguf_files import (
     SMALLEST,
     TEXTS,

@@ -15,10 +15,10 @@ import transformers
 
 import unspool
 from tests.actions.support import write_fast
+from tests.backends.torch.tiny import build, randomise, tiny_config
 from tests.media.tiny import tiny_janus
 from tests.support.gguf_files import tiny_model
 from tests.support.models import SMOL
-from tests.torch_backend.tiny import build, randomise, tiny_config
 from unspool.actions import BinCodec
 from unspool.media import MediaVocab
 

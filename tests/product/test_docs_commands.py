@@ -16,9 +16,9 @@ from PIL import Image
 
 import unspool
 from tests.actions import test_lerobot as lerobot
-from tests.lora.adapters import read_base, write_adapter
-from tests.native.checkpoints import write
-from tests.native.configs import LLAMA
+from tests.backends.native.checkpoints import write
+from tests.backends.native.configs import LLAMA
+from tests.checkpoint.lora.adapters import read_base, write_adapter
 from tests.product.test_docs import ROOT, blocks, pages_with, serve_once
 from tests.support.models import SMOL
 from unspool import cli

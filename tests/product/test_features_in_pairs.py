@@ -11,11 +11,11 @@ import torch
 import transformers
 
 import unspool
+from tests.backends.native.checkpoints import write
+from tests.backends.native.configs import GPT_OSS, LLAMA, QWEN3_5
+from tests.checkpoint.lora.adapters import write_adapter
 from tests.conversation import test_dialects
 from tests.conversation.support import HELLO, Stage
-from tests.lora.adapters import write_adapter
-from tests.native.checkpoints import write
-from tests.native.configs import GPT_OSS, LLAMA, QWEN3_5
 from tests.support.gguf_files import llama, write_gguf
 from tests.support.models import ToyBackend
 from tests.support.reference import Reference

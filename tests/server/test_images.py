@@ -7,8 +7,8 @@ import PIL.Image
 import pytest
 
 import unspool
+from tests.backends.torch.vision import vision_model, vision_processor
 from tests.server.conftest import served
-from tests.torch_backend.vision import vision_model, vision_processor
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from tokenizers import pre_tokenizers
 
-from tests.native.checkpoints import random_tensors
+from tests.backends.native.checkpoints import random_tensors
 
 TOKENIZER = "tokenizer.ggml."
 TEMPLATE = (

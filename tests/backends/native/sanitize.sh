@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Builds both compiled modules with ASan and UBSan, and runs the tests that exercise them. Needs GCC on Linux, and the
+# development environment's python and cmake on the PATH. Arguments replace the list of tests.
+set -euo pipefail
+cd "$(dirname "$0")/../../.."
+
+# AVX-VNNI is left out to save time: it touches memory exactly as AVX2 does.
+cmake -S . -B build/sanitize -DHAS_AVX_VNNI=OFF -DUNSPOOL_SANITIZE=ON -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE=-O1 \
+  -DPython_EXECUTABLE="$(command -v python)" >/dev/null
+cmake --build build/sanitize --parallel 2 >/dev/null
+
+if [ $# = 0 ]; then
+  # The long sweeps keep every family at int8 on the fastest set, and a hybrid with experts everywhere.
+  fastest=$(python -c 'from unspool import _native; print(_native.instruction_sets()[0])')
+  sweeps="(any_batch or sets_agree) and not (int8-$fastest or qwen3_5_moe)"
+  set -- tests/backends/native tests/strategies/test_choosing.py --ignore tests/backends/native/test_against_transformers.py \
+    --ignore tests/backends/native/test_multimodal.py -k "not ($sweeps) and not any_key and not (not_finite and inf)"
+fi
+# Python itself is not instrumented, so the runtime is preloaded; it never frees everything, so leaks are not counted.
+LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+  python -m pytest -p tests.backends.native.sanitized --offline --numprocesses auto --dist worksteal --quiet --capture=sys "$@"
