@@ -19,8 +19,13 @@ class UnspoolError(Exception):
 class InputError(UnspoolError, ValueError):
     """The caller's input cannot be used; the message names the cause."""
 
-    prompt_is_too_long = False
-    """The server gives such an error its own code, on which clients shorten a conversation and try again."""
+
+class PromptTooLongError(InputError):
+    """The server gives this its own code, on which clients shorten a conversation and try again."""
+
+
+class BudgetError(InputError):
+    """A constraint has no value within the budget. The message says which `max_tokens` would do."""
 
 
 class UnfinishedError(InputError):
@@ -38,12 +43,6 @@ class MissingExtraError(UnspoolError, ImportError):
 
 class UnspoolWarning(UserWarning):
     """The request runs, but not quite as the caller may expect."""
-
-
-def prompt_too_long(message: str) -> InputError:
-    error = InputError(message)
-    error.prompt_is_too_long = True
-    return error
 
 
 def warn(message: str) -> None:

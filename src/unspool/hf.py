@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool.constraints.cache import Recent
-from unspool.constraints.guide import Guide, optional
+from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Constraint, Lookahead, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, require
@@ -117,7 +117,7 @@ class LogitsProcessor:
             row = self._step(row, token)
         if row.fault is not None or not row.guide.complete:
             raise InputError(row.fault or "the output is not complete; give the processor max_new_tokens too")
-        might_go_on = not row.ended and len(row.guide.allowed()) and not optional(row.guide.state, "in_free_text")
+        might_go_on = not row.ended and len(row.guide.allowed()) and not row.guide.state.in_free_text
         if self._closed_as_length and (is_closed or might_go_on or row.guide.closed):
             raise InputError(
                 "the value was closed early to fit max_new_tokens; raise that, or pass closed_as_length=False"

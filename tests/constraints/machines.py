@@ -2,7 +2,7 @@
 
 import copy
 
-from unspool import Constraint
+from unspool.constraints import Constraint, ConstraintState
 
 
 class Sum(Constraint):
@@ -19,7 +19,7 @@ class Sum(Constraint):
         return [token - 9 for token in tokens]
 
 
-class SumState:
+class SumState(ConstraintState):
     def __init__(self, left):
         self.left = left
 

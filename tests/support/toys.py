@@ -4,6 +4,7 @@ import time
 
 import unspool
 from tests.support.models import ToyBackend
+from unspool.constraints import ConstraintState
 
 
 class Letters:
@@ -29,7 +30,7 @@ class Listed(unspool.Constraint):
         return _Position(self.words, ())
 
 
-class _Position:
+class _Position(ConstraintState):
     def __init__(self, words, written):
         self.words, self.written = words, written
 

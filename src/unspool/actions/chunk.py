@@ -17,7 +17,7 @@ from unspool.actions.outside import OutsideDecoder
 from unspool.actions.tiling import NEVER
 from unspool.constraints.protocol import Constraint, ConstraintState, Setup
 from unspool.constraints.token_set import Allowed, TokenSet
-from unspool.errors import InputError
+from unspool.errors import BudgetError, InputError
 
 _UNLIMITED = NEVER << 16
 _NO_MODEL = Setup((), None, (), _UNLIMITED, 0)
@@ -124,7 +124,7 @@ class ActionChunk(Constraint):
         if not all(decoder.exact for decoder in self._decoders):
             # An outside codec may well need fewer than its bound; the engine then keeps the budget, with `finish`.
             return _ChunkState(self, setup)
-        raise InputError(
+        raise BudgetError(
             f"a chunk of {self._horizon} frames does not fit in {setup.budget} tokens; max_tokens={enough} would do, "
             f"and {self.default_max_tokens(setup)} leaves the policy every choice"
         )

@@ -1,7 +1,7 @@
 """What the loop asks of a model.
 
 The loop owns the tokens; a back end's state is only a cache of some prefix of them. One thread at a time calls the
-methods that touch states. `prepare` and `check_routing` run on callers' threads.
+methods that touch states. `prepare` runs on callers' threads.
 """
 
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.rows import RowOps
-from unspool.errors import InputError, UnspoolError
+from unspool.errors import UnspoolError
 
 Array: TypeAlias = Any
 """A float32 NumPy array, or a tensor where the back end has `RowOps` of its own."""
@@ -40,7 +40,8 @@ class Feed:
     tentative: int = 0
     """How many trailing tokens may be taken back by a `fork`."""
     prompt_length: int = 0
-    routing: Any = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The request's own inputs to this step. They leave the state as it is, so they are no part of the cache's key."""
     trace: list[dict[str, Any]] = field(default_factory=list)
     """The back end may append one entry a row; it joins the `trace` of the token that the row predicts."""
 
@@ -122,10 +123,6 @@ class Backend(ABC):
         "after_prompt": the prompt comes whole in the first feed. "fixed": likewise, and then one token a feed.
         """
         return "anywhere"
-
-    def check_routing(self, routing: Any) -> None:
-        """Refuse a `routing` option that this back end cannot follow."""
-        raise InputError("routing needs a workspace: use unspool.workspace.attach(engine, folder)")
 
     def weights_version(self) -> Hashable | None:
         """A value that changes with the parameters, which empties the prefix cache; None keeps that cache off."""

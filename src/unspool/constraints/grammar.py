@@ -73,13 +73,13 @@ class _GrammarState(TextState):
     def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
         return super().completed_by(tokens, setup) and self._tail_after(self.vocabulary.join(tokens)) == b""
 
-    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         if self._unfinished is None:
             return None
         found = self.spelt(self._shortest.encode(), room) if self._shortest and self._taken is None else None
         if found is None and hint and not self.completed_by(hint, self.setup) and is_wide(self.allowed()):
             found = self._earlier_ending(room)
-        if found := found or super().ending(room, hint):
+        if found := found or super().shortest_completion(setup, room, hint):
             text = self.vocabulary.join(found)
             self._first[:] = self._first or [text]
             self._recent = (*self._recent[1 - _ENDINGS_KEPT :], text)
@@ -126,8 +126,8 @@ class _LimitedState(_GrammarState):
         whole = [*self._history(), self.vocabulary.size]
         return all(self._limited.values()) or self._fresh().validate_tokens(whole) == len(whole)
 
-    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
-        found = super().ending(room, hint)
+    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
+        found = super().shortest_completion(setup, room, hint)
         if found is None and self._taken is None:
             rules = " and ".join(map(repr, self._limited))
             raise InputError(f"found no text that matches the grammar within the max_tokens= of {rules}")

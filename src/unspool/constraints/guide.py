@@ -10,15 +10,10 @@ from unspool.constraints.protocol import (
     ConstraintState,
     Lookahead,
     OutOfWorkError,
-    SearchingState,
     Setup,
-    optional,
 )
-from unspool.constraints.search import Search
 from unspool.constraints.token_set import TokenSet
-from unspool.errors import InputError
-
-__all__ = ["Guide", "can_end_with", "optional"]
+from unspool.errors import BudgetError, InputError
 
 Answer = TypeVar("Answer")
 
@@ -67,14 +62,14 @@ class Guide:
         """None where the state keeps the budget itself. Never changed in place, as copies share it."""
         ahead = self.state.copy()
         for token in setup.prefix:
-            if token in setup.eos_tokens or not optional(ahead, "permits")(token, setup):
+            if token in setup.eos_tokens or not ahead.permits(token, setup):
                 raise InputError("the constraint does not allow the prefix")
             ahead.advance(token)
-        if optional(ahead, "keeps_budget") or not (limited or optional(ahead, "loose")):
+        if ahead.keeps_budget or not (limited or ahead.loose):
             return
         rest = self._ending(ahead, setup.budget - len(setup.prefix), ())
         if rest is None:
-            if isinstance(ahead, SearchingState):
+            if ahead.loose:
                 cause = "it may allow nothing that this model's tokens can spell"
             else:
                 cause = "give its state a finish() that returns legal tokens, other than end tokens, that complete it"
@@ -83,14 +78,14 @@ class Guide:
             )
         self._held = [*setup.prefix, *rest]
         if len(self._held) > setup.budget:
-            raise InputError(
+            raise BudgetError(
                 f"the constraint cannot finish within {setup.budget} tokens; max_tokens={len(self._held)} would do"
             )
 
     @property
     def closed(self) -> bool:
         """Whether the budget has changed the output."""
-        return self._refused or optional(self.state, "steered")
+        return self._refused or self.state.steered
 
     @property
     def gave_up(self) -> bool:
@@ -106,7 +101,7 @@ class Guide:
         """The legal tokens, without end tokens. `try_advance` may still refuse one."""
         if self._allowed is None:
             own = TokenSet.of(self._ask(lambda: self.state.allowed()), self.setup.vocab_size)
-            takes_ends = isinstance(self.state, SearchingState) and self.state.takes_end_tokens
+            takes_ends = self.state.takes_end_tokens
             self._allowed = own if takes_ends else own.excluding(self.setup.eos_tokens)
             if self._held is None:
                 self._allowed = self._allowed.including(self._withheld())
@@ -115,40 +110,40 @@ class Guide:
     def permits(self, token: int) -> bool:
         """Whether `try_advance` may be called with a token that was not drawn from `allowed()`."""
         is_end = token in self.setup.eos_tokens
-        return not is_end and self._ask(lambda: optional(self.state, "permits")(token, self.setup))
+        return not is_end and self._ask(lambda: self.state.permits(token, self.setup))
 
     def certain(self) -> TokenSet | None:
         """Tokens that `try_advance` is known to take, found without trying each."""
         if self._held is None:
             return self.allowed().excluding(self._withheld())
-        return self._ask(lambda: optional(self.state, "neutral")()) if len(self._held) < self._left else None
+        return self._ask(lambda: self.state.neutral()) if len(self._held) < self._left else None
 
     def forced(self) -> Sequence[int]:
         """The tokens that come next whatever the model says."""
         if self._forced is None:
-            forced: Sequence[int] = self._ask(lambda: optional(self.state, "forced")())
+            forced: Sequence[int] = self._ask(lambda: self.state.forced())
             if len(forced) == 0 and len(self.allowed()) <= 1 and not self.complete:
                 # A loose mask spells forced text in one way only, which this tokenizer may lack.
-                way_on = (self._held or [])[:1] if optional(self.state, "loose") else []
+                way_on = (self._held or [])[:1] if self.state.loose else []
                 forced = self.allowed().ids.tolist() or way_on
             self._forced = forced
         return self._forced
 
     def likely(self) -> Sequence[int]:
         """Tokens that will probably come next, as a draft."""
-        tokens: Sequence[int] = self._ask(lambda: optional(self.state, "likely")())
+        tokens: Sequence[int] = self._ask(lambda: self.state.likely())
         return tokens
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
         """Tokens to take only where the model would choose them with no constraint."""
-        tokens: TokenSet | None = self._ask(lambda: optional(self.state, "poor_substitutes")(wanted))
+        tokens: TokenSet | None = self._ask(lambda: self.state.poor_substitutes(wanted))
         return tokens
 
     def lookahead(self, token: int) -> Lookahead | None:
         """How to look ahead before taking a token of `allowed()`, if at all."""
         if token in self.setup.eos_tokens:
             return None
-        lookahead: Lookahead | None = self._ask(lambda: optional(self.state, "lookahead")(token))
+        lookahead: Lookahead | None = self._ask(lambda: self.state.lookahead(token))
         return lookahead
 
     def fallback(self) -> int | None:
@@ -173,7 +168,7 @@ class Guide:
     def accepts(self, tokens: Sequence[int]) -> bool:
         """Whether `tokens`, from the very start, are known to be a complete value."""
         try:
-            return bool(optional(self.constraint.start(self.setup), "completed_by")(list(tokens), self.setup))
+            return bool(self.constraint.start(self.setup).completed_by(list(tokens), self.setup))
         except OutOfWorkError:
             return False
 
@@ -222,12 +217,12 @@ class Guide:
         return True
 
     def _still_completes(self, token: int, held: list[int]) -> bool:
-        if (neutral := optional(self.state, "neutral")()) is not None and token in neutral:
+        if (neutral := self.state.neutral()) is not None and token in neutral:
             return True
-        return bool(optional(self.state, "completed_by")([token, *held], self.setup))
+        return bool(self.state.completed_by([token, *held], self.setup))
 
     def _withheld(self) -> Sequence[int]:
-        withheld: Sequence[int] = optional(self.state, "withheld")() if self._held is None else ()
+        withheld: Sequence[int] = self.state.withheld() if self._held is None else ()
         return withheld
 
     def _ending(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
@@ -238,28 +233,4 @@ def find_ending(state: ConstraintState, setup: Setup, room: int, hint: Sequence[
     """A checked completion of at most `room` tokens, else the shortest found."""
     if state.complete:
         return []
-    if isinstance(state, SearchingState):
-        return state.ending(room, hint)
-    if (proposal := optional(state, "finish")()) is not None:
-        tokens = [int(token) for token in proposal]
-        if can_end_with(state, tokens, setup):
-            return tokens
-    return Search(setup).run(state, room, hint)
-
-
-def can_end_with(state: ConstraintState, tokens: Sequence[int], setup: Setup) -> bool:
-    """Whether `tokens` complete `state`. An end token may only come last, and only where the state forces it."""
-    ends = setup.eos_tokens
-    if not set(tokens[:-1]).isdisjoint(ends):
-        return False
-    if not tokens or tokens[-1] not in ends:
-        return bool(optional(state, "completed_by")(tokens, setup))
-    state = state.copy()
-    for token in tokens[:-1]:
-        if not optional(state, "permits")(token, setup):
-            return False
-        state.advance(token)
-    if list(optional(state, "forced")()) != [tokens[-1]]:
-        return False
-    state.advance(tokens[-1])
-    return state.complete
+    return state.shortest_completion(setup, room, hint)

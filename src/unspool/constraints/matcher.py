@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from unspool.constraints.protocol import Constraint, ConstraintState, OutOfWorkError, SearchingState, Setup
+from unspool.constraints.protocol import Constraint, ConstraintState, OutOfWorkError, Setup
 from unspool.constraints.search import FEW_TOKENS, Move, Search
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
@@ -77,7 +77,7 @@ def is_wide(allowed: TokenSet) -> bool:
     return 2 * len(allowed) > allowed.size
 
 
-class TextState(SearchingState):
+class TextState(ConstraintState):
     loose = True  # A tokenizer may lack a byte that the grammar needs later.
     forces = True
     """Whether llguidance may work out forced text ahead of the tokens."""
@@ -147,9 +147,9 @@ class TextState(SearchingState):
         return self._in_range(tokens) and self._passes([*tokens, self.vocabulary.size]) if tokens else self.complete
 
     def finish(self) -> Sequence[int] | None:
-        return [] if self.complete else self.ending(0, ())
+        return [] if self.complete else self.shortest_completion(self.setup, 0, ())
 
-    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         return _TextSearch(self).run(self, room, hint)
 
     def spelt(self, rest: bytes, room: int) -> list[int] | None:

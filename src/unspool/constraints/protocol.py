@@ -51,7 +51,7 @@ class Lookahead(Enum):
 
 
 class ConstraintState(ABC):
-    """One sequence's progress. Any object with the four abstract members will do; the rest have these defaults.
+    """One sequence's progress. A subclass needs the four abstract members; the rest have these defaults.
 
     End tokens are the engine's business: it removes them from `allowed()`, offers them where the state is complete,
     and does not advance the state by them. A complete state that allows nothing ends the output.
@@ -87,6 +87,11 @@ class ConstraintState(ABC):
     is_tentative: bool = False
     """Whether the text so far would spoil the answer if the constraint had to overrule the model now."""
 
+    in_thought: bool = False
+    """Whether the answer proper has yet to begin. Stop strings do not apply before it."""
+    takes_end_tokens: bool = False
+    """Whether an end token in `allowed()` leads on, as when a free answer is followed by a request for the value."""
+
     def forced(self) -> Sequence[int]:
         """Tokens that come next whatever the model says. A lone allowed token is forced without this."""
         return ()
@@ -104,6 +109,16 @@ class ConstraintState(ABC):
         Without one the engine searches, which is slower and gives up on long or well-hidden endings.
         """
         return None
+
+    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
+        """A checked completion of at most `room` tokens, else the shortest found. `hint` completed an earlier state."""
+        from unspool.constraints.search import Search
+
+        if (proposal := self.finish()) is not None:
+            tokens = [int(token) for token in proposal]
+            if can_end_with(self, tokens, setup):
+                return tokens
+        return Search(setup).run(self, room, hint)
 
     def likely(self) -> Sequence[int]:
         """Tokens that will probably come next, as a draft."""
@@ -137,7 +152,7 @@ class ConstraintState(ABC):
         """Whether these tokens are legal from here and make the value complete. The state does not change."""
         state = self.copy()
         for token in tokens:
-            if not optional(state, "permits")(token, setup):
+            if not state.permits(token, setup):
                 return False
             state.advance(token)
         return state.complete
@@ -145,19 +160,6 @@ class ConstraintState(ABC):
     def neutral(self) -> TokenSet | None:
         """Legal tokens that leave the state as it is, such as the plain text of a string with no length limit."""
         return None
-
-
-class SearchingState(ConstraintState):
-    """A state that looks for its own endings, and can try harder where the room is tight."""
-
-    in_thought: bool = False
-    """Whether the answer proper has yet to begin. Stop strings do not apply before it."""
-    takes_end_tokens: bool = False
-    """Whether an end token in `allowed()` leads on, as when a free answer is followed by a request for the value."""
-
-    @abstractmethod
-    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
-        """A checked completion of at most `room` tokens, else the shortest found. `hint` completed an earlier state."""
 
 
 class Constraint(ABC):
@@ -199,10 +201,19 @@ class Constraint(ABC):
         return ()
 
 
-def optional(state: ConstraintState, name: str) -> Any:
-    """An optional member of a state, which need not derive from `ConstraintState`."""
-    try:
-        return getattr(state, name)
-    except AttributeError:
-        default = getattr(ConstraintState, name)
-        return default.__get__(state) if callable(default) else default
+def can_end_with(state: ConstraintState, tokens: Sequence[int], setup: Setup) -> bool:
+    """Whether `tokens` complete `state`. An end token may only come last, and only where the state forces it."""
+    ends = setup.eos_tokens
+    if not set(tokens[:-1]).isdisjoint(ends):
+        return False
+    if not tokens or tokens[-1] not in ends:
+        return bool(state.completed_by(tokens, setup))
+    state = state.copy()
+    for token in tokens[:-1]:
+        if not state.permits(token, setup):
+            return False
+        state.advance(token)
+    if list(state.forced()) != [tokens[-1]]:
+        return False
+    state.advance(tokens[-1])
+    return state.complete

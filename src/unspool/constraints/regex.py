@@ -81,14 +81,16 @@ class _RegexState(TextState):
         text, tail, _ = split_unfinished(self._unfinished + self.vocabulary.join(tokens)[len(self.unwritten) :])
         return not tail and self._automaton.run(text, self._position).accepts
 
-    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         if self._position.distance > MAX_SHORTEST_BYTES:
             return None
         first = split_unfinished(self._unfinished)[2]
         if (rest := self._automaton.ending("", first=first, start=self._position)) is None:
             return None
         # The search is for a tokenizer that lacks a character of the plan.
-        return self.spelt(rest.encode()[len(self._unfinished) :], room) or super().ending(room, hint)
+        return self.spelt(rest.encode()[len(self._unfinished) :], room) or super().shortest_completion(
+            setup, room, hint
+        )
 
     def _read(self, piece: bytes) -> None:
         text, self._unfinished, _ = split_unfinished(self._unfinished + piece)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unspool.constraints.protocol import ConstraintState, Setup, optional
+from unspool.constraints.protocol import ConstraintState, Setup
 from unspool.constraints.token_set import TokenSet
 
 Move: TypeAlias = Sequence[int]
@@ -143,7 +143,7 @@ class Search:
         return None
 
     def _completes(self, state: ConstraintState, tokens: Sequence[int]) -> bool:
-        return bool(optional(state, "completed_by")(tokens, self.setup))
+        return bool(state.completed_by(tokens, self.setup))
 
     def _take(self, state: ConstraintState, move: Move) -> tuple[ConstraintState, TokenSet]:
         self._work -= 1

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from unspool.constraints.protocol import Constraint, Lookahead, SearchingState, Setup, optional
+from unspool.constraints.protocol import Constraint, ConstraintState, Lookahead, Setup
 from unspool.constraints.schema.spelling import normalised
 from unspool.constraints.token_set import Allowed, TokenSet
 from unspool.conversation.alphabet import Alphabet, alphabet_for
@@ -116,7 +116,7 @@ class _Builder:
         is_first = self._answer.thinking is None and not self._header and tools is None
         setup = replace(self._setup, budget=budget, prefix=self._setup.prefix if is_first else ())
         state = constraint.start(setup)
-        if tools is not None and optional(state, "keeps_budget"):
+        if tools is not None and state.keeps_budget:
             raise InputError(f'{type(constraint).__name__} cannot be combined with tools; set tool_choice="none"')
         text_tokens = constraint.text_tokens()
         return Value(
@@ -181,7 +181,7 @@ class _Builder:
             return asked
         constraint = self._answer.value
         longest = constraint.default_max_tokens(self._setup) if constraint and self._calls is None else None
-        if self._value is not None and optional(self._value.state, "keeps_budget"):
+        if self._value is not None and self._value.state.keeps_budget:
             # Such a constraint must know its budget from the start.
             room -= len(self._alphabet.encode(self._header or self._gap))
             limit = max(0, int(min(asked, room - (longest or room // 2))))
@@ -206,7 +206,7 @@ def _split(closing: str) -> tuple[str, str, str]:
     return closing[: closing.index(text)], marker, text.removeprefix(marker)
 
 
-class AnswerState(SearchingState):
+class AnswerState(ConstraintState):
     """A segment, as the loop sees a constraint."""
 
     loose = True
@@ -217,7 +217,7 @@ class AnswerState(SearchingState):
         """The caller's constraint, as far as it has come."""
         self._size = size
         self._is_dead = False
-        self.keeps_budget = value is not None and bool(optional(value.state, "keeps_budget"))
+        self.keeps_budget = value is not None and bool(value.state.keeps_budget)
 
     def copy(self) -> "AnswerState":
         twin = object.__new__(AnswerState)
@@ -239,11 +239,8 @@ class AnswerState(SearchingState):
     def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
         return not self._is_dead and self.segment.completed_by(tokens)
 
-    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         return None if self._is_dead else self.segment.ending(room, hint)
-
-    def finish(self) -> Sequence[int] | None:
-        return self.ending(0, ())
 
     def forced(self) -> Sequence[int]:
         return self.segment.forced()
@@ -266,7 +263,7 @@ class AnswerState(SearchingState):
         return withheld
 
     def partial(self) -> Any:
-        return optional(self._value.state, "partial")() if self._value else None
+        return self._value.state.partial() if self._value else None
 
     @property
     def complete(self) -> bool:
@@ -306,4 +303,4 @@ class AnswerState(SearchingState):
 
     def _of_value(self, name: str, otherwise: Any) -> Any:
         current = self.segment.current
-        return optional(current.state, name) if isinstance(current, Value) else otherwise
+        return getattr(current.state, name) if isinstance(current, Value) else otherwise

@@ -181,7 +181,7 @@ class Calls(Segment):
     def _text_to_end(self, thread: Thread, room: int) -> bytes | None:
         stack, written = thread
         schema = written.schema
-        tokens = [] if schema is None or schema.complete else schema.ending(room, ())
+        tokens = [] if schema is None or schema.complete else schema.shortest_completion(schema.setup, room, ())
         if tokens is None:
             return None
         return self.rules.transducer.write(stack, self.rules.alphabet.vocabulary.join(tokens))

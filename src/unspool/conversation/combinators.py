@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import NamedTuple
 
-from unspool.constraints.guide import can_end_with, find_ending
-from unspool.constraints.protocol import ConstraintState, Lookahead, Setup, optional
+from unspool.constraints.guide import find_ending
+from unspool.constraints.protocol import ConstraintState, Lookahead, Setup, can_end_with
 from unspool.constraints.token_set import TokenSet
 from unspool.conversation.alphabet import Alphabet, overlap, unmarked
 
@@ -213,7 +213,7 @@ class Value(Segment):
 
     def step(self, token: int) -> "Value | None":
         is_forced_end = token in self.setup.eos_tokens and token in self.forced()[:1]
-        if not (is_forced_end or optional(self.state, "permits")(token, self.setup)):
+        if not (is_forced_end or self.state.permits(token, self.setup)):
             return None
         state = self.state.copy()
         state.advance(token)
@@ -234,21 +234,21 @@ class Value(Segment):
         return tokens == self._ending or can_end_with(self.state, tokens, self.setup)
 
     def forced(self) -> Sequence[int]:
-        return [int(token) for token in optional(self.state, "forced")()]
+        return [int(token) for token in self.state.forced()]
 
     def likely(self) -> Sequence[int]:
-        return [int(token) for token in optional(self.state, "likely")()]
+        return [int(token) for token in self.state.likely()]
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
-        tokens: TokenSet | None = optional(self.state, "poor_substitutes")(wanted)
+        tokens: TokenSet | None = self.state.poor_substitutes(wanted)
         return tokens
 
     def lookahead(self, token: int) -> Lookahead | None:
-        lookahead: Lookahead | None = optional(self.state, "lookahead")(token)
+        lookahead: Lookahead | None = self.state.lookahead(token)
         return lookahead
 
     def neutral(self) -> TokenSet | None:
-        neutral: TokenSet | None = optional(self.state, "neutral")()
+        neutral: TokenSet | None = self.state.neutral()
         return neutral
 
     def read(self, final: bool) -> Parts:
@@ -264,11 +264,11 @@ class Value(Segment):
 
     @property
     def in_free_text(self) -> bool:
-        return bool(optional(self.state, "in_free_text"))
+        return bool(self.state.in_free_text)
 
     @property
     def is_tentative(self) -> bool:
-        return bool(optional(self.state, "is_tentative"))
+        return bool(self.state.is_tentative)
 
 
 @dataclass(eq=False)

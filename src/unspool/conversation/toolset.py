@@ -48,7 +48,7 @@ class Toolset:
         for tool in self._schemas:
             with _blaming(tool):
                 if tool not in self._shortest:
-                    if (tokens := fresh(tool).ending(0, ())) is None:
+                    if (tokens := fresh(tool).finish()) is None:
                         raise InputError("found no arguments that satisfy them")
                     self._shortest[tool] = alphabet.vocabulary.join(tokens)
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-from unspool.constraints.guide import optional
 from unspool.conversation.answer import Answer
 from unspool.conversation.reader import Reader
 from unspool.engine.job import RESUMES_AT, Job, Outcome, Update
@@ -107,7 +106,7 @@ class ChunkReader:
         self._parsers: dict[int, Any] = {}
         self._readers: dict[int, Reader | None] = {}
         guide = order.plan.guide
-        self._has_parts = guide is not None and optional(guide.state, "partial")() is not None
+        self._has_parts = guide is not None and guide.state.partial() is not None
 
     def chunks(self, news: Update | Outcome) -> list[Chunk]:
         if not isinstance(news, Outcome):

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from unspool.backends.images import ImageContext
-from unspool.errors import InputError, prompt_too_long
+from unspool.errors import InputError, PromptTooLongError
 from unspool.text.chat import is_chat
 from unspool.text.images import MOST_PIXELS, Picture
 from unspool.text.messages import Message, read_messages
@@ -60,7 +60,7 @@ class ImageReader:
         with self._lock:
             context = self._process(pictures)
         if (found := tokens.count(context.token)) != context.count:
-            raise prompt_too_long(
+            raise PromptTooLongError(
                 f"the prompt holds {found} of the {context.count} tokens of its images, and an image cannot be cut"
             )
         return context
@@ -109,7 +109,7 @@ def _key(pictures: list[Picture]) -> bytes:
 def _pictures(messages: Sequence[Message]) -> list[Picture]:
     images = [image for message in messages for image in message.images]
     if len(images) > MOST_IMAGES:
-        raise prompt_too_long(f"the messages have {len(images)} images, and the most is {MOST_IMAGES}")
+        raise PromptTooLongError(f"the messages have {len(images)} images, and the most is {MOST_IMAGES}")
     return [Picture(image, number) for number, image in enumerate(images, 1)]
 
 

@@ -22,7 +22,7 @@ from unspool.engine.images import has_images, images_key
 from unspool.engine.memory import Memory
 from unspool.engine.prompts import PromptEncoder, check_range
 from unspool.engine.snapshots import snapshot_positions
-from unspool.errors import InputError, as_unspool_error, warn
+from unspool.errors import BudgetError, InputError, PromptTooLongError, as_unspool_error, warn
 from unspool.options import ANSWER_MAX_TOKENS, DEFAULT_MAX_TOKENS, Options, settle
 from unspool.results import Stats
 from unspool.strategies.ban import ban_for
@@ -317,16 +317,17 @@ class Planner:
 
     def _branch(self, prompt: Any, source: list[int] | None, options: Options) -> Branch:
         """`source` is what `prompt` has been encoded as."""
+        settings = {} if options.routing is None else options.routing.settings_for(self.backend)
         if source and has_images(prompt):
             if options.context or options.window:
                 raise InputError("messages with images cannot have a context or a window")
             images = self.encoder.images.context(read_messages(prompt), source)
             self.backend.prepare(source, images)
-            return Branch(source, images, images.key, self.backend.cuts(images), images.end(source))
+            return Branch(source, images, images.key, self.backend.cuts(images), images.end(source), settings=settings)
         tokens, context = self.backend.prepare(source, private_copy(options.context) if options.context else None)
         if not tokens:
             raise InputError("the model needs a prompt")
-        return Branch(list(tokens), context, content_key(context), self.backend.cuts(context))
+        return Branch(list(tokens), context, content_key(context), self.backend.cuts(context), settings=settings)
 
     def _with_snapshots(self, branch: Branch, prompt: Any, options: Options, budget: int) -> Branch:
         limit = self.backend.trimmable_length
@@ -374,11 +375,10 @@ class Planner:
         """`shortage` says why the budget is below the limit, if it is."""
         try:
             plan.guide = Guide(constraint, setup)
-        except InputError as error:
-            if shortage is not None and "would do" in str(error):  # Other refusals are not about room.
-                error.args = (f"{error} ({shortage})",)
-                error.prompt_is_too_long = True
-            raise
+        except BudgetError as error:
+            if shortage is None:
+                raise
+            raise PromptTooLongError(f"{error} ({shortage})") from None
         if (text_tokens := constraint.text_tokens()) is not None:
             plan.text_tokens = TokenSet.of(text_tokens, self.backend.vocab_size)
 
@@ -415,8 +415,8 @@ class Planner:
             self.encoder.needs_tokenizer("stop")
         if options.ban:
             self.encoder.needs_tokenizer("ban")
-        if options.routing is not None:
-            self.backend.check_routing(options.routing)
+        if options.routing is not None and not hasattr(options.routing, "settings_for"):
+            raise InputError(f"routing must be an unspool.workspace.Routing, not {type(options.routing).__name__}")
         if (options.window or 0) > (self.backend.context_length or _UNBOUNDED):
             raise InputError(
                 f"window={options.window} is more than the model's context of {self.backend.context_length}"

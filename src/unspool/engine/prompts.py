@@ -7,7 +7,7 @@ from typing import Any
 
 from unspool.backends.protocol import Backend
 from unspool.engine.images import ImageReader, has_images
-from unspool.errors import InputError, prompt_too_long
+from unspool.errors import InputError, PromptTooLongError
 from unspool.options import Options, token_ids
 from unspool.text.chat import ChatTemplate, is_chat
 from unspool.text.chat_tokens import encode_chat
@@ -108,10 +108,10 @@ class PromptEncoder:
             return tokens
         if options.truncate is None or longest < 1:
             advice = "; shorten it, or pass truncate='keep_end' or 'keep_start'" if longest > 0 else ""
-            raise prompt_too_long(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
+            raise PromptTooLongError(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
         frame = self._frame(prompt, options, longest)
         if frame is None:
-            raise prompt_too_long(f"{name} cannot be cut to {longest} tokens without breaking the chat template")
+            raise PromptTooLongError(f"{name} cannot be cut to {longest} tokens without breaking the chat template")
         if options.truncate == "keep_end":
             head = common_start(tokens, frame) if len(frame) < longest else 0
             return tokens[:head] + tokens[len(tokens) - longest + head :]

@@ -138,7 +138,6 @@ class Scheduler:
             for lane in [*lanes, *_rivals(lanes)]:
                 if lane.state is not None and budget > 0:
                     feed = lane.feed(budget, stop if lane is leader else None)
-                    feed.routing = job.plan.options.routing
                     budget -= len(feed.tokens)
                     entries.append(Entry(job, lane, feed, followers if lane is leader else []))
         return entries

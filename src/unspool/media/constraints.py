@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from unspool.constraints.protocol import Constraint, Setup
-from unspool.errors import InputError
+from unspool.errors import BudgetError, InputError
 from unspool.media.blocks import Block
 from unspool.media.resume import KINDS, describe_mismatch, resume
 from unspool.media.state import MediaState, Rules
@@ -31,7 +31,7 @@ class _MediaConstraint(Constraint):
         state = resume(self._rules, setup, self._codes_done).state
         _check_model(self._rules.vocab, state.tags_ahead(), setup)
         if (needed := state.to_close()) > setup.budget:
-            raise InputError(
+            raise BudgetError(
                 f"the {self._rules.first or 'open block'} needs {needed} more tokens, but max_tokens or the room in "
                 f"the context allows {setup.budget}; max_tokens={needed} would do"
             )

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from unspool.constraints.cache import Recent
 from unspool.constraints.guide import Guide
+from unspool.constraints.pieces import index_for
 from unspool.constraints.protocol import Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.errors import InputError
 from unspool.strategies.healing import Healing
-from unspool.strategies.pieces import index_for
 
 LOOKAHEAD = 64
 """How many tokens are tried in looking for a way through a constraint that avoids the strings."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from unspool.constraints.pieces import index_for
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import MOST_OPEN_TOKENS, Vocabulary
-from unspool.strategies.pieces import index_for
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from unspool.backends.protocol import Array
-from unspool.constraints.guide import Guide, optional
+from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Lookahead
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, UnspoolError
@@ -85,7 +85,7 @@ class Hypothesis:
     def is_guided(self) -> bool:
         if self.negative is None:
             return False
-        return self.plan.options.guidance_on == "all" or bool(self.guide and optional(self.guide.state, "visual"))
+        return self.plan.options.guidance_on == "all" or bool(self.guide and self.guide.state.visual)
 
     @property
     def may_end_after_next(self) -> bool:

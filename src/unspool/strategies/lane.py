@@ -129,7 +129,9 @@ class Lane:
         tentative = min(end - start, max(0, end - len(self.tokens) + self.drafts))
         vocab = self.vocab if rows == 1 and stop is None else None
         prompt_end = self.base if self.branch.cuts == "anywhere" else first_cut
-        return Feed(self.state, self.tokens[start:end], rows, vocab, tentative, prompt_end - self._offset)
+        return Feed(
+            self.state, self.tokens[start:end], rows, vocab, tentative, prompt_end - self._offset, self.branch.settings
+        )
 
     def receive(self, feed: Feed, logits: Array) -> None:
         width = self.backend.vocab_size if feed.vocab is None else len(feed.vocab)

@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from unspool.constraints.protocol import Lookahead, optional
+from unspool.constraints.protocol import Lookahead
 from unspool.constraints.vocabulary import vocabulary_for
 from unspool.strategies.choosing import draws, take_first, unmasked_draw
 from unspool.strategies.hypothesis import Hypothesis
@@ -61,7 +61,7 @@ class Scouting:
         scout = self._scout()
         while token in (scout.legal() or ()) and scout.take(token):
             assert scout.guide is not None
-            if not optional(scout.guide.state, "is_tentative"):
+            if not scout.guide.state.is_tentative:
                 return scout
             yield from _next_row(scout)
             token = unmasked_draw(scout)

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from unspool.backends.protocol import Backend, Context, Cuts
 from unspool.backends.rows import Sampling
@@ -33,6 +34,7 @@ class Branch:
     """Where the first feed may end at the earliest, whatever `cuts` says."""
     snapshots: frozenset[int] = frozenset()
     """Where to leave a fork in the prefix cache, for a state that cannot be cut back."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass

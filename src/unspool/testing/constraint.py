@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from unspool.constraints.guide import Guide, can_end_with
-from unspool.constraints.protocol import Constraint, ConstraintState, Setup, optional
+from unspool.constraints.guide import Guide
+from unspool.constraints.protocol import Constraint, ConstraintState, Setup, can_end_with
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
 from unspool.text.tokenizer import load_tokenizer
@@ -80,7 +80,7 @@ class _Walk:
             if not _view(state, self._setup) == _view(twin, self._setup) == _view(guide.state, self._setup):
                 raise _FaultError("a state and its copy differ after the same tokens; copy() shares or loses something")
             self._inspect(state)
-            if (parts := optional(state, "partial")()) is not None:
+            if (parts := state.partial()) is not None:
                 if not _starts_with(parts, finished):
                     raise _FaultError("partial() changed a part that it had given as finished")
                 finished = list(parts)
@@ -102,7 +102,7 @@ class _Walk:
                 int(self._random.choice(ids[[0, -1]] if self._random.random() < 0.3 else ids)) for _ in range(_DRAWS)
             ]
         for token in draws:
-            if not optional(guide.state, "loose") and token not in optional(guide.state, "withheld")():
+            if not guide.state.loose and token not in guide.state.withheld():
                 self._probe(guide.state, token)
             if guide.try_advance(token):
                 return token
@@ -121,17 +121,17 @@ class _Walk:
     def _inspect(self, state: ConstraintState) -> None:
         setup = self._setup
         allowed = TokenSet.of(state.allowed(), setup.vocab_size).excluding(setup.eos_tokens)
-        forced = [int(token) for token in optional(state, "forced")()]
+        forced = [int(token) for token in state.forced()]
         if not (state.complete or len(allowed) or forced):
             raise _FaultError("dead end: the value is not complete, and no token other than an end token is allowed")
         ahead = state.copy()
         for token in forced:
-            if token not in setup.eos_tokens and not optional(ahead, "permits")(token, setup):
+            if token not in setup.eos_tokens and not ahead.permits(token, setup):
                 raise _FaultError(f"forced() gives {forced}, but {token} is not allowed there")
             ahead.advance(token)
-        if forced and not optional(state, "loose") and (state.complete or len(allowed.excluding(forced[:1]))):
+        if forced and not state.loose and (state.complete or len(allowed.excluding(forced[:1]))):
             raise _FaultError(f"forced() gives {forced}, although something else is allowed too")
-        if not state.complete and (ending := optional(state, "finish")()) is not None:
+        if not state.complete and (ending := state.finish()) is not None:
             ending = [int(token) for token in ending]
             if not can_end_with(state, ending, setup):
                 raise _FaultError(f"finish() gives {ending}, which is not legal or does not complete the value")

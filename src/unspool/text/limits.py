@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from unspool.errors import prompt_too_long
+from unspool.errors import PromptTooLongError
 from unspool.text.messages import Message
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _FRAME_CHARACTERS = 4
 
 def check_length(name: str, characters: int) -> None:
     if characters > MAX_CHARACTERS:
-        raise prompt_too_long(f"{name} has {characters} characters, far too many: the limit is {MAX_CHARACTERS}")
+        raise PromptTooLongError(f"{name} has {characters} characters, far too many: the limit is {MAX_CHARACTERS}")
 
 
 def check_chat_length(messages: Sequence[Message]) -> None:
@@ -49,7 +49,7 @@ class Room:
             check_length(name, len(text))
         piece = self._enough(text)
         if self.keep is None and len(piece) < len(text):
-            raise prompt_too_long(f"{name} has {len(text)} characters, far too many for {self.tokens} tokens")
+            raise PromptTooLongError(f"{name} has {len(text)} characters, far too many for {self.tokens} tokens")
         return piece
 
     def chat(self, name: str, messages: list[Message]) -> list[Message]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from unspool.errors import InputError, UnspoolError
+from unspool.errors import InputError, PromptTooLongError, UnspoolError
 
 LONGEST_MESSAGE = 2000
 _TOO_LONG = "context_length_exceeded"
@@ -25,7 +25,7 @@ def error_body(error: BaseException) -> tuple[int, dict[str, Any]]:
     status, param, code = 400 if isinstance(error, InputError) else 500, None, None
     if isinstance(error, WireError):
         status, param, code = error.status, error.param, error.code
-    elif isinstance(error, InputError) and error.prompt_is_too_long:
+    elif isinstance(error, PromptTooLongError):
         code = _TOO_LONG
     message = str(error) if isinstance(error, UnspoolError) else f"internal error ({type(error).__name__})"
     if len(message) > LONGEST_MESSAGE:

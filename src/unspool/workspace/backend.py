@@ -105,7 +105,7 @@ class WorkspaceBackend(Backend):
         """Start each wanted row's trace, and return those with a budget, by their place among all wanted rows."""
         rows, place = {}, 0
         for feed in feeds:
-            routing = _DEFAULT_ROUTING if feed.routing is None else feed.routing
+            routing = feed.settings.get("routing", _DEFAULT_ROUTING)
             bank = feed.state.bank
             end = bank.length + len(feed.tokens)
             feed.trace.clear()
@@ -150,10 +150,6 @@ class WorkspaceBackend(Backend):
             for index, span in spans.items():
                 logits[index] = shared[span]
         return logits
-
-    def check_routing(self, routing: Any) -> None:
-        if not isinstance(routing, Routing):
-            raise InputError(f"routing must be an unspool.workspace.Routing, not {type(routing).__name__}")
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         return self._backbone.prepare(prompt, context)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unspool.backends.protocol import Backend
 from unspool.errors import InputError, as_unspool_error
 from unspool.workspace.shape import ACTIONS, check_count
 
@@ -46,6 +47,14 @@ class Routing:
         object.__setattr__(self, "cost", _costs(self.cost))
         object.__setattr__(self, "lambda_cost", _amount(self.lambda_cost, "lambda_cost"))
         object.__setattr__(self, "kappa_risk", _amount(self.kappa_risk, "kappa_risk"))
+
+    def settings_for(self, backend: Backend) -> dict[str, Any]:
+        """What the engine puts into each of the request's feeds."""
+        from unspool.workspace.backend import WorkspaceBackend
+
+        if not isinstance(backend, WorkspaceBackend):
+            raise InputError("routing needs a workspace: use unspool.workspace.attach(engine, folder)")
+        return {"routing": self}
 
 
 def action_costs(routing: Routing) -> tuple[float, ...]:

@@ -67,18 +67,18 @@ class JsonState(TextState):
             self._plain = not self._forced and self._cursor is not None and self._cursor.in_plain_string
         return self._plain_text if self._plain else None
 
-    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
+    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         # Any deeper, and the validator or the user's own code might run out of stack.
         if self._cursor is None or self._cursor.level.depth > MAX_DEPTH:
             return None
         if (rest := self._cursor.ending()) is None:
             # The plan can miss a way to make an item unique, but elsewhere it misses only what does not exist.
-            return super().ending(room, hint) if self._cursor.inside_unique_item else None
+            return super().shortest_completion(setup, room, hint) if self._cursor.inside_unique_item else None
         # The plan is the cursor's own, so only llguidance has yet to agree.
         tokens = self.vocabulary.spell_within(self.unwritten + rest, room)
         if tokens and super().completed_by(tokens, self.setup):
             return tokens
-        return self.spelt(rest, room) or super().ending(room, hint)
+        return self.spelt(rest, room) or super().shortest_completion(setup, room, hint)
 
     def likely(self) -> Sequence[int]:
         if self.forces:
