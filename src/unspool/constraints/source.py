@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import groupby
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,8 +32,7 @@ class Source:
         self.compiled: Recent[Any] = Recent(128)
         """The schemas that were compiled for these texts, which live no longer than they do."""
         self._known_ends: dict[bytes, _Places] = {}
-        self._deepest: Recent[_Places] = Recent(2)
-        self._first_tokens: Recent[TokenSet] = Recent(2)
+        self._first_tokens: dict[Vocabulary, TokenSet] = {}
 
     def __contains__(self, span: str) -> bool:
         return not span or any(span in text for text in self.texts)
@@ -69,13 +67,13 @@ class Source:
 
     def next_tokens(self, data: bytes, vocabulary: Vocabulary) -> TokenSet:
         """The tokens that can follow the start of a span."""
-        trie = _trie_for(vocabulary)
-        deepest = self._deepest.get(vocabulary, lambda: trie.deepest_nodes(self._bytes))
-
-        def gather() -> TokenSet:
-            return TokenSet.of(trie.tokens_above(deepest[self._ends(data)]), vocabulary.size)
-
-        return gather() if data else self._first_tokens.get(vocabulary, gather)
+        if data:
+            return vocabulary.found_at(self._data, self._ends(data))
+        # Every quote asks for these, and finding them takes a pass over all the texts.
+        if (first := self._first_tokens.get(vocabulary)) is None:
+            first = vocabulary.found_at(self._data, self._starts)
+            self._first_tokens = dict([*list(self._first_tokens.items())[-1:], (vocabulary, first)])
+        return first
 
     @cached_property
     def _data(self) -> bytes:
@@ -117,52 +115,3 @@ def source_of(setup: Setup) -> Source:
 
 def _continues_character(byte: int) -> bool:
     return byte & 0xC0 == 0x80
-
-
-class _Trie:
-    """All tokens' bytes as arrays, so that every position of a text walks down it at once. Node 0 is the root."""
-
-    def __init__(self, pieces: list[bytes]) -> None:
-        lengths = np.array([len(piece) for piece in pieces])
-        offsets = np.cumsum(lengths) - lengths
-        data = np.frombuffer(b"".join(pieces), np.uint8)
-        self._token_nodes = np.zeros(len(pieces), np.intp)
-        levels, count = [np.array([-1])], 1
-        tokens = np.flatnonzero(lengths)
-        while len(tokens):
-            depth = len(levels) - 1
-            edges = self._token_nodes[tokens] * 256 + data[offsets[tokens] + depth]
-            distinct, places = np.unique(edges, return_inverse=True)
-            self._token_nodes[tokens] = count + places
-            levels.append(distinct)
-            count += len(distinct)
-            tokens = tokens[lengths[tokens] > depth + 1]
-        self._edges = np.concatenate(levels)
-        """For each node, its parent times 256 plus its byte. Nodes are numbered level by level, so this ascends."""
-
-    def deepest_nodes(self, text: NDArray[np.uint8]) -> _Places:
-        """How far the text leads down from each position. It must end with a byte that no token has."""
-        nodes = np.zeros(len(text), np.intp)
-        walking, depth = np.arange(len(text)), 0
-        while len(walking):
-            edges = nodes[walking] * 256 + text[walking + depth]
-            children = np.minimum(np.searchsorted(self._edges, edges), len(self._edges) - 1)
-            found = self._edges[children] == edges
-            walking, depth = walking[found], depth + 1
-            nodes[walking] = children[found]
-        return nodes
-
-    def tokens_above(self, nodes: _Places) -> NDArray[np.bool_]:
-        """A mask of the tokens that end at these nodes, or on the way to them."""
-        passed = np.zeros(len(self._edges), np.bool_)
-        while len(nodes := np.unique(nodes[nodes > 0])):
-            passed[nodes] = True
-            nodes = self._edges[nodes] // 256
-        return passed[self._token_nodes]
-
-
-_tries: WeakKeyDictionary[Vocabulary, _Trie] = WeakKeyDictionary()
-
-
-def _trie_for(vocabulary: Vocabulary) -> _Trie:
-    return _tries.get(vocabulary) or _tries.setdefault(vocabulary, _Trie(vocabulary.pieces))

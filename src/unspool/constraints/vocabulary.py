@@ -1,14 +1,17 @@
-"""The bytes that each token stands for, and ways to spell given bytes in tokens."""
+"""The bytes that each token stands for, and the tokens that match or spell given bytes."""
 
 import json
 import re
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from cachetools import LRUCache, cached
+from numpy.typing import NDArray
 
 from unspool.constraints.cache import Recent
 from unspool.constraints.protocol import Setup
@@ -26,18 +29,22 @@ MOST_OPEN_TOKENS = 4
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CONTROL_MARK = b"\xff"
 """llguidance's prefix for a token that no text can match."""
-
-_vocabularies: Recent["Vocabulary"] = Recent(4)
+_KEY_BYTES = 8
+_PADDING = b"\xff" * _KEY_BYTES
+"""Follows each token's bytes in the index. No token holds this byte, since UTF-8 never uses it."""
 
 
 def vocabulary_for(setup: Setup) -> "Vocabulary":
     if (tokenizer := setup.tokenizer) is None:
         raise InputError("a text constraint needs a tokenizer, and this model has none")
     ends = frozenset(setup.eos_tokens).difference(tokenizer.special_ids)
-    # The vocabulary keeps its tokenizer alive, so the id cannot be reused while the entry exists.
-    return _vocabularies.get(
-        (id(tokenizer), setup.vocab_size, ends), lambda: Vocabulary(tokenizer, setup.vocab_size, ends)
-    )
+    return _vocabulary(tokenizer, setup.vocab_size, ends)
+
+
+# The vocabulary keeps its tokenizer alive, so the id cannot be reused while the entry exists.
+@cached(LRUCache(4), key=lambda tokenizer, *rest: (id(tokenizer), *rest), lock=threading.Lock())
+def _vocabulary(tokenizer: "Tokenizer", size: int, ends: frozenset[int]) -> "Vocabulary":
+    return Vocabulary(tokenizer, size, ends)
 
 
 class Vocabulary:
@@ -62,9 +69,12 @@ class Vocabulary:
         self.spells_bytewise = all(bytes([byte]) in self.ids for byte in set(b"".join(self.ids)))
         """Whether a token's first bytes can be spelt alone too, which llguidance assumes when it forces tokens."""
         self.matchers: Recent[LLMatcher] = Recent(32)
-        self._spellings: Recent[list[int] | None] = Recent(1024)
-        self._usual_spellings: Recent[list[int] | None] = Recent(1024)
-        self._kinds: Recent[TokenSet] = Recent(16)
+        # These caches belong to the instance, so that they are freed with it.
+        self.spell = lru_cache(1024)(self._spell)
+        self.spell_shortest = lru_cache(1024)(self._spell_shortest)
+        self.starting_like = lru_cache(16)(self._starting_like)
+        self.next_bytes = lru_cache(4096)(self._next_bytes)
+        self.made_of = lru_cache(32)(self._made_of)
         self._lock = threading.Lock()
         self._compiled: LLTokenizer | None = None
 
@@ -95,25 +105,41 @@ class Vocabulary:
                 breaks.setdefault(re.split(rb'["\\]', piece)[0], []).append(token)
         return breaks
 
-    def starting_like(self, pattern: str) -> TokenSet:
+    @cached_property
+    def _index(self) -> "PieceIndex":
+        return PieceIndex(self.pieces)
+
+    def starting_with(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
+        """The tokens that start with any of the patterns, in no order and perhaps several times."""
+        return self._index.starting_with(patterns)
+
+    def holding(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
+        """The tokens in which any of the patterns occurs, in no order and perhaps several times."""
+        return self._index.holding(patterns)
+
+    def found_at(self, text: bytes, positions: NDArray[np.intp]) -> TokenSet:
+        """The tokens whose bytes stand in `text` at any of these positions."""
+        return TokenSet.of(self._index.found_at(text, positions), self.size)
+
+    def _next_bytes(self, start: bytes) -> bytes:
+        """The bytes with which some token goes on after `start`, ascending."""
+        return self._index.next_bytes(start)
+
+    def _made_of(self, allowed: bytes) -> TokenSet:
+        """The text tokens that hold only these bytes."""
+        return TokenSet.of(self._index.made_of(allowed), self.size)
+
+    def _starting_like(self, pattern: str) -> TokenSet:
         """The tokens whose text starts with a match. A part of a character reads as U+FFFD."""
-
-        def gather() -> TokenSet:
-            match = re.compile(pattern, re.DOTALL).match
-            return TokenSet.of(
-                np.array([bool(match(piece.decode(errors="replace"))) for piece in self.pieces]), self.size
-            )
-
-        return self._kinds.get(pattern, gather)
+        match = re.compile(pattern, re.DOTALL).match
+        mask = [bool(match(piece.decode(errors="replace"))) for piece in self.pieces]
+        return TokenSet.of(np.array(mask), self.size)
 
     def join(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.pieces[token] for token in tokens])
 
-    def spell(self, data: bytes) -> list[int] | None:
+    def _spell(self, data: bytes) -> list[int] | None:
         """The tokens that the model has learnt for these bytes in the middle of a text, or None if none spell them."""
-        return self._usual_spellings.get(data, lambda: self._usual(data))
-
-    def _usual(self, data: bytes) -> list[int] | None:
         for tokens in self._encodings(data):
             if all(0 <= token < self.size and self.pieces[token] for token in tokens) and self.join(tokens) == data:
                 return tokens
@@ -127,10 +153,8 @@ class Vocabulary:
                 return tokens
         return self.spell_shortest(data)
 
-    def spell_shortest(self, data: bytes) -> list[int] | None:
-        return self._spellings.get(data, lambda: self._shortest(data))
-
-    def _shortest(self, data: bytes) -> list[int] | None:
+    def _spell_shortest(self, data: bytes) -> list[int] | None:
+        """The fewest tokens that spell these bytes, or None if none do."""
         size, ids = len(data), self.ids
         counts = [size + 1] * size + [0]
         ends = [0] * size
@@ -158,6 +182,109 @@ class Vocabulary:
         """llguidance asks this about forced text. Where it cannot be spelt, the extra id marks a dead end."""
         tokens = self.spell(data)
         return [self.size] if tokens is None else tokens
+
+
+class PieceIndex:
+    """Finds tokens by their bytes, without a pass over the vocabulary.
+
+    The tokens' bytes are joined into one text. Positions in it are sorted by their next eight bytes, which fit an
+    integer key. Anything longer is looked up by its key and then compared in full.
+    """
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self._pieces = pieces
+        self._text = _PADDING.join(pieces) + _PADDING
+        self._bytes = np.frombuffer(self._text, np.uint8)
+        self._lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
+        self._starts = np.cumsum(self._lengths + _KEY_BYTES) - self._lengths - _KEY_BYTES
+        tokens = np.flatnonzero(self._lengths)
+        self._prefixes = _SortedPositions(self._text, self._starts[tokens], tokens)
+
+    @cached_property
+    def _suffixes(self) -> "_SortedPositions":
+        """Every position within a token. Sorting them takes ten times as long, and only bans need them."""
+        tokens = np.repeat(np.arange(len(self._pieces)), self._lengths)
+        return _SortedPositions(self._text, np.flatnonzero(self._bytes != _PADDING[0]), tokens)
+
+    def starting_with(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
+        return self._prefixes.tokens_with(patterns)
+
+    def holding(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
+        return self._suffixes.tokens_with(patterns)
+
+    def next_bytes(self, start: bytes) -> bytes:
+        following = self._bytes[self._starts[self.starting_with([start])] + len(start)]
+        counts = np.bincount(following)[: _PADDING[0]]
+        return bytes(np.flatnonzero(counts).tolist())
+
+    def made_of(self, allowed: bytes) -> NDArray[np.bool_]:
+        is_foreign = bytes(byte not in allowed + _PADDING for byte in range(256))
+        foreign = np.frombuffer(self._text.translate(is_foreign), np.bool_)
+        return ~np.logical_or.reduceat(foreign, self._starts) & (self._lengths > 0)
+
+    def found_at(self, text: bytes, positions: NDArray[np.intp]) -> NDArray[np.int32]:
+        keys = _keys_at(text + _PADDING, positions)
+        # A token of up to eight bytes is found if it has the key of a position, with the last few bytes padded.
+        padded = [_distinct(np.sort(keys))]
+        for count in range(1, _KEY_BYTES):
+            padded.append(_distinct(padded[-1] | np.uint64(256**count - 1)))
+        tokens = self._prefixes.tokens_with_keys(np.concatenate(padded))
+        is_long = self._lengths[tokens] > _KEY_BYTES
+        if not is_long.any():
+            return tokens
+        # A longer token is compared in full with the text at the positions that share its key.
+        long = tokens[is_long]
+        width = int(self._lengths[long].max())
+        long_keys = np.sort(_keys_at(self._text, self._starts[long]))
+        shared = positions[long_keys.take(np.searchsorted(long_keys, keys), mode="clip") == keys]
+        windows = [*sorted({text[at : at + width] for at in shared.tolist()}), _PADDING]
+        pieces = [self._pieces[token] for token in long.tolist()]
+        is_found = [windows[bisect_left(windows, piece)].startswith(piece) for piece in pieces]
+        return np.concatenate([tokens[~is_long], long[is_found]])
+
+
+class _SortedPositions:
+    """Positions in the index's text, each with its token, in the order of their keys."""
+
+    def __init__(self, text: bytes, positions: NDArray[np.intp], tokens: NDArray[np.intp]) -> None:
+        keys = _keys_at(text, positions)
+        order = np.argsort(keys)
+        self._text = text
+        self._keys = keys[order]
+        self._positions = positions.astype(np.int32)[order]
+        self._tokens = tokens.astype(np.int32)[order]
+
+    def tokens_with(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
+        patterns = [pattern for pattern in patterns if _PADDING[0] not in pattern]
+        lows = np.searchsorted(self._keys, _keys_of(patterns, b"\x00"), side="left")
+        highs = np.searchsorted(self._keys, _keys_of(patterns, b"\xff"), side="right")
+        found = [self._tokens[:0]]
+        for number in np.flatnonzero(lows < highs):
+            pattern, matches = patterns[number], slice(lows[number], highs[number])
+            tokens = self._tokens[matches]
+            if len(pattern) > _KEY_BYTES:
+                tokens = tokens[[self._text.startswith(pattern, at) for at in self._positions[matches].tolist()]]
+            found.append(tokens)
+        return np.concatenate(found)
+
+    def tokens_with_keys(self, keys: NDArray[np.uint64]) -> NDArray[np.int32]:
+        highs = np.searchsorted(self._keys, keys, side="right")
+        counts = highs - np.searchsorted(self._keys, keys, side="left")
+        return self._tokens[np.repeat(highs - np.cumsum(counts), counts) + np.arange(counts.sum())]
+
+
+def _keys_at(text: bytes, positions: NDArray[np.intp]) -> NDArray[np.uint64]:
+    return np.ndarray(len(text) - _KEY_BYTES + 1, ">u8", text, strides=1)[positions].astype(np.uint64)
+
+
+def _distinct(ascending: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Several times faster than `np.unique`, which cannot know that its input is sorted."""
+    return np.concatenate([ascending[:1], ascending[1:][ascending[1:] != ascending[:-1]]])
+
+
+def _keys_of(patterns: list[bytes], filler: bytes) -> NDArray[np.uint64]:
+    joined = b"".join([pattern[:_KEY_BYTES].ljust(_KEY_BYTES, filler) for pattern in patterns])
+    return np.frombuffer(joined, ">u8").astype(np.uint64)
 
 
 class _Source:
