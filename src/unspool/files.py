@@ -1,4 +1,4 @@
-"""The one way in which a user's bytes become text, and the one way in which a file is replaced."""
+"""The one way in which a user's bytes become text, and the one way in which a file is replaced or locked."""
 
 import codecs
 import io
@@ -84,3 +84,16 @@ def write_whole(path: Path, data: bytes) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+
+
+def try_lock(file: IO[bytes]) -> bool | None:
+    """Lock a file until it is closed, or its process ends in any way. No other file is made.
+
+    The answer is False if the lock is taken, and None where there are no locks, as in some network folders.
+    """
+    from filelock import lock_descriptor
+
+    try:
+        return lock_descriptor(file.fileno(), blocking=False)
+    except OSError:
+        return None

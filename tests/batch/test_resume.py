@@ -1,3 +1,4 @@
+import errno
 import shutil
 import signal
 import subprocess
@@ -113,6 +114,18 @@ def test_the_input_and_a_running_jobs_output_are_refused(finished, tiny, capsys)
         assert batch(*arguments) == 2
     assert "another unspool batch is writing" in capsys.readouterr().err
     assert output.read_bytes() == whole
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_job_leaves_only_its_output_with_or_without_locks(tiny, tmp_path, monkeypatch, has_locks):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    if not has_locks:
+        monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    output = tmp_path / "results" / "out.jsonl"
+    assert batch(write_rows(tmp_path / "in.jsonl", ["a"]), "-o", output, "-m", tiny, "--max-tokens", "2") == 0
+    assert (count_lines(output), list(output.parent.iterdir())) == (1, [output])
 
 
 def test_ctrl_c_leaves_a_job_that_resumes(tiny, tmp_path):

@@ -17,8 +17,7 @@ from typing import IO, Any
 from unspool.batch.job import BatchJob
 from unspool.batch.rows import Row
 from unspool.errors import InputError
-from unspool.files import naming
-from unspool.locks import lock_or_refuse
+from unspool.files import naming, try_lock
 
 FORMAT_VERSION = 1
 _OPENING = b'{"unspool_batch": '
@@ -142,8 +141,8 @@ def open_output(path: Path) -> Iterator[Output]:
     stored = path.is_file() or not path.exists()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b" if stored else "wb") as file:
-        if stored:
-            lock_or_refuse(file.fileno(), f"another unspool batch is writing to {path}")
+        if stored and try_lock(file) is False:
+            raise InputError(f"another unspool batch is writing to {path}")
         output = Output(file, str(path), stored=stored)
         yield output
         output.sync()

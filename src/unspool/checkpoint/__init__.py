@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from unspool.checkpoint.adapter import LoraAdapter
+from unspool.checkpoint.cache import cache_folder
 from unspool.checkpoint.gguf_file import GgufFile
 from unspool.checkpoint.locations import ADAPTER_CONFIG, has_any, locate, read_json
-from unspool.checkpoint.notes import cache_folder
 from unspool.errors import InputError
 
 __all__ = ["Checkpoint", "cache_folder", "locate", "open_checkpoint", "read_json"]

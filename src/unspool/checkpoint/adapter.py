@@ -11,7 +11,8 @@ from pathlib import Path
 from unspool.checkpoint.adapter_config import AdapterConfig
 from unspool.checkpoint.locations import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_any, locate
 from unspool.checkpoint.lora import Change, LowRank, Parameter
-from unspool.checkpoint.safetensors_file import FLOATS, FORMER_NAMES, TensorInfo, read_header
+from unspool.checkpoint.safetensors_file import FORMER_NAMES, float_tensor, read_header
+from unspool.checkpoint.tensors import Tensor
 from unspool.errors import InputError
 
 _ROLES = {
@@ -58,17 +59,17 @@ class LoraAdapter:
                 f"the adapter {name!r} has no {ADAPTER_WEIGHTS}; if it has adapter_model.bin, which is a pickle and "
                 "is not read, load it with PEFT and save it again"
             )
-        self._saved: dict[str, TensorInfo] = {}
+        self._saved: dict[str, Tensor] = {}
         """Whole parameters, by name."""
-        self._trained: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+        self._trained: dict[str, dict[str, Tensor]] = defaultdict(dict)
         """By module and role."""
         for key, entry in read_header(folder / ADAPTER_WEIGHTS).items():
             if not entry.shape or not all(entry.shape):
                 raise InputError(f"{entry.origin} is empty; gather the weights of all processes before saving them")
             if match := _TRAINED.fullmatch(key):
-                self._trained[match["module"]][_ROLES[match["role"]]] = entry.checked(FLOATS)
+                self._trained[match["module"]][_ROLES[match["role"]]] = float_tensor(entry)
             elif ".original_module." not in key:  # What a module in modules_to_save was before training.
-                self._saved[_WRAPPERS.sub("", key)] = entry.checked(FLOATS)
+                self._saved[_WRAPPERS.sub("", key)] = float_tensor(entry)
         if not self._trained and not self._saved:
             raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no tensors; save the adapter again")
 
@@ -143,12 +144,12 @@ class _Matching:
         self._by_short_name = {_short(name): name for name in parameters}
         self.changes: dict[str, Change] = defaultdict(Change)
 
-    def add_saved(self, name: str, entry: TensorInfo) -> None:
+    def add_saved(self, name: str, entry: Tensor) -> None:
         own = self._own(name)
         self._expect(name, entry.shape, self._parameters[own].shape)
         self.changes[own].saved = entry
 
-    def add_trained(self, module: str, tensors: dict[str, TensorInfo], is_outer: bool) -> None:
+    def add_trained(self, module: str, tensors: dict[str, Tensor], is_outer: bool) -> None:
         if "tokens" in tensors:
             return self._add_tokens(module, tensors["tokens"])
         is_embedding = "embedding a" in tensors
@@ -202,7 +203,7 @@ class _Matching:
             if is_left_out and self._config.targets_every_layer(name.removesuffix(".weight")):
                 raise self._foreign(f"its target_modules include {name}, but it has nothing for that layer")
 
-    def _add_tokens(self, module: str, entry: TensorInfo) -> None:
+    def _add_tokens(self, module: str, entry: Tensor) -> None:
         own, ids = self._own(f"{module}.weight"), self._config.trained_tokens(module)
         vocab, *width = self._parameters[own].shape
         self._expect(module, entry.shape, (len(ids), *width))

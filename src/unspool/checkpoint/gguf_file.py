@@ -5,12 +5,10 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from unspool.checkpoint.notes import Note
+from unspool.checkpoint.cache import CacheEntry, file_stamp
+from unspool.checkpoint.tensors import TensorInfo, damaged
 from unspool.errors import InputError
 
 PART = re.compile(r"-(\d{5})-of-((?!00000)\d{5})\.gguf$")
@@ -34,26 +32,6 @@ _SAMPLING = {
 }
 
 
-class Entry(NamedTuple):
-    path: Path
-    type: str
-    shape: tuple[int, ...]
-    offset: int
-    size: int
-
-    def read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
-        raw = np.empty(stop - start, np.uint8)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + start)
-                count = file.readinto(raw.data)
-        except OSError as error:
-            raise InputError(f"cannot read {self.path}: {error}") from error
-        if count != len(raw):
-            raise InputError(f"{self.path} was truncated while it was being read")
-        return raw
-
-
 def part_names(name: str) -> list[str]:
     """The names of all the parts, given any of them."""
     match = PART.search(name)
@@ -63,39 +41,26 @@ def part_names(name: str) -> list[str]:
 
 
 class GgufFile:
-    """Later starts read a note instead of the header, whose vocabulary is slow to walk."""
+    """Later starts read a cache entry instead of the header, whose vocabulary is slow to walk."""
 
     def __init__(self, path: Path) -> None:
         self.paths = [path.with_name(name) for name in part_names(path.name)]
         self.path = self.paths[0]
         if missing := [part for part in self.paths if not part.is_file()]:
             raise InputError(f"{path} is one of {len(self.paths)} parts, but {missing[0].name} is not beside it")
-        self._opened_as = self.stamp()
+        self._stamp = tuple((part.name, *file_stamp(part)) for part in self.paths)
         summary = json.loads(self.remembered("summary", self._summarise))
         self.metadata: dict[str, Any] = summary["metadata"]
         """All but the vocabulary's long arrays."""
         self.end_tokens: list[int] = summary["end_tokens"]
         self.tensors = {
-            name: Entry(self.paths[part], kind, tuple(shape), offset, size)
+            name: TensorInfo(name, self.paths[part], kind, tuple(shape), offset, size)
             for name, (part, kind, shape, offset, size) in summary["tensors"].items()
         }
 
-    def stamp(self) -> tuple[tuple[str, int, int, int], ...]:
-        # The change time catches a file that was replaced by one of the same size and modification time.
-        try:
-            stats = [(path.name, path.stat()) for path in self.paths]
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error}") from error
-        return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)
-
     def remembered(self, topic: str, derive: Callable[[], str]) -> str:
         """What `derive` gives for this file, from the cache if it is there."""
-        note = Note(f"GGUF {topic}", self.path.resolve(), self._opened_as)
-        text = note.read()
-        if text is None:
-            text = derive()
-            note.write(text)
-        return text
+        return CacheEntry(f"GGUF {topic}", self.path.resolve(), self._stamp).get(derive)
 
     def take_vocabulary(self) -> dict[str, list[Any]]:
         """The tokens, token_type, scores and merges that the file has. They are large, so they are not kept."""
@@ -118,7 +83,7 @@ class GgufFile:
         return read_header(self.path)
 
     def _summarise(self) -> str:
-        from unspool.checkpoint.gguf_header import damaged, read_header
+        from unspool.checkpoint.gguf_header import read_header
 
         metadata = self._first_header.metadata
         tensors: dict[str, tuple[Any, ...]] = {}
@@ -140,8 +105,6 @@ class GgufFile:
 
 
 def _vocabulary(path: Path, metadata: Mapping[str, Any]) -> dict[str, list[Any]]:
-    from unspool.checkpoint.gguf_header import damaged
-
     arrays = {key.removeprefix(TOKENIZER): metadata[key] for key in _VOCABULARY if key in metadata}
     for name, values in arrays.items():
         kind = str if name in ("tokens", "merges") else int | float

@@ -1,14 +1,18 @@
-"""Read the header of one GGUF file with the `gguf` package, trusting none of its counts and sizes."""
+"""Read the header of one GGUF file, trusting none of its counts and sizes.
+
+The `gguf` package names the types. Its own reader believes every length, and takes seconds over a vocabulary.
+"""
 
 import math
+import mmap
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
 
+from unspool.checkpoint.tensors import damaged
 from unspool.errors import InputError
 
 _START = struct.Struct("<4sIQQ")  # The magic, the version, and the counts of tensors and of keys.
@@ -32,24 +36,20 @@ class Header(NamedTuple):
 
 def read_header(path: Path) -> Header:
     try:
-        _check_start(path)
-        reader = _Reader(path)
-        return Header(reader.metadata(), reader.table)
-    except InputError:
-        raise
+        with path.open("rb") as file:
+            tensors, keys = _read_counts(path, file.read(_START.size))
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _HeaderParser(path, data).header(tensors, keys)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from error
-    except (ValueError, LookupError, OverflowError) as error:
+    except InputError:
+        raise
+    except ValueError as error:
         raise damaged(path, str(error)[:200]) from None
 
 
-def damaged(path: Path, why: str) -> InputError:
-    return InputError(f"{path} is truncated or damaged: {why}. Download or copy it again")
-
-
-def _check_start(path: Path) -> None:
-    with path.open("rb") as file:
-        start = file.read(_START.size)
+def _read_counts(path: Path, start: bytes) -> tuple[int, int]:
+    """The counts of tensors and of keys, from the first bytes of a file."""
     if start[:4] != b"GGUF"[: len(start)]:
         advice = _FOREIGN.get(start[:4], "pass a GGUF file, or the folder that holds a model's config.json")
         raise InputError(f"{path} is not a GGUF file: {advice}")
@@ -62,97 +62,92 @@ def _check_start(path: Path) -> None:
     size = path.stat().st_size
     if max(tensors, keys) > _MOST_ENTRIES or (tensors + keys) * _LEAST_ENTRY_BYTES > size:
         raise damaged(path, f"its {size} bytes claim to hold {tensors} tensors and {keys} keys")
+    return tensors, keys
 
 
-class _Reader(gguf.GGUFReader):
-    """The package's reader believes every length, and makes two arrays for each token, which takes it seconds.
+class _HeaderParser:
+    """Reads on from the counts, and raises ValueError for damage."""
 
-    This one checks each read against the file, and takes an array whole. It raises ValueError for damage.
-    """
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data = path, data
+        self._at, self._limit = _START.size, min(len(data), _MOST_HEADER_BYTES)
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.table: dict[str, tuple[str, tuple[int, ...], int, int]] = {}
-        self._arrays: dict[int, list[Any]] = {}
-        super().__init__(path)
+    def header(self, tensor_count: int, key_count: int) -> Header:
+        metadata = {self._name(): self._value() for _ in range(key_count)}
+        if len(metadata) != key_count:
+            raise ValueError("its header has a key twice")
+        alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+            raise ValueError("its alignment is not a power of two")
 
-    def metadata(self) -> dict[str, Any]:
-        values = {}
-        for key, field in self.fields.items():
-            is_array = field.types == [gguf.GGUFValueType.ARRAY]
-            values[key] = self._arrays[int(field.parts[-1][0])] if is_array else self._scalar(field)
-        return values
+        listed = sorted(self._tensor() for _ in range(tensor_count))
+        first = end = self._at + -self._at % alignment
+        tensors = {}
+        for offset, name, kind, shape in listed:
+            block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+            if shape[-1] % block_weights or name in tensors:
+                raise ValueError(f"the tensor {name} is there twice, or its rows are not whole {kind.name} blocks")
+            # Tensors follow one another, so a gap or an overlap shows a wrong offset, shape or type.
+            start = first + offset
+            if start != end + -end % alignment:
+                raise ValueError(f"the tensor {name} does not start where the one before it ends")
+            end = start + math.prod(shape) // block_weights * block_bytes
+            tensors[name] = (kind.name, shape, start, end - start)
+        if tensors and end > len(self._data):
+            raise ValueError(f"it has {len(self._data)} bytes, and its header describes {end}")
+        return Header(metadata, tensors)
 
-    @staticmethod
-    def _scalar(field: gguf.ReaderField) -> Any:
-        if field.types == [gguf.GGUFValueType.STRING]:
-            return field.parts[-1].tobytes().decode(errors="replace")
-        value = field.parts[-1][0]
-        return float(str(value)) if isinstance(value, np.float32) else value.item()  # 1e-05, not 9.99999974e-06.
+    def _tensor(self) -> tuple[int, str, gguf.GGMLQuantizationType, tuple[int, ...]]:
+        name, axes = self._name(), self._integer(4)
+        sizes = np.frombuffer(self._take(8 * axes), "<u8")
+        if not 1 <= axes <= 4 or not sizes.all():
+            raise ValueError(f"the tensor {name[:80]!r} has the impossible shape {sizes[:5].tolist()}")
+        kind, offset = self._integer(4), self._integer(8)
+        if kind not in gguf.GGML_QUANT_SIZES:
+            raise InputError(
+                f"{name} in {self._path} has the unknown tensor type {kind}; "
+                "choose another quantisation, such as Q4_K_M or Q8_0"
+            )
+        return offset, name, gguf.GGMLQuantizationType(kind), tuple(sizes[::-1].tolist())
 
-    def _check_room(self, offset: int, size: int) -> None:
-        if offset + size > min(len(self.data), _MOST_HEADER_BYTES):
-            raise ValueError(f"it has {len(self.data)} bytes, and its header asks for {size} at byte {offset}")
+    def _value(self) -> Any:
+        kind = gguf.GGUFValueType(self._integer(4))
+        if kind == gguf.GGUFValueType.ARRAY:
+            return self._array(gguf.GGUFValueType(self._integer(4)), count=self._integer(8))
+        [value] = self._array(kind, count=1)
+        if kind == gguf.GGUFValueType.FLOAT32:
+            return float(str(np.float32(value)))  # This gives 1e-05, and not 9.99999974e-06.
+        return value
 
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> NDArray[Any]:
-        self._check_room(offset, int(count) * np.dtype(dtype).itemsize)
-        return np.frombuffer(self.data, np.dtype(dtype).newbyteorder("<"), int(count), offset)
-
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        if raw_type != gguf.GGUFValueType.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        kind = gguf.GGUFValueType(int(self._get(orig_offs, np.uint32)[0]))
-        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+    def _array(self, kind: gguf.GGUFValueType, count: int) -> list[Any]:
         if count > _MOST_ITEMS or kind == gguf.GGUFValueType.ARRAY:
             raise ValueError(f"its header has an array of {count} values of the type {kind.name}")
         if kind == gguf.GGUFValueType.STRING:
-            self._arrays[orig_offs], end = self._strings(start, count)
-        else:
-            numbers = self._get(start, self.gguf_scalar_to_np[kind], count)
-            self._arrays[orig_offs], end = numbers.tolist(), start + numbers.nbytes
-        return end - orig_offs, [np.array([orig_offs])], [0], [gguf.GGUFValueType.ARRAY]
+            return self._strings(count)
+        dtype = np.dtype(gguf.GGUFReader.gguf_scalar_to_np[kind]).newbyteorder("<")
+        numbers: list[Any] = np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()
+        return numbers
 
-    def _strings(self, offset: int, count: int) -> tuple[list[str], int]:
-        """The strings, and where they end."""
-        self._check_room(offset, count * _LENGTH.size)
-        data, strings = self.data.data[:_MOST_HEADER_BYTES], []
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary has up to a million of them, so this loop calls no method of ours."""
+        data, at, limit, strings = self._data, self._at, self._limit, []
         for _ in range(count):
-            start = offset + _LENGTH.size
-            if start > len(data) or (offset := start + _LENGTH.unpack_from(data, offset)[0]) > len(data):
-                raise ValueError(f"it has {len(self.data)} bytes, and the text at byte {start} runs past them")
-            strings.append(str(data[start:offset], "utf-8", "replace"))
-        return strings, offset
+            start = at + _LENGTH.size
+            if start > limit or (at := start + _LENGTH.unpack_from(data, at)[0]) > limit:
+                raise ValueError(f"it has {len(data)} bytes, and the text at byte {start} runs past them")
+            strings.append(data[start:at].decode("utf-8", "replace"))
+        self._at = at
+        return strings
 
-    def _get_tensor_info_field(self, orig_offs: int) -> gguf.ReaderField:
-        field = super()._get_tensor_info_field(orig_offs)
-        sizes = field.parts[3]
-        if not 1 <= len(sizes) <= 4 or not sizes.all():
-            raise ValueError(f"the tensor {field.name[:80]!r} has the impossible shape {sizes[:5].tolist()}")
-        return field
+    def _name(self) -> str:
+        return self._take(self._integer(8)).decode()
 
-    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
-        self.data_offset = end = int(start_offs)
-        for field in sorted(fields, key=lambda field: int(field.parts[5][0])):
-            _, _, _, sizes, number, offset = (part.tolist() for part in field.parts)
-            kind = self._tensor_type(field.name, number[0])
-            block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-            if sizes[0] % block_weights or field.name in self.table:
-                raise ValueError(
-                    f"the tensor {field.name} is there twice, or its rows are not whole {kind.name} blocks"
-                )
-            # Tensors follow one another, so a gap or an overlap shows a wrong offset, shape or type.
-            start = self.data_offset + offset[0]
-            if start != end + -end % int(self.alignment):
-                raise ValueError(f"the tensor {field.name} does not start where the one before it ends")
-            end = start + math.prod(sizes) // block_weights * block_bytes
-            self.table[field.name] = (kind.name, tuple(sizes[::-1]), start, end - start)
-        if fields and end > len(self.data):
-            raise ValueError(f"it has {len(self.data)} bytes, and its header describes {end}")
+    def _integer(self, size: int) -> int:
+        return int.from_bytes(self._take(size), "little")
 
-    def _tensor_type(self, name: str, number: int) -> gguf.GGMLQuantizationType:
-        if number not in gguf.GGML_QUANT_SIZES:
-            raise InputError(
-                f"{name} in {self._path} has the unknown tensor type {number}; "
-                "choose another quantisation, such as Q4_K_M or Q8_0"
-            )
-        return gguf.GGMLQuantizationType(number)
+    def _take(self, size: int) -> bytes:
+        start = self._at
+        self._at += size
+        if self._at > self._limit:
+            raise ValueError(f"it has {len(self._data)} bytes, and its header asks for {size} at byte {start}")
+        return self._data[start : self._at]

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from unspool.checkpoint.cache import CacheEntry
 from unspool.checkpoint.gguf_file import PART, part_names
-from unspool.checkpoint.notes import Note
 from unspool.errors import InputError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -97,28 +97,28 @@ def _choose(source: str, files: list[str], tag: str | None) -> str:
 
 
 def _from_hub(name: str, revision: str | None, weights: bool) -> Path:
-    """A finished download is noted, so that later starts need neither the network nor the Hub client's import time.
+    """A finished download gets a cache entry, so that later starts need neither the network nor the slow Hub client.
 
     Naming a revision asks the Hub again.
     """
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    note = Note(f"{name} with weights" if weights else name, Path(HF_HUB_CACHE))
-    if revision is None and (path := _noted(note)):
+    entry = CacheEntry(f"{name} with weights" if weights else name, Path(HF_HUB_CACHE))
+    if revision is None and (path := _cached_snapshot(entry)):
         return path
     if match := _HUB_NAME.fullmatch(name):
         snapshot, file = _download_gguf(name, match["repository"], revision, match["tag"], match["file"])
     else:
         snapshot, file = _download(name, revision, weights)
     if revision in (None, "main") and (file or has_any(snapshot, "tokenizer*", ADAPTER_WEIGHTS)):
-        note.write(json.dumps([str(snapshot), file, part_names(file) if file else os.listdir(snapshot)]))
+        entry.write(json.dumps([str(snapshot), file, part_names(file) if file else os.listdir(snapshot)]))
     return snapshot / file
 
 
-def _noted(note: Note) -> Path | None:
-    """The noted snapshot, if it is whole and still the one that the Hub client would use offline."""
+def _cached_snapshot(entry: CacheEntry) -> Path | None:
+    """The entry's snapshot, if it is whole and still the one that the Hub client would use offline."""
     try:
-        folder, file, needed = json.loads(note.read() or "")
+        folder, file, needed = json.loads(entry.read() or "")
         snapshot = Path(folder)
         is_current = (snapshot.parent.parent / "refs" / "main").read_text().strip() == snapshot.name
     except (OSError, ValueError):

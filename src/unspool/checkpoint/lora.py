@@ -9,12 +9,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from unspool.checkpoint.safetensors_file import TensorInfo
+from unspool.checkpoint.tensors import Floats, Tensor
 from unspool.errors import InputError
-
-Floats = NDArray[np.float32]
 
 
 class Parameter(NamedTuple):
@@ -36,14 +33,14 @@ class Parameter(NamedTuple):
 class LowRank:
     """scale * B A, for `experts` matrices that follow each other from the row `first`."""
 
-    a: TensorInfo
-    b: TensorInfo
+    a: Tensor
+    b: Tensor
     scale: float
     first: int = 0
     experts: int = 1
     is_embedding: bool = False
     """An embedding's rows are its inputs."""
-    magnitude: TensorInfo | None = None
+    magnitude: Tensor | None = None
     """DoRA's length for each row."""
 
     @property
@@ -84,12 +81,12 @@ class LowRank:
 class Change:
     """All that an adapter does to one parameter."""
 
-    saved: TensorInfo | None = None
+    saved: Tensor | None = None
     """Its values were saved whole, as transformers stores them. `apply` then starts from these."""
-    tokens: tuple[list[int], TensorInfo] | None = None
+    tokens: tuple[list[int], Tensor] | None = None
     """Rows that were trained on their own."""
     updates: list[LowRank] = field(default_factory=list)
-    shift: tuple[float, TensorInfo] | None = None
+    shift: tuple[float, Tensor] | None = None
     """For a bias: the scale and the bias of B."""
 
     @property
@@ -110,8 +107,8 @@ class Change:
         return rows
 
 
-def read_whole(entry: TensorInfo) -> Floats:
-    values = entry.read(0, math.prod(entry.shape[:-1])).reshape(entry.shape)
+def read_whole(tensor: Tensor) -> Floats:
+    values = tensor.read_all().reshape(tensor.shape)
     if not np.isfinite(values).all():
-        raise InputError(f"{entry.origin} holds NaN or infinity: its training diverged; take an earlier checkpoint")
+        raise InputError(f"{tensor.origin} holds NaN or infinity: its training diverged; take an earlier checkpoint")
     return values

@@ -4,11 +4,12 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unspool.checkpoint.tensors import Floats, Tensor, TensorInfo, damaged
 from unspool.errors import InputError
 
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E5M2": "u1", "F8_E4M3": "u1"}
@@ -22,38 +23,26 @@ FORMER_NAMES = (
 _MOST_HEADER_BYTES = 100_000_000
 
 
-class TensorInfo:
-    """One tensor of a file."""
-
-    def __init__(self, name: str, path: Path, dtype: str, shape: tuple[int, ...], offset: int, size: int) -> None:
-        self.origin, self.shape, self.bfloat = f"{name} in {path}", shape, dtype == "BF16"
-        self.offset, self.size = offset, size
-        self._path, self._dtype = path, dtype
-
-    def checked(self, storage: Mapping[str, str]) -> Self:
-        if self._dtype not in storage:
-            raise InputError(f"{self.origin} is {self._dtype}; only {', '.join(storage)} can be read there")
-        if self.size != math.prod(self.shape) * np.dtype(storage[self._dtype]).itemsize:
-            raise InputError(f"{self.origin} is damaged: its size does not match its shape")
-        return self
-
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
-        """Rows along the last axis, counted through all the other axes."""
-        storage = np.dtype(FLOATS[self._dtype])
-        row_bytes = self.shape[-1] * storage.itemsize
-        raw = self.read_bytes(start * row_bytes, stop * row_bytes).view(storage)
-        return _to_float32(raw, self._dtype).reshape(stop - start, -1)
-
-    def read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
-        raw = np.empty(stop - start, np.uint8)
-        with self._path.open("rb") as file:
-            file.seek(self.offset + start)
-            if file.readinto(raw.data) != len(raw):
-                raise InputError(f"{self._path} was truncated while it was being read")
-        return raw
+def check_type(info: TensorInfo, storage: Mapping[str, str]) -> None:
+    if info.type not in storage:
+        raise InputError(f"{info.origin} is {info.type}; only {', '.join(storage)} can be read there")
+    if info.size != math.prod(info.shape) * np.dtype(storage[info.type]).itemsize:
+        raise InputError(f"{info.origin} is damaged: its size does not match its shape")
 
 
-def _to_float32(raw: NDArray[Any], dtype: str) -> NDArray[np.float32]:
+def float_tensor(info: TensorInfo) -> Tensor:
+    check_type(info, FLOATS)
+    storage = np.dtype(FLOATS[info.type])
+
+    def read(start: int, stop: int) -> Floats:
+        row_bytes = info.shape[-1] * storage.itemsize
+        raw = info.read_bytes(start * row_bytes, stop * row_bytes).view(storage)
+        return _to_float32(raw, info.type).reshape(stop - start, -1)
+
+    return Tensor(info.origin, info.shape, read, bfloat=info.type == "BF16")
+
+
+def _to_float32(raw: NDArray[Any], dtype: str) -> Floats:
     if dtype == "BF16":
         raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
     elif dtype == "F8_E5M2":
@@ -67,15 +56,12 @@ def _to_float32(raw: NDArray[Any], dtype: str) -> NDArray[np.float32]:
 
 
 def read_header(path: Path) -> dict[str, TensorInfo]:
-    def damaged(why: str) -> InputError:
-        return InputError(f"{path} is truncated or damaged: {why}. Download or copy it again")
-
     try:
         file_size = path.stat().st_size
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             if length > min(file_size - 8, _MOST_HEADER_BYTES):
-                raise damaged(f"its {file_size} bytes do not start with a whole safetensors header")
+                raise damaged(path, f"its {file_size} bytes do not start with a whole safetensors header")
             text = file.read(length)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from error
@@ -89,12 +75,12 @@ def read_header(path: Path) -> dict[str, TensorInfo]:
                     raise ValueError(name)
                 tensors[name] = TensorInfo(name, path, str(entry["dtype"]), shape, 8 + length + begin, end - begin)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise damaged("its header is not a table of tensors") from None
+        raise damaged(path, "its header is not a table of tensors") from None
     position = 8 + length
     for offset, size in sorted((tensor.offset, tensor.size) for tensor in tensors.values()):
         if offset != position:
-            raise damaged("its tensors overlap or leave gaps")
+            raise damaged(path, "its tensors overlap or leave gaps")
         position += size
     if position != file_size:
-        raise damaged(f"it has {file_size} bytes, and its header describes {position}")
+        raise damaged(path, f"it has {file_size} bytes, and its header describes {position}")
     return tensors

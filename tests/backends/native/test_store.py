@@ -299,3 +299,14 @@ def test_a_saved_file_of_this_version_still_means_the_same(tmp_path):
     model = _native.Model(describe(read_model(FIXTURE_CONFIG)), *packed, "portable", _native.Pool(1))
     saved = model.forward([Feed(model.open(), [1, 2, 3], 3)], True)[0]
     assert saved == pytest.approx(logits(write(tmp_path / "model", FIXTURE_CONFIG), "exact"), abs=0.6)
+
+
+def test_a_folder_without_locks_is_packed_into_and_keeps_others_unfinished_files(folder, cache, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    cache.mkdir(parents=True, exist_ok=True)
+    (cache / "busy.partial").write_bytes(b"half")
+    load(folder)
+    assert sorted(path.suffix for path in cache.iterdir()) == [".partial", f".v{store.VERSION}"]

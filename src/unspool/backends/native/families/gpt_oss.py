@@ -7,8 +7,8 @@ from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts, mlp, vector
 from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import ClampedSwiglu, Experts, Model, Weight
-from unspool.backends.native.sources import Tensor
-from unspool.backends.native.sources.views import Gathered
+from unspool.backends.native.sources.views import gathered
+from unspool.checkpoint.tensors import Tensor
 
 ARCHITECTURES = ("GptOssForCausalLM",)
 HANDLES = ("quantization_config",)
@@ -76,7 +76,7 @@ def _from_gguf(metadata: Metadata) -> Values:
 def _interleave(config: Values, name: str, tensor: Tensor) -> Tensor:
     """A file keeps the gate apart from the up projection, whose rows take turns in transformers."""
     if "gate_up_proj" in name:
-        return Gathered([tensor], np.arange(tensor.shape[-2]).reshape(2, -1).T.ravel())
+        return gathered([tensor], np.arange(tensor.shape[-2]).reshape(2, -1).T.ravel())
     return tensor
 
 

@@ -21,8 +21,8 @@ from unspool.backends.native.families.shared.parts import (
 )
 from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, Rope
-from unspool.backends.native.sources import Tensor
-from unspool.backends.native.sources.views import ColumnsGathered, Gathered
+from unspool.backends.native.sources.views import columns_gathered, gathered
+from unspool.checkpoint.tensors import Tensor
 
 ARCHITECTURES = ("Qwen3_5ForCausalLM",)
 DEFAULTS = {
@@ -120,9 +120,9 @@ def group_value_heads(config: Values, name: str, tensor: Tensor) -> Tensor:
     size = 1 if role in ("in_proj_a", "in_proj_b", "A_log", "dt_bias") else config["linear_value_head_dim"]
     order = np.arange(heads * size).reshape(-1, key_heads, size).swapaxes(0, 1).ravel()
     if role == "out_proj":
-        return ColumnsGathered(tensor, order)
+        return columns_gathered(tensor, order)
     before = tensor.shape[0] - len(order)  # Queries and keys.
-    return Gathered([tensor], np.concatenate([np.arange(before), before + order]))
+    return gathered([tensor], np.concatenate([np.arange(before), before + order]))
 
 
 GGUF = Gguf(("qwen35",), from_gguf, group_value_heads)

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from unspool import _native
 from unspool.backends.native.model import Model
 from unspool.backends.native.packing.layout import GROUP, padded
-from unspool.backends.native.sources import Floats
 from unspool.backends.protocol import Feed
+from unspool.checkpoint.tensors import Floats
 
 _MOST_TOGETHER = 16  # Keeps each call short, so that Ctrl-C is heard.
 _MOST_CACHE_BYTES = 2**28

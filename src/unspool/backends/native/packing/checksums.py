@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from unspool import _native
-from unspool.checkpoint.notes import Note
+from unspool.checkpoint.cache import CacheEntry, file_stamp
 from unspool.errors import InputError
 
 _BLOCK = 2**22
@@ -21,14 +21,7 @@ def checksums(files: Iterable[Path]) -> list[str]:
 
 
 def _checksum(file: Path) -> str:
-    status = file.stat()
-    # The change time catches a file that was replaced by one of the same size and modification time.
-    metadata = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    note = Note("checksum", file.resolve(), metadata)
-    if (checksum := note.read()) is None:
-        checksum = _read_checksum(file)
-        note.write(checksum)
-    return checksum
+    return CacheEntry("checksum", file.resolve(), file_stamp(file)).get(lambda: _read_checksum(file))
 
 
 def _read_checksum(file: Path) -> str:

@@ -1,7 +1,7 @@
 """Find a model's tensors in a source, and lay out their rows as the compiled operations expect them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.native.model import Matrix, Model, Vector, Weight, walk
-from unspool.backends.native.sources import Floats, Source, Tensor
+from unspool.backends.native.sources import Source, wanted_tensors
 from unspool.backends.native.sources.views import transposed
+from unspool.checkpoint.tensors import Blocks, Bytes, Floats, Tensor
 from unspool.errors import InputError
 
 GROUP = 64
@@ -20,7 +21,7 @@ _KEPT_BLOCK_TYPES = ("Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")  # The kernels mult
 _CHUNK_WEIGHTS = 2**19  # Bounds the memory that each thread takes.
 
 
-class Chunk(NamedTuple):
+class RowRange(NamedTuple):
     """Whole panels of one matrix of a stack."""
 
     expert: int
@@ -42,11 +43,8 @@ def plan(source: Source, model: Model) -> list[Matrix | Vector]:
         if len(stored) == 1 or Rows(source, head).equals(Rows(source, embedding)):
             tensors[head.name] = replace(head, parts=stored[0].parts)
             del tensors[embedding.name]
-    for tensor in tensors.values():
-        for part in tensor.parts:
-            _find(source, part.name, part.shape)
-            if part.bias:
-                _find(source, part.bias, _bias_shape(part))
+    for name, wanted in wanted_tensors(tuple(tensors.values())).items():
+        _find(source, name, wanted.shape)
     return list(tensors.values())
 
 
@@ -56,7 +54,7 @@ def read_vector(source: Source, vector: Vector) -> Floats:
     columns = math.prod(vector.parts[0].shape[1:])
     values = np.zeros((columns, padded(size, GROUP)), np.float32)
     for part, place in zip(vector.parts, places, strict=True):
-        whole = _whole(_find(source, part.name, part.shape)).reshape(-1, columns)
+        whole = _find(source, part.name, part.shape).read_all().reshape(-1, columns)
         values[:, place] = whole[part.rows].T + np.float32(vector.offset)
     return values
 
@@ -65,38 +63,38 @@ class Rows:
     """Reads a matrix, or a stack of them, a chunk at a time."""
 
     def __init__(self, source: Source, matrix: Matrix) -> None:
-        self._source, self._matrix = source, matrix
+        self._matrix = matrix
         self._places, self.rows = _places(matrix.parts, matrix.interleaved)
         self._tensors: dict[str, Tensor] = {}
-        for part in matrix.parts:
-            if part.name not in self._tensors:
-                tensor = _find(source, part.name, part.shape)
-                self._tensors[part.name] = transposed(tensor) if part.transposed else tensor
+        for name, wanted in wanted_tensors(matrix).items():
+            tensor = _find(source, name, wanted.shape)
+            self._tensors[name] = transposed(tensor) if wanted.transposed else tensor
         self.columns = self._tensors[matrix.parts[0].name].shape[-1]
-        self.bfloat = all(tensor.bfloat for tensor in self._tensors.values())
+        self.size = matrix.stack * self.rows * self.columns
+        self.bfloat = all(self._tensors[part.name].bfloat for part in matrix.parts)
+        self._blocks = {name: tensor.blocks for name, tensor in self._tensors.items() if tensor.blocks}
 
-    def chunks(self) -> list[Chunk]:
+    def chunks(self) -> list[RowRange]:
         step = max(1, _CHUNK_WEIGHTS // self.columns // (2 * GROUP)) * 2 * GROUP
         starts = range(0, self.rows, step)
-        return [Chunk(n, start, min(start + step, self.rows)) for n in range(self._matrix.stack) for start in starts]
+        return [RowRange(n, start, min(start + step, self.rows)) for n in range(self._matrix.stack) for start in starts]
 
-    def read(self, chunk: Chunk) -> Floats:
+    def read(self, chunk: RowRange) -> Floats:
         """[rows, columns], with zeros in the rows of padding. The caller may change it."""
-        return self._gather(chunk, lambda tensor, start, stop: tensor.read(start, stop))
+        return self._gather(chunk, self._tensors)
 
-    def read_blocks(self, chunk: Chunk) -> NDArray[np.uint8]:
+    def read_blocks(self, chunk: RowRange) -> Bytes:
         """[rows, bytes], for a matrix with one block type."""
-        return self._gather(chunk, lambda tensor, start, stop: tensor.read_blocks(start, stop))
+        return self._gather(chunk, self._blocks)
 
-    def _gather(self, chunk: Chunk, read: Callable[[Tensor, int, int], NDArray[Any]]) -> NDArray[Any]:
+    def _gather(self, chunk: RowRange, stored: Mapping[str, Tensor | Blocks]) -> NDArray[Any]:
         pieces = []
         for part, places in zip(self._matrix.parts, self._places, strict=True):
             low, high = np.searchsorted(places, [chunk.start, chunk.stop])
             if rows := part.rows[low:high]:
-                tensor = self._tensors[part.name]
-                first = chunk.expert * tensor.shape[-2]
-                stored = read(tensor, first + rows[0], first + rows[-1] + 1)
-                pieces.append((places[low:high] - chunk.start, stored[:: rows.step]))
+                first = chunk.expert * self._tensors[part.name].shape[-2]
+                piece = stored[part.name].read(first + rows[0], first + rows[-1] + 1)
+                pieces.append((places[low:high] - chunk.start, piece[:: rows.step]))
         values = np.zeros((chunk.stop - chunk.start, pieces[0][1].shape[1]), pieces[0][1].dtype)
         for places, piece in pieces:
             values[places] = piece
@@ -105,8 +103,9 @@ class Rows:
     def by_block_type(self) -> list[tuple[Matrix, str]]:
         """The matrix as runs of rows, each in a block type that the kernels multiply. Empty if it cannot be cut so."""
         matrix = self._matrix
+        types = {name: blocks.type for name, blocks in self._blocks.items()}
         runs: list[tuple[Matrix, str]] = []
-        for block_type, parts in groupby(matrix.parts, lambda part: self._tensors[part.name].block_type):
+        for block_type, parts in groupby(matrix.parts, lambda part: types.get(part.name)):
             if block_type not in _KEPT_BLOCK_TYPES:
                 return []
             runs.append((replace(matrix, name=matrix.name + ".rest" * len(runs), parts=tuple(parts)), block_type))
@@ -119,7 +118,7 @@ class Rows:
         values = np.zeros((self._matrix.stack, padded(self.rows, GROUP)), np.float32)
         for part, places in zip(self._matrix.parts, self._places, strict=True):
             if part.bias:
-                values[:, places] = _whole(_find(self._source, part.bias, _bias_shape(part)))[:, part.rows]
+                values[:, places] = self._tensors[part.bias].read_all()[:, part.rows]
         return values
 
     def equals(self, other: "Rows") -> bool:
@@ -141,10 +140,6 @@ def _places(parts: tuple[Weight, ...], interleaved: bool) -> tuple[list[NDArray[
     return places, size
 
 
-def _bias_shape(part: Weight) -> tuple[int, ...]:
-    return (*part.shape[:-2], part.shape[-1 if part.transposed else -2])
-
-
 def _find(source: Source, name: str, shape: tuple[int, ...]) -> Tensor:
     tensor = source.find(name)
     if tensor is None:
@@ -152,7 +147,3 @@ def _find(source: Source, name: str, shape: tuple[int, ...]) -> Tensor:
     if tensor.shape != shape:
         raise InputError(f"{tensor.origin} is {list(tensor.shape)}, but config.json implies {list(shape)}")
     return tensor
-
-
-def _whole(tensor: Tensor) -> Floats:
-    return tensor.read(0, math.prod(tensor.shape[:-1]))

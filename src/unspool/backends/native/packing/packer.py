@@ -8,19 +8,20 @@ from functools import partial
 from typing import Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unspool import _native
 from unspool.backends.native.model import Matrix, Model, Vector, describe
 from unspool.backends.native.packing.calibration import Moments, covariance_blocks, observe
-from unspool.backends.native.packing.layout import GROUP, Chunk, Rows, padded, plan, read_vector
-from unspool.backends.native.sources import Floats, Source
+from unspool.backends.native.packing.layout import GROUP, RowRange, Rows, padded, plan, read_vector
+from unspool.backends.native.sources import Source
+from unspool.checkpoint.tensors import Bytes, Floats
 
-Piece = tuple[str, str, NDArray[np.uint8]]
+Piece = tuple[str, str, Bytes]
 """A tensor's name and format, and some of its bytes. A tensor's pieces are consecutive."""
 T = TypeVar("T")
 
 _SPREAD_FLOORS = {"int8": 0.3, "int6": 0.05, "int4": 0.05}  # int8 has less to gain, so it trusts the calibration less.
+_LEAST_BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int6": 6, "int4": 4, "file": 4}
 _EXPERT_PRIOR_TOKENS = 16  # An expert may have seen only a few.
 _MOST_THREADS = 16  # Each holds a few chunks, and more would only wait for the disk.
 _MANY_WEIGHTS = 10**9
@@ -31,13 +32,13 @@ class Packer:
         self._name, self._source, self._model, self._threads = name, source, model, threads
         self._tensors = plan(source, model)
         self._matrices = [tensor for tensor in self._tensors if isinstance(tensor, Matrix)]
-        readers = (Rows(source, matrix) for matrix in self._matrices)
-        self._weights = sum((c.stop - c.start) * rows.columns for rows in readers for c in rows.chunks())
+        self._sizes = [Rows(source, matrix).size for matrix in self._matrices]
+        self._weights = sum(self._sizes)
         self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._shown = ""
         self._observer: _native.Observer | None = None
         self._energies: dict[str, Floats] = {}
-        """The sum of each column's squared weights, [stack, columns], which the first packing notes."""
+        """The sum of each column's squared weights, [stack, columns], which the first packing records."""
 
     def __enter__(self) -> Self:
         return self
@@ -46,6 +47,11 @@ class Packer:
         self._pool.shutdown(cancel_futures=True)
         self._show("")
 
+    def least_bytes(self, precision: str) -> int:
+        """The size of the matrices without their scales. It errs low, so that a file that would just fit is tried."""
+        bits = [_LEAST_BITS[self._format(matrix, precision)] for matrix in self._matrices]
+        return sum(size * each for size, each in zip(self._sizes, bits, strict=True)) // 8
+
     def needs_calibration(self, precision: str) -> bool:
         return any(self._format(matrix, precision) in _SPREAD_FLOORS for matrix in self._matrices)
 
@@ -53,7 +59,7 @@ class Packer:
         """That of the copy which calibration runs: int8, unless it would take much more memory than the result."""
         return "int8" if precision != "file" and self._weights <= _MANY_WEIGHTS else precision
 
-    def calibrate(self, precision: str, data: NDArray[np.uint8], tensors: dict[str, tuple[int, int, str]]) -> None:
+    def calibrate(self, precision: str, data: Bytes, tensors: dict[str, tuple[int, int, str]]) -> None:
         """Learn the matrices' inputs, as well as `precision` needs, from a first packing."""
         fastest, pool = _native.instruction_sets()[0], _native.Pool(self._threads)
         compiled = _native.Model(describe(self._model), data, tensors, fastest, pool)
@@ -101,7 +107,7 @@ class Packer:
         rows = Rows(self._source, matrix)
         is_float = format not in _SPREAD_FLOORS
         conditioning = None if is_float else self._conditioning(matrix, rows.columns, _SPREAD_FLOORS[format])
-        notes_energies = not is_float and self._observer is None
+        keeps_energies = not is_float and self._observer is None
         feedback = None
         if self._observer is not None and conditioning is not None:
             feedback = self._observer.take_feedback(matrix.name, conditioning[1])
@@ -110,9 +116,9 @@ class Packer:
             biases = np.zeros((matrix.stack, padded(rows.rows, GROUP)), np.float32)
 
         @np.errstate(all="ignore")
-        def pack(chunk: Chunk) -> tuple[Chunk, NDArray[np.uint8], Floats | int]:
+        def pack(chunk: RowRange) -> tuple[RowRange, Bytes, Floats | int]:
             values = rows.read(chunk)
-            energies = np.square(values).sum(axis=0) if notes_energies else 0
+            energies = np.square(values).sum(axis=0) if keeps_energies else 0
             if conditioning is not None and biases is not None:
                 shift, scale = conditioning[:, 0 if matrix.same_input else chunk.expert, : rows.columns]
                 biases[chunk.expert, chunk.start : chunk.stop] += (values * shift).sum(axis=1)
@@ -123,7 +129,7 @@ class Packer:
         for chunk, packed, more in self._in_order(pack, rows.chunks()):
             energies[chunk.expert] += more
             yield (matrix.name, format, packed), (chunk.stop - chunk.start) * rows.columns
-        if notes_energies:
+        if keeps_energies:
             self._energies[matrix.name] = energies.sum(axis=0, keepdims=True) if matrix.same_input else energies
         if conditioning is not None:
             yield _floats(f"{matrix.name}.shift", conditioning[0]), 0
@@ -161,7 +167,7 @@ class Packer:
             return bias, np.abs(gain)
         return None
 
-    def _in_order(self, work: Callable[[Chunk], T], chunks: Iterable[Chunk]) -> Iterator[T]:
+    def _in_order(self, work: Callable[[RowRange], T], chunks: Iterable[RowRange]) -> Iterator[T]:
         """Like the pool's `map`, which would hold every result at once."""
         pending: deque[Future[T]] = deque()
         for chunk in chunks:
@@ -180,7 +186,7 @@ class Packer:
             self._shown = line
 
 
-def _pack_blocks(rows: Rows, block_type: str, chunk: Chunk) -> tuple[Chunk, NDArray[np.uint8]]:
+def _pack_blocks(rows: Rows, block_type: str, chunk: RowRange) -> tuple[RowRange, Bytes]:
     return chunk, _native.pack_blocks(block_type, rows.read_blocks(chunk))
 
 

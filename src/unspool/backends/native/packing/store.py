@@ -14,22 +14,21 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unspool import _native
-from unspool.backends.native.model import Matrix, Model
+from unspool.backends.native.model import Model
 from unspool.backends.native.packing.checksums import checksums
-from unspool.backends.native.packing.layout import Rows, plan
 from unspool.backends.native.sources import Source
 from unspool.checkpoint import Checkpoint, cache_folder
+from unspool.checkpoint.tensors import Bytes
 from unspool.errors import InputError, warn
-from unspool.files import replacing
+from unspool.files import replacing, try_lock
 
 VERSION = 5
 """Raise it whenever the same checkpoint would pack to other bytes."""
@@ -38,16 +37,15 @@ _TRAILER = 24
 _HUGE_PAGE = 2**21
 _ABANDONED_SECONDS = 3600
 _FILE_NAME = re.compile(r"[0-9a-f]+-(\w+)\.v\d+")
-_BITS = {"int8": 8, "int6": 6, "int4": 4}
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 Tensors = dict[str, tuple[int, int, str]]
-Pieces = Iterable[tuple[str, str, NDArray[np.uint8]]]
+Pieces = Iterable[tuple[str, str, Bytes]]
 
 
 class Packed(NamedTuple):
-    data: NDArray[np.uint8]
+    data: Bytes
     tensors: Tensors
     """Each one's offset, size and format."""
 
@@ -75,20 +73,21 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
         if checksums(source.files) != contents:
             raise InputError(f"the weights in {source.name} changed while they were being read; load them again")
 
-    def build(keep: Callable[[Pieces], Packed], keep_for_now: Callable[[Pieces], Packed]) -> Packed:
+    def build(on_disk: bool) -> Packed:
         with packer.Packer(checkpoint.name, source, model, threads) as packing:
+            if on_disk:
+                _make_room(path, packing.least_bytes(precision))
             if packing.needs_calibration(precision):
+                keep_for_now = partial(_in_unnamed_file, path.parent) if on_disk else _in_memory
                 packing.calibrate(precision, *keep_for_now(packing.pack(packing.first_precision(precision))))
-            return keep(unless_changed(packing.pack(precision)))
+            pieces = unless_changed(packing.pack(precision))
+            return _save(path, origin, pieces) if on_disk else _in_memory(pieces)
 
     names = [checkpoint.name, checkpoint.adapter.name] if checkpoint.adapter else [checkpoint.name]
     name = " + ".join(os.path.abspath(name) if os.path.exists(name) else name for name in names)
     origin = {"source": name, "files": files, "fingerprint": fingerprint}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _prune(path)
-        _check_space(path.parent, _least_bytes(source, model, precision))
-        return build(partial(_save, path, origin), partial(_in_unnamed_file, path.parent))
+        return build(on_disk=True)
     except OSError as error:
         if error.errno in _FULL:
             warn(
@@ -96,7 +95,7 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
                 "into memory at every load until there is room; see `unspool cache`, or set UNSPOOL_CACHE"
             )
     # A cache that is read-only or full only costs time and private memory.
-    return build(_in_memory, _in_memory)
+    return build(on_disk=False)
 
 
 def packed_folder() -> Path:
@@ -113,25 +112,7 @@ def _same_precision(path: Path) -> list[Path]:
     return []
 
 
-def _least_bytes(source: Source, model: Model, precision: str) -> int:
-    """The matrices without their scales. It errs low, so that a file that would just fit is tried."""
-    bits = 0
-    for matrix in plan(source, model):
-        if isinstance(matrix, Matrix):
-            rows = Rows(source, matrix)
-            as_floats = 16 if rows.bfloat else 32
-            rounded = _BITS.get(precision) or (4 if rows.by_block_type() else 8)
-            each = rounded if matrix.quantised and precision != "exact" else as_floats
-            bits += matrix.stack * rows.rows * rows.columns * each
-    return bits // 8
-
-
-def _check_space(folder: Path, needed: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < needed:
-        raise OSError(errno.ENOSPC, f"they take over {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
-
-
-def _map(file: IO[bytes]) -> NDArray[np.uint8]:
+def _map(file: IO[bytes]) -> Bytes:
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -162,16 +143,20 @@ def _number(value: int) -> bytes:
     return value.to_bytes(8, "little")
 
 
-def _note(tensors: Tensors, name: str, format: str, offset: int, size: int) -> None:
-    start = tensors[name][0] if name in tensors else offset
-    tensors[name] = (start, offset + size - start, format)
+def _indexing(pieces: Pieces, tensors: Tensors) -> Iterator[Bytes]:
+    """Yield the bytes of the pieces, and record in `tensors` where each tensor lies once they are joined."""
+    end = 0
+    for name, format, piece in pieces:
+        start = tensors[name][0] if name in tensors else end
+        end += len(piece)
+        tensors[name] = (start, end - start, format)
+        yield piece
 
 
 def _write(file: IO[bytes], pieces: Pieces) -> Tensors:
     tensors: Tensors = {}
     pending = bytearray()
-    for name, format, piece in pieces:
-        _note(tensors, name, format, file.tell() + len(pending), len(piece))
+    for piece in _indexing(pieces, tensors):
         pending += piece.data
         # Whole, aligned huge pages let the operating system cache the file in pages of that size.
         if whole := len(pending) // _HUGE_PAGE * _HUGE_PAGE:
@@ -190,7 +175,7 @@ def _in_unnamed_file(folder: Path, pieces: Pieces) -> Packed:
 
 def _save(path: Path, origin: dict[str, Any], pieces: Pieces) -> Packed:
     with replacing(path) as file:
-        _lock(file)
+        try_lock(file)  # Tells other packers that this file is not abandoned.
         index = json.dumps({**origin, "tensors": _write(file, pieces)}).encode()
         file.write(index + _number(len(index)) + _number(VERSION))
         file.flush()
@@ -203,11 +188,8 @@ def _save(path: Path, origin: dict[str, Any], pieces: Pieces) -> Packed:
 
 def _in_memory(pieces: Pieces) -> Packed:
     tensors: Tensors = {}
-    kept, size = [], 0
-    for name, format, piece in pieces:
-        _note(tensors, name, format, size, len(piece))
-        kept.append(piece)
-        size += len(piece)
+    kept = list(_indexing(pieces, tensors))
+    size = sum(map(len, kept))
     data = np.frombuffer(mmap.mmap(-1, size), np.uint8)
     while kept:  # From the end, freeing each piece, so that the weights are never held twice.
         piece = kept.pop()
@@ -216,22 +198,15 @@ def _in_memory(pieces: Pieces) -> Packed:
     return Packed(data, tensors)
 
 
-def _lock(file: IO[bytes]) -> bool:
-    """Try to lock a file until it is closed or its process ends. Some systems and network folders have no locks."""
-    with contextlib.suppress(ImportError, OSError):
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
-
-
-def _prune(stale: Path) -> None:
-    """Make room for a new file: delete its stale forerunner, and whatever else no load will open again."""
-    for path in stale.parent.iterdir():
+def _make_room(target: Path, needed: int) -> None:
+    """Delete the stale file at `target` and whatever else no load will open again, then check the free space."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for path in target.parent.iterdir():
         with contextlib.suppress(*_UNREADABLE):
-            if path == stale or _useless(path):
+            if path == target or _useless(path):
                 path.unlink()
+    if (free := shutil.disk_usage(target.parent).free) < needed:
+        raise OSError(errno.ENOSPC, f"they take over {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
 
 
 def _useless(path: Path) -> bool:
@@ -240,7 +215,7 @@ def _useless(path: Path) -> bool:
         if path.suffix == ".partial":
             stat = path.stat()
             # A writer takes its lock before it writes, so an empty file may be one that is about to be locked.
-            return time.time() - stat.st_mtime > _ABANDONED_SECONDS or (stat.st_size > 0 and _lock(file))
+            return time.time() - stat.st_mtime > _ABANDONED_SECONDS or (stat.st_size > 0 and try_lock(file) is True)
         index = _read_index(file)
     has_moved = not path.name.startswith(_digest(index["files"]))  # Then the index does not say where to.
     is_gone = not has_moved and not all(map(os.path.exists, index["files"]))

@@ -1,32 +1,11 @@
-"""Where weights come from: tensors by name, a slice at a time."""
+"""Where a model's weights come from: tensors by name."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-Floats = NDArray[np.float32]
-
-
-class Tensor(ABC):
-    """A row runs along the last axis, and rows are counted through all the other axes."""
-
-    origin: str
-    """Its own name and its file, for messages."""
-    shape: tuple[int, ...]
-    bfloat: bool
-    """Whether bfloat16 holds all its values exactly."""
-    block_type: str | None = None
-    """The ggml type, such as "Q4_K", if `read_blocks` can give the rows in blocks of that type."""
-
-    @abstractmethod
-    def read(self, start: int, stop: int) -> Floats:
-        """[stop - start, shape[-1]]. Several threads may call it at once."""
-
-    def read_blocks(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """[stop - start, bytes of a row]: the rows that `read` gives, in blocks of the `block_type`."""
-        raise NotImplementedError(f"{self.origin} is not stored in blocks")
+from unspool.backends.native.model import Matrix, Vector, walk
+from unspool.checkpoint.tensors import Tensor
 
 
 class Source(ABC):
@@ -40,6 +19,37 @@ class Source(ABC):
     @abstractmethod
     def find(self, name: str) -> Tensor | None: ...
 
+    @abstractmethod
     def stored_name(self, name: str) -> str:
         """What to call a tensor that is missing."""
-        return name
+
+
+class Wanted(NamedTuple):
+    """A tensor that a model asks its source for."""
+
+    shape: tuple[int, ...]
+    is_vector: bool
+    transposed: bool = False
+    offset: float = 0.0
+
+    @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        """[outputs, inputs], as a GGUF file has it, or a stack of those. A vector is one column."""
+        if self.transposed:
+            return (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        if self.is_vector:  # A convolution is [channels, 1, taps].
+            return self.shape[::2] if len(self.shape) == 3 else (*self.shape, 1)
+        return self.shape
+
+
+def wanted_tensors(model: object) -> dict[str, Wanted]:
+    """The weights and biases that a model, or any part of one, names."""
+    wanted: dict[str, Wanted] = {}
+    for node in walk(model):
+        if isinstance(node, Vector):
+            wanted |= {part.name: Wanted(part.shape, True, offset=node.offset) for part in node.parts}
+        for part in node.parts if isinstance(node, Matrix) else ():
+            wanted[part.name] = Wanted(part.shape, False, part.transposed)
+            if part.bias:
+                wanted[part.bias] = Wanted(wanted[part.name].matrix_shape[:-1], True)
+    return wanted

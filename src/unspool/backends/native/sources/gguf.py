@@ -4,16 +4,15 @@ import math
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from unspool.backends.native.model import Matrix, Model, Vector, walk
-from unspool.backends.native.sources import Floats, Source, Tensor
-from unspool.backends.native.sources.views import Gathered, Held, transposed
+from unspool.backends.native.model import Model
+from unspool.backends.native.sources import Source, wanted_tensors
+from unspool.backends.native.sources.views import gathered, held, transposed
 from unspool.backends.native.sources.widening import WIDENINGS
-from unspool.checkpoint.gguf_file import Entry, GgufFile
+from unspool.checkpoint.gguf_file import GgufFile
+from unspool.checkpoint.tensors import Blocks, Bytes, Floats, Tensor, TensorInfo
 from unspool.errors import InputError
 
 _FLOATS = ("F32", "F16", "BF16")
@@ -46,28 +45,12 @@ _FUSED = {
 _NOT_WEIGHTS = re.compile(r"rope_(freqs|factors_\w+)\.weight|blk\.\d+\.(attn\.\w*bias|attn_(k|v|k_norm)\.weight)")
 
 
-class _Wanted(NamedTuple):
-    shape: tuple[int, ...]
-    is_vector: bool
-    transposed: bool = False
-    offset: float = 0.0
-
-    @property
-    def matrix_shape(self) -> tuple[int, ...]:
-        """[outputs, inputs], as the file has it, or a stack of those. A vector is one column."""
-        if self.transposed:
-            return (*self.shape[:-2], self.shape[-1], self.shape[-2])
-        if self.is_vector:  # A convolution is [channels, 1, taps].
-            return self.shape[::2] if len(self.shape) == 3 else (*self.shape, 1)
-        return self.shape
-
-
 class GgufSource(Source):
     """`restore` undoes what the converter did to the order of a family's tensors."""
 
     def __init__(self, file: GgufFile, model: Model, restore: Callable[[str, Tensor], Tensor]) -> None:
         self.name, self.files = str(file.path), file.paths
-        self._file, self._model, self._restore = file, model, restore
+        self._file, self._wanted, self._restore = file, wanted_tensors(model), restore
 
     def stored_name(self, name: str) -> str:
         return self._names.get(name, name)
@@ -79,24 +62,11 @@ class GgufSource(Source):
         tensor = self._restore(name, self._assemble(name))
         if not wanted.is_vector:
             return transposed(tensor) if wanted.transposed else tensor
-        values = tensor.read(0, math.prod(tensor.shape[:-1])).reshape(wanted.shape)
+        values = tensor.read_all().reshape(wanted.shape)
         if name.endswith("A_log"):  # The file has -exp(A_log).
             with np.errstate(all="ignore"):
                 values = np.log(-values)
-        return Held(tensor.origin, values - np.float32(wanted.offset))  # The file's gains include their offset.
-
-    @cached_property
-    def _wanted(self) -> dict[str, _Wanted]:
-        wanted = {}
-        for node in walk(self._model):
-            for part in node.parts if isinstance(node, Matrix | Vector) else ():
-                if isinstance(node, Vector):
-                    wanted[part.name] = _Wanted(part.shape, True, offset=node.offset)
-                else:
-                    wanted[part.name] = _Wanted(part.shape, False, part.transposed)
-                if part.bias:
-                    wanted[part.bias] = _Wanted(wanted[part.name].matrix_shape[:-1], True)
-        return wanted
+        return held(tensor.origin, values - np.float32(wanted.offset))  # The file's gains include their offset.
 
     @cached_property
     def _names(self) -> dict[str, str]:
@@ -152,26 +122,24 @@ class GgufSource(Source):
         *stack, rows, columns = wanted.matrix_shape
         if len(holders) == 2:
             halves = [self._stored(holder, (*stack, rows // 2, columns)) for holder in holders]
-            return Gathered(halves, np.arange(rows))
+            return gathered(halves, np.arange(rows))
         members = _members(holders[0]) if holders[0] != self._names[name] else []
         if not members:
             return self._stored(holders[0], wanted.matrix_shape)
         by_stored_name = {self._names[other]: self._wanted[other] for other in self._wanted}
         sizes = [by_stored_name[member].matrix_shape[0] if member in by_stored_name else 0 for member in members]
         first = sum(sizes[: members.index(self._names[name])])
-        return Gathered([self._stored(holders[0], (sum(sizes), columns))], np.arange(first, first + rows))
+        return gathered([self._stored(holders[0], (sum(sizes), columns))], np.arange(first, first + rows))
 
     def _stored(self, name: str, shape: tuple[int, ...]) -> Tensor:
         entry = self._file.tensors[name]
-        origin = f"{name} in {entry.path}"
         is_same = [size for size in entry.shape if size > 1] == [size for size in shape if size > 1]
         is_flattened = shape[-1] == 1 and math.prod(entry.shape) == math.prod(shape)
         if not (is_same or is_flattened):
-            raise InputError(f"{origin} is {list(entry.shape)}, but the file's metadata implies {list(shape)}")
+            raise InputError(f"{entry.origin} is {list(entry.shape)}, but the file's metadata implies {list(shape)}")
         if shape[-1] == entry.shape[-1]:
-            return _Stored(origin, entry, shape)
-        whole = _Stored(origin, entry, entry.shape).read(0, math.prod(entry.shape[:-1]))
-        return Held(origin, whole.reshape(shape))
+            return _open(entry._replace(shape=shape))
+        return held(entry.origin, _open(entry).read_all().reshape(shape))
 
 
 def _members(whole: str) -> list[str]:
@@ -180,31 +148,26 @@ def _members(whole: str) -> list[str]:
     return [f"{block}.{member}.{suffix}" for member in _FUSED.get(kind, ())]
 
 
-class _Stored(Tensor):
-    def __init__(self, origin: str, entry: Entry, shape: tuple[int, ...]) -> None:
-        self.origin, self.shape, self._entry = origin, shape, entry
-        self.bfloat = entry.type in ("BF16", "MXFP4")
-        self.block_type = None if entry.type in _FLOATS else entry.type
-        self._widen = None
-        if entry.type in WIDENINGS:
-            self.block_type, self._widen = WIDENINGS[entry.type]
-        self._row_bytes = entry.size // math.prod(shape[:-1])
+def _open(entry: TensorInfo) -> Tensor:
+    row_bytes = entry.size // math.prod(entry.shape[:-1])
 
-    def read_blocks(self, start: int, stop: int) -> NDArray[np.uint8]:
-        blocks = self._bytes(start, stop)
-        return self._widen(blocks) if self._widen else blocks
-
-    def _bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
-        return self._entry.read_bytes(start * self._row_bytes, stop * self._row_bytes).reshape(stop - start, -1)
+    def read_bytes(start: int, stop: int) -> Bytes:
+        return entry.read_bytes(start * row_bytes, stop * row_bytes).reshape(stop - start, -1)
 
     @np.errstate(all="ignore")  # A NaN in the weights is reported where it reaches the logits.
-    def read(self, start: int, stop: int) -> Floats:
+    def read(start: int, stop: int) -> Floats:
         import gguf
 
         try:
-            return gguf.dequantize(self._bytes(start, stop), gguf.GGMLQuantizationType[self._entry.type])
+            return gguf.dequantize(read_bytes(start, stop), gguf.GGMLQuantizationType[entry.type])
         except NotImplementedError:
             raise InputError(
-                f"{self.origin} has the tensor type {self._entry.type}, which cannot be read; "
+                f"{entry.origin} has the tensor type {entry.type}, which cannot be read; "
                 "choose another quantisation, such as Q4_K_M or Q8_0"
             ) from None
+
+    blocks = None if entry.type in _FLOATS else Blocks(entry.type, read_bytes)
+    if entry.type in WIDENINGS:
+        wider_type, widen = WIDENINGS[entry.type]
+        blocks = Blocks(wider_type, lambda start, stop: widen(read_bytes(start, stop)))
+    return Tensor(entry.origin, entry.shape, read, entry.type in ("BF16", "MXFP4"), blocks)

@@ -4,10 +4,11 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from unspool.backends.native.sources import Floats, Source, Tensor
-from unspool.backends.native.sources.views import Mxfp4, Stacked, transposed
+from unspool.backends.native.sources import Source
+from unspool.backends.native.sources.views import mxfp4, stacked, transposed
 from unspool.checkpoint import read_json
-from unspool.checkpoint.safetensors_file import BYTES, FLOATS, FORMER_NAMES, TensorInfo, read_header
+from unspool.checkpoint.safetensors_file import BYTES, FORMER_NAMES, check_type, float_tensor, read_header
+from unspool.checkpoint.tensors import Tensor, TensorInfo
 from unspool.errors import InputError
 
 _PREFIXES = (
@@ -52,7 +53,7 @@ class Safetensors(Source):
         spellings = [name, *(name.replace(ours, theirs) for ours, theirs in FORMER_NAMES if name.endswith(ours))]
         for spelling in spellings:
             if spelling in self._stored:
-                return Stored(self._stored[spelling])
+                return float_tensor(self._stored[spelling])
         return self._mxfp4(name) or self._stacked(name)
 
     @cached_property
@@ -68,12 +69,14 @@ class Safetensors(Source):
         return ""
 
     def _mxfp4(self, name: str) -> Tensor | None:
-        if f"{name}_blocks" not in self._stored or f"{name}_scales" not in self._stored:
+        blocks, scales = self._stored.get(f"{name}_blocks"), self._stored.get(f"{name}_scales")
+        if blocks is None or scales is None:
             return None
-        blocks, scales = (self._stored[f"{name}_{part}"].checked(BYTES) for part in ("blocks", "scales"))
+        check_type(blocks, BYTES)
+        check_type(scales, BYTES)
         if len(blocks.shape) != 4 or blocks.shape != (*scales.shape, 16):
             raise InputError(f"{blocks.origin} is {list(blocks.shape)}, which is not 16 bytes for each of its scales")
-        return transposed(Mxfp4(blocks.origin, blocks.shape, blocks.read_bytes, scales.read_bytes))
+        return transposed(mxfp4(blocks, scales))
 
     def _stacked(self, name: str) -> Tensor | None:
         """Many checkpoints have tensors for each expert, and a gate's apart from its up projection's."""
@@ -81,15 +84,6 @@ class Safetensors(Source):
         roles = ("gate_proj", "up_proj") if role == "gate_up_proj" else (role,)
         matrices, experts = [], 0
         while all(f"{module}.{experts}.{role}.weight" in self._stored for role in roles):
-            matrices += [Stored(self._stored[f"{module}.{experts}.{role}.weight"]) for role in roles]
+            matrices += [float_tensor(self._stored[f"{module}.{experts}.{role}.weight"]) for role in roles]
             experts += 1
-        return Stacked(matrices, experts) if experts else None
-
-
-class Stored(Tensor):
-    def __init__(self, entry: TensorInfo) -> None:
-        self._entry = entry.checked(FLOATS)
-        self.origin, self.shape, self.bfloat = entry.origin, entry.shape, entry.bfloat
-
-    def read(self, start: int, stop: int) -> Floats:
-        return self._entry.read(start, stop)
+        return stacked(matrices, experts) if experts else None

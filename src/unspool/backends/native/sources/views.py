@@ -3,12 +3,13 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.backends.native.sources import Floats, Tensor
+from unspool.checkpoint.tensors import Blocks, Floats, Tensor, TensorInfo
 from unspool.errors import InputError
 
 T = TypeVar("T", bound=np.generic)
@@ -24,125 +25,83 @@ def _read_across(pieces: Callable[[int, int, int], NDArray[T]], piece_rows: int,
     return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
 
-class Stacked(Tensor):
+def stacked(matrices: Sequence[Tensor], experts: int) -> Tensor:
     """[experts, rows, columns], from the same count of matrices for each expert."""
-
-    def __init__(self, matrices: Sequence[Tensor], experts: int) -> None:
-        first = matrices[0]
-        for matrix in matrices:
-            if len(matrix.shape) != 2 or matrix.shape != first.shape:
-                raise InputError(f"{matrix.origin} is {list(matrix.shape)}; all experts must be matrices of one shape")
-        self.origin = f"{first.origin}, stacked with the other experts,"
-        self.shape = (experts, len(matrices) // experts * first.shape[0], first.shape[1])
-        self.bfloat = all(matrix.bfloat for matrix in matrices)
-        self._matrices = matrices
-
-    def read(self, start: int, stop: int) -> Floats:
-        rows = self._matrices[0].shape[0]
-        return _read_across(lambda number, low, high: self._matrices[number].read(low, high), rows, start, stop)
+    first = matrices[0]
+    for matrix in matrices:
+        if len(matrix.shape) != 2 or matrix.shape != first.shape:
+            raise InputError(f"{matrix.origin} is {list(matrix.shape)}; all experts must be matrices of one shape")
+    rows, columns = first.shape
+    shape = (experts, len(matrices) // experts * rows, columns)
+    read = partial(_read_across, lambda number, low, high: matrices[number].read(low, high), rows)
+    origin = f"{first.origin}, stacked with the other experts,"
+    return Tensor(origin, shape, read, all(matrix.bfloat for matrix in matrices))
 
 
-class Gathered(Tensor):
+def gathered(tensors: Sequence[Tensor], rows: NDArray[np.intp]) -> Tensor:
     """Chosen rows of some matrices that lie one below the other, or of each matrix of some stacks."""
 
-    def __init__(self, tensors: Sequence[Tensor], rows: NDArray[np.intp]) -> None:
-        first = tensors[0]
-        self.origin, self.shape = first.origin, (*first.shape[:-2], len(rows), first.shape[-1])
-        self.bfloat = all(tensor.bfloat for tensor in tensors)
-        self.block_type = first.block_type if len({tensor.block_type for tensor in tensors}) == 1 else None
-        self._tensors, self._rows = tensors, rows
-
-    def read(self, start: int, stop: int) -> Floats:
-        return self._gather([tensor.read for tensor in self._tensors], start, stop)
-
-    def read_blocks(self, start: int, stop: int) -> NDArray[np.uint8]:
-        return self._gather([tensor.read_blocks for tensor in self._tensors], start, stop)
-
-    def _gather(self, readers: Sequence[Callable[[int, int], NDArray[T]]], start: int, stop: int) -> NDArray[T]:
+    def gather(readers: Sequence[Callable[[int, int], NDArray[T]]]) -> Callable[[int, int], NDArray[T]]:
         def of_one_matrix(number: int, low: int, high: int) -> NDArray[T]:
-            rows, pieces, places = self._rows[low:high], [], []
-            for tensor, read in zip(self._tensors, readers, strict=True):
+            chosen, pieces, places = rows[low:high], [], []
+            for tensor, read in zip(tensors, readers, strict=True):
                 height = tensor.shape[-2]
-                own = np.flatnonzero((rows >= 0) & (rows < height))
+                own = np.flatnonzero((chosen >= 0) & (chosen < height))
                 if len(own):
-                    wanted = number * height + rows[own]
+                    wanted = number * height + chosen[own]
                     pieces.append(read(int(wanted.min()), int(wanted.max()) + 1)[wanted - wanted.min()])
                     places.append(own)
-                rows = rows - height
+                chosen = chosen - height
             return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)[np.argsort(np.concatenate(places))]
 
-        return _read_across(of_one_matrix, len(self._rows), start, stop)
+        return partial(_read_across, of_one_matrix, len(rows))
+
+    first, blocks = tensors[0], None
+    quantised = [tensor.blocks for tensor in tensors if tensor.blocks]
+    if len(quantised) == len(tensors) and len({each.type for each in quantised}) == 1:
+        blocks = Blocks(quantised[0].type, gather([each.read for each in quantised]))
+    shape = (*first.shape[:-2], len(rows), first.shape[-1])
+    read = gather([tensor.read for tensor in tensors])
+    return Tensor(first.origin, shape, read, all(tensor.bfloat for tensor in tensors), blocks)
 
 
-class ColumnsGathered(Tensor):
+def columns_gathered(tensor: Tensor, columns: NDArray[np.intp]) -> Tensor:
     """With its columns in another order."""
-
-    def __init__(self, tensor: Tensor, columns: NDArray[np.intp]) -> None:
-        self.origin, self.shape, self.bfloat = tensor.origin, tensor.shape, tensor.bfloat
-        self._tensor, self._columns = tensor, columns
-
-    def read(self, start: int, stop: int) -> Floats:
-        return self._tensor.read(start, stop).take(self._columns, axis=1)
+    return Tensor(tensor.origin, tensor.shape, lambda *rows: tensor.read(*rows).take(columns, axis=1), tensor.bfloat)
 
 
-class Held(Tensor):
-    """A small one, in memory."""
-
-    bfloat = False
-
-    def __init__(self, origin: str, values: Floats) -> None:
-        self.origin, self.shape = origin, values.shape
-        self._rows = values.reshape(-1, values.shape[-1])
-
-    def read(self, start: int, stop: int) -> Floats:
-        return self._rows[start:stop].copy()
-
-
-class Transposed(Tensor):
-    """With the last two axes swapped. It holds one whole matrix, since each of its rows crosses all of that."""
-
-    def __init__(self, original: Tensor) -> None:
-        self.original = original
-        self.origin, self.bfloat = original.origin, original.bfloat
-        self.shape = (*original.shape[:-2], original.shape[-1], original.shape[-2])
-        self._held: tuple[int, Floats] | None = None
-        self._lock = threading.Lock()
-
-    def read(self, start: int, stop: int) -> Floats:
-        return _read_across(lambda number, low, high: self._matrix(number)[low:high], self.shape[-2], start, stop)
-
-    def _matrix(self, number: int) -> Floats:
-        with self._lock:
-            if self._held is None or self._held[0] != number:
-                self._held = number, self.original.read(number * self.shape[-1], (number + 1) * self.shape[-1]).T
-            return self._held[1]
+def held(origin: str, values: Floats) -> Tensor:
+    """A small tensor, in memory."""
+    rows = values.reshape(-1, values.shape[-1])
+    return Tensor(origin, values.shape, lambda start, stop: rows[start:stop].copy())
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    return tensor.original if isinstance(tensor, Transposed) else Transposed(tensor)
+    """With the last two axes swapped. It holds one whole matrix, since each of its rows crosses all of that."""
+    if tensor.transpose_of is not None:
+        return tensor.transpose_of
+    *stack, rows, columns = tensor.shape
+    matrix = lru_cache(1)(lambda number: tensor.read(number * rows, (number + 1) * rows).T)
+    lock = threading.Lock()
+
+    def of_one_matrix(number: int, low: int, high: int) -> Floats:
+        with lock:  # Without it, every thread would read the whole matrix for itself.
+            return matrix(number)[low:high]
+
+    read = partial(_read_across, of_one_matrix, columns)
+    return Tensor(tensor.origin, (*stack, columns, rows), read, tensor.bfloat, transpose_of=tensor)
 
 
-class Mxfp4(Tensor):
+def mxfp4(blocks: TensorInfo, scales: TensorInfo) -> Tensor:
     """Blocks of 32 four-bit floats in 16 bytes, each block with a power of two as its scale."""
-
-    bfloat = True
-
-    def __init__(
-        self,
-        origin: str,
-        blocks_shape: tuple[int, ...],
-        blocks: Callable[[int, int], NDArray[np.uint8]],
-        scales: Callable[[int, int], NDArray[np.uint8]],
-    ) -> None:
-        """The two functions read a range of bytes."""
-        self.origin = origin
-        self.shape = (*blocks_shape[:-2], math.prod(blocks_shape[-2:]) * 2)
-        self._blocks, self._scales = blocks, scales
+    columns = math.prod(blocks.shape[-2:]) * 2
 
     @np.errstate(over="ignore")
-    def read(self, start: int, stop: int) -> Floats:
-        first, end = start * self.shape[-1] // 32, stop * self.shape[-1] // 32
-        values = _FP4_PAIRS[self._blocks(16 * first, 16 * end)].reshape(-1, 32)
-        exponents = self._scales(first, end).astype(np.int32)[:, None] - 127
+    def read(start: int, stop: int) -> Floats:
+        first, end = start * columns // 32, stop * columns // 32
+        values = _FP4_PAIRS[blocks.read_bytes(16 * first, 16 * end)].reshape(-1, 32)
+        exponents = scales.read_bytes(first, end).astype(np.int32)[:, None] - 127
         scaled: Floats = np.ldexp(values, exponents, out=values)
         return scaled.reshape(stop - start, -1)
+
+    return Tensor(blocks.origin, (*blocks.shape[:-2], columns), read, bfloat=True)

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-Blocks = NDArray[np.uint8]
+from unspool.checkpoint.tensors import Bytes
 
 _FP4_DOUBLED = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
 _FP4_AS_Q5 = (_FP4_DOUBLED + 16).astype(np.uint8)
@@ -13,7 +12,7 @@ _HALF_ONE = np.ones(1, "<f2").view(np.uint8)
 
 
 @np.errstate(over="ignore")
-def _mxfp4_as_q5_0(rows: Blocks) -> Blocks:
+def _mxfp4_as_q5_0(rows: Bytes) -> Bytes:
     """A block is an exponent and 32 four-bit floats. One whose scale is below float16's range, 6e-8, becomes zeros."""
     blocks = rows.reshape(-1, 17)
     scales = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128).astype("<f2")
@@ -22,7 +21,7 @@ def _mxfp4_as_q5_0(rows: Blocks) -> Blocks:
     return np.hstack([scales.view(np.uint8), fifth_bits, first & 15 | second << 4]).reshape(len(rows), -1)
 
 
-def _q3_k_as_q6_k(rows: Blocks) -> Blocks:
+def _q3_k_as_q6_k(rows: Bytes) -> Bytes:
     """Both multiply a block's scale, an integer scale for each 16 weights, and an integer for each weight.
 
     Dequantising with two of the three set to 1 gives the third.
@@ -44,7 +43,7 @@ def _q3_k_as_q6_k(rows: Blocks) -> Blocks:
     return np.hstack(fields).reshape(len(rows), -1)
 
 
-WIDENINGS: dict[str, tuple[str, Callable[[Blocks], Blocks]]] = {
+WIDENINGS: dict[str, tuple[str, Callable[[Bytes], Bytes]]] = {
     "MXFP4": ("Q5_0", _mxfp4_as_q5_0),
     "Q3_K": ("Q6_K", _q3_k_as_q6_k),
 }

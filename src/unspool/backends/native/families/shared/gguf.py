@@ -11,9 +11,9 @@ import numpy as np
 
 from unspool.backends.native.families.shared.config import Config, UnsupportedError
 from unspool.backends.native.families.shared.parts import FULL, MOST_LAYERS, MOST_POSITIONS, SLIDING
-from unspool.backends.native.sources import Tensor
-from unspool.backends.native.sources.views import Gathered
+from unspool.backends.native.sources.views import gathered
 from unspool.checkpoint.gguf_file import GgufFile
+from unspool.checkpoint.tensors import Tensor
 
 Values: TypeAlias = dict[str, Any]
 
@@ -141,5 +141,5 @@ def split_rotary_pairs(config: Values, name: str, tensor: Tensor) -> Tensor:
     """llama.cpp turns neighbours in these families' heads, where transformers pairs a head's two halves."""
     if name.rpartition(".")[0].endswith(("q_proj", "k_proj")):
         by_pair = np.arange(tensor.shape[0]).reshape(-1, config["head_dim"] // 2, 2)
-        return Gathered([tensor], by_pair.swapaxes(1, 2).ravel())
+        return gathered([tensor], by_pair.swapaxes(1, 2).ravel())
     return tensor

@@ -5,12 +5,13 @@ import hashlib
 import json
 import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from unspool.files import replacing
 
 VERSION = 4
-"""Raise it whenever the same files would give another note."""
+"""Raise it whenever the same files would give another entry."""
 
 
 def cache_folder() -> Path:
@@ -20,7 +21,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unspool"
 
 
-class Note:
+def file_stamp(path: Path) -> list[int]:
+    """The change time catches a file that was replaced at the same size and modification time."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+class CacheEntry:
     """Text about the file or folder `subject`, which holds for as long as `stamp` stays the same.
 
     On disk, the text follows a line of JSON with the subject, the stamp and a checksum.
@@ -30,8 +37,16 @@ class Note:
         self._subject, self._stamp = str(subject), ascii((VERSION, stamp))
         self._path = cache_folder() / "notes" / hashlib.sha256(ascii((topic, self._subject)).encode()).hexdigest()[:32]
 
+    def get(self, derive: Callable[[], str]) -> str:
+        """The cached text, or else what `derive` gives, which is then cached."""
+        text = self.read()
+        if text is None:
+            text = derive()
+            self.write(text)
+        return text
+
     def read(self) -> str | None:
-        """None if the note is missing, stale or damaged."""
+        """None if the entry is missing, stale or damaged."""
         with contextlib.suppress(OSError), self._path.open("rb") as file:
             label, text = file.readline(), file.read()
             if label == self._label(text):
@@ -51,7 +66,7 @@ class Note:
 
 
 def _prune(folder: Path) -> None:
-    """Delete the notes about what is gone."""
+    """Delete the entries about what is gone."""
     for path in folder.iterdir():
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             with path.open("rb") as file:
