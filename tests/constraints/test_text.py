@@ -24,7 +24,6 @@ from unspool.constraints import Setup, matcher
 from unspool.constraints.guide import Guide
 from unspool.constraints.patterns.automaton import Automaton
 from unspool.constraints.patterns.parse import conditions
-from unspool.constraints.vocabulary import vocabulary_for
 from unspool.text.tokenizer import load_tokenizer
 
 SUMS_GBNF = 'root ::= term ([-+] term)*\nterm ::= [0-9]+ | "(" root ")"\n'
@@ -242,13 +241,12 @@ def test_any_object_with_encode_and_decode_will_do():
 def test_a_lexer_that_one_request_wears_out_fails_no_other(monkeypatch):
     from llguidance import LLParserLimits
 
-    monkeypatch.setattr(matcher, "_limits", lambda: LLParserLimits(max_lexer_states=300, verbose_errors=False))
+    monkeypatch.setattr(matcher, "_limits", lambda fuel: LLParserLimits(max_lexer_states=300))
     regex, setup = Regex("[ab]*a[ab]{12}c"), setup_for(BYTES, 40)
     waiting = Guide(regex, setup)
-    first = vocabulary_for(setup).matchers.get(waiting.state._key, None)
     for seed in range(20):
         assert re.fullmatch(regex.pattern, regex.parse_with(setup, wander(regex, setup, seed)[0]))
-    assert vocabulary_for(setup).matchers.get(waiting.state._key, None) is not first
+    assert waiting.state._lexer.is_retired
     assert all(map(waiting.try_advance, b"ba" + b"b" * 12 + b"c")) and waiting.complete
 
 

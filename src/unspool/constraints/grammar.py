@@ -48,7 +48,7 @@ class Grammar(TextConstraint):
 
     def _admits(self, setup: Setup, tokens: list[int]) -> bool:
         try:
-            return self.start(setup).ends_with(tokens)
+            return self.start(setup).completed_by(tokens, setup)
         except OutOfWorkError:  # Each token was checked as it was taken, and the ending before that.
             return True
 
@@ -122,9 +122,11 @@ class _LimitedState(_GrammarState):
     def complete(self) -> bool:
         if not super().complete:
             return False
+        if all(self._limited.values()):
+            return True
         # Where a cut may leave a rule unmatched, the text must also match without the limits.
         whole = [*self._history(), self.vocabulary.size]
-        return all(self._limited.values()) or self._fresh().validate_tokens(whole) == len(whole)
+        return self._ask(lambda _: self._lexer.start.validate_tokens(whole)) == len(whole)
 
     def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         found = super().shortest_completion(setup, room, hint)
@@ -133,12 +135,12 @@ class _LimitedState(_GrammarState):
             raise InputError(f"found no text that matches the grammar within the max_tokens= of {rules}")
         return found
 
-    def _passes(self, tokens: list[int], *, doubt: bool = False) -> bool:
+    def _passes(self, tokens: list[int]) -> bool:
         state = self.copy()
         for token in tokens:
             if token == self.vocabulary.size:
                 return state.complete
-            if not TextState._passes(state, [token], doubt=doubt):
+            if not TextState._passes(state, [token]):
                 return False
             state.advance(token)
         return True

@@ -3,9 +3,11 @@
 import json
 import re
 import string
+import threading
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -25,6 +27,16 @@ MAX_SHORTEST_BYTES = 20_000
 Answer = TypeVar("Answer")
 _Taken: TypeAlias = "tuple[int, _Taken] | None"
 """The tokens so far, last first, as a linked list that copies share."""
+
+# Fuel is llguidance's unit of work. A lexer burns some 50,000 a millisecond, and only on what it has not seen before.
+_COMPILE_FUEL = 2_000_000
+_MASK_FUEL = 4_000_000
+_SHARED_FUEL = 3_000_000
+"""A lexer that has burnt this much in its whole life is retired."""
+_REPLAY_FUEL = 8_000_000
+"""What a new lexer may burn before its first mask: more than a shared one can have burnt with one more question."""
+_GAUGE_SECONDS = 0.002
+"""The fuel is read once for this much work, which is too little to burn the margin up to `_MASK_FUEL`."""
 
 _MAX_TRIMMED = 100
 _WIDE_MASK_COST = 10
@@ -68,13 +80,80 @@ def check_lark(lark: str, what: str) -> None:
     """Refuse a faulty grammar before any tokenizer is at hand."""
     from llguidance import LLMatcher
 
-    if error := LLMatcher.validate_grammar(_package(lark, b""), limits=_limits()):
+    if error := LLMatcher.validate_grammar(_package(lark, b""), limits=_limits(_COMPILE_FUEL)):
         raise InputError(f"{what} cannot be compiled: {_brief(error)}")
 
 
 def is_wide(allowed: TokenSet) -> bool:
-    """Whether this is a mask of free text, the dearest kind to compute."""
+    """Whether this is a mask of free text, the slowest kind to compute."""
     return 2 * len(allowed) > allowed.size
+
+
+class _Lexer:
+    """A compiled grammar. Its matchers share one lexer, which keeps what it works out, so each speeds up the next.
+
+    That must never change an answer. So the limit on work is defined by a new lexer: a question is refused exactly if a
+    new lexer runs out of fuel on it. A used lexer is believed only while all its work together is within that limit,
+    since a new one would need only a part of that work. After that, or after any fault, it is retired.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
+        from llguidance import LLMatcher
+
+        self.start = LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=_limits(_REPLAY_FUEL))
+        if self.start.is_error():
+            raise InputError(f"the constraint cannot be compiled: {_brief(self.start.get_error())}")
+        self.fault: str | None = None
+        self.is_retired = False
+        self._lock = threading.Lock()
+        self._unchecked_seconds = 0.0
+        letters = (vocabulary.ids.get(bytes([byte])) for byte in range(256))
+        legal = ([token] for token in letters if token is not None and self.start.validate_tokens([token]))
+        self._canary = next(legal, [])
+
+    def ask(self, question: Callable[["LLMatcher"], Any], matcher: "LLMatcher", is_mask: bool) -> Any:
+        """The answer counts only if the lexer is not retired afterwards, or if it was new and has no fault."""
+        with self._lock:
+            if self.is_retired:
+                return None
+            began = time.perf_counter()
+            answer = question(matcher)
+            self._unchecked_seconds += time.perf_counter() - began
+            self.fault = self._find_fault(matcher)
+            self.is_retired = self.fault is not None
+            # Only a mask refills the fuel, and brings the gauge up to date.
+            if is_mask and not self.fault and self._unchecked_seconds > _GAUGE_SECONDS:
+                self._unchecked_seconds -= _GAUGE_SECONDS
+                gauge = re.search(r'\n *"lexer_cost": (\d+)', _error_after(matcher, 2**31))
+                self.is_retired = gauge is None or int(gauge[1]) > _SHARED_FUEL
+            return answer
+
+    def _find_fault(self, matcher: "LLMatcher") -> str | None:
+        if matcher.is_error():
+            return None if matcher.get_error().startswith("NoExtensionBias") else matcher.get_error()
+        # A lexer without fuel rejects every token in silence, even one that is known to be legal.
+        if self.start.validate_tokens(self._canary):
+            return None
+        error = _error_after(self.start, 0)
+        return error if error.startswith("lexer error") else None
+
+
+def _error_after(matcher: "LLMatcher", token: int) -> str:
+    """llguidance tells of its lexer only in the text of an error, so a clone is made to take an illegal token."""
+    clone = matcher.deep_copy()
+    clone.consume_token(token)
+    return clone.get_error()
+
+
+class _SharedLexer:
+    """The lexer that new requests get for one grammar."""
+
+    def __init__(self, vocabulary: Vocabulary, lark: str, first: bytes, forcing: bool) -> None:
+        self.compile = partial(_Lexer, vocabulary, _package(lark, first, forcing))
+        self.current = self.compile()
+
+
+_shared_lexer = lru_cache(maxsize=64)(_SharedLexer)
 
 
 class TextState(ConstraintState):
@@ -93,32 +172,34 @@ class TextState(ConstraintState):
         self.words = words
         self.unwritten = first_space(setup, vocabulary)
         """What must come before the text proper."""
-        self._key = lark, self.unwritten
-        self._matcher = self._fresh()
+        self._key = lark, self.unwritten, self.forces and vocabulary.spells_bytewise
+        self._lexer = _shared_lexer(vocabulary, *self._key).current
+        self._matcher = self._lexer.start.deep_copy()
         self._taken: _Taken = None
         self._allowed: TokenSet | None = None
         self._forced: Sequence[int] | None = None
 
     def allowed(self) -> TokenSet:
         if self._allowed is None:
-            self._allowed = _token_set(self._ask(lambda matcher: matcher.compute_bitmask()), self.vocabulary.size)
+            mask = self._ask(lambda matcher: matcher.compute_bitmask(), is_mask=True)
+            self._allowed = _token_set(mask, self.vocabulary.size)
         return self._allowed
 
     def advance(self, token: int) -> None:
-        if not self._ask(lambda matcher: matcher.try_consume_tokens([token]), doubt=True):
+        if not self._ask(lambda matcher: matcher.try_consume_tokens([token])):
             raise InputError(f"the constraint does not allow token {token} here")
         self._taken = token, self._taken
         self._allowed = None
-        # The rest of a forced run stays forced, and tokenising it again is the dear part.
+        # The rest of a forced run stays forced, and tokenizing it again would be slow.
         self._forced = self._forced[1:] or None if self._forced and self._forced[0] == token else None
         piece = self.vocabulary.pieces[token]
         self._read(piece[len(self.unwritten) :])
         self.unwritten = self.unwritten[len(piece) :]
 
     def copy(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, _matcher=self._matcher.deep_copy())
-        return twin
+        clone = object.__new__(type(self))
+        clone.__dict__.update(self.__dict__, _matcher=self._matcher.deep_copy())
+        return clone
 
     @property
     def complete(self) -> bool:
@@ -132,13 +213,13 @@ class TextState(ConstraintState):
 
     def likely(self) -> Sequence[int]:
         """Forced text that `forced` holds back, because a longer token might span its end."""
-        if self._matcher.is_stopped() or not (self.forces and self.vocabulary.spells_bytewise):
+        if not (self.forces and self.vocabulary.spells_bytewise):
             return ()
-        text = self._matcher.compute_ff_bytes()
+        text = self._ask(lambda matcher: b"" if matcher.is_stopped() else matcher.compute_ff_bytes())
         return (self.vocabulary.spell(text) or ()) if text.strip() else ()
 
     def permits(self, token: int, setup: Setup) -> bool:
-        return self._in_range([token]) and self._passes([token], doubt=True)
+        return self.permits_all([token])
 
     def permits_all(self, tokens: Sequence[int]) -> bool:
         return self._in_range(tokens) and self._passes(list(tokens))
@@ -155,14 +236,10 @@ class TextState(ConstraintState):
     def spelt(self, rest: bytes, room: int) -> list[int] | None:
         """The tokens of a planned ending, if it passes the check."""
         tokens = self.vocabulary.spell_within(self.unwritten + rest, room)
-        return tokens if tokens is not None and self.ends_with(tokens) else None
+        return tokens if tokens is not None and self.completed_by(tokens, self.setup) else None
 
     def ends_with(self, tokens: Sequence[int]) -> bool:
-        """As `completed_by`, where a "no" has consequences, and so must not be the word of a spent lexer."""
-        if self.completed_by(tokens, self.setup):
-            return True
-        retried = self._in_range(tokens) and self._passes([*tokens, self.vocabulary.size], doubt=True)
-        return retried and self.completed_by(tokens, self.setup)
+        return self.completed_by(tokens, self.setup)
 
     def _read(self, piece: bytes) -> None:
         """For subclasses that follow the text."""
@@ -170,38 +247,36 @@ class TextState(ConstraintState):
     def _in_range(self, tokens: Sequence[int]) -> bool:
         return not tokens or (min(tokens) >= 0 and max(tokens) < self.vocabulary.size)
 
-    def _fresh(self) -> "LLMatcher":
-        return self.vocabulary.matchers.get(self._key, self._compile).deep_copy()
+    def _passes(self, tokens: list[int]) -> bool:
+        return self._ask(lambda matcher: matcher.validate_tokens(tokens) == len(tokens))
 
-    def _compile(self) -> "LLMatcher":
-        from llguidance import LLMatcher
+    def _ask(self, question: Callable[["LLMatcher"], Answer], is_mask: bool = False) -> Answer:
+        """Ask this state's lexer. If that is retired, ask the one that took its place, and at last a new one."""
+        answer: Answer = self._lexer.ask(question, self._matcher, is_mask)
+        if not self._lexer.is_retired:
+            return answer
 
-        grammar = _package(*self._key, forcing=self.forces and self.vocabulary.spells_bytewise)
-        matcher = LLMatcher(self.vocabulary.compiled, grammar, log_level=0, limits=_limits())
-        if matcher.is_error():
-            raise InputError(f"the constraint cannot be compiled: {_brief(matcher.get_error())}")
-        return matcher
+        def replay_and_ask(matcher: "LLMatcher") -> Answer:
+            for token in self._history():  # One call for all would hold the GIL throughout.
+                matcher.consume_token(token)
+            return question(matcher)
 
-    def _passes(self, tokens: list[int], *, doubt: bool = False) -> bool:
-        return self._ask(lambda matcher: matcher.validate_tokens(tokens) == len(tokens), doubt=doubt)
+        def move_to(lexer: _Lexer) -> Any:
+            self._lexer, self._matcher = lexer, lexer.start.deep_copy()
+            return lexer.ask(replay_and_ask, self._matcher, is_mask)
 
-    def _ask(self, question: Callable[["LLMatcher"], Answer], *, doubt: bool = False) -> Answer:
-        """All states of a grammar share one lexer, so that each request speeds up the next. When that lexer reaches a
-        limit it fails for all of them; each then moves to a new one, and fails only if the fault is its own."""
-        answer, attempt = question(self._matcher), 0
-        while fault := _fault(self._matcher, doubt and not answer):
-            self.vocabulary.matchers.drop(self._key)
-            if attempt and self._spare in (None, self._key[0]):
-                raise OutOfWorkError(f"the constraint exceeds the limits on work for one token: {_brief(fault)}")
-            if attempt and self._spare is not None:
-                self._key = self._spare, self._key[1]
-            self._replay()
-            answer, attempt = question(self._matcher), attempt + 1
-        return answer
-
-    def _replay(self) -> None:
-        self._matcher = self._fresh()
-        self._matcher.consume_tokens(self._history())
+        shared = _shared_lexer(self.vocabulary, *self._key)
+        answer = move_to(shared.current)
+        if not self._lexer.is_retired:
+            return answer
+        answer = move_to(shared.compile())
+        if (fault := self._lexer.fault) is None:
+            shared.current = self._lexer
+            return answer
+        if self._spare is None or self._spare == self._key[0]:
+            raise OutOfWorkError(f"the constraint exceeds the limits on work for one token: {_brief(fault)}")
+        self._key = self._spare, *self._key[1:]
+        return self._ask(question, is_mask)
 
     def _history(self) -> list[int]:
         tokens, taken = [], self._taken
@@ -218,15 +293,6 @@ def _token_set(mask: bytes, size: int) -> TokenSet:
     if size % 32:
         bits[-1] &= (1 << size % 32) - 1
     return TokenSet(bits, size)
-
-
-def _fault(matcher: "LLMatcher", probe: bool) -> str | None:
-    """A spent lexer rejects tokens in silence. It owns up only when it is made to take one, so `probe` tries a copy."""
-    if matcher.is_error():
-        return None if "NoExtensionBias" in matcher.get_error() else matcher.get_error()
-    if probe and not (twin := matcher.deep_copy()).consume_token(0) and twin.get_error().startswith("lexer error"):
-        return twin.get_error()
-    return None
 
 
 class _TextSearch(Search):
@@ -299,16 +365,11 @@ class _TextSearch(Search):
         return None
 
 
-def _limits() -> "LLParserLimits":
-    """Above llguidance's defaults, since checking a long ending spends the same fuel as the mask before it."""
+def _limits(initial_fuel: int) -> "LLParserLimits":
     from llguidance import LLParserLimits
 
     return LLParserLimits(
-        max_items_in_row=20_000,
-        initial_lexer_fuel=2_000_000,
-        step_lexer_fuel=1_000_000,
-        step_max_items=500_000,
-        verbose_errors=False,
+        max_items_in_row=20_000, step_max_items=500_000, initial_lexer_fuel=initial_fuel, step_lexer_fuel=_MASK_FUEL
     )
 
 

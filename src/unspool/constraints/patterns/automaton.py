@@ -3,7 +3,7 @@
 import heapq
 import string
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
@@ -57,16 +57,18 @@ class _Joint:
 class State:
     """Where each condition stands after some text."""
 
-    __slots__ = ("accepts", "distance", "edges", "groups", "next")
+    __slots__ = ("accepts", "distance", "edges", "groups", "key", "next", "ways")
 
     def __init__(
         self,
-        rests: Sequence[frozenset[_Rest]],
+        rests: tuple[frozenset[_Rest], ...],
         wanted: Sequence[bool],
         before: Side,
         entered: frozenset[Lookahead] = frozenset(),
     ) -> None:
         """`entered` are the look-aheads that are already being enforced at this place."""
+        self.key = rests, before
+        self.ways = sum(map(len, rests))
         opened = [_open(ways, before, entered) for ways in rests]
         self.edges = [edges for edges, _ in opened]
         self.accepts = all(done == want for (_, done), want in zip(opened, wanted, strict=True))
@@ -127,16 +129,17 @@ class Automaton:
                 taken.setdefault(word[:end], set()).add(word[end : end + 1])
         order = count()
         queue = [(0, 0, next(order), start, "")]
-        seen: set[tuple[State, int, str | None]] = set()
+        seen: set[Hashable] = set()
         patience = _MAX_SEARCH + len(taken) + 2 * min(max(need, start.distance), _MAX_SEARCH * 10)
-        ways_before = self.ways_opened
+        # A state that earlier searches have made counts as work too, or they would decide whether this one succeeds.
+        reached, work = {start.key}, 0
         while queue and len(seen) < patience:
-            if self.ways_opened - ways_before > MAX_SEARCH_WAYS:
+            if work > MAX_SEARCH_WAYS:
                 raise OutOfWorkError(
                     f"the regex is too ambiguous: a match takes over the limit of {MAX_SEARCH_WAYS:,} steps"
                 )
             *_, state, added = heapq.heappop(queue)
-            if (key := (state, min(len(added), need or 1), added if added in taken else None)) in seen:
+            if (key := (state.key, min(len(added), need or 1), added if added in taken else None)) in seen:
                 continue
             seen.add(key)
             if state.accepts and len(added) >= need and added not in words and (added or first is None):
@@ -145,6 +148,9 @@ class Automaton:
                 time.sleep(0)  # Lets the decode loop have the GIL.
             for character in self._worth_trying(state, taken.get(added, ()), None if added else first):
                 after = state.next.get(character) or self._step(state, character)
+                if after.key not in reached:
+                    reached.add(after.key)
+                    work += after.ways
                 if (bound := max(need, len(added) + 1 + after.distance)) <= room:
                     heapq.heappush(queue, (bound, -len(added), next(order), after, added + character))
         return None
@@ -173,8 +179,8 @@ class Automaton:
         if (state := self._states.get((rests, before))) is None:
             if len(self._states) > _MAX_STATES:
                 self._states, self._endings = {}, {}
-            self.ways_opened += sum(map(len, rests))
             state = self._states[rests, before] = State(rests, self._wanted, before)
+            self.ways_opened += state.ways
         return state
 
 
