@@ -2,11 +2,14 @@
 
 import dataclasses
 import datetime
+import gc
 import json
 import pickle
 import random
 import uuid
+import weakref
 from decimal import Decimal
+from types import MappingProxyType
 from typing import Literal
 
 import pydantic
@@ -17,6 +20,8 @@ from tests.constraints.drive import BYTES, GPT2, SMOL, reaches, setup_for, small
 from unspool import InputError, JsonSchema, UnspoolError, UnspoolWarning
 from unspool.constraints import from_fields, matcher
 from unspool.constraints.guide import Guide
+from unspool.constraints.json_schema import levels
+from unspool.constraints.schema import compiled
 from unspool.constraints.schema.formats import FORMATS
 
 DRAFT4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
@@ -138,7 +143,7 @@ def test_conditions_that_exhaust_the_lexer_are_still_enforced(monkeypatch):
     schema = {"type": "string", "format": "email", "pattern": "a.{3}b", "minLength": 12, "maxLength": 40}
     constraint, setup = JsonSchema(schema), setup_for(GPT2, 20)
     tokens, guide = wander(constraint, setup, 0)
-    assert guide.state._key[0] == constraint._compiled.simple_lark != constraint._lark
+    assert guide.state._key[0] == constraint._compiled.simple_lark != constraint._compiled.lark
     assert Draft202012Validator(schema).is_valid(constraint.parse_with(setup, tokens))
 
 
@@ -392,3 +397,33 @@ def test_openais_wrappers_are_opened():
 @pytest.mark.parametrize("schema", [{}, {"title": "t", "definitions": {}}, {"readOnly": True}, {"properties": []}])
 def test_a_schema_may_allow_anything(schema):
     assert reaches(JsonSchema(schema), '{"a": [1]}', BYTES)
+
+
+def test_many_small_schemas_are_compiled_once(monkeypatch):
+    schemas = [{"type": "object", "properties": {f"tool {number}": {"type": "boolean"}}} for number in range(300)]
+    for schema in schemas:
+        JsonSchema(schema)
+    monkeypatch.setattr(compiled, "read", lambda *arguments: pytest.fail("a schema was compiled again"))
+    for schema in schemas:
+        JsonSchema(schema)
+
+
+def test_few_large_schemas_are_kept():
+    schemas = [{"type": "null", "title": f"{number:700000}"} for number in range(40)]
+    kept = [weakref.ref(JsonSchema(schema)._compiled) for schema in schemas]
+    gc.collect()
+    assert [each() is not None for each in kept] == [False] * 8 + [True] * 32
+
+
+def test_changing_a_schema_afterwards_changes_no_constraint():
+    schema = {"enum": [["kept"]], "description": "As it was."}
+    first = JsonSchema(schema)
+    schema["enum"][0][0], schema["description"] = "lost", "Changed."
+    for constraint in first, JsonSchema({"enum": [["kept"]], "description": "As it was."}):
+        assert constraint.descriptions == ("As it was.",)
+        assert constraint.parse_with(setup_for(BYTES), list(b'["kept"]')) == ["kept"]
+
+
+def test_levels_go_down_through_mappings_and_sequences():
+    value = {"a": [1, ("b", {})], "c": MappingProxyType({"d": None})}
+    assert list(levels(value)) == [[value], list(value.values()), [1, ("b", {}), None], ["b", {}]]

@@ -2,18 +2,20 @@
 
 import json
 import os
+import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, get_origin
 
-from unspool.constraints.cache import Recent
+from cachetools import LRUCache, cached
+
 from unspool.constraints.files import read_text
 from unspool.constraints.matcher import TextConstraint
 from unspool.constraints.patterns.parse import Pattern
 from unspool.constraints.protocol import ConstraintState, Setup
 from unspool.constraints.schema import outline
-from unspool.constraints.source import Source, source_of
+from unspool.constraints.source import source_of
 from unspool.errors import InputError, UnspoolError, UnspoolWarning
 
 if TYPE_CHECKING:
@@ -24,9 +26,8 @@ MAX_SCHEMA_NESTING = 128
 MAX_WHITESPACE = 256
 _ROOMY_WHITESPACE = 24
 _ROOMY_INDENT = 128
+_CONTAINERS = (dict, list, tuple, Mapping)
 _WRAPPER_KEYS = frozenset({"name", "description", "strict", "schema"})
-
-_compiled: Recent["CompiledSchema"] = Recent(32)
 
 
 class JsonSchema(TextConstraint):
@@ -47,19 +48,17 @@ class JsonSchema(TextConstraint):
         self._indent = _ROOMY_INDENT if whitespace is True else 0
         self._type = schema if isinstance(schema, type) or get_origin(schema) else None
         self._adapter = None
-        self._pattern = Pattern
+        pattern = Pattern
         if self._type is not None:
             from unspool.constraints.schema.pydantic_types import describe
 
-            self._adapter, schema, self._pattern = describe(schema)
+            self._adapter, schema, pattern = describe(schema)
         elif isinstance(schema, str) and schema.lstrip("\ufeff \t\r\n").startswith("{"):
             schema = parse_schema(schema, "the schema")
         elif isinstance(schema, str | os.PathLike):
             schema = parse_schema(read_text(schema, "schema"), f"the schema file {schema}")
         self._text = _serialise(_unwrapped(schema))
-        self._key = self._text, self.whitespace, self._indent, self._padded, self._pattern
-        self._compiled = _compiled.get(self._key, lambda: self._compile(None))
-        self._lark = self._compiled.lark
+        self._compiled = _compile(self._text, self.whitespace, self._indent, self._padded, pattern)
         if notes := self._compiled.notes:
             more = f"; and {len(notes) - 3} more" if len(notes) > 3 else ""
             warnings.warn(f"in this schema, {'; '.join(notes[:3])}{more}", UnspoolWarning, stacklevel=2)
@@ -69,19 +68,18 @@ class JsonSchema(TextConstraint):
         """A copy of the schema as plain data, for example to describe it in the prompt."""
         return json.loads(self._text)
 
+    # Prompts use a pydantic type's own schema. Ours has long patterns added, which would only distract a model.
+
     @cached_property
-    def descriptions(self) -> list[str]:
-        return outline.descriptions(self._as_written)
+    def descriptions(self) -> tuple[str, ...]:
+        if self._adapter is None:
+            return self._compiled.descriptions
+        return outline.descriptions(self._adapter.json_schema())
 
     @cached_property
     def request(self) -> str:
         """Asks a model for a value of this schema."""
-        return outline.request_for(self._as_written)
-
-    @property
-    def _as_written(self) -> Any:
-        """A pydantic type's own schema lacks the long patterns that we add, which would only distract a model."""
-        return self.schema if self._adapter is None else self._adapter.json_schema()
+        return outline.request_for(self.schema if self._adapter is None else self._adapter.json_schema())
 
     def __repr__(self) -> str:
         return f"JsonSchema({self._type or self._text})"
@@ -96,34 +94,26 @@ class JsonSchema(TextConstraint):
 
     def _compiled_for(self, setup: Setup) -> "CompiledSchema":
         """Which values exist, and so how an output can end, depends on the text that its quotes come from."""
-        if not self._compiled.has_quotes:
-            return self._compiled
-        source = source_of(setup)
-        compiled: CompiledSchema = source.compiled.get(self._key, lambda: self._compile(source))
-        return compiled
-
-    def _compile(self, source: Source | None) -> "CompiledSchema":
-        from unspool.constraints.schema.compiled import CompiledSchema
-        from unspool.constraints.schema.lark import Layout
-
-        try:
-            return CompiledSchema(
-                self.schema, Layout(self.whitespace, self._indent, self._padded), self._pattern, source
-            )
-        except (RecursionError, OverflowError) as error:
-            raise InputError(f"the schema is too deep or its numbers too large to compile: {error}") from None
+        return self._compiled.quoting(source_of(setup)) if self._compiled.has_quotes else self._compiled
 
     def _value(self, text: str, setup: Setup) -> Any:
-        from unspool.constraints.schema.compiled import with_plain_integers
+        from unspool.constraints.schema.validator import read_valid
 
-        text = with_plain_integers(text)
-        value = self._compiled_for(setup).validated(text)
+        value = read_valid(self._compiled_for(setup).rule, text)
         if self._adapter is None:
             return value
         try:
-            return self._adapter.validate_json(text)
+            return self._adapter.validate_json(json.dumps(value))
         except ValueError as error:
             raise UnspoolError(f"the output follows the JSON Schema, but pydantic rejects it: {error}") from error
+
+
+@cached(LRUCache(1024, getsizeof=lambda compiled: compiled.cache_slots), lock=threading.Lock())
+def _compile(text: str, whitespace: int, indent: int, padded: bool, pattern: type[Pattern]) -> "CompiledSchema":
+    from unspool.constraints.schema.compiled import CompiledSchema  # jsonschema is slow to import.
+    from unspool.constraints.schema.lark import Layout
+
+    return CompiledSchema(text, Layout(whitespace, indent, padded), pattern, None)
 
 
 def _unwrapped(schema: Any) -> Any:
@@ -154,34 +144,38 @@ def parse_schema(text: str, what: str) -> Any:
     return schema
 
 
+def levels(value: Any) -> Iterator[list[Any]]:
+    """JSON-like data level by level, so that its depth can be checked without using up the stack.
+
+    The first level is the value alone. The next is gathered only when it is asked for.
+    """
+    level = [value]
+    while level:
+        yield level
+        containers = [item for item in level if isinstance(item, _CONTAINERS)]
+        level = [inner for item in containers for inner in (item.values() if isinstance(item, Mapping) else item)]
+
+
 def _serialise(schema: Any) -> str:
     """Check the size first: Python objects can share parts, so that a small one writes out as gigabytes."""
     if not isinstance(schema, Mapping | bool):
         raise InputError(f"a schema must be a dict, a file or a pydantic model, not {type(schema).__name__}")
-    too_large = InputError(f"the schema exceeds the limit of {MAX_SCHEMA_BYTES:,} bytes")
-    layer, size = [schema], 0
-    for _ in range(MAX_SCHEMA_NESTING + 1):
-        inner: list[Any] = []
-        for item in layer:
-            if isinstance(item, str):
-                size += len(item)
-            elif isinstance(item, Mapping | list | tuple):
-                size += 4 * len(item)
-                inner += item.values() if isinstance(item, Mapping) else item
-            if size > MAX_SCHEMA_BYTES:
-                raise too_large
-        if not (layer := inner):
-            break
-    else:
-        raise InputError(f"the schema exceeds the limit of {MAX_SCHEMA_NESTING} levels of nesting")
+    too_large = f"the schema exceeds the limit of {MAX_SCHEMA_BYTES:,} bytes"
+    size = 0
+    for depth, level in enumerate(levels(schema)):
+        if depth > MAX_SCHEMA_NESTING:
+            raise InputError(f"the schema exceeds the limit of {MAX_SCHEMA_NESTING} levels of nesting")
+        size += sum(len(item) for item in level if isinstance(item, str))
+        size += sum(4 * len(item) for item in level if isinstance(item, _CONTAINERS))
+        if size > MAX_SCHEMA_BYTES:
+            raise InputError(too_large)
     try:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_plain)
-        if len(text.encode()) > MAX_SCHEMA_BYTES:
-            raise too_large
-    except InputError:
-        raise
+        size = len(text.encode())
     except (TypeError, ValueError) as error:
         raise InputError(f"the schema is not JSON: {error}") from None
+    if size > MAX_SCHEMA_BYTES:
+        raise InputError(too_large)
     return text
 
 

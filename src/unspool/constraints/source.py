@@ -4,17 +4,20 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool.constraints.alignment import is_inside_word
-from unspool.constraints.cache import Recent
 from unspool.constraints.protocol import Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary
 from unspool.errors import InputError
+
+if TYPE_CHECKING:
+    from unspool.constraints.schema.compiled import CompiledSchema
 
 _SEPARATOR = b"\xff"
 """Follows each text. UTF-8 has no such byte, so no span crosses it."""
@@ -29,10 +32,10 @@ class Source:
 
     def __init__(self, texts: Iterable[str]) -> None:
         self.texts = tuple(texts)
-        self.compiled: Recent[Any] = Recent(128)
-        """The schemas that were compiled for these texts, which live no longer than they do."""
+        self.compiled: dict[CompiledSchema, CompiledSchema] = {}
+        """Each schema with quotes, as it was compiled for these texts."""
         self._known_ends: dict[bytes, _Places] = {}
-        self._first_tokens: dict[Vocabulary, TokenSet] = {}
+        self._first_tokens: WeakKeyDictionary[Vocabulary, TokenSet] = WeakKeyDictionary()
 
     def __contains__(self, span: str) -> bool:
         return not span or any(span in text for text in self.texts)
@@ -50,7 +53,7 @@ class Source:
         return any(not is_inside_word(text, end) for text, end in self.ends_of(span))
 
     def word_starts_like(self, start: str) -> tuple[bytes, ...]:
-        """How the words that start so, in upper or lower case, spell that start."""
+        """The forms that `start` has, in upper or lower case, at the beginning of the texts' words."""
         pattern = re.compile(rf"(?<!\w){re.escape(start)}", re.IGNORECASE)
         return tuple({found.encode() for text in self.texts for found in pattern.findall(text)}) if start else ()
 
@@ -59,7 +62,7 @@ class Source:
         return not data or (not _continues_character(data[0]) and data in self._data)
 
     def rest_of_character(self, data: bytes) -> bytes:
-        """The fewest bytes, at least one, after which the start of a span is a span."""
+        """The bytes that finish the character in which `data` ends. For empty `data`, a whole character."""
         end = last = int(self._ends(data)[0])
         while _continues_character(self._data[last + 1]):
             last += 1
@@ -70,10 +73,9 @@ class Source:
         if data:
             return vocabulary.found_at(self._data, self._ends(data))
         # Every quote asks for these, and finding them takes a pass over all the texts.
-        if (first := self._first_tokens.get(vocabulary)) is None:
-            first = vocabulary.found_at(self._data, self._starts)
-            self._first_tokens = dict([*list(self._first_tokens.items())[-1:], (vocabulary, first)])
-        return first
+        if vocabulary not in self._first_tokens:
+            self._first_tokens[vocabulary] = vocabulary.found_at(self._data, self._starts)
+        return self._first_tokens[vocabulary]
 
     @cached_property
     def _data(self) -> bytes:

@@ -13,11 +13,11 @@ from unspool.errors import InputError
 class TokenSet:
     """Immutable. Each form is computed once, so a constraint that keeps its sets pays for no conversion twice."""
 
-    __slots__ = ("_bits", "_bytes", "_count", "_ids", "size")
+    __slots__ = ("_bytes", "_count", "_ids", "bits", "size")
 
     def __init__(self, bits: NDArray[np.uint32], size: int) -> None:
         """Token i is bit i % 32 of word i // 32; there are ceil(size / 32) words and no bit at or past `size`."""
-        self._bits = bits
+        self.bits = bits
         self._bytes = bits.tobytes()  # Once a model step has emptied the caches, any numpy call costs 20 us.
         self.size = size
         self._ids: NDArray[np.int32] | None = None
@@ -57,12 +57,8 @@ class TokenSet:
         return cls(np.packbits(mask, bitorder="little").view(np.uint32), size)
 
     @property
-    def bits(self) -> NDArray[np.uint32]:
-        return self._bits
-
-    @property
     def mask(self) -> NDArray[np.bool_]:
-        return np.unpackbits(self._bits.view(np.uint8), count=self.size, bitorder="little").view(np.bool_)
+        return np.unpackbits(self.bits.view(np.uint8), count=self.size, bitorder="little").view(np.bool_)
 
     @property
     def ids(self) -> NDArray[np.int32]:
@@ -80,13 +76,13 @@ class TokenSet:
         return 0 <= token < self.size and bool(self._bytes[token >> 3] >> (token & 7) & 1)
 
     def __and__(self, other: "TokenSet") -> "TokenSet":
-        return TokenSet(self._bits & other._bits, self.size)
+        return TokenSet(self.bits & other.bits, self.size)
 
     def __or__(self, other: "TokenSet") -> "TokenSet":
-        return TokenSet(self._bits | other._bits, self.size)
+        return TokenSet(self.bits | other.bits, self.size)
 
     def __sub__(self, other: "TokenSet") -> "TokenSet":
-        return TokenSet(self._bits & ~other._bits, self.size)
+        return TokenSet(self.bits & ~other.bits, self.size)
 
     def including(self, tokens: Iterable[int]) -> "TokenSet":
         return self._flipped({token for token in tokens if 0 <= token < self.size and token not in self})
@@ -97,7 +93,7 @@ class TokenSet:
     def _flipped(self, tokens: set[int]) -> "TokenSet":
         if not tokens:
             return self
-        bits = self._bits.copy()
+        bits = self.bits.copy()
         for token in tokens:
             bits[token >> 5] ^= np.uint32(1 << (token & 31))
         return TokenSet(bits, self.size)

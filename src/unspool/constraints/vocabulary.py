@@ -47,19 +47,108 @@ def _vocabulary(tokenizer: "Tokenizer", size: int, ends: frozenset[int]) -> "Voc
     return Vocabulary(tokenizer, size, ends)
 
 
-class Vocabulary:
+class PieceIndex:
+    """Finds tokens by their bytes.
+
+    All tokens' bytes are joined into one text. Positions in it are sorted by their next eight bytes, which fit an
+    integer key. Anything longer is looked up by its key and then compared in full.
+    """
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self.pieces = pieces
+        self.size = len(pieces)
+        self._text = _PADDING.join(pieces) + _PADDING
+        self._bytes = np.frombuffer(self._text, np.uint8)
+        self._lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
+        self._starts = np.cumsum(self._lengths + _KEY_BYTES) - self._lengths - _KEY_BYTES
+        # These caches belong to the instance, so that they are freed with it.
+        self.next_bytes = lru_cache(4096)(self._next_bytes)
+        self.made_of = lru_cache(32)(self._made_of)
+        self.starting_like = lru_cache(16)(self._starting_like)
+
+    @cached_property
+    def _prefixes(self) -> "_SortedPositions":
+        tokens = np.flatnonzero(self._lengths)
+        return _SortedPositions(self._text, self._starts[tokens], tokens)
+
+    @cached_property
+    def _suffixes(self) -> "_SortedPositions":
+        """Every position within a token. There are several times as many, and only bans need them."""
+        tokens = np.repeat(np.arange(self.size), self._lengths)
+        return _SortedPositions(self._text, np.flatnonzero(self._bytes != _PADDING[0]), tokens)
+
+    @cached_property
+    def plain_text(self) -> TokenSet:
+        """The tokens of whole characters that a JSON string holds without an escape."""
+        return self.starting_like(r'[^"\\\x00-\x1f\x7f\ufffd]+\Z')
+
+    @cached_property
+    def string_breaks(self) -> dict[bytes, list[int]]:
+        """The tokens that hold a quotation mark or a backslash, by the bytes before the first."""
+        breaks: dict[bytes, list[int]] = {}
+        for token, piece in enumerate(self.pieces):
+            if b'"' in piece or b"\\" in piece:
+                breaks.setdefault(re.split(rb'["\\]', piece)[0], []).append(token)
+        return breaks
+
+    def starting_with(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
+        """The tokens that start with any of the patterns, in no order and perhaps several times."""
+        return self._prefixes.tokens_with(patterns)
+
+    def holding(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
+        """The tokens in which any of the patterns occurs, in no order and perhaps several times."""
+        return self._suffixes.tokens_with(patterns)
+
+    def found_at(self, text: bytes, positions: NDArray[np.intp]) -> TokenSet:
+        """The tokens whose bytes stand in `text` at any of these positions."""
+        keys = _keys_at(text + _PADDING, positions)
+        # A token of up to eight bytes is found if it has the key of a position, with the last few bytes padded.
+        padded = [_distinct(np.sort(keys))]
+        for count in range(1, _KEY_BYTES):
+            padded.append(_distinct(padded[-1] | np.uint64(256**count - 1)))
+        tokens = self._prefixes.tokens_with_keys(np.concatenate(padded))
+        found = TokenSet.of(tokens, self.size)
+        long = tokens[self._lengths[tokens] > _KEY_BYTES]
+        if not len(long):
+            return found
+        # A longer token is compared in full with the text at the positions that share its key.
+        width = int(self._lengths[long].max())
+        long_keys = np.sort(_keys_at(self._text, self._starts[long]))
+        shared = positions[long_keys.take(np.searchsorted(long_keys, keys), mode="clip") == keys]
+        windows = [*sorted({text[at : at + width] for at in shared.tolist()}), _PADDING]
+        pieces = [self.pieces[token] for token in long.tolist()]
+        is_absent = [not windows[bisect_left(windows, piece)].startswith(piece) for piece in pieces]
+        return found - TokenSet.of(long[is_absent], self.size)
+
+    def _next_bytes(self, start: bytes) -> bytes:
+        """The bytes with which some token goes on after `start`, ascending."""
+        following = self._bytes[self._starts[self.starting_with([start])] + len(start)]
+        counts = np.bincount(following)[: _PADDING[0]]
+        return bytes(np.flatnonzero(counts).tolist())
+
+    def _made_of(self, allowed: bytes) -> TokenSet:
+        """The text tokens that hold only these bytes."""
+        is_foreign = bytes(byte not in allowed + _PADDING for byte in range(256))
+        foreign = np.frombuffer(self._text.translate(is_foreign), np.bool_)
+        return TokenSet.of(~np.logical_or.reduceat(foreign, self._starts) & (self._lengths > 0), self.size)
+
+    def _starting_like(self, pattern: str) -> TokenSet:
+        """The tokens whose text starts with a match of a regex. A part of a character reads as U+FFFD."""
+        match = re.compile(pattern, re.DOTALL).match
+        mask = [bool(match(piece.decode(errors="replace"))) for piece in self.pieces]
+        return TokenSet.of(np.array(mask), self.size)
+
+
+class Vocabulary(PieceIndex):
     """A tokenizer as one model sees it. Control tokens, end tokens and ids without a token have no bytes."""
 
     def __init__(self, tokenizer: "Tokenizer", size: int, ends: Iterable[int]) -> None:
-        self.size = size
         self._tokenizer = tokenizer
         pieces, names, self.drops_first_space = _read_pieces(tokenizer, size)
         self._control_names = {token: names.get(token, "") for token in tokenizer.special_ids if token < size}
         silent = {*self._control_names, *ends}
-        self.pieces = [
-            b"" if token in silent or _CONTROL_MARK in (piece := pieces.get(token, b"")) else piece
-            for token in range(size)
-        ]
+        text = {token: piece for token, piece in pieces.items() if token not in silent and _CONTROL_MARK not in piece}
+        super().__init__([text.get(token, b"") for token in range(size)])
         # Where a byte token and an ordinary one coincide, the ordinary one comes later and wins.
         self.ids = {piece: token for token, piece in enumerate(self.pieces) if piece}
         self._longest: dict[bytes, int] = {}
@@ -69,12 +158,8 @@ class Vocabulary:
         self.spells_bytewise = all(bytes([byte]) in self.ids for byte in set(b"".join(self.ids)))
         """Whether a token's first bytes can be spelt alone too, which llguidance assumes when it forces tokens."""
         self.matchers: Recent[LLMatcher] = Recent(32)
-        # These caches belong to the instance, so that they are freed with it.
         self.spell = lru_cache(1024)(self._spell)
         self.spell_shortest = lru_cache(1024)(self._spell_shortest)
-        self.starting_like = lru_cache(16)(self._starting_like)
-        self.next_bytes = lru_cache(4096)(self._next_bytes)
-        self.made_of = lru_cache(32)(self._made_of)
         self._lock = threading.Lock()
         self._compiled: LLTokenizer | None = None
 
@@ -88,52 +173,8 @@ class Vocabulary:
                 tokens = [*self.pieces, _CONTROL_MARK + b"<end of constraint>"]
                 for token, name in self._control_names.items():
                     tokens[token] = _CONTROL_MARK + (name or f"<control {token}>").encode()
-                self._compiled = LLTokenizer(TokenizerWrapper(_Source(tokens, self._spell_start)))
+                self._compiled = LLTokenizer(TokenizerWrapper(_TokenizerView(tokens, self.spell)))
             return self._compiled
-
-    @cached_property
-    def plain_text(self) -> TokenSet:
-        """Whole characters that a JSON string holds as they are."""
-        return self.starting_like(r'[^"\\\x00-\x1f\x7f\ufffd]+\Z')
-
-    @cached_property
-    def string_breaks(self) -> dict[bytes, list[int]]:
-        """The tokens that hold a quotation mark or a backslash, by the bytes before the first."""
-        breaks: dict[bytes, list[int]] = {}
-        for token, piece in enumerate(self.pieces):
-            if b'"' in piece or b"\\" in piece:
-                breaks.setdefault(re.split(rb'["\\]', piece)[0], []).append(token)
-        return breaks
-
-    @cached_property
-    def _index(self) -> "PieceIndex":
-        return PieceIndex(self.pieces)
-
-    def starting_with(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
-        """The tokens that start with any of the patterns, in no order and perhaps several times."""
-        return self._index.starting_with(patterns)
-
-    def holding(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
-        """The tokens in which any of the patterns occurs, in no order and perhaps several times."""
-        return self._index.holding(patterns)
-
-    def found_at(self, text: bytes, positions: NDArray[np.intp]) -> TokenSet:
-        """The tokens whose bytes stand in `text` at any of these positions."""
-        return TokenSet.of(self._index.found_at(text, positions), self.size)
-
-    def _next_bytes(self, start: bytes) -> bytes:
-        """The bytes with which some token goes on after `start`, ascending."""
-        return self._index.next_bytes(start)
-
-    def _made_of(self, allowed: bytes) -> TokenSet:
-        """The text tokens that hold only these bytes."""
-        return TokenSet.of(self._index.made_of(allowed), self.size)
-
-    def _starting_like(self, pattern: str) -> TokenSet:
-        """The tokens whose text starts with a match. A part of a character reads as U+FFFD."""
-        match = re.compile(pattern, re.DOTALL).match
-        mask = [bool(match(piece.decode(errors="replace"))) for piece in self.pieces]
-        return TokenSet.of(np.array(mask), self.size)
 
     def join(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.pieces[token] for token in tokens])
@@ -146,7 +187,7 @@ class Vocabulary:
         return self.spell_shortest(data)
 
     def spell_within(self, data: bytes, room: int) -> list[int] | None:
-        """Any spelling that fits, else the shortest."""
+        """Tokens for these bytes: the greedy ones, which are quick to find, if they fit, and else the fewest."""
         if data.isascii():
             tokens = self.compiled.greedy_tokenize(data.decode())
             if len(tokens) <= room and self.join(tokens) == data:
@@ -177,70 +218,6 @@ class Vocabulary:
             yield self._tokenizer.encode(text)
             yield self._tokenizer.encode(text.removeprefix(" "))
             yield self._tokenizer.encode_continuation(text)
-
-    def _spell_start(self, data: bytes) -> list[int]:
-        """llguidance asks this about forced text. Where it cannot be spelt, the extra id marks a dead end."""
-        tokens = self.spell(data)
-        return [self.size] if tokens is None else tokens
-
-
-class PieceIndex:
-    """Finds tokens by their bytes, without a pass over the vocabulary.
-
-    The tokens' bytes are joined into one text. Positions in it are sorted by their next eight bytes, which fit an
-    integer key. Anything longer is looked up by its key and then compared in full.
-    """
-
-    def __init__(self, pieces: list[bytes]) -> None:
-        self._pieces = pieces
-        self._text = _PADDING.join(pieces) + _PADDING
-        self._bytes = np.frombuffer(self._text, np.uint8)
-        self._lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
-        self._starts = np.cumsum(self._lengths + _KEY_BYTES) - self._lengths - _KEY_BYTES
-        tokens = np.flatnonzero(self._lengths)
-        self._prefixes = _SortedPositions(self._text, self._starts[tokens], tokens)
-
-    @cached_property
-    def _suffixes(self) -> "_SortedPositions":
-        """Every position within a token. Sorting them takes ten times as long, and only bans need them."""
-        tokens = np.repeat(np.arange(len(self._pieces)), self._lengths)
-        return _SortedPositions(self._text, np.flatnonzero(self._bytes != _PADDING[0]), tokens)
-
-    def starting_with(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
-        return self._prefixes.tokens_with(patterns)
-
-    def holding(self, patterns: Iterable[bytes]) -> NDArray[np.int32]:
-        return self._suffixes.tokens_with(patterns)
-
-    def next_bytes(self, start: bytes) -> bytes:
-        following = self._bytes[self._starts[self.starting_with([start])] + len(start)]
-        counts = np.bincount(following)[: _PADDING[0]]
-        return bytes(np.flatnonzero(counts).tolist())
-
-    def made_of(self, allowed: bytes) -> NDArray[np.bool_]:
-        is_foreign = bytes(byte not in allowed + _PADDING for byte in range(256))
-        foreign = np.frombuffer(self._text.translate(is_foreign), np.bool_)
-        return ~np.logical_or.reduceat(foreign, self._starts) & (self._lengths > 0)
-
-    def found_at(self, text: bytes, positions: NDArray[np.intp]) -> NDArray[np.int32]:
-        keys = _keys_at(text + _PADDING, positions)
-        # A token of up to eight bytes is found if it has the key of a position, with the last few bytes padded.
-        padded = [_distinct(np.sort(keys))]
-        for count in range(1, _KEY_BYTES):
-            padded.append(_distinct(padded[-1] | np.uint64(256**count - 1)))
-        tokens = self._prefixes.tokens_with_keys(np.concatenate(padded))
-        is_long = self._lengths[tokens] > _KEY_BYTES
-        if not is_long.any():
-            return tokens
-        # A longer token is compared in full with the text at the positions that share its key.
-        long = tokens[is_long]
-        width = int(self._lengths[long].max())
-        long_keys = np.sort(_keys_at(self._text, self._starts[long]))
-        shared = positions[long_keys.take(np.searchsorted(long_keys, keys), mode="clip") == keys]
-        windows = [*sorted({text[at : at + width] for at in shared.tolist()}), _PADDING]
-        pieces = [self._pieces[token] for token in long.tolist()]
-        is_found = [windows[bisect_left(windows, piece)].startswith(piece) for piece in pieces]
-        return np.concatenate([tokens[~is_long], long[is_found]])
 
 
 class _SortedPositions:
@@ -287,18 +264,20 @@ def _keys_of(patterns: list[bytes], filler: bytes) -> NDArray[np.uint64]:
     return np.frombuffer(joined, ">u8").astype(np.uint64)
 
 
-class _Source:
+class _TokenizerView:
     """What `llguidance.TokenizerWrapper` reads."""
 
     bos_token_id = None
 
-    def __init__(self, tokens: Sequence[bytes], spell: Callable[[bytes], list[int]]) -> None:
+    def __init__(self, tokens: Sequence[bytes], spell: Callable[[bytes], list[int] | None]) -> None:
         self.tokens = tokens
         self.eos_token_id = len(tokens) - 1
         self._spell = spell
 
     def __call__(self, data: bytes) -> list[int]:
-        return self._spell(data)
+        """llguidance asks this about forced text. Where no tokens spell it, the end token marks a dead end."""
+        tokens = self._spell(data)
+        return [self.eos_token_id] if tokens is None else tokens
 
 
 def _read_pieces(tokenizer: "Tokenizer", size: int) -> tuple[dict[int, bytes], dict[int, str], bool]:

@@ -1,40 +1,40 @@
-"""A compiled schema: its grammar, its cursor and its validator."""
+"""Compiles a schema: its text is read into rules, solved into shapes, and written as a grammar."""
 
 import json
-import math
-import re
-from decimal import Decimal
-from typing import Any
 
 from unspool.constraints.matcher import check_lark
 from unspool.constraints.patterns.parse import Pattern
+from unspool.constraints.schema import outline
 from unspool.constraints.schema.cursor import Cursor
 from unspool.constraints.schema.effort import Effort
 from unspool.constraints.schema.lark import Layout, write_lark
-from unspool.constraints.schema.numbers import MAX_EXACT_INTEGER
 from unspool.constraints.schema.reader import read
 from unspool.constraints.schema.shapes import Style
 from unspool.constraints.schema.solver import Solver
-from unspool.constraints.schema.validator import fault
 from unspool.constraints.source import Source
-from unspool.errors import InputError, UnspoolError
+from unspool.errors import InputError
 
-_STRING_OR_NUMBER = re.compile(r'"(?:[^"\\]++|\\.)*+"|(-?\d++[eE]\+?\d{1,2}(?!\d))|[-\d][-+.eE\d]*+')
+_CHARACTERS_A_SLOT = 20_000
+_STEPS_A_SLOT = 1_000
+_MOST_SLOTS = 32
 
 
 class CompiledSchema:
-    def __init__(self, schema: Any, layout: Layout, pattern: type[Pattern], source: Source | None) -> None:
+    def __init__(self, text: str, layout: Layout, pattern: type[Pattern], source: Source | None) -> None:
         """`pattern` gives the dialect of its regexes. Without `source`, a quote may be any string."""
-        effort = Effort()
-        style = Style(b",", b":") if layout.whitespace else Style(b", ", b": ")
-        self._rule = read(schema, effort, pattern, source)
-        solver = Solver(style, effort)
-        root = solver.solve(self._rule)
+        self._text, self._pattern = text, pattern
         self.layout = layout
         self.source = source
-        self.lark = write_lark(root, layout, effort)
-        self.simple_lark = write_lark(root, layout, effort, simple=True) if " & " in self.lark else self.lark
-        """For where the lexer cannot intersect a string's conditions; the cursor then enforces them alone."""
+        schema, effort = json.loads(text), Effort()
+        style = Style(b",", b":") if layout.whitespace else Style(b", ", b": ")
+        try:
+            self.rule = read(schema, effort, pattern, source)
+            root = Solver(style, effort).solve(self.rule)
+            self.lark = write_lark(root, layout, effort)
+            self.simple_lark = write_lark(root, layout, effort, simple=True) if " & " in self.lark else self.lark
+            """For where the lexer cannot intersect a string's conditions. The cursor then enforces them alone."""
+        except (RecursionError, OverflowError) as error:
+            raise InputError(f"the schema is too deep or its numbers too large to compile: {error}") from None
         try:
             check_lark(self.lark, "the schema")
         except InputError:
@@ -43,35 +43,13 @@ class CompiledSchema:
         self.cursor = Cursor.start(root, style)
         self.has_quotes = effort.met_quote
         self.notes = tuple(effort.notes)
+        self.descriptions = outline.descriptions(schema)
+        extra_slots = (len(text) + len(self.lark)) // _CHARACTERS_A_SLOT + effort.steps // _STEPS_A_SLOT
+        self.cache_slots = min(1 + extra_slots, _MOST_SLOTS)
+        """Its share of the cache. A typical tool takes one slot, and a large schema more, which bounds the memory."""
 
-    def validated(self, text: str) -> Any:
-        try:
-            value = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_finite)
-            problem = fault(self._rule, value)
-        except (ValueError, RecursionError) as error:
-            problem = str(error)
-        if problem is not None:
-            raise UnspoolError(f"the output does not validate against the schema: {problem}")
-        return value
-
-
-def with_plain_integers(text: str) -> str:
-    """JSON text with 1e3 written as 1000, which a reader would otherwise make a float of."""
-
-    def plain(found: re.Match[str]) -> str:
-        is_integer = found[1] and abs(Decimal(found[1])) <= MAX_EXACT_INTEGER
-        return str(int(Decimal(found[1]))) if is_integer else found[0]
-
-    return _STRING_OR_NUMBER.sub(plain, text)
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is too large for a float")
-    return number
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
-        raise ValueError("an object repeats a key")
-    return members
+    def quoting(self, source: Source) -> "CompiledSchema":
+        """The same schema with its quotes held to `source`. The result is kept with the source, and freed with it."""
+        if self not in source.compiled:
+            source.compiled[self] = CompiledSchema(self._text, self.layout, self._pattern, source)
+        return source.compiled[self]

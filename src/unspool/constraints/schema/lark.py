@@ -7,7 +7,7 @@ from unspool.constraints.patterns import characters, tree
 from unspool.constraints.patterns.widening import for_lexer
 from unspool.constraints.schema.effort import Effort
 from unspool.constraints.schema.numbers import Numbers
-from unspool.constraints.schema.shapes import Arrays, Node, Objects
+from unspool.constraints.schema.shapes import Arrays, Node, Objects, reachable
 from unspool.constraints.schema.spelling import character_regex, string_regex, whole_number_regex
 from unspool.constraints.schema.strings import Strings
 
@@ -33,21 +33,15 @@ class Layout(NamedTuple):
 
 def write_lark(root: Node, layout: Layout, effort: Effort, *, simple: bool = False) -> str:
     """The grammar may allow more than the shapes do, such as a repeated key; the cursor sees to the rest."""
-    return _Writer(layout, effort, simple, every_escape=_may_escape_all(root, layout)).write(root)
-
-
-def _may_escape_all(root: Node, layout: Layout) -> bool:
-    nodes, seen, size = [root], {root}, 0
-    for node in nodes:
+    size = 0
+    for node in reachable(root):
         size += sum(map(len, node.constants))
-        for shape in node.containers:
-            size += sum(map(len, shape.keys)) if isinstance(shape, Objects) else 0
-            nodes += [child for child in dict.fromkeys(shape.children) if child not in seen]
-            seen.update(shape.children)
-    return layout.whitespace > 0 and size <= _MAX_ESCAPABLE_CHARACTERS
+        size += sum(len(key) for shape in node.containers if isinstance(shape, Objects) for key in shape.keys)
+    every_escape = layout.whitespace > 0 and size <= _MAX_ESCAPABLE_CHARACTERS
+    return _GrammarWriter(layout, effort, simple, every_escape).write(root)
 
 
-class _Writer:
+class _GrammarWriter:
     def __init__(self, layout: Layout, effort: Effort, simple: bool, every_escape: bool) -> None:
         self._effort = Effort() if simple else effort
         self._simple = simple
@@ -97,7 +91,7 @@ class _Writer:
     def _string(self, shape: Strings) -> str:
         # Several conditions that may match anywhere are too much for the lexer, so the cursor takes the rest.
         conditions = sorted(for_lexer(shape.conditions), key=lambda condition: not condition[1])
-        floating = [part for part, _ in conditions if _floats(part)]
+        floating = [part for part, _ in conditions if _is_unanchored(part)]
         kept = [(part, wanted) for part, wanted in conditions if part not in floating[1:]]
         if self._simple:
             kept = [condition for condition in kept[:1] if condition[1]]
@@ -134,9 +128,7 @@ class _Writer:
             items.append(self._node(node))
         rest = ""
         if len(items) > len(shape.prefix):
-            rest = _repeated(
-                items[-1], shape.least - len(items), None if shape.most is None else shape.most - len(items)
-            )
+            rest = _repeated(items[-1], shape, len(items))
         for place in range(len(items) - 1, 0, -1):
             rest = self._define("r", f"COMMA {items[place]} {rest}") + "?" * (place >= shape.least)
         return self._enclosed("[]", f"{items[0]} {rest}" if items else None, shape.least == 0)
@@ -179,16 +171,18 @@ class _Writer:
         return self._define("r", " | ".join(options + [f"{opener} /\\{marks[1]}/"] * may_be_empty))
 
 
-def _floats(expression: tree.Expression) -> bool:
+def _is_unanchored(expression: tree.Expression) -> bool:
     while isinstance(expression, tree.Chain) and expression.items:
         expression = expression.items[0]
     return expression is tree.ANY_TEXT
 
 
-def _repeated(item: str, least: int, most: int | None) -> str:
-    if most == 0:
+def _repeated(item: str, shape: Arrays, written: int) -> str:
+    """The items that may follow the first `written` ones."""
+    if shape.most == written:
         return ""
-    return f"(COMMA {item}){{{max(least, 0)},{'' if most is None or most > _MAX_COUNTED else most}}}"
+    most = "" if shape.most is None or shape.most - written > _MAX_COUNTED else shape.most - written
+    return f"(COMMA {item}){{{max(shape.least - written, 0)},{most}}}"
 
 
 def _all_of(conditions: list[str]) -> str:

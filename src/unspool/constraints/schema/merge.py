@@ -12,6 +12,11 @@ Rules: TypeAlias = tuple[Rule, ...]
 """All hold for one value."""
 Applied: TypeAlias = Mapping[Rule, tuple[int, ...]]
 """The rules that one choice among the alternatives leaves, each with its place in the document."""
+SIZE_KEYWORDS = {
+    "string": ("minLength", "maxLength"),
+    "array": ("minItems", "maxItems"),
+    "object": ("minProperties", "maxProperties"),
+}
 
 
 def together(rules: Iterable[Rule]) -> Rules:
@@ -19,9 +24,9 @@ def together(rules: Iterable[Rule]) -> Rules:
     return (NOTHING,) if NOTHING in found else found
 
 
-def counts(rules: Collection[Rule], what: str) -> tuple[int, int | None]:
-    """The tightest of, say, minItems and maxItems."""
-    low, high = "min" + what, "max" + what
+def counts(rules: Collection[Rule], kind: str) -> tuple[int, int | None]:
+    """The tightest limits on the size of a string, an array or an object."""
+    low, high = SIZE_KEYWORDS[kind]
     return (
         max((rule[low] for rule in rules if low in rule), default=0),
         min((rule[high] for rule in rules if high in rule), default=None),

@@ -1,4 +1,4 @@
-"""Sets of numbers: which JSON texts belong, and the shortest way to end one that has begun."""
+"""Sets of numbers: which JSON texts belong, and the shortest completion of one that has begun."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 
 MAX_NUMBER_CHARACTERS = 400
 MAX_EXACT_INTEGER = 2**53
@@ -39,10 +39,7 @@ class Numbers:
     @cached_property
     def step(self) -> Fraction | None:
         """The least common multiple of all multiples."""
-        step = None
-        for multiple in map(exact, self.multiples):
-            step = multiple if step is None else _common_multiple(step, multiple)
-        return step
+        return reduce(_common_multiple, map(exact, self.multiples)) if self.multiples else None
 
     def accepts(self, text: bytes) -> bool:
         if len(text) > MAX_NUMBER_CHARACTERS or not (parts := _NUMBER.fullmatch(text)):
@@ -68,20 +65,20 @@ class Numbers:
                     return False
         return not any(_may_divide(multiple, value, written) for multiple in self.non_multiples)
 
-    def ending(self, begun: bytes, avoid: Collection[Hashable]) -> bytes | None:
-        if (rest := self._plain_ending(begun, avoid)) is not None:
+    def completion(self, begun: bytes, avoid: Collection[Hashable]) -> bytes | None:
+        if (rest := self._plain_completion(begun, avoid)) is not None:
             return rest
         texts = (text for text in self._with_exponents(begun) if self._fits(text, avoid))
         return next((text[len(begun) :] for text in texts), None)
 
     def needs_exponent(self, begun: bytes) -> bool:
         """Whether the start of a number can become a member only by an exponent that is yet to be written."""
-        return (bool(self.integer) or not self.unbounded) and self._plain_ending(begun, ()) is None
+        return (bool(self.integer) or not self.unbounded) and self._plain_completion(begun, ()) is None
 
     def _fits(self, text: bytes, avoid: Collection[Hashable]) -> bool:
         return self.accepts(text) and not (avoid and json.loads(text) in avoid)
 
-    def _plain_ending(self, begun: bytes, avoid: Collection[Hashable]) -> bytes | None:
+    def _plain_completion(self, begun: bytes, avoid: Collection[Hashable]) -> bytes | None:
         if self._fits(begun, avoid):
             return b""
         if not (parts := _PLAIN_START.fullmatch(begun)):

@@ -17,7 +17,7 @@ _SHOWN_AS_THEY_ARE = (
 _MOST_LINES = 2000
 
 
-def descriptions(schema: Any) -> list[str]:
+def descriptions(schema: Any) -> tuple[str, ...]:
     """What a schema says in words, which a mask cannot tell the model."""
     found, pending = [], [schema]
     for part in pending:
@@ -30,12 +30,12 @@ def descriptions(schema: Any) -> list[str]:
                 pending += value.values()
             elif keyword not in _HOLDS_DATA:
                 pending.append(value)
-    return found
+    return tuple(found)
 
 
 def request_for(schema: Any) -> str:
     """Asks for JSON of this schema. One that a list of fields would not do justice to is shown as it is."""
-    writer = _Writer(schema)
+    writer = _FieldLister(schema)
     parts = writer.parts(schema, [])
     writer.list_fields(parts, "", [])
     is_list = any(part.get("type") == "array" for part in parts)
@@ -46,7 +46,7 @@ def request_for(schema: Any) -> str:
     return "Answer in JSON that follows this schema:\n" + json.dumps(schema, ensure_ascii=False)
 
 
-class _Writer:
+class _FieldLister:
     def __init__(self, root: Any) -> None:
         self._root = root
         self.lines: list[str] = []

@@ -47,6 +47,7 @@ _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _SINGLE = {"additionalProperties", "propertyNames", "contains", "unevaluatedProperties", "unevaluatedItems", "not"}
 _REFUSED = {"$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy"}
 _NOTE = re.compile(r"\$.*|x-.*|id|title|description|default|examples|definitions|nullable")
+_TYPES = (*KINDS, "integer")
 _TEXTS = ("id", "title", "description")
 """Keywords that hold text, and common names of fields."""
 _KEYWORDS = {name for uri in REGISTRY for name in REGISTRY.contents(uri).get("properties", ())} | set(PYDANTIC_BOUNDS)
@@ -60,13 +61,13 @@ def read(schema: Any, effort: Effort, pattern: type[Pattern], quoted: Source | N
     draft = int(found[1] or found[2]) if found else None
     if draft == 3:
         raise refusal("$schema", "#", "draft 3 is not supported; drafts 4 to 2020-12 are")
-    generous = _Reader(draft, effort, pattern, quoted, strict=False)
+    generous = _SchemaReader(draft, effort, pattern, quoted, strict=False)
     root = generous.read(schema)
     if isinstance(schema, dict):
         _check_is_schema(schema, root)
     if generous.met_newer_keyword and generous.met_negation:
         # The author meant the keyword, but the draft's validators skip it; under a negation that can fail a value.
-        return Rule("#", allOf=[root, _Reader(draft, effort, pattern, quoted, strict=True).read(schema)])
+        return Rule("#", allOf=[root, _SchemaReader(draft, effort, pattern, quoted, strict=True).read(schema)])
     return root
 
 
@@ -78,7 +79,7 @@ def _check_is_schema(schema: dict[str, Any], root: Rule) -> None:
     unknown = _stray_fields(schema)
     if not root:
         unknown += [key for key in schema if key not in _KEYWORDS and not _NOTE.fullmatch(key)]
-        unknown += [key for key in _TEXTS if schema.get(key) in (*KINDS, "integer") and len(schema) > 1]
+        unknown += [key for key in _TEXTS if schema.get(key) in _TYPES and len(schema) > 1]
     if unknown:
         example = f'{{"type": "object", "properties": {{{json.dumps(unknown[0])}: {{"type": ...}}}}}}'
         raise InputError(
@@ -97,10 +98,10 @@ def _stray_fields(schema: dict[str, Any]) -> list[str]:
 def _looks_like_field(value: Any) -> bool:
     if isinstance(value, dict):
         return bool(value.keys() & {"type", "enum", "$ref", "anyOf", "description"})
-    return value in (*KINDS, "integer")
+    return value in _TYPES
 
 
-class _Reader:
+class _SchemaReader:
     def __init__(
         self, draft: int | None, effort: Effort, pattern: type[Pattern], quoted: Source | None, *, strict: bool
     ) -> None:
@@ -220,7 +221,7 @@ class _Reader:
             raise refusal(keyword, rule.path, "it cannot be enforced")
         if keyword == "type":
             rule["type"] = value if isinstance(value, list) else [value]
-            if not all(name in (*KINDS, "integer") for name in rule["type"]):
+            if not all(name in _TYPES for name in rule["type"]):
                 raise _MalformedError(f"one or more of {', '.join(KINDS)} and integer")
             if self._draft == 4 and "integer" in rule["type"]:
                 rule[DIGITS_ONLY] = True
@@ -272,10 +273,8 @@ class _Reader:
         try:
             target = resolver.lookup(reference)
         except (Unresolvable, ValueError, TypeError, AttributeError):
-            reason = "is not in the schema" + (
-                "" if reference.startswith("#") else "; other documents are never fetched"
-            )
-            raise refusal("$ref", path, f"{reference!r} {reason}") from None
+            hint = "" if reference.startswith("#") else "; other documents are never fetched"
+            raise refusal("$ref", path, f"{reference!r} is not in the schema{hint}") from None
         return self._rule(target.contents, reference, target.resolver, entered=True)
 
 

@@ -19,6 +19,8 @@ class Rule(dict[str, Any]):
     def __init__(self, path: str, /, **keywords: Any) -> None:
         super().__init__(keywords)
         self.path = path
+        self.asked_by: str | None = None
+        """For a rule that was derived from another, the keyword that warnings should name."""
         self._negation: Rule | None = None
 
     def __repr__(self) -> str:
@@ -41,14 +43,9 @@ class Rule(dict[str, Any]):
         if list(self) == ["not"]:
             return self["not"]  # type: ignore[no-any-return]
         if self._negation is None:
-            self._negation = Negation(path or self.path, self, keyword)
+            self._negation = Rule(path or self.path, **{"not": self})
+            self._negation.asked_by = keyword
         return self._negation
-
-
-class Negation(Rule):
-    def __init__(self, path: str, rule: Rule, keyword: str) -> None:
-        super().__init__(path, **{"not": rule})
-        self.keyword = keyword
 
 
 ANYTHING = Rule("true")

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES
 from unspool.constraints.schema.numbers import Numbers
 from unspool.constraints.schema.rules import identity
-from unspool.constraints.schema.spelling import OpenString, to_text
-from unspool.constraints.schema.strings import Strings
+from unspool.constraints.schema.strings import OpenString, Strings, to_text
 
 _MAX_VARIETY_DEPTH = 4
 
@@ -37,50 +37,49 @@ class Node:
         usual = to_text(identify(scalar)) if self.constants and b"\\" in scalar else scalar
         return usual in self.constants or any(shape.accepts(scalar) for shape in self.scalars)
 
-    def ending(self, begun: bytes, avoid: Collection[Hashable] = ()) -> bytes | None:
-        """The least that turns the start of a scalar into one that is allowed and not in `avoid`."""
-        constant = next(self.constant_endings(begun, avoid), None)
-        return shortest_of([constant, *(shape.ending(begun, avoid) for shape in self.scalars)])
+    def completion(self, begun: bytes, avoid: Collection[Hashable] = ()) -> bytes | None:
+        """The shortest text that turns the start of a scalar into one that is allowed and not in `avoid`."""
+        constant = next(self.constant_completions(begun, avoid), None)
+        return shortest_of([constant, *(shape.completion(begun, avoid) for shape in self.scalars)])
 
-    def constant_endings(self, begun: bytes, avoid: Collection[Hashable] = ()) -> Iterator[bytes]:
+    def constant_completions(self, begun: bytes, avoid: Collection[Hashable] = ()) -> Iterator[bytes]:
         """What turns the start of a scalar into each constant that it can become, shortest first."""
         wanted = ((text, value) for text, value in self.constants.items() if value not in avoid)
         if b"\\" not in begun:
             return (text[len(begun) :] for text, _ in wanted if text.startswith(begun))
         string = OpenString.read(begun)
-        return filter(None, (string.ending_as(value) for _, value in wanted if isinstance(value, str)))
+        return filter(None, (string.completion_as(value) for _, value in wanted if isinstance(value, str)))
 
     def other_than(self, avoid: Collection[Hashable]) -> bytes | None:
+        """A short value that is not in `avoid`, if one is found."""
         if self.shortest is None or not avoid:
             return self.shortest
-        if (scalar := self.ending(b"", avoid)) is not None:
+        if (scalar := self.completion(b"", avoid)) is not None:
             return scalar
         return next((text for text in islice(self.values(0), len(avoid) * 2 + 50) if identify(text) not in avoid), None)
 
     def values(self, depth: int) -> Iterator[bytes]:
         """Short values, mostly different, for arrays whose items must be unique."""
         seen: set[Hashable] = set()
-        while (scalar := self.ending(b"", seen)) is not None:
+        while (scalar := self.completion(b"", seen)) is not None:
             yield scalar
             seen.add(identify(scalar))
         for shape in self.containers if depth < _MAX_VARIETY_DEPTH else ():
             yield from shape.values(depth + 1)
 
 
+@dataclass(eq=False)
 class Arrays:
+    """Arrays whose first items follow `prefix`, and all later ones `rest`."""
+
     opener, closer = b"[", b"]"
 
-    def __init__(
-        self, style: Style, prefix: Sequence[Node], rest: Node, least: int, most: int | None, unique: bool
-    ) -> None:
-        self.style, self.prefix, self.rest, self.least, self.most, self.unique = (
-            style,
-            prefix,
-            rest,
-            least,
-            most,
-            unique,
-        )
+    style: Style
+    prefix: Sequence[Node]
+    rest: Node
+    least: int
+    most: int | None
+    unique: bool
 
     @property
     def children(self) -> list[Node]:
@@ -90,7 +89,7 @@ class Arrays:
         node = self.prefix[place] if place < len(self.prefix) else self.rest
         return None if node.shortest is None or (self.most is not None and place >= self.most) else node
 
-    def needed(self, position: int, count: int, seen: Collection[Hashable]) -> list[bytes] | None:
+    def needed(self, count: int, seen: Collection[Hashable]) -> list[bytes] | None:
         """The shortest items that must follow `count` others."""
         items: list[bytes] = []
         taken, size = set(seen) if self.unique and count < self.least else set(), 0
@@ -105,7 +104,7 @@ class Arrays:
         return items
 
     def values(self, depth: int) -> Iterator[bytes]:
-        if (items := self.needed(0, 0, ())) is None:
+        if (items := self.needed(0, ())) is None:
             return
         yield enclose(self, items)
         for place in range(len(items) + 1):
@@ -152,7 +151,16 @@ class Objects:
         places = sorted([*self.ordered[position : position + 1], *unseen])
         return [place for place in places if self.fields[place].node.shortest is not None]
 
-    def needed(self, position: int, count: int, seen: Collection[Hashable]) -> list[bytes] | None:
+    def key_completions(self, position: int, seen: Collection[Hashable], begun: bytes) -> dict[int, bytes]:
+        """For each field that may come next and whose key starts with `begun`, the rest of that key."""
+        places = self.open_places(position, seen)
+        if b"\\" not in begun:
+            return {place: self.keys[place][len(begun) :] for place in places if self.keys[place].startswith(begun)}
+        string = OpenString.read(begun)
+        rests = {place: string.completion_as(self.fields[place].name) for place in places}
+        return {place: rest for place, rest in rests.items() if rest is not None}
+
+    def needed(self, count: int, seen: Collection[Hashable]) -> list[bytes] | None:
         """The shortest members that must follow `count` others, whose keys are `seen`."""
         places = [place for place in self.required if self.fields[place].name not in seen]
         if any(self.fields[place].node.shortest is None for place in places):
@@ -162,7 +170,7 @@ class Objects:
         members = [self.member(place) for place in places]
         if (missing := self.least - count - len(places)) <= 0:
             return members
-        spare = [self.member(place) for place in self.open_places(position, seen) if not self.fields[place].required]
+        spare = [self.member(place) for place in self.open_places(0, seen) if not self.fields[place].required]
         spare += islice(self._other_members(seen), missing)
         return members + sorted(spare, key=len)[:missing] if len(spare) >= missing else None
 
@@ -170,14 +178,14 @@ class Objects:
         return self.keys[place] + self.style.colon + (value or self.fields[place].node.shortest or b"")
 
     def values(self, depth: int) -> Iterator[bytes]:
-        if (members := self.needed(0, 0, ())) is None:
+        if (members := self.needed(0, ())) is None:
             return
         yield enclose(self, members)
         for place, field in enumerate(self.fields):
             earlier = [p for p in self.required if p < place]
             before = [self.member(p) for p in earlier]
             seen = {self.fields[p].name for p in (*earlier, place)}
-            if (after := self.needed(0, len(seen), seen)) is not None:
+            if (after := self.needed(len(seen), seen)) is not None:
                 yield from (
                     enclose(self, [*before, self.member(place, text), *after]) for text in field.node.values(depth)
                 )
@@ -187,9 +195,19 @@ class Objects:
     def _other_members(self, seen: Collection[Hashable]) -> Iterator[bytes]:
         taken = set(seen)
         for keys, values in self.others:
-            while values.shortest is not None and (key := keys.ending(b"", taken)) is not None:
+            while values.shortest is not None and (key := keys.completion(b"", taken)) is not None:
                 taken.add(identify(key))
                 yield key + self.style.colon + values.shortest
+
+
+def reachable(root: Node) -> Iterator[Node]:
+    """Breadth first. A node's children are read after it is yielded, so the caller may fill it in meanwhile."""
+    nodes, seen = [root], {root}
+    for node in nodes:
+        yield node
+        for shape in node.containers:
+            nodes += [child for child in dict.fromkeys(shape.children) if child not in seen]
+            seen.update(shape.children)
 
 
 def enclose(shape: Arrays | Objects, members: Sequence[bytes]) -> bytes:
@@ -197,6 +215,7 @@ def enclose(shape: Arrays | Objects, members: Sequence[bytes]) -> bytes:
 
 
 def identify(text: bytes) -> Hashable:
+    """The `identity` of the value that this JSON text spells."""
     is_plain_string = text[:1] == b'"' and b"\\" not in text
     return text[1:-1].decode() if is_plain_string else identity(json.loads(text))
 

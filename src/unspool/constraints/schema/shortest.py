@@ -13,7 +13,7 @@ from unspool.constraints.schema.shapes import Arrays, Node, Objects, enclose, sh
 def find_shortest(nodes: Sequence[Node], effort: Effort) -> None:
     """Repeats until nothing shrinks, as nodes may refer to each other. Shapes with no finite value then go."""
     for node in nodes:
-        node.shortest = node.ending(b"")
+        node.shortest = node.completion(b"")
     changed = True
     while changed:
         changed = False
@@ -43,7 +43,7 @@ def why_empty(node: Node, sources: Mapping[Node, Rules], effort: Effort) -> str:
 
 
 def _shortest(shape: Arrays | Objects, node: Node, effort: Effort) -> bytes | None:
-    members = shape.needed(0, 0, ())
+    members = shape.needed(0, ())
     effort.spend(1 + len(members or ()) // (1 if shape.unique else 8))
     if members is None:
         return None

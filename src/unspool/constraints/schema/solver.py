@@ -26,17 +26,16 @@ from unspool.constraints.schema.rules import (
     refusal,
     spelt_out,
 )
-from unspool.constraints.schema.shapes import Arrays, Field, Node, Objects, Style
+from unspool.constraints.schema.shapes import Arrays, Field, Node, Objects, Style, reachable
 from unspool.constraints.schema.shortest import find_shortest, why_empty
-from unspool.constraints.schema.spelling import to_text
-from unspool.constraints.schema.strings import Strings
+from unspool.constraints.schema.strings import Strings, to_text
 from unspool.constraints.schema.validator import fault
 from unspool.constraints.schema.violations import violations
 from unspool.errors import InputError
 
 _MAX_PRODUCT = 64
 """Shapes kept for one value, beyond the alternatives that the schema lists itself."""
-_MAX_WAYS_OUT = 12
+_MAX_VIOLATIONS = 12
 """Shapes kept for one alternative that must also break some rules."""
 _MAX_DETOURS = 300
 _MAX_KEY_KINDS = 64
@@ -45,12 +44,13 @@ _MAX_RESPELT_NUMBERS = 200
 _AFTER_ALL = (1 << 30,)
 _FINITE: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _COMBINING = {"allOf", "anyOf", "oneOf", "not", "unevaluatedProperties", "unevaluatedItems"}
+_PARTLY_OFFERED = "only some ways to meet it are offered"
 _STRING = Rule("#", type=["string"])
 
 _Placed: TypeAlias = tuple[Rule, tuple[int, ...]]
 
 
-class _Branch(NamedTuple):
+class _Alternative(NamedTuple):
     applied: Applied
     todo: tuple[_Placed, ...]
     choices: tuple[tuple[Rule, str, tuple[int, ...]], ...] = ()
@@ -71,13 +71,10 @@ class Solver:
 
     def solve(self, rule: Rule) -> Node:
         root = self._node(merge.together([rule]))
-        nodes, seen = [root], {root}
-        for node in nodes:
+        nodes = []
+        for node in reachable(root):
             self._expand(node)
-            for child in (child for shape in node.containers for child in shape.children):
-                if child not in seen:
-                    seen.add(child)
-                    nodes.append(child)
+            nodes.append(node)
         find_shortest(nodes[::-1], self._effort)
         if root.shortest is None:
             raise InputError(why_empty(root, {node: rules for rules, node in self._nodes.items()}, self._effort))
@@ -101,7 +98,7 @@ class Solver:
             if kind in _FINITE:
                 listed.update(one_of_values("", _FINITE[kind])["enum"])
                 continue
-            start = _Branch({}, tuple((rule, (place,)) for place, rule in enumerate(rules)))
+            start = _Alternative({}, tuple((rule, (place,)) for place, rule in enumerate(rules)))
             for applied in self._alternatives(kind, start, node.path):
                 if (values := _listed(applied, kind)) is not None:
                     listed.update(values)
@@ -120,7 +117,7 @@ class Solver:
         self._expanding.pop()
 
     def _respelt(self, rules: Rules, values: list[Any]) -> list[Numbers]:
-        """Listed numbers as ranges of one, which have every spelling. Else 1.0 would become 1.5 among 1 and 1.5."""
+        """Allow every spelling of an enum's numbers. Given only "1" and "1.5", a model that wants 1.0 gets 1.5."""
         numbers = [value for value in values if type(value) in (int, float)]
         if len(numbers) > _MAX_RESPELT_NUMBERS or not any(isinstance(number, float) for number in numbers):
             return []
@@ -132,7 +129,7 @@ class Solver:
         self._effort.spend(1 + len(rules))
         return all(fault(rule, value) is None for rule in rules)
 
-    def _alternatives(self, kind: str, start: _Branch, path: str) -> Iterator[Applied]:
+    def _alternatives(self, kind: str, start: _Alternative, path: str) -> Iterator[Applied]:
         offered: dict[tuple[Rule, str], int] = {}
         for count, branch in enumerate(self._choose(kind, start, offered)):
             if count >= _MAX_PRODUCT + sum(offered.values()):
@@ -141,15 +138,15 @@ class Solver:
             yield from self._settle(kind, branch)
 
     def _choose(
-        self, kind: str, start: _Branch, offered: dict[tuple[Rule, str], int], *, loosely: bool = False
-    ) -> Iterator[_Branch]:
+        self, kind: str, start: _Alternative, offered: dict[tuple[Rule, str], int], *, loosely: bool = False
+    ) -> Iterator[_Alternative]:
         """Every way through anyOf and oneOf that is not plainly contradictory. `loosely` reads oneOf as anyOf."""
         pending = [start]
         while pending:
             if (branch := self._absorb(kind, pending.pop())) is None:
                 continue
             if _listed(branch.applied, kind) is not None:
-                yield _Branch(branch.applied, ())  # Each listed value is validated as a whole.
+                yield _Alternative(branch.applied, ())  # Each listed value is validated as a whole.
             elif not self._consistent(kind, branch.applied):
                 continue
             elif not branch.choices:
@@ -164,9 +161,11 @@ class Solver:
                         self._effort.spend(len(options) // 8)
                         others = (other for n, other in enumerate(options) if n != number)
                         late += tuple((Rule(rule.path, oneOf=other), "oneOf") for other in others)
-                    pending.append(_Branch(branch.applied, ((option, (*place, number)),), branch.choices[1:], late))
+                    pending.append(
+                        _Alternative(branch.applied, ((option, (*place, number)),), branch.choices[1:], late)
+                    )
 
-    def _absorb(self, kind: str, branch: _Branch) -> _Branch | None:
+    def _absorb(self, kind: str, branch: _Alternative) -> _Alternative | None:
         """Take in the rules that hold in any case, and queue those that offer a choice."""
         applied, todo, choices, late = dict(branch.applied), list(branch.todo[::-1]), branch.choices, branch.late
         while todo:
@@ -186,10 +185,10 @@ class Solver:
                     late += ((rule, keyword),)
         if any(keyword != "contains" and rule[keyword].bare in applied for rule, keyword in late):
             return None
-        return _Branch(applied, (), choices, late)
+        return _Alternative(applied, (), choices, late)
 
-    def _settle(self, kind: str, start: _Branch) -> Iterator[Applied]:
-        """Ways to break what must be broken and to place what must be contained."""
+    def _settle(self, kind: str, start: _Alternative) -> Iterator[Applied]:
+        """Resolve each `not` and `contains` into plain rules, and yield each alternative that results."""
         pending, found, detours = [start], 0, 0
         while pending:
             branch = pending.pop()
@@ -202,17 +201,15 @@ class Solver:
             if not late:
                 found += 1
                 yield branch.applied
-            if found >= _MAX_WAYS_OUT or (detours := detours + 1) > _MAX_DETOURS:
+            if found >= _MAX_VIOLATIONS or (detours := detours + 1) > _MAX_DETOURS:
                 if pending or late:
                     rule, keyword = start.late[0]
-                    self._effort.note(
-                        getattr(rule, "keyword", keyword), rule.path, "only some ways to meet it are offered"
-                    )
+                    self._effort.note(rule.asked_by or keyword, rule.path, _PARTLY_OFFERED)
                 return
             if late:
                 after = []
                 for way in self._ways(kind, branch.applied, *late[0]):
-                    taken = _Branch(branch.applied, ((way, _AFTER_ALL),), (), late[1:])
+                    taken = _Alternative(branch.applied, ((way, _AFTER_ALL),), (), late[1:])
                     after += [b for b in islice(self._choose(kind, taken, {}), _MAX_PRODUCT) if self._fillable(b, way)]
                 pending += after[::-1]
 
@@ -220,10 +217,10 @@ class Solver:
         if keyword == "contains":
             yield from self._placements(applied, rule)
             return
-        name = getattr(rule, "keyword", keyword)
+        name = rule.asked_by or keyword
         for way in violations(rule[keyword].bare, kind, applied, name, rule.path):
             if way is None:
-                self._effort.note(name, rule.path, "only some ways to meet it are offered")
+                self._effort.note(name, rule.path, _PARTLY_OFFERED)
             else:
                 yield way
 
@@ -243,23 +240,21 @@ class Solver:
                 items = [filler] * place + [sub] * count
                 yield Rule(rule.path, prefixItems=items, items=filler, minItems=len(items))
 
-    def _fillable(self, branch: _Branch, way: Rule) -> bool:
-        """Whether the value that must be wrong can be. Weeds out ways that would use up the quota for nothing."""
+    def _fillable(self, branch: _Alternative, way: Rule) -> bool:
+        """Whether each property that `way` requires has a possible value. Other ways would only use up the quota."""
         for name in way.get("required", ()):
-            self._expand_soon(node := self._node(merge.value_rules(branch.applied, name)))
+            node = self._node(merge.value_rules(branch.applied, name))
+            if len(self._expanding) < _MAX_LOOKAHEAD:
+                self._expand(node)
             settled = node not in self._unexpanded and node not in self._expanding
             if settled and not (node.constants or node.scalars or node.containers):
                 return False
         return True
 
-    def _expand_soon(self, node: Node) -> None:
-        if len(self._expanding) < _MAX_LOOKAHEAD:
-            self._expand(node)
-
-    # The next three err only towards "yes", since a "no" excuses a rule from being broken.
+    # The next three say yes when in doubt. After a wrong no, a negated rule would go unenforced.
 
     def _might_hold(self, kind: str, applied: Applied, *more: Rule) -> bool:
-        for branch in self._choose(kind, _Branch(applied, tuple((rule, ()) for rule in more)), {}, loosely=True):
+        for branch in self._choose(kind, _Alternative(applied, tuple((rule, ()) for rule in more)), {}, loosely=True):
             values = _listed(branch.applied, kind)
             own = () if values is None else _own_keywords(branch.applied)
             if values is None or any(self._valid(own, value) for value in values.values()):
@@ -269,7 +264,7 @@ class Solver:
     def _consistent(self, kind: str, applied: Applied) -> bool:
         if kind == "number":
             return merge.numbers(applied) is not None
-        least, most = merge.counts(applied, {"string": "Length", "array": "Items"}.get(kind, "Properties"))
+        least, most = merge.counts(applied, kind)
         names = merge.required(applied) if kind == "object" else {}
         self._effort.spend(len(names) * len(applied) // 8)
         if most is not None and max(least, len(names)) > most:
@@ -308,13 +303,13 @@ class Solver:
             unique = any("uniqueItems" in rule for rule in rules)
             if unique:
                 _check_distinct(rules, "minItems", 0)
-            node.containers.append(Arrays(self._style, prefix, rest, *merge.counts(rules, "Items"), unique))
-        elif (
-            shape := self._strings(rules) if kind == "string" else merge.numbers(rules)
-        ) and shape not in node.scalars:
-            self._effort.spend(5)
-            if shape.ending(b"", ()) is not None:
-                node.scalars.append(shape)
+            node.containers.append(Arrays(self._style, prefix, rest, *merge.counts(rules, "array"), unique))
+        else:
+            shape = self._strings(rules) if kind == "string" else merge.numbers(rules)
+            if shape and shape not in node.scalars:
+                self._effort.spend(5)
+                if shape.completion(b"", ()) is not None:
+                    node.scalars.append(shape)
 
     def _strings(self, rules: list[Rule]) -> Strings | None:
         found: list[Condition] = []
@@ -338,7 +333,7 @@ class Solver:
         if parts not in self._automata:
             self._effort.spend(30 * len(parts))
             self._automata[parts] = Automaton(parts)
-        least, most = merge.counts(rules, "Length")
+        least, most = merge.counts(rules, "string")
         if MAX_SHORTEST_BYTES < max([least, *(part.shortest for part, wanted in parts if wanted)]) != IMPOSSIBLE:
             self._effort.note_too_long(rules[0].path)
             return None
@@ -362,7 +357,7 @@ class Solver:
             if (own := merge.value_rules(rules, None, matched)) != (NOTHING,):
                 unnamed = [self._other_than(names, path)] if names else []
                 others.append((self._node((*key_rules, *unnamed)), self._node(own)))
-        return Objects(self._style, fields, others, *merge.counts(rules, "Properties"))
+        return Objects(self._style, fields, others, *merge.counts(rules, "object"))
 
     def _other_than(self, names: list[str], path: str) -> Rule:
         return self._pattern_rules.setdefault(repr(sorted(names)), one_of_values(path, names).negation())
@@ -406,5 +401,5 @@ def _listed(applied: Applied, kind: str) -> dict[Any, Any] | None:
 
 
 def _own_keywords(applied: Applied) -> Rules:
-    """Without the combinations: a negation that is still to be enforced must not be its own excuse."""
+    """The rules without their combinations. With them, a `not` that is yet to be enforced would look satisfied."""
     return tuple(Rule(rule.path, **{k: v for k, v in rule.items() if k not in _COMBINING}) for rule in applied)

@@ -1,13 +1,10 @@
-"""The many ways in which JSON spells one string or number: as regexes for the lexer, and halfway through."""
+"""The many ways in which JSON spells one string or number, as regexes for the lexer."""
 
 import json
-import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 from unspool.constraints.patterns import characters, tree
-from unspool.constraints.patterns.automaton import split_unfinished
 from unspool.constraints.patterns.characters import Ranges
 
 JSON_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in [*range(32), ord('"'), ord("\\")]}
@@ -15,70 +12,13 @@ JSON_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in [*range(32), ord('
 
 _UNESCAPED = characters.complement((code, code) for code in JSON_ESCAPES)
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
-_WHOLE_CHARACTERS = re.compile(rb"(?:[^\\]++|\\ud[89ab]..\\u....|\\u(?!d[89ab])....|\\[^u])*+", re.IGNORECASE)
-_HIGH, _LOW, _ASTRAL = 0xD800, 0xDC00, 0x10000
+HIGH, LOW, ASTRAL = 0xD800, 0xDC00, 0x10000
 """The first high surrogate, the first low one, and the first character that needs a pair of them."""
-
-
-def to_text(value: Any) -> bytes:
-    """A scalar in its usual spelling."""
-    return (f'"{value.translate(JSON_ESCAPES)}"' if isinstance(value, str) else json.dumps(value)).encode()
 
 
 def normalised(text: bytes) -> str:
     """One spelling for all those of a JSON value."""
     return json.dumps(json.loads(text), sort_keys=True)
-
-
-class OpenString(NamedTuple):
-    """A JSON string that has begun."""
-
-    value: str
-    """Its whole characters, decoded."""
-    unfinished: bytes
-    """The start of one more character or escape."""
-    next_character: Ranges | None
-    """What `unfinished` may become."""
-
-    @staticmethod
-    def read(begun: bytes) -> "OpenString":
-        """`begun` is empty, or starts with the opening quote."""
-        whole = _WHOLE_CHARACTERS.match(begun[1:])
-        assert whole is not None
-        written, tail, next_character = split_unfinished(whole[0])
-        value = json.loads(f'"{written}"') if "\\" in written else written
-        if escape := begun[1 + whole.end() :]:
-            return OpenString(value, escape, _escape_may_become(escape))
-        return OpenString(value, tail, next_character)
-
-    def closed_by(self, rest: str) -> bytes | None:
-        """The text that adds these characters and the closing quote, unless `unfinished` rules out the first."""
-        spellings = [to_text(rest)[1:]]
-        if rest and self.unfinished.startswith(b"\\"):
-            units = rest[0].encode("utf-16-be").hex(" ", 2).split()
-            spellings.append("".join(f"\\u{unit}" for unit in units).encode() + to_text(rest[1:])[1:])
-        start = self.unfinished.lower()
-        return next((text[len(start) :] for text in spellings if text.startswith(start)), None)
-
-    def ending_as(self, word: str) -> bytes | None:
-        """The text that makes this string `word`, if any does."""
-        return self.closed_by(word[len(self.value) :]) if word.startswith(self.value) else None
-
-
-def _escape_may_become(escape: bytes) -> Ranges:
-    digits = escape.replace(b"\\", b"").replace(b"u", b"").decode()
-    low, high = (int(digits[:4].ljust(4, filler), 16) for filler in "0f")
-    if len(digits) > 4:
-        first, last = (int(digits[4:].ljust(4, filler), 16) for filler in "0f")
-        return ((_paired(low, max(first, _LOW)), _paired(low, min(last, _LOW + 0x3FF))),)
-    ranges = [(low, high)]
-    if low < _LOW and high >= _HIGH:
-        ranges.append((_paired(max(low, _HIGH), _LOW), _paired(min(high, _LOW - 1), _LOW + 0x3FF)))
-    return characters.intersect(characters.union(ranges), characters.EVERY)
-
-
-def _paired(high: int, low: int) -> int:
-    return _ASTRAL + (high - _HIGH << 10) + low - _LOW
 
 
 @lru_cache(maxsize=4096)
@@ -118,12 +58,12 @@ def whole_number_regex(low: int, high: int | None) -> str:
 def _code_units(ranges: Ranges) -> Iterator[str]:
     """Regexes for what follows \\u: four digits, or those of a surrogate pair."""
     for low, high in ranges:
-        if low < _ASTRAL:
-            yield _numerals(low, min(high, _ASTRAL - 1), 4, 16)
-        if high >= _ASTRAL:
-            for leads, trails in _split(max(low, _ASTRAL) - _ASTRAL, high - _ASTRAL, 0x400):
-                lead = _numerals(_HIGH + leads[0], _HIGH + leads[1], 4, 16)
-                yield lead + r"\\u" + _numerals(_LOW + trails[0], _LOW + trails[1], 4, 16)
+        if low < ASTRAL:
+            yield _numerals(low, min(high, ASTRAL - 1), 4, 16)
+        if high >= ASTRAL:
+            for leads, trails in _split(max(low, ASTRAL) - ASTRAL, high - ASTRAL, 0x400):
+                lead = _numerals(HIGH + leads[0], HIGH + leads[1], 4, 16)
+                yield lead + r"\\u" + _numerals(LOW + trails[0], LOW + trails[1], 4, 16)
 
 
 def _numerals(low: int, high: int, width: int, base: int) -> str:

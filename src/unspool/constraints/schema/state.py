@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from unspool.constraints.matcher import TextState
 from unspool.constraints.protocol import Lookahead, Setup
-from unspool.constraints.schema import substitutes
+from unspool.constraints.schema import hints
 from unspool.constraints.schema.compiled import CompiledSchema
 from unspool.constraints.schema.cursor import Cursor, Expect
 from unspool.constraints.schema.effort import MAX_DEPTH
-from unspool.constraints.schema.layout import likely_text
-from unspool.constraints.schema.spelling import OpenString, normalised
+from unspool.constraints.schema.spelling import normalised
+from unspool.constraints.schema.strings import OpenString
 from unspool.constraints.source import Source
 from unspool.constraints.token_set import TokenSet
 
@@ -17,7 +17,7 @@ _MAX_SCREENED = 128
 
 
 class JsonState(TextState):
-    """llguidance gives the mask. The cursor plans the ending, and rejects what a grammar cannot, such as a
+    """llguidance gives the mask. The cursor finds the shortest completion, and rejects what a grammar cannot, such as a
     repeated item, a number that is no multiple, or a string that is not in the source."""
 
     def __init__(self, schema: CompiledSchema, setup: Setup) -> None:
@@ -29,8 +29,9 @@ class JsonState(TextState):
         """The cursor catches up only when it is asked, so a forced run is read in one go."""
         self._source = schema.source
         self._may_stray = setup.looks_ahead
-        """Whether undeclared keys may precede required ones, which only a scout can tell from a runaway."""
+        """Whether undeclared keys may precede required ones. Only a look-ahead shows that the required ones follow."""
         self._plain: bool | None = None
+        """Whether this is within an unconstrained string, where plain text changes nothing. None until it is asked."""
         self._plain_text = self.vocabulary.plain_text
 
     @property
@@ -71,10 +72,10 @@ class JsonState(TextState):
         # Any deeper, and the validator or the user's own code might run out of stack.
         if self._cursor is None or self._cursor.level.depth > MAX_DEPTH:
             return None
-        if (rest := self._cursor.ending()) is None:
-            # The plan can miss a way to make an item unique, but elsewhere it misses only what does not exist.
+        if (rest := self._cursor.completion()) is None:
+            # The cursor can miss a way to make an item unique. Anywhere else, no completion exists.
             return super().shortest_completion(setup, room, hint) if self._cursor.inside_unique_item else None
-        # The plan is the cursor's own, so only llguidance has yet to agree.
+        # The cursor wrote this completion, so only llguidance has yet to check it.
         tokens = self.vocabulary.spell_within(self.unwritten + rest, room)
         if tokens and super().completed_by(tokens, self.setup):
             return tokens
@@ -83,30 +84,30 @@ class JsonState(TextState):
     def likely(self) -> Sequence[int]:
         if self.forces:
             return super().likely()
-        text = likely_text(self._cursor) if self._cursor is not None and not self._plain else b""
+        text = hints.likely_text(self._cursor) if self._cursor is not None and not self._plain else b""
         return self.vocabulary.spell(text) or ()
 
     def lookahead(self, token: int) -> Lookahead | None:
         if (self._plain and token in self._plain_text) or self._cursor is None or self.is_tentative:
             return None
-        after = self._cursor.read(self.vocabulary.pieces[token][len(self.unwritten) :])
-        return Lookahead.CONFIRM if after is not None and _is_tentative(after) else None
+        after = self._cursor_after(token)
+        return Lookahead.CONFIRM if after is not None and hints.is_tentative(after) else None
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
         if self.unwritten or (cursor := self._cursor) is None:
             return None
         if wanted is not None and not self.forces:
             is_end = wanted in self.setup.eos_tokens
-            if poor := substitutes.for_closing(cursor, self.vocabulary, None if is_end else wanted, self.allowed()):
+            if poor := hints.poor_for_closing(cursor, self.vocabulary, None if is_end else wanted, self.allowed()):
                 return poor
         if self._plain:
             return None if self.forces else TokenSet.of((), self.vocabulary.size)
-        if self._source is not None and cursor.in_quote:
-            return substitutes.in_quote(cursor, self.vocabulary, self._source, wanted, self.allowed())
+        if self._source is not None and hints.in_quote(cursor):
+            return hints.poor_in_quote(cursor, self.vocabulary, self._source, wanted, self.allowed())
         # The fixed layout leaves the model little to fall back on, and its narrow masks spare most of the logits.
-        if self.forces and not substitutes.awaits_required_key(cursor):
+        if self.forces and not hints.awaits_required_key(cursor):
             return None
-        return substitutes.in_json(cursor, self.vocabulary, wanted)
+        return hints.poor_substitutes(cursor, self.vocabulary, wanted)
 
     @property
     def meaning(self) -> str | None:
@@ -115,20 +116,20 @@ class JsonState(TextState):
 
     @property
     def is_tentative(self) -> bool:  # type: ignore[override]
-        return self._cursor is not None and _is_tentative(self._cursor)
+        return self._cursor is not None and hints.is_tentative(self._cursor)
 
     def _narrowed(self, allowed: TokenSet, cursor: Cursor) -> TokenSet:
-        """Leave out dead ends where they can be most of the mask, which is too many to meet by drawing again."""
+        """Remove dead ends from the mask where they can be most of it. Elsewhere, drawing again is cheaper."""
         level = cursor.level
         if level.parent is None and level.expect is Expect.COMMA:
             return TokenSet.of((), allowed.size)  # White space after the value is not worth a step of its own.
         if cursor.in_number and not any(node.accepts(cursor.scalar) for node in level.awaited()):
             allowed &= self.vocabulary.starting_like(r"[-+.eE0-9]")
-        elif not self._may_stray and substitutes.awaits_required_key(cursor) and not cursor.strays:
+        elif not self._may_stray and hints.awaits_required_key(cursor) and not hints.strays(cursor):
             allowed &= self._declared_keys(cursor)
-        elif self._source is not None and cursor.in_quote:
+        elif self._source is not None and hints.in_quote(cursor):
             allowed &= self._quoting(self._source, OpenString.read(cursor.scalar))
-        if len(allowed) <= _MAX_SCREENED and any(way.shape.unique for way in level.ways):
+        if len(allowed) <= _MAX_SCREENED and any(fit.shape.unique for fit in level.fits):
             self.screened = len(allowed)
             return allowed.excluding([token for token in allowed.ids.tolist() if not self._leads_on(token)])
         return allowed
@@ -136,13 +137,10 @@ class JsonState(TextState):
     def _declared_keys(self, cursor: Cursor) -> TokenSet:
         """The tokens that go on with a declared key."""
         vocabulary, tokens = self.vocabulary, []
-        for rest in substitutes.listed_rests(cursor):
+        for rest in hints.listed_rests(cursor):
             tokens += [vocabulary.ids[rest[:end]] for end in range(1, len(rest)) if rest[:end] in vocabulary.ids]
-            tokens += [
-                token
-                for token in vocabulary.string_breaks.get(rest[:-1], ())
-                if vocabulary.pieces[token].startswith(rest)
-            ]
+            closers = vocabulary.string_breaks.get(rest[:-1], ())
+            tokens += [token for token in closers if vocabulary.pieces[token].startswith(rest)]
         return TokenSet.of(tokens, vocabulary.size)
 
     def _quoting(self, source: Source, string: OpenString) -> TokenSet:
@@ -158,14 +156,12 @@ class JsonState(TextState):
                 breaks += tokens
         return plain | TokenSet.of(breaks, vocabulary.size)
 
+    def _cursor_after(self, token: int) -> Cursor | None:
+        return self._cursor and self._cursor.read(self.vocabulary.pieces[token][len(self.unwritten) :])
+
     def _leads_on(self, token: int) -> bool:
-        after = self._cursor and self._cursor.read(self.vocabulary.pieces[token][len(self.unwritten) :])
-        return after is not None and (after.inside_unique_item or after.ending() is not None)
+        after = self._cursor_after(token)
+        return after is not None and (after.inside_unique_item or after.completion() is not None)
 
     def _read(self, piece: bytes) -> None:
         self._unread += piece
-
-
-def _is_tentative(cursor: Cursor) -> bool:
-    """Overruled here, a model gets an exponent, an endless run of invented keys, or a field that it never meant."""
-    return cursor.needs_exponent or cursor.strays or cursor.goes_back

@@ -1,7 +1,11 @@
 """Checks a value against rules with the jsonschema package, in time that no schema can blow up."""
 
+import json
+import math
+import re
 import threading
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -11,11 +15,40 @@ from jsonschema.validators import extend
 from unspool.constraints.patterns.automaton import Automaton
 from unspool.constraints.patterns.parse import conditions
 from unspool.constraints.schema.formats import FORMATS
-from unspool.constraints.schema.numbers import exact
+from unspool.constraints.schema.numbers import MAX_EXACT_INTEGER, exact
 from unspool.constraints.schema.rules import QUOTE, Rule, identity
 from unspool.constraints.source import Source
+from unspool.errors import UnspoolError
 
+_WHOLE_WITH_EXPONENT = re.compile(r"-?\d+[eE]\+?\d{1,2}")
 _call = threading.local()
+
+
+def read_valid(rule: Rule, text: str) -> Any:
+    """The value of a finished output. Raises if the text is not JSON, or breaks the rule."""
+    try:
+        value = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_read_number)
+        problem = fault(rule, value)
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    if problem is not None:
+        raise UnspoolError(f"the output does not validate against the schema: {problem}")
+    return value
+
+
+def _read_number(text: str) -> float:
+    """Reads 1e3 as the integer 1000, since the grammar allows that spelling where a schema asks for an integer."""
+    if _WHOLE_WITH_EXPONENT.fullmatch(text) and abs(Decimal(text)) <= MAX_EXACT_INTEGER:
+        return int(Decimal(text))
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is too large for a float")
+    return number
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("an object repeats a key")
+    return members
 
 
 def fault(rule: Rule, value: Any) -> str | None:
@@ -39,7 +72,7 @@ def _automaton(pattern: str, whole: bool = False) -> Automaton:
 
 
 def _all_of(validator: Any, rules: list[Rule], value: Any, rule: Rule) -> Iterator[ValidationError]:
-    """References pass through here. Without the memory, rules that share a target would double the work each."""
+    """Remembers each verdict, since references pass through here, and shared targets could take exponential time."""
     for sub in rules:
         if (key := (sub, id(value))) not in _call.verdicts:
             error = next(validator.descend(value, sub), None)

@@ -9,20 +9,20 @@ from unspool.constraints.schema.merge import Applied
 from unspool.constraints.schema.rules import ANYTHING, NOTHING, QUOTE, Rule, kind_of, spelt_out
 
 _MAX_PAIRED = 8
-_OPPOSITES = {
+_OPPOSITES_FOR_STRINGS = {"pattern": "notPattern", "format": "notFormat"}
+_OPPOSITES_FOR_NUMBERS = {
     "minimum": "exclusiveMaximum",
     "maximum": "exclusiveMinimum",
     "exclusiveMinimum": "maximum",
     "exclusiveMaximum": "minimum",
     "multipleOf": "notMultipleOf",
 }
-_COUNTED = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
 def violations(rule: Rule, kind: str, applied: Applied, keyword: str, path: str) -> Iterator[Rule | None]:
-    """For a value of a kind that `rule` allows. None stands for ways that are left out, which narrows the language.
+    """Rules under which a value of `kind` breaks `rule`. None stands for ways that are left out, with a warning.
 
-    Keywords that start with "not" are known only to the solver. `keyword` and `path` say who asked.
+    Keywords that start with "not" are known only to the solver. `keyword` and `path` are what a warning names.
     """
 
     def way(**keywords: Any) -> Rule:
@@ -52,24 +52,20 @@ def violations(rule: Rule, kind: str, applied: Applied, keyword: str, path: str)
         if rule.keys() & {"uniqueItems", "unevaluatedItems", "minContains", "maxContains"}:
             yield None
     elif kind == "string":
-        yield from (
-            way(**{opposite: rule[k]})
-            for k, opposite in (("pattern", "notPattern"), ("format", "notFormat"))
-            if k in rule
-        )
+        yield from (way(**{opposite: rule[k]}) for k, opposite in _OPPOSITES_FOR_STRINGS.items() if k in rule)
         if QUOTE in rule:
             yield None
     else:
-        yield from (way(**{opposite: rule[k]}) for k, opposite in _OPPOSITES.items() if k in rule)
+        yield from (way(**{opposite: rule[k]}) for k, opposite in _OPPOSITES_FOR_NUMBERS.items() if k in rule)
         if "number" not in rule.get("type", ["number"]):
             yield way(notInteger=True)
 
-    if what := _COUNTED.get(kind):
-        least, most = merge.counts([rule], what)
+    if kind in merge.SIZE_KEYWORDS:
+        (least, most), (at_least, at_most) = merge.counts([rule], kind), merge.SIZE_KEYWORDS[kind]
         if least:
-            yield way(**{"max" + what: least - 1})
+            yield way(**{at_most: least - 1})
         if most is not None:
-            yield way(**{"min" + what: most + 1})
+            yield way(**{at_least: most + 1})
     if "enum" in rule:
         values = [value for value in rule["enum"].values() if kind_of(value) == kind]
         whole = kind in ("object", "array")
