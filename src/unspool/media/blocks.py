@@ -26,7 +26,7 @@ class TextBlock:
     """None where the model has no tokenizer."""
 
 
-class _Picture:
+class _VisualBlock:
     codes: NDArray[np.int64]
     _palette: ArrayLike | None
 
@@ -51,7 +51,7 @@ class _Picture:
 
 
 @dataclass(eq=False)
-class ImageBlock(_Picture):
+class ImageBlock(_VisualBlock):
     kind: Literal["image"] = field(default="image", init=False)
     codes: NDArray[np.int64]
     """[height, width], counted from 0: places in the codebook, not token ids."""
@@ -77,7 +77,7 @@ class ImageBlock(_Picture):
 
 
 @dataclass(eq=False)
-class VideoBlock(_Picture):
+class VideoBlock(_VisualBlock):
     kind: Literal["video"] = field(default="video", init=False)
     codes: NDArray[np.int64]
     """[frames, height, width]."""

@@ -7,7 +7,7 @@ from unspool.constraints.protocol import Constraint, Setup
 from unspool.errors import BudgetError, InputError
 from unspool.media.blocks import Block
 from unspool.media.resume import KINDS, describe_mismatch, resume
-from unspool.media.state import MediaState, Rules
+from unspool.media.state import BlockRules, MediaState
 from unspool.media.vocab import MediaVocab, whole_number
 
 Then: TypeAlias = Literal["stop", "text"]
@@ -21,7 +21,7 @@ class _MediaConstraint(Constraint):
 
     has_visual = True
 
-    def __init__(self, rules: Rules, codes_done: int | None = None) -> None:
+    def __init__(self, rules: BlockRules, codes_done: int | None = None) -> None:
         if not isinstance(rules.vocab, MediaVocab):
             raise InputError(f"vocab must be a MediaVocab, not {type(rules.vocab).__name__}")
         self._rules = rules
@@ -53,7 +53,7 @@ class _MediaConstraint(Constraint):
         new_block = max((rules.length(kind, longest=True) for kind in rules.openable), default=0)
         if rules.first is None and not rules.then_text:
             return max(new_block, open_block) + TEXT_ALLOWANCE
-        # Room for two, so that text and one block never use up the model's chance of a second.
+        # Leave room for two blocks, so that after some text and one block the model can still open another.
         return max(2 * new_block, open_block, 1) + (TEXT_ALLOWANCE if rules.then_text else 0)
 
     def text_tokens(self) -> Sequence[range]:
@@ -81,7 +81,7 @@ class Image(_MediaConstraint):
     """
 
     def __init__(self, vocab: MediaVocab, codes_done: int | None = None, then: Then = "stop") -> None:
-        super().__init__(Rules(vocab, "image", _is_text(then)), _optional("codes_done", codes_done))
+        super().__init__(BlockRules(vocab, "image", _is_text(then)), _optional("codes_done", codes_done))
         if codes_done is not None and codes_done > vocab.grid_size:
             raise InputError(f"codes_done is {codes_done}, but an image has {vocab.grid_size} codes")
 
@@ -101,7 +101,9 @@ class Video(_MediaConstraint):
         max_timestamp: int | None = None,
         then: Then = "stop",
     ) -> None:
-        super().__init__(Rules(vocab, "video", _is_text(then), (), *_timing(frames, first_timestamp, max_timestamp)))
+        super().__init__(
+            BlockRules(vocab, "video", _is_text(then), (), *_timing(frames, first_timestamp, max_timestamp))
+        )
         _check_timing(self._rules)
 
 
@@ -109,7 +111,7 @@ class Text(_MediaConstraint):
     """Text only, such as a caption: no tag, timestamp or visual code."""
 
     def __init__(self, vocab: MediaVocab) -> None:
-        super().__init__(Rules(vocab))
+        super().__init__(BlockRules(vocab))
         if not vocab.text:
             raise InputError("this vocabulary has no text ids")
 
@@ -132,13 +134,13 @@ class Interleaved(_MediaConstraint):
         max_timestamp: int | None = None,
         then: Then = "text",
     ) -> None:
-        super().__init__(Rules(vocab))
+        super().__init__(BlockRules(vocab))
         wanted = {"image": images, "video": videos}
         openable = tuple(kind for kind in KINDS if wanted[kind] and self._rules.opener(kind))
         if not openable:
             raise InputError("Interleaved needs a block that is allowed and has an opener: image_start or video_start")
         timing = _timing(frames, first_timestamp, max_timestamp)
-        self._rules = Rules(vocab, None, _is_text(then), openable, *timing)
+        self._rules = BlockRules(vocab, None, _is_text(then), openable, *timing)
         if timing != (None, None, None):
             _check_timing(self._rules)
 
@@ -157,7 +159,7 @@ def _timing(frames: int | None, first: int | None, largest: int | None) -> tuple
     return _optional("frames", frames, 1), _optional("first_timestamp", first), _optional("max_timestamp", largest)
 
 
-def _check_timing(rules: Rules) -> None:
+def _check_timing(rules: BlockRules) -> None:
     rules.vocab.require_video()
     if rules.last_timestamp >= (count := len(rules.vocab.timestamp_ids)):
         raise InputError(f"max_timestamp is {rules.last_timestamp}, but the vocabulary's largest is {count - 1}")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from unspool.constraints.protocol import Setup
 from unspool.errors import InputError
-from unspool.media.state import TEXT, Kind, MediaState, Rules
+from unspool.media.state import TEXT, BlockRules, Kind, MediaState
 from unspool.media.vocab import CODE, MediaVocab
 
 KINDS: tuple[Kind, ...] = ("image", "video")
@@ -17,7 +17,7 @@ class Resumed(NamedTuple):
     """The part of the open block that is in the prompt."""
 
 
-def resume(rules: Rules, setup: Setup, codes_done: int | None) -> Resumed:
+def resume(rules: BlockRules, setup: Setup, codes_done: int | None) -> Resumed:
     """The state in which the output starts."""
     if rules.first == "image" and not rules.vocab.image_start:
         return _resume_by_count(rules, setup, codes_done)
@@ -39,7 +39,7 @@ def describe_mismatch(state: MediaState, vocab: MediaVocab, token: int, index: i
     return f"it has {name(token)} at index {index}, where {expected} belongs"
 
 
-def _resume_by_tags(rules: Rules, setup: Setup, codes_done: int | None) -> Resumed | None:
+def _resume_by_tags(rules: BlockRules, setup: Setup, codes_done: int | None) -> Resumed | None:
     prompt, vocab = setup.prompt, rules.vocab
     kind_of = {rules.opener(kind)[0]: kind for kind in KINDS if rules.opener(kind)}
     start = next((index for index in reversed(range(len(prompt))) if prompt[index] in kind_of), None)
@@ -51,14 +51,14 @@ def _resume_by_tags(rules: Rules, setup: Setup, codes_done: int | None) -> Resum
     state = MediaState(rules, kind, setup)
     end = _walk(state, prompt, start)
     if state.complete:
-        # With no closer to leave out, this is how a prompt says that the last code is already there.
         _check_no_stray_codes(vocab, prompt[end:])
+        # Without a closing tag, a prompt that ends with a block's last code asks for that block, not for a new one.
         at_last_code = rules.first == kind and not closer and end == len(prompt) and codes_done != 0
         return Resumed(state, prompt[start:]) if at_last_code else None
     if end < len(prompt):
         later = range(max(end - len(closer) + 1, start), len(prompt))
         if closer and any(prompt[index : index + len(closer)] == closer for index in later):
-            return None  # A closed block is the prompt's own business, whatever its size.
+            return None  # A block that the prompt closes is not checked, so it may have another size.
         mismatch = describe_mismatch(state, vocab, prompt[end], end)
         raise InputError(f"the prompt's unfinished {kind} does not fit the constraint: {mismatch}")
     if kind != rules.first and kind not in rules.openable:
@@ -67,7 +67,7 @@ def _resume_by_tags(rules: Rules, setup: Setup, codes_done: int | None) -> Resum
 
 
 def _check_no_stray_codes(vocab: MediaVocab, outside: Sequence[int]) -> None:
-    """Starting a new block after them would quietly drop the one that the caller meant to finish."""
+    """Refuse a prompt that ends in codes outside any block. A new block would drop the one meant to be finished."""
     inner_tags = {*vocab.row_end, *vocab.frame_start, *vocab.frame_end}
     last = next((token for token in reversed(outside) if token not in inner_tags), None)
     if vocab.image_start and (last in vocab.code_of or last in vocab.timestamp_of):
@@ -77,7 +77,7 @@ def _check_no_stray_codes(vocab: MediaVocab, outside: Sequence[int]) -> None:
         )
 
 
-def _resume_by_count(rules: Rules, setup: Setup, codes_done: int | None) -> Resumed:
+def _resume_by_count(rules: BlockRules, setup: Setup, codes_done: int | None) -> Resumed:
     prompt, vocab = setup.prompt, rules.vocab
     if codes_done is None and prompt and (prompt[-1] in vocab.code_of or prompt[-1:] == vocab.row_end[-1:]):
         raise InputError("the prompt may end inside an image, and there is no opener to tell: give codes_done")

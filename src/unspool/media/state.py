@@ -15,8 +15,8 @@ from unspool.media.blocks import Block, ImageBlock, TextBlock, VideoBlock
 from unspool.media.vocab import CODE, TIMESTAMP, MediaVocab
 
 Kind: TypeAlias = Literal["image", "video"]
-Part: TypeAlias = Literal["text", "image", "opener", "frame", "between", "closer", "done"]
-"""A video goes through "opener", then "frame" and "between" in turn, and "closer"."""
+Part: TypeAlias = Literal["text", "image", "frame", "between", "closer", "done"]
+"""A video goes through "frame" and "between" in turn, and then "closer". Its opener belongs to the first frame."""
 
 TEXT = -3
 Choices: TypeAlias = tuple[int, ...]
@@ -24,8 +24,8 @@ Choices: TypeAlias = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What a constraint asks for."""
+class BlockRules:
+    """Which blocks a constraint asks for, and the timing of its videos."""
 
     vocab: MediaVocab
     first: Kind | None = None
@@ -78,7 +78,7 @@ class MediaState(ConstraintState):
     _layout: tuple[int, ...]
     _position: int
 
-    def __init__(self, rules: Rules, first: Kind | None, setup: Setup | None) -> None:
+    def __init__(self, rules: BlockRules, first: Kind | None, setup: Setup | None) -> None:
         self._rules = rules
         self._setup = setup
         self._left: float = math.inf
@@ -151,9 +151,9 @@ class MediaState(ConstraintState):
             self._fill(token)
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._content = self._content.copy()
-        return twin
+        clone = copy.copy(self)
+        clone._content = self._content.copy()
+        return clone
 
     def partial(self) -> list[Block]:
         return list(self._blocks)
@@ -171,7 +171,7 @@ class MediaState(ConstraintState):
     def to_close(self, *, longest: bool = False) -> int:
         """The fewest or the most tokens that finish the open block."""
         rules, rest = self._rules, len(self._layout) - self._position
-        if self._part not in ("opener", "frame", "between"):
+        if self._part not in ("frame", "between"):
             return rest
         first = self._timestamps[0] if self._timestamps else rules.first_timestamp or 0
         frames = rules.frames or (rules.last_timestamp - first + 1 if longest else 1)
@@ -181,7 +181,7 @@ class MediaState(ConstraintState):
     def tags_ahead(self) -> set[int]:
         """The tags that the model may yet have to give."""
         vocab, tags = self._rules.vocab, set(self._layout[self._position :])
-        if self._part in ("opener", "frame", "between") or "video" in self._rules.openable:
+        if self._part in ("frame", "between") or "video" in self._rules.openable:
             tags.update(vocab.frame_layout, vocab.video_end)
         if "video" in self._rules.openable:
             tags.update(vocab.video_start)
@@ -217,7 +217,7 @@ class MediaState(ConstraintState):
         if kind == "image":
             self._enter("image", self._rules.vocab.image_layout)
         else:
-            self._enter("opener", self._rules.vocab.video_start)
+            self._enter("frame", self._rules.vocab.video_start + self._rules.vocab.frame_layout)
 
     def _enter(self, part: Part, layout: tuple[int, ...] = ()) -> None:
         self._part, self._layout, self._position = part, layout, 0
@@ -232,8 +232,6 @@ class MediaState(ConstraintState):
         self._position += 1
         if self._position < len(self._layout):
             self.visual = self._layout[self._position] == CODE
-        elif self._part == "opener":
-            self._enter("frame", vocab.frame_layout)
         elif self._part == "frame":
             self._enter("between")
         else:
