@@ -1,18 +1,16 @@
 """Context-free grammars, in Lark or GBNF."""
 
 import codecs
-import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
 from unspool.constraints.files import read_text
-from unspool.constraints.matcher import TextConstraint, TextState, check_lark, is_wide
-from unspool.constraints.patterns.gbnf import Gbnf
-from unspool.constraints.patterns.lark import lark_endings, read_options
+from unspool.constraints.matcher import MAX_SHORTEST_BYTES, TextConstraint, TextState, check_lark, is_wide
+from unspool.constraints.patterns.gbnf import read_gbnf
+from unspool.constraints.patterns.lark import find_literals, read_options, read_outline, split_words
 from unspool.constraints.patterns.lexemes import to_lark
-from unspool.constraints.patterns.shortest import Endings
+from unspool.constraints.patterns.shortest import shortest_tails, shortest_texts
 from unspool.constraints.protocol import OutOfWorkError, Setup
 from unspool.errors import InputError
 
@@ -33,18 +31,41 @@ class Grammar(TextConstraint):
         if len(text) > MAX_GRAMMAR_CHARACTERS:
             raise InputError(f"the grammar exceeds the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
         self.source = text
-        self._lark, literals, endings, self._limited = _read(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
-        self._shortest = endings.sentence
-        words = [word for word in dict.fromkeys(literals) if len(word) < 200][:_MAX_WORDS]
-        self._words = [word.encode(errors="ignore") for word in dict.fromkeys([*endings.tails[:_MAX_TAILS], *words])]
+        self._limited: dict[str, bool] = {}
+        """The rules that have max_tokens=, and whether each matches wherever it is cut."""
+        text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+        if re.search(r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*(\[.*\])?:(?!:=))", text):
+            self._read_lark(text)
+        elif "::=" in text:
+            self._read_gbnf(text)
+        else:
+            advice = "; for a file, pass a Path" if re.fullmatch(r"[^\n#]*[./\\]\w+", text) else ""
+            raise InputError(f"the grammar has neither a Lark rule 'start:' nor a GBNF rule 'root ::='{advice}")
 
     def __repr__(self) -> str:
         return f"Grammar({self.source!r})"
 
     def start(self, setup: Setup) -> TextState:
-        if self._limited:
-            return _LimitedState(self._lark, setup, self._words, self._shortest, self._limited)
-        return _GrammarState(self._lark, setup, self._words, self._shortest)
+        return _LimitedState(self, setup) if self._limited else _GrammarState(self, setup)
+
+    def _read_lark(self, text: str) -> None:
+        self._lark = text
+        words = list(split_words(text))
+        self._limited = read_options(words)
+        check_lark(text, "the grammar")
+        root, texts = read_outline(words)
+        self._shortest = texts.get(root)
+        self._words = _search_words(shortest_tails(texts), find_literals(text))
+
+    def _read_gbnf(self, text: str) -> None:
+        grammar = read_gbnf(text)
+        texts = shortest_texts(grammar.root)
+        self._shortest = texts.get(grammar.root)
+        if self._shortest is None:
+            raise InputError(f"the grammar matches no text within the limit of {MAX_SHORTEST_BYTES:,} characters")
+        self._words = _search_words(shortest_tails(texts), grammar.literals)
+        self._lark = to_lark(grammar.root, texts)
+        check_lark(self._lark, "the grammar")
 
     def _admits(self, setup: Setup, tokens: list[int]) -> bool:
         try:
@@ -57,9 +78,9 @@ class Grammar(TextConstraint):
 
 
 class _GrammarState(TextState):
-    def __init__(self, lark: str, setup: Setup, words: Sequence[bytes], shortest: str | None) -> None:
-        super().__init__(lark, setup, words)
-        self._shortest = shortest
+    def __init__(self, grammar: Grammar, setup: Setup) -> None:
+        super().__init__(grammar._lark, setup, grammar._words)
+        self._shortest, self._limited = grammar._shortest, grammar._limited
         self._first: list[bytes] = []
         """The request's first ending. Copies share the list, since that ending is sought on one."""
         self._recent: tuple[bytes, ...] = ()
@@ -112,12 +133,6 @@ class _LimitedState(_GrammarState):
 
     forces = False  # Text that llguidance has worked out ahead escapes the count.
 
-    def __init__(
-        self, lark: str, setup: Setup, words: Sequence[bytes], shortest: str | None, limited: Mapping[str, bool]
-    ) -> None:
-        super().__init__(lark, setup, words, shortest)
-        self._limited = limited
-
     @property
     def complete(self) -> bool:
         if not super().complete:
@@ -146,30 +161,7 @@ class _LimitedState(_GrammarState):
         return True
 
 
-def _read(text: str) -> tuple[str, list[str], Endings, dict[str, bool]]:
-    """The grammar as Lark, its literal text, what is known of its endings, and its rules with max_tokens=."""
-    if re.search(r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*(\[.*\])?:(?!:=))", text):
-        limited = read_options(text)
-        check_lark(text, "the grammar")
-        return text, _words_of(text), lark_endings(text), limited
-    if "::=" not in text:
-        advice = "; for a file, pass a Path" if re.fullmatch(r"[^\n#]*[./\\]\w+", text) else ""
-        raise InputError(f"the grammar has neither a Lark rule 'start:' nor a GBNF rule 'root ::='{advice}")
-    grammar = Gbnf(text)
-    lark, endings = to_lark(grammar.root)
-    check_lark(lark, "the grammar")
-    return lark, grammar.literals, endings, {}
-
-
-def _words_of(lark: str) -> list[str]:
-    """Literal text in strings and regexes. Masks do not show that free text ends at a word such as `</answer>`."""
-    words = []
-    for quoted, pattern in re.findall(r'("(?:[^"\\\n]|\\.)*")|/((?:[^/\\\n]|\\.)+)/', lark):
-        if quoted:
-            with suppress(ValueError):
-                words.append(json.loads(quoted))
-        else:
-            plain = re.sub(r"\[(?:[^\]\\]|\\.)*\]|\{[\d,]*\}|\(\?\w*:|\\[dDwWsS]", "|", pattern)
-            for run in re.findall(r"(?:[^\\|()*+?.^$]|\\.)+", plain):
-                words.append(re.sub(r"\\(.)", lambda escape: {"n": "\n", "t": "\t"}.get(escape[1], escape[1]), run))
-    return words
+def _search_words(tails: list[str], literals: list[str]) -> list[bytes]:
+    """What a search tries whole, since masks do not show that free text ends at a word such as `</answer>`."""
+    short = [literal for literal in dict.fromkeys(literals) if len(literal) < 200]
+    return [word.encode(errors="ignore") for word in dict.fromkeys([*tails[:_MAX_TAILS], *short[:_MAX_WORDS]])]

@@ -227,7 +227,7 @@ def _open(ways: frozenset[_Rest], before: Side, entered: frozenset[Lookahead]) -
                 pending.append((rest, sides))
             if expression.high is None or done < expression.high:
                 rounds = min(done + 1, expression.low) if expression.high is None else done + 1
-                pending.append(((expression.item, 0, (expression, rounds, rest)), sides))
+                pending.append(((expression.items[0], 0, (expression, rounds, rest)), sides))
     return edges, may_end
 
 
@@ -309,7 +309,7 @@ def _distance(way: _Rest) -> int:
         elif isinstance(expression, Chain):
             total += expression.tails[done]
         elif isinstance(expression, Repeat):
-            total += max(0, expression.low - done) * expression.item.shortest
+            total += max(0, expression.low - done) * expression.items[0].shortest
     return min(total, IMPOSSIBLE)
 
 

@@ -1,12 +1,12 @@
-"""Reads GBNF, llama.cpp's grammar notation, into a graph of parts."""
+"""Reads GBNF, llama.cpp's grammar notation, into a tree, which has a cycle wherever a rule is recursive."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Iterator
 
 from unspool.constraints.patterns import characters
-from unspool.constraints.patterns.characters import Ranges
 from unspool.constraints.patterns.parse import MAX_PATTERN_DEPTH, MAX_REPEAT
+from unspool.constraints.patterns.tree import Chain, Chars, Either, Expression, Repeat
 from unspool.errors import InputError
 
 MAX_PARTS = 100_000
@@ -21,66 +21,46 @@ _COUNT = re.compile(r"(\d{1,9})(?:(,)(\d{0,9}))?")
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
-@dataclass(eq=False)
-class Part:
-    """One character, or a combination of parts. A rule is a chain of one, which all its users share."""
-
-    kind: Literal["chars", "chain", "either", "repeat"]
-    items: list["Part"] = field(default_factory=list)
-    ranges: Ranges = ()
-    low: int = 1
-    high: int | None = 1
-
-
 class Gbnf:
-    root_name, notation = "root", _WORD
+    """Lark combines its items in the same way, so its reader is a subclass that gives its own words."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, words: Iterator[re.Match[str]], root_name: str) -> None:
         self.literals: list[str] = []
-        self._text, self._parts = text, 0
-        self.rules: dict[str, Part] = {}
-        self._word = self._word_at(0)
-        self.root = self._rule(self.root_name)
+        self.rules: dict[str, Expression] = defaultdict(Chain)
+        """Each is a chain of one item, which is set once its definition is read. All uses of the rule share it."""
+        self.root = self.rules[root_name]
+        self._words, self._word, self._parts = words, next(words), 0
         while self._word["end"] is None:
             if (name := self._word["rule"]) is None:
                 raise self._fault(f"{self._word[0].split()[-1][:40]!r} is not expected")
-            if self._rule(name).items:
+            if (rule := self.rules[name]).items:
                 raise self._fault(f"the rule {name!r} is defined twice")
             self._next()
-            self._rule(name).items.append(self._alternatives(0))
-        self._check_defined()
+            rule.items = (self._alternatives(0),)
 
-    def _check_defined(self) -> None:
-        for name, rule in self.rules.items():
-            if not rule.items:
-                raise InputError(f"the GBNF grammar cannot be read: the rule {name!r} is not defined")
-
-    def _rule(self, name: str) -> Part:
-        return self.rules.setdefault(name, Part("chain"))
-
-    def _alternatives(self, depth: int) -> Part:
+    def _alternatives(self, depth: int) -> Expression:
         if depth > MAX_PATTERN_DEPTH:
             raise self._fault(f"it exceeds the limit of {MAX_PATTERN_DEPTH} nested groups")
         options = [self._sequence(depth)]
         while self._word["mark"] == "|":
             self._next()
             options.append(self._sequence(depth))
-        return options[0] if len(options) == 1 else Part("either", options)
+        return options[0] if len(options) == 1 else Either(options)
 
-    def _sequence(self, depth: int) -> Part:
+    def _sequence(self, depth: int) -> Expression:
         items = []
         while (item := self._item(depth)) is not None:
             self._next()
             while self._word["mark"] in _COUNTS or self._word["count"] is not None:
-                item = Part("repeat", [item], (), *(_COUNTS.get(self._word["mark"]) or self._count()))
+                item = Repeat(item, *(_COUNTS.get(self._word["mark"]) or self._count()))
                 self._next()
             items.append(item)
-        return items[0] if len(items) == 1 else Part("chain", items)
+        return items[0] if len(items) == 1 else Chain(items)
 
-    def _item(self, depth: int) -> Part | None:
+    def _item(self, depth: int) -> Expression | None:
         word = self._word
         if word["name"]:
-            return self._rule(word["name"])
+            return self.rules[word["name"]]
         if (text := word["text"]) is not None:
             return self._literal("".join(chr(self._code(spelt)) for spelt in re.findall(_CHARACTER, text)))
         if (members := word["set"]) is not None:
@@ -89,17 +69,17 @@ class Gbnf:
             if any(low > high for low, high in ranges):
                 raise self._fault(f"a range in [{members[:40]}] runs backwards")
             outside = characters.complement(ranges)
-            return Part("chars", ranges=outside if members.startswith("^") else characters.complement(outside))
+            return Chars(outside if members.startswith("^") else characters.complement(outside))
         if word["mark"] == ".":
-            return Part("chars", ranges=characters.EVERY)
+            return Chars(characters.EVERY)
         return self._group(depth, ")") if word["mark"] == "(" else None
 
-    def _literal(self, text: str) -> Part:
+    def _literal(self, text: str) -> Expression:
         self._spend(len(text))
         self.literals.append(text)
-        return Part("chain", [Part("chars", ranges=((code, code),)) for code in map(ord, text)])
+        return Chain(Chars(((code, code),)) for code in map(ord, text))
 
-    def _group(self, depth: int, closer: str) -> Part:
+    def _group(self, depth: int, closer: str) -> Expression:
         self._next()
         group = self._alternatives(depth + 1)
         if self._word["mark"] != closer:
@@ -124,12 +104,7 @@ class Gbnf:
 
     def _next(self) -> None:
         self._spend(1)
-        self._word = self._word_at(self._word.end())
-
-    def _word_at(self, place: int) -> re.Match[str]:
-        word = self.notation.match(self._text, place)
-        assert word is not None
-        return word
+        self._word = next(self._words)
 
     def _spend(self, parts: int) -> None:
         self._parts += parts
@@ -137,5 +112,13 @@ class Gbnf:
             raise self._fault(f"it exceeds the limit of {MAX_PARTS:,} symbols and literal characters")
 
     def _fault(self, reason: str) -> InputError:
-        line = self._text.count("\n", 0, self._word.end()) + 1
+        line = self._word.string.count("\n", 0, self._word.end()) + 1
         return InputError(f"the GBNF grammar cannot be read at line {line}: {reason}")
+
+
+def read_gbnf(text: str) -> Gbnf:
+    grammar = Gbnf(_WORD.finditer(text), "root")
+    for name, rule in grammar.rules.items():
+        if not rule.items:
+            raise InputError(f"the GBNF grammar cannot be read: the rule {name!r} is not defined")
+    return grammar

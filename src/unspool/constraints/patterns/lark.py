@@ -5,13 +5,15 @@ llguidance remains the only judge of what the grammar means: a text found here i
 
 import json
 import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES
 from unspool.constraints.patterns.automaton import Automaton
-from unspool.constraints.patterns.gbnf import Gbnf, Part
+from unspool.constraints.patterns.gbnf import Gbnf
 from unspool.constraints.patterns.parse import conditions
-from unspool.constraints.patterns.shortest import Endings, endings_of, shortest_texts, users_of
+from unspool.constraints.patterns.shortest import shortest_texts
+from unspool.constraints.patterns.tree import Chain, Expression, Repeat, parts_of
 from unspool.errors import InputError, warn
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
@@ -21,7 +23,7 @@ _OPTIONS = rf"\[(?:{_STRING}|{_REGEX}|[^]\n])*+\]"
 _WORD = re.compile(
     rf"""(?:\s|{_COMMENT}|%(?:import|ignore).*)*+
     (?:[?!]?(?P<rule>[\w-]++)(?:::_|\.-?\d+)*[\ \t]*(?P<options>{_OPTIONS})?[\ \t]*:(?!:)
-    |(?P<name>[\w-]++)|(?P<text>{_STRING})i?
+    |(?P<name>[\w-]++)|(?P<text>{_STRING})i?|%(?P<block>json|regex|llguidance)\s*|(?P<token><[^>\s]+>)
     |(?P<regex>{_REGEX})[a-z]*|\{{(?P<count>[\d\s,]*)\}}|(?P<mark>\S)|(?P<end>\Z))""",
     re.VERBOSE,
 )
@@ -32,10 +34,23 @@ _MAX_REGEXES = 200
 """How many are searched for a match. The rest count as empty."""
 
 
-def read_options(lark: str) -> dict[str, bool]:
+def split_words(lark: str) -> Iterator[re.Match[str]]:
+    """A block of JSON is one word, but that of %llguidance holds only settings, and is left out."""
+    place = 0
+    while word := _WORD.match(lark, place):
+        if word["block"] != "llguidance":
+            yield word
+        if word["end"] is not None:
+            return
+        try:
+            place = json.JSONDecoder().raw_decode(lark, word.end())[1] if word["block"] else word.end()
+        except (ValueError, RecursionError):  # llguidance will refuse it, and say why.
+            place = len(lark)
+
+
+def read_options(words: Sequence[re.Match[str]]) -> dict[str, bool]:
     """Refuse what cannot be done. Give the rules that have max_tokens=, and whether each matches wherever it is cut."""
     limited: dict[str, bool] = {}
-    words = list(_WORD.finditer(lark))
     for place, word in enumerate(words):
         if not word["options"]:
             continue
@@ -47,50 +62,43 @@ def read_options(lark: str) -> dict[str, bool]:
         if "max_tokens" in names:
             body, *after = words[place + 1 : place + 3]
             is_run = _RUN.fullmatch(body["regex"] or "") and all(each["rule"] or each["end"] == "" for each in after)
-            is_plain = "lazy" not in names and "suffix" not in names and "%ignore" not in lark
+            is_plain = "lazy" not in names and "suffix" not in names and "%ignore" not in word.string
             limited[rule] = limited.get(rule, True) and bool(is_run) and is_plain
     return limited
 
 
-def lark_endings(lark: str) -> Endings:
-    """Empty for a grammar with syntax that the outline does not know, such as a rule with parameters."""
+def read_outline(words: Sequence[re.Match[str]]) -> tuple[Expression, dict[Expression, str]]:
+    """The root and the shortest texts. There are none if the syntax is unknown here, such as a rule with parameters."""
     try:
-        outline = _Outline(lark)
+        outline = _Outline(iter(words), "start")
     except (InputError, ValueError, RecursionError):
-        return Endings()
-    texts, used = shortest_texts(outline.root), users_of(outline.root)
+        return Chain(), {}
+    texts, used = shortest_texts(outline.root), set(parts_of(outline.root))
     # llguidance would follow the forced text of a rule that never ends for as long as it could.
     for name, rule in outline.rules.items():
         if rule in used and rule not in texts:
             raise InputError(f"the rule {name!r} matches no text within the limit of {MAX_SHORTEST_BYTES:,} characters")
-    return endings_of(outline.root, texts)
+    return outline.root, texts
 
 
 class _Outline(Gbnf):
-    """The two notations combine their items in the same way. Blocks of JSON and imported terminals count as empty."""
+    """Blocks of JSON, special tokens and imported terminals count as empty, and a regex as its shortest match."""
 
-    root_name, notation = "start", _WORD
+    _regexes = 0
 
-    def __init__(self, lark: str) -> None:
-        self._regexes = 0
-        super().__init__(_without_blocks(lark))
-
-    def _check_defined(self) -> None:
-        """llguidance has done so."""
-
-    def _item(self, depth: int) -> Part | None:
+    def _item(self, depth: int) -> Expression | None:
         word = self._word
         if word["name"]:
-            return self._rule(word["name"])
+            return self.rules[word["name"]]
         if word["text"]:
             return self._literal(json.loads(word["text"]))
         if word["regex"]:
             return self._literal(self._match(word["regex"][1:-1]))
-        if word["mark"] == "(":
-            return self._group(depth, ")")
+        if word["block"] or word["token"]:
+            return Chain()
         if word["mark"] == "[":
-            return Part("repeat", [self._group(depth, "]")], low=0)
-        return None
+            return Repeat(self._group(depth, "]"), 0, 1)
+        return self._group(depth, ")") if word["mark"] == "(" else None
 
     def _match(self, pattern: str) -> str:
         self._regexes += 1
@@ -103,11 +111,15 @@ class _Outline(Gbnf):
         return ""
 
 
-def _without_blocks(lark: str) -> str:
-    """Take out %llguidance, and put an empty string for each %json, %regex and special token."""
-    pieces, done = [], 0
-    for found in re.finditer(rf"{_STRING}|{_COMMENT}|{_REGEX}|%(json|regex|llguidance)\s*|(<[^>\s]+>)", lark):
-        if found.start() >= done and found.lastindex:
-            pieces += [lark[done : found.start()], "" if found[1] == "llguidance" else '""']
-            done = json.JSONDecoder().raw_decode(lark, found.end())[1] if found[1] else found.end()
-    return "".join([*pieces, lark[done:]])
+def find_literals(lark: str) -> list[str]:
+    """Literal text in all strings and regexes, those of options and blocks too."""
+    literals = []
+    for found in re.findall(f"{_STRING}|{_REGEX}", lark):
+        if found.startswith('"'):
+            with suppress(ValueError):
+                literals.append(json.loads(found))
+            continue
+        plain = re.sub(r"\[(?:[^\]\\]|\\.)*\]|\{[\d,]*\}|\(\?\w*:|\\[dDwWsS]", "|", found[1:-1])
+        for run in re.findall(r"(?:[^\\|()*+?.^$]|\\.)+", plain):
+            literals.append(re.sub(r"\\(.)", lambda escape: {"n": "\n", "t": "\t"}.get(escape[1], escape[1]), run))
+    return literals

@@ -26,6 +26,7 @@ from unspool.constraints.patterns.tree import (
     Lookahead,
     Repeat,
     has_assertion,
+    parts_of,
 )
 from unspool.errors import InputError
 
@@ -35,7 +36,7 @@ MAX_REPEAT = 100_000
 
 # The standard library's own parser, so that a pattern means here what it means to `re`.
 _parser: Any = importlib.import_module("re._parser")
-_START, _END = Chain(()), Chain(())
+_START, _END = Chain(), Chain()
 _CLASS_LETTERS = {"DIGIT": "d", "WORD": "w", "SPACE": "s"}
 _UNSUPPORTED = {
     "GROUPREF": "a backreference",
@@ -92,13 +93,13 @@ def conditions(pattern: str, *, whole: bool = False, wide: bool = False) -> tupl
         if direction < 0:
             break
         wanted = operator.name == "ASSERT"
-        found.append((_Reader(dialects, wide == wanted).placed(body, flags, EMPTY, ANY_TEXT), wanted))
+        found.append((_TreeBuilder(dialects, wide == wanted).placed(body, flags, EMPTY, ANY_TEXT), wanted))
         del items[first]
     around = EMPTY if whole else ANY_TEXT
-    return ((_Reader(dialects, wide).placed(items, flags, around, around), True), *found)
+    return ((_TreeBuilder(dialects, wide).placed(items, flags, around, around), True), *found)
 
 
-class _Reader:
+class _TreeBuilder:
     def __init__(self, dialects: Sequence[Dialect], wide: bool) -> None:
         self._dialects = dialects
         self._wide = wide
@@ -155,7 +156,7 @@ class _Reader:
         raise InputError(f"the regex has {_UNSUPPORTED.get(operator, operator)}, which cannot be enforced")
 
     def _lookahead(self, items: Iterable[Any], wanted: bool, flags: int, depth: int) -> Lookahead:
-        reader = _Reader(self._dialects, self._wide == wanted)
+        reader = _TreeBuilder(self._dialects, self._wide == wanted)
         body = reader._chain(items, flags, depth)
         if _has(body, _START):
             raise InputError("the regex has ^ in a look-ahead that is not at its start, which cannot be enforced")
@@ -201,7 +202,7 @@ def _pad(expression: Expression, anchor: Expression, free: Expression, held: Exp
         return Either(_pad(item, anchor, free, held) for item in expression.items)
     if isinstance(expression, Repeat):
         # Only the outermost round touches the edge.
-        item, low, high = expression.item, expression.low, expression.high
+        item, low, high = expression.items[0], expression.low, expression.high
         others = [] if high == 1 else [Repeat(item, max(low - 1, 0), high and high - 1)]
         rounds = NOTHING if high == 0 else Chain([_pad(item, anchor, free, held), *others][::side])
         return rounds if low else Either([rounds, free])
@@ -219,18 +220,15 @@ def _pad(expression: Expression, anchor: Expression, free: Expression, held: Exp
 
 
 def _replace(expression: Expression, anchor: Expression, stand_in: Expression) -> Expression:
-    if expression is anchor or isinstance(expression, Chars) or not _has(expression, anchor):
-        return stand_in if expression is anchor else expression
-    if isinstance(expression, Repeat):
-        return Repeat(_replace(expression.item, anchor, stand_in), expression.low, expression.high)
-    return type(expression)(_replace(item, anchor, stand_in) for item in expression.items)
+    if expression is anchor:
+        return stand_in
+    if not _has(expression, anchor):
+        return expression
+    return expression.with_items([_replace(item, anchor, stand_in) for item in expression.items])
 
 
 def _has(expression: Expression, anchor: Expression) -> bool:
-    if isinstance(expression, Chars):
-        return False
-    items = (expression.item,) if isinstance(expression, Repeat) else expression.items
-    return expression is anchor or any(_has(item, anchor) for item in items)
+    return anchor in parts_of(expression)
 
 
 def _to_python(pattern: str) -> str:

@@ -1,6 +1,6 @@
-"""The plain regular expressions that every pattern is reduced to, and how llguidance writes them."""
+"""The tree that every regex and grammar is read into, and how llguidance writes its regular parts."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import TypeAlias
 
@@ -11,26 +11,59 @@ IMPOSSIBLE = 1 << 60
 """The `shortest` of an expression that matches nothing."""
 
 
-class Chars:
+class Expression:
+    """`low` to `high` rounds of its items. Expressions are compared by identity, and may be shared."""
+
+    items: tuple["Expression", ...] = ()
+    low = 1
+    high: int | None = 1
+    shortest: int
+    """No match has fewer characters."""
+
+    def with_items(self, items: Iterable["Expression"]) -> "Expression":
+        """The same combination of other items. An assertion becomes the empty text."""
+        return self
+
+
+class Chars(Expression):
     def __init__(self, ranges: Ranges) -> None:
         self.ranges = ranges
         self.shortest = 1 if ranges else IMPOSSIBLE
 
 
-class Chain:
-    def __init__(self, items: Iterable["Expression"]) -> None:
+class Chain(Expression):
+    def __init__(self, items: Iterable[Expression] = ()) -> None:
         self.items = tuple(items)
-        self.tails: list[int] = list(accumulate((item.shortest for item in reversed(self.items)), initial=0))[::-1]
+        self.tails = list(accumulate((item.shortest for item in reversed(self.items)), initial=0))[::-1]
         """The shortest match of the items from each place on."""
         possible = all(item.shortest < IMPOSSIBLE for item in self.items)
-        self.shortest: int = min(IMPOSSIBLE - 1, self.tails[0]) if possible else IMPOSSIBLE
+        self.shortest = min(IMPOSSIBLE - 1, self.tails[0]) if possible else IMPOSSIBLE
+
+    def with_items(self, items: Iterable[Expression]) -> Expression:
+        return Chain(items)
+
+
+class Either(Expression):
+    def __init__(self, items: Iterable[Expression]) -> None:
+        self.items = tuple(item for item in items if item.shortest < IMPOSSIBLE)
+        self.shortest = min((item.shortest for item in self.items), default=IMPOSSIBLE)
+
+    def with_items(self, items: Iterable[Expression]) -> Expression:
+        return Either(items)
+
+
+class Repeat(Expression):
+    def __init__(self, item: Expression, low: int, high: int | None) -> None:
+        self.items, self.low, self.high = (item,), low, high
+        self.shortest = IMPOSSIBLE if low and item.shortest == IMPOSSIBLE else min(IMPOSSIBLE - 1, low * item.shortest)
+
+    def with_items(self, items: Iterable[Expression]) -> Expression:
+        (item,) = items
+        return Repeat(item, self.low, self.high)
 
 
 class Assertion(Chain):
     """A condition on a place in the text. Only the automaton enforces it: to the lexer it is the empty text."""
-
-    def __init__(self) -> None:
-        super().__init__(())
 
 
 class Boundary(Assertion):
@@ -54,43 +87,28 @@ def _is_word(side: Side, dialect: Dialect) -> bool:
 class Lookahead(Assertion):
     """All the rest of the text must match `rest` or, if that is not `wanted`, must not."""
 
-    def __init__(self, rest: "Expression", wanted: bool) -> None:
+    def __init__(self, rest: Expression, wanted: bool) -> None:
         super().__init__()
         self.rest, self.wanted = rest, wanted
 
 
-class Either:
-    def __init__(self, items: Iterable["Expression"]) -> None:
-        self.items = tuple(item for item in items if item.shortest < IMPOSSIBLE)
-        self.shortest: int = min((item.shortest for item in self.items), default=IMPOSSIBLE)
-
-
-class Repeat:
-    def __init__(self, item: "Expression", low: int, high: int | None) -> None:
-        self.item, self.low, self.high = item, low, high
-        self.shortest: int = (
-            IMPOSSIBLE if low and item.shortest == IMPOSSIBLE else min(IMPOSSIBLE - 1, low * item.shortest)
-        )
-
-
-Expression: TypeAlias = Chars | Chain | Either | Repeat
 Condition: TypeAlias = tuple[Expression, bool]
 """An expression, and whether the whole text must match it or must not."""
 
-EMPTY = Chain(())
+EMPTY = Chain()
 NOTHING = Either(())
-ANY_CHARACTER = Chars(characters.EVERY)
-ANY_TEXT = Repeat(ANY_CHARACTER, 0, None)
+ANY_TEXT = Repeat(Chars(characters.EVERY), 0, None)
 
 
-def parts_of(expression: Expression) -> Iterator[Expression]:
-    """The expression and all that lies within it. A part that is shared comes once."""
-    pending, seen = [expression], {expression}
-    while pending:
-        yield (part := pending.pop())
-        inner = () if isinstance(part, Chars) else (part.item,) if isinstance(part, Repeat) else part.items
-        pending += [item for item in inner if item not in seen]
-        seen.update(inner)
+def parts_of(root: Expression, closed: Container[Expression] = ()) -> Iterator[Expression]:
+    """The root and all that lies within it, once each and breadth first. Parts that are `closed` are not entered."""
+    parts, seen = [root], {root}
+    for part in parts:
+        yield part
+        for item in () if part in closed else part.items:
+            if item not in seen:
+                seen.add(item)
+                parts.append(item)
 
 
 def has_assertion(expression: Expression) -> bool:
@@ -108,7 +126,7 @@ def write(expression: Expression, spell: Callable[[Ranges], str]) -> str:
     if isinstance(expression, Either):
         return "(?:" + "|".join(write(item, spell) for item in expression.items) + ")"
     high = "" if expression.high is None else expression.high
-    return f"(?:{write(expression.item, spell)}){{{expression.low},{high}}}"
+    return f"(?:{write(expression.items[0], spell)}){{{expression.low},{high}}}"
 
 
 def as_text(ranges: Ranges) -> str:
