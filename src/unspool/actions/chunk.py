@@ -236,9 +236,9 @@ class _ChunkState(ConstraintState):
         self._turn = None
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin.decoders = [decoder.copy() for decoder in self.decoders]
-        return twin
+        clone = copy.copy(self)
+        clone.decoders = [decoder.copy() for decoder in self.decoders]
+        return clone
 
     def finish(self) -> list[int] | None:
         rests = [rest for decoder in self.decoders if (rest := decoder.finish()) is not None]

@@ -69,9 +69,9 @@ class SegmentDecoder(ABC):
         self.codes: list[int] = []
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin.codes = self.codes.copy()
-        return twin
+        clone = copy.copy(self)
+        clone.codes = self.codes.copy()
+        return clone
 
     def start_from(self, start: Floats | None) -> None:
         self.start = start

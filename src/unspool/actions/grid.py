@@ -103,10 +103,6 @@ def wrapped(values: Floats, wraps: NDArray[np.bool_]) -> Floats:
     return np.where(is_outside, (values + math.pi) % math.tau - math.pi, values)
 
 
-def steps_for(horizon: int, fps: float, rate: float) -> int:
-    return max(1, math.floor(min(rate * horizon / fps, 2.0**40) + 0.5))
-
-
 def resample(known: Floats, start: Floats, absolute: NDArray[np.bool_], total: int, wanted: int) -> Floats:
     """Turn `total` frames into `wanted` over the same time, as far as the first few, `known`, settle them.
 

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from unspool.actions import checks
 from unspool.actions.checks import Floats, Ints
 from unspool.actions.codec import ChunkShape, Codec
-from unspool.actions.grid import Axis, Grid, resample, steps_for, unwrapped, wrapped
+from unspool.actions.grid import Axis, Grid, resample, unwrapped, wrapped
 from unspool.actions.merges import MAX_BASE_TOKENS, Speller, learn_merges
 from unspool.actions.storage import read_document, write_document
 from unspool.actions.tiling import Tiling
@@ -220,7 +220,8 @@ class ActionCodec(Codec):
 
 
 def _step_count(horizon: int, fps: float, rate: float) -> int:
-    if (steps := steps_for(horizon, fps, rate)) > _MAX_STEPS:
+    steps = max(1, math.floor(min(rate * horizon / fps, 2 * _MAX_STEPS) + 0.5))
+    if steps > _MAX_STEPS:
         raise InputError(f"{horizon} frames at {fps:g} Hz are more than {_MAX_STEPS} steps at {rate:g} Hz")
     return steps
 

@@ -40,13 +40,12 @@ class OutsideDecoder(SegmentDecoder):
         self._streams = (
             hasattr(codec, "decode_prefix") and hasattr(self._grammar, "covered_steps") and fps == self._rate
         )
-        self._known_mask: Any = None
 
     def start_from(self, start: Floats | None) -> None:
         if start is not None and self._codec_args.keys() & {"start", "current_state"}:
             raise InputError("give the state before the first frame as start or in codec_args, not as both")
         self.start = start
-        self._check_end()
+        self._ask_grammar()
 
     @property
     def vocab_size(self) -> int:
@@ -65,18 +64,17 @@ class OutsideDecoder(SegmentDecoder):
         return min(self.horizon, int(self._grammar.covered_steps(self.codes.copy())))
 
     def allowed(self, budget: int, size: int) -> TokenSet:
-        return TokenSet.of(self.id_map.ids[self._mask()], size)
+        return TokenSet.of(self.id_map.ids[self._mask], size)
 
     def advance(self, code: int, budget: int) -> bool:
-        if not self._mask()[code]:
+        if not self._mask[code]:
             return False
         self.codes.append(code)
-        self._known_mask = None
-        self._check_end()
+        self._ask_grammar()
         return True
 
     def finish(self) -> list[int] | None:
-        """Depth first, from the highest id down: merged tokens come last in a vocabulary and cover most."""
+        """Depth first, from the highest id down: merged tokens come last in a vocabulary, and cover the most."""
         path = self.codes.copy()
         untried = []
         for _ in range(_MAX_SEARCH):
@@ -134,14 +132,10 @@ class OutsideDecoder(SegmentDecoder):
             return arguments
         return arguments | ({"start": self.start} if "start" in parameters else {"current_state": self.start[None]})
 
-    def _check_end(self) -> None:
+    def _ask_grammar(self) -> None:
+        self._mask = self._mask_after(self.codes)
         self.may_end = bool(self._grammar.is_complete(self.codes.copy()))
-        self.done = self.may_end and not self._mask().any()
-
-    def _mask(self) -> Any:
-        if self._known_mask is None:
-            self._known_mask = self._mask_after(self.codes)
-        return self._known_mask
+        self.done = self.may_end and not self._mask.any()
 
     def _mask_after(self, codes: list[int]) -> Any:
         mask = np.array(self._grammar.next_token_mask(codes.copy()))

@@ -5,7 +5,6 @@ the position modulo the period is its `phase`. A sequence's whole state is thus 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +16,6 @@ NEVER = 1 << 40
 """The token count of a remainder that cannot be tiled."""
 
 
-class Counts(NamedTuple):
-    """The fewest and the most tokens that tile each number of units."""
-
-    fewest: Ints
-    most: Ints
-
-
 class Tiling:
     """The shapes of one vocabulary. A token with phase -1 fits nowhere."""
 
@@ -32,25 +24,25 @@ class Tiling:
         self.lengths = np.array(lengths, dtype=np.int64)
         self.period = period
         self.vocab_size = len(self.lengths)
-        # Tokens of one phase and length stand or fall together, so a step looks at lengths, never at tokens.
+        # Tokens of one phase and length are legal in the same places, so a step looks only at lengths.
         self._tokens = [np.flatnonzero(self.phases == phase) for phase in range(period)]
         self._kinds = [np.unique(self.lengths[tokens], return_inverse=True) for tokens in self._tokens]
-        self._counts = Counts(np.array([0, NEVER]), np.array([0, -NEVER]))
+        self._counts = np.array([0, NEVER]), np.array([0, -NEVER])
 
-    def counts(self, units: int) -> Counts:
-        """Tables that reach `units`. Their last entry is for every negative remainder, through clipping to -1."""
-        known = self._counts
-        if (done := len(known.fewest) - 1) > units:
-            return known
+    def counts(self, units: int) -> tuple[Ints, Ints]:
+        """The fewest and the most tokens for each remainder up to `units`. Index -1 stands for all negative ones."""
+        known_fewest, known_most = self._counts
+        if (done := len(known_fewest) - 1) > units:
+            return known_fewest, known_most
         fewest, most = np.full(units + 2, NEVER), np.full(units + 2, -NEVER)
-        fewest[:done], most[:done] = known.fewest[:done], known.most[:done]
+        fewest[:done], most[:done] = known_fewest[:done], known_most[:done]
         for left in range(done, units + 1):
             after = self._remainders(left)
             if (best := fewest[after].min(initial=NEVER)) < NEVER:
                 fewest[left], most[left] = best + 1, most[after].max() + 1
         # Replaced in one assignment, so that other threads see a whole table.
-        self._counts = counts = Counts(fewest, most)
-        return counts
+        self._counts = fewest, most
+        return fewest, most
 
     def needs(self, left: int, fewest: Ints) -> Ints:
         """For each length that may come next, the fewest tokens that must follow it."""

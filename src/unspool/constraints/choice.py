@@ -2,9 +2,9 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Self
 
-from unspool.constraints.cache import Recent
 from unspool.constraints.matcher import first_space
 from unspool.constraints.protocol import Constraint, ConstraintState, Lookahead, Setup
 from unspool.constraints.token_set import TokenSet
@@ -36,7 +36,7 @@ class Choice(Constraint):
             raise InputError(f"a choice is not valid Unicode: {error}") from None
         if sum(map(len, self._options)) > MAX_CHOICE_BYTES:
             raise InputError(f"the choices exceed the limit of {MAX_CHOICE_BYTES:,} bytes")
-        self._tries: Recent[_Trie] = Recent(4)
+        self._trie_for = lru_cache(maxsize=4)(self._build_trie)
 
     def __repr__(self) -> str:
         return f"Choice({list(self.strings)!r})"
@@ -60,10 +60,9 @@ class Choice(Constraint):
 
     def _trie(self, setup: Setup) -> "_Trie":
         vocabulary = vocabulary_for(setup)
-        key = vocabulary, first_space(setup, vocabulary), tuple(setup.prefix)
-        return self._tries.get(key, lambda: _Trie(self._spell(*key), vocabulary.size))
+        return self._trie_for(vocabulary, first_space(setup, vocabulary), tuple(setup.prefix))
 
-    def _spell(self, vocabulary: Vocabulary, first: bytes, prefix: tuple[int, ...]) -> list[tuple[int, ...]]:
+    def _build_trie(self, vocabulary: Vocabulary, first: bytes, prefix: tuple[int, ...]) -> "_Trie":
         written = vocabulary.join(prefix)
         paths = []
         for data, option in self._options.items():
@@ -73,7 +72,7 @@ class Choice(Constraint):
                 paths += [(*prefix, *tokens), *_healed_paths(vocabulary, prefix, text[len(written) :])]
         if not paths:
             raise InputError("no choice starts with the prefix")
-        return paths
+        return _Trie(paths, vocabulary.size)
 
 
 def _healed_paths(vocabulary: Vocabulary, prefix: tuple[int, ...], rest: bytes) -> Iterator[tuple[int, ...]]:
@@ -90,13 +89,10 @@ class _Trie:
     def __init__(self, paths: list[tuple[int, ...]], size: int) -> None:
         self.paths = sorted(paths)
         self._size = size
-        self._masks: Recent[TokenSet] = Recent(256)
+        self.children = lru_cache(maxsize=256)(self._children)
 
-    def children(self, low: int, high: int, depth: int) -> TokenSet:
-        def gather() -> TokenSet:
-            return TokenSet.of({path[depth] for path in self.paths[low:high] if len(path) > depth}, self._size)
-
-        return self._masks.get((low, depth), gather)
+    def _children(self, low: int, high: int, depth: int) -> TokenSet:
+        return TokenSet.of({path[depth] for path in self.paths[low:high] if len(path) > depth}, self._size)
 
 
 class _ChoiceState(ConstraintState):

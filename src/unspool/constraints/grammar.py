@@ -70,7 +70,7 @@ class Grammar(TextConstraint):
     def _admits(self, setup: Setup, tokens: list[int]) -> bool:
         try:
             return self.start(setup).completed_by(tokens, setup)
-        except OutOfWorkError:  # Each token was checked as it was taken, and the ending before that.
+        except OutOfWorkError:  # Each token was checked as it was taken, and so was the completion.
             return True
 
     def _value(self, text: str, setup: Setup) -> str:
@@ -82,7 +82,7 @@ class _GrammarState(TextState):
         super().__init__(grammar._lark, setup, grammar._words)
         self._shortest, self._limited = grammar._shortest, grammar._limited
         self._first: list[bytes] = []
-        """The request's first ending. Copies share the list, since that ending is sought on one."""
+        """The request's first completion. Copies share the list, since that completion is sought on a copy."""
         self._recent: tuple[bytes, ...] = ()
         self._unfinished: bytes | None = b""
         """The first bytes of a character, or None after bytes that are no UTF-8, which a negated terminal allows."""
@@ -119,7 +119,7 @@ class _GrammarState(TextState):
             return None
 
     def _earlier_ending(self, room: int) -> list[int] | None:
-        """Masks do not show the way out of free text, so where a closing word is broken off, it is begun again."""
+        """Masks do not show how free text ends. If the model breaks off a closing word, try earlier completions."""
         tails = {text[-size:] for text in (*self._first, *self._recent) for size in (*range(1, _MAX_TAIL), len(text))}
         for tail in sorted(tails, key=lambda tail: (len(tail), tail)):
             if (tokens := self.vocabulary.spell_within(tail, room)) and self.completed_by(tokens, self.setup):

@@ -62,7 +62,7 @@ class TextConstraint(Constraint):
         return self._value(text.removeprefix(first_space(setup, vocabulary)).decode(), setup)
 
     def _admits(self, setup: Setup, tokens: list[int]) -> bool:
-        """The check on the tokens. By default `_value` has the last word, so the grammar need not be walked again."""
+        """The check on the tokens. By default `_value` validates the text, so the grammar need not be walked again."""
         pieces = vocabulary_for(setup).pieces
         return all(pieces[token] for token in tokens)
 
@@ -234,7 +234,7 @@ class TextState(ConstraintState):
         return _TextSearch(self).run(self, room, hint)
 
     def spelt(self, rest: bytes, room: int) -> list[int] | None:
-        """The tokens of a planned ending, if it passes the check."""
+        """The tokens that spell a planned completion, if they do complete the value."""
         tokens = self.vocabulary.spell_within(self.unwritten + rest, room)
         return tokens if tokens is not None and self.completed_by(tokens, self.setup) else None
 
@@ -313,10 +313,10 @@ class _TextSearch(Search):
         self._words = [tokens for word in state.words if (tokens := vocabulary.spell_shortest(word))]
 
     def run(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
-        # Near the limit, token after token leaves the old ending valid but too long. A search for each would stall.
+        # Near the limit, most tokens leave the old completion valid but too long, and a search for each would stall.
         if len(hint) > room and self._completes(state, hint):
             return self._tail_of(hint[len(hint) - room :], state) or self.respell(state, list(hint))
-        self._wide_cost = _WIDE_MASK_COST if hint else 0  # With a hint, the request is running.
+        self._wide_cost = _WIDE_MASK_COST if hint else 0  # Only a running request has a hint.
         if (found := super().run(state, room, hint)) is not None:
             return found
         # In an ambiguous grammar each step costs more than the last, so a long walk is the last resort, and midway
@@ -343,7 +343,7 @@ class _TextSearch(Search):
         return len(piece) == 1 and piece in _CLOSERS and not in_free_text
 
     def respell(self, state: ConstraintState, tokens: list[int]) -> list[int]:
-        # The walk takes detours. Checking a cut is cheap, but each check reads the whole ending.
+        # The walk takes detours. Checking a cut is cheap, but each check reads the whole completion.
         for size in (16, 4, 2, 1) if len(tokens) <= _MAX_TRIMMED else ():
             for start in reversed(range(len(tokens) - size + 1)):
                 cut = tokens[:start] + tokens[start + size :]
@@ -353,7 +353,7 @@ class _TextSearch(Search):
         return shorter if shorter is not None and state.completed_by(shorter, self.setup) else tokens
 
     def identity(self, state: ConstraintState, allowed: TokenSet) -> Hashable:
-        return self._look(allowed)
+        return self._mask_key(allowed)
 
     def _take(self, state: ConstraintState, move: Move) -> tuple[ConstraintState, TokenSet]:
         after, allowed = super()._take(state, move)

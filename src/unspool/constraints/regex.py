@@ -58,7 +58,7 @@ class Regex(TextConstraint):
 
 
 class _RegexState(TextState):
-    """llguidance gives the mask, which may be too wide. The automaton says what matches, and plans the ending."""
+    """llguidance gives the mask, which may be too wide. The automaton says what matches, and plans the completion."""
 
     def __init__(self, lark: str, spare: str, setup: Setup, automaton: Automaton) -> None:
         super().__init__(lark, setup, spare=spare)
@@ -87,10 +87,9 @@ class _RegexState(TextState):
         first = split_unfinished(self._unfinished)[2]
         if (rest := self._automaton.ending("", first=first, start=self._position)) is None:
             return None
+        planned = self.spelt(rest.encode()[len(self._unfinished) :], room)
         # The search is for a tokenizer that lacks a character of the plan.
-        return self.spelt(rest.encode()[len(self._unfinished) :], room) or super().shortest_completion(
-            setup, room, hint
-        )
+        return planned or super().shortest_completion(setup, room, hint)
 
     def _read(self, piece: bytes) -> None:
         text, self._unfinished, _ = split_unfinished(self._unfinished + piece)

@@ -13,13 +13,13 @@ from unspool.constraints.token_set import TokenSet
 Move: TypeAlias = Sequence[int]
 
 FEW_TOKENS = 24
-"""A mask this small is tried whole."""
+"""Every token of a mask this small is tried."""
 _HINT_TAILS = 24
 _MAX_SCANS = 2
 
 
 class Search:
-    """One attempt. Its work is counted in states, not seconds, so the same request always gives the same ending."""
+    """One attempt. Its work is counted in states, not seconds, so the same request always gives the same result."""
 
     walk_states = 20_000
     sweep_states = 2_000
@@ -62,13 +62,13 @@ class Search:
 
     def identity(self, state: ConstraintState, allowed: TokenSet) -> Hashable:
         """What tells states apart, as far as it can be seen from outside."""
-        return self._look(allowed), tuple(_plain(value) for value in getattr(state, "__dict__", {}).values())
+        return self._mask_key(allowed), tuple(_plain(value) for value in getattr(state, "__dict__", {}).values())
 
     def _walk(self, state: ConstraintState, hint: Sequence[int]) -> list[int] | None:
-        """Go straight on, always towards the mask that has been seen least."""
+        """Greedy search, always towards the mask that has been seen least."""
         path: list[int] = []
         allowed = self._allowed(state)
-        seen = Counter([self._look(allowed)])
+        seen = Counter([self._mask_key(allowed)])
         scans = _MAX_SCANS
         for number in count():
             if self._work <= 0:
@@ -84,7 +84,7 @@ class Search:
                 after, mask = self._take(state, move)
                 if after.complete:
                     return [*path, *move]
-                visits = 0 if self.closes(move, allowed) else seen[self._look(mask)]
+                visits = 0 if self.closes(move, allowed) else seen[self._mask_key(mask)]
                 if len(mask) and (best is None or visits < best[0]):
                     best = visits, move, after, mask
                     if visits == 0:
@@ -96,14 +96,14 @@ class Search:
                 return path + last
             visits, move, state, allowed = best
             path += move
-            # In a long run of like tokens, looking at every move again would teach nothing.
-            while visits and len(move) == 1 and move[0] in allowed and seen[look := self._look(allowed)] % 16:
-                seen[look] += 1
+            # While a token keeps leading to known masks, repeat it, and compare all moves only now and then.
+            while visits and len(move) == 1 and move[0] in allowed and seen[key := self._mask_key(allowed)] % 16:
+                seen[key] += 1
                 state, allowed = self._take(state, move)
                 path += move
                 if state.complete:
                     return path
-            seen[self._look(allowed)] += 1
+            seen[self._mask_key(allowed)] += 1
             if (rest := self._tail_of(hint, state)) is not None:
                 return path + rest
         return None
@@ -120,7 +120,7 @@ class Search:
                 after, after_mask = self._take(here, move)
                 if after.complete:
                     return [*path, *move]
-                # States that look alike may differ, so each look is followed a few times.
+                # States with the same identity may still differ inside, so each identity is followed a few times.
                 if (name := self.identity(after, after_mask)) not in siblings and seen[name] < 3:
                     siblings.add(name)
                     seen[name] += 1
@@ -156,7 +156,7 @@ class Search:
         return TokenSet.of(state.allowed(), self.setup.vocab_size).excluding(self.setup.eos_tokens)
 
     @staticmethod
-    def _look(allowed: TokenSet) -> int:
+    def _mask_key(allowed: TokenSet) -> int:
         return hash(allowed.bits.tobytes())
 
 

@@ -1,4 +1,4 @@
-"""Follows a text through regex conditions without backtracking, and finds the shortest way to end it."""
+"""Follows a text through regex conditions without backtracking, and finds its shortest completion."""
 
 import heapq
 import string
@@ -278,7 +278,7 @@ def _side_of(code: int) -> Side:
 
 
 def _undominated(ways: set[_Rest]) -> frozenset[_Rest]:
-    """Drop each way that another has passed with fewer rounds, or nested counts would multiply the ways."""
+    """Of ways at the same place, keep those that have used the fewest rounds. Nested counts would multiply them."""
     if len(ways) <= _FEW_WAYS:
         return frozenset(ways)
     alike: dict[tuple[tuple[Expression | _Joint, int], ...], dict[tuple[int, ...], _Rest]] = {}
@@ -291,12 +291,12 @@ def _undominated(ways: set[_Rest]) -> frozenset[_Rest]:
             spent.append(done - needed)
         alike.setdefault(tuple(places), {})[tuple(spent)] = way
     kept = []
-    for rivals in alike.values():
+    for group in alike.values():
         best: list[tuple[int, ...]] = []
-        for rounds in sorted(rivals):
+        for rounds in sorted(group):
             if not any(all(map(le, other, rounds)) for other in best):
                 best.append(rounds)
-                kept.append(rivals[rounds])
+                kept.append(group[rounds])
     return frozenset(kept)
 
 

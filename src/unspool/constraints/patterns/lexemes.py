@@ -110,7 +110,7 @@ class _Lexemes:
             for part in fresh:
                 checked.add(part)
                 self._spend(len(checked) // 4)
-                # The lexer has both in hand only where they start alike, after the same text.
+                # Two lexemes compete only if they can start with the same character, after the same character.
                 rivals = [other for other in checked if first[part] & first[other] and before[part] & before[other]]
                 for long, short in [pair for other in rivals for pair in {(part, other), (other, part)}]:
                     if long in self._whole and short in self._whole and self._swallows(long, short, after[short]):
