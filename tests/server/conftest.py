@@ -152,12 +152,12 @@ def serve(hub, monkeypatch):
     def start(*flags, model=None):
         engines = queue.SimpleQueue()
 
-        def load(model_flags):
-            settings = {name: value for name, value in model_flags.arguments().items() if name != "model"}
+        def load(**flags):
+            settings = {name: value for name, value in flags.items() if name != "model"}
             engines.put(engine := load_puppet(model=model, **settings))
             return engine
 
-        monkeypatch.setattr("unspool.cli.flags.ModelFlags.load", load)
+        monkeypatch.setattr("unspool.load", load)
         command = threads.submit(cli.build(), ["serve", "--port", "0", *flags], standalone_mode=False)
         command.add_done_callback(lambda done: done.exception() and started.put(None))
         server, port = started.get() or command.result()

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-import unspool
 from tests.support.models import SMOL
+from unspool import load
 from unspool.backends.protocol import Backend
 from unspool.text.tokenizer import HubTokenizer, load_tokenizer
 
@@ -122,4 +122,4 @@ class Puppet(Backend):
 
 
 def load_puppet(tokenizer=None, model=None, **settings):
-    return unspool.load(model or Puppet(), tokenizer=tokenizer or smol_tokenizer(), eos_tokens=[END], **settings)
+    return load(model or Puppet(), tokenizer=tokenizer or smol_tokenizer(), eos_tokens=[END], **settings)

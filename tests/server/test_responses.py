@@ -9,7 +9,7 @@ from tests.server.puppet import Puppet, load_puppet
 from tests.server.test_fields import CITY, TOOLS, TWO_CALLS
 from unspool.server import Limits
 from unspool.wire import RESPONSES
-from unspool.wire.store import Store
+from unspool.wire.host import ResponseStore
 
 FUNCTIONS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 
@@ -95,11 +95,11 @@ def test_a_response_that_is_gone_gets_openai_s_error(server, start_server):
 
 
 def test_the_store_keeps_what_was_used_last_within_its_bytes():
-    store = Store(5000)
+    store = ResponseStore(5000)
     for number in range(200):
         store.put(str(number), "é" * number)
         assert store.get("0") == ""
-        assert store.used_bytes <= 5000
+        assert store.entries.currsize <= 5000
     store.put("huge", "a" * 5000)
     assert [store.get(key) for key in ("1", "199", "huge")] == [None, "é" * 199, None]
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from unspool.batch.job import BatchJob
@@ -14,6 +14,7 @@ from unspool.batch.output import encode_record
 from unspool.batch.rows import CONSTRAINT_FIELDS, Row
 from unspool.batch.source import UNDECODED, InputFile
 from unspool.errors import InputError, MissingExtraError, UnspoolError, as_unspool_error
+from unspool.json_values import levels
 from unspool.options import Request
 from unspool.results import Result, to_json
 from unspool.text.chat import frame_prompt
@@ -42,15 +43,12 @@ def answer_rows(engine: "Engine", job: BatchJob, rows: Iterable[Row]) -> Generat
             answering = _answer_ours if row.url is None else _answer_openai
             return encode_record(job, row, await answering(engine, job, row))
 
-    async def wait_for(task: asyncio.Task[bytes]) -> bytes:
-        return await task
-
     pending: deque[asyncio.Task[bytes]] = deque()
     with asyncio.Runner() as runner:
 
         def oldest() -> bytes:
             task = pending.popleft()
-            return task.result() if task.done() else runner.run(wait_for(task))
+            return task.result() if task.done() else runner.run(asyncio.wait_for(task, None))
 
         try:
             for row in rows:
@@ -79,19 +77,21 @@ async def _answer_ours(engine: "Engine", job: BatchJob, row: Row) -> dict[str, A
 
 
 async def _answer_openai(engine: "Engine", job: BatchJob, row: Row) -> dict[str, Any]:
-    from unspool import wire
+    from unspool.wire import GENERATIONS
+    from unspool.wire.failures import WireError, error_body
+    from unspool.wire.host import Host
 
     try:
         _check(row)
-        if row.url not in wire.GENERATIONS:
-            urls = " or ".join(wire.GENERATIONS)
-            raise wire.WireError(f"the url must be {urls}, not {row.url!r}", param="url", status=404)
-        host = wire.Host(engine, str(job.model["model"]), defaults={"seed": row.number})
-        exchange = await asyncio.to_thread(wire.GENERATIONS[row.url], host, row.prompt)
+        if row.url not in GENERATIONS:
+            urls = " or ".join(GENERATIONS)
+            raise WireError(f"the url must be {urls}, not {row.url!r}", param="url", status=404)
+        host = Host(engine, str(job.model["model"]), defaults={"seed": row.number})
+        exchange = await asyncio.to_thread(GENERATIONS[row.url], host, row.prompt)
         status, body = 200, await exchange.whole()
         failure = None
     except Exception as error:
-        status, body = wire.error_body(_own_failure(engine, error))
+        status, body = error_body(_own_failure(engine, error))
         failure = {"code": body["error"]["code"] or body["error"]["type"], "message": body["error"]["message"]}
     response = {"status_code": status, "request_id": f"req_{row.number}", "body": body}
     return {"id": f"batch_req_{row.number}", "custom_id": row.id, "response": response, "error": failure}
@@ -100,16 +100,9 @@ async def _answer_openai(engine: "Engine", job: BatchJob, row: Row) -> dict[str,
 def _check(row: Row) -> None:
     if row.fault:
         raise InputError(row.fault)
-    if _holds_undecoded([row.id, row.prompt, row.options, row.extra]):
-        raise InputError("the row holds bytes that are not text in the file's encoding")
-
-
-def _holds_undecoded(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        return any(map(_holds_undecoded, value))
-    return isinstance(value, str) and not value.isascii() and UNDECODED.search(value) is not None
+    for value in chain.from_iterable(levels([row.id, row.prompt, row.options, row.extra])):
+        if isinstance(value, str) and not value.isascii() and UNDECODED.search(value):
+            raise InputError("the row holds bytes that are not text in the file's encoding")
 
 
 def _own_failure(engine: "Engine", error: Exception) -> UnspoolError:

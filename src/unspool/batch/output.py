@@ -5,7 +5,6 @@ So a resumed job can tell, line by line, that the work is its own, and there is 
 """
 
 import json
-import math
 import os
 import sys
 import time
@@ -29,20 +28,11 @@ def encode_record(job: BatchJob, row: Row, answer: dict[str, Any]) -> bytes:
     record = {"unspool_batch": FORMAT_VERSION, "stamp": "-".join(_stamp(job, row)), "row": row.number, **answer}
     try:
         text = json.dumps(record, ensure_ascii=False, allow_nan=False)
-    except ValueError:
-        text = json.dumps(_finite(record), ensure_ascii=False)
+    except ValueError:  # A copied field such as 1e999 has no spelling in strict JSON, so it becomes null.
+        text = json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None), ensure_ascii=False)
     for separator in "\x85\u2028\u2029":  # Some readers split lines at these.
         text = text.replace(separator, f"\\u{ord(separator):04x}")
     return text.encode(errors="replace") + b"\n"
-
-
-def _finite(value: Any) -> Any:
-    """A copied field such as 1e999 has no spelling in strict JSON."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _stamp(job: BatchJob, row: Row) -> list[str]:
@@ -51,7 +41,7 @@ def _stamp(job: BatchJob, row: Row) -> list[str]:
 
 class Output:
     def __init__(self, file: IO[bytes], name: str, *, stored: bool) -> None:
-        self.done = 0
+        self.done = self.resumed = 0
         self.failed = 0
         self.cut = 0
         """The rows that ran into the token limit, whether or not their value was closed."""
@@ -75,6 +65,7 @@ class Output:
             end += len(line)
         self._file.seek(end)
         self._file.truncate()
+        self.resumed = self.done
 
     def _check(self, line: bytes, job: BatchJob, row: Row | None) -> dict[str, Any]:
         number = self.done + 1
@@ -111,6 +102,13 @@ class Output:
             with naming(self._name):
                 os.fsync(self._file.fileno())
         self._synced = time.monotonic()
+
+    def summary(self, seconds: float) -> str:
+        new = self.done - self.resumed
+        line = f"{self.done:,} rows, {self.failed:,} failed; {new:,} in this run of {seconds:.1f} s."
+        if self.cut:
+            line += f"\nThe token limit cut off {self.cut:,} of them; their finish_reason is 'length' or 'closed'."
+        return line if self.first_failure is None else f"{line}\nThe first failure is {self.first_failure}"
 
     def _count(self, record: dict[str, Any]) -> None:
         self.done += 1

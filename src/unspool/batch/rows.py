@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from unspool.errors import InputError
+from unspool.json_values import is_nested_beyond, whole_as_int
 from unspool.options import Options
 
 CONSTRAINT_FIELDS = ("schema", "regex", "choice", "grammar")
@@ -56,7 +57,7 @@ def digest(value: Any) -> str:
 
 def row_from_fields(number: int, line: int, given: Any, column: str) -> Row:
     """Read a JSON value, or a table's row as a mapping."""
-    if _is_too_deep(given):
+    if is_nested_beyond(given, _DEEPEST):
         row_id = given.get("id", given.get("custom_id")) if isinstance(given, dict) else None
         reason = f"the row is nested more than {_DEEPEST} deep"
         return Row(number, line, row_id if isinstance(row_id, str | int) else number, fault=reason)
@@ -89,7 +90,7 @@ def row_from_fields(number: int, line: int, given: Any, column: str) -> Row:
             _refuse_misspelling(name)
     except InputError as error:
         return Row(number, line, row_id, given, fault=str(error))
-    options = {name: _whole_if_possible(value) for name, value in sorted(options.items())}
+    options = {name: whole_as_int(value) for name, value in sorted(options.items())}
     fault = empty if _is_blank(prompts[0]) else None
     return Row(number, line, row_id, prompts[0], options, dict(sorted(rest.items())), fault=fault)
 
@@ -97,21 +98,6 @@ def row_from_fields(number: int, line: int, given: Any, column: str) -> Row:
 def _is_blank(prompt: Any) -> bool:
     """A table cannot tell such a prompt from a missing one, so no format does."""
     return isinstance(prompt, str) and not prompt.strip()
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(_DEEPEST + 1):
-        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
-        if not groups:
-            return False
-        level = [item for group in groups for item in group]
-    return True
-
-
-def _whole_if_possible(value: Any) -> Any:
-    """pandas writes 12 as 12.0 in a column that has gaps."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 def _refuse_misspelling(name: str) -> None:

@@ -1,5 +1,6 @@
 """A job from start to finish: check the input, resume the output, and write the rest."""
 
+import sys
 from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
@@ -18,10 +19,8 @@ Answerer: TypeAlias = Callable[[BatchJob, InputFile, range], Generator[bytes]]
 _FIELDS_NAMED = 8
 
 
-def run_job(
-    job: BatchJob, source: InputFile, path: Path, answer: Answerer, report: Callable[[Output, int], None]
-) -> Output:
-    """`report` gets the output and the count of all rows, at the start and after each row."""
+def run_job(job: BatchJob, source: InputFile, path: Path, answer: Answerer, report: Callable[..., None]) -> Output:
+    """`report(stage, done, total, remark)` is called at the start and after each row."""
     settle(check_options({name: value for name, value in job.options.items() if name not in FRAMING_FIELDS}), {})
     if path.exists() and path.samefile(source.path):
         raise InputError(f"{path} is the input; choose another output")
@@ -29,12 +28,14 @@ def run_job(
     total = _survey(job, source)
     with open_output(path) as output:
         output.resume(job, source.rows())
-        report(output, total)
+        if output.done:
+            print(f"Resuming after {output.done:,} of {total:,} rows.", file=sys.stderr)
+        report("rows", output.done, total, f"({output.failed:,} failed)")
         if output.done < total:
             with closing(answer(job, source, range(output.done, total))) as records:
                 for record in records:
                     output.append(record)
-                    report(output, total)
+                    report("rows", output.done, total, f"({output.failed:,} failed)")
     if output.done != total or _version(source) != version:
         raise InputError(f"{source.name} changed while the job ran; run the command again to check the results")
     return output

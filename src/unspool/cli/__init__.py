@@ -54,12 +54,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (KeyboardInterrupt, typer.Abort):
         status = 130
     except Exception as error:
-        # typer's usage errors have no public base class.
-        is_usage = hasattr(error, "format_message")
-        if not is_usage and not isinstance(error, UnspoolError | OSError):
+        if hasattr(error, "format_message"):  # typer's usage errors have no public base class.
+            message = error.format_message()
+        elif isinstance(error, UnspoolError | OSError):
+            message = str(error)
+        else:
             raise
-        if message := " ".join((error.format_message() if hasattr(error, "format_message") else str(error)).split()):
-            print(f"error: {message}", file=sys.stderr)
+        if message.strip():
+            print("error:", *message.split(), file=sys.stderr)
         status = 2
     sys.exit(status if isinstance(status, int) else 0)
 

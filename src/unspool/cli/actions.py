@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from unspool.cli.flags import read_numbers
 from unspool.errors import InputError
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ def fit(
 ) -> None:
     """Learn a codec from episodes, and report its error and compression."""
     from unspool.actions import ActionCodec
+    from unspool.actions.report import Report
     from unspool.actions.token_files import Encoded
 
     _check_outputs(output, plot, data)
@@ -76,7 +78,7 @@ def fit(
     _say("on the held-out episodes:" if judged else "on the episodes that it was fitted on (see --holdout):")
     judged = judged or [episode for episode, is_held in zip(episodes, held, strict=True) if not is_held]
     encoded = Encoded.of(codec, judged, fps, names, None)
-    _show(_report(codec, encoded.decode(codec), encoded.token_count, names, fps, judged), plot)
+    _show(Report(encoded.decode(codec), encoded.token_count, names, fps, judged, codec), plot)
 
 
 @app.command()
@@ -92,6 +94,7 @@ def encode(
     plot: Plot = None,
 ) -> None:
     """Turn episodes into tokens, and report the error and compression."""
+    from unspool.actions.report import Report
     from unspool.actions.token_files import Encoded
 
     _check_outputs(output, plot, data, codec_name)
@@ -103,7 +106,7 @@ def encode(
     names = recording.names or getattr(codec, "names", None)
     encoded = Encoded.of(codec, recording.episodes, fps, names, horizon)
     encoded.save(output)
-    _show(_report(codec, encoded.decode(codec), encoded.token_count, names, fps, recording.episodes), plot)
+    _show(Report(encoded.decode(codec), encoded.token_count, names, fps, recording.episodes, codec), plot)
 
 
 @app.command()
@@ -123,6 +126,7 @@ def decode(
 ) -> None:
     """Turn tokens back into actions."""
     from unspool.actions.recordings import Recording, write_recording
+    from unspool.actions.report import Report
     from unspool.actions.token_files import Encoded, read_tokens
 
     _check_outputs(output, plot, [tokens, *([reference] if reference else [])], codec_name)
@@ -135,11 +139,11 @@ def decode(
         episodes, count, names = content.decode(codec), content.token_count, content.names
     else:
         fps = _fps(fps, None, required=hasattr(codec, "rate"))
-        state = None if start is None else _numbers(start, "--start", as_list=True)
+        state = None if start is None else read_numbers(start, "--start")
         episodes = [codec.decode(content, fps=fps, start=state, horizon=horizon, dims=dims)]
         count, names = len(content), getattr(codec, "names", None)
     original = None if reference is None else _read([reference], columns, names).episodes
-    report = _report(codec, episodes, count, names, fps, original)
+    report = Report(episodes, count, names, fps, original, codec)
     write_recording(output, Recording(episodes, names, fps))
     _show(report, plot)
 
@@ -203,14 +207,12 @@ def _axes(text: str | None, names: list[str] | None) -> list[int | str]:
     return [int(a) if a.removeprefix("-").isdecimal() and a not in (names or ()) else a for a in _items(text)]
 
 
-def _numbers(text: str | None, flag: str, *, as_list: bool = False) -> Any:
+def _numbers(text: str | None, flag: str) -> Any:
+    """One number for all axes, or a list with one for each."""
     if text is None:
         return None
-    try:
-        numbers = [float(item) for item in text.strip("[] ").replace(",", " ").split()]
-    except ValueError:
-        raise InputError(f"{flag} must be numbers with commas between them, not {text!r}") from None
-    return numbers[0] if len(numbers) == 1 and not as_list else numbers
+    numbers = read_numbers(text, flag)
+    return numbers[0] if len(numbers) == 1 else numbers
 
 
 def _check_outputs(output: Path, plot: Path | None, data: list[Path], codec_name: str | None = None) -> None:
@@ -224,14 +226,6 @@ def _check_outputs(output: Path, plot: Path | None, data: list[Path], codec_name
         inputs += [Path(codec_name), *Path(codec_name).glob("*.json")]
     if output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"{output} is an input, and would be overwritten")
-
-
-def _report(
-    codec: "Codec", decoded: Any, tokens: int, names: list[str] | None, fps: float | None, original: Any
-) -> "Report":
-    from unspool.actions.report import Report
-
-    return Report(decoded, tokens, names, fps, original, codec)
 
 
 def _show(report: "Report", plot: Path | None) -> None:

@@ -1,19 +1,21 @@
 """`unspool batch`: answer a file of prompts, here or on a Ray cluster."""
 
+import time
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from unspool.cli.flags import ModelFlags, model_flags, option_flags
+from unspool.cli.flags import Budget, Workspace, model_flags, option_flags
+from unspool.cli.progress import progress_bars
 from unspool.errors import InputError, require
 
 
 @model_flags
 @option_flags
 def batch(
-    model: ModelFlags,
+    model: dict[str, Any],
     options: dict[str, Any],
     path: Annotated[Path, typer.Argument(metavar="INPUT", help="JSONL, CSV or plain lines; - is standard input.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A JSONL file, to start or to resume.")],
@@ -22,8 +24,8 @@ def batch(
     encoding: Annotated[str | None, typer.Option(help="The input's encoding, where it cannot be told.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message for every row.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue each text, without the chat template.")] = False,
-    workspace: Annotated[Path | None, typer.Option(help="A trained workspace to decode with.")] = None,
-    budget: Annotated[int | None, typer.Option(min=0, help="The most workspace rounds a token.")] = None,
+    workspace: Workspace = None,
+    budget: Budget = None,
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Rows that one engine runs at once.")] = 64,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster: auto or HOST:PORT.")
@@ -33,7 +35,6 @@ def batch(
     """Answer every row of a file. Run the same command again to resume."""
     from unspool.batch.answers import answer_here
     from unspool.batch.job import plan_job
-    from unspool.batch.progress import Progress
     from unspool.batch.run import Answerer, run_job
     from unspool.batch.source import open_source
     from unspool.options import one_of
@@ -47,7 +48,7 @@ def batch(
         raise InputError("--system needs the chat template, which --raw turns off")
     more = {"system": system, "raw": raw or None, "routing": None if budget is None else {"budget": budget}}
     options |= {name: value for name, value in more.items() if value is not None}
-    job = plan_job(model.arguments(), options, concurrency, workspace)
+    job = plan_job(model, options, concurrency, workspace)
 
     answer: Answerer = answer_here
     if ray is not None:
@@ -55,8 +56,9 @@ def batch(
         from unspool.cluster.dataset import answer_on_ray
 
         answer = partial(answer_on_ray, address=ray, workers=workers)
-    with open_source(path, format, encoding, column) as source, Progress() as progress:
-        results = run_job(job, source, output, answer, progress.report)
-    typer.echo(progress.summary(results), err=True)
+    started = time.monotonic()
+    with open_source(path, format, encoding, column) as source, progress_bars(log_seconds=10) as report:
+        results = run_job(job, source, output, answer, report)
+    typer.echo(results.summary(time.monotonic() - started), err=True)
     if results.failed and results.failed == results.done:
         raise typer.Exit(1)

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from unspool.cli.display import open_engine, show_figures, show_stream
-from unspool.cli.flags import ModelFlags, model_flags, option_flags
-from unspool.cli.generate import Budget, Images, System, Workspace, user_message
+from unspool.cli.flags import Budget, Workspace, model_flags, option_flags
+from unspool.cli.generate import Images, System, user_message
 from unspool.errors import InputError
 from unspool.text.chat import frame_prompt
 
@@ -14,7 +14,7 @@ from unspool.text.chat import frame_prompt
 @model_flags
 @option_flags
 def chat(
-    model: ModelFlags,
+    model: dict[str, Any],
     options: dict[str, Any],
     system: System = None,
     workspace: Workspace = None,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unspool.cli.flags import ModelFlags
+import unspool
 from unspool.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,14 +18,14 @@ _EDIT_COLOURS = (None, 36, 32, 33, 31)
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def open_engine(model: ModelFlags, workspace: Path | None, budget: int | None, options: dict[str, Any]) -> "Engine":
+def open_engine(model: dict[str, Any], workspace: Path | None, budget: int | None, options: dict[str, Any]) -> "Engine":
     if budget is not None and workspace is None:
         raise InputError("--budget needs --workspace")
     if workspace is not None and not workspace.exists():
         raise InputError(f"there is no workspace at {workspace}")
     if sys.stderr.isatty():
-        print(f"Loading {model.given['model']} ...", file=sys.stderr)
-    engine = model.load()
+        print(f"Loading {model['model']} ...", file=sys.stderr)
+    engine = unspool.load(**model)
     if workspace is None:
         return engine
     from unspool.workspace import Routing, attach

@@ -3,19 +3,18 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from unspool.errors import InputError
 from unspool.options import OPTIONS, check_options
-
-if TYPE_CHECKING:
-    from unspool.engine.engine import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Command = Callable[..., Any]
+Workspace = Annotated[Path | None, typer.Option(metavar="DIR", help="A trained workspace to decode with.")]
+Budget = Annotated[int | None, typer.Option(min=0, help="The most workspace rounds a token.")]
 
 
 class _Flag(NamedTuple):
@@ -53,28 +52,21 @@ _CONSTRAINT = {
 }
 
 
-@dataclass(frozen=True)
-class ModelFlags:
-    given: dict[str, Any]
-
-    def arguments(self) -> dict[str, Any]:
-        """The arguments of `unspool.load`."""
-        return dict(self.given)
-
-    def load(self) -> "Engine":
-        from unspool.loading import load
-
-        return load(**self.given)
-
-
 def model_flags(command: Command) -> Command:
     """Give a command the flags of `unspool.load`, gathered in its parameter `model`."""
-    return _gathered(command, "model", {"Model": _MODEL}, ModelFlags)
+    return _gathered(command, "model", {"Model": _MODEL}, dict)
 
 
 def option_flags(command: Command) -> Command:
     """Give a command a request's options as flags, gathered in its parameter `options`."""
     return _gathered(command, "options", {"Decoding": _DECODING, "Constraints": _CONSTRAINT}, _options)
+
+
+def read_numbers(text: str, flag: str) -> list[float]:
+    try:
+        return [float(item) for item in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise InputError(f"{flag} must be numbers with commas between them, not {text!r}") from None
 
 
 def _gathered(

@@ -2,13 +2,12 @@
 
 import json
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from unspool.cli.display import open_engine, show_figures, show_stream
-from unspool.cli.flags import ModelFlags, model_flags, option_flags
+from unspool.cli.flags import Budget, Workspace, model_flags, option_flags
 from unspool.errors import InputError
 from unspool.files import decode_text
 from unspool.results import to_json
@@ -18,14 +17,12 @@ from unspool.text.messages import read_messages
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Images = Annotated[list[str] | None, typer.Option("--image", help="An image file, for a vision model. Repeatable.")]
-Workspace = Annotated[Path | None, typer.Option(help="A trained workspace to decode with.")]
-Budget = Annotated[int | None, typer.Option(help="The most workspace rounds a token.")]
 
 
 @model_flags
 @option_flags
 def generate(
-    model: ModelFlags,
+    model: dict[str, Any],
     options: dict[str, Any],
     prompt: Annotated[str | None, typer.Argument(help="Read from standard input if left out.")] = None,
     system: System = None,

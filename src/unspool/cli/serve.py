@@ -2,19 +2,19 @@
 
 import warnings
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from unspool.cli.flags import ModelFlags, model_flags, option_flags
+import unspool
+from unspool.cli.flags import Workspace, model_flags, option_flags
 from unspool.errors import UnspoolWarning, require
 
 
 @model_flags
 @option_flags
 def serve(
-    model: ModelFlags,
+    model: dict[str, Any],
     options: dict[str, Any],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = 8000,
@@ -28,7 +28,7 @@ def serve(
     closed_as_length: Annotated[
         bool, typer.Option(help="Report a value that was closed early to fit max_tokens as cut off.")
     ] = True,
-    workspace: Annotated[Path | None, typer.Option(metavar="DIR", help="Attach this trained workspace.")] = None,
+    workspace: Workspace = None,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="Larger bodies get 413.")] = 4 * 2**20,
     max_n: Annotated[int, typer.Option(min=1, help="The most candidates a request may ask for.")] = 16,
     max_beams: Annotated[int, typer.Option(min=1, help="The most beams a request may ask for.")] = 16,
@@ -47,7 +47,8 @@ def serve(
     from unspool.server.app import app_for
     from unspool.server.origins import Origins
     from unspool.server.run import bind, run, url_of
-    from unspool.wire import Host, Limits
+    from unspool.wire.host import Host
+    from unspool.wire.limits import Limits
 
     # By default Python remembers every warning that it has shown, and clients can cause ever new ones.
     warnings.simplefilter("always", UnspoolWarning)
@@ -64,11 +65,11 @@ def serve(
     with ExitStack() as stack:
         listener = stack.enter_context(bind(host, port))
         origins = Origins(allow_origin or [], listener.getsockname()[:2], has_key=api_key is not None)
-        engine = stack.enter_context(model.load())
+        engine = stack.enter_context(unspool.load(**model))
         if workspace is not None:
             from unspool.workspace import attach
 
             engine = stack.enter_context(attach(engine, workspace))
-        served = name or str(model.arguments()["model"])
+        served = name or str(model["model"])
         app = app_for(Host(engine, served, limits, options, closed_as_length), name is not None, api_key, origins)
         run(app, listener, drain_seconds, lambda: typer.echo(f"Serving {served} at {url_of(listener)}", err=True))

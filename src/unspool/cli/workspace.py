@@ -1,28 +1,27 @@
 """`unspool workspace train|eval`."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from unspool.cli.flags import ModelFlags, model_flags
-from unspool.errors import InputError, require
+import unspool
+from unspool.cli.flags import model_flags, read_numbers
+from unspool.cli.progress import progress_bars
+from unspool.errors import require
 
 app = typer.Typer(
     help="Train and judge a workspace, which lets a model think longer on some tokens.", no_args_is_help=True
 )
 
 MaxTokens = Annotated[int | None, typer.Option(help="Use only this many tokens, from the start of the text.")]
-_LOG_SECONDS = 30
 
 
 @app.command()
 @model_flags
 def train(
-    model: ModelFlags,
+    model: dict[str, Any],
     text: Annotated[Path, typer.Option(help="The text file to learn from.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write; the same command resumes.")],
     slots: Annotated[int, typer.Option(help="The number of slots.")] = 4,
@@ -41,7 +40,7 @@ def train(
 
     require("torch", "torch", "training a workspace")  # Before a model is downloaded.
     started, cpu_started = time.monotonic(), time.process_time()
-    with model.load() as engine, _progress() as progress:
+    with unspool.load(**model) as engine, progress_bars(log_seconds=30) as progress:
         workspace.train(
             engine,
             text,
@@ -55,7 +54,7 @@ def train(
             max_tokens=max_tokens,
             seed=seed,
             adapter=adapter,
-            name=model.arguments()["model"],
+            name=model["model"],
             overwrite=overwrite,
             progress=progress,
         )
@@ -66,7 +65,7 @@ def train(
 @app.command("eval")
 @model_flags
 def evaluate(
-    model: ModelFlags,
+    model: dict[str, Any],
     folder: Annotated[Path, typer.Option("--workspace", help="The folder that `train` wrote.")],
     text: Annotated[Path, typer.Option(help="A text file that training did not see.")],
     plot: Annotated[Path | None, typer.Option(help="Draw loss against cost to this .png, .svg or .pdf.")] = None,
@@ -84,13 +83,13 @@ def evaluate(
 
     from unspool.workspace import evaluation, report, storage
 
-    lambda_costs = evaluation.LAMBDAS if lambda_cost is None else _numbers(lambda_cost, "--lambda-cost")
-    costs = _numbers(cost, "--cost")
+    lambda_costs = evaluation.LAMBDAS if lambda_cost is None else read_numbers(lambda_cost, "--lambda-cost")
+    costs = read_numbers(cost, "--cost")
     if plot is not None:
         report.check_plot(plot)
     storage.load(folder)  # Before a model is downloaded.
     require("torch", "torch", "evaluating a workspace")
-    with model.load() as engine, _progress() as progress:
+    with unspool.load(**model) as engine, progress_bars(log_seconds=30) as progress:
         result = evaluation.evaluate(
             engine,
             text,
@@ -107,39 +106,3 @@ def evaluate(
     typer.echo(json.dumps(dataclasses.asdict(result)) if as_json else str(result))
     if plot is not None:
         result.plot(plot)
-
-
-def _numbers(text: str, flag: str) -> list[float]:
-    try:
-        return [float(item) for item in text.replace(",", " ").split()]
-    except ValueError:
-        raise InputError(f"{flag} must be numbers with commas between them, not {text!r}") from None
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar for each stage on a terminal, and a line now and then in a log."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress, TaskID
-
-    console = Console(stderr=True)
-    bars = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
-    tasks: dict[str, TaskID] = {}
-    logged_at = 0.0
-
-    def report(stage: str, done: int, total: int) -> None:
-        nonlocal logged_at
-        if is_new := stage not in tasks:
-            tasks[stage] = bars.add_task(stage, total=total, completed=done)
-        if console.is_terminal:
-            bars.start()
-            bars.update(tasks[stage], completed=done)
-        elif is_new or done == total or time.monotonic() - logged_at >= _LOG_SECONDS:
-            typer.echo(f"{stage}: {done}/{total}", err=True)
-            logged_at = time.monotonic()
-
-    try:
-        yield report
-    finally:
-        if console.is_terminal:
-            bars.stop()

@@ -3,6 +3,7 @@
 import hmac
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,9 @@ from unspool.errors import InputError
 from unspool.server.handler import Handler, Service, error_response, json_response
 from unspool.server.metrics import CONTENT_TYPE, Metrics
 from unspool.server.origins import OriginGuard, Origins
-from unspool.wire import Limits, WireError
+from unspool.wire.failures import WireError
+from unspool.wire.host import Host
+from unspool.wire.limits import Limits
 
 if TYPE_CHECKING:
     from unspool import Engine
@@ -44,10 +47,10 @@ def create_app(
     With `only_this_model`, a request for another name gets 404. With `api_key`, everything but the playground's files
     and /health needs it, as a bearer token or as x-api-key.
     """
-    return app_for(wire.Host(engine, model, limits or Limits()), only_this_model, api_key)
+    return app_for(Host(engine, model, limits or Limits()), only_this_model, api_key)
 
 
-def app_for(host: wire.Host, only_this_model: bool, api_key: str | None, origins: Origins | None = None) -> FastAPI:
+def app_for(host: Host, only_this_model: bool, api_key: str | None, origins: Origins | None = None) -> FastAPI:
     """Without `origins`, which pages may call the application is left to whoever mounts it."""
     if api_key == "":
         raise InputError("the API key is empty")
@@ -72,7 +75,7 @@ def app_for(host: wire.Host, only_this_model: bool, api_key: str | None, origins
     guarded = [Depends(check_key)]
 
     for path in wire.ROUTES:
-        app.post(path, dependencies=guarded)(_exchange(service, path))
+        app.post(path, dependencies=guarded)(_endpoint(partial(Handler, service, path)))
 
     @app.get("/v1/models", dependencies=guarded)
     async def models() -> Response:
@@ -93,7 +96,8 @@ def app_for(host: wire.Host, only_this_model: bool, api_key: str | None, origins
         return json_response({"status": "ok"})
 
     for path, (name, media_type) in _PAGE_FILES.items():
-        app.get(path)(_page_file(name, media_type))
+        content = (resources.files("unspool.server") / "playground" / name).read_bytes()
+        app.get(path)(_endpoint(partial(Response, content, media_type=media_type, headers=_PAGE_HEADERS)))
 
     def refusal(request: Request, error: Exception) -> Response:
         headers, path = None, request.scope["path"].removeprefix(request.scope.get("root_path", ""))
@@ -129,17 +133,8 @@ def _hint(path: str) -> str:
     return "" if "/v1/" in path else "; the API is under /v1"
 
 
-def _exchange(service: Service, path: str) -> Callable[[], Any]:
-    async def exchange() -> Response:
-        return Handler(service, path)
+def _endpoint(respond: Callable[[], Response]) -> Callable[[], Any]:
+    async def endpoint() -> Response:  # FastAPI would send a plain function to a thread.
+        return respond()
 
-    return exchange
-
-
-def _page_file(name: str, media_type: str) -> Callable[[], Any]:
-    content = (resources.files("unspool.server") / "playground" / name).read_bytes()
-
-    async def page_file() -> Response:
-        return Response(content, media_type=media_type, headers=_PAGE_HEADERS)
-
-    return page_file
+    return endpoint

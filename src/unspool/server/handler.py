@@ -1,6 +1,7 @@
 """One exchange over HTTP: read the body, admit it, answer it, and stop when the client leaves."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Mapping
@@ -16,8 +17,11 @@ from starlette.types import Message, Receive, Scope, Send
 
 from unspool import wire
 from unspool.errors import InputError
+from unspool.json_values import is_nested_beyond
 from unspool.server.metrics import Metrics
-from unspool.wire import WireError
+from unspool.wire.exchange import Exchange, Generation
+from unspool.wire.failures import WireError
+from unspool.wire.host import Host
 
 CLIENT_LEFT = 499
 """Counted in the metrics, as nginx does; never sent."""
@@ -33,7 +37,7 @@ _log = logging.getLogger("unspool.server")
 class Service:
     """What all exchanges share. Only the event loop's thread touches it."""
 
-    host: wire.Host
+    host: Host
     only_this_model: bool
     metrics: Metrics
     admitted: int = 0
@@ -54,7 +58,7 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 def error_response(path: str, error: BaseException, headers: Mapping[str, str] | None = None) -> Response:
     """An error in the shape of the API that `path` belongs to."""
-    status, body = wire.ROUTES.get(path, wire.Exchange).error_body(error)
+    status, body = wire.ROUTES.get(path, Exchange).error_body(error)
     extra = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(status, {})
     return json_response(body, status, {**(headers or {}), **extra})
 
@@ -68,7 +72,7 @@ class Handler(Response):
         self._url = url
         self._places = 0
         self._limits = service.host.limits
-        self._streaming: wire.Generation | None = None
+        self._streaming: Generation | None = None
         """Set once the status has been sent."""
         self._started = time.perf_counter()
         self.status_code = CLIENT_LEFT
@@ -122,7 +126,7 @@ class Handler(Response):
         exchange = await asyncio.to_thread(self._parse, raw)
         service.check_model(exchange.body.model)
         self._hold(exchange.places)
-        if isinstance(exchange, wire.Generation) and exchange.body.stream:
+        if isinstance(exchange, Generation) and exchange.body.stream:
             await self._stream(exchange, send)
         else:
             await json_response(await exchange.whole())(scope, receive, send)
@@ -130,11 +134,11 @@ class Handler(Response):
         if exchange.results:
             service.metrics.observe(exchange.results, time.perf_counter() - self._started)
 
-    def _parse(self, raw: bytearray) -> wire.Exchange:
+    def _parse(self, raw: bytearray) -> Exchange:
         try:
             body = from_json(bytes(raw).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
-            if "recursion" in str(error):
+            if _is_too_deep(raw, self._limits.nesting):
                 raise WireError(f"the body is nested more than {self._limits.nesting} deep") from None
             raise WireError(f"the body is not valid JSON: {error}") from None
         return wire.ROUTES[self._url](self._service.host, body)
@@ -148,7 +152,7 @@ class Handler(Response):
         service.admitted += places - self._places
         self._places = places
 
-    async def _stream(self, exchange: wire.Generation, send: Send) -> None:
+    async def _stream(self, exchange: Generation, send: Send) -> None:
         async with aclosing(exchange.events()) as events:
             async for event in events:
                 if self._streaming is None:
@@ -176,6 +180,14 @@ class Handler(Response):
         else:
             text = b"".join(map(exchange.frame, exchange.failure_events(error)))
             await send({"type": "http.response.body", "body": text + exchange.stream_ending})
+
+
+def _is_too_deep(raw: bytearray, nesting: int) -> bool:
+    """pydantic's parser raises ValueError for bad JSON and at its own limit on depth. Python's tells them apart."""
+    try:
+        return is_nested_beyond(json.loads(raw), nesting + 1)
+    except (ValueError, RecursionError) as error:
+        return isinstance(error, RecursionError)
 
 
 async def _disconnect(receive: Receive) -> None:

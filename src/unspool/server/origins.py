@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from unspool.errors import InputError
-from unspool.wire import WireError
+from unspool.wire.failures import WireError
 
 ANY = "*"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -78,9 +78,8 @@ class OriginGuard:
             await self._with_cors(scope, receive, send)
         else:
             message = f"pages of {request.headers['origin'][:200]} may not call this server; see --allow-origin"
-            await self._refusal(request, WireError(message, status=403, code="origin_not_allowed"))(
-                scope, receive, send
-            )
+            refusal = self._refusal(request, WireError(message, status=403, code="origin_not_allowed"))
+            await refusal(scope, receive, send)
 
 
 def _read(url: str) -> Origin | None:

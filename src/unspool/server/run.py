@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from unspool.errors import InputError
-from unspool.wire import Limits
+from unspool.wire.limits import Limits
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep an idle connection, so that it is they who close it and no request is lost in between."""

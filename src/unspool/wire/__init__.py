@@ -5,9 +5,6 @@ from unspool.wire.chat import Chat
 from unspool.wire.classify import Classify
 from unspool.wire.completions import Completion
 from unspool.wire.exchange import Exchange, Generation
-from unspool.wire.failures import WireError, error_body
-from unspool.wire.host import Host
-from unspool.wire.limits import Limits
 from unspool.wire.responses import Responses
 from unspool.wire.tokens import Detokenize, Tokenize
 
@@ -28,18 +25,3 @@ ROUTES: dict[str, type[Exchange]] = {
     "/tokenize": Tokenize,
     "/detokenize": Detokenize,
 }
-
-__all__ = [
-    "CHAT",
-    "COMPLETIONS",
-    "GENERATIONS",
-    "MESSAGES",
-    "RESPONSES",
-    "ROUTES",
-    "Exchange",
-    "Generation",
-    "Host",
-    "Limits",
-    "WireError",
-    "error_body",
-]

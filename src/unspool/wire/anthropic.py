@@ -9,13 +9,12 @@ from pydantic import Field
 
 from unspool.results import Result
 from unspool.wire.anthropic_input import mentions_cache, read_conversation, read_tool_choice, read_tools
-from unspool.wire.bodies import ConversationBody, Effort, Fields, ResponseFormat, read_body
-from unspool.wire.conversation import Conversation, Usage
-from unspool.wire.exchange import Exchange
+from unspool.wire.bodies import ConversationBody, Effort, Fields, ResponseFormat
+from unspool.wire.conversation import Conversation
+from unspool.wire.exchange import Usage
 from unspool.wire.failures import WireError, anthropic_error_body
-from unspool.wire.host import Host
 from unspool.wire.items import Json
-from unspool.wire.turn import Event, Part
+from unspool.wire.turn import Part, PartEvent
 
 _DELTAS = {
     "thought": ("thinking_delta", "thinking"),
@@ -54,9 +53,7 @@ class Messages(Conversation):
     error_body = staticmethod(anthropic_error_body)
     body: MessagesBody
 
-    def __init__(self, host: Host, body: Any) -> None:
-        super().__init__(host, body)
-        self.body = read_body(MessagesBody, body, host.limits.nesting)
+    def read(self) -> None:
         self._read_format()
         self._read_thinking()
         messages = read_conversation(self.body.system, self.body.messages)
@@ -68,12 +65,12 @@ class Messages(Conversation):
 
     async def whole(self) -> Json:
         result = await self.generate(0)
-        content = [self._block(part, finished=True) for part in self.turn().read(result)]
+        content = [self._block(part, finished=True) for part in self.new_turn().read(result)]
         return self._message(content, self.usage()) | self._outcome(result)
 
     async def events(self) -> AsyncGenerator[Json]:
-        turn, started = self.turn(), False
-        async with aclosing(self.best_chunks()) as chunks:
+        turn, started = self.new_turn(), False
+        async with aclosing(self.stream(0)) as chunks:
             async for chunk in chunks:
                 if not started:
                     started = True
@@ -140,7 +137,7 @@ class Messages(Conversation):
         arguments = json.loads(part.text) if finished else {}
         return {"type": "tool_use", "id": "toolu_" + self.part_id(part), "name": part.name, "input": arguments}
 
-    def _spell(self, events: Iterable[Event]) -> Iterator[Json]:
+    def _spell(self, events: Iterable[PartEvent]) -> Iterator[Json]:
         for step, part, text in events:
             place = {"index": part.position}
             if step == "begun":
@@ -155,13 +152,12 @@ class Messages(Conversation):
                 yield {"type": "content_block_stop", **place}
 
 
-class TokenCount(Exchange):
-    error_body = staticmethod(anthropic_error_body)
+class TokenCount(Messages):
+    body: MessagesBody
 
-    def __init__(self, host: Host, body: Any) -> None:
-        super().__init__(host, body)
-        self._messages = Messages(host, body)
-        self.body = self._messages.body
+    def read(self) -> None:
+        super().read()
+        self.body.stream = False
 
     async def whole(self) -> Json:
-        return {"input_tokens": len(await self._messages.prompt_tokens())}
+        return {"input_tokens": len(await self.prompt_tokens())}

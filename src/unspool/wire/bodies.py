@@ -2,17 +2,20 @@
 
 import json
 import math
+import re
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
 
+from unspool.json_values import levels, whole_as_int
 from unspool.options import OPTIONS
 from unspool.wire import synonyms
 from unspool.wire.failures import WireError
 
 MOST_LOGPROBS = 20
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Fields(BaseModel):
@@ -137,7 +140,7 @@ def read_body(kind: type[F], body: Any, nesting: int) -> F:
     for name, value in body.items():
         _check_values([name, value], nesting, name.encode(errors="replace").decode()[:80])
     fields = {field.alias or name for name, field in kind.model_fields.items()}
-    present = {name: _whole_as_int(value) for name, value in body.items() if value is not None}
+    present = {name: whole_as_int(value) for name, value in body.items() if value is not None}
     given, called = synonyms.in_our_names(present, fields)
     try:
         return kind.model_validate(given)
@@ -145,30 +148,16 @@ def read_body(kind: type[F], body: Any, nesting: int) -> F:
         raise _explain(error, fields, called) from None
 
 
-def _whole_as_int(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
 def _check_values(values: list[Any], nesting: int, param: str) -> None:
-    """Refuse what JSON can spell but nothing downstream can take, level by level so that depth costs no stack."""
-    for _ in range(nesting):
-        inner: list[Any] = []
-        for value in values:
-            if isinstance(value, dict):
-                inner += [*value, *value.values()]
-            elif isinstance(value, list):
-                inner += value
-            elif isinstance(value, float) and not math.isfinite(value):
+    """Refuse what JSON can spell but nothing downstream can take."""
+    for depth, level in enumerate(levels(values)):
+        if depth == nesting:
+            raise WireError(f"{param} is nested more than {nesting} deep", param=param)
+        for value in level:
+            if isinstance(value, float) and not math.isfinite(value):
                 raise WireError(f"{param} holds a number that is not finite", param=param)
-            elif isinstance(value, str) and not value.isascii():
-                try:
-                    value.encode()
-                except UnicodeEncodeError:
-                    raise WireError(f"{param} holds half of a UTF-16 surrogate pair", param=param) from None
-        if not inner:
-            return
-        values = inner
-    raise WireError(f"{param} is nested more than {nesting} deep", param=param)
+            if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+                raise WireError(f"{param} holds half of a UTF-16 surrogate pair", param=param)
 
 
 def _explain(error: ValidationError, fields: set[str], called: dict[str, str]) -> WireError:

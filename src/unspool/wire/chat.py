@@ -1,20 +1,17 @@
 """POST /v1/chat/completions: OpenAI's Chat Completions API."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from pydantic import Field
 
 from unspool.results import Chunk, Result
-from unspool.wire.bodies import MOST_LOGPROBS, ConversationBody, read_body
-from unspool.wire.choices import Choices, ChoicesBody, alternatives, spell_usage, trace_entries
+from unspool.wire.bodies import MOST_LOGPROBS, ConversationBody
+from unspool.wire.choices import Choices, ChoicesBody, trace_entries
 from unspool.wire.conversation import Conversation
 from unspool.wire.failures import WireError
-from unspool.wire.host import Host
 from unspool.wire.items import Json
-from unspool.wire.logprobs import Spelling
+from unspool.wire.logprobs import alternatives
 from unspool.wire.messages import read_chat
-from unspool.wire.turn import Event, Part
 
 
 class ChatBody(ChoicesBody, ConversationBody):
@@ -30,29 +27,24 @@ class ChatBody(ChoicesBody, ConversationBody):
 
 
 class Chat(Choices, Conversation):
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, host: Host, body: Any) -> None:
-        super().__init__(host, body)
-        self.body = read_body(ChatBody, body, host.limits.nesting)
+    def read(self) -> None:
         tools, tool_choice = self._read_tools()
         messages = read_chat(self.body.messages)
         self.converse(messages, tools, tool_choice, self._own_options(), continues=self.body.continue_final_message)
-        self.id = "chatcmpl-" + self.key
 
     async def choices(self, position: int) -> list["ChatChoice"]:
-        spelling = self.spelling()
-        return [ChatChoice(self, index, spelling) for index in self.indices(position)]
+        return [ChatChoice(self, index) for index in self.indices(position)]
 
     async def preamble(self) -> Json:
         return await self.prompt_ids(0)
 
     def usage_fields(self) -> Json:
-        usage = self.usage()
-        details = {"completion_tokens_details": {"reasoning_tokens": usage.thought}}
-        return spell_usage(usage.prompt, usage.cached, usage.output) | details
+        return super().usage_fields() | {"completion_tokens_details": {"reasoning_tokens": self.usage().thought}}
 
     def _read_tools(self) -> tuple[list[Json] | None, str | Json | None]:
         """`functions` is the older spelling, which allows one call in a turn."""
@@ -87,26 +79,22 @@ class Chat(Choices, Conversation):
 
 
 class ChatChoice:
-    def __init__(self, exchange: Chat, index: int, spelling: Spelling) -> None:
+    def __init__(self, exchange: Chat, index: int) -> None:
         self._exchange = exchange
         self._index = index
-        self._spelling = spelling
-        self._turn = exchange.turn()
+        self._turn = exchange.new_turn()
         self._calls = 0
         self._tokens_seen = 0
         self._as_functions = bool(exchange.body.functions)
 
     def whole(self, result: Result) -> Json:
-        parts = self._turn.read(result)
-        content = "".join(part.text for part in parts if part.kind == "content")
-        content += self._exchange.stop_text(result)
-        thought = "".join(part.text for part in parts if part.kind == "thought")
-        calls = [self._call(part) for part in parts if part.kind == "call"]
-        message: Json = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
-        if thought:
-            message["reasoning_content"] = thought
-        if calls:
-            message |= {"function_call": calls[0]["function"]} if self._as_functions else {"tool_calls": calls}
+        """The message is the delta of a single chunk that holds everything."""
+        message: Json = {"role": "assistant", "content": "", "refusal": None} | self._delta(result)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        message["content"] += self._exchange.stop_text(result)
+        if self._calls and not message["content"]:
+            message["content"] = None
         return {"index": self._index, "message": message} | self._per_token(result) | self._outcome(result)
 
     def opening(self) -> Json:
@@ -114,23 +102,24 @@ class ChatChoice:
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def piece(self, chunk: Chunk) -> Json | None:
-        delta, per_token = self._delta(self._turn.add(chunk)), self._per_token(chunk)
+        delta, per_token = self._delta(chunk), self._per_token(chunk)
         if not delta and not (chunk.tokens and self._exchange.shows_tokens):
             return None
         return {"index": self._index, "delta": delta, "finish_reason": None} | per_token
 
     def ending(self, result: Result) -> Json:
-        delta = self._delta(self._turn.end())
-        if stop := self._exchange.stop_text(result):
-            delta["content"] = delta.get("content", "") + stop
+        stop = self._exchange.stop_text(result)
+        delta = {"content": stop} if stop else {}
         return {"index": self._index, "delta": delta, "logprobs": None} | self._outcome(result)
 
-    def _delta(self, events: Iterable[Event]) -> Json:
+    def _delta(self, news: Result | Chunk) -> Json:
         delta: Json = {}
         calls: dict[int, Json] = {}
-        for step, part, text in events:
+        for step, part, text in self._turn.add(news):
             if part.kind == "call" and step == "begun":
-                calls[self._calls] = self._call(part)
+                call_id = "call_" + self._exchange.part_id(part, self._index)
+                function = {"name": part.name, "arguments": ""}
+                calls[self._calls] = {"id": call_id, "type": "function", "function": function}
                 self._calls += 1
             elif part.kind == "call" and step == "grown":
                 calls.setdefault(self._calls - 1, {"function": {"arguments": ""}})["function"]["arguments"] += text
@@ -142,10 +131,6 @@ class ChatChoice:
         elif calls:
             delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         return delta
-
-    def _call(self, part: Part) -> Json:
-        function = {"name": part.name, "arguments": part.text}
-        return {"id": "call_" + self._exchange.part_id(part, self._index), "type": "function", "function": function}
 
     def _outcome(self, result: Result) -> Json:
         return self._exchange.outcome(result, "function_call" if self._as_functions else "tool_calls")
@@ -160,7 +145,7 @@ class ChatChoice:
         fields: Json = {"logprobs": None}
         if self._exchange.with_logprobs:
             logprobs, best = news.logprobs or (), alternatives(news)
-            content = [self._spelling.chat_entry(news.tokens[at], logprobs[at], best[at]) for at in shown]
+            content = [self._exchange.spelling.chat_entry(news.tokens[at], logprobs[at], best[at]) for at in shown]
             fields["logprobs"] = {"content": content, "refusal": None}
         if self._exchange.body.return_token_ids:
             fields["token_ids"] = news.tokens[given:]

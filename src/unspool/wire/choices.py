@@ -4,8 +4,10 @@ import asyncio
 import dataclasses
 import sys
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Coroutine, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
 from contextlib import aclosing
+from functools import cached_property
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from pydantic import Field
@@ -29,7 +31,7 @@ class ChoicesBody(Body):
     return_tokens_as_token_ids: bool = False
 
 
-class Choice(Protocol):
+class ChoiceWriter(Protocol):
     def whole(self, result: Result) -> Json: ...
 
     def opening(self) -> Json | None:
@@ -43,17 +45,17 @@ class Choice(Protocol):
 
 class Choices(Generation):
     stream_ending = b"data: [DONE]\n\n"
+    id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     body: ChoicesBody
-    id: str
 
     @abstractmethod
-    async def choices(self, position: int) -> Sequence[Choice]:
+    async def choices(self, position: int) -> Sequence[ChoiceWriter]:
         """One for each candidate that the prompt at `position` may get."""
 
-    @abstractmethod
-    def usage_fields(self) -> Json: ...
+    def usage_fields(self) -> Json:
+        return self.usage().for_openai()
 
     async def preamble(self) -> Json:
         """Further fields of the whole answer, or of a stream's first event."""
@@ -95,6 +97,7 @@ class Choices(Generation):
         """Whether a token that adds no text still makes an event."""
         return self.with_logprobs or self.body.trace or self.body.return_token_ids
 
+    @cached_property
     def spelling(self) -> Spelling:
         return Spelling(self.engine.tokenizer, as_ids=self.body.return_tokens_as_token_ids)
 
@@ -135,22 +138,13 @@ class Choices(Generation):
                     yield choice.ending(candidate)
 
     def _head(self, kind: str) -> Json:
-        return {"id": self.id, "created": self.created, "model": self.host.model, "object": kind}
+        return {"id": self.id_prefix + self.key, "created": self.created, "model": self.host.model, "object": kind}
 
     def _totals(self) -> Json:
         totals: Json = {"usage": self.usage_fields()}
         if self.body.trace and len(self.results) == 1:
             totals |= {"stats": dataclasses.asdict(self.results[0].stats), "seed": self.results[0].seed}
         return totals
-
-
-def spell_usage(prompt: int, cached: int, completion: int) -> Json:
-    counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    return {**counts, "prompt_tokens_details": {"cached_tokens": cached}}
-
-
-def alternatives(news: Result | Chunk) -> Sequence[Mapping[int, float]]:
-    return news.top_logprobs or [{}] * len(news.tokens)
 
 
 def trace_entries(news: Result | Chunk) -> list[Json]:
@@ -171,30 +165,22 @@ async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 async def _merged(streams: list[AsyncGenerator[Json]]) -> AsyncGenerator[Json]:
     """Interleave streams once all have begun, so that one bad prompt still gets the request its status."""
     # Unbounded, since a stream that paused here could hold memory that a later one needs to begin.
-    pieces: asyncio.Queue[Json | None] = asyncio.Queue()
-    waiting = set(range(len(streams)))
-    begun = asyncio.Event()
+    arrivals: asyncio.Queue[tuple[int, Json] | None] = asyncio.Queue()
 
     async def pump(position: int) -> None:
         async with aclosing(streams[position]) as stream:
             async for piece in stream:
-                pieces.put_nowait(piece)
-                waiting.discard(position)
-                if not waiting:
-                    begun.set()
+                arrivals.put_nowait((position, piece))
 
-    async def pump_all() -> None:
-        try:
-            await _all(pump(position) for position in range(len(streams)))
-        finally:
-            begun.set()
-            pieces.put_nowait(None)
-
-    pumping = asyncio.create_task(pump_all())
+    pumping = asyncio.create_task(_all(map(pump, range(len(streams)))))
+    pumping.add_done_callback(lambda _: arrivals.put_nowait(None))
+    begun, held = set(), deque[Json]()
     try:
-        await begun.wait()
-        while not waiting and (piece := await pieces.get()) is not None:
-            yield piece
+        while arrival := await arrivals.get():
+            begun.add(arrival[0])
+            held.append(arrival[1])
+            while held and len(begun) == len(streams):
+                yield held.popleft()
         await pumping
     finally:
         pumping.cancel()

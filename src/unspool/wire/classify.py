@@ -1,14 +1,9 @@
 """POST /v1/classify: a label for each text, with the probabilities of all."""
 
-import secrets
-from typing import Any
-
 from unspool.engine.classify import read_labels
-from unspool.wire.bodies import Addressed, read_body
-from unspool.wire.choices import spell_usage
+from unspool.wire.bodies import Addressed
 from unspool.wire.exchange import Exchange
 from unspool.wire.failures import WireError
-from unspool.wire.host import Host
 from unspool.wire.items import Json
 
 
@@ -21,11 +16,9 @@ class ClassifyBody(Addressed):
 class Classify(Exchange):
     body: ClassifyBody
 
-    def __init__(self, host: Host, body: Any) -> None:
-        super().__init__(host, body)
-        self.body = read_body(ClassifyBody, body, host.limits.nesting)
+    def read(self) -> None:
         self._texts = [self.body.input] if isinstance(self.body.input, str) else self.body.input
-        most = min(host.limits.prompts, host.limits.queue)
+        most = min(self.host.limits.prompts, self.host.limits.queue)
         if not 1 <= len(self._texts) <= most:
             raise WireError(f"input has {len(self._texts)} texts; it must have 1 to {most}", param="input")
         read_labels(self.body.labels)
@@ -45,7 +38,5 @@ class Classify(Exchange):
             {"index": index, "value": result.value, "probabilities": result.probabilities}
             for index, result in enumerate(results)
         ]
-        prompt = sum(result.stats.prompt_tokens for result in results)
-        cached = sum(result.stats.cached_tokens for result in results)
-        head = {"id": "classify-" + secrets.token_hex(12), "object": "list", "model": self.host.model}
-        return head | {"data": data, "usage": spell_usage(prompt, cached, 0)}
+        head = {"id": "classify-" + self.key, "object": "list", "model": self.host.model}
+        return head | {"data": data, "usage": self.usage()._replace(output=0).for_openai()}

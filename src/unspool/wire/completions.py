@@ -1,19 +1,18 @@
 """POST /v1/completions: OpenAI's API for continuing text."""
 
 import asyncio
-import secrets
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import Field
 
 from unspool.results import Chunk, Result
-from unspool.wire.bodies import MOST_LOGPROBS, read_body
-from unspool.wire.choices import Choices, ChoicesBody, alternatives, spell_usage, trace_entries
+from unspool.wire.bodies import MOST_LOGPROBS
+from unspool.wire.choices import Choices, ChoicesBody, trace_entries
 from unspool.wire.failures import WireError
 from unspool.wire.host import Host
 from unspool.wire.items import Json
-from unspool.wire.logprobs import Spelling
+from unspool.wire.logprobs import alternatives
 from unspool.wire.options import check_window_tokens
 
 
@@ -27,18 +26,18 @@ class CompletionBody(ChoicesBody):
 
 class Completion(Choices):
     text_max_tokens = 16
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
 
     def __init__(self, host: Host, body: Any) -> None:
-        super().__init__(host, body)
         if isinstance(body, dict) and body.get("prompt", "") is None:  # OpenAI's way to start a new document.
             body = body | {"prompt": ""}
-        self.body = read_body(CompletionBody, body, host.limits.nesting)
-        self.id = "cmpl-" + secrets.token_hex(12)
+        super().__init__(host, body)
 
+    def read(self) -> None:
         logprobs = self.body.n_probs or self.body.logprobs
-        prompts = _read_prompts(self.body.prompt, min(host.limits.prompts, host.limits.queue))
+        prompts = _read_prompts(self.body.prompt, min(self.host.limits.prompts, self.host.limits.queue))
         if not self.body.add_special_tokens and (tokenizer := self.engine.tokenizer) is not None:
             prompts = [tokenizer.encode(each, control=True) if isinstance(each, str) else each for each in prompts]
         self.prepare(prompts, {} if logprobs is None else {"logprobs": logprobs})
@@ -51,32 +50,26 @@ class Completion(Choices):
 
     async def choices(self, position: int) -> list["TextChoice"]:
         echo = await self._echo(self.prompts[position]) if self.body.echo else None
-        spelling, prompt_ids = self.spelling(), await self.prompt_ids(position)
-        return [TextChoice(self, index, spelling, echo, prompt_ids) for index in self.indices(position)]
+        prompt_ids = await self.prompt_ids(position)
+        return [TextChoice(self, index, echo, prompt_ids) for index in self.indices(position)]
 
-    def usage_fields(self) -> Json:
-        prompt = sum(result.stats.prompt_tokens for result in self.results)
-        cached = sum(result.stats.cached_tokens for result in self.results)
-        completion = sum(len(candidate.tokens) for result in self.results for candidate in result.candidates)
-        return spell_usage(prompt, cached, completion)
-
-    async def _echo(self, prompt: str | list[int]) -> "Echo":
-        def spell() -> tuple[list[int], str]:
-            tokens = self.engine.encode(prompt)
-            if isinstance(prompt, str):
-                return tokens, prompt
-            return tokens, "" if self.engine.tokenizer is None else self.engine.decode(tokens)
-
-        tokens, text = await asyncio.to_thread(spell)
+    async def _echo(self, prompt: str | list[int]) -> Json:
+        """The `text` and `logprobs` of a prompt, to be put before its completions."""
+        tokens = await asyncio.to_thread(self.engine.encode, prompt)
+        text = prompt if isinstance(prompt, str) else ""
+        if not isinstance(prompt, str) and self.engine.tokenizer is not None:
+            text = await asyncio.to_thread(self.engine.decode, tokens)
         if not self.with_logprobs:
-            return Echo(text, tokens, None)
-        if len(tokens) == 1:
-            return Echo(text, tokens, Result())
-        options = {name: self.options.get(name) for name in ("logprobs", "routing", "window")}
-        if options["window"]:
-            check_window_tokens("prompt", len(tokens), self.host.limits)
-        [scored] = await self.engine.ascore(tokens[:1], [tokens[1:]], **options)
-        return Echo(text, tokens, scored)
+            return {"text": text, "logprobs": None}
+        scored = Result()
+        if len(tokens) > 1:
+            options = {name: self.options.get(name) for name in ("logprobs", "routing", "window")}
+            if options["window"]:
+                check_window_tokens("prompt", len(tokens), self.host.limits)
+            [scored] = await self.engine.ascore(tokens[:1], [tokens[1:]], **options)
+        logprobs, best = [None, *(scored.logprobs or ())], [{}, *alternatives(scored)]  # The first token has none.
+        entries = self.spelling.completion_entries(tokens, logprobs, best)
+        return {"text": text, "logprobs": entries | {"text_offset": self.spelling.offsets(tokens, text)}}
 
 
 def _read_prompts(prompt: str | list[Any], most: int) -> list[Any]:
@@ -92,27 +85,17 @@ def _read_prompts(prompt: str | list[Any], most: int) -> list[Any]:
     return prompt
 
 
-@dataclass(frozen=True)
-class Echo:
-    """A prompt, to be put before its completions."""
-
-    text: str
-    tokens: list[int]
-    scored: Result | None
-    """The log-probabilities of all tokens but the first."""
-
-
 @dataclass
 class TextChoice:
     exchange: Completion
     index: int
-    spelling: Spelling
-    echo: Echo | None
+    echo: Json | None
     prompt_ids: Json
     """Said once, beside the first tokens."""
     offset: int = 0
 
     def whole(self, result: Result) -> Json:
+        """What a stream would say in its opening, one piece and its ending."""
         opening, choice = self.opening(), self._choice(result)
         if opening is not None:
             choice["text"] = opening["text"] + choice["text"]
@@ -122,15 +105,10 @@ class TextChoice:
         return choice | self.exchange.outcome(result)
 
     def opening(self) -> Json | None:
-        if (echo := self.echo) is None:
+        if self.echo is None:
             return None
-        self.offset = len(echo.text)
-        logprobs = None
-        if echo.scored is not None:
-            logprobs = self.spelling.completion_entries(
-                echo.tokens, [None, *(echo.scored.logprobs or ())], [{}, *alternatives(echo.scored)]
-            ) | {"text_offset": self.spelling.offsets(echo.tokens, echo.text)}
-        return {"index": self.index, "text": echo.text, "logprobs": logprobs, "finish_reason": None}
+        self.offset = len(self.echo["text"])
+        return {"index": self.index, **self.echo, "finish_reason": None}
 
     def piece(self, chunk: Chunk) -> Json | None:
         shows_tokens = self.exchange.shows_tokens or chunk.text is None
@@ -143,8 +121,8 @@ class TextChoice:
     def _choice(self, part: Result | Chunk) -> Json:
         choice: Json = {"index": self.index, "text": part.text or "", "logprobs": None, "finish_reason": None}
         if self.exchange.with_logprobs:
-            offsets, self.offset = self.spelling.offsets_from(self.offset, part.tokens)
-            entries = self.spelling.completion_entries(part.tokens, part.logprobs or (), alternatives(part))
+            offsets, self.offset = self.exchange.spelling.offsets_from(self.offset, part.tokens)
+            entries = self.exchange.spelling.completion_entries(part.tokens, part.logprobs or (), alternatives(part))
             choice["logprobs"] = entries | {"text_offset": offsets}
         if part.text is None:
             choice["tokens"] = part.tokens

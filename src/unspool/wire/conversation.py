@@ -1,17 +1,12 @@
 """The exchange that Chat Completions, Responses and Messages each spell in their own way."""
 
 import hashlib
-import secrets
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any
 
 from unspool.conversation.dialects import dialect_of
-from unspool.results import Chunk
 from unspool.text.messages import Message
 from unspool.wire.bodies import ConversationBody, Effort, ReasoningFields
-from unspool.wire.exchange import Generation
+from unspool.wire.exchange import Generation, Usage
 from unspool.wire.failures import WireError
 from unspool.wire.items import Json
 from unspool.wire.options import MOST_TOKENS, NO_LIMIT
@@ -29,16 +24,6 @@ THOUGHT_BUDGETS: dict[Effort, bool | int] = {
 _TEMPLATE_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 
 
-@dataclass(frozen=True)
-class Usage:
-    """Counts of tokens. A prefilled answer belongs to the prompt."""
-
-    prompt: int = 0
-    cached: int = 0
-    output: int = 0
-    thought: int = 0
-
-
 class Conversation(Generation):
     body: ConversationBody
 
@@ -52,7 +37,6 @@ class Conversation(Generation):
         continues: bool = False,
     ) -> None:
         """Messages and tools are in the engine's shapes. With `continues`, the last message starts the answer."""
-        self.key = secrets.token_hex(12)
         self.prefill = self._read_prefill(messages.pop()) if continues else Prefill()
         if not messages:
             raise WireError("the conversation has no message to answer", param="messages")
@@ -71,7 +55,7 @@ class Conversation(Generation):
     async def prompt_tokens(self, position: int = 0) -> list[int]:
         return [*await super().prompt_tokens(position), *self.prefill.tokens]
 
-    def turn(self) -> Turn:
+    def new_turn(self) -> Turn:
         return Turn(self.prefill, shows_thought=self.body.include_reasoning)
 
     def part_id(self, part: Part, candidate: int = 0) -> str:
@@ -79,18 +63,12 @@ class Conversation(Generation):
         return hashlib.sha256(f"{self.key} {candidate} {part.position}".encode()).hexdigest()[:24]
 
     def usage(self) -> Usage:
-        [result] = self.results
+        """A prefilled answer counts as part of the prompt."""
+        [result], usage = self.results, super().usage()
         given = [self.prefill.count_in(candidate.tokens) for candidate in result.candidates]
-        output = sum(len(candidate.tokens) for candidate in result.candidates) - sum(given)
-        stats = result.stats
-        # Beams and particles that were not returned have thought too.
-        return Usage(stats.prompt_tokens + given[0], stats.cached_tokens, output, min(stats.reasoning_tokens, output))
-
-    async def best_chunks(self) -> AsyncGenerator[Chunk]:
-        async with aclosing(self.stream(0)) as chunks:
-            async for chunk in chunks:
-                if chunk.index == 0:
-                    yield chunk
+        output = usage.output - sum(given)
+        thought = min(result.stats.reasoning_tokens, output)  # Beams and particles that were not returned think too.
+        return Usage(usage.prompt + given[0], usage.cached, output, thought)
 
     def one_answer(self) -> dict[str, Any]:
         """The options of an API that has room for a single answer."""

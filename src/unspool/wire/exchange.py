@@ -1,22 +1,38 @@
 """One request and its answer. Each route is a subclass, which reads its API's body and spells the answer."""
 
 import asyncio
+import inspect
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic_core import to_json
 
 from unspool.errors import UnfinishedError
 from unspool.results import Chunk, Result
-from unspool.wire.bodies import Addressed, Body
+from unspool.wire.bodies import Addressed, Body, read_body
 from unspool.wire.failures import error_body
 from unspool.wire.host import Host
 from unspool.wire.items import Json
 from unspool.wire.options import read_options
+
+
+class Usage(NamedTuple):
+    """Counts of tokens."""
+
+    prompt: int = 0
+    cached: int = 0
+    output: int = 0
+    thought: int = 0
+
+    def for_openai(self) -> Json:
+        counts = {"prompt_tokens": self.prompt, "completion_tokens": self.output}
+        total = self.prompt + self.output
+        return {**counts, "total_tokens": total, "prompt_tokens_details": {"cached_tokens": self.cached}}
 
 
 class Exchange(ABC):
@@ -24,12 +40,27 @@ class Exchange(ABC):
 
     error_body = staticmethod(error_body)
     body: Addressed
+    """Each route annotates it with its own model, against which the body is checked."""
 
     def __init__(self, host: Host, body: Any) -> None:
         self.host = host
         self.engine = host.engine
+        self.key = secrets.token_hex(12)
+        """The random part of the answer's ids."""
         self.results: list[Result] = []
         """One for each prompt that has finished."""
+        self.body = read_body(inspect.get_annotations(type(self))["body"], body, host.limits.nesting)
+        self.read()
+
+    def read(self) -> None:  # noqa: B027
+        """Check the body's fields against each other, and make the engine's request of them."""
+
+    def usage(self) -> Usage:
+        return Usage(
+            prompt=sum(result.stats.prompt_tokens for result in self.results),
+            cached=sum(result.stats.cached_tokens for result in self.results),
+            output=sum(len(candidate.tokens) for result in self.results for candidate in result.candidates),
+        )
 
     @property
     def places(self) -> int:
@@ -74,22 +105,21 @@ class Generation(Exchange):
             return self._keep(error.result)
 
     async def stream(self, position: int) -> AsyncGenerator[Chunk]:
-        async with aclosing(self._chunks(position)) as chunks:
-            async for chunk in chunks:
-                result = chunk.result and self._keep(chunk.result)
-                if chunk.index < self.options["n"]:
-                    yield replace(chunk, result=result) if result else chunk
-                elif result:
-                    yield Chunk(text="", logprobs=[], result=result)
-
-    async def _chunks(self, position: int) -> AsyncGenerator[Chunk]:
+        """The chunks of the first `n` candidates of the prompt at `position`."""
         try:
             async with aclosing(self.engine.astream(self.prompts[position], **self.options)) as chunks:
                 async for chunk in chunks:
-                    yield chunk
+                    if shown := self._shown(chunk):
+                        yield shown
         except UnfinishedError as error:
-            for chunk in error.last_chunks:
-                yield chunk
+            for shown in filter(None, map(self._shown, error.last_chunks)):
+                yield shown
+
+    def _shown(self, chunk: Chunk) -> Chunk | None:
+        result = chunk.result and self._keep(chunk.result)
+        if chunk.index < self.options["n"]:
+            return replace(chunk, result=result) if result else chunk
+        return Chunk(text="", logprobs=[], result=result) if result else None
 
     def _keep(self, result: Result) -> Result:
         """Particles are all candidates, but only the first `n` were asked for."""

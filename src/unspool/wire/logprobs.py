@@ -3,10 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from unspool.results import LOWEST_LOGPROB
+from unspool.results import LOWEST_LOGPROB, Chunk, Result
 
 if TYPE_CHECKING:
     from unspool.text.tokenizer import Tokenizer
+
+
+def alternatives(news: Result | Chunk) -> Sequence[Mapping[int, float]]:
+    return news.top_logprobs or [{}] * len(news.tokens)
 
 
 def floored(logprob: float) -> float:

@@ -11,15 +11,13 @@ from pydantic import Field
 
 from unspool.constraints.json_schema import with_description
 from unspool.results import Chunk, Result
-from unspool.wire.bodies import MOST_LOGPROBS, ConversationBody, Fields, ReasoningFields, ResponseFormat, read_body
-from unspool.wire.choices import alternatives
+from unspool.wire.bodies import MOST_LOGPROBS, ConversationBody, Fields, ReasoningFields, ResponseFormat
 from unspool.wire.conversation import Conversation
 from unspool.wire.failures import WireError
-from unspool.wire.host import Host
 from unspool.wire.items import Item, Json, items_of
-from unspool.wire.logprobs import Spelling
+from unspool.wire.logprobs import Spelling, alternatives
 from unspool.wire.response_input import read_input, read_tool_choice, read_tools
-from unspool.wire.turn import Event, Part
+from unspool.wire.turn import Part, PartEvent
 
 _ID_PREFIXES = {"thought": "rs", "content": "msg", "call": "fc"}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})[0-9a-f]+")
@@ -55,9 +53,7 @@ class ResponsesBody(ConversationBody):
 class Responses(Conversation):
     body: ResponsesBody
 
-    def __init__(self, host: Host, body: Any) -> None:
-        super().__init__(host, body)
-        self.body = read_body(ResponsesBody, body, host.limits.nesting)
+    def read(self) -> None:
         self._read_format()
         self._input = self._earlier_items() + self._new_items()
         if not self._input and not self.body.instructions:
@@ -66,7 +62,7 @@ class Responses(Conversation):
         tools, tool_choice = read_tools(self.body.tools), read_tool_choice(self.body.tool_choice)
         self.converse(messages, tools, tool_choice, self._own_options())
 
-        self._turn = self.turn()
+        self._turn = self.new_turn()
         self._spelling = Spelling(self.engine.tokenizer)
         self._logprobs: list[Json] = []
         self._logprobs_sent = 0
@@ -74,17 +70,17 @@ class Responses(Conversation):
 
     async def whole(self) -> Json:
         result = await self.generate(0)
-        self._note_logprobs(result)
+        self._keep_logprobs(result)
         self._turn.read(result)
         return self._finish(result)
 
     async def events(self) -> AsyncGenerator[Json]:
         unsent = ["created", "in_progress"]
-        async with aclosing(self.best_chunks()) as chunks:
+        async with aclosing(self.stream(0)) as chunks:
             async for chunk in chunks:
                 while unsent:
                     yield self._event(unsent.pop(0), response=self._response("in_progress", []))
-                self._note_logprobs(chunk)
+                self._keep_logprobs(chunk)
                 for event in self._spell(self._turn.add(chunk), "completed"):
                     yield event
         [result] = self.results
@@ -229,7 +225,7 @@ class Responses(Conversation):
         logprobs = list(self._logprobs) if part.text else []
         return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs}
 
-    def _note_logprobs(self, news: Chunk | Result) -> None:
+    def _keep_logprobs(self, news: Chunk | Result) -> None:
         for token, logprob, best in zip(news.tokens, news.logprobs or (), alternatives(news), strict=False):
             if token not in self.engine.info.eos_tokens:
                 self._logprobs.append(self._spelling.chat_entry(token, logprob, best))
@@ -239,7 +235,7 @@ class Responses(Conversation):
     def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-    def _spell(self, events: Iterable[Event], status: str) -> Iterator[Json]:
+    def _spell(self, events: Iterable[PartEvent], status: str) -> Iterator[Json]:
         """`status` is that of a part that ends among these events."""
         for step, part, text in events:
             # A call has its arguments in the item itself. The others have their text in a content part.

@@ -3,11 +3,10 @@
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from unspool.wire.bodies import Addressed, read_body
+from unspool.wire.bodies import Addressed
 from unspool.wire.chat import Chat
 from unspool.wire.exchange import Exchange
 from unspool.wire.failures import WireError
-from unspool.wire.host import Host
 from unspool.wire.items import Json
 from unspool.wire.logprobs import Spelling
 
@@ -41,9 +40,7 @@ class DetokenizeBody(Addressed):
 class Tokenize(Exchange):
     body: TokenizeBody
 
-    def __init__(self, host: Host, body: Any) -> None:
-        super().__init__(host, body)
-        self.body = read_body(TokenizeBody, body, host.limits.nesting)
+    def read(self) -> None:
         if [self.body.prompt, self.body.messages, self.body.content].count(None) != 2:
             raise WireError("give exactly one of prompt, messages and content", param="prompt")
 
@@ -75,10 +72,6 @@ class Tokenize(Exchange):
 
 class Detokenize(Exchange):
     body: DetokenizeBody
-
-    def __init__(self, host: Host, body: Any) -> None:
-        super().__init__(host, body)
-        self.body = read_body(DetokenizeBody, body, host.limits.nesting)
 
     async def whole(self) -> Json:
         text = await asyncio.to_thread(self.engine.decode, self.body.tokens, control=True)

@@ -20,7 +20,7 @@ class Part:
     name: str | None = None
 
 
-class Event(NamedTuple):
+class PartEvent(NamedTuple):
     step: Literal["begun", "grown", "ended"]
     part: Part
     text: str = ""
@@ -76,7 +76,7 @@ class Turn:
         self.parts: list[Part] = []
         self._thought, self._content = map(_Echo, prefill.readings())
 
-    def add(self, news: Chunk | Result) -> Iterator[Event]:
+    def add(self, news: Chunk | Result) -> Iterator[PartEvent]:
         if self._shows_thought:
             yield from self._write("thought", self._thought.rest(news.reasoning))
         yield from self._write("content", self._content.rest(news.content))
@@ -85,10 +85,10 @@ class Turn:
                 yield from self._begin("call", call["function"]["name"])
             yield from self._write("call", call["function"]["arguments"])
 
-    def end(self) -> Iterator[Event]:
+    def end(self) -> Iterator[PartEvent]:
         if not self.parts:  # Clients read the first part without looking.
             yield from self._begin("content")
-        yield Event("ended", self.parts[-1])
+        yield PartEvent("ended", self.parts[-1])
 
     def read(self, result: Result) -> list[Part]:
         """The parts of a finished candidate."""
@@ -96,16 +96,16 @@ class Turn:
             pass
         return self.parts
 
-    def _write(self, kind: Kind, text: str | None) -> Iterator[Event]:
+    def _write(self, kind: Kind, text: str | None) -> Iterator[PartEvent]:
         if not text:
             return
         if not self.parts or self.parts[-1].kind != kind:
             yield from self._begin(kind)
         self.parts[-1].text += text
-        yield Event("grown", self.parts[-1], text)
+        yield PartEvent("grown", self.parts[-1], text)
 
-    def _begin(self, kind: Kind, name: str | None = None) -> Iterator[Event]:
+    def _begin(self, kind: Kind, name: str | None = None) -> Iterator[PartEvent]:
         if self.parts:
-            yield Event("ended", self.parts[-1])
+            yield PartEvent("ended", self.parts[-1])
         self.parts.append(Part(kind, len(self.parts), name=name))
-        yield Event("begun", self.parts[-1])
+        yield PartEvent("begun", self.parts[-1])

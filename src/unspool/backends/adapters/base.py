@@ -1,7 +1,7 @@
 """What the adapters share: checking arguments, passing context and reading the logits that a user's code returns."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from unspool.backends.adapters.arrays import is_array, is_module, is_tensor, modules_behind
 from unspool.backends.openmp import dismiss_idle_workers
-from unspool.backends.protocol import Backend, Context
+from unspool.backends.protocol import Array, Backend, Context
 from unspool.errors import InputError, warn
 
 
@@ -76,6 +76,9 @@ class Adapter(Backend):
         self.context_length = None if context_length is None else _positive("context_length", context_length)
         self._calls = calls
         self._mode_is_checked = False
+        self._used = 0
+        self._state_bytes = 0
+        """The size of the state that was measured last."""
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         if context and (unused := set.intersection(*(call.unused(context) for call in self._calls))):
@@ -101,31 +104,46 @@ class Adapter(Backend):
     def weights_version(self) -> Hashable | None:
         return None  # The weights behind a callable cannot be watched.
 
-    def read_logits(self, output: Any, call: UserCall, length: int, rows: int) -> NDArray[np.float32]:
-        """Copy the last `rows` of logits for `length` tokens; one row comes back where only the last was given."""
-        logits = _logits_in(output)
-        width = self.vocab_size
+    def used_bytes(self) -> int:
+        return self._used
+
+    def bytes_needed(self, length: int, shared: int = 0) -> int:
+        return self._state_bytes
+
+    def resize(self, state: Any, size: int) -> None:
+        """Record how many bytes a state holds."""
+        self._used += size - state.size
+        state.size = size
+
+    def read_logits(self, output: Any, call: UserCall, length: int, rows: int, batch: int | None = None) -> Array:
+        """Copy the last `rows` of the logits for `length` tokens, of one sequence or of a batch.
+
+        The result is [sequences, rows, vocab_size], with one row where only the last was given.
+        """
+        logits, width, count = _logits_in(output), self.vocab_size, batch or 1
         try:
             logits = logits if is_tensor(logits) else np.asarray(logits)
             shape = tuple(logits.shape)
         except (ValueError, TypeError):
             shape = ()
-        if shape not in {(width,), (1, width), (1, 1, width), (length, width), (1, length, width)}:
-            expected = f"[{width}]" if length == 1 else f"[{width}], [{length}, {width}] or [1, {length}, {width}]"
+        allowed = {(count, width), (count, 1, width), (count, length, width)}
+        expected = f"[{count}, {width}]" if length == 1 else f"[{count}, {length}, {width}]"
+        if batch is None:
+            allowed |= {(width,), (length, width)}
+            expected = f"[{width}]" if length == 1 else f"[{width}], [{length}, {width}] or {expected}"
+        if shape not in allowed:
             given = f"shape {list(shape)}" if shape else f"a {type(output).__name__}"
             raise InputError(f"{call.usage} must return logits of shape {expected}, but it returned {given}")
-        logits = logits.reshape(-1, width)
-        return to_float32(logits[max(len(logits) - rows, 0) :])
-
-    def read_batch_logits(self, output: Any, call: UserCall, count: int, length: int, rows: int) -> NDArray[np.float32]:
-        """Like `read_logits`, for `count` sequences: [count, rows or 1, vocab_size]."""
-        logits, width = _logits_in(output), self.vocab_size
-        logits = logits if is_tensor(logits) else np.asarray(logits)
-        if (shape := tuple(logits.shape)) not in {(count, width), (count, 1, width), (count, length, width)}:
-            expected = [count, length, width]
-            raise InputError(f"{call.usage} must return logits of shape {expected}, but it returned {list(shape)}")
         logits = logits.reshape(count, -1, width)
         return to_float32(logits[:, max(logits.shape[1] - rows, 0) :])
+
+
+def positions_by_key(keys: Iterable[Hashable]) -> Iterable[list[int]]:
+    """For each distinct key, the positions at which it stands."""
+    groups: dict[Hashable, list[int]] = {}
+    for position, key in enumerate(keys):
+        groups.setdefault(key, []).append(position)
+    return groups.values()
 
 
 def check_batch_axis(axis: Any) -> int | None:

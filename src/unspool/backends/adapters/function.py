@@ -56,7 +56,7 @@ class FunctionBackend(Adapter):
             tokens = state.tokens[: state.length - feed.rows + missing]
             function = self._call.function
             output = self._call(state.context, ids_like([tokens], function) if is_module(function) else tokens)
-            rows = self.read_logits(output, self._call, len(tokens), missing)
+            [rows] = self.read_logits(output, self._call, len(tokens), missing)
             logits[missing - len(rows) : missing] = rows
             missing -= len(rows)
         return logits

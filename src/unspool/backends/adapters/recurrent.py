@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unspool.backends.adapters import arrays
-from unspool.backends.adapters.base import Adapter, UserCall, check_batch_axis, to_float32
+from unspool.backends.adapters.base import Adapter, UserCall, check_batch_axis, positions_by_key
 from unspool.backends.protocol import Array, Backend, Context, Feed
 from unspool.errors import InputError
 
@@ -61,17 +61,9 @@ class RecurrentBackend(Adapter):
         self._batch_axis = check_batch_axis(batch_axis)
         self._module = next(iter(arrays.modules_behind(step)), None)
         self._prefix_cache = prefix_cache
-        self._used = 0
-        self._state_bytes = 0
 
     def weights_version(self) -> Hashable | None:
         return 0 if self._prefix_cache else None
-
-    def used_bytes(self) -> int:
-        return self._used
-
-    def bytes_needed(self, length: int, shared: int = 0) -> int:
-        return self._state_bytes
 
     def open(self, context: Context | None) -> _Carried:
         return _Carried(context)
@@ -84,24 +76,21 @@ class RecurrentBackend(Adapter):
         return _Carried(state.context)
 
     def close(self, state: _Carried) -> None:
-        self._used -= state.size
-        state.value, state.size, state.before_drafts = None, 0, None
+        self.resize(state, 0)
+        state.value = state.before_drafts = None
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
         logits = [np.empty((feed.rows, self.vocab_size), np.float32) for feed in feeds]
-        groups: dict[int, list[int]] = {}
         with arrays.without_gradients():
-            for index, feed in enumerate(feeds):
+            for feed in feeds:
                 if not feed.state.length:
                     feed.state.value = arrays.duplicate_with_views(self._initial(feed.state.context))
-                shared = self._step.context_key(feed.state.context)
-                groups.setdefault(index if self._batch_axis is None else shared, []).append(index)
-            for group in groups.values():
+            contexts = (self._step.context_key(feed.state.context) for feed in feeds)
+            for group in positions_by_key(range(len(feeds)) if self._batch_axis is None else contexts):
                 self._advance([feeds[index] for index in group], [logits[index] for index in group])
         for feed in feeds:
-            size = arrays.size_of(feed.state.value)
-            self._used += size - feed.state.size
-            self._state_bytes = feed.state.size = size
+            self._state_bytes = arrays.size_of(feed.state.value)
+            self.resize(feed.state, self._state_bytes)
         return logits
 
     def _advance(self, feeds: list[Feed], logits: list[Array]) -> None:
@@ -126,15 +115,12 @@ class RecurrentBackend(Adapter):
 
     def _step_one(self, state: _Carried, token: int) -> Array:
         output, state.value = self._call_step(state.context, token, state.value)
-        return self.read_logits(output, self._step, 1, 1)
+        return self.read_logits(output, self._step, 1, 1)[0]
 
     def _step_many(self, states: list[_Carried], tokens: list[int]) -> Array:
         """States that grow, or that count their steps in a number, can be joined only with their like."""
-        groups: dict[Hashable, list[int]] = {}
-        for index, state in enumerate(states):
-            groups.setdefault(arrays.layout(state.value), []).append(index)
         rows = np.empty((len(states), self.vocab_size), np.float32)
-        for group in groups.values():
+        for group in positions_by_key(arrays.layout(state.value) for state in states):
             rows[group] = self._step_joined([states[index] for index in group], [tokens[index] for index in group])
         return rows
 
@@ -143,14 +129,11 @@ class RecurrentBackend(Adapter):
         joined = arrays.map_arrays(lambda *parts: arrays.concatenate(parts, axis), *(state.value for state in states))
         ids = arrays.ids_like(tokens, next(arrays.arrays_in(joined), self._module))
         output, joined = self._call_step(states[0].context, ids, joined)
-        rows = to_float32(output)
-        expected = (len(states), self.vocab_size)
-        if rows.shape not in (expected, (len(states), 1, self.vocab_size)):
-            raise InputError(f"step must return logits of shape {list(expected)}, but it returned {list(rows.shape)}")
+        rows = self.read_logits(output, self._step, 1, 1, len(states))[:, 0]
         arrays.layout(joined)  # It refuses what cannot be split.
         for index, state in enumerate(states):
             state.value = arrays.map_arrays(lambda whole, row=index: _take(whole, axis, row, len(states)), joined)
-        return rows.reshape(expected)
+        return rows
 
 
 def _take(whole: Any, axis: int, row: int, count: int) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 
 from unspool.backends.adapters import arrays
 from unspool.backends.adapters.attributes import Attributes, Batch, Copier, can_hold_state, has_own_attributes
-from unspool.backends.adapters.base import Adapter, UserCall, check_batch_axis
+from unspool.backends.adapters.base import Adapter, UserCall, check_batch_axis, positions_by_key
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 from unspool.errors import InputError
 
@@ -82,9 +82,8 @@ class StatefulBackend(Adapter):
         self._lock = _locks.setdefault((os.getpid(), id(module)), threading.RLock())
         with self._lock:
             parts = self._parts()
-        if missing := self._shared - {
-            name for part in parts for name in [*vars(part), *vars(part).get("_buffers", ())]
-        }:
+        names = {name for part in parts for name in [*vars(part), *vars(part).get("_buffers", ())]}
+        if missing := self._shared - names:
             raise InputError(f"shared names {sorted(missing)}, but the module has no such attribute")
         modules = [part for part in parts if arrays.is_module(part)]
         if modules:
@@ -95,20 +94,12 @@ class StatefulBackend(Adapter):
         self._batch_axis = check_batch_axis(batch_axis)
         self._copier = Copier(self._shared, batch_axis)
         self._is_checked = False
-        self._used = 0
-        self._state_bytes = 0
 
     def _check_mode(self) -> None:
         """Each sequence's attributes are in evaluation mode."""
 
     def cuts(self, context: Context | None) -> Cuts:
         return "fixed"
-
-    def used_bytes(self) -> int:
-        return self._used
-
-    def bytes_needed(self, length: int, shared: int = 0) -> int:
-        return self._state_bytes
 
     def open(self, context: Context | None) -> _Swapped:
         return _Swapped(context)
@@ -120,8 +111,8 @@ class StatefulBackend(Adapter):
         return _Swapped(state.context, state.length, self._copier.gather([(state.batch, state.row)]), 0, state.size)
 
     def close(self, state: _Swapped) -> None:
-        self._used -= state.size
-        state.batch, state.size = _NOT_BEGUN, 0
+        self.resize(state, 0)
+        state.batch = _NOT_BEGUN
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
         with self._lock, arrays.without_gradients():
@@ -139,11 +130,11 @@ class StatefulBackend(Adapter):
         for feed in feeds:
             self._begin(feed.state)
         likenesses = self._copier.likenesses([feed.state.batch for feed in feeds])
-        groups: dict[Hashable, list[Feed]] = {}
-        for feed, likeness in zip(feeds, likenesses, strict=True):
-            groups.setdefault((len(feed.tokens), self._step.context_key(feed.state.context), likeness), []).append(feed)
+        contexts = [self._step.context_key(feed.state.context) for feed in feeds]
+        lengths = [len(feed.tokens) for feed in feeds]
         logits: dict[int, Array] = {}
-        for group in groups.values():
+        for positions in positions_by_key(zip(lengths, contexts, likenesses, strict=True)):
+            group = [feeds[position] for position in positions]
             self._join(group)
             group.sort(key=lambda feed: feed.state.row)
             logits.update(zip(map(id, group), self._step_together(group), strict=True))
@@ -255,12 +246,8 @@ class StatefulBackend(Adapter):
         for feed in feeds:
             feed.state.length += length
             if is_measured:
-                self._used += self._state_bytes - feed.state.size
-                feed.state.size = self._state_bytes
-        if len(feeds) == 1:
-            logits = self.read_logits(output, self._step, length, rows)[None]
-        else:
-            logits = self.read_batch_logits(output, self._step, len(feeds), length, rows)
+                self.resize(feed.state, self._state_bytes)
+        logits = self.read_logits(output, self._step, length, rows, len(feeds) if len(feeds) > 1 else None)
         if logits.shape[1] < rows:
             raise InputError(f"scoring needs step(ids) to return logits of shape [1, T, {self.vocab_size}]")
         return [own[rows - feed.rows :] for feed, own in zip(feeds, logits, strict=True)]

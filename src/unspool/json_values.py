@@ -1,0 +1,28 @@
+"""Look through decoded JSON from outside, which may be nested too deep for recursion."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+
+def levels(values: list[Any]) -> Iterator[list[Any]]:
+    """The values, then the keys and items directly inside them, and so on down."""
+    while values:
+        yield values
+        outer, values = values, []
+        for value in outer:
+            if isinstance(value, dict):
+                values += [*value, *value.values()]
+            elif isinstance(value, list):
+                values += value
+
+
+def is_nested_beyond(value: Any, depth: int) -> bool:
+    """Whether more than `depth` lists and objects lie one inside the other."""
+    deepest = next(islice(levels([value]), depth, None), ())
+    return any(isinstance(item, dict | list) for item in deepest)
+
+
+def whole_as_int(value: Any) -> Any:
+    """JSON does not tell 12.0 from 12, and pandas writes the former in a column that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
