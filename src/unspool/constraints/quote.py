@@ -99,7 +99,7 @@ class _QuoteState(ConstraintState):
         return self._vocabulary.spell_shortest(self._unwritten + self._source.rest_of_character(self._span))
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
-        """None are poor, but the free answer starts from the logits of all tokens, which this asks for."""
+        """No token is poor. At the start, an empty set makes the model compute all logits, for the free answer."""
         return None if self._span else TokenSet.of((), self._vocabulary.size)
 
     def lookahead(self, token: int) -> Lookahead | None:

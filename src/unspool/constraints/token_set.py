@@ -18,7 +18,7 @@ class TokenSet:
     def __init__(self, bits: NDArray[np.uint32], size: int) -> None:
         """Token i is bit i % 32 of word i // 32; there are ceil(size / 32) words and no bit at or past `size`."""
         self.bits = bits
-        self._bytes = bits.tobytes()  # Once a model step has emptied the caches, any numpy call costs 20 us.
+        self._bytes = bits.tobytes()  # With the CPU's caches cold after a model step, a numpy call costs 20 us.
         self.size = size
         self._ids: NDArray[np.int32] | None = None
         self._count: int | None = None

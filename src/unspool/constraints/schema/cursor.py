@@ -109,7 +109,7 @@ class Cursor(NamedTuple):
         return Cursor(Level(None, 0, [Fit(root, document, 0, root)], Expect.VALUE, 0, frozenset()), b"", 0)
 
     def read(self, data: bytes, *, to_the_end: bool = False) -> "Cursor | None":
-        """None if no value starts so. With `to_the_end`, None unless that completes the document."""
+        """The cursor after `data`, or None if it breaks the schema or, with `to_the_end`, leaves the value open."""
         level: Level | None = self.level
         text, place = self.text + data + b" " * to_the_end, self.begun
         while level is not None and (found := _LEXEME.match(text, place)):
@@ -118,6 +118,7 @@ class Cursor(NamedTuple):
                 done = level.parent is None and level.expect is Expect.COMMA
                 return Cursor(level, text, place) if done or not to_the_end else None
             level = _take(level, found[1], text, found.start(1))
+            # If the rest is the completion that this level has worked out itself, it need not be read.
             planned = to_the_end and level is not None and level.expect is Expect.COMMA and not level.in_unique
             if planned and level and level.after(None) == text[place:-1]:
                 return Cursor(level, text, place)
@@ -181,12 +182,10 @@ class Cursor(NamedTuple):
             lead = style.colon
         elif not begun and self.text[-1:] in (b",", b":"):
             lead = style.comma[1:]
-        options = (
-            _key_completions(level, begun, outward)
-            if level.wants_key
-            else _value_completions(level, begun, avoid, outward)
-        )
-        best = shortest_of(list(options))
+        if level.wants_key:
+            best = shortest_of(_key_completions(level, begun, outward))
+        else:
+            best = shortest_of(_value_completions(level, begun, avoid, outward))
         return None if best is None else lead + best
 
 
@@ -239,7 +238,7 @@ def _take(level: Level, lexeme: bytes, text: bytes, start: int) -> Level | None:
 
 
 def _pass(level: Level, lexeme: bytes, text: bytes, start: int) -> Level | None:
-    """Punctuation or a key."""
+    """The level after punctuation or a key."""
     if lexeme in b"[{":
         fits = [
             Fit(node, shape, 0, shape.item(0) if isinstance(shape, Arrays) else None)

@@ -105,7 +105,7 @@ class _GrammarWriter:
         return self._define("T", body)
 
     def _number(self, shape: Numbers) -> str:
-        """Only the digits before the point are held to the bounds here."""
+        """The lexer holds only the digits before the point to the bounds. The cursor checks the whole number."""
         low = shape.low[0] if shape.low and abs(shape.low[0]) < _MAX_WRITTEN_BOUND else -math.inf
         high = shape.high[0] if shape.high and abs(shape.high[0]) < _MAX_WRITTEN_BOUND else math.inf
         fraction = "" if shape.integer else _FRACTION
@@ -138,7 +138,7 @@ class _GrammarWriter:
         if shape.most == 0:
             return self._enclosed("{}", None, True)
         members, after = (f"{letter}{len(self._lines)}" for letter in "ma")
-        self._lines.append("")  # Keeps those names for this object alone.
+        self._lines.append("")  # The names come from the count of lines, so the next object must get another count.
         width = len(shape.ordered).bit_length()
         counter = f"[0:{width}]"
         ranks = {place: rank for rank, place in enumerate(shape.ordered)}

@@ -19,7 +19,7 @@ _EXPONENTS = sorted((b"%s%d" % (sign, size) for size in range(330) for sign in (
 
 @dataclass(frozen=True)
 class Numbers:
-    """A number must pass twice: as the decimal that is written, and as the float that a reader makes of it."""
+    """A number belongs only if both the decimal that is written and the float that a parser makes of it do."""
 
     low: tuple[float, bool] | None = None
     high: tuple[float, bool] | None = None

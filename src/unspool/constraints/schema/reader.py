@@ -66,7 +66,8 @@ def read(schema: Any, effort: Effort, pattern: type[Pattern], quoted: Source | N
     if isinstance(schema, dict):
         _check_is_schema(schema, root)
     if generous.met_newer_keyword and generous.met_negation:
-        # The author meant the keyword, but the draft's validators skip it; under a negation that can fail a value.
+        # We enforce a keyword that is newer than the draft, but that draft's validators skip it. Under a negation
+        # they could then reject a value that we allow, so a value must pass both readings.
         return Rule("#", allOf=[root, _SchemaReader(draft, effort, pattern, quoted, strict=True).read(schema)])
     return root
 

@@ -1,14 +1,14 @@
 """What a schema allows, with every combination and negation worked out, and the shortest value of each part."""
 
 import json
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES
 from unspool.constraints.schema.numbers import Numbers
-from unspool.constraints.schema.rules import identity
+from unspool.constraints.schema.rules import Rule, identity
 from unspool.constraints.schema.strings import OpenString, Strings, to_text
 
 _MAX_VARIETY_DEPTH = 4
@@ -24,8 +24,9 @@ class Style(NamedTuple):
 class Node:
     """The values allowed in one place: a union of constants, sets of scalars, arrays and objects."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        self.rules = rules
+        self.path = rules[0].path if rules else "#"
         self.constants: dict[bytes, Hashable] = {}
         """Each scalar's text and identity, shortest first."""
         self.scalars: list[Strings | Numbers] = []
@@ -220,5 +221,5 @@ def identify(text: bytes) -> Hashable:
     return text[1:-1].decode() if is_plain_string else identity(json.loads(text))
 
 
-def shortest_of(texts: Sequence[bytes | None]) -> bytes | None:
+def shortest_of(texts: Iterable[bytes | None]) -> bytes | None:
     return min((text for text in texts if text is not None), key=len, default=None)

@@ -1,11 +1,10 @@
 """Finds each node's shortest value, and says why a schema has none."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES
 from unspool.constraints.schema.effort import Effort
-from unspool.constraints.schema.merge import Rules
 from unspool.constraints.schema.rules import NOTHING
 from unspool.constraints.schema.shapes import Arrays, Node, Objects, enclose, shortest_of
 
@@ -26,7 +25,7 @@ def find_shortest(nodes: Sequence[Node], effort: Effort) -> None:
             node.containers = [shape for shape in node.containers if _shortest(shape, node, effort)]
 
 
-def why_empty(node: Node, sources: Mapping[Node, Rules], effort: Effort) -> str:
+def why_empty(node: Node, effort: Effort) -> str:
     """Names the innermost required part that allows nothing."""
     if effort.too_long:
         return effort.too_long
@@ -36,7 +35,7 @@ def why_empty(node: Node, sources: Mapping[Node, Rules], effort: Effort) -> str:
         shape = node.containers[0]
         needed = [f.node for f in shape.fields if f.required] if isinstance(shape, Objects) else shape.children
         node = next((child for child in needed if child.shortest is None and child.path != NOTHING.path), node)
-    keywords = ", ".join({keyword: None for rule in sources[node] for keyword in rule})
+    keywords = ", ".join({keyword: None for rule in node.rules for keyword in rule})
     place = "#" if node.path == NOTHING.path else f"{node.path} (keywords {keywords})"
     notes = "".join(f"; {note}" for note in islice(effort.notes, 3))
     return f"found no value that the schema allows at {place}{notes}"

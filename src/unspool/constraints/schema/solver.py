@@ -63,7 +63,7 @@ class Solver:
         self._style = style
         self._effort = effort
         self._nodes: dict[Rules, Node] = {}
-        self._unexpanded: dict[Node, Rules] = {}
+        self._expanded: set[Node] = set()
         self._expanding: list[Node] = []
         self._conceivable: dict[Rules, bool] = {}
         self._automata: dict[tuple[Condition, ...], Automaton] = {}
@@ -77,19 +77,20 @@ class Solver:
             nodes.append(node)
         find_shortest(nodes[::-1], self._effort)
         if root.shortest is None:
-            raise InputError(why_empty(root, {node: rules for rules, node in self._nodes.items()}, self._effort))
+            raise InputError(why_empty(root, self._effort))
         return root
 
     def _node(self, rules: Rules) -> Node:
         if rules not in self._nodes:
             self._effort.spend(3)
-            node = self._nodes[rules] = Node(rules[0].path if rules else "#")
-            self._unexpanded[node] = rules
+            self._nodes[rules] = Node(rules)
         return self._nodes[rules]
 
     def _expand(self, node: Node) -> None:
-        if (rules := self._unexpanded.pop(node, None)) is None:
+        if node in self._expanded:
             return
+        self._expanded.add(node)
+        rules = node.rules
         self._expanding.append(node)
         listed: dict[Any, Any] = {}
         for kind in KINDS:
@@ -103,13 +104,13 @@ class Solver:
                 if (values := _listed(applied, kind)) is not None:
                     listed.update(values)
                 else:
-                    self._add(node, kind, applied, rules)
+                    self._add(node, kind, applied)
         constants = []
         for value in listed.values():
             if not self._valid(rules, value):
                 continue
             if isinstance(value, dict | list):
-                self._add(node, kind_of(value), {spelt_out(node.path, value): ()}, rules)
+                self._add(node, kind_of(value), {spelt_out(node.path, value): ()})
             else:
                 constants.append((to_text(value), identity(value)))
         node.constants = dict(sorted(constants, key=lambda constant: len(constant[0])))
@@ -246,7 +247,7 @@ class Solver:
             node = self._node(merge.value_rules(branch.applied, name))
             if len(self._expanding) < _MAX_LOOKAHEAD:
                 self._expand(node)
-            settled = node not in self._unexpanded and node not in self._expanding
+            settled = node in self._expanded and node not in self._expanding
             if settled and not (node.constants or node.scalars or node.containers):
                 return False
         return True
@@ -280,7 +281,7 @@ class Solver:
         if rules not in self._conceivable:
             self._conceivable[rules] = True
             if len(self._expanding) < 2 * _MAX_LOOKAHEAD:
-                self._expanding.append(Node(""))
+                self._expanding.append(Node(rules))
                 kinds = [kind for kind in KINDS if all(allows_kind(rule, kind) for rule in rules)]
                 self._conceivable[rules] = any(
                     any(self._valid(rules, value) for value in _FINITE[kind])
@@ -291,12 +292,12 @@ class Solver:
                 self._expanding.pop()
         return self._conceivable[rules]
 
-    def _add(self, node: Node, kind: str, applied: Applied, own: Rules) -> None:
-        """`own` are the node's rules, of which `applied` is one alternative."""
+    def _add(self, node: Node, kind: str, applied: Applied) -> None:
+        """Add the shape for one alternative of the node's rules."""
         self._effort.spend(3)
         rules = [*applied, *merge.unevaluated(applied, self._effort)]
         if kind == "object":
-            node.containers.append(self._objects(applied, rules, merge.unconditional(own), node.path))
+            node.containers.append(self._objects(applied, rules, merge.unconditional(node.rules), node.path))
         elif kind == "array":
             length = merge.prefix_length(rules)
             *prefix, rest = (self._node(merge.item_rules(rules, place)) for place in range(length + 1))
