@@ -13,13 +13,12 @@ import numpy as np
 from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
-from unspool.constraints.cache import Recent
 from unspool.constraints.protocol import Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLTokenizer
 
     from unspool.text.tokenizer import Tokenizer
 
@@ -157,7 +156,6 @@ class Vocabulary(PieceIndex):
                 self._longest[piece[:3]] = len(piece)
         self.spells_bytewise = all(bytes([byte]) in self.ids for byte in set(b"".join(self.ids)))
         """Whether a token's first bytes can be spelt alone too, which llguidance assumes when it forces tokens."""
-        self.matchers: Recent[LLMatcher] = Recent(32)
         self.spell = lru_cache(1024)(self._spell)
         self.spell_shortest = lru_cache(1024)(self._spell_shortest)
         self._lock = threading.Lock()

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from unspool.constraints.schema.shapes import Arrays, Node, Objects, Style, identify, shortest_of
+from unspool.constraints.schema.shapes import Arrays, Objects, SchemaNode, Style, identify, shortest_of
 from unspool.constraints.schema.strings import Strings, is_between_characters
 
 _LEXEME = re.compile(rb'[ \t\n\r]*+(?:([][{},:]|"(?:[^"\\]++|\\.)*+"|true|false|null|[-0-9][-+.eE0-9]*+(?=.)))?', re.S)
@@ -27,11 +27,11 @@ class Expect(Enum):
 class Fit(NamedTuple):
     """A shape that fits the open container so far. Under anyOf, several can."""
 
-    owner: Node
+    owner: SchemaNode
     shape: Arrays | Objects
     position: int
     """How many of an object's ordered fields lie behind."""
-    awaited: Node | None
+    awaited: SchemaNode | None
     """What the next value must follow."""
 
 
@@ -55,7 +55,7 @@ class Level:
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.in_unique: bool = any(fit.shape.unique for fit in fits) or (parent is not None and parent.in_unique)
         """Whether this is, or lies within, an array of unique items."""
-        self._completions: dict[Node | None, bytes | None] = {}
+        self._completions: dict[SchemaNode | None, bytes | None] = {}
         self.last: tuple[Hashable, Level | None] | None = None
         """The latest step from here and where it led. A text is read once to check a token, and again to take it."""
 
@@ -63,7 +63,7 @@ class Level:
     def wants_key(self) -> bool:
         return self.expect in (Expect.FIRST, Expect.MEMBER) and isinstance(self.fits[0].shape, Objects)
 
-    def awaited(self) -> list[Node]:
+    def awaited(self) -> list[SchemaNode]:
         if len(self.fits) == 1:
             return [] if (node := self.fits[0].awaited) is None else [node]
         return list({fit.awaited: None for fit in self.fits if fit.awaited is not None})
@@ -88,7 +88,7 @@ class Level:
         comma = fit.shape.style.comma
         return comma * bool(count and members) + comma.join(members) + fit.shape.closer + outer * outward
 
-    def after(self, node: Node | None) -> bytes | None:
+    def after(self, node: SchemaNode | None) -> bytes | None:
         """The rest of the document once a value of `node` is finished or, given None, from here."""
         if node not in self._completions:
             count = self.count + (node is not None)
@@ -104,7 +104,7 @@ class Cursor(NamedTuple):
     """Where the unfinished scalar starts; the text's length if there is none."""
 
     @staticmethod
-    def start(root: Node, style: Style) -> "Cursor":
+    def start(root: SchemaNode, style: Style) -> "Cursor":
         document = Arrays(style, (), root, 1, 1, False)
         return Cursor(Level(None, 0, [Fit(root, document, 0, root)], Expect.VALUE, 0, frozenset()), b"", 0)
 
@@ -190,7 +190,7 @@ class Cursor(NamedTuple):
 
 
 def _value_completions(level: Level, begun: bytes, avoid: Collection[Hashable], outward: bool) -> Iterator[bytes]:
-    values: dict[tuple[Node, bool], bytes | None] = {}
+    values: dict[tuple[SchemaNode, bool], bytes | None] = {}
     for fit in level.fits:
         if (node := fit.awaited) is None:
             continue
@@ -274,7 +274,7 @@ def _after_key(level: Level, key: bytes, name: Hashable) -> Iterator[Fit]:
             yield Fit(owner, shape, position + 1, shape.fields[place].node)
 
 
-def _finish_value(level: Level, fitting: Collection[Node], text: bytes) -> Level | None:
+def _finish_value(level: Level, fitting: Collection[SchemaNode], text: bytes) -> Level | None:
     fits = [fit for fit in level.fits if fit.awaited in fitting]
     if not any(fit.shape.unique for fit in fits):
         return level.then(fits, Expect.COMMA, 1)

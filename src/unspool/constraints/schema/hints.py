@@ -6,7 +6,7 @@ from itertools import islice
 
 from unspool.constraints.schema.cursor import Cursor, Expect, Fit, Level
 from unspool.constraints.schema.numbers import Numbers
-from unspool.constraints.schema.shapes import Node, Objects
+from unspool.constraints.schema.shapes import Objects, SchemaNode
 from unspool.constraints.schema.strings import OpenString, Strings
 from unspool.constraints.source import Source
 from unspool.constraints.token_set import TokenSet
@@ -68,7 +68,7 @@ def _rest_of_key(cursor: Cursor, begun: bytes) -> bytes:
     return b""
 
 
-def _value_start(nodes: Sequence[Node]) -> bytes:
+def _value_start(nodes: Sequence[SchemaNode]) -> bytes:
     """The opening quote, where the value is a string or else null."""
     for node in nodes:
         firsts = {text[:1] for text in node.constants} - {b"n"}

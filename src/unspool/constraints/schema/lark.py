@@ -7,7 +7,7 @@ from unspool.constraints.patterns import characters, tree
 from unspool.constraints.patterns.widening import for_lexer
 from unspool.constraints.schema.effort import Effort
 from unspool.constraints.schema.numbers import Numbers
-from unspool.constraints.schema.shapes import Arrays, Node, Objects, reachable
+from unspool.constraints.schema.shapes import Arrays, Objects, SchemaNode, reachable
 from unspool.constraints.schema.spelling import character_regex, string_regex, whole_number_regex
 from unspool.constraints.schema.strings import Strings
 
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     """Whether white space may also stand before and after the whole value."""
 
 
-def write_lark(root: Node, layout: Layout, effort: Effort, *, simple: bool = False) -> str:
+def write_lark(root: SchemaNode, layout: Layout, effort: Effort, *, simple: bool = False) -> str:
     """The grammar may allow more than the shapes do, such as a repeated key; the cursor sees to the rest."""
     size = 0
     for node in reachable(root):
@@ -54,10 +54,10 @@ class _GrammarWriter:
         self._lines = [f"COMMA: /{gap},{after}/", f"COLON: /{gap}:{after}/"]
         self._edges = {mark: f"/\\{mark}{gap}/" for mark in "[{"} | {mark: f"/{gap}\\{mark}/" for mark in "]}"}
         self._names: dict[str, str] = {}
-        self._nodes: dict[Node, str] = {}
-        self._pending: list[Node] = []
+        self._nodes: dict[SchemaNode, str] = {}
+        self._pending: list[SchemaNode] = []
 
-    def write(self, root: Node) -> str:
+    def write(self, root: SchemaNode) -> str:
         self._lines.append(f"start: {self._padding} {self._node(root)} {self._padding}")
         while self._pending:
             node = self._pending.pop()
@@ -71,7 +71,7 @@ class _GrammarWriter:
             self._lines.append(f"{self._nodes[node]}: {' | '.join(dict.fromkeys(options))}")
         return "\n".join(self._lines) + "\n"
 
-    def _node(self, node: Node) -> str:
+    def _node(self, node: SchemaNode) -> str:
         if node not in self._nodes:
             self._nodes[node] = f"n{len(self._nodes)}"
             self._pending.append(node)

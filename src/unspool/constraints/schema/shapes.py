@@ -21,7 +21,7 @@ class Style(NamedTuple):
     colon: bytes
 
 
-class Node:
+class SchemaNode:
     """The values allowed in one place: a union of constants, sets of scalars, arrays and objects."""
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
@@ -76,17 +76,17 @@ class Arrays:
     opener, closer = b"[", b"]"
 
     style: Style
-    prefix: Sequence[Node]
-    rest: Node
+    prefix: Sequence[SchemaNode]
+    rest: SchemaNode
     least: int
     most: int | None
     unique: bool
 
     @property
-    def children(self) -> list[Node]:
+    def children(self) -> list[SchemaNode]:
         return [*self.prefix, self.rest]
 
-    def item(self, place: int) -> Node | None:
+    def item(self, place: int) -> SchemaNode | None:
         node = self.prefix[place] if place < len(self.prefix) else self.rest
         return None if node.shortest is None or (self.most is not None and place >= self.most) else node
 
@@ -117,7 +117,7 @@ class Arrays:
 
 class Field(NamedTuple):
     name: str
-    node: Node
+    node: SchemaNode
     required: bool
     ordered: bool
     """Whether it must follow the ordered fields that are declared before it. Only a required one can be."""
@@ -130,7 +130,12 @@ class Objects:
     unique = False
 
     def __init__(
-        self, style: Style, fields: Sequence[Field], others: Sequence[tuple[Node, Node]], least: int, most: int | None
+        self,
+        style: Style,
+        fields: Sequence[Field],
+        others: Sequence[tuple[SchemaNode, SchemaNode]],
+        least: int,
+        most: int | None,
     ) -> None:
         self.style, self.fields, self.others, self.least, self.most = style, fields, others, least, most
         self.keys = [to_text(field.name) for field in fields]
@@ -140,7 +145,7 @@ class Objects:
         self._unordered = [place for place, field in enumerate(fields) if not field.ordered]
 
     @property
-    def children(self) -> list[Node]:
+    def children(self) -> list[SchemaNode]:
         return [field.node for field in self.fields] + [node for pair in self.others for node in pair]
 
     def lacks_required(self, seen: Collection[Hashable]) -> bool:
@@ -201,7 +206,7 @@ class Objects:
                 yield key + self.style.colon + values.shortest
 
 
-def reachable(root: Node) -> Iterator[Node]:
+def reachable(root: SchemaNode) -> Iterator[SchemaNode]:
     """Breadth first. A node's children are read after it is yielded, so the caller may fill it in meanwhile."""
     nodes, seen = [root], {root}
     for node in nodes:

@@ -6,10 +6,10 @@ from itertools import islice
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES
 from unspool.constraints.schema.effort import Effort
 from unspool.constraints.schema.rules import NOTHING
-from unspool.constraints.schema.shapes import Arrays, Node, Objects, enclose, shortest_of
+from unspool.constraints.schema.shapes import Arrays, Objects, SchemaNode, enclose, shortest_of
 
 
-def find_shortest(nodes: Sequence[Node], effort: Effort) -> None:
+def find_shortest(nodes: Sequence[SchemaNode], effort: Effort) -> None:
     """Repeats until nothing shrinks, as nodes may refer to each other. Shapes with no finite value then go."""
     for node in nodes:
         node.shortest = node.completion(b"")
@@ -25,7 +25,7 @@ def find_shortest(nodes: Sequence[Node], effort: Effort) -> None:
             node.containers = [shape for shape in node.containers if _shortest(shape, node, effort)]
 
 
-def why_empty(node: Node, effort: Effort) -> str:
+def why_empty(node: SchemaNode, effort: Effort) -> str:
     """Names the innermost required part that allows nothing."""
     if effort.too_long:
         return effort.too_long
@@ -41,7 +41,7 @@ def why_empty(node: Node, effort: Effort) -> str:
     return f"found no value that the schema allows at {place}{notes}"
 
 
-def _shortest(shape: Arrays | Objects, node: Node, effort: Effort) -> bytes | None:
+def _shortest(shape: Arrays | Objects, node: SchemaNode, effort: Effort) -> bytes | None:
     members = shape.needed(0, ())
     effort.spend(1 + len(members or ()) // (1 if shape.unique else 8))
     if members is None:

@@ -26,7 +26,7 @@ from unspool.constraints.schema.rules import (
     refusal,
     spelt_out,
 )
-from unspool.constraints.schema.shapes import Arrays, Field, Node, Objects, Style, reachable
+from unspool.constraints.schema.shapes import Arrays, Field, Objects, SchemaNode, Style, reachable
 from unspool.constraints.schema.shortest import find_shortest, why_empty
 from unspool.constraints.schema.strings import Strings, to_text
 from unspool.constraints.schema.validator import fault
@@ -62,14 +62,14 @@ class Solver:
     def __init__(self, style: Style, effort: Effort) -> None:
         self._style = style
         self._effort = effort
-        self._nodes: dict[Rules, Node] = {}
-        self._expanded: set[Node] = set()
-        self._expanding: list[Node] = []
+        self._nodes: dict[Rules, SchemaNode] = {}
+        self._expanded: set[SchemaNode] = set()
+        self._expanding: list[SchemaNode] = []
         self._conceivable: dict[Rules, bool] = {}
         self._automata: dict[tuple[Condition, ...], Automaton] = {}
         self._pattern_rules: dict[str, Rule] = {}
 
-    def solve(self, rule: Rule) -> Node:
+    def solve(self, rule: Rule) -> SchemaNode:
         root = self._node(merge.together([rule]))
         nodes = []
         for node in reachable(root):
@@ -80,13 +80,13 @@ class Solver:
             raise InputError(why_empty(root, self._effort))
         return root
 
-    def _node(self, rules: Rules) -> Node:
+    def _node(self, rules: Rules) -> SchemaNode:
         if rules not in self._nodes:
             self._effort.spend(3)
-            self._nodes[rules] = Node(rules)
+            self._nodes[rules] = SchemaNode(rules)
         return self._nodes[rules]
 
-    def _expand(self, node: Node) -> None:
+    def _expand(self, node: SchemaNode) -> None:
         if node in self._expanded:
             return
         self._expanded.add(node)
@@ -281,7 +281,7 @@ class Solver:
         if rules not in self._conceivable:
             self._conceivable[rules] = True
             if len(self._expanding) < 2 * _MAX_LOOKAHEAD:
-                self._expanding.append(Node(rules))
+                self._expanding.append(SchemaNode(rules))
                 kinds = [kind for kind in KINDS if all(allows_kind(rule, kind) for rule in rules)]
                 self._conceivable[rules] = any(
                     any(self._valid(rules, value) for value in _FINITE[kind])
@@ -292,7 +292,7 @@ class Solver:
                 self._expanding.pop()
         return self._conceivable[rules]
 
-    def _add(self, node: Node, kind: str, applied: Applied) -> None:
+    def _add(self, node: SchemaNode, kind: str, applied: Applied) -> None:
         """Add the shape for one alternative of the node's rules."""
         self._effort.spend(3)
         rules = [*applied, *merge.unevaluated(applied, self._effort)]
