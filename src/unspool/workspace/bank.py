@@ -1,5 +1,7 @@
 """One sequence's keys and values, in pages that its forks share."""
 
+from weakref import WeakSet
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,32 +10,26 @@ Floats = NDArray[np.float32]
 
 
 class _Page:
-    __slots__ = ("entries", "users")
-
     def __init__(self, width: int) -> None:
         self.entries = np.empty((PAGE, 2 * width), np.float32)
-        self.users = 1
+        self.filled = 0
 
 
 class Pages:
-    """Makes the pages of all banks and counts them."""
+    """Makes the pages of all banks, and counts those that some bank still holds."""
 
     def __init__(self, width: int) -> None:
         self.width = width
         self._page_bytes = 2 * PAGE * width * 4
-        self._count = 0
+        self._live: WeakSet[_Page] = WeakSet()
 
     def take(self) -> _Page:
-        self._count += 1
-        return _Page(self.width)
-
-    def release(self, page: _Page) -> None:
-        page.users -= 1
-        if not page.users:
-            self._count -= 1
+        page = _Page(self.width)
+        self._live.add(page)
+        return page
 
     def used_bytes(self) -> int:
-        return self._count * self._page_bytes
+        return len(self._live) * self._page_bytes
 
     def bytes_needed(self, length: int, shared: int) -> int:
         return max(0, -(-length // PAGE) - shared // PAGE) * self._page_bytes
@@ -51,17 +47,18 @@ class Bank:
         while done < len(entries):
             offset = self.length % PAGE
             count = min(PAGE - offset, len(entries) - done)
-            self._writable_page(offset).entries[offset : offset + count] = entries[done : done + count]
+            page = self._writable_page(offset)
+            page.filled = offset + count
+            page.entries[offset : page.filled] = entries[done : done + count]
             self.length += count
             done += count
 
     def _writable_page(self, offset: int) -> _Page:
         if not offset:
             self._pages.append(self._source.take())
-        elif (shared := self._pages[-1]).users > 1:
+        elif (shared := self._pages[-1]).filled > offset:  # Another fork has written past our end.
             own = self._pages[-1] = self._source.take()
             own.entries[:offset] = shared.entries[:offset]
-            self._source.release(shared)
         return self._pages[-1]
 
     def read(self, length: int) -> tuple[Floats, Floats]:
@@ -72,11 +69,7 @@ class Bank:
     def fork(self, length: int) -> "Bank":
         child = Bank(self._source)
         child._pages, child.length = self._pages[: -(-length // PAGE)], length
-        for page in child._pages:
-            page.users += 1
         return child
 
     def close(self) -> None:
-        while self._pages:
-            self._source.release(self._pages.pop())
-        self.length = 0
+        self._pages, self.length = [], 0

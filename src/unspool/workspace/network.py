@@ -1,4 +1,4 @@
-"""The workspace in NumPy, for decoding: the twin of `model.py`.
+"""The workspace in NumPy, for decoding. It computes what `model.py` computes in torch.
 
 Every layer is a `vecdot`, one dot product an output. A matrix product would round differently from one batch size to
 the next, and would wake BLAS threads that compete with the backbone's.

@@ -3,31 +3,31 @@
 import hashlib
 import io
 import json
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import filelock
 import torch
 from torch import Tensor, nn
 
 from unspool.checkpoint import read_json
 from unspool.errors import InputError
 from unspool.files import write_whole
-from unspool.locks import lock_or_refuse
 from unspool.workspace.backbone import Identity
 
 Progress: TypeAlias = Callable[[str, int, int], object]
 """Called with a stage's name, the steps done and the steps in all."""
 SCRATCH = "unfinished-training"
+_LOCK = "training.lock"
 _SAVE_SECONDS = 10
 _WARM_UP_STEPS = 20
 
 
-class Run:
+class TrainingRun:
     def __init__(self, folder: Path, settings: Mapping[str, Any], progress: Progress | None) -> None:
         self._folder = folder / SCRATCH
         self._settings = dict(settings)
@@ -114,12 +114,19 @@ class Run:
 def alone_in(folder: Path) -> Iterator[None]:
     """Two runs at once would train on each other's states."""
     folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        with suppress(OSError):  # Windows cannot open a folder.
-            handle = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, handle)
-            lock_or_refuse(handle, f"another training run is writing to {folder}")
+    lock = filelock.FileLock(folder / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another training run is writing to {folder}") from None
+    except (OSError, NotImplementedError):
+        pass  # A finished run's folder may be read-only, and some network folders have no locks.
+    try:
         yield
+    finally:
+        with suppress(OSError):  # Windows cannot delete an open file, and there filelock deletes it on release.
+            (folder / _LOCK).unlink()
+        lock.release()
 
 
 def refuse_other_settings(folder: Path, earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> None:

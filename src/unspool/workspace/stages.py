@@ -12,7 +12,7 @@ from unspool.workspace.backbone import hidden_states, linear_head, to_host
 from unspool.workspace.bank import Floats
 from unspool.workspace.controller import ControllerLoss, best_fixed_routes, try_actions
 from unspool.workspace.model import PlainAdapter, Workspace, normalise
-from unspool.workspace.run import Run
+from unspool.workspace.run import TrainingRun
 from unspool.workspace.shape import WorkspaceConfig
 from unspool.workspace.shortlist import COMMON, Shortlist, ShortlistLoss, draw_shortlist
 
@@ -39,7 +39,7 @@ class Trained(NamedTuple):
 
 
 class Stages:
-    def __init__(self, engine: "Engine", run: Run, windows: Sequence[list[int]]) -> None:
+    def __init__(self, engine: "Engine", run: TrainingRun, windows: Sequence[list[int]]) -> None:
         self._engine, self._run, self._windows = engine, run, windows
         # The controller gets the end of the text, which shares the least with what the workspace learnt.
         held = max(1, min(round(_CONTROLLER_SHARE * len(windows)), _CONTROLLER_TOKENS // len(windows[0])))

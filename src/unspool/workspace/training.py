@@ -64,10 +64,10 @@ def train(
     }
 
     torch = require("torch", "torch", "training a workspace")
-    from unspool.workspace.run import Run, alone_in, refuse_other_settings
+    from unspool.workspace.run import TrainingRun, alone_in, refuse_other_settings
     from unspool.workspace.stages import Stages
 
-    run = Run(path, settings, progress)
+    run = TrainingRun(path, settings, progress)
     with alone_in(path):
         if (path / storage.FILE).exists() and not overwrite and not run.has("backbone"):
             finished = storage.load(path)
