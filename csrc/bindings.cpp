@@ -34,6 +34,24 @@ void check(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// The items of a collection, in a tuple, because converting one may run code that changes a list. None has no items.
+nb::tuple items_of(nb::handle collection, const char* refusal) {
+  if (collection.is_none()) return nb::tuple();
+  PyObject* items = PySequence_Tuple(collection.ptr());
+  if (!items) PyErr_Clear();
+  check(items != nullptr, refusal);
+  return nb::steal<nb::tuple>(items);
+}
+
+// An integer of Python's or NumPy's, from `least` to `most`.
+int read_integer(nb::handle source, int least, int most, const std::string& refusal) {
+  const Py_ssize_t value = PyNumber_AsSsize_t(source.ptr(), nullptr);
+  const bool failed = PyErr_Occurred();
+  PyErr_Clear();
+  check(!failed && value >= least && value <= most, refusal.c_str());
+  return static_cast<int>(value);
+}
+
 // Runs `work` without the GIL.
 template <class Work>
 void released(const Work& work) {
@@ -96,14 +114,9 @@ Spec read_spec(nb::handle source, int depth = 0) {
 
 // Its threads end when Python and every model have let go of it.
 struct PoolHandle {
-  PoolHandle(int threads, bool rehearsal) {
+  explicit PoolHandle(int threads) {
     check(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
-    pool = std::make_shared<SharedPool>(threads, rehearsal);
-  }
-  auto take_jobs() const {
-    std::vector<std::pair<int, double>> jobs;
-    pool->use([&](Pool& idle) { jobs = idle.take_jobs(); });
-    return jobs;
+    pool = std::make_shared<SharedPool>(threads);
   }
   std::shared_ptr<SharedPool> pool;
 };
@@ -191,15 +204,26 @@ class Model {
     data_ = {};
   }
 
-  // With `logits` false, gives the hidden state of every token instead.
+  // Returns each feed's logits, and fills its `hidden_states`. With `logits` false, returns the head's inputs instead.
   nb::list forward(nb::iterable given, bool logits) {
     std::vector<nb::object> states;  // Kept alive, whatever other threads do to the feeds.
     std::vector<Feed> feeds;
     std::vector<std::optional<std::vector<int>>> vocabs;
-    for (nb::handle feed : given) {
-      states.push_back(feed.attr("state"));
-      feeds.push_back(read_feed(states.back(), feed, logits));
-      vocabs.push_back(logits ? read_vocab(feed.attr("vocab")) : std::nullopt);
+    std::vector<HiddenStates> hidden_states;
+    for (nb::handle source : given) {
+      states.push_back(source.attr("state"));
+      Feed& feed = feeds.emplace_back(read_feed(states.back(), source, logits));
+      vocabs.push_back(logits ? read_vocab(source.attr("vocab")) : std::nullopt);
+      const auto field = [&](const char* name) { return nb::getattr(source, name, nb::none()); };
+      read_embeddings(field("embeddings"), feed);
+      read_positions(field("positions"), feed);
+      read_spans(field("spans"), feed);
+      for (nb::handle layer : items_of(field("layers"), "a feed's layers must be a list")) {
+        const Results rows(feed.tokens.size() * network_.width);
+        feed.outputs.push_back({read_layer(layer), rows.data()});
+        hidden_states.push_back({source.attr("hidden_states"), nb::borrow(layer),
+                                 rows.view(rows.data(), feed.tokens.size(), network_.width)});
+      }
     }
     // Whole rows come first, among the hidden states and among the logits.
     size_t rows = 0;
@@ -233,6 +257,7 @@ class Model {
       network_.forward(pass, feeds, hidden.get());
       network_.head.run(pass, hidden.get(), full_rows, results.data(), subsets);
     });
+    for (HiddenStates& each : hidden_states) each.target[each.layer] = each.rows;
     return arrays;
   }
 
@@ -282,6 +307,11 @@ class Model {
   }
 
  private:
+  // An entry for a feed's `hidden_states`, which it gets once the step has succeeded.
+  struct HiddenStates {
+    nb::object target, layer, rows;
+  };
+
   static std::map<std::string, Tensor> read_tensors(const TensorTable& table) {
     std::map<std::string, Tensor> tensors;
     for (const auto& [name, entry] : table)
@@ -323,6 +353,64 @@ class Model {
     check(nb::try_cast(source.attr("tentative"), feed.tentative) && feed.tentative >= 0 && feed.tentative <= size,
           "a feed's tentative must be from 0 to its count of tokens");
     return feed;
+  }
+
+  void read_embeddings(nb::handle source, Feed& feed) const {
+    if (source.is_none()) return;
+    const int size = static_cast<int>(feed.tokens.size());
+    const std::string refusal =
+        "a feed's embeddings must map indices of its tokens to vectors of " + std::to_string(network_.width);
+    check(nb::hasattr(source, "keys"), refusal.c_str());
+    for (nb::handle index : items_of(source, refusal.c_str())) {
+      const nb::object given = source[index];
+      nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu> vector;
+      check(nb::try_cast(given, vector) && vector.size() == size_t(network_.width), refusal.c_str());
+      feed.embeddings.resize(size);
+      std::vector<float>& copy = feed.embeddings[read_integer(index, 0, size - 1, refusal)];
+      copy.resize(network_.width);
+      std::memcpy(copy.data(), static_cast<const void*>(vector.data()), copy.size() * sizeof(float));
+    }
+  }
+
+  void read_positions(nb::handle source, Feed& feed) const {
+    if (source.is_none()) return;
+    const size_t size = feed.tokens.size();
+    const std::string refusal = std::string("a feed's positions must be [tokens]") +
+                                (network_.has_mrope() ? " or [3, tokens]" : " in a model without M-RoPE") +
+                                ", and integers from 0 to " + std::to_string(network_.context - 1);
+    const nb::tuple items = items_of(source, refusal.c_str());
+    const bool three_rows = network_.has_mrope() && items.size() == 3 && PySequence_Check(nb::object(items[0]).ptr());
+    feed.coordinates.resize(size);
+    for (size_t axis = 0; axis < 3; ++axis) {
+      const nb::tuple row = three_rows ? items_of(items[axis], refusal.c_str()) : items;
+      check(row.size() == size, refusal.c_str());
+      for (size_t i = 0; i < size; ++i)
+        feed.coordinates[i][axis] = read_integer(row[i], 0, network_.context - 1, refusal);
+    }
+  }
+
+  void read_spans(nb::handle source, Feed& feed) const {
+    const char* refusal = "a feed's spans must be pairs (start, end), in order and apart, before its tentative tokens";
+    const int size = static_cast<int>(feed.tokens.size()), sure = size - feed.tentative;
+    int end = 0;
+    for (nb::handle span : items_of(source, refusal)) {
+      check(network_.cache_layout().state_floats == 0, "a model with recurrent layers cannot take a feed's spans");
+      const nb::tuple ends = items_of(span, refusal);
+      check(ends.size() == 2, refusal);
+      const int start = read_integer(ends[0], end, sure - 1, refusal);
+      end = read_integer(ends[1], start + 1, sure, refusal);
+      for (int i = static_cast<int>(feed.visible_ends.size()); i < size; ++i) feed.visible_ends.push_back(i + 1);
+      std::fill(feed.visible_ends.begin() + start, feed.visible_ends.begin() + end, end);
+    }
+  }
+
+  int read_layer(nb::handle source) const {
+    const int last = network_.last_layer();
+    if (nb::isinstance<nb::str>(source) && source.equal(nb::str("head"))) return last;
+    const std::string refusal =
+        "a feed's layers must be from " + std::to_string(-last - 1) + " to " + std::to_string(last);
+    const int layer = read_integer(source, -last - 1, last, refusal);
+    return layer < 0 ? layer + last + 1 : layer;
   }
 
   // No conversion, which would wrap large ids around.
@@ -437,9 +525,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::map<std::string, int>&>(), "blocks"_a)
       .def("moments", &Observer::moments, "name"_a, "index"_a)
       .def("take_feedback", &Observer::take_feedback, "name"_a, "scale"_a);
-  nb::class_<PoolHandle>(module, "Pool")
-      .def(nb::init<int, bool>(), "threads"_a, "rehearsal"_a = false)
-      .def("take_jobs", &PoolHandle::take_jobs);
+  nb::class_<PoolHandle>(module, "Pool").def(nb::init<int>(), "threads"_a);
   nb::class_<Model>(module, "Model")
       .def(nb::init<nb::handle, ByteArray, const TensorTable&, const std::string&, const PoolHandle&>(), "spec"_a,
            "data"_a, "tensors"_a, "instruction_set"_a, "pool"_a)
@@ -449,7 +535,7 @@ NB_MODULE(_native, module) {
       .def("open", &Model::open)
       .def("fork", &Model::fork, "state"_a, "length"_a)
       .def("close", &Model::close, "state"_a)
-      .def("forward", &Model::forward, "feeds"_a, "logits"_a)
+      .def("forward", &Model::forward, "feeds"_a, "logits"_a = true)
       .def("head", &Model::head, "hidden"_a, "vocab"_a.none())
       .def("observe", &Model::observe, "sequences"_a, "observer"_a)
       .def("head_weights", &Model::head_weights)

@@ -25,7 +25,7 @@ void Head::multiply(const Pass& pass, Product product) const {
   for (int row = 0; soft_cap_ != 0 && row < product.tokens; ++row) {
     float* logits = product.output + row * product.output_stride;
     pass.kernels.soft_cap(logits, soft_cap_, product.panels * kPanel);
-    if (product.twin) pass.kernels.soft_cap(logits + product.twin_output, soft_cap_, product.panels * kPanel);
+    if (product.pair_offset) pass.kernels.soft_cap(logits + product.pair_output, soft_cap_, product.panels * kPanel);
   }
 }
 
@@ -61,21 +61,21 @@ void Head::run(Pass& pass, const float* hidden, size_t full_rows, float* logits,
   const Sweep sweep = pass.sweep(matrix_, kTaskIds, full_rows);
   pass.pool.run(sweep.tasks(), [&](int task, int thread) {
     const int first_id = sweep.part(task) * kTaskIds, ids = std::min(kTaskIds, matrix_.rows - first_id);
-    const int twin_ids = sweep.twin(task) * kTaskIds;
+    const int pair_ids = sweep.pair_offset(task) * kTaskIds;
     for (size_t first = 0; first < full_rows; first += kBlockTokens) {
       const int count = static_cast<int>(std::min<size_t>(kBlockTokens, full_rows - first));
       float* output = logits + first * vocab + first_id;
       const bool ragged = ids % kPanel;  // The last panel's padding must not run into the next row.
       multiply(pass, {&matrix_, first_id / kPanel, count_of(ids, kPanel), inputs.from(first), count,
-                      ragged ? scratch[thread] : output, ragged ? kTaskIds : vocab, false, 1, twin_ids / kPanel,
-                      size_t(twin_ids)});
+                      ragged ? scratch[thread] : output, ragged ? kTaskIds : vocab, false, 1, pair_ids / kPanel,
+                      size_t(pair_ids)});
       for (int row = 0; ragged && row < count; ++row) {
         std::copy_n(scratch[thread] + row * kTaskIds, ids, output + row * vocab);
       }
     }
     for (const Subset& subset : subsets) {
       run_subset(pass, inputs, subset, first_id, first_id + ids, scratch[thread]);
-      if (twin_ids) run_subset(pass, inputs, subset, first_id + twin_ids, first_id + twin_ids + ids, scratch[thread]);
+      if (pair_ids) run_subset(pass, inputs, subset, first_id + pair_ids, first_id + pair_ids + ids, scratch[thread]);
     }
   });
   pass.end_layer();

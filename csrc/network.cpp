@@ -2,7 +2,6 @@
 #include "network.h"
 
 #include <cmath>
-#include <utility>
 
 #include "pack/panel.h"
 
@@ -19,13 +18,21 @@ std::vector<int> find_trunks(const std::vector<Feed>& feeds) {
   }
   for (size_t index = 0; index < feeds.size(); ++index) {
     const Feed& feed = feeds[index];
-    if (feed.rows == 0 || size_t(feed.rows) == feed.tokens.size()) continue;
+    if (feed.rows == 0 || size_t(feed.rows) == feed.tokens.size() || !feed.plain()) continue;
     for (size_t other = 0; other < index && trunks[index] < 0; ++other) {
-      const bool same = feeds[other].tokens[0] == feed.tokens[0] && feed.sequence->twin_of(*feeds[other].sequence);
+      const Feed& trunk = feeds[other];
+      const bool same =
+          trunk.plain() && trunk.tokens[0] == feed.tokens[0] && feed.sequence->same_prefix_as(*trunk.sequence);
       if (same) trunks[index] = static_cast<int>(other);
     }
   }
   return trunks;
+}
+
+std::vector<double> numbers(const Spec* list) {
+  std::vector<double> values;
+  for (size_t i = 0; list && i < list->items.size(); ++i) values.push_back(list->items[i].value);
+  return values;
 }
 
 }  // namespace
@@ -38,7 +45,11 @@ Network::Network(const Spec& spec, const Weights& weights)
       // A tied embedding is not packed a second time.
       embedding_(weights.has(spec["embedding"]) ? weights.matrix(spec["embedding"], vocab, width) : head.matrix()),
       embedding_scale_(spec.number("embedding_scale")),
-      norm_(weights.norm(spec["norm"], width)) {
+      given_scale_(spec.find("scales_given_embeddings") && spec.flag("scales_given_embeddings") ? embedding_scale_ : 1),
+      norm_(weights.norm(spec["norm"], width)),
+      block_starts_(numbers(spec.find("block_starts"))),
+      mrope_section_(numbers(spec.find("mrope_section"))) {
+  require(mrope_section_.empty() || mrope_section_.size() == 3, "this mrope_section");
   if (const Spec* positions = spec.find("positions")) positions_ = weights.matrix(*positions, context, width);
   Builder builder{weights, vocab, width, {}, {}, {}};
   for (const Spec& layer : spec["layers"].items) {
@@ -50,54 +61,97 @@ Network::Network(const Spec& spec, const Weights& weights)
 }
 
 void Network::forward(Pass& pass, const std::vector<Feed>& feeds, float* hidden) const {
-  std::vector<int> ids;
   const std::vector<int> trunks = find_trunks(feeds);
   for (size_t index = 0; index < feeds.size(); ++index) {
     const Feed& feed = feeds[index];
-    Sequence* sequence = feed.sequence;
-    const int size = static_cast<int>(feed.tokens.size()), first_wanted = size - feed.rows, given = trunks[index] >= 0;
-    if (given) pass.runs[trunks[index]].twins.push_back(sequence);
-    for (int done = given; done < size;) {
-      const int row = static_cast<int>(ids.size()), count = std::min(size - done, kPassTokens - row);
-      const int sure = std::clamp(size - feed.tentative - (done - given), 0, given + count);
-      const int wanted = std::clamp(done + count - first_wanted, 0, count);
-      float* output = wanted ? hidden + (feed.first_row + done + count - wanted - first_wanted) * width : nullptr;
-      pass.runs.push_back({sequence,
-                           sequence->length() + given,
-                           count,
-                           row,
-                           wanted,
-                           output,
-                           sequence->reserve(given + count, sure),
-                           {}});
-      ids.insert(ids.end(), feed.tokens.begin() + done, feed.tokens.begin() + done + count);
-      done += count;
-      if (ids.size() == kPassTokens) run_pass(pass, std::exchange(ids, {}));
+    const int size = static_cast<int>(feed.tokens.size());
+    const bool branches_off = trunks[index] >= 0;
+    if (branches_off) pass.runs[trunks[index]].branches.push_back(feed.sequence);
+    for (int first = branches_off; first < size;) {
+      // The tokens of a two-way span need each other's keys in every layer, so a pass never ends inside one.
+      const int end = feed.visible_end(std::min(size, first + kPassTokens - pass.rows()) - 1);
+      add_run(pass, feed, first, end - first, branches_off, hidden);
+      first = end;
+      if (pass.rows() >= kPassTokens) run_pass(pass);
     }
   }
-  if (!ids.empty()) run_pass(pass, ids);
+  if (pass.rows()) run_pass(pass);
 }
 
-void Network::run_pass(Pass& pass, const std::vector<int>& ids) const {
-  pass.begin(ids);
+// Adds `count` of the feed's tokens to the pass. If it branches off, another run computes the token before them.
+void Network::add_run(Pass& pass, const Feed& feed, int first, int count, bool branches_off, float* hidden) const {
+  const int size = static_cast<int>(feed.tokens.size()), end = first + count, first_head_row = size - feed.rows;
+  const int sure = std::clamp(size - feed.tentative - (first - branches_off), 0, branches_off + count);
+  Run run{};
+  run.sequence = feed.sequence;
+  run.position = feed.sequence->length() + branches_off;
+  run.count = count;
+  run.row = pass.rows();
+  run.head_rows = std::clamp(end - first_head_row, 0, count);
+  run.wanted = feed.outputs.empty() ? run.head_rows : count;
+  if (run.head_rows) run.hidden = hidden + (feed.first_row + end - run.head_rows - first_head_row) * width;
+  run.spans = feed.sequence->reserve(branches_off + count, sure);
+  for (const auto& [layer, rows] : feed.outputs) run.outputs.push_back({layer, rows + size_t(first) * width});
+
+  const int feed_start = run.position - first;
+  for (int index = first; index < end; ++index) {
+    const int slot = feed_start + index;
+    Token token{feed.tokens[index], slot, feed_start + feed.visible_end(index), {slot, slot, slot}, nullptr, nullptr};
+    if (!feed.coordinates.empty()) token.coordinates = feed.coordinates[index];
+    if (!feed.embeddings.empty() && !feed.embeddings[index].empty()) token.embedding = feed.embeddings[index].data();
+    pass.tokens.push_back(token);
+  }
+  pass.runs.push_back(std::move(run));
+}
+
+void Network::run_pass(Pass& pass) const {
+  pass.begin();
   embed(pass);
-  for (int index = 0; index < static_cast<int>(layers_.size()); ++index) {
+  for (int index = 0, block = 0; index < static_cast<int>(layers_.size()); ++index) {
     if (index == last_writer_ + 1) pass.keep_wanted();
     if (pass.rows() == 0) break;
+    if (block < last_layer() && block_starts_[block] == index) write_outputs(pass, block++);
     pass.last_writer = index == last_writer_;
     layers_[index].run(pass, pass.residual, pass.residual);
     pass.end_layer();
   }
-  float* normalised = pass.scratch().array<float>(padded(width, 16));
+  write_outputs(pass, last_layer());
   for (const Run& run : pass.runs) {
-    for (int i = 0; i < run.wanted; ++i) {
-      pass.normalise(norm_, pass.residual[run.row + run.count - run.wanted + i], width, normalised);
-      std::copy_n(normalised, width, run.hidden + size_t(i) * width);
-    }
+    write_head_inputs(pass, run.row + run.count - run.head_rows, run.head_rows, run.hidden);
     run.sequence->advance(run.position + run.count - run.sequence->length());
   }
   pass.end_layer();
   pass.runs.clear();
+  pass.tokens.clear();
+}
+
+// Gives the residual stream, as it is now, to the runs that asked for this layer.
+void Network::write_outputs(Pass& pass, int layer) const {
+  for (const Run& run : pass.runs) {
+    for (const LayerOutput& output : run.outputs) {
+      if (output.layer != layer) continue;
+      if (layer == last_layer()) {
+        write_head_inputs(pass, run.row, run.count, output.rows);
+        continue;
+      }
+      for (int i = 0; i < run.count; ++i)
+        std::copy_n(pass.residual[run.row + i], width, output.rows + size_t(i) * width);
+    }
+  }
+}
+
+void Network::write_head_inputs(Pass& pass, int first_row, int rows, float* output) const {
+  float* normalised = pass.scratch().array<float>(padded(width, 16));
+  for (int i = 0; i < rows; ++i) {
+    pass.normalise(norm_, pass.residual[first_row + i], width, normalised);
+    std::copy_n(normalised, width, output + size_t(i) * width);
+  }
+}
+
+// Qwen's interleaved M-RoPE: pairs follow time, height and width in turn, and only time once a section is used up.
+int Network::axis_of(size_t pair) const {
+  const int axis = static_cast<int>(pair % 3);
+  return has_mrope() && static_cast<double>(pair) < 3 * mrope_section_[axis] ? axis : 0;
 }
 
 void Network::embed(Pass& pass) const {
@@ -108,19 +162,24 @@ void Network::embed(Pass& pass) const {
   pass.each_row(pass.rows(), [&](int row, int thread) {
     const Token& token = pass.tokens[row];
     float* residual = pass.residual[row];
-    unpack_row(embedding_, token.id, 0, embedding_.columns, residual);
-    if (positions_) unpack_row(*positions_, token.position, 0, positions_->columns, scratch[thread]);
-    pass.kernels.scale_add(residual, embedding_scale_, positions_ ? scratch[thread] : nullptr, width, residual);
+    if (token.embedding) {
+      std::fill(std::copy_n(token.embedding, width, residual), residual + pass.residual.stride, 0.0f);
+    } else {
+      unpack_row(embedding_, token.id, 0, embedding_.columns, residual);
+    }
+    if (positions_) unpack_row(*positions_, token.coordinates[0], 0, positions_->columns, scratch[thread]);
+    const float scale = token.embedding ? given_scale_ : embedding_scale_;
+    pass.kernels.scale_add(residual, scale, positions_ ? scratch[thread] : nullptr, width, residual);
     std::fill(residual + width, residual + pass.residual.stride, 0.0f);
     if (keeps_embeddings_) std::copy_n(residual, width, pass.embeddings[row]);
     for (size_t index = 0; index < ropes_.size(); ++index) {
-      const auto& [frequencies, scale] = ropes_[index];
+      const auto& [frequencies, amplitude] = ropes_[index];
       float *cosines = pass.angles[index][row], *sines = cosines + frequencies.size();
       for (size_t i = 0; i < frequencies.size(); ++i) {
         // The angle is rounded to float32 first, as it was when the model was trained.
-        const double angle = static_cast<float>(token.position) * frequencies[i];
-        cosines[i] = static_cast<float>(std::cos(angle)) * scale;
-        sines[i] = static_cast<float>(std::sin(angle)) * scale;
+        const double angle = static_cast<float>(token.coordinates[axis_of(i)]) * frequencies[i];
+        cosines[i] = static_cast<float>(std::cos(angle)) * amplitude;
+        sines[i] = static_cast<float>(std::sin(angle)) * amplitude;
       }
     }
   });

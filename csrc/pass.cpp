@@ -16,14 +16,13 @@ Input Inputs::from(size_t row) const {
   return {static_cast<float*>(input.data) + row * input.stride, input.stride};
 }
 
-void Pass::begin(const std::vector<int>& ids) {
+void Pass::begin() {
   workspace_.for_pass.clear();
   workspace_.for_layer.clear();
   carried_.clear();
   angles.clear();
-  tokens.clear();
   for (const Run& run : runs) {
-    for (int i = 0; i < run.count; ++i) tokens.push_back({ids[run.row + i], run.position + i, &run});
+    for (int i = 0; i < run.count; ++i) tokens[run.row + i].run = &run;
   }
 }
 
@@ -132,10 +131,10 @@ void Pass::multiply(const Inputs& inputs, const Target& target) {
     task_panels /= 2;
   const Sweep plan = sweep(matrix, task_panels * kPanel, inputs.rows);
   each_block(inputs.rows, plan.tasks(), [&](int first, int count, int task, int) {
-    const int panel = plan.part(task) * task_panels, twin = plan.twin(task) * task_panels;
+    const int panel = plan.part(task) * task_panels, pair_offset = plan.pair_offset(task) * task_panels;
     kernels.multiply({&matrix, panel, std::min(task_panels, panels - panel), inputs.from(first), count,
-                      target.rows[first] + panel * kPanel, target.rows.stride, target.accumulate, target.scale, twin,
-                      size_t(twin) * kPanel});
+                      target.rows[first] + panel * kPanel, target.rows.stride, target.accumulate, target.scale,
+                      pair_offset, size_t(pair_offset) * kPanel});
   });
 }
 

@@ -16,19 +16,31 @@ namespace unspool {
 
 constexpr int kBlockTokens = 96;  // A task's tokens: their inputs stay in cache while the weights pass by.
 
+// Where one layer's hidden states go, as [tokens][width].
+struct LayerOutput {
+  int layer;  // As transformers counts: 0 is the first block's input, and the last is taken after the final norm.
+  float* rows;
+};
+
 // The tokens of one sequence in one pass.
 struct Run {
   Sequence* sequence;
   int position, count;
-  int row;     // Of its first token, in the pass.
-  int wanted;  // Trailing tokens, whose hidden states go to `hidden`.
+  int row;        // Of its first token, in the pass.
+  int wanted;     // Trailing tokens that must go through every layer. With `outputs`, that is all of them.
+  int head_rows;  // Trailing tokens whose inputs of the head go to `hidden`.
   float* hidden;
   std::array<Span, 2> spans;
-  std::vector<const Sequence*> twins;  // They take the keys and values of its first token too.
+  std::vector<LayerOutput> outputs;
+  std::vector<const Sequence*> branches;  // They take the keys and values of its first token too.
 };
 
 struct Token {
-  int id, position;
+  int id;
+  int position;     // Its slot in the cache.
+  int visible_end;  // It attends to the slots before this. Only in a two-way span are some after its own.
+  std::array<int, 3> coordinates;  // What the position embedding reads: time, height and width under M-RoPE.
+  const float* embedding;          // If it is not null, it replaces the id's row of the embedding table.
   const Run* run;
 };
 
@@ -56,14 +68,14 @@ struct Inputs {
   Input from(size_t row) const;
 };
 
-// Shares out the equal parts of a matrix. Each of the first `pairs` tasks takes a part and its twin, which is `pairs`
+// Shares out the equal parts of a matrix. Each of the first `pairs` tasks takes a part and another that is `pairs`
 // parts further on, so a thread's tasks read two long streams. Every other part is a task of its own.
 struct Sweep {
   int parts, pairs;
 
   int tasks() const { return parts - pairs; }
   int part(int task) const { return task < pairs ? task : task + pairs; }
-  int twin(int task) const { return task < pairs ? pairs : 0; }
+  int pair_offset(int task) const { return task < pairs ? pairs : 0; }
 };
 
 // Scratch memory that outlasts a call, so that the next need not allocate.
@@ -88,8 +100,8 @@ class Pass {
 
   int rows() const { return static_cast<int>(tokens.size()); }
 
-  // Sets out the tokens of `runs`, and frees the memory of the pass before.
-  void begin(const std::vector<int>& ids);
+  // Links `tokens` to their `runs`, and frees the memory of the pass before.
+  void begin();
   // A table that lasts for the whole pass.
   Table carry(int width);
   // Drops the tokens whose hidden states are not wanted. They are of no more use once they are in the cache.

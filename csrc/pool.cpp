@@ -57,13 +57,12 @@ bool wait_briefly(const Ready& ready, std::chrono::microseconds spin, std::chron
 
 }  // namespace
 
-Pool::Pool(int threads, bool rehearsal)
+Pool::Pool(int threads)
     : shares_(threads),
       process_(process_id()),
       spin_(unsigned(threads) > std::thread::hardware_concurrency() ? 0us : kSpin) {
   try {
-    for (int thread = 1; thread < threads && !rehearsal; ++thread)
-      workers_.emplace_back([this, thread] { work(thread); });
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
   } catch (...) {
     stop();
     throw;
@@ -85,12 +84,6 @@ void Pool::stop() {
 }
 
 void Pool::start(int tasks, const void* body, Call call) {
-  if (workers_.empty()) {
-    const auto started = std::chrono::steady_clock::now();
-    for (int task = 0; task < tasks; ++task) call(body, task, 0);
-    jobs_.emplace_back(tasks, std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count());
-    return;
-  }
   body_ = body;
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);

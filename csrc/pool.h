@@ -8,7 +8,6 @@
 #include <memory>
 #include <mutex>
 #include <thread>
-#include <utility>
 #include <vector>
 
 namespace unspool {
@@ -18,16 +17,13 @@ namespace unspool {
 // a worker that is asleep or descheduled delays nothing that it has not begun.
 class Pool {
  public:
-  // The caller of `run` is one of the threads. In a rehearsal it does every task itself, and notes each job.
-  explicit Pool(int threads, bool rehearsal = false);
+  // The caller of `run` is one of the threads.
+  explicit Pool(int threads);
   ~Pool();
 
   int threads() const { return static_cast<int>(shares_.size()); }
   // Whether this is a copy in a forked process. Such a pool has no threads, and must be neither used nor destroyed.
   bool orphaned() const;
-
-  // The tasks and the seconds of each job that has been rehearsed since the last call.
-  std::vector<std::pair<int, double>> take_jobs() { return std::exchange(jobs_, {}); }
 
   // Calls body(task, thread) for every task. The body must not throw.
   template <class Body>
@@ -53,7 +49,6 @@ class Pool {
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
-  std::vector<std::pair<int, double>> jobs_;
   const long process_;
   const std::chrono::microseconds spin_;  // Zero if there are more threads than processors.
   alignas(128) std::atomic<uint64_t> job_{0};
@@ -70,7 +65,7 @@ class Pool {
 // A pool that several models take turns on, and that starts its threads again in a forked process.
 class SharedPool {
  public:
-  explicit SharedPool(int threads, bool rehearsal = false) : pool_(std::make_unique<Pool>(threads, rehearsal)) {}
+  explicit SharedPool(int threads) : pool_(std::make_unique<Pool>(threads)) {}
   ~SharedPool() {
     if (pool_->orphaned()) static_cast<void>(pool_.release());
   }

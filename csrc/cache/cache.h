@@ -11,7 +11,8 @@
 
 namespace unspool {
 
-// The most tokens that go through the layers together. It bounds scratch memory, and how far a window's pages overrun.
+// The most tokens that go through the layers together, unless that would cut a two-way span. It bounds scratch memory,
+// and how far a window's pages overrun.
 constexpr int kPassTokens = 512;
 
 // Each layer claims its part while the model is built.

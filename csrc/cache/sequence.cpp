@@ -26,7 +26,7 @@ bool Sequence::restorable(int length) const {
   return true;
 }
 
-bool Sequence::twin_of(const Sequence& other) const {
+bool Sequence::same_prefix_as(const Sequence& other) const {
   if (recurrent() || groups_.empty() || length_ == 0 || length_ != other.length_) return false;
   const size_t last = (length_ - 1) / kPage;
   return groups_[0].pages[last] && groups_[0].pages[last] == other.groups_[0].pages[last];

@@ -30,7 +30,7 @@ class Sequence {
   bool closed() const { return closed_; }
 
   // Whether the two are forks with the same tokens, and have nothing but keys and values.
-  bool twin_of(const Sequence& other) const;
+  bool same_prefix_as(const Sequence& other) const;
 
   // Makes this empty sequence the longest beginning of another that can be restored, up to `length`.
   void inherit(const Sequence& parent, int length);

@@ -103,8 +103,8 @@ struct Product {
   float scale = 1;  // Of the product and its bias, before they are accumulated.
   // Unless this is 0, as many panels again are computed, this many panels further on. Some CPUs read two streams faster
   // than one. It needs a quantised matrix, a few tokens, and `Kernels::two_streams`.
-  int twin = 0;
-  size_t twin_output = 0;  // From `output` to theirs.
+  int pair_offset = 0;
+  size_t pair_output = 0;  // From `output` to theirs.
 };
 
 // sums += left right, for plain arrays of floats. The columns are a multiple of 64.

@@ -4,7 +4,7 @@
 // The part of a product that fits in registers.
 struct Tile {
   int panel, token;
-  int apart;           // From one of its panels to the next: 1, unless they are twins.
+  int apart;           // From one of its panels to the next: 1, unless they are paired.
   size_t output_step;  // Likewise, in the output.
   // How many passes over these panels there are, and which this is. They share out the fetching of the next panels, so
   // that memory stays busy all the while.
@@ -194,24 +194,24 @@ UNSPOOL_INLINE void cover(const Product& product, Compute compute) {
   }
 }
 
-// Calls compute(tile) on each panel with its twin, if the product has twins.
+// Calls compute(tile) on each pair of panels, if the product pairs them.
 template <class Compute>
-UNSPOOL_INLINE bool cover_twins(const Product& product, Compute compute) {
+UNSPOOL_INLINE bool cover_pairs(const Product& product, Compute compute) {
   if constexpr (kTwoStreams) {
-    for (int i = 0; product.twin && i < product.panels; ++i) {
-      compute(Tile{product.first_panel + i, 0, product.twin, product.twin_output}, Count<2>());
+    for (int i = 0; product.pair_offset && i < product.panels; ++i) {
+      compute(Tile{product.first_panel + i, 0, product.pair_offset, product.pair_output}, Count<2>());
     }
   }
-  return product.twin;
+  return product.pair_offset;
 }
 
 void multiply_int8(const Product& product) {
-  const auto twins = [&](const Tile& tile, auto panels) {
+  const auto compute_pair = [&](const Tile& tile, auto panels) {
     with_count<kFewTokens>(product.tokens, [&](auto tokens) {
       int8_tile<decltype(tokens)::value, decltype(panels)::value>(product, tile);
     });
   };
-  if (cover_twins(product, twins)) return;
+  if (cover_pairs(product, compute_pair)) return;
   const auto compute = [&](auto tokens, auto panels, const Tile& tile) {
     int8_tile<decltype(tokens)::value, decltype(panels)::value>(product, tile);
   };
@@ -234,7 +234,7 @@ void multiply_narrow(const Product& product) {
       narrow_tile<Narrow<F>, kPanels, kMostTokens>(product, tile, least(kMostTokens, product.tokens - tile.token));
     }
   };
-  if (cover_twins(product, compute)) return;
+  if (cover_pairs(product, compute)) return;
   if constexpr (kDirectTokens > 1) {
     if (product.tokens > 1 && product.tokens <= 2 * kDirectTokens && product.panels % 2 == 0) {
       return cover<kDirectTokens, 2>(product, [&](auto tokens, auto, const Tile& tile) {

@@ -13,6 +13,7 @@ constexpr size_t kMostPartials = 1 << 24;  // In floats. Past this, sequences re
 // Some tokens of one run.
 struct Piece {
   uint8_t* const* pages;
+  const Token* tokens;
   int position, count;
   int query_row, output_row;  // They differ where the pass has dropped its unwanted tokens in between.
   int first_segment, end_segment;
@@ -140,10 +141,11 @@ class Attention : public Op {
       finish(key, key_norm_);
       if (value_norm_) pass.normalise(*value_norm_, value, size_, value);
       store(token.run->sequence);
-      if (token.position == token.run->position) std::for_each(token.run->twins.begin(), token.run->twins.end(), store);
+      if (token.position != token.run->position) continue;
+      for (const Sequence* branch : token.run->branches) store(branch);
     }
     float scale = scale_;
-    if (growth_ != 0) scale *= 1 + growth_ * static_cast<float>(std::log1p(token.position / growth_period_));
+    if (growth_ != 0) scale *= 1 + growth_ * static_cast<float>(std::log1p(token.coordinates[0] / growth_period_));
     for (int head = 0; head < heads_; ++head) {
       float* query = qkv + head * width_;
       finish(query, query_norm_);
@@ -188,9 +190,10 @@ class Attention : public Op {
       const Run& run = pass.runs[index];
       for (int first = 0; first < run.count; first += task_tokens_) {
         const int count = std::min(task_tokens_, run.count - first), position = run.position + first;
-        plan.pieces.push_back({run.sequence->pages(cache_.place.group), position, count, query_rows[index] + first,
-                               run.row + first, first_seen(position, window_) / kSegment,
-                               count_of(position + count, kSegment),
+        const Token* tokens = &pass.tokens[run.row + first];
+        plan.pieces.push_back({run.sequence->pages(cache_.place.group), tokens, position, count,
+                               query_rows[index] + first, run.row + first, first_seen(position, window_) / kSegment,
+                               count_of(tokens[count - 1].visible_end, kSegment),
                                run.count <= task_tokens_ && 2 * count <= shared_tokens_});
         ++readers[shareable(plan.pieces.back(), 0)];
       }
@@ -230,9 +233,10 @@ class Attention : public Op {
   // The piece's tokens that see some of a segment: from the first to before the second.
   std::pair<int, int> seeing(const Piece& piece, int segment) const {
     const int start = segment * kSegment;
-    int end = piece.count;
+    int first = 0, end = piece.count;
+    while (piece.tokens[first].visible_end <= start) ++first;
     while (first_seen(piece.position + end - 1, window_) >= start + kSegment) --end;
-    return {std::max(0, start - piece.position), end};
+    return {first, end};
   }
 
   void attend_whole(const Work& work, int head, const Piece& piece, float* totals) const {
@@ -247,8 +251,10 @@ class Attention : public Op {
   void attend_segment(const Work& work, int head, const Piece& piece, int segment, float* partials) const {
     const auto [low, high] = seeing(piece, segment);
     int begin[kMostHeads], end[kMostHeads], rows = 0;
-    for (int position = piece.position + low; position < piece.position + high; ++position) {
-      for (int i = 0; i < group_; ++i, ++rows) begin[rows] = first_seen(position, window_), end[rows] = position + 1;
+    for (const Token* token = piece.tokens + low; token < piece.tokens + high; ++token) {
+      std::fill_n(begin + rows, group_, first_seen(token->position, window_));
+      std::fill_n(end + rows, group_, token->visible_end);
+      rows += group_;
     }
     work.kernels.attend({work.queries.at(head, piece.query_row + low), begin, end, rows, width_, segment, piece.pages,
                          head_offset(head), cache_.half, partials + low * partial_stride()});

@@ -144,11 +144,11 @@ class Experts : public Op {
       for (const Batch& batch : batches) {
         const Linear& matrix = batch.mlp->down;
         const bool halves = pass.kernels.two_streams && quantised(matrix.format) && batch.count <= kFewTokens;
-        const int twin = halves && own_panels % 2 == 0 ? own_panels / 2 : 0;
+        const int pair_offset = halves && own_panels % 2 == 0 ? own_panels / 2 : 0;
         for (int first = 0, block = Pass::block_size(batch.count); first < batch.count; first += block) {
           const int count = std::min(block, batch.count - first);
-          pass.kernels.multiply({&matrix, panel, own_panels - twin, batch.inner.from(first), count, products.data,
-                                 stride, false, 1, twin, size_t(twin) * kPanel});
+          pass.kernels.multiply({&matrix, panel, own_panels - pair_offset, batch.inner.from(first), count,
+                                 products.data, stride, false, 1, pair_offset, size_t(pair_offset) * kPanel});
           for (int i = 0; i < count; ++i) {
             float* sum = sums[batch.rows[first + i]];
             pass.kernels.scale_add(products[i], batch.weights[first + i], sum, size, sum);

@@ -18,14 +18,14 @@ std::vector<Mlp> Mlp::read(const Spec& spec, const Weights& weights, int width, 
 void Mlp::gate_and_up(const Pass& pass, const Inputs& inputs, int first_row, int rows, const Sweep& sweep, int task,
                       float* values, const Inputs& inner) const {
   const size_t width = group_rows(), size = rows * width;
-  const int panels = group_rows() / kPanel, group = sweep.part(task), twin = sweep.twin(task);
+  const int panels = group_rows() / kPanel, group = sweep.part(task), pair_offset = sweep.pair_offset(task);
   pass.kernels.multiply(
-      {&up, group * panels, panels, inputs.from(first_row), rows, values, width, false, 1, twin * panels, size});
-  for (float* row = values; row < values + (twin ? 2 : 1) * size; row += width) {
+      {&up, group * panels, panels, inputs.from(first_row), rows, values, width, false, 1, pair_offset * panels, size});
+  for (float* row = values; row < values + (pair_offset ? 2 : 1) * size; row += width) {
     pass.kernels.activate(activation, row, gated ? row + kGroup : nullptr, kGroup);
   }
   pass.fill(inner, first_row, rows, group, 1, {values, width});
-  if (twin) pass.fill(inner, first_row, rows, group + twin, 1, {values + size, width});
+  if (pair_offset) pass.fill(inner, first_row, rows, group + pair_offset, 1, {values + size, width});
 }
 
 namespace {

@@ -8,7 +8,8 @@ import pytest
 
 import unspool
 from tests.support.models import ToyBackend
-from unspool.backends import Backend, from_function, from_stateful
+from unspool.backends import Backend, Feed, from_function, from_stateful
+from unspool.backends.protocol import OPTIONAL_FIELDS, check_fields
 from unspool.testing import check_backend
 
 TABLE = np.random.default_rng(0).standard_normal((30, 30)).astype(np.float32)
@@ -133,6 +134,29 @@ class HeadIsOff(Sound):
         return hidden * 2
 
 
+class Claims(Sound):
+    """It says that it supports a field, and reads none."""
+
+    embedding_size = 30
+
+    def __init__(self, field):
+        self.field = field
+
+    def supports_field(self, name):
+        return name == self.field
+
+
+class LendsItsPositions(Claims):
+    """The last feed's positions serve the whole batch."""
+
+    def forward(self, feeds):
+        self.shift = 0 if feeds[-1].positions is None else feeds[-1].positions[0]
+        return super().forward(feeds)
+
+    def position(self, feed, offset):
+        return super().position(feed, offset) + self.shift
+
+
 class RoundsByBatch(Sound):
     def forward(self, feeds):
         return [logits * np.float32(1 + 1e-6 * len(feeds)) for logits in super().forward(feeds)]
@@ -164,6 +188,25 @@ def faults(backend, **settings):
 )
 def test_a_planted_fault_is_named_first(backend, named):
     assert faults(backend())[0] == named
+
+
+@pytest.mark.parametrize("name", OPTIONAL_FIELDS)
+def test_a_field_that_is_claimed_and_ignored_is_named(name):
+    assert faults(Claims(name)) == [name]
+
+
+def test_a_field_that_reaches_a_neighbour_is_named():
+    assert faults(LendsItsPositions("positions")) == ["positions"]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"embeddings": {0: TABLE[0]}}, {"positions": [0]}, {"spans": [(0, 1)]}, {"layers": [0]}]
+)
+def test_a_back_end_with_only_the_three_methods_refuses_each_field(fields):
+    backend = Sound()
+    check_fields(backend, [Feed(backend.open(None), [1])])
+    with pytest.raises(unspool.InputError, match=f"cannot take a feed's {next(iter(fields))}"):
+        check_fields(backend, [Feed(backend.open(None), [1], **fields)])
 
 
 def test_sound_back_ends_pass():

@@ -5,8 +5,11 @@ import torch
 import transformers
 
 import unspool
+from tests.backends.wide_steps import assert_near, draw, reference
 from tests.support.models import SMOL
 from tests.workspace.support import ROUTINGS, assert_matches, prompt_of, ragged_batch, save_random
+from unspool.backends.protocol import OPTIONAL_FIELDS
+from unspool.testing import check_backend
 from unspool.workspace import Routing, attach
 
 
@@ -36,19 +39,35 @@ def test_decoding_equals_transformers_with_no_cache(llama, tmp_path, backend):
         return model.model(torch.tensor([tokens]), use_cache=False).last_hidden_state[0]
 
     with unspool.load(folder, backend=backend, precision="exact", threads=1) as plain:
-        reference = (save_random(tmp_path, plain), states_of, model.lm_head.weight.detach(), 1e-3)
+        expected = (save_random(tmp_path, plain), states_of, model.lm_head.weight.detach(), 1e-3)
         with attach(plain, tmp_path) as engine:
             requests = ragged_batch()
             for _ in ("cold", "warm"):
                 results = engine.generate_batch(requests, logprobs=0)
                 for request, result, routing in zip(requests, results, ROUTINGS, strict=True):
-                    assert_matches(result, request.prompt, *reference, **routing)
+                    assert_matches(result, request.prompt, *expected, **routing)
             assert results[-1].stats.cached_tokens > 0
             for candidate in engine.generate(prompt_of(30), beams=3, n=3, max_tokens=6).candidates:
-                assert_matches(candidate, prompt_of(30), *reference)
+                assert_matches(candidate, prompt_of(30), *expected)
             options = {"max_tokens": 8, "logprobs": 5, "speculate": False, "seed": 0}
             engine.clear_cache()
             assert engine.generate([5, 6], routing=Routing(budget=0), **options) == plain.generate([5, 6], **options)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_feeds_optional_fields_reach_the_backbone(llama, tmp_path, backend):
+    model, folder = llama
+    with unspool.load(folder, backend=backend, precision="exact", threads=1) as plain:
+        save_random(tmp_path, plain)
+        with attach(plain, tmp_path) as engine, engine.borrow_backend() as wrapper:
+            check_backend(wrapper)
+            wide = draw(wrapper, 16, OPTIONAL_FIELDS)
+            feed = wide.feed(wrapper.open(None))
+            feed.settings = {"routing": Routing(budget=0)}
+            (logits,) = wrapper.forward([feed])
+    expected_logits, expected_states = reference(model, wide)
+    assert_near(logits, expected_logits)
+    assert_near(feed.hidden_states[1], expected_states[1])
 
 
 def test_a_real_model_keeps_its_bits_with_every_feature(smol, tmp_path):

@@ -137,6 +137,11 @@ def test_the_bank_counts_as_cache_and_is_freed(toy):
     assert toy.engine.load_report().used_bytes == 0
 
 
+def test_a_field_that_the_backbone_would_ignore_is_refused(toy):
+    with toy.engine.borrow_backend() as backend, pytest.raises(unspool.InputError, match="a feed's positions"):
+        backend.forward([Feed(None, [1], positions=[5])])
+
+
 def test_a_request_whose_bank_cannot_fit_is_refused(tmp_path):
     with unspool.load(Backbone(), cache_bytes=3000) as plain:
         save_random(tmp_path, plain)

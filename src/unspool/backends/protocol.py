@@ -1,4 +1,4 @@
-"""What the loop asks of a model.
+"""What the loop asks of a model, and of the rows of logits that it returns.
 
 The loop owns the tokens; a back end's state is only a cache of some prefix of them. One thread at a time calls the
 methods that touch states. `prepare` runs on callers' threads.
@@ -6,19 +6,30 @@ methods that touch states. `prepare` runs on callers' threads.
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.backends.rows import RowOps
-from unspool.errors import UnspoolError
+from unspool import _choose
+from unspool.errors import InputError, UnspoolError
 
 Array: TypeAlias = Any
 """A float32 NumPy array, or a tensor where the back end has `RowOps` of its own."""
 Context: TypeAlias = Mapping[str, Any]
 Cuts: TypeAlias = Literal["anywhere", "after_prompt", "fixed"]
+LayerId: TypeAlias = int | Literal["head"]
+
+HEAD_INPUT: Final = "head"
+"""The hidden state that `Backend.head` takes. It is layer -1 unless the model transforms that state once more."""
+OPTIONAL_FIELDS = ("embeddings", "positions", "spans", "layers")
+"""The fields of a feed that only some back ends support."""
+NOT_FINITE = -2
+"""What `RowOps.draw` returns for a row that holds NaN or +inf."""
+NOTHING_LEFT = -1
+"""What `RowOps.draw` returns for a row that is all -inf."""
 
 
 class State:
@@ -44,6 +55,77 @@ class Feed:
     """The request's own inputs to this step. They leave the state as it is, so they are no part of the cache's key."""
     trace: list[dict[str, Any]] = field(default_factory=list)
     """The back end may append one entry a row; it joins the `trace` of the token that the row predicts."""
+    embeddings: Mapping[int, Array] | None = None
+    """By index in `tokens`, vectors [embedding_size] that replace the embedding table's output, as `inputs_embeds`."""
+    positions: Array | None = None
+    """Integers [len(tokens)], or [3, len(tokens)] under M-RoPE, as `position_ids`. By default, the cache slots."""
+    spans: Sequence[tuple[int, int]] = ()
+    """Ranges (start, end) of `tokens`, in order, within which a token also attends to the later ones.
+
+    A span's keys depend on all of it, so it must come in one feed, and a state must not be forked inside it.
+    """
+    layers: Sequence[LayerId] = ()
+    """Which hidden states are wanted: indices of transformers' `hidden_states`, or `HEAD_INPUT`."""
+    hidden_states: dict[LayerId, Array] = field(default_factory=dict)
+    """`forward` puts an array [len(tokens), width] here for each of `layers`."""
+
+    def optional_fields(self) -> list[str]:
+        """The names of those that are set."""
+        if not (self.embeddings or self.positions is not None or self.spans or self.layers):
+            return []
+        is_set = (self.embeddings, self.positions is not None, self.spans, self.layers)
+        return list(compress(OPTIONAL_FIELDS, is_set))
+
+
+class Sampling(NamedTuple):
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class RowOps:
+    """The operations that strategies need on a row of logits, here for rows in host memory.
+
+    A back end whose logits live on a device overrides every method. Rows also need + - * with rows and floats.
+    """
+
+    def adopt(self, values: Any, like: Any) -> Any:
+        """Return a private float32 copy of `values`, on the device of the row `like`."""
+        return np.array(values, dtype=np.float32)
+
+    def take(self, row: Any, columns: NDArray[np.integer[Any]]) -> NDArray[np.float32]:
+        """Read some columns into host memory."""
+        values: NDArray[np.float32] = row[columns]
+        return values
+
+    def put(self, row: Any, columns: NDArray[np.integer[Any]], values: NDArray[np.float32] | float) -> None:
+        row[columns] = values
+
+    def keep(self, row: Any, bits: NDArray[np.uint32]) -> None:
+        """Set to -inf every column whose bit is clear; column i is bit i % 32 of word i // 32."""
+        _choose.keep(row, bits)
+
+    def log_normaliser(self, row: Any) -> float:
+        """log(sum(exp(row))); not finite where the row holds NaN or +inf, or is all -inf."""
+        return _choose.log_normaliser(row)
+
+    def top(self, row: Any, count: int) -> tuple[list[int], list[float]]:
+        """The best columns above -inf and their values, best first, ties to the lowest column."""
+        return _choose.top(row, count)
+
+    def draw(self, row: Any, sampling: Sampling, key: int) -> int:
+        """Choose a token, or return NOT_FINITE or NOTHING_LEFT.
+
+        Temperature 0 takes the best. Otherwise top-k, top-p and min-p cut in that order, and the survivor with the
+        largest `(logit - best) / temperature + noise(key, id)` wins, where, in 32-bit unsigned arithmetic,
+
+            mix(h): h ^= h >> 16; h *= 0x85EBCA6B; h ^= h >> 13; h *= 0xC2B2AE35; h ^= h >> 16
+            noise = -log(-log1p(-(mix(mix(id + low(key)) ^ high(key)) + 0.5) / 2**32))
+
+        With noise by id, rounding seldom changes the token, and a draft model tends to draw the same one.
+        """
+        return _choose.draw(row, *sampling, key)
 
 
 class Backend(ABC):
@@ -53,6 +135,8 @@ class Backend(ABC):
     """The width of a row of logits."""
     input_vocab_size: int | None = None
     """How many ids may be fed, where that is not `vocab_size`."""
+    embedding_size: int | None = None
+    """The width of a vector in `Feed.embeddings`."""
     context_length: int | None = None
     encoder_decoder: bool = False
     source_length: int | None = None
@@ -100,6 +184,10 @@ class Backend(ABC):
         The loop feeds any gap again. A fork at `state.length` should be whole, and one at 0 is a fresh state.
         """
 
+    def supports_field(self, name: str) -> bool:
+        """Whether `forward` honours this one of a feed's `OPTIONAL_FIELDS`. `check_fields` refuses the others."""
+        return False
+
     def close(self, state: Any) -> None:  # noqa: B027
         """Free a state."""
 
@@ -145,8 +233,15 @@ class Backend(ABC):
         return 1.0
 
     def hidden(self, feeds: Sequence[Feed]) -> Sequence[Array]:
-        """Like `forward`, but return the head's input for every token fed, [len(tokens), width]."""
-        raise UnspoolError(f"the {self.name} back end does not expose hidden states")
+        """Like `forward`, but return the head's input for every token fed, [len(tokens), width].
+
+        Only a back end that does not support `Feed.layers` needs to write this.
+        """
+        if not self.supports_field("layers"):
+            raise UnspoolError(f"the {self.name} back end does not expose this model's hidden states")
+        steps = [replace(feed, rows=0, layers=(*feed.layers, HEAD_INPUT)) for feed in feeds]
+        self.forward(steps)
+        return [feed.hidden_states[HEAD_INPUT] for feed in steps]
 
     def head(self, hidden: Array, vocab: NDArray[np.int32] | None = None) -> Array:
         """Turn hidden states [rows, width] into the very logits that `forward` gives."""
@@ -155,3 +250,11 @@ class Backend(ABC):
     def head_weights(self) -> NDArray[np.float32]:
         """The head's matrix, [vocab_size, width], for training against it."""
         raise UnspoolError(f"the {self.name} back end does not expose its head")
+
+
+def check_fields(backend: Backend, feeds: Sequence[Feed]) -> None:
+    """Refuse a feed that sets an optional field which the back end's `forward` would ignore."""
+    for feed in feeds:
+        for name in feed.optional_fields():
+            if not backend.supports_field(name):
+                raise InputError(f"the {backend.name} back end cannot take a feed's {name} for this model")

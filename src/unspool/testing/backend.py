@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.adapters.base import to_float32
-from unspool.backends.protocol import Backend, Context, Feed
+from unspool.backends.protocol import OPTIONAL_FIELDS, Backend, Context, Feed
 from unspool.errors import InputError
 
 Logits: TypeAlias = NDArray[np.float32]
@@ -108,13 +109,14 @@ class _Checker:
         # Without repeatable results, every other comparison would fail too.
         if fault := self._run("protocol", self._record) or self._run("leaked state", self._check_leaks):
             return [fault]
-        checks = {
+        checks: dict[str, Callable[[], None]] = {
             "cache": self._check_cache,
             "chunking": self._check_chunks,
             "batch neighbours": self._check_neighbours,
             "forks": self._check_forks,
             "vocabulary subset": self._check_subset,
             "head": self._check_head,
+            **{name: partial(self._check_field, name) for name in OPTIONAL_FIELDS},
             "reused memory": self._check_kept_logits,
         }
         faults = [fault for name, check in checks.items() if (fault := self._run(name, check))]
@@ -259,28 +261,28 @@ class _Checker:
             self._compare(self._forward(*feeds)[1], cases[1].after(cases[1].prompt_length + 2, 3), how)
 
     def _check_forks(self) -> None:
-        case, _, twin = self._cases
+        case, _, variant = self._cases
         split = case.prompt_length + 2
         parent = self._advance(self._open(case), case, split, "in a new state")
         child, sibling, idle = (self._fork(parent, split) for _ in range(3))
-        self._advance(child, twin, split + 2, "in a fork")
+        self._advance(child, variant, split + 2, "in a fork")
         self._advance(parent, case, split + 2, "in a state whose fork took other tokens")
-        self._step("in two forks that share a call", (child, twin), (sibling, case))
+        self._step("in two forks that share a call", (child, variant), (sibling, case))
         for length in (split + 1, split, case.prompt_length, case.prompt_length - 1, 0):
             if self._cuts == "anywhere" or length >= case.prompt_length or not length:
-                follows = case if length > split else twin
+                follows = case if length > split else variant
                 self._advance(
                     self._fork(parent, length), follows, split + 2, f"in a fork at {length} of a longer state"
                 )
         self._step("in a state whose shorter forks took other tokens", (parent, case))
         self._close(parent)
-        self._advance(idle, twin, split + 2, "in a fork whose parent was closed")
+        self._advance(idle, variant, split + 2, "in a fork whose parent was closed")
         if self._cuts != "fixed":
             drafting = self._advance(self._open(case), case, split - 1, "in a new state")
             self._forward(self._feed(drafting, case, split + 2, rows=3, tentative=2))
             kept = self._fork(drafting, split)
             self._close(drafting)
-            self._advance(kept, twin, split + 2, "after tentative tokens were taken back")
+            self._advance(kept, variant, split + 2, "after tentative tokens were taken back")
 
     def _check_subset(self) -> None:
         if self._backend.supports_vocab:
@@ -291,13 +293,39 @@ class _Checker:
 
     def _check_head(self) -> None:
         backend, case = self._backend, self._cases[0]
-        if backend.encoder_decoder or type(backend).hidden is Backend.hidden:
+        has_head = backend.supports_field("layers") and type(backend).head is not Backend.head
+        if backend.encoder_decoder or (type(backend).hidden is Backend.hidden and not has_head):
             return
         (hidden,) = backend.hidden([self._next(self._open(case), case)])
         if len(hidden) != case.prompt_length:
             raise _FaultError(f"hidden() gave {len(hidden)} rows for {case.prompt_length} tokens")
         logits = to_float32(backend.head(hidden))[-1:]
         self._compare(logits, case.after(case.prompt_length), "between head(hidden()) and forward()")
+
+    def _check_field(self, name: str) -> None:
+        """An optional field must have its effect, and the same one in a batch, on its own feed alone."""
+        case, other, _ = self._cases
+        if case.context or not self._backend.supports_field(name):
+            return
+        end = max(case.prompt_length, 3)
+        case = replace(case, prompt_length=end)
+        vector = np.random.default_rng(0).standard_normal(self._backend.embedding_size or 0, np.float32)
+        values = {"embeddings": {1: vector}, "positions": np.arange(end)[::-1], "spans": [(0, end)], "layers": (0, -1)}
+        plain = self._feed(self._open(case), case, end, rows=end)
+        alone, batched = (self._feed(self._open(case), case, end, end, **{name: values[name]}) for _ in range(2))
+        (usual,), (logits,) = self._forward(plain), self._forward(alone)
+        if name == "layers":
+            self._compare(logits, usual, "when hidden states are asked for")
+        elif np.array_equal(logits, usual):
+            raise _FaultError(f"forward() ignores them, though supports_field({name!r}) is true")
+        neighbour, together = self._forward(self._next(self._open(other), other), batched)
+        self._compare(together, logits, "between a feed alone and in a batch")
+        self._compare(neighbour, other.after(other.prompt_length), "in the feed beside it")
+        for layer in alone.layers:
+            if len(alone.hidden_states.get(layer, ())) != end:
+                raise _FaultError(f"hidden_states[{layer}] must have a row for each of the {end} tokens")
+            given, expected = (to_float32(feed.hidden_states[layer]) for feed in (batched, alone))
+            self._compare(given, expected, f"in hidden_states[{layer}], between a feed alone and in a batch")
 
     def _check_kept_logits(self) -> None:
         for case in self._cases:

@@ -1,13 +1,13 @@
 """The back end that puts a workspace between another back end's hidden states and its head."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
+from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
 from unspool.errors import InputError
 from unspool.workspace import storage
 from unspool.workspace.backbone import to_host
@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from unspool.engine.engine import Engine
 
 _INHERITED = (
-    *("vocab_size", "input_vocab_size", "context_length", "precision", "instruction_set", "threads", "config"),
-    *("generation_config", "supports_vocab", "same_bits", "speculates", "step_tokens", "row_ops"),
-    "trimmable_length",
+    *("vocab_size", "input_vocab_size", "embedding_size", "context_length", "trimmable_length", "step_tokens"),
+    *("precision", "instruction_set", "threads", "config", "generation_config"),
+    *("supports_vocab", "supports_field", "same_bits", "speculates", "row_ops"),
+    *("prepare", "cuts", "weights_version", "relative_reads", "rest"),
 )
+"""The backbone's attributes and methods that a workspace leaves as they are."""
 _DEFAULT_ROUTING = Routing()
 
 
@@ -43,7 +45,7 @@ def require_plain(engine: "Engine") -> None:
 
 
 @dataclass(slots=True)
-class _State:
+class _WorkspaceState:
     inner: Any
     bank: Bank
 
@@ -63,25 +65,23 @@ class WorkspaceBackend(Backend):
         for name in _INHERITED:
             setattr(self, name, getattr(backbone, name))
 
-    def open(self, context: Context | None) -> _State:
-        return _State(self._backbone.open(context), Bank(self._pages))
+    def open(self, context: Context | None) -> _WorkspaceState:
+        return _WorkspaceState(self._backbone.open(context), Bank(self._pages))
 
-    def fork(self, state: _State, length: int) -> _State:
+    def fork(self, state: _WorkspaceState, length: int) -> _WorkspaceState:
         inner = self._backbone.fork(state.inner, length)
-        return _State(inner, state.bank.fork(inner.length))
+        return _WorkspaceState(inner, state.bank.fork(inner.length))
 
-    def rest(self) -> None:
-        self._backbone.rest()
-
-    def close(self, state: _State) -> None:
+    def close(self, state: _WorkspaceState) -> None:
         state.bank.close()
         self._backbone.close(state.inner)
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Array]:
         # The backbone's weights push everything else out of the CPU's caches, so each NumPy call here costs about ten
         # microseconds. The usual step, with one row a feed, therefore gathers and copies nothing that it need not.
+        check_fields(self, feeds)
         rows = self._routed_rows(feeds)  # First, since a caller's function may raise.
-        inner = [Feed(f.state.inner, f.tokens, f.rows, None, f.tentative, f.prompt_length) for f in feeds]
+        inner = [replace(feed, state=feed.state.inner, vocab=None, trace=[]) for feed in feeds]
         pieces = self._backbone.hidden(inner)
         self.step_tokens = self._backbone.step_tokens  # It may shrink with depth.
         hidden = to_host(pieces[0]) if len(pieces) == 1 else np.concatenate([to_host(piece) for piece in pieces])
@@ -151,15 +151,6 @@ class WorkspaceBackend(Backend):
                 logits[index] = shared[span]
         return logits
 
-    def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
-        return self._backbone.prepare(prompt, context)
-
-    def cuts(self, context: Context | None) -> Cuts:
-        return self._backbone.cuts(context)
-
-    def weights_version(self) -> Hashable | None:
-        return self._backbone.weights_version()
-
     def used_bytes(self) -> int:
         return self._backbone.used_bytes() + self._pages.used_bytes()
 
@@ -169,6 +160,3 @@ class WorkspaceBackend(Backend):
     def bytes_to_feed(self, feed: Feed) -> int:
         bank = self._pages.bytes_needed(feed.state.length + len(feed.tokens), feed.state.length)
         return bank + self._backbone.bytes_to_feed(replace(feed, state=feed.state.inner))
-
-    def relative_reads(self, tokens: int) -> float:
-        return self._backbone.relative_reads(tokens)

@@ -58,7 +58,7 @@ def save(case, spec, data, tensors, count):
     tokens = [index * index % spec["vocab"] for index in range(count)]
     for suffix, name in [("tuned", INSTRUCTION_SETS[0]), ("portable", "portable")]:
         model = _native.Model(spec, data, tensors, name, _native.Pool(1))
-        model.forward([Feed(model.open(), tokens, count)], True)[0].tofile(f"{case}.{suffix}")
+        model.forward([Feed(model.open(), tokens, count)])[0].tofile(f"{case}.{suffix}")
     print(case)
 
 

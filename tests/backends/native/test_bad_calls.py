@@ -152,7 +152,7 @@ def test_a_model_checks_its_description_against_its_tensors(tmp_path, family):
         )
         try:
             compiled = _native.Model(*arguments, chooser.choice(INSTRUCTION_SETS), pool)
-            compiled.forward([Feed(compiled.open(), [0] * 20)], True)
+            compiled.forward([Feed(compiled.open(), [0] * 20)])
         except InputError:
             refused += 1
     assert 70 < refused < 200

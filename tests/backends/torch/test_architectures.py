@@ -9,7 +9,7 @@ import unspool
 from tests.backends.torch.compare import PROMPTS, assert_like_generate, assert_same, generated, plain_greedy
 from tests.backends.torch.tiny import DEVICE, build, plain_logits, randomise, tiny, tiny_config
 from unspool.backends.torch import load
-from unspool.backends.torch.attention import Pattern
+from unspool.backends.torch.attention import MaskRule
 from unspool.testing import check_backend
 
 METHODS = {
@@ -139,7 +139,9 @@ def test_tf32_does_not_mislead_the_choice_of_method(model_type):
 def test_a_mask_that_indexes_the_step_is_not_applied_to_a_sequences_positions():
     """On CUDA, an index out of range would end all work in the process."""
     with pytest.raises(unspool.UnspoolError, match="cannot be packed"):
-        Pattern(and_masks(causal_mask_function, packed_sequence_mask_function(torch.zeros(1, 4))), torch.device(DEVICE))
+        MaskRule(
+            and_masks(causal_mask_function, packed_sequence_mask_function(torch.zeros(1, 4))), torch.device(DEVICE)
+        )
 
 
 def test_a_model_that_looks_ahead_is_refused_by_name():

@@ -11,7 +11,7 @@ from tests.backends.torch.test_architectures import METHODS
 from tests.backends.torch.tiny import DEVICE, VOCAB, build, plain_logits, tiny
 from unspool.backends import Feed
 from unspool.backends.torch import load
-from unspool.backends.torch.attention import Pattern
+from unspool.backends.torch.attention import MaskRule
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="`make gpu` runs these where there is a CUDA GPU")
 EXPERTS = ("mixtral", "gpt_oss", "deepseek_v3")
@@ -125,4 +125,4 @@ def test_the_kernels_begin_where_the_models_mask_does(chunks):
     zero = positions.new_zeros(1)
     rule = chunked_causal_mask_function(5, zero) if chunks else sliding_window_causal_mask_function(5)
     mask = rule(zero, zero, positions[:, None], positions[None])
-    assert torch.equal(Pattern(rule, positions.device, 5).first_visible(positions), mask.int().argmax(1))
+    assert torch.equal(MaskRule(rule, positions.device, 5).first_visible(positions), mask.int().argmax(1))

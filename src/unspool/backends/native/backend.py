@@ -1,4 +1,4 @@
-"""The back-end protocol over the compiled model."""
+"""The back-end protocol over the compiled model, with the size and the cost of its steps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,25 +8,30 @@ from numpy.typing import NDArray
 
 from unspool import _native
 from unspool.backends.images import ImageContext
-from unspool.backends.native.cost import Cost
 from unspool.backends.native.long_rope import LongRopeModel
-from unspool.backends.native.model import Attention, Convolution, Model, describe, walk
+from unspool.backends.native.model import (
+    Attention,
+    Experts,
+    Matrix,
+    Model,
+    PerLayerInput,
+    Recurrence,
+    ShortConv,
+    describe,
+    walk,
+)
 from unspool.backends.native.packing import store
 from unspool.backends.native.sources import Source
-from unspool.backends.protocol import Array, Backend, Context, Feed
+from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
 from unspool.checkpoint import Checkpoint
 from unspool.errors import InputError
 
-
-def _trimmable_length(model: Model) -> int | None:
-    """A recurrent state can never be cut back, and a window's pages are there until it slides."""
-    nodes = list(walk(model.layers))
-    if any(isinstance(node, Convolution) for node in nodes):  # Every recurrent operation has one.
-        return 0
-    limits = [node.window for node in nodes if isinstance(node, Attention) and node.window]
-    if model.long_rope is not None:
-        limits.append(model.long_rope[0])
-    return min(limits, default=None)
+# Products a second on one thread, for integers and for floats, with room to spare on an ordinary CPU of each family.
+_PACE = {"portable": (3e9, 3e9), "avx512": (8e10, 4e10), "avx512_vnni": (2e11, 5e10)}
+_USUAL_PACE = (6e10, 2e10)
+_STEP_SECONDS = 0.4
+_ENOUGH_TOKENS = 384
+"""A longer step of a dense model is hardly more efficient, and a new request must wait for its end."""
 
 
 class NativeBackend(Backend):
@@ -57,6 +62,8 @@ class NativeBackend(Backend):
         self._cost = Cost(model, precision, instruction_set, threads)
         self.step_tokens = self._cost.step_tokens(0)
         self.trimmable_length = _trimmable_length(model)
+        self._fields = _supported_fields(model)
+        self.embedding_size = model.width
         self.weight_bytes = len(packed.data)
         self.vocab_size = model.vocab
         self.context_length = model.context
@@ -74,11 +81,15 @@ class NativeBackend(Backend):
             raise InputError(f"the native back end takes no context, but got {keys}: load with backend='torch'")
         return prompt, None
 
+    def supports_field(self, name: str) -> bool:
+        return name in self._fields
+
     def open(self, context: Context | None) -> Any:
         return self._model.open()
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Array]:
-        logits: list[Array] = self._model.forward(feeds, True)
+        check_fields(self, feeds)
+        logits: list[Array] = self._model.forward(feeds)
         self.step_tokens = self._cost.step_tokens(max([feed.state.length for feed in feeds], default=0))
         return logits
 
@@ -104,10 +115,6 @@ class NativeBackend(Backend):
     def relative_reads(self, tokens: int) -> float:
         return self._cost.weights_read(tokens) / self._cost.weights_read(1)
 
-    def hidden(self, feeds: Sequence[Feed]) -> Sequence[Array]:
-        states: list[Array] = self._model.forward(feeds, False)
-        return states
-
     def head(self, hidden: Array, vocab: NDArray[np.int32] | None = None) -> Array:
         rows = np.require(hidden, np.float32, ["C", "A"])
         if rows.ndim != 2:
@@ -116,3 +123,73 @@ class NativeBackend(Backend):
 
     def head_weights(self) -> NDArray[np.float32]:
         return np.asarray(self._model.head_weights())
+
+
+def _is_recurrent(model: Model) -> bool:
+    return any(isinstance(layer.op, Recurrence | ShortConv) for layer in model.layers)
+
+
+def _attention_ops(model: Model) -> list[Attention]:
+    return [layer.op for layer in model.layers if isinstance(layer.op, Attention)]
+
+
+def _trimmable_length(model: Model) -> int | None:
+    """A recurrent state can never be cut back, and a window's pages are there until it slides."""
+    if _is_recurrent(model):
+        return 0
+    limits = [op.window for op in _attention_ops(model) if op.window]
+    if model.long_rope is not None:
+        limits.append(model.long_rope[0])
+    return min(limits, default=None)
+
+
+def _supported_fields(model: Model) -> set[str]:
+    if model.long_rope is not None:
+        return {"layers"}  # A sequence that grows long is computed again from its tokens alone.
+    fields = {"layers", "embeddings"}
+    if model.positions or any(op.rope for op in _attention_ops(model)):
+        fields.add("positions")
+    if not _is_recurrent(model):
+        fields.add("spans")
+    return fields
+
+
+class Cost:
+    """Estimates what a step costs from the model's shape."""
+
+    def __init__(self, model: Model, precision: str, instruction_set: str, threads: int) -> None:
+        nodes = list(walk((model.layers, model.head)))
+        tables = {node.table.name for node in nodes if isinstance(node, PerLayerInput)}
+        matrices = [node for node in nodes if isinstance(node, Matrix) and node.name not in tables]
+        mixtures = [node for node in nodes if isinstance(node, Experts)]
+        self._expert_weights = sum(_weights(node.experts.up) + _weights(node.experts.down) for node in mixtures)
+        self._dense_weights = sum(map(_weights, matrices)) - self._expert_weights
+        self._chosen_share = mixtures[0].router.chosen / mixtures[0].router.experts if mixtures else 0.0
+
+        integer_pace, float_pace = (pace * threads for pace in _PACE.get(instruction_set, _USUAL_PACE))
+        states = sum(node.heads * node.key_size * node.value_size for node in nodes if isinstance(node, Recurrence))
+        self._token_seconds = self.weights_read(1) / (float_pace if precision == "exact" else integer_pace)
+        self._token_seconds += 4 * states / float_pace
+        self._position_seconds: dict[int, float] = {}
+        """By window, the time that a token spends on each position that it attends to."""
+        for node in nodes:
+            if isinstance(node, Attention):
+                window = node.window or model.context
+                seconds = 2 * node.heads * node.head_size / float_pace
+                self._position_seconds[window] = self._position_seconds.get(window, 0) + seconds
+
+    def weights_read(self, tokens: int) -> float:
+        """How many weights one step reads, if each token chooses its experts at random."""
+        return self._dense_weights + self._expert_weights * (1 - (1 - self._chosen_share) ** tokens)
+
+    def step_tokens(self, depth: int) -> int:
+        """Keep a step short, so that cancellation is prompt. Attention makes a token dearer the deeper it lies."""
+        attention = sum(min(depth, window) * seconds for window, seconds in self._position_seconds.items())
+        affordable = min(_ENOUGH_TOKENS, int(_STEP_SECONDS / (self._token_seconds + attention)))
+        # A step that wakes every expert for a few tokens each would spend its time reading them.
+        least = 16 if not self._chosen_share else int(16 / self._chosen_share)
+        return min(512, max(least, affordable) // 16 * 16)
+
+
+def _weights(matrix: Matrix) -> int:
+    return matrix.stack * sum(len(part.rows) * part.shape[-2 if part.transposed else -1] for part in matrix.parts)

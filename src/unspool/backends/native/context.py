@@ -2,24 +2,17 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from unspool import _native
 from unspool.backends.images import ImageContext
 from unspool.backends.native.backend import NativeBackend
+from unspool.backends.native.long_rope import LongRopeState
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 
 _TEXT_KEYS = {"input_ids", "attention_mask", "position_ids", "token_type_ids"}
 _PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "audio_token_id")
-
-
-@dataclass(eq=False)
-class _Foreign:
-    inner: Any
-
-    @property
-    def length(self) -> int:
-        return int(self.inner.length)
 
 
 class ContextBackend(NativeBackend):
@@ -50,54 +43,38 @@ class ContextBackend(NativeBackend):
         cuts: Cuts = self._other.cuts(context)
         if self._other.speculates or (cuts == "anywhere" and isinstance(context, ImageContext)):
             return cuts
-        return "fixed"  # Which keeps drafts away from it.
+        return "fixed"  # The loop drafts no tokens for such a request, and the other back end could not take them back.
+
+    def _is_foreign(self, state: Any) -> bool:
+        return self._other is not None and not isinstance(state, _native.State | LongRopeState)
 
     def open(self, context: Context | None) -> Any:
-        return _Foreign(self._other.open(context)) if context else super().open(None)
+        return self._other.open(context) if context else super().open(None)
 
     def fork(self, state: Any, length: int) -> Any:
-        if isinstance(state, _Foreign):
-            return _Foreign(self._other.fork(state.inner, length))
-        return super().fork(state, length)
+        return self._other.fork(state, length) if self._is_foreign(state) else super().fork(state, length)
 
     def close(self, state: Any) -> None:
-        if isinstance(state, _Foreign):
-            self._other.close(state.inner)
+        if self._is_foreign(state):
+            self._other.close(state)
         else:
             super().close(state)
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Array]:
-        if self._other is None:
+        foreign = {index: feed for index, feed in enumerate(feeds) if self._is_foreign(feed.state)}
+        if not foreign:
             return super().forward(feeds)
-        return self._in_two_calls(feeds, super().forward, self._forward_foreign)
-
-    def hidden(self, feeds: Sequence[Feed]) -> Sequence[Array]:
-        if self._other is None:
-            return super().hidden(feeds)
-        return self._in_two_calls(feeds, super().hidden, lambda foreign: self._other.hidden(_unwrapped(foreign)))
-
-    def _forward_foreign(self, feeds: Sequence[Feed]) -> Sequence[Array]:
-        outputs = zip(feeds, self._other.forward(_unwrapped(feeds)), strict=True)
-        return [logits if feed.vocab is None else logits[:, feed.vocab] for feed, logits in outputs]
-
-    @staticmethod
-    def _in_two_calls(
-        feeds: Sequence[Feed],
-        run_own: Callable[[Sequence[Feed]], Sequence[Array]],
-        run_foreign: Callable[[Sequence[Feed]], Sequence[Array]],
-    ) -> list[Array]:
-        own = [feed for feed in feeds if not isinstance(feed.state, _Foreign)]
-        foreign = [feed for feed in feeds if isinstance(feed.state, _Foreign)]
-        own_outputs, foreign_outputs = iter(run_own(own)), iter(run_foreign(foreign) if foreign else ())
-        return [next(foreign_outputs if isinstance(feed.state, _Foreign) else own_outputs) for feed in feeds]
+        results = list(super().forward([feed for index, feed in enumerate(feeds) if index not in foreign]))
+        whole_rows = self._other.forward([replace(feed, vocab=None) for feed in foreign.values()])
+        for (index, feed), logits in zip(foreign.items(), whole_rows, strict=True):
+            results.insert(index, logits if feed.vocab is None else logits[:, feed.vocab])
+        return results
 
     def used_bytes(self) -> int:
         return super().used_bytes() + (self._other.used_bytes() if self._other else 0)
 
     def bytes_to_feed(self, feed: Feed) -> int:
-        if isinstance(feed.state, _Foreign):
-            return int(self._other.bytes_to_feed(*_unwrapped([feed])))
-        return super().bytes_to_feed(feed)
+        return int(self._other.bytes_to_feed(feed)) if self._is_foreign(feed.state) else super().bytes_to_feed(feed)
 
     def rest(self) -> None:
         if self._other:
@@ -107,7 +84,3 @@ class ContextBackend(NativeBackend):
         super().shutdown()
         if self._other:
             self._other.shutdown()
-
-
-def _unwrapped(feeds: Sequence[Feed]) -> list[Feed]:
-    return [replace(feed, state=feed.state.inner, vocab=None) for feed in feeds]

@@ -4,7 +4,7 @@ Each row of logits is what transformers gives for that row's own prefix, so it d
 that crosses the length is computed again from its tokens.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from unspool.errors import InputError
 
 
 @dataclass(eq=False)
-class _State:
+class LongRopeState:
     model: _native.Model
     inner: _native.State
     tokens: list[int] = field(default_factory=list)
@@ -37,58 +37,63 @@ class LongRopeModel:
     def used_bytes(self) -> int:
         return self._short.used_bytes() + self._long.used_bytes()
 
-    def open(self) -> _State:
-        return _State(self._short, self._short.open())
+    def open(self) -> LongRopeState:
+        return LongRopeState(self._short, self._short.open())
 
-    def fork(self, state: _State, length: int) -> _State:
-        # What follows a short beginning of a long sequence is most likely short, and could not use its keys.
+    def fork(self, state: LongRopeState, length: int) -> LongRopeState:
+        # A fork near the start of a long sequence will most likely stay short, so the long model's keys are useless.
         is_useless = state.model is self._long and length < self._longest_short <= state.length
         inner = state.model.fork(state.inner, min(length, 0) if is_useless else length)
-        return _State(state.model, inner, state.tokens[: inner.length])
+        return LongRopeState(state.model, inner, state.tokens[: inner.length])
 
-    def close(self, state: _State) -> None:
+    def close(self, state: LongRopeState) -> None:
         state.model.close(state.inner)
 
     def shutdown(self) -> None:
         self._short.shutdown()
         self._long.shutdown()
 
-    def growth(self, state: _State, count: int, tentative: int) -> int:
+    def growth(self, state: LongRopeState, count: int, tentative: int) -> int:
         if state.model is self._long and state.length >= self._longest_short:
             return self._long.growth(state.inner, count, tentative)
         return self.bytes_needed(state.length + count, 0)
 
-    def forward(self, feeds: Iterable[Feed], logits: bool) -> list[NDArray[np.float32]]:
-        feeds = list(feeds)
-        if not all(isinstance(feed.state, _State) for feed in feeds):
+    def forward(self, feeds: Sequence[Feed]) -> list[NDArray[np.float32]]:
+        if not all(isinstance(feed.state, LongRopeState) for feed in feeds):
             raise InputError("a feed's state must come from open or fork")
         results: list[list[NDArray[np.float32]]] = [[] for _ in feeds]
-        pieces = [self._pieces(feed, logits) for feed in feeds]
+        pieces = [self._pieces(feed) for feed in feeds]
         for side, model in enumerate((self._short, self._long)):
             own = {index: piece for index, pair in enumerate(pieces) if (piece := pair[side])}
             for piece in own.values():
                 self._move(piece.state, model)
-            rows = model.forward([replace(piece, state=piece.state.inner) for piece in own.values()], logits)
+            rows = model.forward([replace(piece, state=piece.state.inner) for piece in own.values()])
             for (index, piece), values in zip(own.items(), rows, strict=True):
                 piece.state.tokens += map(int, piece.tokens)
                 results[index].append(values)
+        for feed, (first, rest) in zip(feeds, pieces, strict=True):
+            if first and rest:
+                for layer in set(feed.layers):
+                    feed.hidden_states[layer] = np.concatenate([first.hidden_states[layer], rest.hidden_states[layer]])
         return [values[0] if len(values) == 1 else np.concatenate(values) for values in results]
 
-    def _pieces(self, feed: Feed, logits: bool) -> tuple[Feed | None, Feed | None]:
+    def _pieces(self, feed: Feed) -> tuple[Feed | None, Feed | None]:
         """The part of a feed for the short model, and the part for the long one."""
         size = len(feed.tokens)
         short = min(size, max(0, self._longest_short - feed.state.length))
-        short_rows = max(0, (feed.rows if logits else size) - (size - short))
-        if not short_rows and (short < size or feed.prompt_length > self._longest_short):
+        long = size - short
+        short_rows = max(0, feed.rows - long)
+        reads_short_part = short_rows or (short and feed.layers)
+        if not reads_short_part and (long or feed.prompt_length > self._longest_short):
             return None, feed
-        if short == size:
+        if not long:
             return feed, None
-        first = replace(feed, tokens=feed.tokens[:short], rows=short_rows, tentative=0)
-        rest = size - short
-        return first, replace(feed, tokens=feed.tokens[short:], rows=rest, tentative=min(feed.tentative, rest))
+        first = replace(feed, tokens=feed.tokens[:short], rows=short_rows, tentative=0, hidden_states={})
+        rows, tentative = min(feed.rows, long), min(feed.tentative, long)
+        return first, replace(feed, tokens=feed.tokens[short:], rows=rows, tentative=tentative)
 
     def _move(self, state: Any, model: _native.Model) -> None:
         if state.model is not model:
             state.model.close(state.inner)
             state.model, state.inner = model, model.open()
-            model.forward([Feed(state.inner, state.tokens, rows=0)], True)
+            model.forward([Feed(state.inner, state.tokens, rows=0)])

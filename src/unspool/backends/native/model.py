@@ -3,8 +3,9 @@
 The compiled code gets it as plain data, through `describe`. Each operation here is one file in csrc/ops/.
 """
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Self, TypeAlias
 
 
@@ -261,6 +262,21 @@ class Model:
     positions: Matrix | None = None
     long_rope: tuple[int, Rope] | None = None
     """A sequence that is longer than this has another rotary embedding, at all its positions."""
+    # Packed weights are cached by the model's repr, which leaves out the fields below: they change no weight.
+    block_starts: tuple[int, ...] = field(default=(), repr=False)
+    """The index of each block's first layer. transformers numbers hidden states by block."""
+    scales_given_embeddings: bool = field(default=False, repr=False)
+    """Whether `embedding_scale` also multiplies a feed's own embeddings, or else is part of the table."""
+    mrope_section: tuple[int, ...] = field(default=(), repr=False)
+    """How many rotary pairs follow time, height and width, in turns, when a feed has three rows of positions."""
+
+    def with_blocks(self) -> Self:
+        """Find `block_starts` from the names of the tensors, such as "layers.3.mlp.up"."""
+        starts: dict[str, int] = {}
+        for index, layer in enumerate(self.layers):
+            names = " ".join(node.name for node in walk(layer) if isinstance(node, Matrix))
+            starts.setdefault(re.findall(r"\.(\d+)\.", names)[0], index)
+        return replace(self, block_starts=tuple(starts.values()))
 
     def with_rope(self, rope: Rope) -> Self:
         layers = (
@@ -290,6 +306,6 @@ def describe(node: Any) -> Any:
     if isinstance(node, tuple):
         return [describe(item) for item in node]
     if is_dataclass(node):
-        given = {field.name: getattr(node, field.name) for field in fields(node)}
-        return {"class": type(node).__name__} | {key: describe(item) for key, item in given.items() if item is not None}
+        given = {key: describe(item) for key, item in vars(node).items() if item is not None}
+        return {"class": type(node).__name__} | given
     return node

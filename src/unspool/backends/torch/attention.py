@@ -1,6 +1,6 @@
 """The attention function that transformers calls for a packed step: each run of tokens attends to its own buffer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,15 +18,17 @@ NAME = "unspool"
 _HARMLESS_TENSORS = {"position_ids", "cache_position"}
 
 
-class Run(NamedTuple):
+class PackedRun(NamedTuple):
     buffer: Buffer
     start: int
     size: int
+    spans: Sequence[tuple[int, int]] = ()
+    """As in a feed."""
 
 
 @dataclass
 class Step:
-    runs: list[Run]
+    runs: list[PackedRun]
     table: Tensor | None = None
     """The same runs as the fused kernels read them, with the `layout` of their buffers."""
     layout: Layout = field(default_factory=list)
@@ -72,7 +74,7 @@ def _reads_the_step(rule: Any) -> bool:
     return any(_reads_the_step(cell.cell_contents) for cell in getattr(rule, "__closure__", None) or ())
 
 
-class Pattern:
+class MaskRule:
     """Stands in for a mask: the model's own rule for which positions see which, to be applied to each run."""
 
     def __init__(
@@ -91,7 +93,7 @@ class Pattern:
         self._visible: list[_Visible] | None = None
         self._first_visible: Tensor | None = None
 
-    def visible(self, runs: list[Run]) -> list[_Visible]:
+    def visible(self, runs: list[PackedRun]) -> list[_Visible]:
         if self._visible is None:
             self._visible = [self._for_run(run) for run in runs]
         return self._visible
@@ -107,13 +109,17 @@ class Pattern:
             self._first_visible = window_start.where(self._rule(zero, zero, positions, window_start), chunk_start)
         return self._first_visible
 
-    def _for_run(self, run: Run) -> _Visible:
-        if self._rule is causal_mask_function and (run.size == 1 or run.start == 0):
+    def _for_run(self, run: PackedRun) -> _Visible:
+        if self._rule is causal_mask_function and (run.size == 1 or run.start == 0) and not run.spans:
             return _Visible(0, None, run.size > 1)
         first = max(run.start - self._local_size + 1, 0) if self._local_size else 0
         positions = torch.arange(first, run.start + run.size, device=self._device)
         zero = positions.new_zeros((1, 1))
-        return _Visible(first, self._rule(zero, zero, positions[-run.size :, None], positions[None]), False)
+        queries, keys = positions[-run.size :, None], positions[None]
+        mask = self._rule(zero, zero, queries, keys)
+        for start, end in run.spans:
+            mask = mask | ((run.start + start <= queries) & (queries < keys) & (keys < run.start + end))
+        return _Visible(first, mask, False)
 
 
 def attend(
@@ -129,7 +135,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Take [1, heads, tokens, width] each, and return [1, tokens, heads, width]."""
     unknown = [name for name, item in others.items() if isinstance(item, Tensor) and name not in _HARMLESS_TENSORS]
-    if unknown or not isinstance(attention_mask, Pattern):
+    if unknown or not isinstance(attention_mask, MaskRule):
         raise UnspoolError(f"{type(module).__name__} cannot be packed: it needs {unknown or 'a mask of its own'}")
     step = current_step.get()
     layer = step.layer
@@ -196,4 +202,4 @@ def _attend_in_full(
 
 
 transformers.AttentionInterface.register(NAME, attend)
-transformers.AttentionMaskInterface.register(NAME, Pattern)
+transformers.AttentionMaskInterface.register(NAME, MaskRule)

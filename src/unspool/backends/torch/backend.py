@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,15 @@ from torch import Tensor
 
 from unspool.backends.images import ImageContext
 from unspool.backends.openmp import dismiss_idle_workers
-from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
-from unspool.backends.torch import description
+from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed, check_fields
+from unspool.backends.torch import description, fields
 from unspool.backends.torch.conditions import check_request
+from unspool.backends.torch.probe import CapabilityProbe, Driver
 from unspool.backends.torch.resident import Abilities, ResidentDriver
 from unspool.backends.torch.rows import TensorRowOps
 from unspool.backends.torch.store import PackedState
-from unspool.backends.torch.trial import Driver, Trial
 from unspool.backends.torch.view import (
-    Head,
+    HeadAlone,
     View,
     check_patches,
     fingerprint,
@@ -54,7 +54,7 @@ class TorchBackend(Backend):
         self.threads = threads or torch.get_num_threads()
         self.encoder_decoder = bool(model.config.is_encoder_decoder)
         self._resident: ResidentDriver | None = None
-        self._head: Head | None = None
+        self._head: HeadAlone | None = None
         # The loop's thread has no autocast, so what is tried and recorded here must have none either.
         with self._computing(), torch.autocast(model.device.type, enabled=False):
             self._first = self._plain = self._choose_driver()
@@ -64,6 +64,8 @@ class TorchBackend(Backend):
         self.context_length = None if recurrent else description.context_length(model)
         self.source_length = description.source_length(model)
         self.input_vocab_size = description.input_vocab_size(model, self.vocab_size)
+        self.embedding_size = getattr(description.embedding_table(model), "embedding_dim", None)
+        self._has_mrope = any(hasattr(module, "mrope_section") for module in model.modules())
         self.precision = "exact" if model.dtype == torch.float32 else str(model.dtype).removeprefix("torch.")
         self.config = description.decoder_config(model).to_dict() | {
             key: value for key, value in model.config.to_dict().items() if value is not None
@@ -82,11 +84,11 @@ class TorchBackend(Backend):
             self.vocab_size = description.decoder_config(model).vocab_size
             self._resident = ResidentDriver(View(model), Abilities(batches=True))
             return self._resident
-        trial = Trial(model)
-        self.vocab_size = trial.vocab_size
-        if packed := trial.packed():
+        probe = CapabilityProbe(model)
+        self.vocab_size = probe.vocab_size
+        if packed := probe.packed():
             return packed
-        self._resident = trial.resident()
+        self._resident = probe.resident()
         return self._resident
 
     @property
@@ -114,11 +116,11 @@ class TorchBackend(Backend):
         before, self._patched = self._patched, set(patched_modules(self._model))
         if self._patched != before and self._first is not self._resident:
             with suppress(UnspoolError):  # A model that no longer runs fails its requests, not the loop.
-                trial = Trial(self._model)
-                if trial.packed():
+                probe = CapabilityProbe(self._model)
+                if probe.packed():
                     self._plain = self._first
                 else:
-                    self._plain = self._resident = self._resident or trial.resident()
+                    self._plain = self._resident = self._resident or probe.resident()
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -164,7 +166,7 @@ class TorchBackend(Backend):
             return self._plain.open(None)
         if self._resident is None:
             with self._computing():
-                self._resident = Trial(self._model).resident()
+                self._resident = CapabilityProbe(self._model).resident()
                 self._resident.view = View(self._model)
         return self._resident.open(context)
 
@@ -192,22 +194,33 @@ class TorchBackend(Backend):
     def bytes_needed(self, length: int, shared: int = 0) -> int:
         return self._plain.bytes_needed(length)
 
+    def supports_field(self, name: str) -> bool:
+        if not self._plain.supports_field(name):
+            return False
+        if name == "embeddings":
+            return self.embedding_size is not None
+        return name != "positions" or self._reads_positions
+
+    @cached_property
+    def _reads_positions(self) -> bool:
+        with self._computing():
+            return CapabilityProbe(self._model).reads_positions()
+
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
-        outputs = self._advance(feeds, hidden=False)
-        return self.row_ops.join(outputs) if outputs and isinstance(self.row_ops, TensorRowOps) else outputs
-
-    def hidden(self, feeds: Sequence[Feed]) -> list[Array]:
-        self._require_decoder_only()
-        return self._advance([replace(feed, rows=len(feed.tokens)) for feed in feeds], hidden=True)
-
-    def _advance(self, feeds: Sequence[Feed], hidden: bool) -> list[Array]:
+        check_fields(self, feeds)
+        for feed in feeds:
+            fields.check_values(feed, self, self._has_mrope)
         results: dict[int, Array] = {}
         with self._computing():
             for driver in self._drivers():
                 own = {index: feed for index, feed in enumerate(feeds) if self._driver_of(feed.state) is driver}
                 if own:
-                    results.update(zip(own, map(self._export, driver.forward(list(own.values()), hidden)), strict=True))
-        return [results[index] for index in range(len(feeds))]
+                    results.update(zip(own, map(self._export, driver.forward(list(own.values()))), strict=True))
+            for feed in feeds:
+                for layer in set(feed.layers):
+                    feed.hidden_states[layer] = self._export(feed.hidden_states[layer])
+        outputs = [results[index] for index in range(len(feeds))]
+        return self.row_ops.join(outputs) if outputs and isinstance(self.row_ops, TensorRowOps) else outputs
 
     def _export(self, values: Tensor) -> Array:
         values = values.float().contiguous()
@@ -216,7 +229,7 @@ class TorchBackend(Backend):
     def head(self, hidden: Array, vocab: NDArray[np.int32] | None = None) -> Array:
         self._require_decoder_only()
         with self._computing():
-            self._head = self._head or Head(self._model)
+            self._head = self._head or HeadAlone(self._model)
             logits = self._head(hidden if isinstance(hidden, Tensor) else torch.tensor(hidden))
             return self._export(logits if vocab is None else logits[:, torch.tensor(vocab, dtype=torch.int64)])
 
@@ -229,4 +242,4 @@ class TorchBackend(Backend):
 
     def _require_decoder_only(self) -> None:
         if self.encoder_decoder:
-            raise UnspoolError("hidden states and the head alone are offered for decoder-only models")
+            raise UnspoolError("the head alone is offered for decoder-only models")

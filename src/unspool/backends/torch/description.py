@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import transformers
-
 from unspool.backends.positions import stretched_length
 
 _DECODER_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len")
@@ -56,11 +54,17 @@ def source_length(model: Any) -> int | None:
     return _limit(getattr(model.config, "encoder", model.config), _ENCODER_LIMITS)
 
 
-def input_vocab_size(model: Any, vocab_size: int) -> int:
+def embedding_table(model: Any) -> Any:
     try:
-        size = len(model.get_input_embeddings().weight)
+        return model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
+        return None
+
+
+def input_vocab_size(model: Any, vocab_size: int) -> int:
+    if not hasattr(embedding_table(model), "weight"):
         return vocab_size
+    size = len(embedding_table(model).weight)
     if model.config.is_encoder_decoder:
         return max(size, vocab_size)
     # Some models put their placeholders just past the embedding table.
@@ -71,14 +75,8 @@ def input_vocab_size(model: Any, vocab_size: int) -> int:
 def generation_config(model: Any) -> dict[str, Any]:
     """The keys that the model really sets."""
     config = getattr(model, "generation_config", None)
-    if config is None:
-        return {}
-    defaults = transformers.GenerationConfig().to_dict()
-    return {
-        key: value
-        for key, value in config.to_dict().items()
-        if value is not None and value != defaults.get(key) and not key.startswith("_")
-    }
+    values = config.to_diff_dict() if config else {}
+    return {key: value for key, value in values.items() if value is not None and not key.startswith("_")}
 
 
 def start_token(model: Any) -> int | None:

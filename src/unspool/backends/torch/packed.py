@@ -1,8 +1,9 @@
 """Drive a model whose attention can be replaced: all feeds go in as one row of tokens, and the cache is ours."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unspool.backends.protocol import Context, Feed
-from unspool.backends.torch import attention, graphs
+from unspool.backends.protocol import Context, Feed, LayerId
+from unspool.backends.torch import attention, fields, graphs
 from unspool.backends.torch.description import rope_switch
 from unspool.backends.torch.store import Layout, PackedState, Store, capacity_for
-from unspool.backends.torch.view import View
+from unspool.backends.torch.view import Embeddings, Outputs, View
 from unspool.errors import UnspoolError
 
 _MOST_REREADS = 2**20
@@ -54,7 +55,8 @@ class PackedDriver:
             self.close(state)
         if self._fits([]):
             call = partial(_call_fused, self.view, self._layout)
-            self.graphs = graphs.Graphs(self.view, call, columns=3 + 2 * len(self._layout))
+            columns = 3 + 2 * len(self._layout)
+            self.graphs = graphs.Graphs(self.view, lambda table, keep: call(table, keep).logits[0], columns)
 
     def open(self, context: Context | None) -> PackedState:
         return PackedState()
@@ -71,18 +73,20 @@ class PackedDriver:
     def bytes_needed(self, length: int) -> int:
         return capacity_for(length) * self._token_bytes
 
-    def forward(self, feeds: Sequence[Feed], hidden: bool = False) -> list[Tensor]:
-        groups: dict[Hashable, dict[int, attention.Run]] = {}
-        for index, feed in enumerate(feeds):
-            run = self._reserve(feed.state, list(feed.tokens))
-            groups.setdefault(self._frequencies(run.start + run.size), {})[index] = run
+    def supports_field(self, name: str) -> bool:
+        # Frequencies that change follow the largest position, and LongRoPE computes a sequence again from its tokens.
+        return self._rope is None or name == "layers"
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        runs = [self._reserve(feed) for feed in feeds]
         self._store.drop_spares()
+        groups: dict[Hashable, list[int]] = {}
+        for index, run in enumerate(runs):
+            groups.setdefault(self._frequencies(run.start + run.size), []).append(index)
         results: dict[int, Tensor] = {}
         for group in groups.values():
-            rows = [feeds[index].rows for index in group]
-            results.update(
-                zip(group, self._run(list(group.values()), rows, hidden).split_with_sizes(rows), strict=True)
-            )
+            logits = self._run([runs[index] for index in group], [feeds[index] for index in group])
+            results.update(zip(group, logits, strict=True))
         return [results[index] for index in range(len(feeds))]
 
     def _frequencies(self, end: int) -> Hashable:
@@ -91,7 +95,8 @@ class PackedDriver:
             return None
         return end if self._rope.keeps_changing else "long"
 
-    def _reserve(self, state: PackedState, tokens: list[int]) -> attention.Run:
+    def _reserve(self, feed: Feed) -> attention.PackedRun:
+        state, tokens = feed.state, list(feed.tokens)
         long_rope = self._frequencies(state.length + len(tokens)) == "long"
         if state.buffer is not None and state.buffer.long_rope != long_rope:
             # The stored keys were rotated by the other set of frequencies.
@@ -101,31 +106,42 @@ class PackedDriver:
         start = state.length
         buffer = self._store.append(state, tokens)
         buffer.long_rope = long_rope
-        return attention.Run(buffer, start, len(tokens))
+        return attention.PackedRun(buffer, start, len(tokens), feed.spans)
 
-    def _run(self, runs: list[attention.Run], rows: list[int], hidden: bool) -> Tensor:
+    def _run(self, runs: list[attention.PackedRun], feeds: list[Feed]) -> Sequence[Tensor]:
+        """Make one call of the model. Return each feed's logits, and give it its hidden states."""
         tokens: list[int] = []
-        positions: list[int] = []
+        slots: list[int] = []
         keep: list[int] = []
-        for (buffer, start, size), count in zip(runs, rows, strict=True):
-            tokens += buffer.tokens[start : start + size].tolist()
-            positions += range(start, start + size)
-            keep += range(len(tokens) - count, len(tokens))
+        ends: list[int] = []
+        for run, feed in zip(runs, feeds, strict=True):
+            tokens += run.buffer.tokens[run.start : run.start + run.size].tolist()
+            slots += range(run.start, run.start + run.size)
+            keep += range(len(tokens) - feed.rows, len(tokens))
+            ends.append(len(tokens))
         view = self.view
         if self._rope:
             view.reset_rope()
         trailing = not keep or keep[0] == len(tokens) - len(keep)
         kept = max(len(keep), 1) if trailing else view.ids(keep)
-        if self._fits(runs) and sum((size - 1) * (start + size) for _, start, size in runs) <= _MOST_REREADS:
-            table = self._table(runs, tokens, positions)
-            if self.graphs and not hidden and self.graphs.can_replay(len(table)):
-                values = self.graphs.replay(table, kept)
-            else:
-                values = _call_fused(view, self._layout, torch.from_numpy(table).to(view.device), kept, hidden)
+        rows = [feed.rows for feed in feeds]
+        layers = {layer for feed in feeds for layer in feed.layers}
+        used_fields = {name for feed in feeds for name in feed.optional_fields()}
+        rereads = sum((run.size - 1) * (run.start + run.size) for run in runs)
+        if self._fits(runs) and rereads <= _MOST_REREADS and used_fields <= {"layers"}:
+            table = self._table(runs, tokens, slots)
+            if self.graphs and not layers and self.graphs.can_replay(len(table)):
+                return self.graphs.replay(table, kept)[: len(keep)].split_with_sizes(rows)
+            outputs = _call_fused(view, self._layout, torch.from_numpy(table).to(view.device), kept, layers)
         else:
-            values = _call(view, attention.Step(runs), view.ids([tokens]), view.ids([positions]), kept, hidden)
+            positions, embeddings = _own_inputs(feeds, slots, ends) if used_fields else ([slots], None)
+            step = attention.Step(runs)
+            outputs = _call(view, step, view.ids([tokens]), view.ids(positions), kept, layers, embeddings)
             self._learn(runs[0].buffer.layout)
-        return values[: len(keep)].float()
+        for feed, end in zip(feeds, ends, strict=True):
+            for layer in feed.layers:
+                feed.hidden_states[layer] = outputs.hidden_states[layer][0, end - len(feed.tokens) : end]
+        return outputs.logits[0, : len(keep)].float().split_with_sizes(rows)
 
     def _learn(self, layout: Layout) -> None:
         if layout != self._layout:
@@ -134,13 +150,13 @@ class PackedDriver:
             device = self.view.device
             self._on_one_gpu = device.type == "cuda" and all(slot.device == device for pair in layout for slot in pair)
 
-    def _fits(self, runs: list[attention.Run]) -> bool:
+    def _fits(self, runs: list[attention.PackedRun]) -> bool:
         """Whether the fused kernels can run on these buffers, which may date from before a change to the model."""
         if not (self.fused and self._layout and self._on_one_gpu):
             return False
         return all(run.buffer.layout == self._layout or not run.buffer.layout for run in runs)
 
-    def _table(self, runs: list[attention.Run], tokens: list[int], positions: list[int]) -> NDArray[np.int64]:
+    def _table(self, runs: list[attention.PackedRun], tokens: list[int], positions: list[int]) -> NDArray[np.int64]:
         """A row for each token: its id, its position, and its buffer's capacity and addresses."""
         for run in runs:
             if not run.buffer.layers:
@@ -149,22 +165,31 @@ class PackedDriver:
         return np.column_stack([tokens, positions, buffers.repeat([run.size for run in runs], 0)])
 
 
-def _call_fused(view: View, layout: Layout, table: Tensor, keep: int | Tensor, hidden: bool = False) -> Tensor:
+def _own_inputs(feeds: list[Feed], slots: list[int], ends: list[int]) -> tuple[NDArray[np.int64], Embeddings]:
+    """The positions and the given embeddings of a row in which the feeds end at `ends`."""
+    pieces, embeddings = [], {}
+    for feed, (start, end) in zip(feeds, pairwise([0, *ends]), strict=True):
+        pieces.append(slots[start:end] if feed.positions is None else feed.positions)
+        embeddings.update({(0, start + index): vector for index, vector in (feed.embeddings or {}).items()})
+    return fields.position_ids(pieces, 1), embeddings
+
+
+def _call_fused(
+    view: View, layout: Layout, table: Tensor, keep: int | Tensor, layers: Collection[LayerId] = ()
+) -> Outputs:
     tokens, positions = table.T[:2, None].contiguous()
-    return _call(view, attention.Step([], table, layout), tokens, positions, keep, hidden)
+    return _call(view, attention.Step([], table, layout), tokens, positions, keep, layers)
 
 
-def _call(
-    view: View, step: attention.Step, tokens: Tensor, positions: Tensor, keep: int | Tensor, hidden: bool
-) -> Tensor:
-    """Take tokens and positions [1, tokens], and return [kept, width]."""
+def _call(view: View, step: attention.Step, tokens: Tensor, positions: Tensor, *request: Any) -> Outputs:
+    """Take tokens [1, tokens] and their positions. `request` is the rest of the arguments of `View.run`."""
     inputs: dict[str, Any] = {"input_ids": tokens, "position_ids": positions}
     inputs |= {"cache": attention.NoCache(), "use_cache": False}
     previous = attention.current_step.set(step)
     try:
-        values, _ = view.run(inputs, keep, hidden)
+        outputs = view.run(inputs, *request)
     finally:
         attention.current_step.reset(previous)
     if not step.layer:
         raise UnspoolError(f"{type(view.model).__name__} no longer calls the attention function; load it again")
-    return values[0]
+    return outputs

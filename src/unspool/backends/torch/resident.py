@@ -9,16 +9,18 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
 from unspool.backends.images import ImageContext
-from unspool.backends.protocol import Context, Feed
-from unspool.backends.torch import caches
+from unspool.backends.protocol import Array, Context, Feed, LayerId
+from unspool.backends.torch import caches, fields
 from unspool.backends.torch.conditions import EncoderOutput, Extras, TextAfterImages
 from unspool.backends.torch.description import decoder_config, rope_switch
 from unspool.backends.torch.view import View
+from unspool.errors import InputError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -81,7 +83,8 @@ class _Work:
     size: int = 0
     """How many tokens go into the next call."""
     inputs: dict[str, Any] = field(default_factory=dict)
-    values: list[Tensor] = field(default_factory=list)
+    logits: list[Tensor] = field(default_factory=list)
+    hidden_states: list[dict[LayerId, Tensor]] = field(default_factory=list)
 
     @property
     def tokens(self) -> list[int]:
@@ -90,6 +93,12 @@ class _Work:
     @property
     def rows(self) -> int:
         return min(max(self.done + self.size - len(self.feed.tokens) + self.feed.rows, 0), self.size)
+
+    @property
+    def positions(self) -> Array:
+        if self.feed.positions is None:
+            return range(self.feed.state.length, self.feed.state.length + self.size)
+        return np.asarray(self.feed.positions)[..., self.done : self.done + self.size]
 
 
 class ResidentDriver:
@@ -171,9 +180,18 @@ class ResidentDriver:
     def bytes_needed(self, length: int) -> int:
         return self._fixed_bytes + length * self._token_bytes
 
-    def forward(self, feeds: Sequence[Feed], hidden: bool = False) -> list[Tensor]:
+    def supports_field(self, name: str) -> bool:
+        if self._encoder_decoder or name == "spans":  # The masks are the model's own.
+            return False
+        if name == "positions":
+            return self.abilities.takes_positions and self._rope is None
+        return name == "layers" or self.abilities.caches  # Without a cache, only the tokens are fed again.
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
         works = [_Work(feed) for feed in feeds]
         for feed in feeds:
+            if feed.state.context and (refused := [name for name in feed.optional_fields() if name != "layers"]):
+                raise InputError(f"a state with a context cannot take a feed's {refused[0]}")
             self._forget_drafts(feed.state)
             if (source := feed.state.source) and source.outputs is None:
                 source.encode(self.view)
@@ -185,10 +203,13 @@ class ResidentDriver:
                 self._cut(work)
                 groups.setdefault(self._batch_key(work), []).append(work)
             for group in groups.values():
-                self._step(sorted(group, key=lambda work: work.feed.state.row), hidden)
+                self._step(sorted(group, key=lambda work: work.feed.state.row))
         for batch in before - {feed.state.batch for feed in feeds} - {None}:
             self._break_up(batch)
-        return [work.values[0] if len(work.values) == 1 else torch.cat(work.values) for work in works]
+        for work in works:
+            for layer in work.feed.layers:
+                work.feed.hidden_states[layer] = torch.cat([piece[layer] for piece in work.hidden_states])
+        return [work.logits[0] if len(work.logits) == 1 else torch.cat(work.logits) for work in works]
 
     def _forget_drafts(self, state: ResidentState) -> None:
         if state.before_drafts:
@@ -234,15 +255,23 @@ class ResidentDriver:
         # A scored prompt must not make its neighbours compute a row of logits for each of their tokens.
         return None if any_length else state.length, work.size, work.rows > 1, source, extras
 
-    def _step(self, group: list[_Work], hidden: bool) -> None:
+    def _step(self, group: list[_Work]) -> None:
         states: list[ResidentState] = [work.feed.state for work in group]
         batch = self._gather(states)
         inputs = self._inputs(group, batch)
         if self._rope:
             self.view.reset_rope()
-        values, output = self.view.run(inputs, max(1, *(work.rows for work in group)), hidden)
-        for state, work, own in zip(states, group, values, strict=True):
-            work.values.append(own[len(own) - work.rows :])
+        layers = {layer for work in group for layer in work.feed.layers}
+        embeddings = {
+            (row, index - work.done): vector
+            for row, work in enumerate(group)
+            for index, vector in (work.feed.embeddings or {}).items()
+            if work.done <= index < work.done + work.size
+        }
+        logits, hidden, output = self.view.run(inputs, max(1, *(work.rows for work in group)), layers, embeddings)
+        for row, (state, work) in enumerate(zip(states, group, strict=True)):
+            work.logits.append(logits[row, logits.shape[1] - work.rows :])
+            work.hidden_states.append({layer: hidden[layer][row, -work.size :] for layer in work.feed.layers})
             state.tokens += work.tokens
             work.done += work.size
             if state.extras:
@@ -277,7 +306,7 @@ class ResidentDriver:
         else:
             inputs = {f"{prefix}input_ids": view.ids([work.tokens for work in group]), **batch.source_inputs}
             if self.abilities.takes_positions:
-                positions = [list(range(length, length + first.size)) for length in batch.lengths]
+                positions = fields.position_ids([work.positions for work in group], len(group))
                 inputs[f"{prefix}position_ids"] = view.ids(positions)
         width = max(batch.lengths)
         if min(batch.lengths) < width and not self.recurrent:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT, RowOps, Sampling
+from unspool.backends.protocol import NOT_FINITE, NOTHING_LEFT, RowOps, Sampling
 
 _LOW_BITS = 0xFFFFFFFF
 _SMALLEST_TEMPERATURE = 1e-30

@@ -2,15 +2,22 @@
 
 import copy
 import inspect
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from numbers import Integral
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from unspool.backends.protocol import HEAD_INPUT, Array, LayerId
 from unspool.backends.torch.linear import use_onednn
 from unspool.errors import InputError, UnspoolError
+
+Embeddings: TypeAlias = Mapping[tuple[int, int], Array]
+"""Vectors by their row in the batch and their place in that row."""
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _SAMPLES = 16
@@ -30,11 +37,10 @@ def structural_copy(model: Any, attention: str | None = None, *, hooks: bool = T
         return modules.get(id(value), copy.copy(value) if isinstance(value, dict | set) else value)
 
     for module in model.modules():
-        twin = modules[id(module)]
         if rescales := hasattr(module, "layers_are_rescaled"):
             # RWKV rescales its weights in place and notes that in a flag, so only the owner's module may do it.
             module._rescale_layers()
-        own = vars(twin)
+        own = vars(modules[id(module)])
         own.update({name: translate(value) for name, value in vars(module).items()}, training=False)
         own.pop("_compiled_call_impl", None)  # It is bound to the owner's module.
         own["_modules"] = {name: modules.get(id(child)) for name, child in module._modules.items()}
@@ -118,6 +124,15 @@ def check_patches(model: Any) -> None:
             )
 
 
+class Outputs(NamedTuple):
+    logits: Tensor
+    """[batch, kept, vocabulary]"""
+    hidden_states: dict[LayerId, Tensor]
+    """Each is [batch, tokens, width]."""
+    whole: Any
+    """What the model returned."""
+
+
 class View:
     """A structural copy, and the calls that the drivers make on it."""
 
@@ -140,34 +155,70 @@ class View:
                     setattr(rope, f"{prefix}inv_freq", getattr(rope, f"{prefix}original_inv_freq").clone())
                     setattr(rope, name, rope.original_max_seq_len)
 
-    def run(self, inputs: dict[str, Any], keep: int | Tensor, hidden: bool = False) -> tuple[Tensor, Any]:
-        """Return logits or the head's input, [batch, kept, width], and the model's whole output.
-
-        `keep` is a positive count of trailing positions, or their indices.
-        """
+    def run(
+        self,
+        inputs: dict[str, Any],
+        keep: int | Tensor,
+        layers: Collection[LayerId] = (),
+        embeddings: Embeddings | None = None,
+    ) -> Outputs:
+        """Call the model. `keep` is a positive count of trailing positions that need logits, or their indices."""
         inputs = {**inputs, "return_dict": True}
-        if selects := "logits_to_keep" in self.parameters:
+        kept = slice(-keep, None) if isinstance(keep, int) else keep
+        # Some models run their last layers only on `logits_to_keep`, so with `layers` the head's hook selects the rows.
+        if "logits_to_keep" in self.parameters and not layers:
             inputs["logits_to_keep"] = keep
-        if hidden:
-            captured: list[Tensor] = []
-
-            def capture(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-                captured.append(arguments[0])
-                return arguments[0][:, :1]
-
-            with output_head(self.model).register_forward_pre_hook(capture):
-                output = self.model(**inputs)
-            if len(captured) != 1:
-                raise UnspoolError(f"{type(self.model).__name__} does not compute its logits with one call to a head")
-            values = captured[0]
-        else:
+        if any(layer != HEAD_INPUT for layer in layers):
+            inputs["output_hidden_states"] = True
+        with ExitStack() as hooks:
+            if embeddings:
+                hooks.enter_context(self._replacing(embeddings))
+            head_inputs = hooks.enter_context(self._capturing_head_input(kept)) if layers else []
             output = self.model(**inputs)
-            values = output.logits
-        if values.ndim != 3:
-            raise UnspoolError(f"logits must have shape [batch, tokens, vocabulary], not {list(values.shape)}")
-        if isinstance(keep, int):
-            return values[:, -keep:], output
-        return values if selects else values[:, keep], output
+        if output.logits.ndim != 3:
+            raise UnspoolError(f"logits must have shape [batch, tokens, vocabulary], not {list(output.logits.shape)}")
+        is_selected = not isinstance(keep, int) and (layers or "logits_to_keep" in inputs)
+        hidden = {layer: head_inputs[0] if layer == HEAD_INPUT else _hidden_state(output, layer) for layer in layers}
+        return Outputs(output.logits if is_selected else output.logits[:, kept], hidden, output)
+
+    @contextmanager
+    def _replacing(self, embeddings: Embeddings) -> Iterator[None]:
+        """Unlike `inputs_embeds`, this leaves the model its ids, which Gemma 4 looks up again in every layer."""
+        calls = 0
+
+        def replace(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+            nonlocal calls
+            calls += 1
+            rows, places = self.ids(list(embeddings)).T
+            vectors = torch.stack([torch.asarray(vector, copy=True).to(output) for vector in embeddings.values()])
+            return output.index_put((rows, places), vectors)
+
+        with self.model.get_input_embeddings().register_forward_hook(replace):
+            yield
+        if calls != 1:
+            raise InputError(f"{type(self.model).__name__} cannot take a feed's embeddings: it needs one lookup a step")
+
+    @contextmanager
+    def _capturing_head_input(self, kept: slice | Tensor) -> Iterator[list[Tensor]]:
+        captured: list[Tensor] = []
+
+        def capture(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            captured.append(arguments[0])
+            return arguments[0][:, kept]
+
+        with output_head(self.model).register_forward_pre_hook(capture):
+            yield captured
+        if len(captured) != 1:
+            raise UnspoolError(f"{type(self.model).__name__} does not compute its logits with one call to a head")
+
+
+def _hidden_state(output: Any, layer: LayerId) -> Tensor:
+    states: list[Tensor] = list(output.get("hidden_states", ()))
+    if not states or states[0].ndim != 3:
+        raise InputError("this model cannot take a feed's layers: it gives no hidden states [batch, tokens, width]")
+    if not isinstance(layer, Integral) or not -len(states) <= int(layer) < len(states):
+        raise InputError(f"a feed's layers must be from {-len(states)} to {len(states) - 1}")
+    return states[int(layer)]
 
 
 def output_head(model: Any) -> nn.Module:
@@ -177,15 +228,15 @@ def output_head(model: Any) -> nn.Module:
     return head
 
 
-class Head:
+class HeadAlone:
     """The model's `forward` with its body cut out, so that whatever it does to logits after the head is done too."""
 
     def __init__(self, model: Any) -> None:
         self._view = View(model)
-        twin = self._view.model
+        clone = self._view.model
         self._inputs = {"input_ids": self._view.ids([[0]]), "use_cache": False}
-        self._head = output_head(twin)
-        for body in {twin.base_model, twin.get_decoder()}:
+        self._head = output_head(clone)
+        for body in {clone.base_model, clone.get_decoder()}:
             if self._head not in body.modules():
                 _replay_first_output(body)
 

@@ -1,6 +1,7 @@
-"""Try the ways to drive a model on a few tokens, and keep the fastest that gives the logits of its plain `forward`.
+"""The capability probe: find the fastest way to drive a model that gives the logits of its plain `forward`.
 
-Flags on the class do not tell: models read their cache's length, ignore masks, or keep state in their modules.
+Each way is tried on a few tokens, since flags on the class do not tell: models read their cache's length, ignore masks,
+or keep state in their modules.
 """
 
 from collections.abc import Callable, Iterator
@@ -43,21 +44,20 @@ class _Widened(dict[str, Any]):
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """TF32, which the owner may have turned on, rounds as 16 bits do. Its switch has a new name since torch 2.9."""
+    """TF32, which the owner may have turned on, rounds as 16 bits do."""
     matmul = torch.backends.cuda.matmul
-    is_new = hasattr(matmul, "fp32_precision")
-    name, on, off = ("fp32_precision", "tf32", "ieee") if is_new else ("allow_tf32", True, False)
-    if was_on := getattr(matmul, name) == on:
-        setattr(matmul, name, off)
+    was_on = matmul.fp32_precision == "tf32"
+    if was_on:
+        matmul.fp32_precision = "ieee"
     try:
         yield
     finally:
         if was_on:
-            setattr(matmul, name, on)
+            matmul.fp32_precision = "tf32"
 
 
-class Trial:
-    """The owner's hooks are left out: they may count calls, or be random."""
+class CapabilityProbe:
+    """It runs a copy of the model without the owner's hooks, which may count calls or be random."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -65,7 +65,7 @@ class Trial:
         self._exact = model.dtype not in _NARROW or not (
             getattr(model, "is_quantized", False) or any("forward" in vars(module) for module in model.modules())
         )
-        self._view = self._trial_view(None)
+        self._view = self._make_view(None)
         self._name = type(model).__name__
         self._failure = ""
         self._tokens = _ordinary_tokens(model)
@@ -78,7 +78,7 @@ class Trial:
         if self._expected(0, 1).isnan().any():
             raise InputError(f"{self._name} gives NaN logits on ordinary tokens; check its weights")
 
-    def _trial_view(self, attention_name: str | None) -> View:
+    def _make_view(self, attention_name: str | None) -> View:
         widen = self._exact and self._model.dtype in _NARROW
         if widen and "flash" in str(self._model.config._attn_implementation):
             attention_name = attention_name or "eager"
@@ -105,14 +105,22 @@ class Trial:
                 inputs |= {"input_ids": view.ids(context["input_ids"]), "decoder_input_ids": inputs["input_ids"]}
             if self._two_way:
                 inputs["token_type_ids"] = view.ids([[int(place >= prompt_length) for place in range(len(tokens))]])
-            self._known[key] = view.run(inputs, len(tokens))[0][0].float()
+            self._known[key] = view.run(inputs, len(tokens)).logits[0].float()
         return self._known[key]
+
+    @_without_tf32()
+    def reads_positions(self) -> bool:
+        """Some models take `position_ids` and ignore them, as those with ALiBi do."""
+        view, tokens = self._view, self._tokens[0]
+        inputs = {"input_ids": view.ids([tokens]), "attention_mask": view.ids([[1] * len(tokens)]), "use_cache": False}
+        usual, spread = (view.ids([range(0, step * len(tokens), step)]) for step in (1, 2))
+        return not torch.equal(*(view.run(inputs | {"position_ids": each}, 1).logits for each in (usual, spread)))
 
     def packed(self) -> PackedDriver | None:
         wanted = {"position_ids", "cache"}
         if self._model.config.is_encoder_decoder or not wanted <= self._view.parameters:
             return None
-        view = self._trial_view(attention.NAME)
+        view = self._make_view(attention.NAME)
         drivers = [PackedDriver(view, fused=True)] if view.device.type == "cuda" else []
         return next((driver for driver in [*drivers, PackedDriver(view)] if self._passes(driver, _PACKED)), None)
 

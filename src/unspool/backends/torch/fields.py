@@ -1,0 +1,42 @@
+"""Check the optional fields of a feed, and turn them into a model's inputs."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.backends.protocol import Backend, Feed
+from unspool.errors import InputError
+
+
+def check_values(feed: Feed, backend: Backend, has_mrope: bool) -> None:
+    """On CUDA, an index out of range would end all work in the process."""
+    size = len(feed.tokens)
+    for index, vector in (feed.embeddings or {}).items():
+        if not isinstance(index, Integral) or index not in range(size) or np.shape(vector) != (backend.embedding_size,):
+            raise InputError(
+                f"a feed's embeddings must map indices of its tokens to vectors of {backend.embedding_size}"
+            )
+    if feed.positions is not None:
+        positions, limit = np.asarray(feed.positions), backend.context_length or 2**31
+        fits = positions.shape == (size,) or (has_mrope and positions.shape == (3, size))
+        if not fits or positions.dtype.kind not in "iu" or np.any((positions < 0) | (positions >= limit)):
+            shapes = "[tokens] or [3, tokens]" if has_mrope else "[tokens] in a model without M-RoPE"
+            raise InputError(f"a feed's positions must be {shapes}, and integers from 0 to {limit - 1}")
+    last_end = 0
+    for start, end in feed.spans:
+        if not last_end <= start < end <= size - feed.tentative:
+            raise InputError(
+                "a feed's spans must be pairs (start, end), in order and apart, before its tentative tokens"
+            )
+        last_end = end
+
+
+def position_ids(pieces: Sequence[Any], batch: int) -> NDArray[np.int64]:
+    """Join positions end to end, as [batch, tokens], or as [3, batch, tokens] if any piece has three rows."""
+    arrays = [np.asarray(piece, np.int64) for piece in pieces]
+    if all(array.ndim == 1 for array in arrays):
+        return np.concatenate(arrays).reshape(batch, -1)
+    return np.hstack([np.broadcast_to(array, (3, array.shape[-1])) for array in arrays]).reshape(3, batch, -1)
