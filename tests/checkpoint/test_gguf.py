@@ -31,6 +31,7 @@ from unspool import InputError
 from unspool.backends.native.families import FAMILIES
 from unspool.backends.native.sources.widening import WIDENINGS
 from unspool.batch.job import plan_job
+from unspool.checkpoint.gguf_header import read_header
 from unspool.text.tokenizer import load_tokenizer
 
 RECORDED = json.loads(RECORD.read_text())
@@ -310,6 +311,17 @@ def numbers_in(path):
             places += [(at + step, part.itemsize) for step in range(0, part.nbytes, part.itemsize) if part.itemsize > 1]
             at += part.nbytes
     return places, reader.data_offset
+
+
+def test_a_header_reads_as_in_the_gguf_package(tmp_path):
+    path = tiny_model(tmp_path / "model.gguf")
+    ours, theirs = read_header(path), gguf.GGUFReader(path)
+    metadata = {key: field.contents() for key, field in theirs.fields.items() if not key.startswith("GGUF.")}
+    assert ours.metadata == {key: pytest.approx(value) for key, value in metadata.items()}
+    assert ours.tensors == {
+        tensor.name: (tensor.tensor_type.name, tuple(tensor.shape[::-1]), tensor.data_offset, tensor.n_bytes)
+        for tensor in theirs.tensors
+    }
 
 
 def test_a_file_that_is_cut_anywhere_is_refused(tmp_path):

@@ -91,6 +91,8 @@ def test_a_bad_field_gets_400(server, path, body, cause, stream):
         (b'{"prompt": "a", "top_p": 1e999}', "not finite"),
         (b'"a"', "JSON object"),
         (b"[" * 100_000, "nested more than 64 deep"),
+        (b"[" * 300 + b"]" * 300, "nested more than 64 deep"),
+        (b'{"prompt": "' + b"[" * 300, "not valid JSON"),
     ],
 )
 def test_a_bad_body_gets_400(server, raw, cause):

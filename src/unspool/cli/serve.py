@@ -1,12 +1,11 @@
 """`unspool serve`: OpenAI's and Anthropic's APIs and a playground, over HTTP."""
 
 import warnings
-from contextlib import ExitStack
 from typing import Annotated, Any
 
 import typer
 
-import unspool
+from unspool.cli.display import open_engine
 from unspool.cli.flags import Workspace, model_flags, option_flags
 from unspool.errors import UnspoolWarning, require
 
@@ -62,14 +61,9 @@ def serve(
         window_tokens=max_window_tokens,
     )
     settle(options, {})  # Defaults that clash would fail every request.
-    with ExitStack() as stack:
-        listener = stack.enter_context(bind(host, port))
+    with bind(host, port) as listener:
         origins = Origins(allow_origin or [], listener.getsockname()[:2], has_key=api_key is not None)
-        engine = stack.enter_context(unspool.load(**model))
-        if workspace is not None:
-            from unspool.workspace import attach
-
-            engine = stack.enter_context(attach(engine, workspace))
-        served = name or str(model["model"])
-        app = app_for(Host(engine, served, limits, options, closed_as_length), name is not None, api_key, origins)
-        run(app, listener, drain_seconds, lambda: typer.echo(f"Serving {served} at {url_of(listener)}", err=True))
+        with open_engine(model, workspace, None, options) as engine:
+            served = name or str(model["model"])
+            app = app_for(Host(engine, served, limits, options, closed_as_length), name is not None, api_key, origins)
+            run(app, listener, drain_seconds, lambda: typer.echo(f"Serving {served} at {url_of(listener)}", err=True))

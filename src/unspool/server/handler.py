@@ -92,7 +92,8 @@ class Handler(Response):
                 answering.result()
         except (ClientDisconnect, ConnectionError):
             pass
-        except asyncio.CancelledError:  # The time to drain is up. Raising on would cost the client its reason.
+        except asyncio.CancelledError:
+            # Uvicorn cancels when the time to drain is up. If this were raised again, the client would get no 503.
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     await self._report(WireError("the server is shutting down", status=503), scope, receive, send)

@@ -1,9 +1,9 @@
 """The bodies of OpenAI's and Anthropic's APIs, mapped to and from the engine. The server and batch files share this."""
 
 from unspool.wire.anthropic import Messages, TokenCount
-from unspool.wire.chat import Chat
+from unspool.wire.chat import ChatCompletion
 from unspool.wire.classify import Classify
-from unspool.wire.completions import Completion
+from unspool.wire.completions import TextCompletion
 from unspool.wire.exchange import Exchange, Generation
 from unspool.wire.responses import Responses
 from unspool.wire.tokens import Detokenize, Tokenize
@@ -13,8 +13,8 @@ COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 GENERATIONS: dict[str, type[Generation]] = {
-    CHAT: Chat,
-    COMPLETIONS: Completion,
+    CHAT: ChatCompletion,
+    COMPLETIONS: TextCompletion,
     RESPONSES: Responses,
     MESSAGES: Messages,
 }

@@ -14,7 +14,7 @@ from unspool.wire.conversation import Conversation
 from unspool.wire.exchange import Usage
 from unspool.wire.failures import WireError, anthropic_error_body
 from unspool.wire.items import Json
-from unspool.wire.turn import Part, PartEvent
+from unspool.wire.turn import PartEvent, TurnPart
 
 _DELTAS = {
     "thought": ("thinking_delta", "thinking"),
@@ -23,7 +23,7 @@ _DELTAS = {
 }
 
 
-class Thinking(Fields):
+class ThinkingFields(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(None, ge=1)
     display: str | None = None
@@ -42,7 +42,7 @@ class OutputConfig(Fields):
 class MessagesBody(ConversationBody):
     messages: list[dict[str, Any]] = Field(min_length=1)
     system: str | list[dict[str, Any]] | None = None
-    thinking: Thinking | None = None
+    thinking: ThinkingFields | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     """The earlier name of `output_config.format`."""
@@ -129,7 +129,7 @@ class Messages(Conversation):
             return outcome | {"stop_reason": "stop_sequence", "stop_sequence": result.stop_reason}
         return outcome
 
-    def _block(self, part: Part, *, finished: bool) -> Json:
+    def _block(self, part: TurnPart, *, finished: bool) -> Json:
         if part.kind == "content":
             return {"type": "text", "text": part.text}
         if part.kind == "thought":

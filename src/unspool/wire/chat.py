@@ -26,7 +26,7 @@ class ChatBody(ChoicesBody, ConversationBody):
     documents: list[dict[str, Any]] | None = None
 
 
-class Chat(Choices, Conversation):
+class ChatCompletion(Choices, Conversation):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -79,7 +79,7 @@ class Chat(Choices, Conversation):
 
 
 class ChatChoice:
-    def __init__(self, exchange: Chat, index: int) -> None:
+    def __init__(self, exchange: ChatCompletion, index: int) -> None:
         self._exchange = exchange
         self._index = index
         self._turn = exchange.new_turn()

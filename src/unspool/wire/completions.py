@@ -24,7 +24,7 @@ class CompletionBody(ChoicesBody):
     add_special_tokens: bool = True
 
 
-class Completion(Choices):
+class TextCompletion(Choices):
     text_max_tokens = 16
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
@@ -87,7 +87,7 @@ def _read_prompts(prompt: str | list[Any], most: int) -> list[Any]:
 
 @dataclass
 class TextChoice:
-    exchange: Completion
+    exchange: TextCompletion
     index: int
     echo: Json | None
     prompt_ids: Json

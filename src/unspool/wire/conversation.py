@@ -10,7 +10,7 @@ from unspool.wire.exchange import Generation, Usage
 from unspool.wire.failures import WireError
 from unspool.wire.items import Json
 from unspool.wire.options import MOST_TOKENS, NO_LIMIT
-from unspool.wire.turn import Part, Prefill, Turn
+from unspool.wire.turn import Prefill, Turn, TurnPart
 
 THOUGHT_BUDGETS: dict[Effort, bool | int] = {
     "none": False,
@@ -58,8 +58,8 @@ class Conversation(Generation):
     def new_turn(self) -> Turn:
         return Turn(self.prefill, shows_thought=self.body.include_reasoning)
 
-    def part_id(self, part: Part, candidate: int = 0) -> str:
-        """The library's ids repeat where a request does, and clients expect each to be new."""
+    def part_id(self, part: TurnPart, candidate: int = 0) -> str:
+        """The engine gives a repeated request the same call ids, but clients expect every id to be new."""
         return hashlib.sha256(f"{self.key} {candidate} {part.position}".encode()).hexdigest()[:24]
 
     def usage(self) -> Usage:
@@ -115,7 +115,7 @@ class Conversation(Generation):
         return Prefill(text, tokens, dialect_of(template).thought if template else None)
 
     def _prefix(self) -> str | list[int]:
-        """As text, its end may be tokenised again with the output; but text would also spell control tokens."""
+        """Text allows token healing. Ids are used where text would turn a client's words into control tokens."""
         template = self.engine.tokenizer and self.engine.tokenizer.template
         spells_control = template and template.has_control_token(self.prefill.text)
         return list(self.prefill.tokens) if spells_control else self.prefill.text

@@ -140,7 +140,7 @@ class Generation(Exchange):
         """Whether the client is told that the output ran into its limit."""
         if result.finish_reason != "closed":
             return result.finish_reason == "length"
-        if "max_tokens" not in self.options:  # Nobody chose that limit, so nobody expects a closed value.
+        if "max_tokens" not in self.options:  # A client that set no limit does not expect a value closed early.
             return True
         asked = self.body.closed_as_length
         return self.host.closed_as_length if asked is None else asked

@@ -17,7 +17,7 @@ from unspool.wire.failures import WireError
 from unspool.wire.items import Item, Json, items_of
 from unspool.wire.logprobs import Spelling, alternatives
 from unspool.wire.response_input import read_input, read_tool_choice, read_tools
-from unspool.wire.turn import Part, PartEvent
+from unspool.wire.turn import PartEvent, TurnPart
 
 _ID_PREFIXES = {"thought": "rs", "content": "msg", "call": "fc"}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})[0-9a-f]+")
@@ -206,7 +206,7 @@ class Responses(Conversation):
         parts = self._turn.parts
         return [self._item(part, last_status if part is parts[-1] else "completed") for part in parts]
 
-    def _item(self, part: Part, status: str) -> Json:
+    def _item(self, part: TurnPart, status: str) -> Json:
         item = {"id": self._item_id(part), "status": status}
         if part.kind == "call":
             call = {"call_id": "call_" + self.part_id(part), "name": part.name, "arguments": part.text}
@@ -216,10 +216,10 @@ class Responses(Conversation):
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
-    def _item_id(self, part: Part) -> str:
+    def _item_id(self, part: TurnPart) -> str:
         return f"{_ID_PREFIXES[part.kind]}_{self.key}{part.position:04x}"
 
-    def _content(self, part: Part) -> Json:
+    def _content(self, part: TurnPart) -> Json:
         if part.kind == "thought":
             return {"type": "reasoning_text", "text": part.text}
         logprobs = list(self._logprobs) if part.text else []
@@ -257,7 +257,7 @@ class Responses(Conversation):
             if step == "ended":
                 yield self._event("output_item.done", output_index=part.position, item=self._item(part, status))
 
-    def _unsent_logprobs(self, part: Part) -> Json:
+    def _unsent_logprobs(self, part: TurnPart) -> Json:
         if part.kind != "content":
             return {}
         unsent, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)

@@ -4,7 +4,7 @@ import asyncio
 from typing import TYPE_CHECKING, Any
 
 from unspool.wire.bodies import Addressed
-from unspool.wire.chat import Chat
+from unspool.wire.chat import ChatCompletion
 from unspool.wire.exchange import Exchange
 from unspool.wire.failures import WireError
 from unspool.wire.items import Json
@@ -61,7 +61,7 @@ class Tokenize(Exchange):
     async def _encode(self, tokenizer: "Tokenizer") -> list[int]:
         body = self.body
         if body.messages is not None:
-            chat = await asyncio.to_thread(Chat, self.host, body.model_dump(include=_CHAT_FIELDS))
+            chat = await asyncio.to_thread(ChatCompletion, self.host, body.model_dump(include=_CHAT_FIELDS))
             return await chat.prompt_tokens()
         text = body.content or body.prompt or ""
         framed = body.add_special if body.content is not None else body.add_special_tokens is not False

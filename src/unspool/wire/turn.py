@@ -11,7 +11,7 @@ Kind = Literal["thought", "content", "call"]
 
 
 @dataclass
-class Part:
+class TurnPart:
     kind: Kind
     position: int
     """Among all parts of the turn."""
@@ -22,7 +22,7 @@ class Part:
 
 class PartEvent(NamedTuple):
     step: Literal["begun", "grown", "ended"]
-    part: Part
+    part: TurnPart
     text: str = ""
     """What the part has grown by."""
 
@@ -36,7 +36,10 @@ class Prefill:
     markers: Thought | None = None
 
     def readings(self) -> tuple[list[str], list[str]]:
-        """What of it may come back as thought, and as content. The prompt decides whether its markers count."""
+        """The texts in which the engine may repeat the prefill, as thought and as content.
+
+        There are several, since the prompt decides whether the prefill's markers open or close a thought.
+        """
         thoughts, contents = [], [self.text, self.text.lstrip()]
         if self.markers is not None:
             thought, _, content = self.text.lstrip().partition(self.markers.closing.strip() or self.markers.closing)
@@ -73,7 +76,7 @@ class Turn:
 
     def __init__(self, prefill: Prefill, *, shows_thought: bool) -> None:
         self._shows_thought = shows_thought
-        self.parts: list[Part] = []
+        self.parts: list[TurnPart] = []
         self._thought, self._content = map(_Echo, prefill.readings())
 
     def add(self, news: Chunk | Result) -> Iterator[PartEvent]:
@@ -86,11 +89,11 @@ class Turn:
             yield from self._write("call", call["function"]["arguments"])
 
     def end(self) -> Iterator[PartEvent]:
-        if not self.parts:  # Clients read the first part without looking.
+        if not self.parts:  # Clients index the first part without checking that there is one.
             yield from self._begin("content")
         yield PartEvent("ended", self.parts[-1])
 
-    def read(self, result: Result) -> list[Part]:
+    def read(self, result: Result) -> list[TurnPart]:
         """The parts of a finished candidate."""
         for _ in (*self.add(result), *self.end()):
             pass
@@ -107,5 +110,5 @@ class Turn:
     def _begin(self, kind: Kind, name: str | None = None) -> Iterator[PartEvent]:
         if self.parts:
             yield PartEvent("ended", self.parts[-1])
-        self.parts.append(Part(kind, len(self.parts), name=name))
+        self.parts.append(TurnPart(kind, len(self.parts), name=name))
         yield PartEvent("begun", self.parts[-1])

@@ -14,7 +14,7 @@ _Path: TypeAlias = tuple[Hashable, ...]
 
 
 @dataclass(eq=False)
-class Batch:
+class StateBatch:
     attributes: Attributes
     rows: int = 1
 
@@ -25,7 +25,7 @@ class Copier:
         self._axis = axis
         self._constants: set[_Path] = set()
 
-    def own(self, batch: Batch) -> list[dict[str, Any]]:
+    def own(self, batch: StateBatch) -> list[dict[str, Any]]:
         """The attributes that belong to its sequences."""
         return [self._unshared(attributes) for _, attributes in batch.attributes]
 
@@ -39,33 +39,33 @@ class Copier:
         owns = arrays.duplicate_with_views([own for _, own in attributes], copies)
         return [(part, own) for (part, _), own in zip(attributes, owns, strict=True)]
 
-    def learn_constants(self, alone: Batch) -> None:
-        """Note the arrays with no batch axis, as one of their sizes may happen to be that of a later batch."""
+    def learn_constants(self, alone: StateBatch) -> None:
+        """Record the arrays that have no batch axis, since one of their sizes may match a later batch by chance."""
         self._constants = {path for path, leaf in self._leaves(alone) if self._rows_of(leaf) not in (None, 1)}
 
-    def likenesses(self, batches: Sequence[Batch]) -> list[Hashable]:
-        """Equal for those that can be joined: all but the values of their batched arrays is the same."""
+    def join_keys(self, batches: Sequence[StateBatch]) -> list[Hashable]:
+        """Batches get equal keys if they can be joined, that is, if only the values of their batched arrays differ."""
         distinct = dict.fromkeys(batches)
         if len(distinct) == 1:
             return [0] * len(batches)
         numbers: dict[Hashable, int] = {}
-        number_of = {batch: numbers.setdefault(tuple(self._likeness(batch)), len(numbers)) for batch in distinct}
+        number_of = {batch: numbers.setdefault(tuple(self._join_key(batch)), len(numbers)) for batch in distinct}
         return [number_of[batch] for batch in batches]
 
-    def gather(self, sources: Sequence[tuple[Batch, int]]) -> Batch:
+    def gather(self, sources: Sequence[tuple[StateBatch, int]]) -> StateBatch:
         """A new batch of these rows, from batches that are alike."""
         first = sources[0][0]
         if self._axis is None or first.rows == len(sources) == 1:
-            return Batch(self.copy(first.attributes))
+            return StateBatch(self.copy(first.attributes))
         leaves = {batch: dict(self._leaves(batch)) for batch in dict(sources)}
         joined = {}
         for path, leaf in leaves[first].items():
             if self._is_batched(path, leaf, first):
                 rows = [arrays.row_of(leaves[batch][path], self._axis, row) for batch, row in sources]
                 joined[id(leaf)] = arrays.concatenate(rows, self._axis)
-        return Batch(self.copy(first.attributes, joined), len(sources))
+        return StateBatch(self.copy(first.attributes, joined), len(sources))
 
-    def _likeness(self, batch: Batch) -> Iterator[Hashable]:
+    def _join_key(self, batch: StateBatch) -> Iterator[Hashable]:
         for path, leaf in self._leaves(batch):
             if self._axis is not None and self._is_batched(path, leaf, batch):
                 yield path, arrays.layout(arrays.row_of(leaf, self._axis, 0))
@@ -74,14 +74,14 @@ class Copier:
             else:
                 yield path, frozenset(leaf) if isinstance(leaf, set) else leaf
 
-    def _is_batched(self, path: _Path, leaf: Any, batch: Batch) -> bool:
+    def _is_batched(self, path: _Path, leaf: Any, batch: StateBatch) -> bool:
         return self._rows_of(leaf) == batch.rows and path not in self._constants
 
     def _rows_of(self, leaf: Any) -> int | None:
         has_axis = arrays.is_array(leaf) and self._axis is not None and -leaf.ndim <= self._axis < leaf.ndim
         return leaf.shape[self._axis] if has_axis else None
 
-    def _leaves(self, batch: Batch) -> Iterator[tuple[_Path, Any]]:
+    def _leaves(self, batch: StateBatch) -> Iterator[tuple[_Path, Any]]:
         """Its arrays and plain values, each with the keys that lead to it."""
         above = {id(part) for part, _ in batch.attributes}
 

@@ -35,7 +35,7 @@ class UserCall:
                 taken = self._signature.bind_partial(*parameters).arguments
             except TypeError as error:
                 raise InputError(f"{name} must be callable as {self.usage}: {error}") from None
-            # The tokens themselves are often called `context`.
+            # Users often name the tokens `context`, so only a further parameter of that name gets the mapping.
             self._wants_mapping = "context" in self._signature.parameters.keys() - taken.keys()
 
     def keywords(self, context: Context | None) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def from_recurrent(
     prefix_cache: bool = False,
     context_length: int | None = None,
 ) -> Backend:
-    """Wrap `step(token, state) -> (logits, state)`, which absorbs one id and may change the state in place.
+    """Wrap `step(token, state) -> (logits, state)`, which takes one id and may change the state in place.
 
     `initial_state` is any nesting of arrays or tensors, or a callable that makes one. With `batch_axis`, each array has
     size 1 on that axis, and `step` gets B ids as an array, gets B states joined on that axis, and returns logits
@@ -118,7 +118,7 @@ class RecurrentBackend(Adapter):
         return self.read_logits(output, self._step, 1, 1)[0]
 
     def _step_many(self, states: list[_Carried], tokens: list[int]) -> Array:
-        """States that grow, or that count their steps in a number, can be joined only with their like."""
+        """States that grow, or that count their steps in a number, can be joined only if their layouts are equal."""
         rows = np.empty((len(states), self.vocab_size), np.float32)
         for group in positions_by_key(arrays.layout(state.value) for state in states):
             rows[group] = self._step_joined([states[index] for index in group], [tokens[index] for index in group])

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from unspool.backends.adapters import arrays
-from unspool.backends.adapters.attributes import Attributes, Batch, Copier, can_hold_state, has_own_attributes
+from unspool.backends.adapters.attributes import Attributes, Copier, StateBatch, can_hold_state, has_own_attributes
 from unspool.backends.adapters.base import Adapter, UserCall, check_batch_axis, positions_by_key
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 from unspool.errors import InputError
 
 _MEASURE_EVERY = 16
-_NOT_BEGUN = Batch([])
+_NOT_BEGUN = StateBatch([])
 _BATCH_TOLERANCE = 0.03
 """Of the largest logit. In bfloat16, the kernels for a batch round that differently."""
 _FLOOR = -1e4
@@ -52,7 +52,7 @@ def from_stateful(
 class _Swapped:
     context: Context | None
     length: int = 0
-    batch: Batch = _NOT_BEGUN
+    batch: StateBatch = _NOT_BEGUN
     row: int = 0
     size: int = 0
 
@@ -129,11 +129,11 @@ class StatefulBackend(Adapter):
         """Sequences stay joined between calls, so nothing is copied while the same ones go on together."""
         for feed in feeds:
             self._begin(feed.state)
-        likenesses = self._copier.likenesses([feed.state.batch for feed in feeds])
+        join_keys = self._copier.join_keys([feed.state.batch for feed in feeds])
         contexts = [self._step.context_key(feed.state.context) for feed in feeds]
         lengths = [len(feed.tokens) for feed in feeds]
         logits: dict[int, Array] = {}
-        for positions in positions_by_key(zip(lengths, contexts, likenesses, strict=True)):
+        for positions in positions_by_key(zip(lengths, contexts, join_keys, strict=True)):
             group = [feeds[position] for position in positions]
             self._join(group)
             group.sort(key=lambda feed: feed.state.row)
@@ -223,7 +223,7 @@ class StatefulBackend(Adapter):
     def _begin(self, state: _Swapped) -> None:
         if state.batch is not _NOT_BEGUN:
             return
-        state.batch = Batch(self._copier.copy([(part, vars(part)) for part in self._parts()]))
+        state.batch = StateBatch(self._copier.copy([(part, vars(part)) for part in self._parts()]))
         for part, attributes in state.batch.attributes:
             if arrays.is_module(part):
                 attributes["training"] = False

@@ -5,7 +5,6 @@ weights.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,22 +23,17 @@ _COMMON_IDS = 8192
 _USED_SHARE = 0.98  # Of the vocabulary, whose last ids are often only padding.
 
 
-@dataclass
-class Moments:
-    """Weighted sums over the tokens that a matrix was given. The arrays may run past its last column."""
+@np.errstate(all="ignore")  # A NaN in the weights is reported where it reaches the logits.
+def mean_and_spread(tokens: float, moments: NDArray[np.float64], prior_tokens: float) -> tuple[Floats, Floats]:
+    """Of a matrix's inputs. `moments` is [2, columns]: the weighted sums of the values, and of their squares.
 
-    tokens: float
-    sums: NDArray[np.float64]
-    """[2, columns]: of the values, and of their squares."""
-
-    @np.errstate(all="ignore")  # A NaN in the weights is reported where it reaches the logits.
-    def mean_and_spread(self, columns: int, prior_tokens: float = 0) -> tuple[Floats, Floats]:
-        """`prior_tokens` adds that many tokens with a mean of zero and the same spread in every column."""
-        sums, squares = self.sums[:, :columns]
-        tokens = self.tokens + prior_tokens
-        mean = sums / tokens
-        variance = (squares + prior_tokens * squares.mean() / self.tokens) / tokens - mean**2
-        return mean.astype(np.float32), np.sqrt(np.maximum(variance, 0)).astype(np.float32)
+    `prior_tokens` adds that many tokens with a mean of zero and the same spread in every column.
+    """
+    sums, squares = moments
+    total = tokens + prior_tokens
+    mean = sums / total
+    variance = (squares + prior_tokens * squares.mean() / tokens) / total - mean**2
+    return mean.astype(np.float32), np.sqrt(np.maximum(variance, 0)).astype(np.float32)
 
 
 def covariance_blocks(columns: Mapping[str, int]) -> dict[str, int]:

@@ -40,7 +40,7 @@ def plan(source: Source, model: Model) -> list[Matrix | Vector]:
     if model.tied:
         stored = [matrix for matrix in (embedding, head) if source.find(matrix.parts[0].name)] or [embedding]
         # Where both are stored and they differ, transformers uses both.
-        if len(stored) == 1 or Rows(source, head).equals(Rows(source, embedding)):
+        if len(stored) == 1 or MatrixRows(source, head).equals(MatrixRows(source, embedding)):
             tensors[head.name] = replace(head, parts=stored[0].parts)
             del tensors[embedding.name]
     for name, wanted in wanted_tensors(tuple(tensors.values())).items():
@@ -59,7 +59,7 @@ def read_vector(source: Source, vector: Vector) -> Floats:
     return values
 
 
-class Rows:
+class MatrixRows:
     """Reads a matrix, or a stack of them, a chunk at a time."""
 
     def __init__(self, source: Source, matrix: Matrix) -> None:
@@ -121,7 +121,7 @@ class Rows:
                 values[:, places] = self._tensors[part.bias].read_all()[:, part.rows]
         return values
 
-    def equals(self, other: "Rows") -> bool:
+    def equals(self, other: "MatrixRows") -> bool:
         return all(np.array_equal(self.read(chunk), other.read(chunk)) for chunk in self.chunks())
 
 

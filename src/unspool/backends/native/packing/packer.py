@@ -2,17 +2,17 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from unspool import _native
 from unspool.backends.native.model import Matrix, Model, Vector, describe
-from unspool.backends.native.packing.calibration import Moments, covariance_blocks, observe
-from unspool.backends.native.packing.layout import GROUP, RowRange, Rows, padded, plan, read_vector
+from unspool.backends.native.packing.calibration import covariance_blocks, mean_and_spread, observe
+from unspool.backends.native.packing.layout import GROUP, MatrixRows, RowRange, padded, plan, read_vector
 from unspool.backends.native.sources import Source
 from unspool.checkpoint.tensors import Bytes, Floats
 
@@ -32,7 +32,7 @@ class Packer:
         self._name, self._source, self._model, self._threads = name, source, model, threads
         self._tensors = plan(source, model)
         self._matrices = [tensor for tensor in self._tensors if isinstance(tensor, Matrix)]
-        self._sizes = [Rows(source, matrix).size for matrix in self._matrices]
+        self._sizes = [MatrixRows(source, matrix).size for matrix in self._matrices]
         self._weights = sum(self._sizes)
         self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._shown = ""
@@ -40,10 +40,7 @@ class Packer:
         self._energies: dict[str, Floats] = {}
         """The sum of each column's squared weights, [stack, columns], which the first packing records."""
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         self._show("")
 
@@ -65,7 +62,8 @@ class Packer:
         compiled = _native.Model(describe(self._model), data, tensors, fastest, pool)
         # An expert sees too few tokens for a covariance of its own.
         narrow = [m for m in self._matrices if m.same_input and self._format(m, precision) in ("int6", "int4")]
-        self._observer = _native.Observer(covariance_blocks({m.name: Rows(self._source, m).columns for m in narrow}))
+        columns = {matrix.name: MatrixRows(self._source, matrix).columns for matrix in narrow}
+        self._observer = _native.Observer(covariance_blocks(columns))
         sequences, length = (8, 48) if not narrow else (48, 96) if self._weights > _MANY_WEIGHTS else (96, 96)
         observe(compiled, self._model, self._observer, sequences, length, partial(self._report, "Calibrating"))
 
@@ -82,7 +80,7 @@ class Packer:
                 self._report(stage, done / self._weights)
 
     def _format(self, matrix: Matrix, precision: str) -> str:
-        rows = Rows(self._source, matrix)
+        rows = MatrixRows(self._source, matrix)
         if precision == "exact" or not matrix.quantised:
             return "bfloat16" if rows.bfloat else "float32"
         if precision == "file":
@@ -92,8 +90,8 @@ class Packer:
 
     def _blocks(self, whole: Matrix) -> Iterator[tuple[Piece, int]]:
         """A GGUF file's own integers, which are only rearranged."""
-        for matrix, block_type in Rows(self._source, whole).by_block_type():
-            rows = Rows(self._source, matrix)
+        for matrix, block_type in MatrixRows(self._source, whole).by_block_type():
+            rows = MatrixRows(self._source, matrix)
             for chunk, packed in self._in_order(partial(_pack_blocks, rows, block_type), rows.chunks()):
                 yield (matrix.name, block_type, packed), (chunk.stop - chunk.start) * rows.columns
             if (biases := rows.biases()) is not None:
@@ -104,7 +102,7 @@ class Packer:
 
         The last term is exact, so rounding errors are multiplied only by the part of the input that varies.
         """
-        rows = Rows(self._source, matrix)
+        rows = MatrixRows(self._source, matrix)
         is_float = format not in _SPREAD_FLOORS
         conditioning = None if is_float else self._conditioning(matrix, rows.columns, _SPREAD_FLOORS[format])
         keeps_energies = not is_float and self._observer is None
@@ -159,7 +157,8 @@ class Packer:
     def _inputs(self, matrix: Matrix, expert: int, columns: int) -> tuple[Floats, Floats] | None:
         """The mean and the spread of what each column is multiplied by, if they are known."""
         if self._observer is not None and (moments := self._observer.moments(matrix.name, expert)):
-            return Moments(*moments).mean_and_spread(columns, 0 if matrix.same_input else _EXPERT_PRIOR_TOKENS)
+            tokens, sums = moments  # The sums may run past the last column.
+            return mean_and_spread(tokens, sums[:, :columns], 0 if matrix.same_input else _EXPERT_PRIOR_TOKENS)
         norm = self._model.norm
         if matrix.name == self._model.head.matrix.name and norm.bias and norm.gain:
             # GPT-2's last norm has a few huge gains, which would spoil the text that calibration samples.
@@ -167,7 +166,7 @@ class Packer:
             return bias, np.abs(gain)
         return None
 
-    def _in_order(self, work: Callable[[RowRange], T], chunks: Iterable[RowRange]) -> Iterator[T]:
+    def _in_order(self, work: Callable[[RowRange], T], chunks: list[RowRange]) -> Iterator[T]:
         """Like the pool's `map`, which would hold every result at once."""
         pending: deque[Future[T]] = deque()
         for chunk in chunks:
@@ -186,7 +185,7 @@ class Packer:
             self._shown = line
 
 
-def _pack_blocks(rows: Rows, block_type: str, chunk: RowRange) -> tuple[RowRange, Bytes]:
+def _pack_blocks(rows: MatrixRows, block_type: str, chunk: RowRange) -> tuple[RowRange, Bytes]:
     return chunk, _native.pack_blocks(block_type, rows.read_blocks(chunk))
 
 

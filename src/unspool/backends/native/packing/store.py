@@ -74,7 +74,7 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
             raise InputError(f"the weights in {source.name} changed while they were being read; load them again")
 
     def build(on_disk: bool) -> Packed:
-        with packer.Packer(checkpoint.name, source, model, threads) as packing:
+        with contextlib.closing(packer.Packer(checkpoint.name, source, model, threads)) as packing:
             if on_disk:
                 _make_room(path, packing.least_bytes(precision))
             if packing.needs_calibration(precision):

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from unspool.backends.native.model import Model
-from unspool.backends.native.sources import Source, wanted_tensors
+from unspool.backends.native.sources import Source, Wanted, wanted_tensors
 from unspool.backends.native.sources.views import gathered, held, transposed
 from unspool.backends.native.sources.widening import WIDENINGS
 from unspool.checkpoint.gguf_file import GgufFile
@@ -50,7 +50,7 @@ class GgufSource(Source):
 
     def __init__(self, file: GgufFile, model: Model, restore: Callable[[str, Tensor], Tensor]) -> None:
         self.name, self.files = str(file.path), file.paths
-        self._file, self._wanted, self._restore = file, wanted_tensors(model), restore
+        self._file, self._model, self._restore = file, model, restore
 
     def stored_name(self, name: str) -> str:
         return self._names.get(name, name)
@@ -67,6 +67,10 @@ class GgufSource(Source):
             with np.errstate(all="ignore"):
                 values = np.log(-values)
         return held(tensor.origin, values - np.float32(wanted.offset))  # The file's gains include their offset.
+
+    @cached_property
+    def _wanted(self) -> dict[str, Wanted]:
+        return wanted_tensors(self._model)
 
     @cached_property
     def _names(self) -> dict[str, str]:
@@ -95,18 +99,15 @@ class GgufSource(Source):
         found = {name: self._holders(self._names[name]) for name in self._wanted}
         pieces = {name: holders for name, holders in found.items() if holders}
         used = {holder for holders in pieces.values() for holder in holders}
+        has_drafter = any(key.endswith(".nextn_predict_layers") for key in self._file.metadata)
         for name in self._file.tensors:
-            is_drafter = (block := _BLOCK.match(name)) and int(block[1]) >= self._depth and self._has_drafter
+            is_drafter = (block := _BLOCK.match(name)) and int(block[1]) >= self._depth and has_drafter
             if name not in used and not is_drafter and not _NOT_WEIGHTS.fullmatch(name):
                 raise InputError(
                     f"{self.name} has the tensor {name}, which the native back end does not implement for this "
                     "architecture; run the original model with backend='torch'"
                 )
         return pieces
-
-    @property
-    def _has_drafter(self) -> bool:
-        return any(key.endswith(".nextn_predict_layers") for key in self._file.metadata)
 
     def _holders(self, stored: str) -> list[str]:
         """The tensor itself, its gate and its up projection, or the matrix that it was joined into."""

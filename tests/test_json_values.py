@@ -1,0 +1,19 @@
+"""The depth of JSON values, against a recursive count."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from unspool.json_values import is_nested_beyond
+
+VALUES = st.recursive(st.integers(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=10)
+
+
+def depth_of(value):
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
+
+
+@given(VALUES, st.integers(0, 5))
+def test_depth_counts_lists_and_objects_even_when_empty(value, limit):
+    assert is_nested_beyond(value, limit) == (depth_of(value) > limit)
