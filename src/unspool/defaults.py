@@ -55,15 +55,6 @@ class ModelDefaults:
     suppressed: frozenset[int] = frozenset()
     suppressed_first: frozenset[int] = frozenset()
 
-    def inherited(self, prompt_length: int) -> dict[str, Any]:
-        """The default options for a prompt of this length."""
-        options = dict(self.options)
-        if self.max_length > prompt_length:
-            options.setdefault("max_tokens", self.max_length - prompt_length)
-        if self.min_length > prompt_length:
-            options.setdefault("min_tokens", self.min_length - prompt_length + 1)
-        return options
-
     def opened(self, tags: Sequence[int]) -> list[int]:
         """The whole opening, with the caller's own tags in its first places."""
         opening = [*tags, *self.opening[len(tags) :]]

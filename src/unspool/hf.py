@@ -1,18 +1,20 @@
 """Any constraint inside transformers' own `generate()`."""
 
 import hashlib
+import operator
+import threading
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
-from unspool.constraints.cache import Recent
 from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Constraint, Lookahead, Setup
 from unspool.constraints.token_set import TokenSet
-from unspool.errors import InputError, require
+from unspool.errors import BudgetError, InputError, require
 from unspool.text.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = ["LogitsProcessor"]
@@ -21,7 +23,14 @@ _UNLIMITED = 1 << 20
 _STEPS_KEPT = 32
 """Assisted generation goes back over its drafts."""
 
-_tokenizers: Recent[tuple[Any, Tokenizer]] = Recent(4)
+
+@cached(LRUCache(4), key=lambda given: (id(given), operator.length_hint(given)), lock=threading.Lock())
+def _loaded(given: Any) -> tuple[Any, Tokenizer]:
+    """Reading a vocabulary takes a moment, and processors are often made anew for each call.
+
+    The entry holds the given tokenizer too, so that its id cannot be reused.
+    """
+    return given, load_tokenizer(given)
 
 
 class _Row(NamedTuple):
@@ -67,9 +76,7 @@ class LogitsProcessor:
         """Digests of the rows after which the limit kept the model from its choice. `parse` sees no scores."""
         self._tokenizer = None
         if tokenizer is not None:
-            # Reading a vocabulary takes a moment, and processors are often made anew for each call.
-            key = (id(tokenizer), len(tokenizer)) if hasattr(tokenizer, "__len__") else id(tokenizer)
-            self._tokenizer = _tokenizers.get(key, lambda: (tokenizer, load_tokenizer(tokenizer)))[1]
+            _, self._tokenizer = _loaded(tokenizer)
         elif constraint.textual:
             raise InputError(f"{type(constraint).__name__} needs the model's tokenizer: pass tokenizer=")
         self._size = 0
@@ -172,8 +179,8 @@ class LogitsProcessor:
         )
         try:
             return Guide(self._constraint, setup, limited=self._limit is not None)
-        except InputError as error:
-            raise InputError(str(error).replace("max_tokens", "max_new_tokens")) from None
+        except BudgetError as error:
+            raise BudgetError(str(error).replace("max_tokens", "max_new_tokens")) from None
 
     def _step(self, row: _Row, token: int) -> _Row:
         if row.ended or row.fault is not None:

@@ -69,9 +69,9 @@ def test_a_bad_prompt_fails_alone(engine, prompt, message):
     with pytest.raises(InputError, match=message):
         engine.generate(prompt)
     good, bad = engine.generate_batch(["ab", prompt], max_tokens=4, seed=0)
-    assert (bad.finish_reason, type(bad.error), good) == (
+    assert (bad.finish_reason, isinstance(bad.error, InputError), good) == (
         "error",
-        InputError,
+        True,
         engine.generate("ab", max_tokens=4, seed=0),
     )
 

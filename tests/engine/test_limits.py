@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 import unspool
 from tests.support.models import ToyBackend
 from unspool import InputError
-from unspool.text import limits
+from unspool.text import truncation
 from unspool.text.tokenizer import HubTokenizer
 
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}<e>{% endfor %}{{ note }}<s>assistant:"
@@ -121,7 +121,7 @@ def test_a_huge_chat_keeps_what_a_long_one_would(engine, keep, monkeypatch):
     for chat in [system, user(prose(30_000))], [system, user(prose(30_000)), turns[1], question]:
         expected = engine.encode(chat, truncate=keep)
         with monkeypatch.context() as patch:
-            patch.setattr(limits, "_SHORT_CHAT", 0)
+            patch.setattr(truncation, "_SHORT_CHAT", 0)
             assert engine.encode(chat, truncate=keep) == expected
 
     engine.tokenised = 0

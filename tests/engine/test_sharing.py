@@ -10,7 +10,7 @@ import pytest
 from tests.support.models import ToyBackend
 from tests.support.toys import Letters, Listed, assert_no_leak, assert_stream_joins, toy_engine, wait_until
 from unspool import InputError, UnspoolError
-from unspool.engine.shares import share_out
+from unspool.engine.scheduler import share_out
 
 STEP = 256
 FREE = {"ignore_eos": True, "speculate": False}

@@ -12,7 +12,7 @@ from tests.support.models import ToyBackend
 from tests.support.reference import noise, truncated
 from tests.support.toys import Letters, Listed, assert_stream_joins, toy_engine
 from unspool import Choice, InputError, Regex
-from unspool.constraints.pieces import PieceIndex
+from unspool.constraints.vocabulary import PieceIndex
 
 STRATEGIES = [{}, {"temperature": 1.5, "n": 3}, {"beams": 3, "n": 2}, {"particles": 4}]
 

@@ -1,26 +1,24 @@
-"""One sequence's constraint, held to its token budget."""
+"""One sequence's constraint, held to its token budget.
+
+The guide holds a completion: tokens that are known to finish the value within the budget. It takes another token only
+if there is a completion after that one too. A state that `keeps_budget` promises this of all that it allows.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from unspool.constraints.protocol import (
-    Constraint,
-    ConstraintState,
-    Lookahead,
-    OutOfWorkError,
-    Setup,
-)
+from unspool.constraints.protocol import Constraint, ConstraintState, Lookahead, OutOfWorkError, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import BudgetError, InputError
 
-Answer = TypeVar("Answer")
+T = TypeVar("T")
 
 
 @dataclass
-class _Completion(ConstraintState):
-    """Stands in for a state that has run out of work: all that is left is the completion that it had checked."""
+class _OnlyCompletion(ConstraintState):
+    """Stands in for a state that has run out of work. It forces the completion that was checked before."""
 
     tokens: Sequence[int]
     steered = True
@@ -34,8 +32,8 @@ class _Completion(ConstraintState):
     def advance(self, token: int) -> None:
         self.tokens = self.tokens[1:]
 
-    def copy(self) -> "_Completion":
-        return _Completion(self.tokens)
+    def copy(self) -> "_OnlyCompletion":
+        return _OnlyCompletion(self.tokens)
 
     @property
     def complete(self) -> bool:
@@ -43,8 +41,6 @@ class _Completion(ConstraintState):
 
 
 class Guide:
-    """Holds a checked completion that fits the budget, and takes a token only if one still exists after it."""
-
     def __init__(self, constraint: Constraint, setup: Setup, *, limited: bool = True) -> None:
         """Start before `setup.prefix`, or refuse with the budget that would do.
 
@@ -52,35 +48,25 @@ class Guide:
         """
         self.constraint = constraint
         self.setup = setup
-        self.state: ConstraintState = constraint.start(setup)
+        self.state = constraint.start(setup)
+        if not isinstance(self.state, ConstraintState):
+            raise InputError(f"{type(constraint).__name__}.start must return an unspool.constraints.ConstraintState")
+        self.complete = self.state.complete
+        self.completion: list[int] | None = None
+        """None where the state keeps the budget itself. It is never changed in place, since copies share it."""
+        self._start = self.state.copy()
         self._left = setup.budget
         self._refused = False
-        self.complete = self.state.complete
         self._allowed: TokenSet | None = None
         self._forced: Sequence[int] | None = None
-        self._held: list[int] | None = None
-        """None where the state keeps the budget itself. Never changed in place, as copies share it."""
+
         ahead = self.state.copy()
         for token in setup.prefix:
             if token in setup.eos_tokens or not ahead.permits(token, setup):
                 raise InputError("the constraint does not allow the prefix")
             ahead.advance(token)
-        if ahead.keeps_budget or not (limited or ahead.loose):
-            return
-        rest = self._ending(ahead, setup.budget - len(setup.prefix), ())
-        if rest is None:
-            if ahead.loose:
-                cause = "it may allow nothing that this model's tokens can spell"
-            else:
-                cause = "give its state a finish() that returns legal tokens, other than end tokens, that complete it"
-            raise InputError(
-                f"found no way to complete the constraint{' after the prefix' * bool(setup.prefix)}: {cause}"
-            )
-        self._held = [*setup.prefix, *rest]
-        if len(self._held) > setup.budget:
-            raise BudgetError(
-                f"the constraint cannot finish within {setup.budget} tokens; max_tokens={len(self._held)} would do"
-            )
+        if not ahead.keeps_budget and (limited or ahead.loose):
+            self.completion = [*setup.prefix, *self._first_completion(ahead)]
 
     @property
     def closed(self) -> bool:
@@ -90,77 +76,73 @@ class Guide:
     @property
     def gave_up(self) -> bool:
         """Whether the constraint ran out of work, so that the output ends with the completion that was held."""
-        return isinstance(self.state, _Completion)
-
-    @property
-    def completion(self) -> Sequence[int] | None:
-        """Tokens that are known to complete the value within the budget, if any are held."""
-        return self._held
+        return isinstance(self.state, _OnlyCompletion)
 
     def allowed(self) -> TokenSet:
         """The legal tokens, without end tokens. `try_advance` may still refuse one."""
         if self._allowed is None:
-            own = TokenSet.of(self._ask(lambda: self.state.allowed()), self.setup.vocab_size)
-            takes_ends = self.state.takes_end_tokens
-            self._allowed = own if takes_ends else own.excluding(self.setup.eos_tokens)
-            if self._held is None:
-                self._allowed = self._allowed.including(self._withheld())
+            allowed = TokenSet.of(self._ask(lambda: self.state.allowed()), self.setup.vocab_size)
+            if not self.state.takes_end_tokens:
+                allowed = allowed.excluding(self.setup.eos_tokens)
+            self._allowed = allowed.including(self._withheld())
         return self._allowed
 
     def permits(self, token: int) -> bool:
         """Whether `try_advance` may be called with a token that was not drawn from `allowed()`."""
-        is_end = token in self.setup.eos_tokens
-        return not is_end and self._ask(lambda: self.state.permits(token, self.setup))
+        return token not in self.setup.eos_tokens and self._ask(lambda: self.state.permits(token, self.setup))
 
     def certain(self) -> TokenSet | None:
         """Tokens that `try_advance` is known to take, found without trying each."""
-        if self._held is None:
+        if self.completion is None:
             return self.allowed().excluding(self._withheld())
-        return self._ask(lambda: self.state.neutral()) if len(self._held) < self._left else None
+        return self._neutral()
+
+    def is_quick(self, token: int) -> bool:
+        """Whether this token, and the question what may follow it, need neither a search nor a new mask."""
+        if self.completion is not None and self.completion[:1] == [token] and len(self._forced or ()) > 1:
+            return True
+        return token in (self._neutral() or ())
 
     def forced(self) -> Sequence[int]:
         """The tokens that come next whatever the model says."""
         if self._forced is None:
-            forced: Sequence[int] = self._ask(lambda: self.state.forced())
+            forced = self._ask(lambda: self.state.forced())
             if len(forced) == 0 and len(self.allowed()) <= 1 and not self.complete:
-                # A loose mask spells forced text in one way only, which this tokenizer may lack.
-                way_on = (self._held or [])[:1] if self.state.loose else []
-                forced = self.allowed().ids.tolist() or way_on
+                forced = self.allowed().ids.tolist()
+                if not forced and self.state.loose and self.completion:
+                    # A loose mask offers one tokenization of forced text, which this vocabulary may lack.
+                    forced = self.completion[:1]
             self._forced = forced
         return self._forced
 
     def likely(self) -> Sequence[int]:
-        """Tokens that will probably come next, as a draft."""
-        tokens: Sequence[int] = self._ask(lambda: self.state.likely())
-        return tokens
+        return self._ask(lambda: self.state.likely())
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
-        """Tokens to take only where the model would choose them with no constraint."""
-        tokens: TokenSet | None = self._ask(lambda: self.state.poor_substitutes(wanted))
-        return tokens
+        return self._ask(lambda: self.state.poor_substitutes(wanted))
 
     def lookahead(self, token: int) -> Lookahead | None:
-        """How to look ahead before taking a token of `allowed()`, if at all."""
-        if token in self.setup.eos_tokens:
-            return None
-        lookahead: Lookahead | None = self._ask(lambda: self.state.lookahead(token))
-        return lookahead
+        return None if token in self.setup.eos_tokens else self._ask(lambda: self.state.lookahead(token))
+
+    def partial(self) -> Any:
+        """A copy, since a state may go on adding to what it returned."""
+        return copy.copy(self._ask(lambda: self.state.partial()))
 
     def fallback(self) -> int | None:
         """A token that `try_advance` will take, where the value is incomplete and a completion is held.
 
-        It need not be in `allowed()`, which spells forced text in one way only.
+        It need not be in `allowed()`, which offers only one tokenization of forced text.
         """
         if self._withheld() and not self.complete:
             return int(self.allowed().excluding(self._withheld()).ids[0])
-        return self._held[0] if self._held else None
+        return self.completion[0] if self.completion else None
 
     def try_advance(self, token: int) -> bool:
-        """Take a legal token, unless no completion would fit after it; then only `closed` can change."""
+        """Take a legal token, unless no completion would fit after it. A refusal changes nothing but `closed`."""
         if not self._ask(lambda: self._advance(token)):
             return False
-        if self._held and self.complete:
-            self._held = []
+        if self.completion and self.complete:
+            self.completion = []
         self._left -= 1
         self._allowed = self._forced = None
         return True
@@ -168,69 +150,85 @@ class Guide:
     def accepts(self, tokens: Sequence[int]) -> bool:
         """Whether `tokens`, from the very start, are known to be a complete value."""
         try:
-            return bool(self.constraint.start(self.setup).completed_by(list(tokens), self.setup))
+            return bool(self._start.completed_by(list(tokens), self.setup))
         except OutOfWorkError:
             return False
 
-    def copy(self) -> "Guide":
-        twin = copy.copy(self)
-        twin.state = self.state.copy()
-        return twin
+    def state_after(self, tokens: Sequence[int]) -> ConstraintState:
+        """The state after other tokens than those that were taken, such as the part before a stop string."""
+        state = self._start.copy()
+        for token in tokens:
+            state.advance(token)
+        return state
 
-    def _ask(self, question: Callable[[], Answer]) -> Answer:
-        """Ask the state, or the held completion in its place from the moment that it runs out of work."""
+    def copy(self) -> "Guide":
+        clone = copy.copy(self)
+        clone.state = self.state.copy()
+        return clone
+
+    def _ask(self, question: Callable[[], T]) -> T:
+        """Ask the state. From the moment that it runs out of work, the completion answers in its place."""
         try:
             return question()
         except OutOfWorkError:
-            if self._held is None:
+            if self.completion is None:
                 raise
-        self.state, self.complete = _Completion(self._held), not self._held
+        self.state = _OnlyCompletion(self.completion)
+        self.complete = self.state.complete
         self._allowed = self._forced = None
         return question()
 
     def _advance(self, token: int) -> bool:
-        """The held completion changes last, so that it still holds if the state runs out of work on the way."""
-        state, held = self.state, self._held
-        if held is None:
-            if token in self._withheld():
-                self._refused = True
-                return False
+        """The completion changes last, so that it still holds if the state runs out of work on the way."""
+        state, completion = self.state, self.completion
+        if token in self._withheld():
+            self._refused = True
+            return False
+        if completion is None:
             state.advance(token)
-        elif held and held[0] == token:
+        elif completion[:1] == [token]:
             state.advance(token)
-            held = held[1:]
+            completion = completion[1:]
         elif self.gave_up:
             return False
-        elif len(held) < self._left and self._still_completes(token, held):
+        elif self._still_completes(token, completion):
             state.advance(token)
         else:
             state = state.copy()
             state.advance(token)
-            held = self._ending(state, self._left - 1, held)
-            if held is None:
+            completion = [] if state.complete else state.shortest_completion(self.setup, self._left - 1, completion)
+            if completion is None:
                 return False
-            if len(held) >= self._left:
+            if len(completion) >= self._left:
                 self._refused = True
                 return False
         self.complete = state.complete
-        self.state, self._held = state, held
+        self.state, self.completion = state, completion
         return True
 
-    def _still_completes(self, token: int, held: list[int]) -> bool:
-        if (neutral := self.state.neutral()) is not None and token in neutral:
-            return True
-        return bool(self.state.completed_by([token, *held], self.setup))
+    def _still_completes(self, token: int, completion: list[int]) -> bool:
+        if len(completion) >= self._left:
+            return False
+        return token in (self.state.neutral() or ()) or self.state.completed_by([token, *completion], self.setup)
+
+    def _neutral(self) -> TokenSet | None:
+        has_room = self.completion is not None and len(self.completion) < self._left
+        return self._ask(lambda: self.state.neutral()) if has_room else None
 
     def _withheld(self) -> Sequence[int]:
-        withheld: Sequence[int] = self.state.withheld() if self._held is None else ()
-        return withheld
+        return self.state.withheld() if self.completion is None else ()
 
-    def _ending(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
-        return find_ending(state, self.setup, room, hint)
-
-
-def find_ending(state: ConstraintState, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
-    """A checked completion of at most `room` tokens, else the shortest found."""
-    if state.complete:
-        return []
-    return state.shortest_completion(setup, room, hint)
+    def _first_completion(self, state: ConstraintState) -> list[int]:
+        """A completion for the state after the prefix."""
+        budget, prefix = self.setup.budget, self.setup.prefix
+        completion = [] if state.complete else state.shortest_completion(self.setup, budget - len(prefix), ())
+        if completion is None:
+            cause = "give its state a finish() that returns legal tokens, other than end tokens, that complete it"
+            if state.loose:
+                cause = "it may allow nothing that this model's tokens can spell"
+            where = " after the prefix" if prefix else ""
+            raise InputError(f"found no way to complete the constraint{where}: {cause}")
+        needed = len(prefix) + len(completion)
+        if needed > budget:
+            raise BudgetError(f"the constraint cannot finish within {budget} tokens; max_tokens={needed} would do")
+        return completion

@@ -1,7 +1,7 @@
 """What the loop asks of a constraint."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Self
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class OutOfWorkError(InputError):
-    """A state has reached a limit on its work, and is of no more use. Midway, the held completion takes over."""
+    """A state has reached a limit on its work, and is of no more use. Midway, its last completion takes over."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ class ConstraintState(ABC):
     is_tentative: bool = False
     """Whether the text so far would spoil the answer if the constraint had to overrule the model now."""
 
-    in_thought: bool = False
-    """Whether the answer proper has yet to begin. Stop strings do not apply before it."""
+    ignores_stops: bool = False
+    """Whether no stop string may begin in the text so far, as within a thought."""
     takes_end_tokens: bool = False
     """Whether an end token in `allowed()` leads on, as when a free answer is followed by a request for the value."""
 
@@ -140,6 +140,11 @@ class ConstraintState(ABC):
 
         A stream gives each once. None, the default, means that the value comes only at the end.
         """
+        return None
+
+    @property
+    def meaning(self) -> Hashable:
+        """What a finished value has in common with its other spellings, so that a beam search keeps only one."""
         return None
 
     # The rest are fast paths. Their defaults are right for any state, but work out a mask for every token.

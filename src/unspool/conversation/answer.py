@@ -1,25 +1,27 @@
-"""One description of an assistant's turn: perhaps a thought, then content or a value, then perhaps calls."""
+"""The constraint for an assistant's whole turn: perhaps a thought, then content or a value, then perhaps calls."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from itertools import takewhile
+from typing import Literal
 
-from unspool.constraints.protocol import Constraint, ConstraintState, Lookahead, Setup
-from unspool.constraints.schema.spelling import normalised
+from unspool.constraints.guide import Guide
+from unspool.constraints.protocol import Constraint, ConstraintState, Setup
 from unspool.constraints.token_set import Allowed, TokenSet
-from unspool.conversation.alphabet import Alphabet, alphabet_for
-from unspool.conversation.calls import FreeAnswer, Text
-from unspool.conversation.combinators import Either, Fixed, Segment, Then, Until, Value
+from unspool.conversation.alphabet import alphabet_for
+from unspool.conversation.calls import Calls
 from unspool.conversation.dialect import TAG, Thought
-from unspool.conversation.toolset import Toolset
+from unspool.conversation.parts import AnswerState, Content, Marker, Part, Reasoning, StartedValue
+from unspool.conversation.reader import Said, is_whole
+from unspool.conversation.tools import Toolset
 from unspool.errors import InputError, UnspoolError
 from unspool.options import ANSWER_MAX_TOKENS
 
 CLOSING_SENTENCE = "\n\nTime is up, so I answer now."
 """A model answers better after a thought that ends in words than after one that breaks off."""
 _LEAST_SLACK, _MOST_SLACK = 16, 2048
-"""What a thought leaves the answer beyond its shortest form: a quarter of the room, up to one of these."""
+"""A thought leaves the answer its shortest form and a quarter of the other room, within these bounds."""
 
 
 @dataclass(frozen=True)
@@ -48,20 +50,32 @@ class Answer(Constraint):
     def has_visual(self) -> bool:  # type: ignore[override]
         return self.value is not None and self.value.has_visual
 
-    def start(self, setup: Setup) -> "AnswerState":
-        return _Builder(self, setup).state()
+    def start(self, setup: Setup) -> AnswerState:
+        return _Builder(self, setup).build()
 
-    def parse_with(self, setup: Setup, tokens: Sequence[int]) -> Any:
-        if self.tools is None and self.value is None:
-            return None
-        last = self.start(setup).segment.after(tokens)
-        if last is None or not last.complete:
+    def read(self, guide: Guide, cut: Sequence[int] | None, before_closing: Sequence[int] | None) -> Said:
+        """A finished answer with its value, from the state that has constrained it.
+
+        `cut` is the answer's tokens, where the guide's state has not taken just those. `before_closing` is those
+        before a limit changed the output, if one did: a call that was not whole by then is left out.
+        """
+        state = guide.state if cut is None else guide.state_after(cut)
+        assert isinstance(state, AnswerState)
+        if not state.complete:
             raise UnspoolError("the output is not a whole answer")
-        if self.tools is not None and (calls := last.read(final=True).calls):
-            return self.tools.value(calls, setup)
-        if self.value is None or not isinstance(value := last.current, Value):
-            return None
-        return self.value.parse_with(value.setup, value.tokens)
+        said = state.path.read(final=True)
+
+        if self.tools is not None and said.calls:
+            calls = said.calls
+            if before_closing is not None:
+                meant = guide.state_after(before_closing)
+                assert isinstance(meant, AnswerState)
+                calls = meant.path.read(final=True).calls if meant.complete else meant.partial().calls
+            calls = tuple(takewhile(is_whole, calls))
+            return said._replace(calls=calls, value=self.tools.value(calls, guide.setup) or None)
+        if self.value is None or state.value is None or isinstance(state.path.part, Part | Calls):
+            return said
+        return said._replace(value=self.value.parse_with(state.value.setup, state.path.value_tokens))
 
     def default_max_tokens(self, setup: Setup) -> int | None:
         """A thought's own budget comes on top of what the answer would get."""
@@ -71,9 +85,8 @@ class Answer(Constraint):
         if self.thinking.limit is None:
             # A value that may be long, such as an image, leaves as much again for the thought.
             return None if own is None or 2 * own <= ANSWER_MAX_TOKENS else 2 * own
-        markers = self.thinking.markers.opening + self.thinking.markers.closing + self.content_header
-        alphabet = alphabet_for(setup)
-        thought = self.thinking.limit + len(alphabet.spell(alphabet.encode(markers)))
+        markup = self.thinking.markers.opening + self.thinking.markers.closing + self.content_header
+        thought = self.thinking.limit + len(alphabet_for(setup).tokenize_markup(markup))
         return (own or ANSWER_MAX_TOKENS) + thought + _LEAST_SLACK
 
     def nearest(self, setup: Setup, text: str) -> list[int] | None:
@@ -87,28 +100,31 @@ class Answer(Constraint):
 
 
 class _Builder:
-    """Puts the combinators together for one request."""
+    """Links the parts of one request's answer. Each method returns the parts that may come first."""
 
     def __init__(self, answer: Answer, setup: Setup) -> None:
         self._answer = answer
         self._setup = setup
-        self._alphabet: Alphabet = alphabet_for(setup)
-        thinking = answer.thinking
-        closing = thinking.markers.closing if thinking else ""
+        self._alphabet = alphabet_for(setup)
+        closing = answer.thinking.markers.closing if answer.thinking else ""
         self._gap = closing[len(closing.rstrip()) :]
-        self._header = answer.content_header.strip() and answer.content_header
+        """The white space between a thought and the answer."""
+        self._header = answer.content_header if answer.content_header.strip() else ""
+
         spaces = [space for space in (self._gap, answer.content_header) if space.isspace()]
         if answer.value is not None and answer.tools is not None and not answer.tools.required:
-            spaces += ["\n", "\n\n", " "]  # Else only the value could follow them, and the call would be lost.
+            spaces += ["\n", "\n\n", " "]  # Otherwise only the value could follow them, and the call would be lost.
         self._calls = answer.tools.start(self._alphabet, setup, spaces) if answer.tools else None
         self._value = self._start_value(setup.budget)
 
-    def state(self) -> "AnswerState":
+    def build(self) -> AnswerState:
         thinking = self._answer.thinking
-        root = self._reply(after_thought=False) if thinking is None else self._with_thought(thinking)
-        return AnswerState(root, self._value, self._alphabet.size)
+        return self._state(self._reply(after_thought=False) if thinking is None else self._with_thought(thinking))
 
-    def _start_value(self, budget: int) -> Value | None:
+    def _state(self, first: Sequence[ConstraintState]) -> AnswerState:
+        return AnswerState(first, self._alphabet, self._setup, self._value)
+
+    def _start_value(self, budget: int) -> StartedValue | None:
         constraint, tools = self._answer.value, self._answer.tools
         if constraint is None or (tools is not None and tools.required):
             return None
@@ -119,60 +135,72 @@ class _Builder:
         if tools is not None and state.keeps_budget:
             raise InputError(f'{type(constraint).__name__} cannot be combined with tools; set tool_choice="none"')
         text_tokens = constraint.text_tokens()
-        return Value(
-            self._alphabet, state, setup, None if text_tokens is None else TokenSet.of(text_tokens, setup.vocab_size)
-        )
+        return StartedValue(state, setup, None if text_tokens is None else TokenSet.of(text_tokens, setup.vocab_size))
 
-    def _reply(self, *, after_thought: bool) -> Segment:
+    def _reply(self, *, after_thought: bool) -> Sequence[ConstraintState]:
         """What follows the thought."""
         calls, tools = self._calls, self._answer.tools
         if calls is not None and tools is not None and tools.required:
-            return calls
+            return [calls]
         if self._value is not None:
-            content = self._after(self._header or self._gap * after_thought, self._value, decides=bool(self._header))
-            return content if calls is None else Either([calls, content])
-        has_marker = calls is not None and bool(calls.rules.marker)
+            lead = self._header or (self._gap if after_thought else "")
+            content = self._marked(lead, [self._value.state], decides=bool(self._header))
+            return content if calls is None else [calls, *content]
+
+        # Without a marker, a call in the middle of a text could not be told from JSON that the text quotes.
+        within_text = calls if calls is not None and calls.marker else None
         trims = after_thought or self._answer.content_header.isspace()
-        text = Text(self._alphabet, trims, calls if has_marker else None)
-        content = self._after(self._header, text, decides=True, may_end=True)
-        # With no marker, a call in the middle of a text could not be told from JSON that the text quotes.
-        return content if calls is None or (has_marker and not self._header) else Either([calls, content])
+        text = Content(alphabet=self._alphabet, trims=trims, calls=within_text)
+        content = self._marked(self._header, [text], decides=True, may_end=True)
+        return content if calls is None or (within_text and not self._header) else [calls, *content]
 
-    def _after(self, markup: str, rest: Segment, *, decides: bool = False, may_end: bool = False) -> Segment:
+    def _marked(
+        self, markup: str, then: Sequence[ConstraintState], *, decides: bool = False, may_end: bool = False
+    ) -> Sequence[ConstraintState]:
         if not markup:
-            return rest
-        return Then(self._alphabet, Fixed(self._alphabet, self._alphabet.encode(markup), decides), rest, may_end)
+            return then
+        text = self._alphabet.encode(markup)
+        return [Marker(alphabet=self._alphabet, text=text, then=then, decides=decides, may_end=may_end)]
 
-    def _with_thought(self, thinking: Thinking) -> Segment:
-        alphabet, may_end = self._alphabet, thinking.may_use_all
+    def _with_thought(self, thinking: Thinking) -> Sequence[ConstraintState]:
         opening = "" if thinking.start == "in the prompt" else thinking.markers.opening.rstrip()
-        before, marker, after = _split(thinking.markers.closing)
-        overhead = sum(len(self._spell(each)) for each in (opening, before + marker, after))
+        thought = self._thought(thinking, opening)
+        if thinking.start == "required":
+            return self._marked(opening, [thought])
+        if thinking.start == "optional":
+            first: list[ConstraintState] = []
+            for spelling in dict.fromkeys([opening, opening.lstrip()]):
+                first += self._marked(spelling, [thought], decides=True, may_end=thinking.may_use_all)
+            return [*first, *self._reply(after_thought=False)]
+
+        calls, is_marked = self._calls, bool(thinking.markers.opening)
+        if calls is None or (is_marked and not calls.marker):
+            return [thought]
+        if calls.marker and not is_marked:
+            # A model without markers for a thought takes it for its answer, so it means a call that it writes there.
+            return [replace(thought, calls=calls, may_end=False)]
+        # Some models call at once, and never close the thought that their prompt opened.
+        return [calls, thought]
+
+    def _thought(self, thinking: Thinking, opening: str) -> Reasoning:
+        alphabet, tokenize = self._alphabet, self._alphabet.tokenize_markup
+        space, marker, further = _split(thinking.markers.closing)
+        overhead = sum(len(tokenize(markup)) for markup in (opening, space + marker, further))
         limit = self._limit(thinking, self._setup.budget - overhead)
 
-        sentence, cut = self._spell(CLOSING_SENTENCE), self._spell(marker)
-        if limit > len(sentence):
-            cut = self._spell(CLOSING_SENTENCE + before + marker)
-            limit -= len(sentence)
-        # Where an end token closes the thought, the model must be free to choose it.
-        free = alphabet.everything.including(self._spell(marker))
-        until = Until(alphabet, alphabet.encode(marker), max(limit, len(self._setup.prefix)), cut, free)
-        rest = self._after(after, self._reply(after_thought=True), may_end=may_end)
-        thought = Then(alphabet, until, rest, may_end)
-
-        if thinking.start == "in the prompt":
-            calls, is_marked = self._calls, bool(thinking.markers.opening)
-            if calls is None or (is_marked and not calls.rules.marker):
-                return thought
-            if calls.rules.marker and not is_marked:
-                return FreeAnswer(until, rest, calls)
-            # Some models call at once, and never close the thought that their prompt opened.
-            return Either([calls, thought])
-        if thinking.start == "required":
-            return self._after(opening, thought)
-        openings = dict.fromkeys([opening, opening.lstrip()])
-        options = [self._after(each, thought, decides=True, may_end=may_end) for each in openings]
-        return Either([*options, self._reply(after_thought=False)])
+        cut = tokenize(marker)
+        if limit > len(tokenize(CLOSING_SENTENCE)):
+            cut = tokenize(CLOSING_SENTENCE + space + marker)
+            limit -= len(tokenize(CLOSING_SENTENCE))
+        return Reasoning(
+            alphabet=alphabet,
+            marker=alphabet.encode(marker),
+            left=max(limit, len(self._setup.prefix)),
+            cut=cut,
+            free=alphabet.everything.including(tokenize(marker)),  # The marker may be an end token.
+            then=self._marked(further, self._reply(after_thought=True), may_end=thinking.may_use_all),
+            may_end=thinking.may_use_all,
+        )
 
     def _limit(self, thinking: Thinking, room: int) -> float:
         """The most tokens of thought after which the answer still has what it needs, and some to spare."""
@@ -187,13 +215,10 @@ class _Builder:
             limit = max(0, int(min(asked, room - (longest or room // 2))))
             self._value = self._start_value(max(0, room - limit))
             return limit
-        shortest = len(self._reply(after_thought=True).ending(room, ()) or ())
-        spare = max(0, room - shortest)
+        shortest = self._state(self._reply(after_thought=True)).shortest_completion(self._setup, room, ())
+        spare = max(0, room - len(shortest or ()))
         slack = min(spare // 4, _MOST_SLACK) if longest is None else min(spare // 2, longest)
         return asked if asked + min(slack, _LEAST_SLACK) <= spare else spare - slack
-
-    def _spell(self, markup: str) -> list[int]:
-        return self._alphabet.spell(self._alphabet.encode(markup))
 
 
 def _split(closing: str) -> tuple[str, str, str]:
@@ -204,103 +229,3 @@ def _split(closing: str) -> tuple[str, str, str]:
     tag = TAG.match(text)
     marker = tag[0] if tag else text.partition("\n")[0]
     return closing[: closing.index(text)], marker, text.removeprefix(marker)
-
-
-class AnswerState(ConstraintState):
-    """A segment, as the loop sees a constraint."""
-
-    loose = True
-
-    def __init__(self, segment: Segment, value: Value | None, size: int) -> None:
-        self.segment = segment
-        self._value = value
-        """The caller's constraint, as far as it has come."""
-        self._size = size
-        self._is_dead = False
-        self.keeps_budget = value is not None and bool(value.state.keeps_budget)
-
-    def copy(self) -> "AnswerState":
-        twin = object.__new__(AnswerState)
-        twin.__dict__.update(self.__dict__)
-        return twin
-
-    def advance(self, token: int) -> None:
-        after = self.segment.step(token)
-        self.segment, self._is_dead = after or self.segment, self._is_dead or after is None
-        if self._value is not None and isinstance(current := self.segment.current, Value):
-            self._value = current
-
-    def allowed(self) -> TokenSet:
-        return TokenSet.of(() if self._is_dead else self.segment.allowed(), self._size)
-
-    def permits(self, token: int, setup: Setup) -> bool:
-        return 0 <= token < self._size and not self._is_dead and self.segment.step(token) is not None
-
-    def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
-        return not self._is_dead and self.segment.completed_by(tokens)
-
-    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
-        return None if self._is_dead else self.segment.ending(room, hint)
-
-    def forced(self) -> Sequence[int]:
-        return self.segment.forced()
-
-    def likely(self) -> Sequence[int]:
-        return self.segment.likely()
-
-    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
-        return self.segment.poor_substitutes(wanted)
-
-    def lookahead(self, token: int) -> Lookahead | None:
-        return self.segment.lookahead(token)
-
-    def neutral(self) -> TokenSet | None:
-        # An answer that may end needs no ending, so no token has to be checked against one.
-        return None if self.segment.in_free_text else self.segment.neutral()
-
-    def withheld(self) -> Sequence[int]:
-        withheld: Sequence[int] = self._of_value("withheld", tuple)()
-        return withheld
-
-    def partial(self) -> Any:
-        return self._value.state.partial() if self._value else None
-
-    @property
-    def complete(self) -> bool:
-        return not self._is_dead and self.segment.complete
-
-    @property
-    def in_free_text(self) -> bool:  # type: ignore[override]
-        return self.segment.in_free_text
-
-    @property
-    def is_tentative(self) -> bool:  # type: ignore[override]
-        return self.segment.current.is_tentative
-
-    @property
-    def in_thought(self) -> bool:  # type: ignore[override]
-        return not self.segment.answering
-
-    @property
-    def takes_end_tokens(self) -> bool:  # type: ignore[override]
-        return isinstance(self.segment.current, Until | Fixed)
-
-    @property
-    def meaning(self) -> Hashable:
-        """What tells one finished answer with calls from another."""
-        parts = self.segment.read(final=self.complete)
-        if not parts.calls or not self.complete:
-            return None
-        return parts.thought, parts.content, *((tool, normalised(json)) for tool, json in parts.calls)
-
-    @property
-    def steered(self) -> bool:  # type: ignore[override]
-        return bool(self._of_value("steered", False))
-
-    @property
-    def visual(self) -> bool:  # type: ignore[override]
-        return bool(self._of_value("visual", False))
-
-    def _of_value(self, name: str, otherwise: Any) -> Any:
-        current = self.segment.current
-        return getattr(current.state, name) if isinstance(current, Value) else otherwise

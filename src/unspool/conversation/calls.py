@@ -1,27 +1,28 @@
-"""The segments for tool calls, and for free text in which a call may begin."""
+"""The constraint state for one or more tool calls, in a model's own syntax."""
 
+import copy
+import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from os.path import commonprefix
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Self
 
 from unspool.constraints.matcher import TextState
-from unspool.constraints.protocol import Lookahead
+from unspool.constraints.protocol import ConstraintState, Lookahead, Setup
 from unspool.constraints.token_set import TokenSet
-from unspool.conversation.alphabet import Alphabet, overlap, unmarked
-from unspool.conversation.combinators import Either, Parts, Segment, Then, Until, all_but, union
-from unspool.conversation.transducer import VERBATIM, Characters, Literal, Run, Thread, Transducer
+from unspool.conversation.alphabet import Alphabet, common_start
+from unspool.conversation.reader import Said
+from unspool.conversation.transducer import VERBATIM, Characters, Literal, Reading, Span, Transducer, Written
 
 _FEW_TOKENS = 64
 """Up to this many tokens in the schema's mask, the dialect's own is worked out exactly."""
 _MOST_VISITS = 2000
-_BEFORE_A_MENTION = b" `'\"(*"
 
 
 @dataclass(frozen=True)
 class CallRules:
-    """What all places in one request's calls share."""
+    """What all states of one request's calls share."""
 
     alphabet: Alphabet
     transducer: Transducer
@@ -37,49 +38,66 @@ class CallRules:
         return [(token, head) for token, head, rest in spanning if any(t.startswith(rest) for t in self.after_json)]
 
 
-@dataclass(eq=False)
-class Calls(Segment):
+class Calls(ConstraintState):
     """One or more calls. After a whole one, a token that leads to no further call is the last."""
 
-    rules: CallRules
-    threads: Sequence[Thread]
-    patience: float = float("inf")
-    """After this many more bytes other than white space, it is a call even before its name."""
-    aside: bytes = b""
-    """What has been written since the calls were last complete."""
+    def __init__(
+        self, rules: CallRules, readings: Sequence[Reading], patience: float = math.inf, aside: bytes = b""
+    ) -> None:
+        self.rules = rules
+        self.marker = rules.marker
+        self.overflow: bytes | None = None
+        """Once the calls are over, where content may follow them: the text that it starts with."""
+        self._readings = readings
+        self._patience = patience
+        """After this many more bytes other than white space, it is a call even before its name."""
+        self._aside = aside
+        """What has been written since the calls were last complete."""
+        self._tried: tuple[bytes, Calls | None] = b"", None
 
-    def step(self, token: int) -> Segment | None:
+    def copy(self) -> Self:
+        return copy.copy(self)
+
+    def permits(self, token: int, setup: Setup) -> bool:
+        return self._after(self.rules.alphabet.piece(token)) is not None or self._lingers
+
+    def advance(self, token: int) -> None:
         piece = self.rules.alphabet.piece(token)
-        if (after := self.fed(piece)) is not None or not self._lingers:
-            return after
-        said = Said(Parts(calls=self.threads[0].written.calls))
-        if not self.rules.content_follows:
-            return said
-        return Then(self.rules.alphabet, said, Text(self.rules.alphabet, trims=True, text=self.aside + piece))
+        if (after := self._after(piece)) is None:
+            after = Calls(self.rules, [Reading(None, Written(self._readings[0].written.calls))])
+            after.overflow = self._aside + piece if self.rules.content_follows else None
+        self.__dict__ = vars(after).copy()  # This also forgets the cached properties.
 
-    def fed(self, data: bytes) -> "Calls | None":
-        if not (threads := self.rules.transducer.read(self._leaves, data)):
-            return None
-        threads = [Thread(stack, written.settled) for stack, written in threads]
-        aside = self.aside + data if self._lingers else b""
-        return Calls(self.rules, threads, self.patience - len(data.strip()), aside)
+    def begun(self, text: bytes) -> "Calls | None":
+        """The state after a text that starts with the marker, which has interrupted free text."""
+        return Calls(self.rules, self._readings, patience=len(self.marker) + 1)._after(text)
 
-    def find(self, text: bytes, seen: int) -> int:
-        """Where a marker starts that the first `seen` bytes of a free text did not hold, or -1."""
-        return text.find(self.rules.marker, max(0, seen - len(self.rules.marker) + 1))
+    def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
+        calls = self.copy()
+        for token in tokens:
+            if calls.overflow is not None:
+                break
+            if not calls.permits(token, setup):
+                return False
+            calls.advance(token)
+        return calls.complete
 
-    def begun(self, text: bytes, at: int, before: Parts, as_prose: Segment) -> Segment | None:
-        """What a free text with the marker `at` some place has become. If that is only mentioned, `as_prose`."""
-        marker = self.rules.marker
-        calls = replace(self, patience=len(marker) + 1).fed(text[at:])
-        call = calls and Then(self.rules.alphabet, Said(before), calls)
-        # Within a sentence, what follows a marker that is text shows whether it is a call.
-        may_be_prose = at > 0 and text[at - 1] in _BEFORE_A_MENTION and marker[0] != 0xFF
-        if not may_be_prose or (call is not None and call.decided):
-            return call
-        return as_prose if call is None else Either([call, as_prose])
+    def _after(self, data: bytes) -> "Calls | None":
+        """The last answer is kept, since a token is first tried and then taken."""
+        if data != self._tried[0]:
+            readings = [
+                Reading(stack, written.settled) for stack, written in self.rules.transducer.read(self._leaves, data)
+            ]
+            aside = self._aside + data if self._lingers else b""
+            after = Calls(self.rules, readings, self._patience - len(data.strip()), aside)
+            self._tried = data, after if readings else None
+        return self._tried[1]
 
     def allowed(self) -> TokenSet:
+        return self._mask
+
+    @cached_property
+    def _mask(self) -> TokenSet:
         alphabet = self.rules.alphabet
         if self._lingers:
             return alphabet.everything
@@ -89,36 +107,38 @@ class Calls(Segment):
             if isinstance(node, Literal):
                 walkers.append(leaf)
                 first_bytes += node.text[:1]
-            elif isinstance(node, Run) and schema is not None:
+            elif isinstance(node, Span) and schema is not None:
                 if node.characters is VERBATIM or len(schema.allowed()) > _FEW_TOKENS:
                     masks.append(self._borrowed_mask(node.characters, schema.allowed()))
                     continue
                 starts = {alphabet.piece(token)[0] for token in schema.allowed().ids.tolist()}
                 walkers.append(leaf)
                 first_bytes += bytes(byte for byte, json in node.characters.table.items() if json[0] in starts)
-        return union([*masks, TokenSet.of(self._walk(walkers, bytes(first_bytes)), alphabet.size)])
+        return reduce(TokenSet.__or__, masks, TokenSet.of(self._walk(walkers, bytes(first_bytes)), alphabet.size))
 
-    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
-        if self.complete:
-            return []
+    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         alphabet = self.rules.alphabet
-        texts = [self._text_to_end(thread, room) for thread in self.threads]
-        endings = sorted((alphabet.spell(text, shortest=True) for text in texts if text is not None), key=len)
-        return next(filter(self.completed_by, endings), None)
+        texts = [self._text_to_end(reading, room) for reading in self._readings]
+        completions = sorted((alphabet.tokenize(text, shortest=True) for text in texts if text is not None), key=len)
+        return next((tokens for tokens in completions if self.completed_by(tokens, setup)), None)
 
     def forced(self) -> Sequence[int]:
         if (schema := self._json_only) is not None:
             tokens = schema.forced()
             # The token that ends the JSON may merge with what follows, so the model chooses it.
             return tokens[:-1] if tokens and schema.completed_by(tokens, schema.setup) else tokens
-        shared, segment = b"", self
-        while not segment.complete and (texts := segment._literals()) and (text := commonprefix(texts)):  # noqa: RUF071
+        shared, calls = b"", self
+        while not calls.complete:
+            text = common_start(calls._literals())
+            if not text:
+                break
             shared += text
-            if (after := segment.fed(text)) is None:
+            if (after := calls._after(text)) is None:
                 return ()
-            segment = after
-        is_the_end = segment.complete and not segment._lingers
-        return self.rules.alphabet.spell(shared) if is_the_end else self.rules.alphabet.spell_start(shared)
+            calls = after
+        if calls.complete and not calls._lingers:
+            return self.rules.alphabet.tokenize(shared)
+        return self.rules.alphabet.tokenize_start(shared)
 
     def likely(self) -> Sequence[int]:
         return () if self._json_only is None else self._json_only.likely()
@@ -129,45 +149,48 @@ class Calls(Segment):
     def lookahead(self, token: int) -> Lookahead | None:
         if self._json_only is not None:
             return self._json_only.lookahead(token)
-        after = None if self.is_tentative else self.fed(self.rules.alphabet.piece(token))
+        after = None if self.is_tentative else self._after(self.rules.alphabet.piece(token))
         return Lookahead.CONFIRM if after is not None and after.is_tentative else None
 
     @property
-    def is_tentative(self) -> bool:
-        schemas = [thread.written.schema for thread in self.threads]
+    def is_tentative(self) -> bool:  # type: ignore[override]
+        schemas = [reading.written.schema for reading in self._readings]
         return all(schema is not None and schema.is_tentative for schema in schemas)
 
     def neutral(self) -> TokenSet | None:
         return None if self._json_only is None else self._json_only.neutral()
 
-    def read(self, final: bool) -> Parts:
+    def read(self, final: bool) -> Said:
         if final:
-            return Parts(calls=next(leaf for leaf in self._leaves if _may_end(leaf)).written.calls)
+            return Said(calls=next(leaf for leaf in self._leaves if _may_end(leaf)).written.calls)
         agreed = []
-        for readings in zip(*(thread.written.calls for thread in self.threads), strict=False):
-            if len({tool for tool, _ in readings}) > 1:
+        for versions in zip(*(reading.written.calls for reading in self._readings), strict=False):
+            if len({tool for tool, _ in versions}) > 1:
                 break
-            agreed.append((readings[0][0], commonprefix([json for _, json in readings])))  # noqa: RUF071
-        return Parts(calls=tuple(agreed))
+            agreed.append((versions[0][0], common_start([json for _, json in versions])))
+        return Said(calls=tuple(agreed))
 
     @cached_property
     def complete(self) -> bool:
         return any(map(_may_end, self._leaves))
 
     @property
-    def decided(self) -> bool:
-        return self.patience <= 0 or all(thread.written.calls for thread in self.threads)
+    def is_decided(self) -> bool:
+        """Whether enough has been written to know that this is a call, and no content."""
+        return self._patience <= 0 or all(reading.written.calls for reading in self._readings)
 
     @property
-    def answering(self) -> bool:
-        return bool(self.threads[0].written.calls)
+    def has_begun(self) -> bool:
+        """Whether a tool has been named."""
+        return bool(self._readings[0].written.calls)
 
     @cached_property
-    def _leaves(self) -> list[Thread]:
-        return [leaf for leaf in self.rules.transducer.leaves(self.threads) if leaf.written.viable]
+    def _leaves(self) -> list[Reading]:
+        return [leaf for leaf in self.rules.transducer.leaves(self._readings) if leaf.written.viable]
 
     @cached_property
     def _lingers(self) -> bool:
+        """Whether the calls are complete, and yet another may follow."""
         return any(leaf.stack is not None and _may_end(leaf) for leaf in self._leaves)
 
     @cached_property
@@ -175,11 +198,11 @@ class Calls(Segment):
         """The schema, where the text is now the JSON itself."""
         if len(self._leaves) != 1 or (stack := self._leaves[0].stack) is None:
             return None
-        is_verbatim = isinstance(stack[0], Run) and stack[0].characters is VERBATIM
+        is_verbatim = isinstance(stack[0], Span) and stack[0].characters is VERBATIM
         return self._leaves[0].written.schema if is_verbatim else None
 
-    def _text_to_end(self, thread: Thread, room: int) -> bytes | None:
-        stack, written = thread
+    def _text_to_end(self, reading: Reading, room: int) -> bytes | None:
+        stack, written = reading
         schema = written.schema
         tokens = [] if schema is None or schema.complete else schema.shortest_completion(schema.setup, room, ())
         if tokens is None:
@@ -193,18 +216,18 @@ class Calls(Segment):
         return texts if len(texts) == len(nodes) else []
 
     def _borrowed_mask(self, characters: Characters, legal_in_json: TokenSet) -> TokenSet:
-        """A token that reads the same in JSON is legal where it is there. The rest are left for `step` to judge."""
+        """A token that reads the same in JSON is legal where it is there. The rest are left for `permits` to judge."""
         alphabet = self.rules.alphabet
         if characters is VERBATIM:
             return legal_in_json.including(token for token, head in self.rules.leaving if head in legal_in_json)
-        same = alphabet.made_of(characters.unchanged)
+        same = alphabet.vocabulary.made_of(characters.unchanged)
         takes_escapes = ord("a") in characters.table and alphabet.vocabulary.ids.get(b"\\", -1) in legal_in_json
         if not takes_escapes:
             return legal_in_json & same
-        text = alphabet.made_of(VERBATIM.unchanged)
+        text = alphabet.vocabulary.made_of(VERBATIM.unchanged)
         return TokenSet(text.bits & (legal_in_json.bits | ~same.bits), alphabet.size)
 
-    def _walk(self, leaves: list[Thread], first_bytes: bytes) -> list[int]:
+    def _walk(self, leaves: list[Reading], first_bytes: bytes) -> list[int]:
         """The tokens that these leaves can read, shortest first, by following the tokens' common starts."""
         alphabet, transducer = self.rules.alphabet, self.rules.transducer
         queue = deque((bytes([byte]), leaves) for byte in sorted(set(first_bytes)))
@@ -221,147 +244,24 @@ class Calls(Segment):
         return tokens
 
 
-def _may_end(leaf: Thread) -> bool:
+def _may_end(leaf: Reading) -> bool:
     return leaf.stack is None or (isinstance(leaf.stack[0], Literal) and leaf.stack[0].soft)
 
 
-def _is_barred(leaf: Thread, alphabet: Alphabet) -> bool:
-    """Whether this is a run that the schema gives no character, such as a number's where a string is due."""
-    if leaf.stack is None or not isinstance(run := leaf.stack[0], Run) or ord("a") in run.characters.table:
+def _is_barred(leaf: Reading, alphabet: Alphabet) -> bool:
+    """Whether this is a span that the schema gives no character, such as a number's where a string is due."""
+    if leaf.stack is None or not isinstance(span := leaf.stack[0], Span) or ord("a") in span.characters.table:
         return False
     schema = leaf.written.settled.schema
-    return schema is not None and not len(schema.allowed() & alphabet.made_of(run.characters.unchanged))
+    return schema is not None and not len(schema.allowed() & alphabet.vocabulary.made_of(span.characters.unchanged))
 
 
-def _first_bytes(leaves: list[Thread]) -> set[int]:
+def _first_bytes(leaves: list[Reading]) -> set[int]:
     wanted: set[int] = set()
     for leaf in leaves:
         node = leaf.stack and leaf.stack[0]
         if isinstance(node, Literal):
             wanted.add(node.text[0])
-        elif isinstance(node, Run):
+        elif isinstance(node, Span):
             wanted.update(node.characters.table)
     return wanted
-
-
-@dataclass(eq=False)
-class Said(Segment):
-    """What lies behind. It takes no token."""
-
-    parts: Parts
-
-    def step(self, token: int) -> None:
-        return None
-
-    def allowed(self) -> TokenSet:
-        return TokenSet.of((), 0)
-
-    def ending(self, room: int, hint: Sequence[int]) -> list[int]:
-        return []
-
-    def read(self, final: bool) -> Parts:
-        return self.parts
-
-    @property
-    def complete(self) -> bool:
-        return True
-
-    @property
-    def overflow(self) -> bytes:
-        return b""
-
-    @property
-    def answering(self) -> bool:
-        return True
-
-
-@dataclass(eq=False)
-class Text(Segment):
-    """Free content. The marker of `calls` ends it, unless the text only mentions that marker."""
-
-    alphabet: Alphabet
-    trims: bool
-    """Whether white space at its start belongs to the markers before it."""
-    calls: Calls | None = None
-    text: bytes = b""
-
-    def step(self, token: int) -> Segment | None:
-        longer = Text(self.alphabet, self.trims, self.calls, self.text + self.alphabet.piece(token))
-        if self.calls is None or (at := self.calls.find(longer.text, len(self.text))) < 0:
-            return longer
-        return self.calls.begun(longer.text, at, Parts(content=self._content(longer.text[:at]).rstrip()), longer)
-
-    def allowed(self) -> TokenSet:
-        return self.alphabet.everything
-
-    def ending(self, room: int, hint: Sequence[int]) -> list[int]:
-        return []
-
-    def read(self, final: bool) -> Parts:
-        if final or self.calls is None:
-            return Parts(content=self._content(self.text))
-        held = overlap(self.text, self.calls.rules.marker)
-        return Parts(content=self._content(self.text[: len(self.text) - held]).rstrip())
-
-    @property
-    def complete(self) -> bool:
-        return True
-
-    @property
-    def answering(self) -> bool:
-        return not self.trims or bool(self.text.strip())
-
-    @property
-    def in_free_text(self) -> bool:
-        return True
-
-    def _content(self, text: bytes) -> bytes:
-        return unmarked(text).lstrip() if self.trims else unmarked(text)
-
-
-@dataclass(eq=False)
-class FreeAnswer(Segment):
-    """The thought of a model without markers for one. The model takes it for its answer, so a call in it is meant."""
-
-    thought: Until
-    rest: Segment
-    calls: Calls
-
-    def step(self, token: int) -> Segment | None:
-        if (thought := self.thought.step(token)) is None:
-            return None
-        if thought.overflow is not None:
-            return self._without_calls.step(token)
-        longer = FreeAnswer(thought, self.rest, self.calls)
-        if (at := self.calls.find(thought.text, len(self.thought.text))) < 0:
-            return longer
-        before = replace(self.thought, text=thought.text[:at]).read(final=True)
-        return self.calls.begun(thought.text, at, before, longer)
-
-    def allowed(self) -> TokenSet:
-        return self.thought.allowed()
-
-    def ending(self, room: int, hint: Sequence[int]) -> list[int] | None:
-        return self._without_calls.ending(room, hint)
-
-    def forced(self) -> Sequence[int]:
-        return self.thought.forced()
-
-    def neutral(self) -> TokenSet | None:
-        marker = self.calls.rules.marker
-        if (neutral := self.thought.neutral()) is None or overlap(self.thought.text, marker):
-            return None
-        return neutral & self.thought.alphabet.made_of(all_but(marker[0]))
-
-    def read(self, final: bool) -> Parts:
-        text = self.thought.text
-        held = 0 if final else overlap(text, self.calls.rules.marker)
-        return replace(self.thought, text=text[: len(text) - held]).read(final)
-
-    @property
-    def current(self) -> Segment:
-        return self.thought
-
-    @property
-    def _without_calls(self) -> Then:
-        return Then(self.thought.alphabet, self.thought, self.rest)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from unspool.conversation.dialect import ID, TAG, CallFormat, Dialect, Json, Keyed, Notation, Thought
+from unspool.text.capabilities import ANSWER, NAMES, QUESTION, TOOLS
 from unspool.text.chat import ChatTemplate
-from unspool.text.habits import ANSWER, NAMES, QUESTION, TOOLS
 from unspool.text.messages import Call, Message
 
 SWITCHES = ("enable_thinking", "thinking")
@@ -52,7 +52,7 @@ def _calling(*arguments: dict[str, Any], content: str = "", thought: str | None 
 class _Samples:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self.end_of_turn = template.habits.end_of_turn
+        self.end_of_turn = template.capabilities.end_of_turn
         self._atom = re.compile(f"{template.markers.pattern}|{TAG.pattern}|.", re.DOTALL)
         self._prompt = self._after_question(add_generation_prompt=True)
         self.thought = self._shown_thought() or self._mentioned_thought()
@@ -63,7 +63,7 @@ class _Samples:
             self.thought = replace(self.thought, closing=closing[:start])
 
     def whole(self, *messages: Message, **template_args: Any) -> str:
-        shown = self._template.habits.present([Message("user", (QUESTION,)), *messages])
+        shown = self._template.capabilities.present([Message("user", (QUESTION,)), *messages])
         return self._template.sample(*shown, tools=TOOLS, **template_args)
 
     def turn(self, message: Message) -> str:

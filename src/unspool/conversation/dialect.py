@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 from unspool.text.messages import Message
 
@@ -77,7 +78,7 @@ class CallFormat:
     content_follows: bool = False
     """Whether the template puts a turn's content after its calls."""
 
-    @property
+    @cached_property
     def marker(self) -> str:
         """The tag that announces a call, such as <tool_call>. Without one, only an answer's start can be a call."""
         opening = "" if self.other_headers else self.opening.lstrip().partition(ID)[0]

@@ -3,42 +3,61 @@
 import re
 import string
 from collections.abc import Sequence
+from functools import lru_cache
 
 from unspool.constraints.schema.spelling import JSON_ESCAPES
 from unspool.conversation.alphabet import Alphabet
 from unspool.conversation.dialect import ID, TAG, CallFormat, Json, Keyed, Notation
-from unspool.conversation.transducer import VERBATIM, Begin, Characters, Choice, Emit, End, Literal, Node, Run, Whole
+from unspool.conversation.transducer import (
+    VERBATIM,
+    Begin,
+    Characters,
+    Either,
+    Emit,
+    End,
+    Literal,
+    Node,
+    Span,
+    Stack,
+    Whole,
+    push,
+)
 
 Nodes = list[Node]
 
 _IN_STRING = {byte: JSON_ESCAPES[byte].encode() if byte in JSON_ESCAPES else bytes([byte]) for byte in range(0xFE)}
-_NUMBER = Run(Characters({byte: bytes([byte]) for byte in b"+-.0123456789Ee"}))
+_NUMBER = Span(Characters({byte: bytes([byte]) for byte in b"+-.0123456789Ee"}))
 _JSON_CONSTANTS = {"true": "true", "false": "false", "null": "null"}
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = {**{"\\" + letter: "\\" + letter for letter in '"\\/bfnrtu'}, "\\'": "'", "\\x": "\\u00"}
 _ID_CHARACTERS = string.digits + string.ascii_letters + "_-"
 
 
-class Syntax:
+@lru_cache(maxsize=16)
+def call_syntax(form: CallFormat, alphabet: Alphabet, tools: Sequence[str], spaces: Sequence[str]) -> Stack:
+    """One or more calls of these tools, the cheapest of which comes first. One of `spaces` may lead."""
+    return push(_Syntax(form, alphabet).calls(tools, spaces), None)
+
+
+class _Syntax:
     def __init__(self, form: CallFormat, alphabet: Alphabet) -> None:
         self._form = form
         self._encode = alphabet.encode
 
     def calls(self, tools: Sequence[str], spaces: Sequence[str]) -> Nodes:
-        """One or more calls of these tools, the cheapest of which comes first. One of `spaces` may lead."""
         form = self._form
-        arguments = [Run(VERBATIM), End()] if isinstance(form.arguments, Json) else self._keyed(form.arguments)
+        arguments = [Span(VERBATIM), End()] if isinstance(form.arguments, Json) else self._keyed(form.arguments)
 
-        def call(middle: str) -> Choice:
-            return Choice([[*self._text(tool + middle), Begin(tool), *arguments] for tool in tools])
+        def call(middle: str) -> Either:
+            return Either([[*self._text(tool + middle), Begin(tool), *arguments] for tool in tools])
 
-        first = Choice()
+        first = Either()
         for opening, middle in ((form.opening, form.middle), *form.other_headers):
             openings = [opening.lstrip() if form.marker else opening, opening]
             openings += [space + opening.lstrip() for space in spaces]
             first.options += [[*self._text(each), call(middle)] for each in dict.fromkeys(openings)]
 
-        rest = Choice()
+        rest = Either()
         if form.between is None:
             rest.options = [self._text(form.closing)]
         elif form.between.startswith(form.closing) and (more := form.between.removeprefix(form.closing)):
@@ -54,7 +73,7 @@ class Syntax:
         nodes: Nodes = []
         for number, piece in enumerate(text.split(ID)):
             if number:
-                character, more = Choice([[Literal(each.encode())] for each in _ID_CHARACTERS]), Choice()
+                character, more = Either([[Literal(each.encode())] for each in _ID_CHARACTERS]), Either()
                 more.options = [[], [character, more]]
                 nodes += [character, more]
             if piece:
@@ -69,26 +88,26 @@ class Syntax:
         others = self._scalars(_JSON_CONSTANTS | _PYTHON_CONSTANTS, before)
         for notation in keyed.nested:
             others += self._containers(notation, keyed, before)
-        value = Choice([[Choice(list(others)), *self._closer(after)], self._string_argument(keyed)])
+        value = Either([[Either(list(others)), *self._closer(after)], self._string_argument(keyed)])
 
         key_ends = keyed.after_key[:1] + (keyed.empty + keyed.closing + self._form.closing).strip()[:1]
         member = [self._raw(self._any_of(key_ends)), *self._say('": ', keyed.after_key), value]
-        more = Choice()
+        more = Either()
         more.options = [
             [Emit(b"}"), End(), *self._text(keyed.closing)],
             [*self._say(', "', keyed.between), *member, more],
         ]
         none = [Emit(b"{}"), End(), *self._text(keyed.empty)]
-        return [Choice([none, [*self._say('{"', keyed.opening), *member, more]])]
+        return [Either([none, [*self._say('{"', keyed.opening), *member, more]])]
 
     def _closer(self, text: str) -> Nodes:
         """A model may leave out the line break before a closing tag."""
-        return [Choice([self._text(each) for each in dict.fromkeys([text, text.lstrip()])])]
+        return [Either([self._text(each) for each in dict.fromkeys([text, text.lstrip()])])]
 
     def _string_argument(self, keyed: Keyed) -> Nodes:
         opener, closer = keyed.string
         if keyed.escapes:
-            return [Choice([self._escaped(opener[:-1] + quote, quote) for quote in dict.fromkeys(closer + "'\"")])]
+            return [Either([self._escaped(opener[:-1] + quote, quote) for quote in dict.fromkeys(closer + "'\"")])]
         if len(closer) > 1:
             body = self._raw(re.escape(self._encode(closer.lstrip())))
             return [*self._say('"', opener), body, Emit(b'"'), *self._closer(closer)]
@@ -104,17 +123,17 @@ class Syntax:
         body = self._raw(re.escape(closer.encode()) + b"(?:" + b"|".join(sequels) + b")")
         as_shown = [*self._say('"', opener), body, *self._say('"', closer)]
         other_quote = "'" if closer == '"' else '"'
-        return [Choice([as_shown, self._escaped(opener[:-1] + other_quote, other_quote)])]
+        return [Either([as_shown, self._escaped(opener[:-1] + other_quote, other_quote)])]
 
     def _any_of(self, characters: str) -> bytes:
         return b"|".join(re.escape(character.encode()) for character in characters)
 
-    def _raw(self, forbidden: bytes) -> Run:
-        return Run(Characters(_IN_STRING, re.compile(forbidden)))
+    def _raw(self, forbidden: bytes) -> Span:
+        return Span(Characters(_IN_STRING, re.compile(forbidden)))
 
     def _escaped(self, opener: str, quote: str) -> Nodes:
         plain = {byte: json for byte, json in _IN_STRING.items() if byte >= 32 and chr(byte) not in quote + "\\"}
-        run, rest = Run(Characters(plain)), Choice()
+        run, rest = Span(Characters(plain)), Either()
         rest.options = [
             self._say('"', quote),
             *([*self._say(json, text), run, rest] for text, json in _ESCAPES.items()),
@@ -133,13 +152,13 @@ class Syntax:
             key: Nodes = [Emit(b'"'), self._raw(self._any_of(":}")), Emit(b'"')]
         else:
             comma, colon, quotes = ", ", ": ", '"' if notation is Notation.JSON else "'\""
-            text = key = [Choice([self._escaped(quote, quote) for quote in quotes])]
-        value = Choice()
+            text = key = [Either([self._escaped(quote, quote) for quote in quotes])]
+        value = Either()
 
         def enclosed(brackets: str, member: Nodes, lead: str) -> Nodes:
-            closer, more = self._say(brackets[1], brackets[1]), Choice()
+            closer, more = self._say(brackets[1], brackets[1]), Either()
             more.options = [closer, [*self._say(", ", comma), *member, more]]
-            return [*self._say(brackets[0], lead + brackets[0]), Choice([closer, [*member, more]])]
+            return [*self._say(brackets[0], lead + brackets[0]), Either([closer, [*member, more]])]
 
         def both(lead: str) -> list[Nodes]:
             return [enclosed("[]", [value], lead), enclosed("{}", [*key, *self._say(": ", colon), value], lead)]

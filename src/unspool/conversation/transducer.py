@@ -5,7 +5,7 @@ a string, all readings are followed, and those that the schema refuses drop out.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -48,7 +48,7 @@ class Whole:
 
 @dataclass(eq=False)
 class Characters:
-    """What each byte of a run adds to the JSON."""
+    """What each byte of a span adds to the JSON."""
 
     table: Mapping[int, bytes]
     forbidden: re.Pattern[bytes] | None = None
@@ -63,7 +63,7 @@ class Characters:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class Span:
     """Reads any number of characters."""
 
     characters: Characters
@@ -71,13 +71,13 @@ class Run:
 
 
 @dataclass(eq=False)
-class Choice:
+class Either:
     """Earlier options win where two readings meet again. An option may lead back here."""
 
     options: list[Sequence["Node"]] = field(default_factory=list)
 
 
-Node: TypeAlias = Literal | Emit | Begin | End | Whole | Run | Choice
+Node: TypeAlias = Literal | Emit | Begin | End | Whole | Span | Either
 Stack: TypeAlias = "tuple[Node, Stack] | None"
 
 VERBATIM = Characters({byte: bytes([byte]) for byte in range(0xFE)})
@@ -136,7 +136,7 @@ class Written:
         return vocabulary.spell_shortest(self.pending)
 
 
-class Thread(NamedTuple):
+class Reading(NamedTuple):
     """One reading of the text so far."""
 
     stack: Stack
@@ -145,14 +145,14 @@ class Thread(NamedTuple):
 
 @dataclass(frozen=True)
 class Transducer:
-    start: Callable[[str], TextState]
-    """A tool's schema, before its arguments."""
-    shortest: Callable[[str], bytes]
-    """A tool's shortest arguments."""
+    starts: Mapping[str, TextState]
+    """Each tool's schema, before its arguments."""
+    shortest: Mapping[str, bytes]
+    """Each tool's shortest arguments."""
 
-    def leaves(self, threads: Iterable[Thread]) -> Iterator[Thread]:
+    def leaves(self, readings: Iterable[Reading]) -> Iterator[Reading]:
         """Each way on that waits for a byte, or has reached the end, the preferred first."""
-        ways = list(threads)[::-1]
+        ways = list(readings)[::-1]
         while ways:
             stack, written = way = ways.pop()
             if stack is None:
@@ -162,29 +162,29 @@ class Transducer:
             match node:
                 case Literal():
                     yield way
-                case Run():
-                    yield from self.leaves([Thread(rest, written)])
+                case Span():
+                    yield from self.leaves([Reading(rest, written)])
                     yield way
                 case Emit():
-                    ways.append(Thread(rest, written.add(node.json)))
-                case Choice():
-                    ways += [Thread(push(option, rest), written) for option in reversed(node.options)]
+                    ways.append(Reading(rest, written.add(node.json)))
+                case Either():
+                    ways += [Reading(push(option, rest), written) for option in reversed(node.options)]
                 case Begin():
                     ways.append(self._begun(node, rest, written))
                 case End() if written.complete:
-                    ways.append(Thread(rest, Written(written.calls)))
+                    ways.append(Reading(rest, Written(written.calls)))
                 case Whole() if written.whole:
-                    ways.append(Thread(rest, written))
+                    ways.append(Reading(rest, written))
 
-    def read(self, leaves: Iterable[Thread], data: bytes) -> list[Thread]:
+    def read(self, leaves: Iterable[Reading], data: bytes) -> list[Reading]:
         """The readings that survive these bytes."""
-        threads = list(self._read_byte(leaves, data[0]))
+        readings = list(self._read_byte(leaves, data[0]))
         for byte in data[1:]:
-            threads = list(self._read_byte(self.leaves(threads), byte))
-        first: dict[Stack, Thread] = {}
-        for thread in threads:
-            if thread.stack not in first and thread.written.viable:
-                first[thread.stack] = thread
+            readings = list(self._read_byte(self.leaves(readings), byte))
+        first: dict[Stack, Reading] = {}
+        for reading in readings:
+            if reading.stack not in first and reading.written.viable:
+                first[reading.stack] = reading
         return list(first.values())
 
     def write(self, stack: Stack, json: bytes) -> bytes | None:
@@ -200,42 +200,42 @@ class Transducer:
                     return text
                 case Literal():
                     ways.append((rest, json, text + node.text))
-                case Run() if node.characters is VERBATIM:
+                case Span() if node.characters is VERBATIM:
                     ways.append((rest, b"", text + json))
-                case Run():
+                case Span():
                     character = _JSON_CHARACTER.match(json)
                     if character and (byte := node.characters.sources.get(character[0])) is not None:
                         ways.append((stack, json[character.end() :], text + bytes([byte])))
                     ways.append((rest, json, text))
                 case Emit() if json.startswith(node.json):
                     ways.append((rest, json[len(node.json) :], text))
-                case Choice():
+                case Either():
                     ways += [(push(option, rest), json, text) for option in reversed(node.options)]
                 case Begin():
-                    ways.append((rest, self.shortest(node.tool), text))
+                    ways.append((rest, self.shortest[node.tool], text))
                 case End() if not json:
                     ways.append((rest, json, text))
                 case Whole():
                     ways.append((rest, json, text))
         return None
 
-    def _read_byte(self, leaves: Iterable[Thread], byte: int) -> Iterator[Thread]:
+    def _read_byte(self, leaves: Iterable[Reading], byte: int) -> Iterator[Reading]:
         for stack, written in leaves:
             if stack is None:
                 continue
             node, rest = stack
             if isinstance(node, Literal) and node.text[0] == byte:
                 if len(node.text) > 1:
-                    yield Thread((Literal(node.text[1:], node.soft), rest), written)
+                    yield Reading((Literal(node.text[1:], node.soft), rest), written)
                 elif rest is not None and isinstance(rest[0], Begin):  # At once, as a call's name is news.
                     yield self._begun(rest[0], rest[1], written)
                 else:
-                    yield Thread(rest, written)
-            elif isinstance(node, Run) and (json := node.characters.table.get(byte)) is not None:
+                    yield Reading(rest, written)
+            elif isinstance(node, Span) and (json := node.characters.table.get(byte)) is not None:
                 if (forbidden := node.characters.forbidden) is None:
-                    yield Thread(stack, written.add(json))
+                    yield Reading(stack, written.add(json))
                 elif not forbidden.search(tail := node.tail[-_TAIL_BYTES:] + bytes([byte])):
-                    yield Thread((Run(node.characters, tail), rest), written.add(json))
+                    yield Reading((Span(node.characters, tail), rest), written.add(json))
 
-    def _begun(self, node: Begin, rest: Stack, written: Written) -> Thread:
-        return Thread(rest, Written((*written.calls, (node.tool, b"")), self.start(node.tool)))
+    def _begun(self, node: Begin, rest: Stack, written: Written) -> Reading:
+        return Reading(rest, Written((*written.calls, (node.tool, b"")), self.starts[node.tool]))

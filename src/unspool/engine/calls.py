@@ -1,17 +1,16 @@
 """The caller's side of a request: waiting for results, and reading a stream."""
 
 import queue
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from unspool.conversation.answer import Answer
-from unspool.conversation.reader import Reader
-from unspool.engine.job import RESUMES_AT, Job, Outcome, Update
+from unspool.conversation.reader import AnswerReader, Said
+from unspool.engine.job import RESUMES_AT, Job, Outcome
 from unspool.engine.loop import Loop
-from unspool.engine.planner import Order
 from unspool.engine.runner import Runner
 from unspool.errors import InputError, UnfinishedError, UnspoolError, as_unspool_error, warn
 from unspool.results import Chunk, Result
@@ -21,7 +20,7 @@ from unspool.strategies.plan import Plan
 if TYPE_CHECKING:
     import asyncio
 
-Message = tuple[Job, Update | Outcome]
+Message = tuple[Job, list[Chunk] | Outcome]
 
 
 class Submission:
@@ -31,9 +30,7 @@ class Submission:
         self,
         runner: Runner,
         loop: Loop,
-        orders: Sequence[Order],
-        *,
-        streams: bool = False,
+        plans: Sequence[Plan],
         events: "asyncio.AbstractEventLoop | None" = None,
     ) -> None:
         self._runner, self._loop = runner, loop
@@ -42,12 +39,12 @@ class Submission:
         self._arrived, ring = (None, None) if events is None else _doorbell(events)
         put = self._messages.put  # Jobs must not refer to the call, or a dropped stream would live on.
 
-        def send(job: Job, news: Update | Outcome) -> None:
+        def send(job: Job, news: list[Chunk] | Outcome) -> None:
             put((job, news))
             if ring is not None:
                 ring()
 
-        self.jobs = [Job(order, send, streams) for order in orders]
+        self.jobs = [Job(plan, send) for plan in plans]
 
     def __enter__(self) -> Self:
         try:
@@ -98,76 +95,62 @@ class Submission:
 class ChunkReader:
     """Turns one job's messages into chunks that join to exactly its result."""
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
-        self._tokens: dict[int, int] = {}
-        self._characters: dict[int, int] = {}
-        self._values: dict[int, int] = {}
-        self._parsers: dict[int, Any] = {}
-        self._readers: dict[int, Reader | None] = {}
-        guide = order.plan.guide
-        self._has_parts = guide is not None and guide.state.partial() is not None
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._candidates: defaultdict[int, _Candidate] = defaultdict(lambda: _Candidate(job.plan))
 
-    def chunks(self, news: Update | Outcome) -> list[Chunk]:
+    def chunks(self, news: list[Chunk] | Outcome) -> list[Chunk]:
         if not isinstance(news, Outcome):
-            return [self._counted(chunk) for chunk in news]
-        result = conclude(self._order, news)
+            return [self._candidates[chunk.index].fill(chunk, final=False) for chunk in news]
+        result, readings = conclude(self._job, news)
         if isinstance(result.error, UnfinishedError) and result.error.result is not None:
-            result.error.last_chunks = self._last_chunks(news, result.error.result)
+            result.error.last_chunks = self._last_chunks(result.error.result, readings)
         if result.error is not None:
             raise result.error
-        return self._last_chunks(news, result)
+        return self._last_chunks(result, readings)
 
-    def _last_chunks(self, news: Outcome, result: Result) -> list[Chunk]:
-        rest = [self._rest(index, *finished) for index, finished in enumerate(news.finished)]
+    def _last_chunks(self, result: Result, readings: list[Any]) -> list[Chunk]:
+        finished = enumerate(zip(result.candidates, readings, strict=True))
+        rest = [self._candidates[index].rest(index, candidate, reading) for index, (candidate, reading) in finished]
         chunks = [chunk for chunk in rest if _says_something(chunk)] or rest[:1]
         chunks[-1].result = result
         return chunks
 
-    def _counted(self, chunk: Chunk) -> Chunk:
-        index, plan = chunk.index, self._order.plan
-        self._tokens[index] = self._tokens.get(index, 0) + len(chunk.tokens)
-        self._characters[index] = self._characters.get(index, 0) + len(chunk.text or "")
-        if (reader := self._reader(index)) is not None:
-            reader.add(chunk)
-        else:
+
+class _Candidate:
+    """How much of one candidate a stream has given out."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._tokens = self._characters = self._parts = 0
+        self._answer = None
+        parts = plan.first_partial
+        if plan.guide is not None and isinstance(parts, Said):
+            self._answer = AnswerReader(plan.guide.setup)
+            parts = parts.value
+        self._has_parts = parts is not None
+
+    def fill(self, chunk: Chunk, *, final: bool) -> Chunk:
+        """The chunk's `value` comes as all that the constraint has read. It leaves with only what is new."""
+        self._tokens += len(chunk.tokens)
+        self._characters += len(chunk.text or "")
+        parts, chunk.value = chunk.value, None
+        if self._answer is None:
             chunk.content = chunk.text
-        if self._has_parts and plan.guide is not None:
-            parser = self._parsers.get(index) or self._parsers.setdefault(index, plan.guide.copy())
-            for token in chunk.tokens:
-                if token in parser.allowed() or not parser.complete:
-                    parser.try_advance(token)
-            chunk.value = self._new_parts(index, parser.state.partial())
+        else:
+            said = parts or Said()
+            self._answer.fill(chunk, said, final=final)
+            parts = None if said.calls else said.value
+        if self._has_parts and parts is not None and len(parts) > self._parts:
+            chunk.value, self._parts = parts[self._parts :], len(parts)
         return chunk
 
-    def _rest(self, index: int, hypothesis: Hypothesis, result: Result) -> Chunk:
-        new = slice(self._tokens.get(index, 0), None)
-        chunk = Chunk(
-            index,
-            result.text and result.text[self._characters.get(index, 0) :],
-            result.tokens[new],
-            result.logprobs and result.logprobs[new],
-            result.top_logprobs and result.top_logprobs[new],
-            result.trace[new],
-            self._new_parts(index, result.value) if self._has_parts else None,
-        )
-        if (reader := self._reader(index)) is not None:
-            reader.finish(hypothesis.value_tokens, hypothesis.closed_at, chunk)
-        else:
-            chunk.content = chunk.text
-        return chunk
-
-    def _reader(self, index: int) -> Reader | None:
-        if index not in self._readers:
-            self._readers[index] = _reader_for(self._order.plan)
-        return self._readers[index]
-
-    def _new_parts(self, index: int, parts: Any) -> Any:
-        given = self._values.get(index, 0)
-        if parts is None or len(parts) <= given:
-            return None
-        self._values[index] = len(parts)
-        return parts[given:]
+    def rest(self, index: int, result: Result, reading: Any) -> Chunk:
+        new = slice(self._tokens, None)
+        chunk = Chunk(index, result.text and result.text[self._characters :], result.tokens[new], value=reading)
+        chunk.logprobs = result.logprobs and result.logprobs[new]
+        chunk.top_logprobs = result.top_logprobs and result.top_logprobs[new]
+        chunk.trace = result.trace[new]
+        return self.fill(chunk, final=True)
 
 
 class Stream(Iterator[Chunk]):
@@ -176,7 +159,7 @@ class Stream(Iterator[Chunk]):
     def __init__(self, call: Submission, engine: object) -> None:
         self._call = call
         self._engine = engine  # An engine that nobody refers to closes.
-        self._reader: ChunkReader | None = ChunkReader(call.jobs[0].order)
+        self._reader: ChunkReader | None = ChunkReader(call.jobs[0])
         self._ready: deque[Chunk] = deque()
         call.__enter__()
 
@@ -210,54 +193,65 @@ def _says_something(chunk: Chunk) -> bool:
     return any((chunk.tokens, chunk.text, chunk.reasoning, chunk.content, chunk.tool_calls)) or chunk.value is not None
 
 
-def _reader_for(plan: Plan) -> Reader | None:
-    """None for a plain answer, whose content is its text."""
-    if plan.guide is None or not isinstance(plan.guide.constraint, Answer):
-        return None
-    return Reader(plan.guide.constraint, plan.guide.setup, plan.end_tokens, has_stops=bool(plan.options.stop))
-
-
 def failed(error: UnspoolError) -> Result:
     result = Result(finish_reason="error", error=error)
     result.candidates = [replace(result)]
     return result
 
 
-def conclude(order: Order, outcome: Outcome) -> Result:
-    error, stats = outcome.error, order.plan.stats
+def conclude(job: Job, outcome: Outcome) -> tuple[Result, list[Any]]:
+    """The result, and what the constraint has read of each candidate."""
+    error, readings = outcome.error, []
     try:
-        for hypothesis, candidate in outcome.finished:
-            candidate.value = hypothesis.value()
-            candidate.content = candidate.text
-            if (reader := _reader_for(order.plan)) is not None:
-                reader.fill(candidate, hypothesis.value_tokens, hypothesis.closed_at)
-            stats.forced_tokens += sum(entry["source"] == "forced" for entry in candidate.trace)
+        readings = [_read(*finished) for finished in outcome.finished]
     except Exception as invalid:
         error = as_unspool_error(invalid, "parsing the output")
+    if error is None:
+        candidates = [candidate for _, candidate in outcome.finished]
+        result = replace(candidates[0], candidates=candidates)
+        error = _fault(job.plan, [hypothesis for hypothesis, _ in outcome.finished], result)
     if error is not None:
-        return replace(failed(error), stats=stats, seed=order.plan.seed)
-    candidates = [candidate for _, candidate in outcome.finished]
-    result = replace(candidates[0], candidates=candidates)
-    if (error := _fault(order, [hypothesis for hypothesis, _ in outcome.finished], result)) is not None:
-        return replace(failed(error), stats=stats, seed=order.plan.seed)
-    return result
+        result = replace(failed(error), stats=job.stats, seed=job.plan.seed)
+    return result, readings
 
 
-def _fault(order: Order, hypotheses: list[Hypothesis], result: Result) -> UnspoolError | None:
+def _read(hypothesis: Hypothesis, result: Result) -> Any:
+    """Fill in a candidate's value, thought, content and calls. Return the value, or all that an answer has said."""
+    rules, guide, tokens = hypothesis.rules, hypothesis.rules.guide, hypothesis.value_tokens
+    result.content = result.text
+    result.stats.forced_tokens += sum(entry["source"] == "forced" for entry in result.trace)
+    if guide is None:
+        return None
+    if not isinstance(guide.constraint, Answer):
+        result.value = guide.constraint.parse_with(guide.setup, tokens)
+        return result.value
+
+    state_has_all = hypothesis.cut_tokens is None and not guide.gave_up
+    before_closing = None if rules.closed_at is None else tokens[: rules.closed_at]
+    said = guide.constraint.read(guide, None if state_has_all else tokens, before_closing)
+    chunk = Chunk()
+    AnswerReader(guide.setup).fill(chunk, said, final=True)
+    result.value, result.reasoning, result.content = said.value, chunk.reasoning, chunk.content
+    calls = [{key: value for key, value in call.items() if key != "index"} for call in chunk.tool_calls or ()]
+    result.tool_calls = calls or None
+    result.stats.reasoning_tokens += said.thought_tokens
+    return said
+
+
+def _fault(plan: Plan, hypotheses: list[Hypothesis], result: Result) -> UnspoolError | None:
     """Why a valid output must not pass for an answer, if it must not."""
-    texts = [
-        each.text or "" for each, hypothesis in zip(result.candidates, hypotheses, strict=True) if hypothesis.broke_ban
-    ]
-    if banned := next((string for text in texts for string in order.plan.options.ban if string in text), None):
-        return InputError(f"found no output without the banned {banned!r} within the constraint and max_tokens")
+    for hypothesis, candidate in zip(hypotheses, result.candidates, strict=True):
+        for banned in plan.options.ban if hypothesis.rules.broke_ban else ():
+            if banned in (candidate.text or ""):
+                return InputError(f"found no output without the banned {banned!r} within the constraint and max_tokens")
     if not any(candidate.finish_reason == "closed" for candidate in result.candidates):
         return None
-    gave_up = any(hypothesis.guide is not None and hypothesis.guide.gave_up for hypothesis in hypotheses)
-    if not order.limit_is_default:
+    gave_up = any(each.rules.guide is not None and each.rules.guide.gave_up for each in hypotheses)
+    if not plan.limit_is_default:
         if gave_up:
             warn("the constraint ran out of work on a token, so the output was closed early; simplify its repeats")
         return None
-    cause = f"the value did not finish within {order.plan.budget:,} tokens"
+    cause = f"the value did not finish within {plan.budget:,} tokens"
     if gave_up:
         cause = "the constraint ran out of work on a token; simplify its repeats"
     error = UnfinishedError(f"{cause}. With a max_tokens of your own, the value is closed early instead")
@@ -268,7 +262,8 @@ def _fault(order: Order, hypotheses: list[Hypothesis], result: Result) -> Unspoo
 def _concluded(message: Message) -> tuple[Job, Result]:
     job, outcome = message
     assert isinstance(outcome, Outcome)
-    return job, conclude(job.order, outcome)
+    result, _ = conclude(job, outcome)
+    return job, result
 
 
 def _doorbell(events: "asyncio.AbstractEventLoop") -> tuple["asyncio.Event", Callable[[], None]]:

@@ -13,11 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool.engine.calls import failed
-from unspool.engine.planner import Order, Planner
-from unspool.engine.prompts import common_start
+from unspool.engine.planner import Planner
+from unspool.engine.prompts import Prompt, common_start, prompt_limit
+from unspool.engine.scoring import plan_scores
 from unspool.errors import InputError, UnspoolError, warn
+from unspool.options import Options
 from unspool.results import LOWEST_LOGPROB, Result, Stats
-from unspool.text.limits import check_length
+from unspool.strategies.plan import Plan
+from unspool.text.tokenizer import check_length
 
 MAX_LABELS = 10_000
 _INSTRUCTION = "Classify the text."
@@ -28,8 +31,8 @@ _WITHOUT_CONTENT = ("N/A", "", "[MASK]")
 _LABELS_A_ROUND = 4096
 """How many pairs of a text and a label are in the engine at once, which bounds the memory of a large job."""
 
-Rounds: TypeAlias = Generator[list[Order] | None, list[Result], None]
-"""Yields orders to run, and is sent their results."""
+Rounds: TypeAlias = Generator[list[Plan] | None, list[Result], None]
+"""Yields plans to run, and is sent their results."""
 Labels: TypeAlias = tuple[tuple[str, str | None], ...]
 """Each label with its description."""
 
@@ -81,9 +84,9 @@ class Classifier:
         remaining = iter(texts)
         while batch := list(islice(remaining, max(1, _LABELS_A_ROUND // len(self._labels)))):
             planned = [self._plan_or_refuse(text) for text in batch]
-            scored = iter((yield [order for orders in planned if isinstance(orders, list) for order in orders]))
-            for orders in planned:
-                own = list(islice(scored, len(orders))) if isinstance(orders, list) else [failed(orders)]
+            scored = iter((yield [plan for plans in planned if isinstance(plans, list) for plan in plans]))
+            for plans in planned:
+                own = list(islice(scored, len(plans))) if isinstance(plans, list) else [failed(plans)]
                 results.append(self._result(own))
         yield None
 
@@ -109,19 +112,20 @@ class Classifier:
         result.stats = _joined([each.stats for each in scored])
         return replace(result, candidates=[result])
 
-    def _plan_or_refuse(self, text: str) -> list[Order] | UnspoolError:
+    def _plan_or_refuse(self, text: str) -> list[Plan] | UnspoolError:
         try:
             return self._plan(text)
         except InputError as error:
             return error
 
-    def _plan(self, text: str) -> list[Order]:
-        return self._planner.scoring_after(self._prompt(text), self._continuations)
+    def _plan(self, text: str) -> list[Plan]:
+        tokens = self._prompt(text)
+        return plan_scores(self._planner, Prompt(tokens, tokens), self._continuations, Options())
 
     def _prompt(self, text: str) -> list[int]:
         """The text comes last, so that all before it is shared. It stays text, whatever markers it spells."""
         planner, question = self._planner, f"{self._head}\n\nText: {text}"
-        question = planner.encoder.bounded(question, planner.settled(question, {}), "the text")
+        planner.encoder.read(question, Options(), "the text")  # This refuses a huge text before it is tokenized.
         if planner.backend.encoder_decoder:
             return self._tokenizer.encode(question, framed=True)
         if self._tokenizer.template is None:
@@ -129,9 +133,7 @@ class Classifier:
             return tokens[:-1] if self._tokenizer.appends_end else tokens
         chat = [{"role": "user", "content": question}]
         # With a prefix, the template leaves no place for a thought, and writes whatever precedes the content.
-        messages, options = planner.prepared(chat, planner.settled(chat, {"prefix": _ANSWER_START}))
-        tokens = planner.encoder.encode(messages, options.template_args)
-        return tokens + self._tokenizer.encode_continuation(_ANSWER_START)
+        return planner.encode(chat, {"prefix": _ANSWER_START}) + self._tokenizer.encode_continuation(_ANSWER_START)
 
     def _tokenize_labels(self) -> list[list[int]]:
         """A label that another one starts with is scored with its end too, or it could never be the less likely."""
@@ -153,8 +155,7 @@ class Classifier:
         task = f"{instruction or _INSTRUCTION} {_TASK}"
         lines = (f"- {label.strip()}: {about}" if about else f"- {label.strip()}" for label, about in labels)
         head = "\n".join([task, "", "Labels:", *lines])
-        backend = self._planner.backend
-        context = backend.source_length if backend.encoder_decoder else backend.context_length
+        context = prompt_limit(self._planner.backend, Options(), output=0).tokens
         if context is None or 4 * len(self._tokenizer.encode(head)) <= 3 * context:
             return head
         warn("the labels do not fit into the model's context beside a text, so they are scored without being listed")

@@ -4,20 +4,20 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.protocol import Backend
-from unspool.constraints.cache import Recent
 from unspool.engine.calls import ChunkReader, Stream, Submission, failed
 from unspool.engine.classify import Classifier, Rounds, read_labels, read_texts
 from unspool.engine.loop import Loop
-from unspool.engine.planner import Order, Planner
-from unspool.engine.prompts import check_range, unpad
+from unspool.engine.planner import Planner
+from unspool.engine.prompts import check_range
 from unspool.engine.runner import Runner
+from unspool.engine.scoring import plan_pairs
 from unspool.errors import InputError, UnspoolError, as_unspool_error, warn
 from unspool.options import SCORE_OPTIONS, Options, Request, check_options, overlay, token_ids
 from unspool.results import Chunk, EngineInfo, LoadReport, Result
@@ -49,19 +49,20 @@ class Engine:
         )
         self.default_options = planner.defaults.options
         self._planner = planner
-        self._classifiers: Recent[Classifier] = Recent(_MOST_CLASSIFIERS)
+        # Each is kept for one version of the weights, since its calibration holds only for those.
+        self._classifier = lru_cache(_MOST_CLASSIFIERS)(lambda version, *task: Classifier(planner, *task))
         self._loop = Loop(backend, planner.cache_bytes, planner.max_sequences, planner.draft_backend)
         self._runner = Runner.join(self._loop, beside or backend, list(owned))
         self._close = weakref.finalize(self, self._runner.leave, self._loop)
         self._close.atexit = False  # The runner ends its own thread at exit.
 
     def generate(self, prompt: Any, **options: Any) -> Result:
-        with self._call([self._order(prompt, options)]) as call:
+        with self._call([self._plan(prompt, options)]) as call:
             return _successful(call.results()[0])
 
     async def agenerate(self, prompt: Any, **options: Any) -> Result:
-        order, events = await self._off_the_event_loop(lambda: self._order(prompt, options))
-        with self._call([order], events=events) as call:
+        plan, events = await self._off_the_event_loop(lambda: self._plan(prompt, options))
+        with self._call([plan], events=events) as call:
             return _successful((await call.aresults())[0])
 
     def generate_batch(self, prompts: Iterable[Any], **options: Any) -> list[Result]:
@@ -69,25 +70,25 @@ class Engine:
         self._check_usable()
         check_options(options)
         items = _several(prompts, "generate_batch takes a list of prompts; for one prompt use generate")
-        planned: list[Order | Result] = []
+        planned: list[Plan | Result] = []
         for item in items:
             try:
-                planned.append(self._order(item, options))
+                planned.append(self._plan(item, options))
             except Exception as error:
                 planned.append(failed(as_unspool_error(error, "preparing the request")))
-        orders = [order for order in planned if isinstance(order, Order)]
-        _warn_of_equal_samples(orders)
-        with self._call(orders) as call:
+        plans = [plan for plan in planned if isinstance(plan, Plan)]
+        _warn_of_equal_samples(plans)
+        with self._call(plans) as call:
             results = iter(call.results())
-        return [next(results) if isinstance(item, Order) else item for item in planned]
+        return [next(results) if isinstance(item, Plan) else item for item in planned]
 
     def stream(self, prompt: Any, **options: Any) -> Stream:
-        return Stream(self._call([self._order(prompt, options)], streams=True), self)
+        return Stream(self._call([self._plan(prompt, options, streams=True)]), self)
 
     async def astream(self, prompt: Any, **options: Any) -> AsyncGenerator[Chunk, None]:
-        order, events = await self._off_the_event_loop(lambda: self._order(prompt, options))
-        reader = ChunkReader(order)
-        with self._call([order], streams=True, events=events) as call:
+        plan, events = await self._off_the_event_loop(lambda: self._plan(prompt, options, streams=True))
+        with self._call([plan], events=events) as call:
+            reader = ChunkReader(call.jobs[0])
             while True:
                 for chunk in reader.chunks((await call.areceive())[1]):
                     yield chunk
@@ -99,15 +100,15 @@ class Engine:
         return self.score_batch(_pairs(prompt, continuations), **options)
 
     def score_batch(self, pairs: Iterable[tuple[Any, Any]], **options: Any) -> list[Result]:
-        groups = self._score_orders(pairs, options)
-        with self._call([order for order, _ in groups]) as call:
-            return _in_input_order(groups, call.results())
+        plans, positions = self._scoring_plans(pairs, options)
+        with self._call(plans) as call:
+            return _in_input_order(positions, call.results())
 
     async def ascore(self, prompt: Any, continuations: Iterable[Any], **options: Any) -> list[Result]:
         pairs = _pairs(prompt, continuations)
-        groups, events = await self._off_the_event_loop(lambda: self._score_orders(pairs, options))
-        with self._call([order for order, _ in groups], events=events) as call:
-            return _in_input_order(groups, await call.aresults())
+        (plans, positions), events = await self._off_the_event_loop(lambda: self._scoring_plans(pairs, options))
+        with self._call(plans, events=events) as call:
+            return _in_input_order(positions, await call.aresults())
 
     def classify(
         self, texts: Iterable[str], labels: Iterable[str] | Mapping[str, str], instruction: str | None = None
@@ -118,10 +119,10 @@ class Engine:
         """
         results: list[Result] = []
         rounds = self._classification(texts, labels, instruction, results)
-        orders = next(rounds)
-        while orders is not None:
-            with self._call(orders) as call:
-                orders = rounds.send(call.results())
+        plans = next(rounds)
+        while plans is not None:
+            with self._call(plans) as call:
+                plans = rounds.send(call.results())
         return results
 
     async def aclassify(
@@ -129,10 +130,10 @@ class Engine:
     ) -> list[Result]:
         results: list[Result] = []
         rounds = self._classification(texts, labels, instruction, results)
-        orders, events = await self._off_the_event_loop(partial(next, rounds))
-        while orders is not None:
-            with self._call(orders, events=events) as call:
-                orders, _ = await self._off_the_event_loop(partial(rounds.send, await call.aresults()))
+        plans, events = await self._off_the_event_loop(partial(next, rounds))
+        while plans is not None:
+            with self._call(plans, events=events) as call:
+                plans, _ = await self._off_the_event_loop(partial(rounds.send, await call.aresults()))
         return results
 
     def logits(self, prompts: Iterable[Any], *, context: Mapping[str, Any] | None = None) -> NDArray[np.float32]:
@@ -149,12 +150,7 @@ class Engine:
 
     def encode(self, prompt: Any, **options: Any) -> list[int]:
         """The ids that `generate` would feed. Without `truncate`, a prompt that is too long comes back whole."""
-        prompt, settled = self._planner.prepared(prompt, self._planner.settled(prompt, check_options(options)))
-        if settled.truncate is not None:
-            source = self._planner.source(prompt, settled)
-        else:
-            source = self._planner.encoder.encode(prompt, settled.template_args)
-        return self._planner.healed(prompt, source, settled)[0] or []
+        return self._planner.encode(prompt, check_options(options))
 
     def decode(self, tokens: Any, *, control: bool = False) -> str:
         """The text of some ids. `control` spells control tokens out instead of dropping them."""
@@ -164,7 +160,7 @@ class Engine:
 
     def clear_cache(self) -> None:
         self._check_usable()
-        self._classifiers = Recent(_MOST_CLASSIFIERS)
+        self._classifier.cache_clear()
         self._runner.call(self._loop.clear_cache)
 
     def close(self) -> None:
@@ -210,39 +206,39 @@ class Engine:
         if not self._close.alive:
             raise UnspoolError("the engine was closed")
 
-    def _order(self, prompt: Any, options: Mapping[str, Any]) -> Order:
+    def _plan(self, prompt: Any, options: Mapping[str, Any], streams: bool = False) -> Plan:
         self._check_usable()
         if isinstance(prompt, Request):
             shared = {name: value for name, value in options.items() if name not in prompt.options}
-            return self._planner.generation(
-                prompt.prompt, overlay(check_options(shared), check_options(prompt.options))
-            )
-        return self._planner.generation(prompt, check_options(options))
+            given = overlay(check_options(shared), check_options(prompt.options))
+            return self._planner.generation(prompt.prompt, given, streams)
+        return self._planner.generation(prompt, check_options(options), streams)
 
-    def _score_orders(self, pairs: Iterable[Any], options: Mapping[str, Any]) -> list[tuple[Order, list[int]]]:
+    def _scoring_plans(self, pairs: Iterable[Any], options: Mapping[str, Any]) -> tuple[list[Plan], list[int]]:
         self._check_usable()
         pairs = list(pairs) if isinstance(pairs, Iterable) else [pairs]
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
             raise InputError("score_batch takes pairs of a prompt and a continuation")
-        return self._planner.scoring(pairs, check_options(options, SCORE_OPTIONS))
+        return plan_pairs(self._planner, pairs, check_options(options, SCORE_OPTIONS))
 
     def _classification(self, texts: Any, labels: Any, instruction: Any, results: list[Result]) -> Rounds:
         self._check_usable()
         if not isinstance(instruction, str | None):
             raise InputError(f"the instruction must be a string, not {type(instruction).__name__}")
         texts, labels = read_texts(texts), read_labels(labels)
-        make = partial(Classifier, self._planner, labels, instruction)
-        # A calibration holds only for the weights that it was made with.
         self._runner.call(self._loop.check_weights)
         version = self._loop.cache.version
-        classifier = make() if version is None else self._classifiers.get((labels, instruction, version), make)
+        if version is None:
+            classifier = Classifier(self._planner, labels, instruction)
+        else:
+            classifier = self._classifier(version, labels, instruction)
         yield from classifier.rounds(texts, results)
 
-    def _call(self, orders: list[Order], **how: Any) -> Submission:
-        return Submission(self._runner, self._loop, orders, **how)
+    def _call(self, plans: list[Plan], events: "asyncio.AbstractEventLoop | None" = None) -> Submission:
+        return Submission(self._runner, self._loop, plans, events)
 
     async def _off_the_event_loop(self, prepare: Callable[[], T]) -> tuple[T, "asyncio.AbstractEventLoop"]:
-        """Tokenising and compiling a constraint can take a while."""
+        """Tokenizing and compiling a constraint can take a while."""
         import asyncio
 
         self._check_usable()
@@ -258,15 +254,15 @@ def _successful(result: Result) -> Result:
 def _several(prompts: Any, complaint: str) -> Iterable[Any]:
     if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable) or is_chat(prompts):
         raise InputError(complaint)
-    return unpad(prompts) if isinstance(prompts, Mapping) else prompts
+    return _unpadded(prompts) if isinstance(prompts, Mapping) else prompts
 
 
-def _warn_of_equal_samples(orders: Sequence[Order]) -> None:
+def _warn_of_equal_samples(plans: Sequence[Plan]) -> None:
     """A draw depends on the seed and the prompt, and not on a request's place in its batch."""
     first: dict[Any, Plan] = {}
-    for plan in (order.plan for order in orders if order.plan.options.temperature):
-        twin = first.setdefault((plan.seed, plan.branch.context_key, *plan.given_prompt), plan)
-        if twin is not plan and _same_options(twin.options, plan.options):
+    for plan in (plan for plan in plans if plan.options.temperature):
+        earlier = first.setdefault((plan.seed, plan.branch.context_key, *plan.given_prompt), plan)
+        if earlier is not plan and _same_options(earlier.options, plan.options):
             warn("equal prompts with one seed give equal samples; pass the prompt once, with n=, for different ones")
             return
 
@@ -284,9 +280,22 @@ def _pairs(prompt: Any, continuations: Iterable[Any]) -> list[tuple[Any, Any]]:
     return [(prompt, continuation) for continuation in continuations]
 
 
-def _in_input_order(groups: list[tuple[Order, list[int]]], results: list[Result]) -> list[Result]:
-    scored = {}
-    for (_, positions), result in zip(groups, results, strict=True):
-        for position, candidate in zip(positions, _successful(result).candidates, strict=True):
-            scored[position] = replace(candidate, candidates=[candidate])
-    return [scored[position] for position in range(len(scored))]
+def _in_input_order(positions: list[int], results: list[Result]) -> list[Result]:
+    candidates = [candidate for result in results for candidate in _successful(result).candidates]
+    scored = dict(zip(positions, candidates, strict=True))
+    return [replace(scored[position], candidates=[scored[position]]) for position in sorted(scored)]
+
+
+def _unpadded(batch: Mapping[str, Any]) -> list[list[int]]:
+    """The rows of a tokenizer's padded output, without their padding."""
+    if unknown := set(batch) - {"input_ids", "attention_mask", "token_type_ids"}:
+        raise InputError(f"a padded batch cannot carry {', '.join(sorted(unknown))}; use Request(ids, context=...)")
+    if "input_ids" not in batch:
+        raise InputError("a padded batch must have input_ids")
+    rows = [token_ids("a row of input_ids", row) for row in batch["input_ids"]]
+    if "attention_mask" not in batch:
+        return rows
+    masks = [list(mask) for mask in batch["attention_mask"]]
+    if [len(mask) for mask in masks] != [len(row) for row in rows]:
+        raise InputError("attention_mask must have the shape of input_ids")
+    return [[t for t, kept in zip(row, mask, strict=True) if kept] for row, mask in zip(rows, masks, strict=True)]

@@ -2,16 +2,16 @@
 
 import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
+from cachetools import LRUCache
+
 from unspool.backends.images import ImageContext
 from unspool.errors import InputError, PromptTooLongError
-from unspool.text.chat import is_chat
 from unspool.text.images import MOST_PIXELS, Picture
-from unspool.text.messages import Message, read_messages
+from unspool.text.messages import Message
 
 MOST_IMAGES = 100
 _MOST_PIXELS_TOGETHER = 4 * MOST_PIXELS
@@ -37,7 +37,7 @@ class ImageReader:
         self._contexts: WeakValueDictionary[bytes, ImageContext] = WeakValueDictionary()
         self._latest: ImageContext | None = None
         """Keeps a request's tensors alive from its encoding until it is planned."""
-        self._sizes: OrderedDict[bytes, tuple[str, int]] = OrderedDict()
+        self._sizes: LRUCache[bytes, tuple[str, int]] = LRUCache(_MOST_SIZES)
 
     def expand(self, messages: Sequence[Message], rendered: str) -> str:
         """Replace the placeholders in a rendered chat with the text that the model expects for each image."""
@@ -81,8 +81,6 @@ class ImageReader:
         if picture.key not in self._sizes:
             alone = self._process([picture])
             self._sizes[picture.key] = alone.texts[0], alone.count
-            if len(self._sizes) > _MOST_SIZES:
-                self._sizes.popitem(last=False)
         return self._sizes[picture.key]
 
     def _process(self, pictures: list[Picture]) -> ImageContext:
@@ -93,13 +91,9 @@ class ImageReader:
         return context
 
 
-def has_images(prompt: Any) -> bool:
-    return is_chat(prompt) and any(message.images for message in read_messages(prompt))
-
-
-def images_key(prompt: Any) -> bytes:
+def images_key(messages: Sequence[Message]) -> bytes:
     """Prompts with the same tokens may still show different images."""
-    return _key(_pictures(read_messages(prompt))) if is_chat(prompt) else b""
+    return _key(_pictures(messages))
 
 
 def _key(pictures: list[Picture]) -> bytes:

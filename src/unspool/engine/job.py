@@ -1,22 +1,26 @@
 """One request inside the loop, and what it sends back to its caller."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
-from unspool.engine.planner import Order
+from unspool.engine.worker import Worker
 from unspool.errors import UnspoolError
-from unspool.results import Chunk, Result
+from unspool.results import Chunk, Result, Stats
 from unspool.strategies.beams import BeamSearch
-from unspool.strategies.hypothesis import Hypothesis
-from unspool.strategies.lane import Lane
+from unspool.strategies.hypothesis import Hypothesis, Steps
 from unspool.strategies.next_logits import NextLogits
 from unspool.strategies.particles import Particles
 from unspool.strategies.plan import Plan
 from unspool.strategies.sampling import Sampler
+from unspool.strategies.sequence import Sequence
 from unspool.strategies.strategy import Progress, Strategy
 
+_PATIENCE = 0.02
+"""The seconds that a step waits for one request's tasks: far more than masks take, and less than a reader notices."""
+_LEAST_PATIENCE = 0.002
+"""What each further task gets, and each task of a request that has just overrun."""
 MOST_UNREAD = 64
 """Steps that a stream may run ahead of its reader."""
 RESUMES_AT = 8
@@ -31,9 +35,9 @@ class Outcome(NamedTuple):
 
 
 class Job:
-    def __init__(self, order: Order, send: Callable[["Job", "Update | Outcome"], None], streams: bool) -> None:
-        self.order = order
-        self.plan = order.plan
+    def __init__(self, plan: Plan, send: Callable[["Job", list[Chunk] | Outcome], None]) -> None:
+        self.plan = plan
+        self.stats = Stats(prompt_tokens=plan.prompt_tokens)
         self.cancelled = False
         self.finished = False
         self.suspect = False
@@ -41,9 +45,8 @@ class Job:
         self.weights_version: object = None
         self.caller: object = send
         """The same for all requests of one call."""
-        self.is_away = False
-        """Another thread is choosing its tokens, so the loop must leave its hypotheses alone."""
-        self.was_slow = False
+        self.task: Future[Any] | None = None
+        """A mask or a search that has overrun. The request sits out the steps until that is done."""
         self.was_deferred = False
         self.cached_length: int | None = None
         """How much of its prompt the prefix cache held when the scheduler first looked."""
@@ -51,48 +54,60 @@ class Job:
         """Each is written by one thread only."""
         self._paused = False
         self._send = send
-        self._streams = streams
         self._strategy: Strategy | None = None
-        self._given: Counter[tuple[int, str]] = Counter()
+        self._steps: Steps[None] | None = None
+        self._overran = False
+        self._given: dict[int, tuple[int, int]] = {}
+        """How many tokens and characters of each candidate a stream has been sent."""
         self._created = time.perf_counter()
 
     @property
     def live(self) -> list[Hypothesis]:
-        return [] if self._strategy is None or self.is_away else self._strategy.live
+        """The hypotheses that take part in a step."""
+        return [] if self._strategy is None or self.task is not None else self._strategy.live
+
+    @property
+    def retired(self) -> list[Sequence]:
+        return [] if self._strategy is None else self._strategy.retired
 
     @property
     def paused(self) -> bool:
         self._paused = self.sent - self.read >= (RESUMES_AT + 1 if self._paused else MOST_UNREAD)
         return self._paused
 
-    def sides(self) -> Iterator[list[Lane]]:
-        """The lanes that wait for the model, grouped by branch, as only those of one branch can share a state."""
-        for lanes in zip(*(hypothesis.lanes for hypothesis in self.live), strict=True):
-            if pending := [lane for lane in lanes if lane.pending]:
+    def sides(self) -> Iterator[list[Sequence]]:
+        """The sequences that wait for the model, by branch, since only those of one branch can share a state."""
+        for sequences in zip(*(hypothesis.sequences for hypothesis in self.live), strict=True):
+            if pending := [sequence for sequence in sequences if sequence.pending]:
                 yield pending
 
-    def advance(self, retired: list[Lane]) -> None:
-        """Choose tokens by the rows that have come, and tell the caller."""
-        if self._strategy is None:
-            self._strategy = _strategy_for(self.plan)
-        self._strategy.advance(retired)
-        stats, live = self.plan.stats, self._strategy.live
-        if stats.seconds_to_first_token is None and (not live or any(not h.at_first_choice for h in live)):
-            stats.seconds_to_first_token = time.perf_counter() - self._created
-        if self._streams and live:
-            update = [chunk for progress in self._strategy.progress() if (chunk := self._news(progress))]
-            if update:
+    def advance(self, worker: Worker) -> bool:
+        """Choose tokens until the request waits for the model or for a task. Return whether it is over."""
+        if self._strategy is None or self._steps is None:
+            self._strategy = _strategy_for(self.plan)(self.plan, self.stats)
+            self._steps = self._strategy.run()
+        is_over = self._resume(self._steps, worker)
+        has_chosen = is_over or any(not hypothesis.at_first_choice for hypothesis in self.live)
+        if self.stats.seconds_to_first_token is None and has_chosen:
+            self.stats.seconds_to_first_token = time.perf_counter() - self._created
+        if self.plan.streams and self.live:
+            chunks = [chunk for progress in self._strategy.progress() if (chunk := self._news(progress))]
+            if chunks:
                 self.sent += 1
-                self._send(self, update)
+                self._send(self, chunks)
+        return is_over
+
+    def release_retired(self) -> None:
+        while self.retired:
+            self.retired.pop().release()
 
     def release(self) -> bool:
         """Free its states, which it can compute again. Return whether it had any."""
-        lanes = [lane for hypothesis in self.live for lane in hypothesis.lanes if lane.state is not None]
-        for hypothesis in self.live:
-            hypothesis.release_draft_lane()
-        for lane in lanes:
-            lane.release()
-        return bool(lanes)
+        hypotheses = [] if self._strategy is None else self._strategy.live
+        had_states = any(sequence.state is not None for each in hypotheses for sequence in each.sequences)
+        for hypothesis in hypotheses:
+            hypothesis.release()
+        return had_states
 
     def finish(self, error: UnspoolError | None = None) -> None:
         if self.finished:
@@ -100,36 +115,55 @@ class Job:
         finished = self._strategy.results() if error is None and self._strategy is not None else []
         self.finished = True
         if finished:
-            self.plan.stats.cache_bytes = self.plan.bytes_needed(max(len(result.tokens) for _, result in finished))
-        self.plan.stats.seconds = time.perf_counter() - self._created
-        self._strategy = None
+            self.stats.cache_bytes = self.plan.bytes_needed(max(len(result.tokens) for _, result in finished))
+        self.stats.seconds = time.perf_counter() - self._created
+        self._strategy = self._steps = self.task = None
         self._send(self, Outcome(finished, error))
+
+    def _resume(self, steps: Steps[None], worker: Worker) -> bool:
+        task, self.task = self.task, None
+        deadline = time.perf_counter() + (0 if self._overran else _PATIENCE)
+        self._overran = task is not None
+        while True:
+            result = task and task.result()
+            try:
+                work = steps.send(result)
+            except StopIteration:
+                return True
+            if work is None:
+                return False
+            task = worker.run(work, max(_LEAST_PATIENCE, deadline - time.perf_counter()))
+            if not task.done():
+                self.task, self._overran = task, True
+                return False
 
     def _news(self, progress: Progress) -> Chunk | None:
         index, hypothesis, tokens, text = progress
-        if hypothesis.closed_at is not None or hypothesis.broke_ban:
+        if hypothesis.rules.closed_at is not None or hypothesis.rules.broke_ban:
             return None  # The rest waits for the result, which says what of it counts.
-        first, characters = self._given[index, "tokens"], self._given[index, "text"]
-        if tokens <= first and len(text or "") <= characters:
+        first, given_characters = self._given.get(index, (0, 0))
+        characters = len(text or "")
+        if tokens <= first and characters <= given_characters:
             return None
-        self._given[index, "tokens"], self._given[index, "text"] = max(first, tokens), max(characters, len(text or ""))
+        self._given[index] = max(first, tokens), max(given_characters, characters)
+
         new = slice(first, tokens)
-        return Chunk(
-            index,
-            text and text[characters:],
-            hypothesis.output[new],
-            hypothesis.logprobs[new] if self.plan.wants_logprobs else None,
-            hypothesis.top_logprobs[new] if self.plan.options.logprobs else None,
-            hypothesis.trace[new],
-        )
+        chunk = Chunk(index, text and text[given_characters:], hypothesis.output[new], trace=hypothesis.trace[new])
+        if hypothesis.logprobs is not None:
+            chunk.logprobs = hypothesis.logprobs.values[new]
+            chunk.top_logprobs = hypothesis.logprobs.top[new] if self.plan.options.logprobs else None
+        partial = hypothesis.partial
+        while partial is not None and (partial.tokens > tokens or partial.characters > characters):
+            partial = partial.previous
+        if partial is not None:
+            chunk.value = partial.value  # The caller's side takes from it what is new.
+            partial.previous = None  # No later chunk needs an earlier one.
+        return chunk
 
 
-def _strategy_for(plan: Plan) -> Strategy:
-    if plan.only_logits:
-        return NextLogits(plan)
+def _strategy_for(plan: Plan) -> type[Strategy]:
+    if plan.task == "logits":
+        return NextLogits
     if plan.options.particles:
-        return Particles(plan)
-    return BeamSearch(plan) if plan.options.beams > 1 else Sampler(plan)
-
-
-Update = list[Chunk]
+        return Particles
+    return BeamSearch if plan.options.beams > 1 else Sampler

@@ -8,7 +8,7 @@ from typing import Any
 from unspool.backends.protocol import Backend
 from unspool.engine.radix_tree import Node
 from unspool.engine.snapshots import LEAST_GAIN
-from unspool.strategies.lane import Lane
+from unspool.strategies.sequence import Sequence
 
 _MOST_UNMEASURED = 128
 """How many states are kept for a back end that does not report its memory."""
@@ -47,37 +47,37 @@ class PrefixCache:
             self.clear()
             self.version = version
 
-    def shared_length(self, lane: Lane) -> int:
-        """The most tokens that `start` could spare a lane."""
-        return self._find(lane)[1]
+    def shared_length(self, sequence: Sequence) -> int:
+        """The most tokens that `start` could spare a sequence."""
+        return self._find(sequence)[1]
 
-    def start(self, lane: Lane) -> int:
-        """Give a lane its first state; return how many tokens that already holds."""
-        node, shared = self._find(lane)
+    def start(self, sequence: Sequence) -> int:
+        """Give a sequence its first state; return how many tokens that already holds."""
+        node, shared = self._find(sequence)
         # With no token in common, a fork still spares the work on the context, such as an encoder's.
-        if node is not None and (shared or lane.branch.context is not None):
-            lane.state = self._longest_fork(node, shared)
+        if node is not None and (shared or sequence.branch.context is not None):
+            sequence.state = self._longest_fork(node, shared)
         else:
-            lane.state = self._backend.open(lane.branch.context)
-        if lane.cacheable and self.version is not None and self._backend.trimmable_length is not None:
-            lane.snapshots = lane.branch.snapshots
+            sequence.state = self._backend.open(sequence.branch.context)
+        if sequence.cacheable and self.version is not None and self._backend.trimmable_length is not None:
+            sequence.snapshots = sequence.branch.snapshots
             # Where two requests have parted, a third is likely to.
-            if shared - max([lane.state.length, *(at for at in lane.snapshots if at <= shared)]) >= LEAST_GAIN:
-                lane.snapshots |= {shared}
-        return int(lane.state.length)
+            if shared - max([sequence.state.length, *(at for at in sequence.snapshots if at <= shared)]) >= LEAST_GAIN:
+                sequence.snapshots |= {shared}
+        return int(sequence.state.length)
 
-    def keep(self, lane: Lane, *, lane_goes_on: bool) -> None:
-        """Take over a lane's state, or a fork of it where the lane still needs its own."""
-        if self.version is None or not lane.cacheable or lane.state is None or not lane.state.length:
+    def keep(self, sequence: Sequence, *, sequence_goes_on: bool) -> None:
+        """Take over a sequence's state, or a fork of it where the sequence still needs its own."""
+        if self.version is None or not sequence.cacheable or sequence.state is None or not sequence.state.length:
             return
-        if lane_goes_on:
-            state = self._backend.fork(lane.state, lane.state.length)
+        if sequence_goes_on:
+            state = self._backend.fork(sequence.state, sequence.state.length)
         else:
-            state, lane.state = lane.state, None
-        entry = _Entry(state, lane.branch.context_key, state.length >= max(lane.snapshots, default=0))
-        node = self._add(entry, lane.tokens[: state.length])
+            state, sequence.state = sequence.state, None
+        entry = _Entry(state, sequence.branch.context_key, state.length >= max(sequence.snapshots, default=0))
+        node = self._add(entry, sequence.tokens[: state.length])
         self._drop_superseded(node)
-        if lane_goes_on and entry.ends_turn:
+        if sequence_goes_on and entry.ends_turn:
             self._demote_earlier_turn(node)
         while self._is_overfull():
             self.evict()
@@ -93,9 +93,9 @@ class PrefixCache:
         while self.evict():
             pass
 
-    def _find(self, lane: Lane) -> tuple[Node[_Entry] | None, int]:
-        root = self._roots.get(lane.branch.context_key) if lane.cacheable else None
-        return (None, 0) if root is None else root.find(lane.tokens[: lane.reusable_length])
+    def _find(self, sequence: Sequence) -> tuple[Node[_Entry] | None, int]:
+        root = self._roots.get(sequence.branch.context_key) if sequence.cacheable else None
+        return (None, 0) if root is None else root.find(sequence.tokens[: sequence.reusable_length])
 
     def _longest_fork(self, node: Node[_Entry], shared: int) -> Any:
         """Cut back a state that holds the shared tokens. If it restores too few, fork the longest that they hold."""
@@ -106,7 +106,7 @@ class PrefixCache:
         if whole is not None and whole.length > state.length:
             self._backend.close(state)
             source, state = whole, self._backend.fork(self._entries[whole].state, whole.length)
-        # A state that had to be cut back is no more useful than the one that this lane will leave.
+        # A state that had to be cut back is no more useful than the one that this sequence will leave.
         if state.length == source.length:
             self._entries[source].uses += 1
             self._entries.move_to_end(source)

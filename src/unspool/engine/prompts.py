@@ -1,20 +1,82 @@
-"""A caller's prompt as the tokens that the model reads."""
+"""The way from a caller's prompt to the tokens that the model reads: read, render, encode, and fit to the limit."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
 from unspool.backends.protocol import Backend
-from unspool.engine.images import ImageReader, has_images
-from unspool.errors import InputError, PromptTooLongError
-from unspool.options import Options, token_ids
-from unspool.text.chat import ChatTemplate, is_chat
-from unspool.text.chat_tokens import encode_chat
-from unspool.text.limits import MAX_CHARACTERS, Room, check_length
+from unspool.constraints.protocol import Constraint
+from unspool.conversation.request import ChatRequest, answer_after_text, with_schema
+from unspool.engine.images import ImageReader
+from unspool.errors import InputError, PromptTooLongError, warn
+from unspool.options import DEFAULT_MAX_TOKENS, Options, token_ids
+from unspool.text.chat import ChatTemplate, Rendered, is_chat
 from unspool.text.messages import Message, read_messages
-from unspool.text.tokenizer import Tokenizer
-from unspool.text.turns import drop_turns
+from unspool.text.tokenizer import MAX_CHARACTERS, Tokenizer, check_length
+from unspool.text.truncation import SHORT_TEXT, Clipper, drop_turns
+
+PROMPT = "the prompt"
+
+
+@dataclass(frozen=True)
+class Chat:
+    """What a template renders."""
+
+    messages: list[Message]
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    markup: str = ""
+    """Text of our own to follow the generation prompt, whose markers become tokens as the template's do."""
+
+    @property
+    def has_images(self) -> bool:
+        return any(message.images for message in self.messages)
+
+
+Content: TypeAlias = str | Chat | list[int] | None
+"""None is for a model with an encoder whose source is all in `context`."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: Content
+    tokens: list[int] | None
+    constraint: Constraint | None = None
+    """For the whole answer, with its thought and calls."""
+
+
+class TokenLimit(NamedTuple):
+    tokens: int | None
+    reason: str
+
+
+def room(backend: Backend, window: int | None, used: int = 0) -> int | None:
+    """How many tokens the model's context holds beside `used`. It sets no limit under a window."""
+    if window is not None or backend.context_length is None:
+        return None
+    return backend.context_length - used
+
+
+def output_reserve(context: int, max_tokens: int | None) -> int:
+    """How many tokens a prompt that is cut leaves to the output."""
+    if max_tokens is None:
+        max_tokens = min(DEFAULT_MAX_TOKENS, context // 2)
+    return max(1, max_tokens if max_tokens < context else context // 2)
+
+
+def prompt_limit(backend: Backend, options: Options, output: int | None = None) -> TokenLimit:
+    """The most tokens that a prompt may have. `output` is the length of what follows it, where that is known."""
+    tokens, reason = backend.source_length, f"the model's encoder takes {backend.source_length}"
+    if not backend.encoder_decoder:
+        context = room(backend, options.window)
+        needed = int(options.max_tokens != 0) if output is None else output
+        reserved = needed
+        if context is not None and output is None and options.truncate and options.max_prompt_tokens is None:
+            reserved = output_reserve(context, options.max_tokens)
+        tokens = room(backend, options.window, reserved)
+        reason = f"the model's context of {context} must also hold {needed} of the output"
+    if options.max_prompt_tokens is not None and (tokens is None or options.max_prompt_tokens <= tokens):
+        return TokenLimit(options.max_prompt_tokens, f"max_prompt_tokens is {options.max_prompt_tokens}")
+    return TokenLimit(tokens, reason)
 
 
 @dataclass(frozen=True)
@@ -39,114 +101,92 @@ class PromptEncoder:
             raise InputError("this model has no chat template; pass the prompt as a string")
         return template
 
-    def encode(self, prompt: Any, template_args: Mapping[str, Any], name: str = "the prompt") -> list[int]:
-        if isinstance(prompt, str):
-            check_length(name, len(prompt))
-            tokens = self._framed(prompt)
-            if len(tokens) > 1 and tokens[0] == tokens[1] == self.bos_token and self._adds_bos():
-                del tokens[0]
-        elif is_chat(prompt):
-            if template_args.get("continue_final_message"):
-                raise InputError("continue_final_message is not a template argument; pass that text as prefix")
-            messages = read_messages(prompt)
-            tokenizer, template = self.needs_tokenizer("a chat prompt"), self.needs_template()
-            expand = partial(self.images.expand, messages) if has_images(messages) else str
-            tokens = encode_chat(tokenizer, template, messages, template_args, expand)
-        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str):
+    def read(self, given: Any, options: Options | None, name: str = PROMPT) -> Content:
+        """Check a prompt. With `options`, a huge text is refused or roughly cut before the tokenizer sees it."""
+        limit = None if options is None else prompt_limit(self.backend, options, 0).tokens
+        clipper = None
+        if options is not None and self.tokenizer is not None and limit is not None:
+            clipper = Clipper(self.tokenizer, limit, options.truncate)
+        if isinstance(given, str):
+            return clipper.text(name, given) if clipper and len(given) > SHORT_TEXT else given
+        if is_chat(given):
+            messages = read_messages(given)
+            return Chat(clipper.chat(name, messages) if clipper and _size(messages) > SHORT_TEXT else messages)
+        if given is None and self.backend.encoder_decoder:
+            return None
+        if isinstance(given, list | tuple) and given and isinstance(given[0], str):
             raise InputError(
                 f"{name} is a list of strings, not text or token ids; generate_batch takes several prompts"
             )
-        elif isinstance(prompt, list | tuple | range) or hasattr(prompt, "tolist"):
-            tokens = token_ids(name, prompt)
-        else:
-            raise InputError(f"{name} must be a string, chat messages or token ids, not {type(prompt).__name__}")
-        check_range(name, tokens, self.input_size)
-        return tokens or self.start(name)
+        if isinstance(given, list | tuple | range) or hasattr(given, "tolist"):
+            return token_ids(name, given)
+        raise InputError(f"{name} must be a string, chat messages or token ids, not {type(given).__name__}")
 
-    def start(self, name: str = "the prompt") -> list[int]:
-        if self.bos_token is None:
-            raise InputError(f"{name} is empty and the model has no start token; give some text, or load(bos_token=)")
-        return [self.bos_token]
+    def render(self, content: Content, options: Options) -> Prompt:
+        """The whole prompt, with the request's tools and schema. Thought and calls become part of the constraint."""
+        self.check_output("prefix", options.prefix, options)
+        if not isinstance(content, Chat):
+            constraint = answer_after_text(content, options, self.tokenizer.template if self.tokenizer else None)
+            return Prompt(content, self.encode(content), constraint)
 
-    def bounded(self, prompt: Any, options: Options, name: str = "the prompt") -> Any:
-        """Refuse a huge text before it is tokenised or, under `truncate`, drop the part that cannot be kept."""
-        longest, _ = self._longest(options, 0, 0)
-        if self.tokenizer is None or longest is None:
+        check_length("the chat", _size(content.messages))
+        template, prefix = self.needs_template(), options.prefix
+        if not isinstance(prefix, str):
+            prefix = self.needs_tokenizer("a chat prompt").decode(self.output_tokens("prefix", prefix), control=True)
+        request = ChatRequest(self._with_schema(content.messages, options), options, template, prefix)
+        chat = Chat(request.messages, request.template_args)
+        rendered = self._render(chat)
+        markup, constraint = request.answer(rendered.text)
+        chat = replace(chat, markup=markup)
+        return Prompt(chat, self._encode_rendered(chat, rendered), constraint)
+
+    def encode(self, content: Content, name: str = PROMPT) -> list[int] | None:
+        if content is None:
+            return None
+        if isinstance(content, Chat):
+            return self.encode_chat(content)
+        return self._checked(name, self._encode_text(content, name) if isinstance(content, str) else content)
+
+    def encode_chat(self, chat: Chat) -> list[int]:
+        return self._encode_rendered(chat, self._render(chat))
+
+    def fit(self, prompt: Prompt, options: Options, output: int | None = None) -> Prompt:
+        """Refuse a prompt that is over the limit, or truncate it. A chat first loses whole turns."""
+        limit, chat = prompt_limit(self.backend, options, output), prompt.content
+        if limit.tokens is None or len(prompt.tokens or ()) <= limit.tokens:
             return prompt
-        room = Room(self.tokenizer, longest, options.truncate)
-        if is_chat(prompt):
-            return room.chat(name, read_messages(prompt))
-        return room.text(name, prompt) if isinstance(prompt, str) else prompt
+        if options.truncate and isinstance(chat, Chat):
+
+            def length(messages: list[Message]) -> int:
+                return len(self.encode_chat(replace(chat, messages=messages)))
+
+            tokenizer = self.needs_tokenizer("a chat prompt")
+            kept = replace(chat, messages=drop_turns(chat.messages, options.truncate, limit.tokens, tokenizer, length))
+            prompt = replace(prompt, content=kept, tokens=self.encode_chat(kept))
+        return self.cut(prompt, limit, options.truncate)
+
+    def cut(self, prompt: Prompt, limit: TokenLimit, keep: str | None, name: str = PROMPT) -> Prompt:
+        """Drop the tokens that are over the limit, or refuse the prompt if there is no end to `keep`."""
+        tokens, longest = prompt.tokens, limit.tokens
+        if tokens is None or longest is None or len(tokens) <= longest:
+            return prompt
+        if keep is None or longest < 1:
+            advice = "; shorten it, or pass truncate='keep_end' or 'keep_start'" if longest > 0 else ""
+            raise PromptTooLongError(f"{name} has {len(tokens)} tokens, but {limit.reason}{advice}")
+        frame = self._frame(prompt.content, longest)
+        if frame is None:
+            raise PromptTooLongError(f"{name} cannot be cut to {longest} tokens without breaking the chat template")
+        if keep == "keep_end":
+            head = common_start(tokens, frame) if len(frame) < longest else 0
+        else:
+            head = longest - min(common_start(tokens[::-1], frame[::-1]), longest - 1)
+        return replace(prompt, tokens=tokens[:head] + tokens[len(tokens) - longest + head :])
 
     def check_output(self, name: str, output: Any, options: Options) -> None:
         """Refuse a huge text that stands where the model's own output would."""
-        if self.tokenizer is not None and isinstance(output, str):
-            context = None if options.window else self.backend.context_length
-            longest = min(context or MAX_CHARACTERS, options.max_tokens or MAX_CHARACTERS)
-            Room(self.tokenizer, longest).text(name, output)
-
-    def fit_chat(self, messages: list[Message], options: Options, needed: int, wanted: int) -> list[Message]:
-        """Under `truncate`, the whole turns that fit. What is then still too long is for `fit` to cut."""
-        longest, _ = self._longest(options, needed, wanted)
-        if options.truncate is None or longest is None:
-            return messages
-        tokenizer = self.needs_tokenizer("a chat prompt")
-        return drop_turns(
-            messages,
-            options.truncate,
-            longest,
-            chat_length=lambda kept: len(self.encode(kept, options.template_args)),
-            text_length=lambda text: len(tokenizer.encode(text)),
-        )
-
-    def fit(
-        self, prompt: Any, tokens: list[int], options: Options, needed: int, wanted: int, name: str = "the prompt"
-    ) -> list[int]:
-        """Refuse a prompt that leaves no room for `needed` more tokens, or truncate it to leave room for `wanted`."""
-        longest, reason = self._longest(options, needed, wanted)
-        if longest is None or len(tokens) <= longest:
-            return tokens
-        if options.truncate is None or longest < 1:
-            advice = "; shorten it, or pass truncate='keep_end' or 'keep_start'" if longest > 0 else ""
-            raise PromptTooLongError(f"{name} has {len(tokens)} tokens, but {reason}{advice}")
-        frame = self._frame(prompt, options, longest)
-        if frame is None:
-            raise PromptTooLongError(f"{name} cannot be cut to {longest} tokens without breaking the chat template")
-        if options.truncate == "keep_end":
-            head = common_start(tokens, frame) if len(frame) < longest else 0
-            return tokens[:head] + tokens[len(tokens) - longest + head :]
-        tail = min(common_start(tokens[::-1], frame[::-1]), longest - 1)
-        return tokens[: longest - tail] + tokens[len(tokens) - tail :]
-
-    def _longest(self, options: Options, needed: int, wanted: int) -> tuple[int | None, str]:
-        """The most tokens that a prompt may have, and why."""
-        longest = self.backend.source_length
-        reason = f"the model's encoder takes {longest}"
-        if not self.backend.encoder_decoder:
-            room = None if options.window else self.backend.context_length
-            longest = None if room is None else room - (wanted if options.truncate else needed)
-            reason = f"the model's context of {room} must also hold {needed} of the output"
-            if room is not None and options.max_prompt_tokens is not None:
-                longest = room - needed
-        if options.max_prompt_tokens is not None and (longest is None or options.max_prompt_tokens <= longest):
-            return options.max_prompt_tokens, f"max_prompt_tokens is {options.max_prompt_tokens}"
-        return longest, reason
-
-    def _frame(self, prompt: Any, options: Options, longest: int) -> list[int] | None:
-        """The prompt without the text that a cut falls in. The cut spares this, so every word keeps its role."""
-        if not is_chat(prompt):
-            return self._framed("") if self.tokenizer and isinstance(prompt, str) else []
-        messages = read_messages(prompt)
-        by_size = sorted(messages, key=lambda message: -len(message.text))
-        longest_spoken = [message for message in by_size if message.role != "system"][:1]
-        for cut in (*longest_spoken, by_size[0]):
-            # One character stays, as some templates leave out a message that is empty.
-            parts = ["§" if isinstance(part, str) else part for part in cut.parts] if cut.images else ["§"]
-            emptied = replace(cut, parts=tuple(parts))
-            frame = self.encode([emptied if each is cut else each for each in messages], options.template_args)
-            if len(frame) < longest:
-                return frame
-        return None
+        if self.tokenizer is not None and isinstance(output, str) and len(output) > SHORT_TEXT:
+            limit = min(room(self.backend, options.window) or MAX_CHARACTERS, options.max_tokens or MAX_CHARACTERS)
+            Clipper(self.tokenizer, limit).text(name, output)
 
     def output_tokens(self, name: str, output: str | Sequence[int]) -> list[int]:
         """Text or ids that stand where the model's own output would."""
@@ -160,23 +200,83 @@ class PromptEncoder:
         return tokens
 
     def split_jointly(self, prompt: str, continuation: str) -> tuple[list[int], list[int]]:
-        """Tokenise the two as one text; a token that spans the seam belongs to the continuation."""
-        whole = self.encode(prompt + continuation, {})
+        """Tokenize the two as one text. A token that spans the seam belongs to the continuation."""
+        whole = self._checked(PROMPT, self._encode_text(prompt + continuation))
         if not continuation:
             return whole, []
-        alone = self.encode(head, {}) if (head := prompt.rstrip(" ")) else self._framed("")
-        seam = common_start(alone, whole)
+        seam = common_start(self._encode_text(prompt.rstrip(" ")), whole)
         check_range("the continuation", whole[seam:], self.backend.vocab_size)
-        return whole[:seam] or self.start(), whole[seam:]
+        return self._checked(PROMPT, whole[:seam]), whole[seam:]
 
-    def _framed(self, text: str) -> list[int]:
+    def _with_schema(self, messages: list[Message], options: Options) -> list[Message]:
+        """A schema that nobody asked to show must not make the prompt too long."""
+        shown = with_schema(messages, options)
+        context = room(self.backend, None)
+        if shown is None or options.show_schema or context is None:
+            return shown or messages
+        text = "\n".join(message.text for message in (shown[-1:] if options.truncate else shown))
+        limit = context - output_reserve(context, None)
+        if len(text.encode(errors="replace")) < limit:
+            return shown
+        if len(text) < MAX_CHARACTERS and len(self.needs_tokenizer("a chat prompt").encode(text)) < limit:
+            return shown
+        warn("the schema does not fit into the model's context, so the model does not see its descriptions")
+        return messages
+
+    def _render(self, chat: Chat) -> Rendered:
+        if chat.template_args.get("continue_final_message"):
+            raise InputError("continue_final_message is not a template argument; pass that text as prefix")
+        check_length("the chat", _size(chat.messages))
+        return self.needs_template().render_chat(chat.messages, chat.template_args)
+
+    def _encode_rendered(self, chat: Chat, rendered: Rendered) -> list[int]:
+        text = rendered.text
+        if chat.template_args.get("add_generation_prompt", True):
+            text += chat.markup
+        if chat.has_images:
+            text = self.images.expand(chat.messages, text)
+        check_length("the chat", len(text))
+        tokens = self.needs_template().encode(replace(rendered, text=text), self.needs_tokenizer("a chat prompt"))
+        return self._checked(PROMPT, tokens)
+
+    def _encode_text(self, text: str, name: str = PROMPT) -> list[int]:
         """An encoder reads a finished text. A decoder continues it, so it gets no end token."""
+        check_length(name, len(text))
         tokenizer = self.needs_tokenizer("a text prompt")
         tokens = tokenizer.encode(text, control=True, framed=True)
-        return tokens[:-1] if tokenizer.appends_end and not self.backend.encoder_decoder else tokens
+        if tokenizer.appends_end and not self.backend.encoder_decoder:
+            tokens = tokens[:-1]
+        # A text may spell the start token that the tokenizer adds too.
+        if text and tokens[:2] == [self.bos_token] * 2 and self._encode_text("")[:1] == [self.bos_token]:
+            tokens = tokens[1:]
+        return tokens
 
-    def _adds_bos(self) -> bool:
-        return self._framed("")[:1] == [self.bos_token]
+    def _checked(self, name: str, tokens: list[int]) -> list[int]:
+        check_range(name, tokens, self.input_size)
+        if tokens:
+            return tokens
+        if self.bos_token is None:
+            raise InputError(f"{name} is empty and the model has no start token; give some text, or load(bos_token=)")
+        return [self.bos_token]
+
+    def _frame(self, content: Content, longest: int) -> list[int] | None:
+        """The prompt without the text that a cut falls in. The cut spares this, so every word keeps its role."""
+        if not isinstance(content, Chat):
+            return self._encode_text("") if isinstance(content, str) else []
+        by_size = sorted(content.messages, key=lambda message: -len(message.text))
+        longest_spoken = [message for message in by_size if message.role != "system"][:1]
+        for cut in (*longest_spoken, by_size[0]):
+            # One character stays, as some templates leave out a message that is empty.
+            parts = ["§" if isinstance(part, str) else part for part in cut.parts] if cut.images else ["§"]
+            messages = [replace(cut, parts=tuple(parts)) if each is cut else each for each in content.messages]
+            frame = self.encode_chat(replace(content, messages=messages))
+            if len(frame) < longest:
+                return frame
+        return None
+
+
+def _size(messages: Sequence[Message]) -> int:
+    return sum(message.size for message in messages)
 
 
 def common_start(first: Sequence[int], second: Sequence[int]) -> int:
@@ -187,18 +287,3 @@ def common_start(first: Sequence[int], second: Sequence[int]) -> int:
 def check_range(name: str, tokens: Sequence[int], size: int) -> None:
     if tokens and ((worst := min(tokens)) < 0 or (worst := max(tokens)) >= size):
         raise InputError(f"{name} holds id {worst}, out of range for the model's vocabulary (0 to {size - 1})")
-
-
-def unpad(batch: Mapping[str, Any]) -> list[list[int]]:
-    """The rows of a tokenizer's padded output, without their padding."""
-    if unknown := set(batch) - {"input_ids", "attention_mask", "token_type_ids"}:
-        raise InputError(f"a padded batch cannot carry {', '.join(sorted(unknown))}; use Request(ids, context=...)")
-    if "input_ids" not in batch:
-        raise InputError("a padded batch must have input_ids")
-    rows = [token_ids("a row of input_ids", row) for row in batch["input_ids"]]
-    if "attention_mask" not in batch:
-        return rows
-    masks = [list(mask) for mask in batch["attention_mask"]]
-    if [len(mask) for mask in masks] != [len(row) for row in rows]:
-        raise InputError("attention_mask must have the shape of input_ids")
-    return [[t for t, kept in zip(row, mask, strict=True) if kept] for row, mask in zip(rows, masks, strict=True)]

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from typing import ClassVar
 
 from unspool.backends.protocol import Backend
-from unspool.engine.errands import current_errand
 from unspool.engine.job import Job
 from unspool.engine.loop import Loop
 from unspool.errors import UnspoolError, as_unspool_error
@@ -94,8 +93,8 @@ class Runner:
         """Raise where waiting for the loop would never end."""
         if self._pid != os.getpid():
             raise UnspoolError("an engine cannot be used after os.fork(); load one in the child process")
-        errand = current_errand()
-        if threading.current_thread() in (self._thread, self._borrower) or (errand and errand.wake == self.wake):
+        workers = [thread for loop in self._loops for thread in loop.worker.threads]
+        if threading.current_thread() in (self._thread, self._borrower, *workers):
             raise UnspoolError("an engine cannot be called from inside its own processor, constraint or back end")
 
     def submit(self, loop: Loop, jobs: list[Job]) -> None:

@@ -1,24 +1,27 @@
 """Decide what goes into the next model call: which requests, which of their tokens, and at whose expense."""
 
 from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from unspool.backends.protocol import Backend, Feed
 from unspool.engine.job import Job
 from unspool.engine.prefix_cache import PrefixCache
-from unspool.strategies.lane import Lane
+from unspool.strategies.sequence import Sequence
 
+_LEAST_CHUNK = 64
+"""A smaller piece of a prompt would spend its time reading the weights."""
 _WORTH_A_STEP = 64
 """A request waits a step for the prefix cache to spare it this many tokens."""
 
 
 class Entry(NamedTuple):
     job: Job
-    lane: Lane
+    sequence: Sequence
     feed: Feed
-    followers: list[Lane]
-    """Siblings that wait to fork this lane's state."""
+    followers: list[Sequence]
+    """Siblings that wait to fork this sequence's state."""
 
 
 @dataclass
@@ -50,7 +53,7 @@ class Scheduler:
                 break
             if not job.paused:
                 jobs.append(job)
-                sequences += _sequences(job)
+                sequences += job.plan.sequences
         return jobs
 
     def admit(self) -> Job | None:
@@ -58,7 +61,7 @@ class Scheduler:
         if not self.waiting:
             return None
         active = self.active()
-        sequences = sum(map(_sequences, active))
+        sequences = sum(job.plan.sequences for job in active)
         if len(active) >= self.max_requests or sequences >= self.max_sequences:
             return None
         # A batch of long prompts would fill every place with requests that only wait, and shut out other callers.
@@ -96,31 +99,35 @@ class Scheduler:
     def need(self, job: Job) -> int:
         """About how many tokens a request must feed for its next rows."""
         total = 0
-        for lanes in job.sides():
-            started = [lane for lane in lanes if lane.state is not None]
-            total += sum(_unfed(lane, lane.absorbed) for lane in [*started, *_rivals(started)])
+        for sequences in job.sides():
+            started = [sequence for sequence in sequences if sequence.state is not None]
+            total += sum(_unfed(sequence, sequence.computed) for sequence in [*started, *_draft_branches(started)])
             if started:
-                total += len(lanes) - len(started)  # The others will fork a sibling.
-            elif job.plan.stats.model_calls or lanes[0].branch is not job.plan.branch:
-                total += _unfed(lanes[0], 0)
+                total += len(sequences) - len(started)  # The others will fork a sibling.
+            elif job.stats.model_calls or sequences[0].branch is not job.plan.branch:
+                total += _unfed(sequences[0], 0)
             else:
                 if job.cached_length is None:
-                    job.cached_length = self.cache.shared_length(lanes[0])
-                total += _unfed(lanes[0], job.cached_length)
+                    job.cached_length = self.cache.shared_length(sequences[0])
+                total += _unfed(sequences[0], job.cached_length)
         return total
 
     def defers(self, job: Job, batch: list[Entry]) -> bool:
         """Whether a new request should wait one step, after which the cache will hold much more of its prompt."""
-        if job.plan.stats.model_calls or job.was_deferred or self.cache.version is None:
+        if job.stats.model_calls or job.was_deferred or self.cache.version is None:
             return False
-        lane = job.live[0].lane
-        if lane.state is not None or not lane.cacheable or lane.reusable_length < _WORTH_A_STEP:
+        sequence = job.live[0].sequence
+        if sequence.state is not None or not sequence.cacheable or sequence.reusable_length < _WORTH_A_STEP:
             return False
-        ending = [entry.lane for entry in batch if entry.lane.absorbed < entry.lane.base <= _fed_length(entry)]
-        others = [other for other in ending if other.cacheable and other.branch.context_key == lane.branch.context_key]
-        if not others or (wanted := self.cache.shared_length(lane) + _WORTH_A_STEP) > lane.reusable_length:
+        ending = [
+            entry.sequence for entry in batch if entry.sequence.computed < entry.sequence.base <= _fed_length(entry)
+        ]
+        others = [
+            other for other in ending if other.cacheable and other.branch.context_key == sequence.branch.context_key
+        ]
+        if not others or (wanted := self.cache.shared_length(sequence) + _WORTH_A_STEP) > sequence.reusable_length:
             return False
-        start = lane.tokens[:wanted]
+        start = sequence.tokens[:wanted]
         if any(other.tokens[:wanted] == start for other in others):
             job.was_deferred, job.cached_length = True, None
         return job.was_deferred
@@ -128,18 +135,18 @@ class Scheduler:
     def entries(self, job: Job, budget: int) -> list[Entry]:
         """A request's feeds, within a budget of tokens."""
         entries = []
-        for lanes in job.sides():
-            leader = next((lane for lane in lanes if lane.state is not None), lanes[0])
+        for sequences in job.sides():
+            leader = next((sequence for sequence in sequences if sequence.state is not None), sequences[0])
             if leader.state is None:
                 cached = self.cache.start(leader)
-                if leader.branch is job.plan.branch and not job.plan.stats.model_calls:
-                    job.plan.stats.cached_tokens = min(cached, leader.base)
-            followers, stop = _share(leader, lanes)
-            for lane in [*lanes, *_rivals(lanes)]:
-                if lane.state is not None and budget > 0:
-                    feed = lane.feed(budget, stop if lane is leader else None)
+                if leader.branch is job.plan.branch and not job.stats.model_calls:
+                    job.stats.cached_tokens = min(cached, leader.base)
+            followers, stop = _share(leader, sequences)
+            for sequence in [*sequences, *_draft_branches(sequences)]:
+                if sequence.state is not None and budget > 0:
+                    feed = sequence.feed(budget, stop if sequence is leader else None)
                     budget -= len(feed.tokens)
-                    entries.append(Entry(job, lane, feed, followers if lane is leader else []))
+                    entries.append(Entry(job, sequence, feed, followers if sequence is leader else []))
         return entries
 
     def growth(self, entries: list[Entry]) -> int:
@@ -158,46 +165,78 @@ class Scheduler:
             place = active.index(job)
             idle = [other for other in self.running if other not in active]
             victim = next((other for other in [*idle, *active[:place:-1]] if other.release()), None)
-            if victim is None and any(other.is_away for other in self.running):
-                return False  # Whose turn it is to give way is known only when that one is back.
             if victim is None and place == 0:
                 return True  # It was checked to fit alone; `growth` is only an upper bound.
             if victim is None:
-                job.plan.stats.preemptions += job.release() and job.plan.stats.model_calls > 0
+                job.stats.preemptions += job.release() and job.stats.model_calls > 0
                 self.max_requests = place
                 return False
-            victim.plan.stats.preemptions += 1
+            victim.stats.preemptions += 1
             if victim in active:
                 self.max_requests = active.index(victim)
         return True
 
 
-def _rivals(lanes: list[Lane]) -> list[Lane]:
-    return [rival for lane in lanes for rival in lane.rivals if rival.pending]
+def share_out(needs: Mapping[Job, int], budget: int) -> tuple[dict[Job, int], int]:
+    """Each request's tokens for this step, and how many are left over. `needs` has the oldest request first.
+
+    A short request never waits for a long prompt, and no prompt starves.
+    """
+    total = sum(needs.values())
+    if total <= budget:
+        return dict(needs), budget - total
+
+    # The smallest needs are met in full, out of three quarters of the step.
+    reserve = max(1, budget // 4)
+    shares: dict[Job, int] = {}
+    left = budget
+    for job in sorted(needs, key=needs.__getitem__):
+        if needs[job] > left - reserve:
+            break
+        shares[job] = needs[job]
+        left -= needs[job]
+
+    unmet = [job for job in needs if job not in shares]
+    oldest = unmet[0]
+    # Another caller's tokens come one a step, so its wait is cut only by making the step itself short.
+    backlog = sum(needs[job] for job in unmet)
+    if backlog > budget and any(share and job.caller is not oldest.caller for job, share in shares.items()):
+        left = min(left, max(reserve, _LEAST_CHUNK))
+
+    # The oldest is sure of half of the rest, and only a much shorter prompt gets the other half before it. Prompts of
+    # like length thus go one by one, which finishes each sooner and lets the next find their common start in the cache.
+    shares |= dict.fromkeys(unmet, 0)
+    shares[oldest] = min(needs[oldest], (left + 1) // 2)
+    left -= shares[oldest]
+    for job in sorted(unmet, key=lambda job: min(needs[job], needs[oldest] // 2)):
+        more = min(needs[job] - shares[job], left)
+        shares[job] += more
+        left -= more
+    return shares, left
+
+
+def _draft_branches(sequences: list[Sequence]) -> list[Sequence]:
+    return [branch for sequence in sequences for branch in sequence.draft_branches if branch.pending]
 
 
 def _fed_length(entry: Entry) -> int:
-    return entry.lane.absorbed + len(entry.feed.tokens)
+    return entry.sequence.computed + len(entry.feed.tokens)
 
 
-def _sequences(job: Job) -> int:
-    return job.plan.width * len(job.plan.branches)
+def _unfed(sequence: Sequence, computed: int) -> int:
+    tokens = max(1, sequence.base + sequence.end_row - 1 - computed)
+    return tokens if sequence.window is None else min(tokens, sequence.window)
 
 
-def _unfed(lane: Lane, absorbed: int) -> int:
-    tokens = max(1, lane.base + lane.end_row - 1 - absorbed)
-    return tokens if lane.window is None else min(tokens, lane.window)
-
-
-def _share(leader: Lane, lanes: list[Lane]) -> tuple[list[Lane], int | None]:
-    """Let lanes without a state fork the leader's. Return those that must wait, and where it should stop for them."""
+def _share(leader: Sequence, sequences: list[Sequence]) -> tuple[list[Sequence], int | None]:
+    """Let those without a state fork the leader's. Return those that must wait, and where it should stop for them."""
     followers, stop = [], None
-    for lane in lanes:
-        if lane.state is None:
-            point = lane.meeting_point(leader)
+    for sequence in sequences:
+        if sequence.state is None:
+            point = sequence.meeting_point(leader)
             if leader.state.length >= point:
-                lane.follow(leader, point)
+                sequence.follow(leader, point)
             else:
-                followers.append(lane)
+                followers.append(sequence)
                 stop = min(point, stop or point)
     return followers, stop

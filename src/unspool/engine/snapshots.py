@@ -4,14 +4,14 @@ A state that cannot be cut back serves only requests that share all of it. So th
 positions, and leaves a fork in the prefix cache.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from unspool.engine.prompts import PromptEncoder, common_start
+from unspool.engine.prompts import Chat, Content, PromptEncoder, common_start
 from unspool.errors import InputError
-from unspool.text.chat import is_chat
-from unspool.text.messages import Message, read_messages
+from unspool.text.messages import SYSTEM_ROLES, Message
 
 LEAST_GAIN = 16
 """A snapshot costs a model call and much memory, so it must spare more tokens than this."""
@@ -19,24 +19,23 @@ LEAST_GAIN = 16
 _ANSWER, _QUESTION = Message("assistant", ("§",)), Message("user", ("§",))
 
 
-def snapshot_positions(
-    encoder: PromptEncoder, prompt: Any, tokens: Sequence[int], template_args: Mapping[str, Any]
-) -> frozenset[int]:
+def snapshot_positions(encoder: PromptEncoder, chat: Content, tokens: Sequence[int]) -> frozenset[int]:
     """For a chat, the template itself says where: it is asked for the prompts that may come next."""
     last = len(tokens) - 1  # The same prompt again must still have a token to feed.
-    if not is_chat(prompt):
+    if not isinstance(chat, Chat):
         return frozenset([last])
 
-    def shared_with(messages: list[Any], **more: Any) -> int:
+    def shared_with(messages: list[Message], **more: Any) -> int:
         with suppress(InputError):  # A template may refuse a conversation that we made up.
-            return min(last, common_start(tokens, encoder.encode(messages, {**template_args, **more})))
+            other = replace(chat, messages=messages, template_args={**chat.template_args, **more})
+            return min(last, common_start(tokens, encoder.encode_chat(other)))
         return 0
 
-    system = [message for message in read_messages(prompt[:1]) if message.role in ("system", "developer")]
+    system = [message for message in chat.messages[:1] if message.role in SYSTEM_ROLES]
     other_chat = shared_with([*system, _QUESTION])
     # The next turn rewrites the answer to this one, and often every answer since the user last spoke.
-    next_turn = shared_with([*prompt, _ANSWER, _QUESTION])
+    next_turn = shared_with([*chat.messages, _ANSWER, _QUESTION])
     positions = {next_turn, other_chat if LEAST_GAIN <= other_chat <= next_turn - 2 else 0}
     if last - next_turn > LEAST_GAIN:  # As in a loop of tool calls, whose next request keeps them.
-        positions.add(shared_with(list(prompt), add_generation_prompt=False) or last)
+        positions.add(shared_with(chat.messages, add_generation_prompt=False) or last)
     return frozenset(positions - {0}) or frozenset([last])

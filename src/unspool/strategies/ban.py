@@ -1,38 +1,36 @@
 """Strings that must not appear in the text, however they are split into tokens."""
 
 import re
+import threading
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
+from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
-from unspool.constraints.cache import Recent
 from unspool.constraints.guide import Guide
-from unspool.constraints.pieces import index_for
-from unspool.constraints.protocol import Setup
 from unspool.constraints.token_set import TokenSet
-from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
+from unspool.constraints.vocabulary import Vocabulary
 from unspool.errors import InputError
 from unspool.strategies.healing import Healing
+from unspool.text.tokenizer import Tokenizer
 
 LOOKAHEAD = 64
 """How many tokens are tried in looking for a way through a constraint that avoids the strings."""
 
-_bans: Recent["Ban"] = Recent(8)
 
-
-def ban_for(strings: Sequence[str], setup: Setup, text_tokens: TokenSet | None) -> "Ban":
-    vocabulary = vocabulary_for(setup)
-
-    def compile_ban() -> Ban:
-        for string in strings:
-            _check_visible(string, setup, vocabulary)
-        return Ban(strings, vocabulary, text_tokens)
-
-    text_key = None if text_tokens is None else text_tokens.bits.tobytes()
-    return _bans.get((vocabulary, tuple(strings), text_key), compile_ban)
+@cached(
+    LRUCache(8),
+    key=lambda strings, _, vocabulary, text: (strings, vocabulary, None if text is None else text.bits.tobytes()),
+    lock=threading.Lock(),
+)
+def ban_for(strings: Sequence[str], tokenizer: Tokenizer, vocabulary: Vocabulary, text: TokenSet | None) -> "Ban":
+    """`text` is the tokens that reach the text, if not all do."""
+    for string in strings:
+        _check_visible(string, tokenizer, vocabulary)
+    return Ban(strings, vocabulary, text)
 
 
 class Ban:
@@ -43,16 +41,12 @@ class Ban:
         self._strings = sorted({string.encode() for string in strings})
         self._whole = frozenset(self._strings)
         self._pieces = vocabulary.pieces
-        self._index = index_for(vocabulary)
+        self._vocabulary = vocabulary
         self._silent = np.zeros(vocabulary.size, np.bool_) if text_tokens is None else ~text_tokens.mask
         self._clean = np.ones(vocabulary.size, np.bool_)
-        self._clean[self._index.holding(self._strings)] = False
-        self._completing: Recent[NDArray[np.int32]] = Recent(4096)
-        self._permitted: Recent[TokenSet] = Recent(256)
-
-    def permitted(self, tail: bytes) -> TokenSet:
-        """The tokens that complete no banned string."""
-        return self._permitted.get(tail, lambda: self._work_out(tail))
+        self._clean[vocabulary.holding(self._strings)] = False
+        self.permitted = lru_cache(256)(self._permitted)
+        self._completing = lru_cache(4096)(self._tokens_that_complete)
 
     def permitted_after(self, hidden: bytes, tokens: TokenSet) -> TokenSet:
         """Those of `tokens` that may open the text, where their first bytes, `hidden`, belong to the prompt."""
@@ -134,28 +128,24 @@ class Ban:
             if place < len(self._strings) and self._strings[place].startswith(text[start:]):
                 yield text[start:]
 
-    def _work_out(self, tail: bytes) -> TokenSet:
+    def _permitted(self, tail: bytes) -> TokenSet:
+        """The tokens that complete no banned string."""
         mask = self._clean.copy()
         for opening in self._openings(tail):
-            mask[self._tokens_that_complete(opening)] = False
+            mask[self._completing(opening)] = False
         return TokenSet.of(mask | self._silent, len(mask))
 
     def _tokens_that_complete(self, opening: bytes) -> NDArray[np.int32]:
-        def find() -> NDArray[np.int32]:
-            begun = self._strings[bisect_left(self._strings, opening) : bisect_left(self._strings, opening + b"\xff")]
-            return self._index.starting_with(string[len(opening) :] for string in begun if string != opening)
-
-        return self._completing.get(opening, find)
+        begun = self._strings[bisect_left(self._strings, opening) : bisect_left(self._strings, opening + b"\xff")]
+        return self._vocabulary.starting_with(string[len(opening) :] for string in begun if string != opening)
 
 
-def _check_visible(string: str, setup: Setup, vocabulary: Vocabulary) -> None:
+def _check_visible(string: str, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
     """Refuse a string that could reach the text unseen, since the ban reads each token's own bytes."""
     if string.isascii():
         return
     if re.search("[\ud800-\udfff\ufffd]", string):
         raise InputError("ban cannot hold a lone surrogate, nor U+FFFD, which stands for any bytes that are not text")
-    tokenizer = setup.tokenizer
-    assert tokenizer is not None
     try:
         is_spelt = tokenizer.to_json() is not None or vocabulary.spell_shortest(string.encode()) is not None
         is_writable = is_spelt or tokenizer.decode(tokenizer.encode(string)) == string

@@ -3,15 +3,15 @@
 import heapq
 import math
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from unspool.constraints.protocol import Lookahead
-from unspool.results import Result
-from unspool.strategies.choosing import legal_scores, take_forced_run, unmasked_draw
-from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, not_finite
-from unspool.strategies.lane import Lane
+from unspool.results import Result, Stats
+from unspool.strategies.choosing import COMPLETION, check_not_blanked, legal_scores, take_forced_run, unmasked_draw
+from unspool.strategies.hypothesis import Hypothesis, Steps
 from unspool.strategies.plan import Plan
-from unspool.strategies.shaping import nothing_left
+from unspool.strategies.processing import is_guided, nothing_left, request_rows
+from unspool.strategies.sequence import not_finite
 from unspool.strategies.strategy import Progress, SharedStart, Strategy
 
 _MOST_ENDINGS_A_BEAM = 8
@@ -26,20 +26,22 @@ class _Child(NamedTuple):
 
 
 class BeamSearch(Strategy):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, stats: Stats) -> None:
         self._plan = plan
-        self.live = [Hypothesis(plan, 0)]
+        self.live, self.retired = [Hypothesis(plan, stats)], []
         self._totals: list[float] = []
         self._finished: list[tuple[float, Hypothesis]] = []
         self._shared = SharedStart()
 
-    def advance(self, retired: list[Lane]) -> None:
-        if not self._totals:
-            self._begin(retired)
-        if self._totals and self.live and all(beam.has_logits for beam in self.live):
-            self._step(retired)
-        for beam in self.live:
-            beam.ask()
+    def run(self) -> Steps[None]:
+        yield from self._begin()
+        while self.live:
+            if all(beam.has_logits for beam in self.live):
+                yield from self._step()
+                continue
+            for beam in self.live:
+                request_rows(beam)
+            yield None
 
     def progress(self) -> Iterator[Progress]:
         if self._totals:
@@ -52,33 +54,35 @@ class BeamSearch(Strategy):
             results[-1][1].rank_score = rank_score
         return results
 
-    def _begin(self, retired: list[Lane]) -> None:
+    def _begin(self) -> Steps[None]:
         """While there is one hypothesis, nothing competes with its forced tokens, so they go in one call."""
         root = self.live[0]
-        take_forced_run(root)
-        root.read_rows()
-        if root.scored < len(root.output):
-            return
-        self._totals = [sum(value for step, value in enumerate(root.logprobs) if not self._is_given(root, step))]
+        yield from take_forced_run(root)
+        while root.scored < len(root.output):
+            request_rows(root)
+            yield None
+            root.read_rows()
+        assert root.logprobs is not None
+        self._totals = [sum(value for step, value in enumerate(root.logprobs.values) if not _is_given(root, step))]
         if root.finish_reason is not None:
             self._keep_finished(self._totals[0], root)
-            retired += root.lanes
+            self.retired += root.sequences
             self.live = []
 
-    def _is_given(self, beam: Hypothesis, step: int) -> bool:
-        """Tokens that the model's own defaults force count as certain, as in transformers."""
-        return step < self._plan.unranked or (step >= len(beam.prefix) and step in self._plan.forced)
-
-    def _step(self, retired: list[Lane]) -> None:
+    def _step(self) -> Steps[None]:
         width, parents = self._plan.options.beams, self.live
         at_limit = len(parents[0].output) + 1 >= self._plan.budget
+        children = _Children(parents, self._totals)
         survivors: list[_Child] = []
-        for rank, child in enumerate(self._best_children()):
+        for rank in range(width if at_limit else width * _MOST_ENDINGS_A_BEAM):
+            child = yield from children.next_best()
+            if child is None:
+                break
             if child.hypothesis.finish_reason is None:
                 survivors.append(child)
             elif rank < width:
                 self._keep_finished(child.total, child.hypothesis)
-            if len(survivors) == width or rank + 1 >= width * (1 if at_limit else _MOST_ENDINGS_A_BEAM):
+            if len(survivors) == width:
                 break
         if not survivors and not self._finished:
             raise nothing_left(len(parents[0].output))
@@ -87,72 +91,14 @@ class BeamSearch(Strategy):
         self.live = parents + [child.hypothesis for child in survivors]  # If a fork raises, all are released.
         _hand_down_states(survivors)
         if not survivors:
-            retired += parents[0].lanes
+            self.retired += parents[0].sequences
         for parent in parents if survivors else parents[1:]:
-            for lane in parent.lanes:
-                lane.release()
+            parent.release()
         self.live = [child.hypothesis for child in survivors]
         self._totals = [child.total for child in survivors] or self._totals
 
-    def _best_children(self) -> Iterator[_Child]:
-        """All beams' children, best first, each made only when its turn comes."""
-        offers = [self._offers(beam) for beam in self.live]
-        heap: list[tuple[float, int, int]] = []
-
-        def next_offer(number: int) -> None:
-            if (offer := next(offers[number], None)) is not None:
-                heapq.heappush(heap, (-(self._totals[number] + offer[1]), number, offer[0]))
-
-        refusals, has_child = [0] * len(offers), [False] * len(offers)
-        for number in range(len(offers)):
-            next_offer(number)
-        while heap:
-            cost, number, token = heapq.heappop(heap)
-            parent = self.live[number]
-            child = parent.twin()
-            if token == WAY_OUT:
-                child.take_way_out()
-            elif not child.take(token, forced=token == parent.forced_token()):
-                parent.closed_at = child.closed_at
-                refusals[number] += 1
-                waiting = len(heap)
-                if refusals[number] < self._plan.most_refusals:
-                    next_offer(number)
-                if len(heap) == waiting and not has_child[number]:
-                    heapq.heappush(heap, (-(self._totals[number] + _way_out_logprob(parent)), number, WAY_OUT))
-                continue
-            has_child[number] = True
-            yield _Child(-cost, child, parent)
-            if token != WAY_OUT:
-                next_offer(number)
-
-    def _offers(self, beam: Hypothesis) -> Iterator[tuple[int, float]]:
-        """A beam's possible next tokens with their scores, best first."""
-        step, ops = len(beam.output), self._plan.backend.row_ops
-        if (forced := beam.forced_token()) is not None:
-            yield forced, 0.0 if self._is_given(beam, step) else beam.logprob(step, forced)
-            return
-        row = legal_scores(beam, searching=True)
-        assert row is not None
-        if beam.is_guided or self._plan.options.logits_processors:
-            normaliser = ops.log_normaliser(row)
-            if math.isnan(normaliser) or normaliser == math.inf:
-                raise not_finite(step)
-        given, count = 0, self._plan.options.beams + 2
-        while True:
-            tokens, scores = ops.top(row, count)
-            for token, score in zip(tokens[given:], scores[given:], strict=True):
-                # Tokens that may well lead nowhere must not fill the beam, unless the model itself wants one.
-                if beam.lookahead(token) is not Lookahead.CONFIRM or (
-                    token == tokens[0] and token == unmasked_draw(beam)
-                ):
-                    yield token, score
-            if len(tokens) < count:
-                return
-            given, count = count, count * 4
-
     def _rank(self, total: float, length: int) -> float:
-        return float(total / max(1, length - self._plan.unranked) ** self._plan.options.length_penalty)
+        return float(total / max(1, length - self._plan.model_tokens.unranked) ** self._plan.options.length_penalty)
 
     def _keep_finished(self, total: float, hypothesis: Hypothesis) -> None:
         rank_score = self._rank(total, len(hypothesis.output))
@@ -172,18 +118,94 @@ class BeamSearch(Strategy):
         return self._rank(best.total, length) <= self._finished[-1][0]
 
 
+class _Children:
+    """All beams' children, best first. Each is made only when its turn comes."""
+
+    def __init__(self, beams: list[Hypothesis], totals: list[float]) -> None:
+        self._beams = beams
+        self._totals = totals
+        self._tokens = [_next_tokens(beam) for beam in beams]
+        self._refusals = [0] * len(beams)
+        self._has_child = [False] * len(beams)
+        self._heap: list[tuple[float, int, int]] = []
+        """The cost, the beam's number and the token of each beam's best child that has not been made."""
+        for number in range(len(beams)):
+            self._push_next(number)
+
+    def next_best(self) -> Steps[_Child | None]:
+        while self._heap:
+            cost, number, token = heapq.heappop(self._heap)
+            parent = self._beams[number]
+            child = parent.fork()
+            if token == COMPLETION:
+                yield from child.follow_completion()
+                return _Child(-cost, child, parent)
+            is_forced = token == parent.rules.forced_token()
+            if not is_forced:
+                check_not_blanked(parent, token)
+            if (yield from child.take(token, forced=is_forced)):
+                self._has_child[number] = True
+                self._push_next(number)
+                return _Child(-cost, child, parent)
+
+            parent.rules.closed_at = child.rules.closed_at
+            self._refusals[number] += 1
+            has_more = self._refusals[number] < parent.plan.most_refusals and self._push_next(number)
+            if not has_more and not self._has_child[number]:
+                last_resort = yield parent.rules.completion_token
+                self._push(number, COMPLETION, 0.0 if last_resort is None else parent.row.logprob(last_resort))
+        return None
+
+    def _push_next(self, number: int) -> bool:
+        """Return whether the beam had another token."""
+        scored = next(self._tokens[number], None)
+        if scored is not None:
+            self._push(number, *scored)
+        return scored is not None
+
+    def _push(self, number: int, token: int, score: float) -> None:
+        heapq.heappush(self._heap, (-(self._totals[number] + score), number, token))
+
+
+def _next_tokens(beam: Hypothesis) -> Iterator[tuple[int, float]]:
+    """A beam's possible next tokens with their scores, best first."""
+    step, options, ops = len(beam.output), beam.plan.options, beam.plan.backend.row_ops
+    if (forced := beam.rules.forced_token()) is not None:
+        yield forced, 0.0 if _is_given(beam, step) else beam.row.logprob(forced)
+        return
+    row = legal_scores(beam, searching=True)
+    assert row is not None
+    if is_guided(beam) or options.logits_processors:
+        normaliser = ops.log_normaliser(row)
+        if math.isnan(normaliser) or normaliser == math.inf:
+            raise not_finite(step)
+    given, count = 0, options.beams + 2
+    while True:
+        tokens, scores = ops.top(row, count)
+        for token, score in zip(tokens[given:], scores[given:], strict=True):
+            # Tokens that may well lead nowhere must not fill the beam, unless the model itself wants one.
+            is_doubtful = beam.rules.lookahead(token) is Lookahead.CONFIRM
+            if not is_doubtful or (token == tokens[0] and token == unmasked_draw(beam)):
+                yield token, score
+        if len(tokens) < count:
+            return
+        given, count = count, count * 4
+
+
+def _is_given(beam: Hypothesis, step: int) -> bool:
+    """Tokens that the model's own defaults force count as certain, as in transformers."""
+    model_tokens = beam.plan.model_tokens
+    return step < model_tokens.unranked or (step >= len(beam.rules.prefix) and step in model_tokens.forced)
+
+
 def _meaning(beam: Hypothesis) -> Hashable:
     """One string has many token paths, and one call many spellings. Of beams that mean the same, the best is kept."""
-    if beam.guide is None:
+    guide = beam.rules.guide
+    if guide is None:
         return beam
-    if (meaning := getattr(beam.guide.state, "meaning", None)) is not None:
-        return cast(Hashable, meaning)
-    return beam.transcript and beam.transcript.text if beam.guide.constraint.textual else beam
-
-
-def _way_out_logprob(beam: Hypothesis) -> float:
-    token = beam.way_out()
-    return 0.0 if token is None else beam.logprob(len(beam.output), token)
+    if (meaning := guide.state.meaning) is not None:
+        return meaning
+    return beam.detokenizer and beam.detokenizer.text if guide.constraint.textual else beam
 
 
 def _hand_down_states(children: list[_Child]) -> None:
@@ -191,8 +213,8 @@ def _hand_down_states(children: list[_Child]) -> None:
     heirs: dict[int, Hypothesis] = {}
     for _, child, parent in children:
         heir = heirs.setdefault(id(parent), child)
-        for lane, parents, heirs_lane in zip(child.lanes, parent.lanes, heir.lanes, strict=True):
+        for sequence, parents, heirs_sequence in zip(child.sequences, parent.sequences, heir.sequences, strict=True):
             if heir is child:
-                lane.state, parents.state = parents.state, None
-            elif heirs_lane.state is not None:
-                lane.state = lane.backend.fork(heirs_lane.state, heirs_lane.state.length)
+                sequence.state, parents.state = parents.state, None
+            elif heirs_sequence.state is not None:
+                sequence.state = sequence.backend.fork(heirs_sequence.state, heirs_sequence.state.length)

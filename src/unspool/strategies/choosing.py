@@ -9,20 +9,50 @@ import numpy as np
 from unspool.backends.protocol import Array
 from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
 from unspool.constraints.protocol import Lookahead
-from unspool.strategies.hypothesis import Hypothesis, not_finite
-from unspool.strategies.shaping import nothing_left, only_masks, shape
+from unspool.errors import InputError
+from unspool.strategies.hypothesis import Hypothesis, Steps
+from unspool.strategies.processing import nothing_left, only_masks, process_logits
+from unspool.strategies.sequence import not_finite
+
+COMPLETION = -1
+"""Stands for `follow_completion` where a strategy lists tokens."""
+_LOWEST_FLOATS = frozenset({-(2 - 2**-23) * 2.0**127, -(2 - 2**-7) * 2.0**127, -(2 - 2**-10) * 2.0**15})
+"""Of float32, bfloat16 and float16."""
 
 
-def take_forced_run(hypothesis: Hypothesis) -> None:
-    while hypothesis.finish_reason is None and (token := hypothesis.forced_token()) is not None:
-        if not hypothesis.take(token, forced=True):
-            hypothesis.take_way_out()
+def take_forced(hypothesis: Hypothesis) -> Steps[bool]:
+    """Take the next token if it is forced, and return whether it was."""
+    token = hypothesis.rules.forced_token()
+    if token is not None and not (yield from hypothesis.take(token, forced=True)):
+        yield from hypothesis.follow_completion()
+    return token is not None
 
 
-def take_first(hypothesis: Hypothesis, tokens: Iterable[int]) -> None:
-    """Take the first token that the constraint accepts, or follow the held completion after too many refusals."""
-    if not any(map(hypothesis.take, islice(tokens, hypothesis.plan.most_refusals))):
-        hypothesis.take_way_out()
+def take_forced_run(hypothesis: Hypothesis) -> Steps[None]:
+    while hypothesis.finish_reason is None and (yield from take_forced(hypothesis)):
+        pass
+
+
+def take_first(hypothesis: Hypothesis, tokens: Iterable[int]) -> Steps[None]:
+    """Take the first token that the rules accept, or follow the guide's completion after too many refusals."""
+    for token in islice(tokens, hypothesis.plan.most_refusals):
+        check_not_blanked(hypothesis, token)
+        if (yield from hypothesis.take(token)):
+            return
+    yield from hypothesis.follow_completion()
+
+
+def check_not_blanked(hypothesis: Hypothesis, token: int) -> None:
+    """Refuse a choice among tokens that the model has all switched off, which would be noise."""
+    row = hypothesis.row
+    if hypothesis.rules.guide is None or float(row.logit(token)) not in _LOWEST_FLOATS:
+        return
+    legal = hypothesis.rules.legal()
+    if legal is not None and float(row.ops.take(row.logits, legal.ids).max()) in _LOWEST_FLOATS:
+        raise InputError(
+            f"at step {row.step} the model gives the lowest float to every legal token, so it cannot choose among "
+            "them; transformers' Chameleon does that to image codes, and docs/media.md shows how to undo it"
+        )
 
 
 def draws(hypothesis: Hypothesis) -> Iterator[int]:
@@ -48,7 +78,9 @@ def draws(hypothesis: Hypothesis) -> Iterator[int]:
             if is_first:
                 raise nothing_left(step)
             return
-        if is_first or hypothesis.lookahead(token) is not Lookahead.CONFIRM:  # Only a first choice is worth a scout.
+        if (
+            is_first or hypothesis.rules.lookahead(token) is not Lookahead.CONFIRM
+        ):  # Only a first choice is worth a scout.
             yield token
 
 
@@ -58,23 +90,23 @@ def legal_scores(hypothesis: Hypothesis, *, searching: bool) -> Array | None:
     None means that only those are left, and that the value is complete without them. A search keeps them all beside a
     best token that is legal, since they are then the model's own second choices.
     """
-    legal, ops = hypothesis.legal(), hypothesis.plan.backend.row_ops
-    if legal is None or hypothesis.guide is None or hypothesis.poor_substitutes(None) is None:
-        return shape(hypothesis, legal)
-    row = shape(hypothesis, None)
+    legal, ops = hypothesis.rules.legal(), hypothesis.plan.backend.row_ops
+    if legal is None or hypothesis.rules.poor_substitutes(None) is None:
+        return process_logits(hypothesis, legal)
+    row = process_logits(hypothesis, None)
     wanted = _draw(hypothesis, row)
-    poor = None if wanted < 0 or (searching and wanted in legal) else hypothesis.poor_substitutes(wanted)
+    poor = None if wanted < 0 or (searching and wanted in legal) else hypothesis.rules.poor_substitutes(wanted)
     good = legal if poor is None else legal - poor.excluding([wanted])
-    if not len(good) and hypothesis.guide.complete and not searching:
+    if not len(good) and hypothesis.rules.has_value and not searching:
         return None
     row = ops.adopt(row, row)
     ops.keep(row, good.bits)
-    return row if wanted in good or ops.top(row, 1)[0] else shape(hypothesis, legal)
+    return row if wanted in good or ops.top(row, 1)[0] else process_logits(hypothesis, legal)
 
 
 def unmasked_draw(hypothesis: Hypothesis) -> int:
     """What the model would choose with no constraint and no `ban`. It is negative if nothing can be drawn."""
-    return _draw(hypothesis, shape(hypothesis, None))
+    return _draw(hypothesis, process_logits(hypothesis, None))
 
 
 def _draw(hypothesis: Hypothesis, row: Array) -> int:
@@ -83,13 +115,16 @@ def _draw(hypothesis: Hypothesis, row: Array) -> int:
 
 
 def _legal_without_mask(hypothesis: Hypothesis) -> int | None:
-    """Each token's noise depends only on its id. So if the unmasked draw is legal, masking would draw it too, at a
-    higher cost. That does not hold once the row is truncated, as by `top_k`."""
+    """The unmasked draw, if it is legal and masking would only cost time.
+
+    Each token's Gumbel noise depends only on its id, so masking would draw the same token. That does not hold once the
+    row is truncated, as by `top_k`.
+    """
     plan = hypothesis.plan
-    if plan.checks_ban_after_draw and hypothesis.is_free:
+    if plan.checks_ban_after_draw and hypothesis.rules.is_free:
         token = unmasked_draw(hypothesis)
-        return token if token >= 0 and not hypothesis.is_banned(token) else None
-    legal = hypothesis.legal()
+        return token if token >= 0 and not hypothesis.rules.is_banned(token) else None
+    legal = hypothesis.rules.legal()
     if legal is None or plan.sampling.temperature or not only_masks(hypothesis):
         return None
     token = unmasked_draw(hypothesis)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from unspool.constraints.pieces import index_for
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import MOST_OPEN_TOKENS, Vocabulary
 
@@ -52,7 +51,7 @@ def spanning_tokens(tokens: Sequence[int], vocabulary: Vocabulary, most: int = M
         if token >= vocabulary.size or not vocabulary.pieces[token]:  # A control token is a firm boundary.
             break
         rest = vocabulary.pieces[token] + rest
-        covering = TokenSet.of(index_for(vocabulary).starting_with([rest]), vocabulary.size).excluding([token])
+        covering = TokenSet.of(vocabulary.starting_with([rest]), vocabulary.size).excluding([token])
         starts_inside_character = rest[0] & 0xC0 == 0x80
         if len(covering) and not starts_inside_character:
             spanning[position] = covering

@@ -1,24 +1,21 @@
 """Looks ahead where a mask alone would spoil the answer, since a token is legal but was meant for other words.
 
 The candidate waits while a scout, a fork of it, goes on. So nothing is ever taken back from a stream. Scouts are
-ordinary hypotheses to the loop: each search is a generator that pauses whenever its scout needs the model.
+ordinary hypotheses to the loop.
 """
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
-from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from unspool.constraints.protocol import Lookahead
 from unspool.constraints.vocabulary import vocabulary_for
-from unspool.strategies.choosing import draws, take_first, unmasked_draw
-from unspool.strategies.hypothesis import Hypothesis
-from unspool.strategies.shaping import shape
-
-T = TypeVar("T")
-Steps: TypeAlias = Generator[None, None, T]
+from unspool.strategies.choosing import draws, take_first, take_forced, unmasked_draw
+from unspool.strategies.hypothesis import Hypothesis, Steps
+from unspool.strategies.processing import process_logits, request_rows
 
 _TOLERATED_GAP = 6.0
 """In logits. A model that means an option still often prefers a synonym or another ending for it, by up to this."""
@@ -39,8 +36,8 @@ class Scouting:
     def run(self, kind: Lookahead, first: int, others: Iterator[int]) -> Steps[Hypothesis]:
         """Take at least one token, given the candidate's draws. Return the hypothesis that goes on in its place."""
         candidate = self._candidate
-        for lane in candidate.lanes:
-            lane.drop_drafts()
+        for sequence in candidate.sequences:
+            sequence.drop_drafts()
         if kind is Lookahead.CONFIRM:
             winner = yield from self._confirm(first)
         elif kind is Lookahead.COMPARE:
@@ -49,7 +46,7 @@ class Scouting:
             winner = yield from self._align()
             others = chain([first], others)
         if winner is None:
-            take_first(candidate, others)
+            yield from take_first(candidate, others)
             return candidate
         if winner is not candidate:
             winner.is_scout = False
@@ -59,13 +56,13 @@ class Scouting:
     def _confirm(self, token: int) -> Steps[Hypothesis | None]:
         """Keep a token such as the 3 of 3.2e-08, under a maximum of 1, only if the model writes the rest unprompted."""
         scout = self._scout()
-        while token in (scout.legal() or ()) and scout.take(token):
-            assert scout.guide is not None
-            if not scout.guide.state.is_tentative:
+        while token in (scout.rules.legal() or ()) and (yield from scout.take(token)):
+            assert scout.rules.guide is not None
+            if not scout.rules.guide.state.is_tentative:
                 return scout
             yield from _next_row(scout)
             token = unmasked_draw(scout)
-        self._candidate.note_closing(scout.closed_at is not None)
+        self._candidate.rules.note_closing(scout.rules.closed_at is not None)
         self._dismiss(scout)
         return None
 
@@ -76,7 +73,7 @@ class Scouting:
         greedy path wins outright unless the constraint has to overrule the model along it.
         """
         candidate, ops = self._candidate, self._candidate.plan.backend.row_ops
-        row = shape(candidate, candidate.legal())
+        row = process_logits(candidate, candidate.rules.legal())
         best_logit = ops.top(row, 1)[1][0]
         winner, lowest = None, math.inf
         for token in islice(tokens, _MOST_ROLLOUTS):
@@ -84,12 +81,12 @@ class Scouting:
             if cost >= lowest:
                 break
             scout = self._scout()
-            if scout.take(token):
+            if (yield from scout.take(token)):
                 cost += yield from _resistance(scout, lowest - cost)
             else:
                 cost = math.inf
                 if winner is None:
-                    candidate.closed_at = scout.closed_at
+                    candidate.rules.closed_at = scout.rules.closed_at
             loser: Hypothesis | None = scout
             if cost < lowest or (winner is None and scout.finish_reason is not None):
                 loser, winner, lowest = winner, scout, cost
@@ -99,35 +96,37 @@ class Scouting:
 
     def _align(self) -> Steps[Hypothesis | None]:
         """Let the model answer freely, and write the valid value that is nearest to that answer."""
-        candidate, guide = self._candidate, self._candidate.guide
-        assert guide is not None and candidate.transcript is not None
-        start, characters = len(candidate.output), len(candidate.transcript.text)
+        candidate, guide = self._candidate, self._candidate.rules.guide
+        assert guide is not None and candidate.detokenizer is not None
+        start, characters = len(candidate.output), len(candidate.detokenizer.text)
         scout = self._scout()
-        scout.lift_constraint()
+        scout.rules.lift_constraint()
         while True:
             yield from _next_row(scout)
-            take_first(scout, draws(scout))
+            yield from take_first(scout, draws(scout))
             length = len(scout.output) - start
             if scout.finish_reason is not None or length % _DRAFT_TOKENS == 0:
-                assert scout.transcript is not None
-                tokens = guide.constraint.nearest(guide.setup, scout.transcript.text[characters:]) or []
+                assert scout.detokenizer is not None
+                answer = scout.detokenizer.text[characters:]
+                tokens = (yield partial(guide.constraint.nearest, guide.setup, answer)) or []
                 if scout.finish_reason is not None or len(tokens) < _MOSTLY * length:
                     break
         self._dismiss(scout)
         if scout.finish_reason == "length":
-            candidate.closed_at = start
+            candidate.rules.closed_at = start
         for token in tokens:
-            if candidate.is_banned(token) or not candidate.take(token, forced=True):
+            if candidate.rules.is_banned(token) or not (yield from candidate.take(token, forced=True)):
                 break
             if candidate.finish_reason is not None:
                 return candidate
         if len(candidate.output) == start:
             return None
-        candidate.stop_if_complete()
+        if candidate.rules.has_value:
+            candidate.finish("stop")
         return candidate
 
     def _scout(self) -> Hypothesis:
-        scout = self._candidate.twin()
+        scout = self._candidate.fork()
         scout.is_scout = True
         self._live.append(scout)
         scout.fork_states(self._candidate)
@@ -140,36 +139,33 @@ class Scouting:
 
 def _resistance(scout: Hypothesis, enough: float) -> Steps[float]:
     """Decode greedily, and sum how far beyond the tolerated gap each token, and the end, lay below the model's best."""
-    assert scout.guide is not None
+    assert scout.rules.guide is not None
     ops, total = scout.plan.backend.row_ops, 0.0
     while total < enough:
-        if not scout.has_logits and not scout.lane.drafts and scout.finish_reason is None:
-            for lane in scout.lanes:  # One step then gives the rows of a whole forced run.
-                lane.draft([int(token) for token in scout.guide.forced()[: scout.plan.budget - len(scout.output)]])
+        if not scout.has_logits and not scout.sequence.drafts and scout.finish_reason is None:
+            for sequence in scout.sequences:  # One step then gives the rows of a whole forced run.
+                sequence.draft(
+                    [int(token) for token in scout.rules.guide.forced()[: scout.plan.budget - len(scout.output)]]
+                )
         yield from _next_row(scout)
-        step, row = len(scout.output), shape(scout, None)
+        step, row = len(scout.output), process_logits(scout, None)
         best = ops.top(row, 1)[1][0]
-        if scout.finish_reason is None:
-            _take_next(scout)
+        if scout.finish_reason is None and not (yield from take_forced(scout)):
+            yield from take_first(scout, draws(scout))
         if len(scout.output) == step or scout.stop_reason is not None:
             # "A" was not meant if the model goes on with "good". After a full stop, it may well have been.
-            ends = ops.take(row, vocabulary_for(scout.guide.setup).starting_like(_NO_FURTHER_WORD).ids)
+            ends = ops.take(row, vocabulary_for(scout.rules.guide.setup).starting_like(_NO_FURTHER_WORD).ids)
             return total + max(0.0, best - float(ends.max(initial=-math.inf)) - _TOLERATED_GAP)
         total += max(0.0, best - float(ops.take(row, np.array(scout.output[-1:]))[0]) - _TOLERATED_GAP)
     return total
 
 
-def _take_next(scout: Hypothesis) -> None:
-    if (forced := scout.forced_token()) is None:
-        take_first(scout, draws(scout))
-    elif not scout.take(forced, forced=True):
-        scout.take_way_out()
-
-
 def _next_row(scout: Hypothesis) -> Steps[None]:
     while not scout.has_logits:
-        scout.ask()
-        for lane in scout.lanes if scout.finish_reason is not None else ():  # A finished hypothesis asks for no more.
-            lane.want(len(scout.output), len(scout.output) + 1)
-            lane.vocab = None
-        yield
+        request_rows(scout)
+        for sequence in (
+            scout.sequences if scout.finish_reason is not None else ()
+        ):  # A finished hypothesis asks for no more.
+            sequence.want(len(scout.output), len(scout.output) + 1)
+            sequence.vocab = None
+        yield None

@@ -3,40 +3,29 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from unspool.results import Result
-from unspool.strategies.hypothesis import Hypothesis
-from unspool.strategies.lane import Lane
+from unspool.results import Result, Stats
+from unspool.strategies.hypothesis import Hypothesis, Steps
 from unspool.strategies.plan import Plan
+from unspool.strategies.processing import request_rows
 from unspool.strategies.strategy import Progress, Strategy
 
 
-class _Prompt(Hypothesis):
-    """A hypothesis that writes nothing, and whose value is its first row."""
-
-    row: NDArray[np.float32]
-
-    def value(self) -> NDArray[np.float32]:
-        return self.row
-
-
 class NextLogits(Strategy):
-    def __init__(self, plan: Plan) -> None:
-        self._prompt = _Prompt(plan, 0)
-        self.live = [self._prompt]
+    def __init__(self, plan: Plan, stats: Stats) -> None:
+        self._prompt = Hypothesis(plan, stats)
+        self.live, self.retired = [self._prompt], []
 
-    def advance(self, retired: list[Lane]) -> None:
-        prompt, backend = self._prompt, self._prompt.plan.backend
-        if not prompt.has_logits:
-            prompt.ask()
-            return
-        prompt.row = backend.row_ops.take(prompt.lane.rows.pop(0).logits, np.arange(backend.vocab_size))
-        retired.append(prompt.lane)
-        self.live = []
+    def run(self) -> Steps[None]:
+        while not self._prompt.has_logits:
+            request_rows(self._prompt)
+            yield None
+        row = self._prompt.sequence.rows.pop(0)
+        self._logits = row.ops.take(row.logits, np.arange(self._prompt.plan.backend.vocab_size))
+        self.live, self.retired = [], [self._prompt.sequence]
 
     def progress(self) -> Iterator[Progress]:
         return iter(())
 
     def results(self) -> list[tuple[Hypothesis, Result]]:
-        return [(self._prompt, Result())]
+        return [(self._prompt, Result(value=self._logits))]

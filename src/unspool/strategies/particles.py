@@ -7,18 +7,21 @@ weight, and particles that the model would not have finished give way to copies 
 import math
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.protocol import Array
 from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
-from unspool.results import Result
-from unspool.strategies.choosing import take_forced_run
-from unspool.strategies.hypothesis import WAY_OUT, Hypothesis, Refusal, not_finite
-from unspool.strategies.lane import Lane
+from unspool.results import Result, Stats
+from unspool.strategies.choosing import COMPLETION, check_not_blanked, take_forced_run
+from unspool.strategies.hypothesis import Hypothesis, Steps
+from unspool.strategies.logprobs import log_mass, log_share, log_sum
 from unspool.strategies.plan import Plan
-from unspool.strategies.shaping import nothing_left, only_masks, shape
+from unspool.strategies.processing import nothing_left, only_masks, process_logits, request_rows
+from unspool.strategies.rules import Refusal
+from unspool.strategies.sequence import not_finite
 from unspool.strategies.strategy import Progress, SharedStart, Strategy
 
 _RESAMPLE_BELOW = 0.5
@@ -31,26 +34,29 @@ class Particles(Strategy):
     They move in rounds of one choice each. A round waits for every row, which makes it independent of the batch.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, stats: Stats) -> None:
         self._plan = plan
-        self.live = [Hypothesis(plan, 0)]
+        self.live, self.retired = [Hypothesis(plan, stats)], []
         self._particles = self.live * plan.width
         self._log_weights = np.zeros(plan.width)
         self._round = 0
         self._shared = SharedStart()
 
-    def advance(self, retired: list[Lane]) -> None:
+    def run(self) -> Steps[None]:
         while True:
             for hypothesis in self.live:
-                take_forced_run(hypothesis)
+                yield from take_forced_run(hypothesis)
                 hypothesis.read_rows()
-            retired += [lane for hypothesis in self.live if hypothesis.done for lane in hypothesis.lanes]
+            self.retired += [sequence for each in self.live if each.done for sequence in each.sequences]
             self.live = [hypothesis for hypothesis in self.live if not hypothesis.done]
-            if not self.live or not all(hypothesis.has_logits for hypothesis in self.live):
-                break
-            self._step()
-        for hypothesis in self.live:
-            hypothesis.ask()
+            if not self.live:
+                return
+            if all(hypothesis.has_logits for hypothesis in self.live):
+                yield from self._step()
+                continue
+            for hypothesis in self.live:
+                request_rows(hypothesis)
+            yield None
 
     def progress(self) -> Iterator[Progress]:
         return self._shared.progress(list(dict.fromkeys(self._particles)))
@@ -67,28 +73,29 @@ class Particles(Strategy):
             results.append((self._particles[number], result))
         return results
 
-    def _step(self) -> None:
+    def _step(self) -> Steps[None]:
         # A step's legal mass does not depend on the token drawn. So resampling comes first, and copies draw apart.
-        choices = {hypothesis: _Choice(hypothesis) for hypothesis in self.live}
+        proposals = {hypothesis: _Proposal(hypothesis) for hypothesis in self.live}
         self._weigh_forced_tokens()
-        self._log_weights += [choices[each].log_mass if each in choices else 0.0 for each in self._particles]
+        self._log_weights += [proposals[each].log_mass if each in proposals else 0.0 for each in self._particles]
         if self._log_weights.max() == -math.inf:
             raise nothing_left(len(self.live[0].output))
         self._resample()
 
         tokens: dict[Hypothesis, dict[int, int]] = {hypothesis: {} for hypothesis in self.live}
         for number, hypothesis in enumerate(self._particles):
-            if hypothesis in choices:
-                tokens[hypothesis][number], log_share = choices[hypothesis].draw(number)
-                self._log_weights[number] += log_share
+            if hypothesis in proposals:
+                tokens[hypothesis][number], log_weight = yield from proposals[hypothesis].draw(number)
+                self._log_weights[number] += log_weight
         for hypothesis, drawn in tokens.items():
-            self._branch(hypothesis, drawn)
+            yield from self._branch(hypothesis, drawn)
         self._round += 1
 
     def _weigh_forced_tokens(self) -> None:
-        self._log_weights += [hypothesis.forced_log_mass for hypothesis in self._particles]
-        for hypothesis in self._particles:
-            hypothesis.forced_log_mass = 0.0
+        logprobs = [hypothesis.logprobs for hypothesis in self._particles if hypothesis.logprobs]
+        self._log_weights += [each.forced_log_mass for each in logprobs]
+        for each in logprobs:
+            each.forced_log_mass = 0.0
 
     def _weights(self) -> NDArray[np.float64]:
         weights: NDArray[np.float64] = np.exp(self._log_weights - self._log_weights.max())
@@ -106,7 +113,7 @@ class Particles(Strategy):
         self._particles = [self._particles[number] for number in chosen]
         self._log_weights[:] = 0.0
 
-    def _branch(self, parent: Hypothesis, drawn: dict[int, int]) -> None:
+    def _branch(self, parent: Hypothesis, drawn: dict[int, int]) -> Steps[None]:
         """Give each token that the parent's particles drew a hypothesis. The commonest goes on in the parent itself."""
         if not drawn:
             parent.release()
@@ -115,57 +122,59 @@ class Particles(Strategy):
         commonest, *others = (token for token, _ in Counter(drawn.values()).most_common())
         children = {commonest: parent}
         for token in others:
-            children[token] = parent.twin()
+            children[token] = parent.fork()
             self.live.append(children[token])  # Before the fork, so that its states are released if that raises.
             children[token].fork_states(parent)
         for number, token in reversed(drawn.items()):
             self._particles[number] = children[token]
             children[token].index = number  # A draft model then draws with the noise of one of its particles.
         for token, child in children.items():
-            if token == WAY_OUT or not child.take(token):
-                child.take_way_out()
+            if token == COMPLETION or not (yield from child.take(token)):
+                yield from child.follow_completion()
 
     def _uniform(self, purpose: str) -> float:
         return ((self._plan.random_bits(purpose) >> 12) + 0.5) / 2**52
 
 
-class _Choice:
-    """One hypothesis's next token, as each of its particles draws it."""
+class _Proposal:
+    """The masked distribution of one hypothesis's next token, from which each of its particles draws."""
 
     def __init__(self, hypothesis: Hypothesis) -> None:
         self._hypothesis = hypothesis
         self._plan = plan = hypothesis.plan
         self._step = len(hypothesis.output)
-        self._row = shape(hypothesis, hypothesis.legal())
+        self._row = process_logits(hypothesis, hypothesis.rules.legal())
         self._refusals: dict[int, Refusal | None] = {}
         temperature = plan.options.temperature
-        self._log_sum = hypothesis.log_sum(self._row, temperature)
+        self._log_sum = log_sum(plan.backend.row_ops, self._row, temperature)
         if self._log_sum == -math.inf:
             self.log_mass = -math.inf
         elif only_masks(hypothesis):
-            self.log_mass = hypothesis.log_share(self._step, self._log_sum, temperature)
+            self.log_mass = log_share(hypothesis.row, self._log_sum, temperature)
         else:
-            self.log_mass = hypothesis.log_legal_mass(temperature)
+            self.log_mass = log_mass(hypothesis.row, hypothesis.rules.legal(), temperature)
 
-    def draw(self, particle: int) -> tuple[int, float]:
+    def draw(self, particle: int) -> Steps[tuple[int, float]]:
         """A token, and the log of an unbiased estimate of the share of the legal mass that would not be refused.
 
         The mask still holds tokens after which no valid output fits the budget, and only trying one tells. Adaptive
         weighted rejection sampling (Lipkin et al., 2025) gets their share from a second draw.
         """
         refused: list[int] = []
-        token = self._first_accepted(self._plan.key(particle, self._step), refused)
-        self._hypothesis.note_closing(any(self._refusals[each] == "budget" for each in refused))
-        if token == WAY_OUT:
+        token = yield from self._first_accepted(self._plan.key(particle, self._step), refused)
+        self._hypothesis.rules.note_closing(any(self._refusals[each] == "budget" for each in refused))
+        if token == COMPLETION:
             return token, -self.log_mass  # That token is forced, and is weighed as such.
-        if self._hypothesis.guide is None:
+        if self._hypothesis.rules.guide is None:
             return token, 0.0
-        log_share = self._log_mass_without(refused) - self._log_sum if refused else 0.0
-        self._first_accepted(self._plan.random_bits(f"probe {particle}:{self._step}"), refused)
-        return token, log_share - math.log(len(refused) + 1)
+        check_not_blanked(self._hypothesis, token)
+        log_kept = self._log_mass_without(refused) - self._log_sum if refused else 0.0
+        yield from self._first_accepted(self._plan.random_bits(f"probe {particle}:{self._step}"), refused)
+        return token, log_kept - math.log(len(refused) + 1)
 
-    def _first_accepted(self, key: int, refused: list[int]) -> int:
+    def _first_accepted(self, key: int, refused: list[int]) -> Steps[int]:
         """Draw without replacement, adding to `refused`."""
+        rules = self._hypothesis.rules
         for _ in range(self._plan.most_refusals):
             token = self._plan.backend.row_ops.draw(self._without(refused), self._plan.sampling, key)
             if token == NOT_FINITE:
@@ -173,11 +182,12 @@ class _Choice:
             if token == NOTHING_LEFT:
                 break
             if token not in self._refusals:
-                self._refusals[token] = self._hypothesis.refusal(token)
+                refusal = partial(rules.refusal, token)
+                self._refusals[token] = refusal() if rules.is_quick(token, forced=False) else (yield refusal)
             if self._refusals[token] is None:
                 return token
             refused.append(token)
-        return WAY_OUT
+        return COMPLETION
 
     def _without(self, tokens: list[int]) -> Array:
         if not tokens:
@@ -188,4 +198,4 @@ class _Choice:
         return row
 
     def _log_mass_without(self, tokens: list[int]) -> float:
-        return self._hypothesis.log_sum(self._without(tokens), self._plan.options.temperature)
+        return log_sum(self._plan.backend.row_ops, self._without(tokens), self._plan.options.temperature)

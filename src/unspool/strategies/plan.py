@@ -5,18 +5,17 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from unspool.backends.protocol import Backend, Context, Cuts
 from unspool.backends.rows import Sampling
 from unspool.constraints.guide import Guide
 from unspool.constraints.token_set import TokenSet
 from unspool.options import Options
-from unspool.results import Stats
 from unspool.strategies.ban import LOOKAHEAD, Ban
 from unspool.strategies.healing import Healing
+from unspool.text.detokenizer import Detokenizer
 from unspool.text.tokenizer import Tokenizer
-from unspool.text.transcript import Transcript
 
 _MOST_REFUSALS = 8
 
@@ -30,14 +29,26 @@ class Branch:
     context_key: bytes | None
     """The context's content, or None where that cannot be known, which keeps it out of the prefix cache."""
     cuts: Cuts
+    settings: Mapping[str, Any]
+    """They go into each feed."""
     images_end: int = 0
     """Where the first feed may end at the earliest, whatever `cuts` says."""
     snapshots: frozenset[int] = frozenset()
     """Where to leave a fork in the prefix cache, for a state that cannot be cut back."""
-    settings: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass
+class ModelTokens(NamedTuple):
+    """What the model's generation config demands of the output."""
+
+    forced: Mapping[int, int] = {}
+    """By their position in the output."""
+    suppressed: frozenset[int] = frozenset()
+    suppressed_first: frozenset[int] = frozenset()
+    unranked: int = 0
+    """How many opening tokens are tags, such as a language, which beams treat as part of the prompt."""
+
+
+@dataclass(frozen=True)
 class Plan:
     backend: Backend
     tokenizer: Tokenizer | None
@@ -45,27 +56,26 @@ class Plan:
     branch: Branch
     given_prompt: Sequence[int]
     """The caller's tokens: the source, where the model has an encoder."""
-    prefixes: Sequence[Sequence[int]]
+    prompt_tokens: int
+    prefixes: Sequence[list[int]]
     """What each candidate must start with; when scoring, the whole of it."""
     budget: int
-    scoring: bool = False
-    unranked: int = 0
-    """How many opening tokens are tags, such as a language, which beams treat as part of the prompt."""
+    task: Literal["generate", "score", "logits"] = "generate"
+    limit_is_default: bool = False
+    continues_text: bool = True
+    """Whether a first space is part of the output."""
+    seed: int | None = None
+    eos_tokens: tuple[int, ...] = ()
     negative: Branch | None = None
     guide: Guide | None = None
+    """Before the first token. Each hypothesis advances a copy."""
     text_tokens: TokenSet | None = None
-    continues_text: bool = True
-    seed: int | None = None
-    eos_tokens: frozenset[int] = frozenset()
-    forced: Mapping[int, int] = field(default_factory=dict)
-    """Tokens that the model's defaults demand, by their position in the output."""
-    suppressed: frozenset[int] = frozenset()
-    suppressed_first: frozenset[int] = frozenset()
+    model_tokens: ModelTokens = field(default_factory=ModelTokens)
     healing: Healing = field(default_factory=Healing)
     ban: Ban | None = None
-    only_logits: bool = False
-    """Whether all that is wanted is the row after the prompt."""
-    stats: Stats = field(default_factory=Stats)
+    streams: bool = False
+    first_partial: Any = None
+    """For a stream: what the constraint's `partial()` gives at the start. None if the value comes only at the end."""
 
     @cached_property
     def sampling(self) -> Sampling:
@@ -74,14 +84,14 @@ class Plan:
     @cached_property
     def wants_logprobs(self) -> bool:
         options = self.options
-        return self.scoring or options.logprobs is not None or options.beams > 1 or bool(options.particles)
+        return self.task == "score" or options.logprobs is not None or options.beams > 1 or bool(options.particles)
 
     @cached_property
-    def empty_transcript(self) -> Transcript | None:
+    def empty_detokenizer(self) -> Detokenizer | None:
         """Candidates copy it, so that the stop strings are prepared once."""
         if self.tokenizer is None:
             return None
-        return Transcript(self.tokenizer, self.continues_text, self.options.stop, len(self.healing.lead.decode()))
+        return Detokenizer(self.tokenizer, self.continues_text, self.options.stop, len(self.healing.lead.decode()))
 
     @cached_property
     def traces_legal_mass(self) -> bool:
@@ -95,7 +105,7 @@ class Plan:
 
     @property
     def most_refusals(self) -> int:
-        """How many of the model's choices may be refused before the constraint's held completion takes over."""
+        """How many of the model's choices may be refused before the guide's completion takes over."""
         return _MOST_REFUSALS if self.ban is None else LOOKAHEAD
 
     @cached_property
@@ -103,7 +113,7 @@ class Plan:
         """Beams have no one next token to guess, and a window starts afresh for each."""
         options, cuts_freely = self.options, all(branch.cuts != "fixed" for branch in self.branches)
         wanted = self.backend.speculates if options.speculate == "auto" else bool(options.speculate)
-        return wanted and cuts_freely and options.beams == 1 and options.window is None and not self.scoring
+        return wanted and cuts_freely and options.beams == 1 and options.window is None and self.task == "generate"
 
     @property
     def branches(self) -> tuple[Branch, ...]:
@@ -113,6 +123,10 @@ class Plan:
     def width(self) -> int:
         """How many hypotheses run at once."""
         return self.options.beams if self.options.beams > 1 else self.options.particles or len(self.prefixes)
+
+    @property
+    def sequences(self) -> int:
+        return self.width * len(self.branches)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

@@ -4,77 +4,83 @@ from collections.abc import Iterator
 from itertools import chain
 
 from unspool.constraints.protocol import Lookahead
-from unspool.results import Result
+from unspool.results import Result, Stats
 from unspool.strategies.choosing import draws, take_first, take_forced_run
-from unspool.strategies.hypothesis import Hypothesis
-from unspool.strategies.lane import Lane
-from unspool.strategies.lookahead import Scouting, Steps
+from unspool.strategies.hypothesis import Hypothesis, Steps
+from unspool.strategies.lookahead import Scouting
 from unspool.strategies.plan import Plan
+from unspool.strategies.processing import request_rows
 from unspool.strategies.strategy import Progress, Strategy
 
 
 class Sampler(Strategy):
-    def __init__(self, plan: Plan) -> None:
-        self._candidates = [Hypothesis(plan, index) for index in range(len(plan.prefixes))]
+    def __init__(self, plan: Plan, stats: Stats) -> None:
+        self._candidates = [Hypothesis(plan, stats, index) for index in range(len(plan.prefixes))]
         self.live = self._candidates.copy()
-        self._unfinished = list(range(len(self._candidates)))
-        self._lookaheads: dict[int, Steps[Hypothesis]] = {}
-        """By the index of the candidate that waits for each."""
+        self.retired = []
 
-    def advance(self, retired: list[Lane]) -> None:
-        done = set()
-        for index in self._unfinished:
-            self._advance(index)
-            if self._candidates[index].done:
-                done.add(self._candidates[index])
-        if done:
-            retired += [lane for hypothesis in self.live if hypothesis in done for lane in hypothesis.lanes]
-            self.live[:] = [hypothesis for hypothesis in self.live if hypothesis not in done]
-            self._unfinished = [index for index in self._unfinished if self._candidates[index] not in done]
-
-    def _advance(self, index: int) -> None:
-        while not self._waits_for_scout(index):
-            hypothesis = self._candidates[index]
-            hypothesis.read_rows()
-            take_forced_run(hypothesis)
-            if hypothesis.finish_reason is not None or not hypothesis.has_logits:
-                hypothesis.ask()
+    def run(self) -> Steps[None]:
+        decodings = [self._decode(index) for index in range(len(self._candidates))]
+        while True:
+            waiting = []
+            for decoding in decodings:
+                if (yield from _runs_until_it_waits(decoding)):
+                    waiting.append(decoding)
+            if not waiting:
                 return
-            self._choose(hypothesis)
+            decodings = waiting
+            yield None
 
-    def _choose(self, hypothesis: Hypothesis) -> None:
+    def _decode(self, index: int) -> Steps[None]:
+        hypothesis = self._candidates[index]
+        while True:
+            hypothesis.read_rows()
+            yield from take_forced_run(hypothesis)
+            if hypothesis.done:
+                break
+            if hypothesis.finish_reason is None and hypothesis.has_logits:
+                hypothesis = self._candidates[index] = yield from self._choose(hypothesis)
+            else:
+                request_rows(hypothesis)
+                yield None
+        self.live.remove(hypothesis)
+        self.retired += hypothesis.sequences
+
+    def _choose(self, hypothesis: Hypothesis) -> Steps[Hypothesis]:
+        """Return the hypothesis that goes on, which after a look ahead may be another."""
         tokens = draws(hypothesis)
-        if (first := next(tokens, None)) is None:
-            hypothesis.stop_if_complete()
-            return
-        kind = hypothesis.lookahead(first)
-        if kind is Lookahead.COMPARE and hypothesis.plan.sampling.temperature:
-            kind = None  # A sample keeps the distribution that the mask gives it.
-        if kind is None:
-            take_first(hypothesis, chain([first], tokens))
-        else:
-            self._lookaheads[hypothesis.index] = Scouting(hypothesis, self.live).run(kind, first, tokens)
-
-    def _waits_for_scout(self, index: int) -> bool:
-        if index not in self._lookaheads:
-            return False
-        try:
-            next(self._lookaheads[index])
-        except StopIteration as finished:
-            self._candidates[index] = finished.value
-            del self._lookaheads[index]
-            return False
-        return True
+        first = next(tokens, None)
+        if first is None:
+            hypothesis.finish("stop")
+            return hypothesis
+        kind = hypothesis.rules.lookahead(first)
+        # A sample keeps the distribution that the mask gives it, so only a greedy choice compares paths.
+        if kind is None or (kind is Lookahead.COMPARE and hypothesis.plan.sampling.temperature):
+            yield from take_first(hypothesis, chain([first], tokens))
+            return hypothesis
+        return (yield from Scouting(hypothesis, self.live).run(kind, first, tokens))
 
     def progress(self) -> Iterator[Progress]:
         for hypothesis in self._candidates:
-            text = None
-            if (transcript := hypothesis.transcript) is not None:
-                # Text waits for the log-probabilities of its tokens, so that they come in one chunk.
-                lags = hypothesis.scored < len(hypothesis.output)
-                text = transcript.text if hypothesis.done else "" if lags else transcript.safe_text()
-            caught_up = hypothesis.scored == len(hypothesis.output)
-            yield Progress(hypothesis.index, hypothesis, len(hypothesis.output) if caught_up else 0, text)
+            # Text waits for the log-probabilities of its tokens, so that they come in one chunk.
+            if hypothesis.scored == len(hypothesis.output):
+                text = None
+                if (detokenizer := hypothesis.detokenizer) is not None:
+                    text = detokenizer.text if hypothesis.done else detokenizer.safe_text()
+                yield Progress(hypothesis.index, hypothesis, len(hypothesis.output), text)
 
     def results(self) -> list[tuple[Hypothesis, Result]]:
         return [(hypothesis, hypothesis.result()) for hypothesis in self._candidates]
+
+
+def _runs_until_it_waits(steps: Steps[None]) -> Steps[bool]:
+    """Pass its slow functions on. Return True once it waits for the model, or False once it is over."""
+    result = None
+    while True:
+        try:
+            work = steps.send(result)
+        except StopIteration:
+            return False
+        if work is None:
+            return True
+        result = yield work

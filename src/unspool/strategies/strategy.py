@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from typing import NamedTuple
 
-from unspool.results import Result
-from unspool.strategies.hypothesis import Hypothesis
-from unspool.strategies.lane import Lane
+from unspool.results import Result, Stats
+from unspool.strategies.hypothesis import Hypothesis, Steps
+from unspool.strategies.plan import Plan
+from unspool.strategies.sequence import Sequence
 
 
 class Progress(NamedTuple):
@@ -17,6 +18,27 @@ class Progress(NamedTuple):
     hypothesis: Hypothesis
     tokens: int
     text: str | None
+
+
+class Strategy(ABC):
+    live: list[Hypothesis]
+    """The hypotheses that hold or need states of the model."""
+    retired: list[Sequence]
+    """Finished sequences whose states are worth caching. The loop takes them out."""
+
+    @abstractmethod
+    def __init__(self, plan: Plan, stats: Stats) -> None: ...
+
+    @abstractmethod
+    def run(self) -> Steps[None]:
+        """Decode the whole request. Before each wait for the model, the live hypotheses request their rows."""
+
+    @abstractmethod
+    def progress(self) -> Iterator[Progress]: ...
+
+    @abstractmethod
+    def results(self) -> list[tuple[Hypothesis, Result]]:
+        """The finished candidates, in order."""
 
 
 class SharedStart:
@@ -30,21 +52,5 @@ class SharedStart:
         while self._settled < shortest and len({hypothesis.output[self._settled] for hypothesis in everyone}) == 1:
             self._settled += 1
         if self._settled <= everyone[0].scored:  # Text waits for the log-probabilities of its tokens.
-            texts = [each.transcript.safe_text() for each in everyone if each.transcript is not None]
+            texts = [each.detokenizer.safe_text() for each in everyone if each.detokenizer is not None]
             yield Progress(0, everyone[0], self._settled, commonprefix(texts) if texts else None)  # noqa: RUF071
-
-
-class Strategy(ABC):
-    live: list[Hypothesis]
-    """The hypotheses that need the model; the request is done when there are none."""
-
-    @abstractmethod
-    def advance(self, retired: list[Lane]) -> None:
-        """Use the rows that have come and ask for the next. Lanes worth caching that are over go into `retired`."""
-
-    @abstractmethod
-    def progress(self) -> Iterator[Progress]: ...
-
-    @abstractmethod
-    def results(self) -> list[tuple[Hypothesis, Result]]:
-        """The finished candidates, in order."""

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -11,24 +12,25 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from unspool.checkpoint import read_json
 from unspool.errors import InputError
-from unspool.text.habits import Habits
+from unspool.text.capabilities import TemplateCapabilities
 from unspool.text.messages import Message
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
+    from unspool.text.tokenizer import Tokenizer
+
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
-SUFFIX = "generation_suffix"
-"""The template argument that holds a `Markup` to follow the generation prompt."""
-
-
 @dataclass(frozen=True)
-class Markup:
-    """Text of our own, whose markers become tokens as the template's do. No client can send one."""
+class Rendered:
+    """A chat as text. Only the template's own markers are in it: those that the caller's text spells are hidden."""
 
     text: str
+    stand_in: str
+    """With a number, it stands for each of the `hidden` markers."""
+    hidden: Sequence[str]
 
 
 class ChatTemplate:
@@ -43,8 +45,8 @@ class ChatTemplate:
         self.markers = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
 
     @cached_property
-    def habits(self) -> Habits:
-        return Habits(self.sample, self.markers)
+    def capabilities(self) -> TemplateCapabilities:
+        return TemplateCapabilities(self.sample, self.markers)
 
     def has_control_token(self, text: str) -> bool:
         return self.markers.search(text) is not None
@@ -53,11 +55,36 @@ class ChatTemplate:
         source = self.sources.get("tool_use", self.source) if template_args.get("tools") else self.source
         arguments = {"add_generation_prompt": True, "tools": None, "documents": None} | template_args
         try:
-            text = _compile(source).render(self._named_tokens | arguments | {"messages": messages})
+            return _compile(source).render(self._named_tokens | arguments | {"messages": messages})
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the chat template cannot render these messages: {error}") from error
-        suffix = arguments.get(SUFFIX)
-        return text + suffix.text if isinstance(suffix, Markup) and arguments["add_generation_prompt"] else text
+
+    def render_chat(self, messages: Sequence[Message], template_args: Mapping[str, Any]) -> Rendered:
+        stand_in = f"q{secrets.token_hex(8)}"
+        hidden: list[str] = []
+
+        def hide(marker: re.Match[str]) -> str:
+            hidden.append(marker[0])
+            return f"{stand_in}x{len(hidden) - 1}x"
+
+        given = [self.capabilities.present(messages), template_args]
+        safe_messages, safe_args = _map_strings(given, lambda text: self.markers.sub(hide, text))
+        return Rendered(self.render(safe_messages, **safe_args), stand_in, hidden)
+
+    def encode(self, chat: Rendered, tokenizer: "Tokenizer") -> list[int]:
+        """The template's markers become their tokens, while the hidden ones are tokenized as plain text."""
+        if not chat.hidden:
+            return tokenizer.encode(chat.text, control=True)
+        tokens: list[int] = []
+        for number, piece in enumerate(self.markers.split(chat.text)):
+            if number % 2:
+                tokens.append(tokenizer.markers[piece])
+            elif chat.stand_in in piece:
+                restored = re.sub(rf"{chat.stand_in}x(\d+)x", lambda found: chat.hidden[int(found[1])], piece)
+                tokens += tokenizer.encode_plainly(restored)
+            elif piece:
+                tokens += tokenizer.encode_continuation(piece) if tokens else tokenizer.encode(piece)
+        return tokens
 
     def sample(self, *messages: Mapping[str, Any], **template_args: Any) -> str:
         """A made-up conversation, to learn from. Empty where the template refuses it."""
@@ -92,6 +119,16 @@ def frame_prompt(prompt: Any, system: Any, chats: bool) -> Any:
         raise InputError("system needs a model with a chat template, a prompt of text or messages, and no raw")
     has_own = prompt[0].get("role") == "system"
     return prompt if has_own else [{"role": "system", "content": system}, *prompt]
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    return value
 
 
 @lru_cache(maxsize=16)

@@ -11,6 +11,7 @@ from unspool.errors import InputError
 
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 """Clients send an earlier thought under any of these, and a template reads one of them."""
+SYSTEM_ROLES = ("system", "developer")
 _READ = frozenset({"role", "content", "tool_calls", "tool_call_id", "refusal", *THOUGHT_KEYS})
 
 
@@ -46,6 +47,12 @@ class Message:
     @property
     def images(self) -> list[Image]:
         return [part for part in self.parts if isinstance(part, Image)]
+
+    @property
+    def size(self) -> int:
+        """The fewest characters that it renders as. A template adds at least four."""
+        texts = [part for part in self.parts if isinstance(part, str)]
+        return 4 + sum(map(len, texts)) + sum(len(call.arguments) for call in self.calls)
 
 
 def read_messages(messages: Sequence[Any], name: str = "messages", *, files: bool = True) -> list[Message]:

@@ -14,10 +14,13 @@ from typing import Any
 
 from unspool.checkpoint import locate, read_json
 from unspool.checkpoint.gguf_file import GgufFile
-from unspool.errors import InputError, require
+from unspool.errors import InputError, PromptTooLongError, require
 from unspool.text.chat import ChatTemplate, read_template
 from unspool.text.gguf_vocabulary import read_vocabulary
 from unspool.text.tokenizer_config import configure, named_tokens, read_config
+
+MAX_CHARACTERS = 2**22
+"""The most that is tokenized as one text. Each character takes about 150 bytes and a microsecond."""
 
 _TAG = re.compile(r"<\S.*>|\[\S+\]")
 _HTML = re.compile(
@@ -27,6 +30,11 @@ _HTML = re.compile(
 """Gemma's vocabulary adds these as ordinary words."""
 _LONG_TEXT, _HUGE_TEXT = 10_000, 200_000
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def check_length(name: str, characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise PromptTooLongError(f"{name} has {characters} characters, far too many: the limit is {MAX_CHARACTERS}")
 
 
 class Tokenizer(ABC):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from unspool.constraints import Constraint, from_fields
 from unspool.constraints.json_schema import with_description
-from unspool.engine.prompts import check_range
-from unspool.options import ANSWER_MAX_TOKENS, DEFAULT_MAX_TOKENS, check_options, overlay
+from unspool.engine.prompts import check_range, output_reserve, room
+from unspool.options import ANSWER_MAX_TOKENS, check_options, overlay
 from unspool.wire.bodies import ENGINE_FIELDS, Body, ResponseFormat
 from unspool.wire.failures import WireError
 from unspool.wire.host import Host
@@ -104,11 +104,11 @@ def _check_limits(options: dict[str, Any], limits: Limits) -> None:
 
 def _spare_the_prompt(engine: "Engine", options: dict[str, Any]) -> None:
     """The engine cuts a prompt to leave all of `max_tokens`. A limit that no client asked for is not worth that."""
-    context = engine.info.context_length
-    if context is None or engine.backend.encoder_decoder or options.get("window") or options.get("max_prompt_tokens"):
+    context = room(engine.backend, options.get("window") or None)
+    if context is None or engine.backend.encoder_decoder or options.get("max_prompt_tokens"):
         return
     limit = options.get("max_tokens", MOST_TOKENS)
-    reserved = max(min(limit, DEFAULT_MAX_TOKENS, context // 2), options.get("min_tokens", 0))
+    reserved = max(min(limit, output_reserve(context, None)), options.get("min_tokens", 0))
     prefix = options.get("prefix", ())
     if isinstance(prefix, str) and engine.tokenizer is not None:
         prefix = engine.tokenizer.encode(prefix[: 16 * context])  # A huge one is refused later, and cheaply.

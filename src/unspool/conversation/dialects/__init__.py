@@ -6,18 +6,19 @@ what was derived.
 
 import importlib
 import pkgutil
-import weakref
+from functools import lru_cache
 
 from unspool.conversation.derivation import derive
 from unspool.conversation.dialect import Dialect
 from unspool.text.chat import ChatTemplate
 
-_known: "weakref.WeakKeyDictionary[ChatTemplate, Dialect]" = weakref.WeakKeyDictionary()
 
-
+@lru_cache(maxsize=16)
 def dialect_of(template: ChatTemplate) -> Dialect:
-    if template not in _known:
-        modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
-        own = next((module for module in modules if module.recognises(template.source)), None)
-        _known[template] = own.dialect(derive(template)) if own else derive(template)
-    return _known[template]
+    derived = derive(template)
+    for found in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{found.name}")
+        if module.recognises(template.source):
+            dialect: Dialect = module.dialect(derived)
+            return dialect
+    return derived

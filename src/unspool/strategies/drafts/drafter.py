@@ -1,9 +1,9 @@
-"""Choose among the sources' guesses those that are worth their rows."""
+"""Choose among the sources' proposals those that are worth their rows."""
 
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -12,11 +12,13 @@ from weakref import WeakKeyDictionary
 from unspool.backends.protocol import Backend
 from unspool.strategies.drafts.cost import StepCost
 from unspool.strategies.drafts.model import CHANCE, DraftModel
-from unspool.strategies.drafts.recall import Recall
-from unspool.strategies.drafts.source import Guess, Hints, Source, Wish
+from unspool.strategies.drafts.ngram import NgramDrafter
+from unspool.strategies.drafts.source import DraftRequest, Proposal, Source
 from unspool.strategies.hypothesis import Hypothesis
+from unspool.strategies.processing import request_rows
 
 _LONGEST_DRAFT = 11
+_HINT_CHANCE = 0.75
 _SUREST = 0.85
 _PRIOR_WEIGHT = 2.0
 _MEMORY = 0.97
@@ -25,7 +27,7 @@ _RETRY_MODEL_EVERY = 32
 
 @dataclass
 class _Tally:
-    """Recent guesses of one source against the chances that it promised."""
+    """Recent proposals of one source against the chances that it promised."""
 
     trials: float = 0.0
     hits: float = 0.0
@@ -42,144 +44,169 @@ class _Tally:
         return right / (right + wrong)
 
 
-class _Offer(NamedTuple):
+class _Rated(NamedTuple):
     source: Source
-    guess: Guess
+    proposal: Proposal
     reach: list[float]
     """The chance that each token is reached and accepted."""
 
 
 @dataclass
 class _Record:
-    """How one hypothesis's guesses have fared, drafted or not."""
+    """How one hypothesis's proposals have fared, drafted or not."""
 
-    offers: list[_Offer] = field(default_factory=list)
-    offered_at: int = 0
+    rated: list[_Rated] = field(default_factory=list)
+    proposed_at: int = 0
     model_asked_at: int = -_RETRY_MODEL_EVERY
     tallies: defaultdict[Source, _Tally] = field(default_factory=lambda: defaultdict(_Tally))
 
     def learn(self, output: list[int]) -> None:
-        for source, guess, _ in self.offers:
-            for guessed, chance, token in zip(*guess, output[self.offered_at :], strict=False):
+        for source, proposal, _ in self.rated:
+            for guessed, chance, token in zip(*proposal, output[self.proposed_at :], strict=False):
                 self.tallies[source].add(guessed == token, chance)
                 if guessed != token:
                     break
-        self.offers, self.offered_at = [], len(output)
+        self.rated, self.proposed_at = [], len(output)
 
-    def appraise(self, source: Source, guess: Guess) -> _Offer:
-        chances = map(self.tallies[source].chance, guess.chances)
-        return _Offer(source, guess, list(itertools.accumulate(chances, operator.mul)))
+    def appraise(self, source: Source, proposal: Proposal) -> _Rated:
+        chances = map(self.tallies[source].chance, proposal.chances)
+        return _Rated(source, proposal, list(itertools.accumulate(chances, operator.mul)))
+
+
+class _Hints:
+    """What a constraint expects to come next."""
+
+    def propose(self, requests: Mapping[Hypothesis, DraftRequest]) -> dict[Hypothesis, list[Proposal]]:
+        proposals = {}
+        for hypothesis, request in requests.items():
+            guide = hypothesis.rules.guide
+            hint = [] if guide is None else [int(token) for token in guide.likely()[: request.longest]]
+            if hint:
+                proposals[hypothesis] = [Proposal(hint, [_HINT_CHANCE] * len(hint))]
+        return proposals
 
 
 class Drafter:
     def __init__(self, backend: Backend, fits: Callable[[int], bool], draft_backend: Backend | None) -> None:
         """`fits` says whether the cache has room for so many more bytes."""
         self.cost = StepCost(backend.relative_reads)
-        self.recall = Recall()
+        self.ngrams = NgramDrafter()
         self._backend, self._fits = backend, fits
-        self._free_sources: list[Source] = [self.recall, Hints()]
+        self._free_sources: list[Source] = [self.ngrams, _Hints()]
         self._model = None if draft_backend is None else DraftModel(draft_backend, fits)
         self._records: WeakKeyDictionary[Hypothesis, _Record] = WeakKeyDictionary()
 
-    def propose(self, hypotheses: Sequence[Hypothesis]) -> None:
+    def propose(self, hypotheses: list[Hypothesis]) -> None:
         """Add drafts to those that wait for just their next token."""
         break_even = partial(self.cost.break_even, max(1, len(hypotheses)))
         price = break_even()
-        wishes = {hypothesis: wish for hypothesis in hypotheses if (wish := _wish(hypothesis, price))}
-        for hypothesis in wishes:
+        requests = {hypothesis: request for hypothesis in hypotheses if (request := _request(hypothesis, price))}
+        for hypothesis in requests:
             self._records.setdefault(hypothesis, _Record()).learn(hypothesis.output)
         for source in self._free_sources:
-            self._ask(source, wishes)
+            self._ask(source, requests)
         if self._model is not None:
-            lengths = {each: self._model_length(each, wish, len(hypotheses)) for each, wish in wishes.items()}
-            self._ask(self._model, {each: Wish(length, 0.0) for each, length in lengths.items() if length})
-        for hypothesis in wishes:
+            lengths = {each: self._model_length(each, request, len(hypotheses)) for each, request in requests.items()}
+            self._ask(self._model, {each: DraftRequest(length, 0.0) for each, length in lengths.items() if length})
+        for hypothesis in requests:
             self._draft(hypothesis, break_even)
-            self.recall.watch(hypothesis)
+            self.ngrams.follow(hypothesis)
 
-    def _ask(self, source: Source, wishes: dict[Hypothesis, Wish]) -> None:
-        for hypothesis, guesses in source.guess(wishes).items():
+    def _ask(self, source: Source, requests: dict[Hypothesis, DraftRequest]) -> None:
+        for hypothesis, proposals in source.propose(requests).items():
             record = self._records[hypothesis]
-            record.offers += [record.appraise(source, guess) for guess in guesses]
+            record.rated += [record.appraise(source, proposal) for proposal in proposals]
 
-    def _model_length(self, hypothesis: Hypothesis, wish: Wish, sequences: int) -> int:
+    def _model_length(self, hypothesis: Hypothesis, request: DraftRequest, sequences: int) -> int:
         """How many tokens to ask the draft model for, given what the other sources offer at no cost."""
         record = self._records[hypothesis]
         if self._model is None or not self._model.serves(hypothesis):
             return 0
         if hypothesis.plan.options.speculate != "auto":
-            return wish.longest
+            return request.longest
         price = partial(self.cost.break_even, sequences, drafting_seconds=self._model.seconds_a_call)
-        reach = record.appraise(self._model, Guess([], [CHANCE] * wish.longest)).reach
+        reach = record.appraise(self._model, Proposal([], [CHANCE] * request.longest)).reach
         length = _worthwhile(reach, price)
         if len(hypothesis.output) - record.model_asked_at >= _RETRY_MODEL_EVERY:
             length = max(length, 1)  # Acceptance can be measured only by drafting.
-        if sum(reach[:length]) <= max((sum(offer.reach) for offer in record.offers), default=0.0):
+        if sum(reach[:length]) <= max((sum(each.reach) for each in record.rated), default=0.0):
             return 0
         record.model_asked_at = len(hypothesis.output)
         return length
 
     def _draft(self, hypothesis: Hypothesis, break_even: Callable[[int], float]) -> None:
-        # A draft model's tokens have been paid for.
-        offers = sorted(self._records[hypothesis].offers, key=lambda o: (o.source is not self._model, -sum(o.reach)))
-        if not offers:
+        # A draft model's proposal comes first and goes in whole, since its cost has been paid already.
+        rated = sorted(self._records[hypothesis].rated, key=lambda o: (o.source is not self._model, -sum(o.reach)))
+        if not rated:
             return
-        is_whole = hypothesis.plan.options.speculate != "auto" or offers[0].source is self._model
-        draft = self._known(offers[0].guess.tokens[: None if is_whole else _worthwhile(offers[0].reach, break_even)])
+        is_whole = hypothesis.plan.options.speculate != "auto" or rated[0].source is self._model
+        draft = self._known(rated[0].proposal.tokens[: None if is_whole else _worthwhile(rated[0].reach, break_even)])
         if not draft:
             return
-        for lane in hypothesis.lanes:
-            lane.draft(draft)
-        hypothesis.plan.stats.drafted_tokens += len(draft)
-        hypothesis.ask()
+        for sequence in hypothesis.sequences:
+            sequence.draft(draft)
+        hypothesis.stats.drafted_tokens += len(draft)
+        request_rows(hypothesis)
         if not is_whole and self._forks_cheaply(hypothesis):
-            self._add_rivals(hypothesis, offers[1:], break_even)
+            self._add_draft_branches(hypothesis, rated[1:], break_even)
 
     def _forks_cheaply(self, hypothesis: Hypothesis) -> bool:
-        """A recurrent state would have to be written once more for each rival."""
-        lane = hypothesis.lane
+        """A recurrent state would have to be written once more for each branch."""
+        sequence = hypothesis.sequence
         is_paged = self._backend.same_bits and self._backend.trimmable_length != 0
-        return is_paged and hypothesis.negative is None and len(lane.tokens) - lane.drafts - lane.absorbed == 1
+        return (
+            is_paged
+            and hypothesis.plan.negative is None
+            and len(sequence.tokens) - sequence.drafts - sequence.computed == 1
+        )
 
-    def _add_rivals(self, hypothesis: Hypothesis, offers: list[_Offer], break_even: Callable[[int], float]) -> None:
+    def _add_draft_branches(
+        self, hypothesis: Hypothesis, rated: list[_Rated], break_even: Callable[[int], float]
+    ) -> None:
         """Make the draft a tree that branches at its root. The back end computes the latest token once for all."""
-        lane = hypothesis.lane
-        rows, firsts = lane.drafts, {lane.tokens[-lane.drafts]}
-        for _, guess, reach in offers:
-            draft = self._known(guess.tokens[: _worthwhile(reach, break_even, rows)])
+        sequence = hypothesis.sequence
+        rows, firsts = sequence.drafts, {sequence.tokens[-sequence.drafts]}
+        for _, proposal, reach in rated:
+            draft = self._known(proposal.tokens[: _worthwhile(reach, break_even, rows)])
             if not draft or draft[0] in firsts:
                 continue
-            if not self._fits(len(firsts) * self._backend.bytes_needed(len(lane.tokens) + len(draft), lane.absorbed)):
+            if not self._fits(
+                len(firsts) * self._backend.bytes_needed(len(sequence.tokens) + len(draft), sequence.computed)
+            ):
                 return
-            lane.add_rival(draft)
+            sequence.add_draft_branch(draft)
             firsts.add(draft[0])
             rows += len(draft)
-            hypothesis.plan.stats.drafted_tokens += len(draft)
+            hypothesis.stats.drafted_tokens += len(draft)
 
     def _known(self, tokens: list[int]) -> list[int]:
         return list(itertools.takewhile(lambda token: 0 <= token < self._backend.vocab_size, tokens))
 
 
-def _wish(hypothesis: Hypothesis, break_even: float) -> Wish | None:
+def _request(hypothesis: Hypothesis, break_even: float) -> DraftRequest | None:
     setting = hypothesis.plan.options.speculate
     if not hypothesis.plan.speculates or (setting == "auto" and break_even > _SUREST):
         return None
     if not (room := _room(hypothesis)):
         return None
-    # A source may prove better than its word.
-    return Wish(min(room, _LONGEST_DRAFT), break_even / 2) if setting == "auto" else Wish(min(room, setting), 0.0)
+    # Ask down to half the break-even chance, since a source may underestimate its own acceptance.
+    return (
+        DraftRequest(min(room, _LONGEST_DRAFT), break_even / 2)
+        if setting == "auto"
+        else DraftRequest(min(room, setting), 0.0)
+    )
 
 
 def _room(hypothesis: Hypothesis) -> int:
     """How many tokens may be drafted now: none in the middle of a prompt or of an earlier draft."""
     if hypothesis.finish_reason is not None:
         return 0
-    for lane in hypothesis.lanes:
-        if lane.drafts or lane.rows or lane.state is None or len(lane.tokens) - lane.absorbed > 32:
+    for sequence in hypothesis.sequences:
+        if sequence.drafts or sequence.rows or sequence.state is None or len(sequence.tokens) - sequence.computed > 32:
             return 0
     return max(0, hypothesis.plan.budget - len(hypothesis.output) - 1)
 
 
-def _worthwhile(reach: Sequence[float], break_even: Callable[[int], float], drafted: int = 0) -> int:
+def _worthwhile(reach: list[float], break_even: Callable[[int], float], drafted: int = 0) -> int:
     """How many tokens of a guess pay for their rows."""
     return next((length for length, chance in enumerate(reach) if chance < break_even(drafted + length)), len(reach))

@@ -11,7 +11,7 @@ _UNFINISHED = "\ufffd"
 _LONGEST_CHARACTER = 4
 
 
-class Transcript:
+class Detokenizer:
     """Decodes each token after the ones before it, as spaces and split characters need. `copy.copy` forks it."""
 
     def __init__(self, tokenizer: Tokenizer, continues_text: bool, stops: Sequence[str], hidden: int = 0) -> None:

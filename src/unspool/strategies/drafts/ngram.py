@@ -1,9 +1,9 @@
-"""Guesses from the request's own text, and from what the model has predicted in any request."""
+"""The n-gram drafter: proposals from the request's own text, and from what the model has predicted in any request."""
 
 import heapq
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 
 from unspool import _choose
 from unspool.backends.protocol import Array
-from unspool.strategies.drafts.source import Guess, Wish
+from unspool.strategies.drafts.source import DraftRequest, Proposal
 from unspool.strategies.hypothesis import Hypothesis
-from unspool.strategies.lane import Lane
+from unspool.strategies.sequence import Sequence
 
 MEMORY_BYTES = 2**24
 _CONTEXT = 3
 _PROMPT_TOKENS = 2048
 """The most that one prompt adds to the memory. Lookups search all of it."""
-_MOST_GUESSES = 4
+_MOST_PROPOSALS = 4
 _LOOKUP_BY_MATCH = (0.0, 0.1, 0.3, 0.45, 0.6, 0.68, 0.72, 0.77, 0.85)
 """How often what followed a match of each length follows again."""
 # Two rows of the last step hint at the next token: the one that predicted the latest token, and one after a wrong guess
@@ -45,59 +45,59 @@ class _Rows(NamedTuple):
 class _Text:
     history: str
     """One character a token, so that `str.rfind` does the lookup."""
-    lanes: list[Lane] = field(default_factory=list)
+    sequences: list[Sequence] = field(default_factory=list)
     """Those whose rows the next step brings."""
 
 
-class Recall:
+class NgramDrafter:
     def __init__(self) -> None:
         self._memory = _choose.Predictions(MEMORY_BYTES)
         self._texts: WeakKeyDictionary[Hypothesis, _Text] = WeakKeyDictionary()
-        self._heard: WeakKeyDictionary[Lane, _Rows] = WeakKeyDictionary()
+        self._observed: WeakKeyDictionary[Sequence, _Rows] = WeakKeyDictionary()
 
     def forget(self) -> None:
         self._memory = _choose.Predictions(MEMORY_BYTES)
 
-    def watch(self, hypothesis: Hypothesis) -> None:
-        """Learn from the next rows of the hypothesis's lane and its rivals."""
-        self._texts[hypothesis].lanes = [hypothesis.lane, *hypothesis.lane.rivals]
+    def follow(self, hypothesis: Hypothesis) -> None:
+        """Learn from the next rows of the hypothesis's sequence and its draft branches."""
+        self._texts[hypothesis].sequences = [hypothesis.sequence, *hypothesis.sequence.draft_branches]
 
-    def hear(self, lane: Lane, logits: Array) -> None:
+    def observe(self, sequence: Sequence, logits: Array) -> None:
         # Reading logits back from a device would cost more than it gains.
-        if isinstance(logits, np.ndarray) and logits.shape[1] == lane.backend.vocab_size:
-            end = lane.absorbed
-            tokens = lane.tokens[max(0, end - len(logits) - _CONTEXT + 1) : end]
-            self._heard[lane] = _Rows(end, tokens, np.ascontiguousarray(logits, np.float32))
+        if isinstance(logits, np.ndarray) and logits.shape[1] == sequence.backend.vocab_size:
+            end = sequence.computed
+            tokens = sequence.tokens[max(0, end - len(logits) - _CONTEXT + 1) : end]
+            self._observed[sequence] = _Rows(end, tokens, np.ascontiguousarray(logits, np.float32))
 
-    def guess(self, wishes: Mapping[Hypothesis, Wish]) -> dict[Hypothesis, list[Guess]]:
-        guesses = {hypothesis: self._guesses(hypothesis, wish) for hypothesis, wish in wishes.items()}
-        self._heard.clear()
-        return guesses
+    def propose(self, requests: Mapping[Hypothesis, DraftRequest]) -> dict[Hypothesis, list[Proposal]]:
+        proposals = {hypothesis: self._proposals(hypothesis, request) for hypothesis, request in requests.items()}
+        self._observed.clear()
+        return proposals
 
-    def _guesses(self, hypothesis: Hypothesis, wish: Wish) -> list[Guess]:
+    def _proposals(self, hypothesis: Hypothesis, request: DraftRequest) -> list[Proposal]:
         text = self._text(hypothesis)
-        latest, near_miss = self._learn(hypothesis.lane.tokens, text.lanes)
-        chances = _weighed(self._next(text.history), hypothesis.lane.tokens[-1], latest, near_miss)
-        if (legal := hypothesis.legal()) is not None:
+        latest, near_miss = self._learn(hypothesis.sequence.tokens, text.sequences)
+        chances = _weighed(self._next(text.history), hypothesis.sequence.tokens[-1], latest, near_miss)
+        if (legal := hypothesis.rules.legal()) is not None:
             chances = {token: chance for token, chance in chances.items() if token in legal}
-        firsts = heapq.nlargest(_MOST_GUESSES, chances, chances.__getitem__)
-        firsts[1:] = [token for token in firsts[1:] if chances[token] >= wish.least_chance]
-        return [self._extended(Guess([token], [chances[token]]), text.history, wish) for token in firsts]
+        firsts = heapq.nlargest(_MOST_PROPOSALS, chances, chances.__getitem__)
+        firsts[1:] = [token for token in firsts[1:] if chances[token] >= request.least_chance]
+        return [self._extended(Proposal([token], [chances[token]]), text.history, request) for token in firsts]
 
     def _text(self, hypothesis: Hypothesis) -> _Text:
         prompt = hypothesis.plan.given_prompt
         if (text := self._texts.get(hypothesis)) is None:
-            text = self._texts[hypothesis] = _Text(_spell(prompt), [hypothesis.lane])
+            text = self._texts[hypothesis] = _Text(_as_text(prompt), [hypothesis.sequence])
             if hypothesis.index == 0:
                 # What the prefix cache holds has been seen before.
-                self._memory.learn_text(prompt[hypothesis.plan.stats.cached_tokens :][-_PROMPT_TOKENS:])
-        text.history += _spell(hypothesis.output[len(text.history) - len(prompt) :])
+                self._memory.learn_text(prompt[hypothesis.stats.cached_tokens :][-_PROMPT_TOKENS:])
+        text.history += _as_text(hypothesis.output[len(text.history) - len(prompt) :])
         return text
 
-    def _learn(self, tokens: list[int], lanes: list[Lane]) -> tuple[_Logits | None, _Logits | None]:
+    def _learn(self, tokens: list[int], sequences: list[Sequence]) -> tuple[_Logits | None, _Logits | None]:
         """Remember the last step's rows. Return that which predicted the latest token, and that after a miss at it."""
         latest = near_miss = None
-        for end, fed, logits in filter(None, (self._heard.pop(lane, None) for lane in lanes)):
+        for end, fed, logits in filter(None, (self._observed.pop(sequence, None) for sequence in sequences)):
             for back, row in enumerate(logits[::-1]):
                 length, context = end - back, fed[: len(fed) - back][-_CONTEXT:]
                 guessed = context != tokens[length - len(context) : length]
@@ -123,14 +123,14 @@ class Recall:
             chances[ord(history[end])] = chances.get(ord(history[end]), 0.0) + trust
         return chances
 
-    def _extended(self, guess: Guess, history: str, wish: Wish) -> Guess:
-        while len(guess.tokens) < wish.longest and math.prod(guess.chances) >= wish.least_chance:
-            history += _spell(guess.tokens[-1:])
+    def _extended(self, proposal: Proposal, history: str, request: DraftRequest) -> Proposal:
+        while len(proposal.tokens) < request.longest and math.prod(proposal.chances) >= request.least_chance:
+            history += _as_text(proposal.tokens[-1:])
             if not (chances := self._next(history)):
                 break
-            guess.tokens.append(max(chances, key=chances.__getitem__))
-            guess.chances.append(chances[guess.tokens[-1]])
-        return guess
+            proposal.tokens.append(max(chances, key=chances.__getitem__))
+            proposal.chances.append(chances[proposal.tokens[-1]])
+        return proposal
 
 
 def _weighed(
@@ -155,5 +155,5 @@ def _weighed(
     return dict(zip(tokens, (odds / (odds.sum() + 1 - sum(chances.values()))).tolist(), strict=True))
 
 
-def _spell(tokens: Sequence[int]) -> str:
+def _as_text(tokens: Iterable[int]) -> str:
     return "".join([chr(min(token, sys.maxunicode)) for token in tokens])

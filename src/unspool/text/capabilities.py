@@ -1,4 +1,4 @@
-"""The shape in which a chat template wants its messages, learnt by rendering samples."""
+"""What a chat template can show, and in which shape it wants its messages. Both are learnt by rendering samples."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from unspool.text.messages import THOUGHT_KEYS, Call, Image, Message
+from unspool.text.messages import SYSTEM_ROLES, THOUGHT_KEYS, Call, Image, Message
 
 Json = dict[str, Any]
 
@@ -27,13 +27,12 @@ TOOLS = [
     }
     for name in NAMES
 ]
-_INSTRUCTING = ("system", "developer")
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 """Mistral's templates insist on such ids."""
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateCapabilities:
     """Each is probed when a conversation first needs it."""
 
     _sample: Callable[..., str]
@@ -59,10 +58,10 @@ class Habits:
         """An instruction that the template would lose or refuse joins the one before it, or else a user's turn."""
         kept: list[Message] = []
         waiting: tuple[str | Image, ...] = ()
-        speakers = deque(message.role for message in messages if message.role not in _INSTRUCTING)
+        speakers = deque(message.role for message in messages if message.role not in SYSTEM_ROLES)
         spoken: tuple[str, ...] = ()
         for message in messages:
-            if message.role not in _INSTRUCTING:
+            if message.role not in SYSTEM_ROLES:
                 spoken = ("user",) if speakers.popleft() == "user" else ("user", "assistant")
                 if waiting and message.role == "user":
                     message, waiting = replace(message, parts=_joined(waiting, message.parts)), ()
@@ -72,7 +71,7 @@ class Habits:
                 kept.append(message)
             elif role := self._role_for(message, kept, spoken, speakers[0] if speakers else None):
                 kept.append(replace(message, role=role))
-            elif kept and kept[-1].role in (*_INSTRUCTING, "user"):
+            elif kept and kept[-1].role in (*SYSTEM_ROLES, "user"):
                 kept[-1] = replace(kept[-1], parts=_joined(kept[-1].parts, message.parts))
             else:
                 waiting = _joined(waiting, message.parts)
@@ -81,7 +80,7 @@ class Habits:
     def _role_for(
         self, instruction: Message, kept: Sequence[Message], spoken: tuple[str, ...], next_speaker: str | None
     ) -> str | None:
-        """The role under which the template shows an instruction, in a short chat that gives it like neighbours."""
+        """The role under which the template shows an instruction, tried in a short chat with the same neighbours."""
         before = [*_instructing(kept[:1]), *spoken, *_instructing(kept[-1:] if len(kept) > 1 else ())]
         after = () if next_speaker is None else ("assistant", "user") if next_speaker == "assistant" else ("user",)
         return next((role for role in (instruction.role, "system") if self._shows(*before, role, *after)), None)
@@ -90,7 +89,7 @@ class Habits:
         if roles not in self._shown_roles:
             messages = [Message(role, (f"probe_{number}",)) for number, role in enumerate(roles)]
             shown = self._sample(*map(self._present, messages), add_generation_prompt=True)
-            self._shown_roles[roles] = all(each.text in shown for each in messages if each.role in _INSTRUCTING)
+            self._shown_roles[roles] = all(each.text in shown for each in messages if each.role in SYSTEM_ROLES)
         return self._shown_roles[roles]
 
     def _present(self, message: Message) -> Json:
@@ -107,7 +106,7 @@ class Habits:
         if message.images:
             parts = (part for part in message.parts if part != "")
             return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
-        if self._needs_parts and (message.role not in _INSTRUCTING or self._system_needs_parts):
+        if self._needs_parts and (message.role not in SYSTEM_ROLES or self._system_needs_parts):
             return _as_parts(message.text)
         return message.text
 
@@ -167,7 +166,7 @@ def _as_parts(text: str) -> list[Json]:
 
 
 def _instructing(messages: Sequence[Message]) -> list[str]:
-    return [message.role for message in messages if message.role in _INSTRUCTING]
+    return [message.role for message in messages if message.role in SYSTEM_ROLES]
 
 
 def _joined(first: tuple[str | Image, ...], second: tuple[str | Image, ...]) -> tuple[str | Image, ...]:

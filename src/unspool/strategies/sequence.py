@@ -1,41 +1,69 @@
-"""One run of tokens on its way through the model.
+"""One run of tokens on its way through the model: the tokens, the back end's state, and the rows of logits wanted.
 
-Row j is the logits that predict token j of the output, so it needs the first `len(prompt) + j` tokens absorbed.
+Row j is the logits that predict token j of the output, so it needs the first `len(prompt) + j` tokens computed.
 """
 
 import copy
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.protocol import Array, Backend, Feed
-from unspool.errors import InputError
+from unspool.backends.rows import RowOps
+from unspool.errors import InputError, UnspoolError
 from unspool.strategies.plan import Branch
 
 _MOST_ROWS = 64
 """Rows in one feed; a long continuation is scored chunk by chunk."""
 
 
-class Prediction(NamedTuple):
+def not_finite(step: int) -> UnspoolError:
+    return UnspoolError(f"the logits hold NaN or infinity at step {step}")
+
+
+@dataclass
+class Row:
+    """The model's own logits for one step."""
+
     logits: Array
+    step: int
+    ops: RowOps
     trace: dict[str, Any] | None
 
+    @cached_property
+    def log_normaliser(self) -> float:
+        value = self.ops.log_normaliser(self.logits)
+        if not math.isfinite(value):
+            raise not_finite(self.step)
+        return value
 
-class Lane:
+    def logit(self, token: int) -> np.float32:
+        return np.float32(self.ops.take(self.logits, np.array([token]))[0])
+
+    def logprob(self, token: int) -> float:
+        return float(self.logit(token) - np.float32(self.log_normaliser))
+
+
+class Sequence:
     def __init__(self, backend: Backend, branch: Branch, window: int | None = None) -> None:
         self.backend = backend
         self.branch = branch
         self.window = window
         self.tokens = list(branch.prompt)
         self.base = len(branch.prompt)
+        """Where the output starts in `tokens`."""
         self.drafts = 0
         """How many trailing tokens are only a guess."""
-        self.rivals: list[Lane] = []
-        """Forks that try other drafts in the same step. This lane becomes the one whose first token is right."""
+        self.draft_branches: list[Sequence] = []
+        """The other branches of a draft tree: forks that try their drafts in the same step.
+
+        This sequence becomes the one whose first token is right."""
         self.state: Any = None
-        self.rows: dict[int, Prediction] = {}
+        self.rows: dict[int, Row] = {}
         self.next_row = self.end_row = 0
         """The rows that are wanted and have not come."""
         self.vocab: NDArray[np.int32] | None = None
@@ -49,7 +77,8 @@ class Lane:
         return self.next_row < self.end_row
 
     @property
-    def absorbed(self) -> int:
+    def computed(self) -> int:
+        """How many of the tokens the state holds, or has left behind a window."""
         return int(self._offset + self.state.length)
 
     @property
@@ -67,10 +96,10 @@ class Lane:
 
     def append(self, token: int) -> bool:
         """Add a token of the output; return whether it was drafted."""
-        for rival in self.rivals:
-            if rival.tokens[-rival.drafts] == token and not rival.pending and not self.pending:
-                self._become(rival)
-        self._release_rivals()
+        for other in self.draft_branches:
+            if other.tokens[-other.drafts] == token and not other.pending and not self.pending:
+                self._become(other)
+        self._release_draft_branches()
         if self.drafts and self.tokens[-self.drafts] == token:
             self.drafts -= 1
             return True
@@ -78,22 +107,22 @@ class Lane:
         self.tokens.append(token)
         return False
 
-    def draft(self, tokens: Sequence[int]) -> None:
+    def draft(self, tokens: list[int]) -> None:
         self.tokens += tokens
         self.drafts += len(tokens)
 
-    def add_rival(self, tokens: Sequence[int]) -> None:
-        rival = self.twin()
-        rival.drop_drafts()
-        rival.draft(tokens)
-        rival.snapshots = frozenset()
-        rival.end_row = len(rival.tokens) - self.base + 1
-        rival.next_row = rival.end_row - len(tokens)
-        rival.state = self.backend.fork(self.state, self.state.length)
-        self.rivals.append(rival)
+    def add_draft_branch(self, tokens: list[int]) -> None:
+        other = self.fork()
+        other.drop_drafts()
+        other.draft(tokens)
+        other.snapshots = frozenset()
+        other.end_row = len(other.tokens) - self.base + 1
+        other.next_row = other.end_row - len(tokens)
+        other.state = self.backend.fork(self.state, self.state.length)
+        self.draft_branches.append(other)
 
     def drop_drafts(self) -> None:
-        self._release_rivals()
+        self._release_draft_branches()
         if not self.drafts:
             return
         del self.tokens[-self.drafts :]
@@ -117,7 +146,7 @@ class Lane:
         if self.window is not None:
             first_cut = goal = self.base + self.next_row
             self._slide(max(0, goal - self.window))
-        start = self.absorbed
+        start = self.computed
         end = min(goal, start + budget, self.reusable_length + _MOST_ROWS, stop or goal)
         end = min([end, *(position for position in self.snapshots if position > start)])
         end = max(end, self.branch.images_end)
@@ -143,11 +172,12 @@ class Lane:
             columns, logits = logits, np.full((1, self.backend.vocab_size), -np.inf, dtype=np.float32)
             logits[0, feed.vocab] = columns[0]
         for number in range(feed.rows):
-            self.rows[self.next_row] = Prediction(logits[number], feed.trace[number] if feed.trace else None)
+            trace = feed.trace[number] if feed.trace else None
+            self.rows[self.next_row] = Row(logits[number], self.next_row, self.backend.row_ops, trace)
             self.next_row += 1
 
-    def meeting_point(self, leader: "Lane") -> int:
-        """How far a sibling's state can stand in for this lane's. Lanes that wait for the same row share it too."""
+    def meeting_point(self, leader: "Sequence") -> int:
+        """How far a sibling's state can stand in for this one's. If both wait for the same row, they share that too."""
         if self.window is not None:
             return 0
         limit = min(self.reusable_length + (self.next_row == leader.next_row), len(leader.tokens))
@@ -156,35 +186,35 @@ class Lane:
             point += 1
         return point
 
-    def follow(self, leader: "Lane", length: int) -> None:
+    def follow(self, leader: "Sequence", length: int) -> None:
         """Start from a fork of a sibling's state."""
         length = min(length, self.reusable_length)
         whole_prompt_needed = self.branch.cuts != "anywhere" and length < self.base
         self.state = self.backend.fork(leader.state, 0 if whole_prompt_needed else length)
 
-    def twin(self) -> "Lane":
-        """A copy that has no state yet."""
-        twin = copy.copy(self)
-        twin.tokens, twin.rows, twin.state = self.tokens.copy(), self.rows.copy(), None
-        twin.rivals = []
-        return twin
+    def fork(self) -> "Sequence":
+        """A copy that has no state yet: the caller hands it one, or the scheduler does."""
+        clone = copy.copy(self)
+        clone.tokens, clone.rows, clone.state = self.tokens.copy(), self.rows.copy(), None
+        clone.draft_branches = []
+        return clone
 
     def release(self) -> None:
-        self._release_rivals()
+        self._release_draft_branches()
         state, self.state = self.state, None
         if state is not None:
             self.backend.close(state)
 
-    def _become(self, rival: "Lane") -> None:
+    def _become(self, other: "Sequence") -> None:
         sure_rows = len(self.tokens) - self.drafts - self.base + 1
-        self.rows = {number: row for number, row in self.rows.items() if number < sure_rows} | rival.rows
-        self.tokens, self.drafts = rival.tokens, rival.drafts
-        self.next_row = self.end_row = rival.end_row
-        self.state, rival.state = rival.state, self.state
+        self.rows = {number: row for number, row in self.rows.items() if number < sure_rows} | other.rows
+        self.tokens, self.drafts = other.tokens, other.drafts
+        self.next_row = self.end_row = other.end_row
+        self.state, other.state = other.state, self.state
 
-    def _release_rivals(self) -> None:
-        while self.rivals:
-            self.rivals.pop().release()
+    def _release_draft_branches(self) -> None:
+        while self.draft_branches:
+            self.draft_branches.pop().release()
 
     def _slide(self, offset: int) -> None:
         # Until the window moves, a carried state equals a fresh one only where cuts cannot change the bits.

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unspool.backends.protocol import Array
 from unspool.constraints.token_set import TokenSet
@@ -13,11 +14,30 @@ from unspool.options import Options
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.plan import Plan
 
+_NARROW = 4
+"""A mask is worth passing to the head when it leaves at most one id in this many."""
 
-def shape(hypothesis: Hypothesis, legal: TokenSet | None) -> Array:
+
+def request_rows(hypothesis: Hypothesis) -> None:
+    """Tell the sequences which rows are needed next, and which of their columns."""
+    step, main = len(hypothesis.output), hypothesis.sequence
+    if hypothesis.finish_reason is not None:
+        main.want(hypothesis.scored, step)
+        return
+    vocab = None
+    may_narrow = hypothesis.plan.backend.supports_vocab and not main.drafts and not hypothesis.rules.is_free
+    if may_narrow and not _reads_illegal_logits(hypothesis):
+        legal = hypothesis.rules.legal()
+        vocab = legal.ids if legal is not None and len(legal) * _NARROW <= legal.size else None
+    for sequence in hypothesis.sequences:
+        sequence.want(hypothesis.scored if sequence is main else step, step + 1 + sequence.drafts)
+        sequence.vocab = vocab
+
+
+def process_logits(hypothesis: Hypothesis, legal: TokenSet | None) -> Array:
     """The scores for the next token. This is the model's own row, not to be written to, if nothing applies."""
     plan, options, ops = hypothesis.plan, hypothesis.plan.options, hypothesis.plan.backend.row_ops
-    logits = hypothesis.lane.rows[len(hypothesis.output)].logits
+    logits = hypothesis.row.logits
     row = _guided(hypothesis, logits)
     bans = _bans(hypothesis)
     skips_best = options.skip_best_first and hypothesis.at_first_choice
@@ -51,22 +71,44 @@ def shape(hypothesis: Hypothesis, legal: TokenSet | None) -> Array:
 
 
 def only_masks(hypothesis: Hypothesis) -> bool:
-    """Whether `shape` leaves the logits of all legal tokens as they are."""
+    """Whether `process_logits` leaves the logits of all legal tokens as they are."""
     options = hypothesis.plan.options
     adjusts = options.logit_bias or options.logits_processors or options.skip_best_first
-    return not (adjusts or _is_penalised(options) or hypothesis.is_guided or _bans(hypothesis))
+    return not (adjusts or _is_penalised(options) or is_guided(hypothesis) or _bans(hypothesis))
 
 
 def nothing_left(step: int) -> UnspoolError:
     return InputError(f"no token is left at step {step}: the model, bans, processors and constraint rule out all")
 
 
+def is_guided(hypothesis: Hypothesis) -> bool:
+    plan, guide = hypothesis.plan, hypothesis.rules.guide
+    if plan.negative is None:
+        return False
+    return plan.options.guidance_on == "all" or (guide is not None and guide.state.visual)
+
+
+def _normalises(hypothesis: Hypothesis) -> bool:
+    """Raw logits serve wherever a shift changes nothing, so that a part of the row gives the same bits as all."""
+    options = hypothesis.plan.options
+    reads_values = options.repetition_penalty != 1 or bool(options.logits_processors)
+    return options.beams > 1 or (reads_values and is_guided(hypothesis))
+
+
+def _reads_illegal_logits(hypothesis: Hypothesis) -> bool:
+    plan, options = hypothesis.plan, hypothesis.plan.options
+    if plan.wants_logprobs or options.logits_processors or _normalises(hypothesis) or hypothesis.is_scout:
+        return True
+    skips_best = options.skip_best_first and hypothesis.at_first_choice
+    return skips_best or hypothesis.rules.poor_substitutes(None) is not None
+
+
 def _guided(hypothesis: Hypothesis, logits: Array) -> Array:
-    step, normalises = len(hypothesis.output), hypothesis.normalises
-    conditional = logits - hypothesis.normaliser(step) if normalises else logits
-    if hypothesis.negative is None or not hypothesis.is_guided:
+    normalises = _normalises(hypothesis)
+    conditional = logits - hypothesis.row.log_normaliser if normalises else logits
+    if not is_guided(hypothesis):
         return conditional
-    negative = hypothesis.negative.rows[step].logits
+    negative = hypothesis.sequences[1].rows[len(hypothesis.output)].logits
     if normalises:
         negative = negative - hypothesis.plan.backend.row_ops.log_normaliser(negative)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -99,12 +141,12 @@ def _penalise(hypothesis: Hypothesis, row: Array) -> None:
 
 def _bans(hypothesis: Hypothesis) -> set[int]:
     plan, options = hypothesis.plan, hypothesis.plan.options
-    bans = set(plan.suppressed)
-    if plan.suppressed_first and len(hypothesis.output) == hypothesis.first_free_position:
-        bans |= plan.suppressed_first
+    bans = set(plan.model_tokens.suppressed)
+    if plan.model_tokens.suppressed_first and len(hypothesis.output) == _first_free_position(hypothesis):
+        bans |= plan.model_tokens.suppressed_first
     if options.logit_bias:
         bans.update(token for token, amount in options.logit_bias.items() if amount == -math.inf)
-    if not hypothesis.may_end_after_next and hypothesis.guide is None:
+    if not hypothesis.rules.may_end_after_next and hypothesis.rules.guide is None:
         bans |= plan.end_tokens
     if options.no_repeat_token:
         bans.add((hypothesis.output or plan.branch.prompt)[-1])
@@ -113,7 +155,14 @@ def _bans(hypothesis: Hypothesis) -> set[int]:
     return bans
 
 
-def _ngram_endings(history: "np.ndarray[tuple[int], np.dtype[np.int64]]", size: int) -> list[int]:
+def _first_free_position(hypothesis: Hypothesis) -> int:
+    """The first position after the prefix and the model's own opening tokens."""
+    plan = hypothesis.plan
+    openers = (position + 1 for position in plan.model_tokens.forced if position < plan.budget - 1)
+    return max([len(hypothesis.rules.prefix), *openers])
+
+
+def _ngram_endings(history: NDArray[np.int64], size: int) -> list[int]:
     """The tokens that would repeat an n-gram of `history`."""
     ends = np.arange(size - 1, len(history))
     for back in range(1, size):
@@ -128,5 +177,5 @@ def _add(plan: Plan, row: Array, tokens: Collection[int], amounts: list[float]) 
     ops.put(row, columns, ops.take(row, columns) + np.array(amounts, dtype=np.float32))
 
 
-def _columns(tokens: Collection[int]) -> "np.ndarray[tuple[int], np.dtype[np.int64]]":
+def _columns(tokens: Collection[int]) -> NDArray[np.int64]:
     return np.fromiter(tokens, dtype=np.int64, count=len(tokens))

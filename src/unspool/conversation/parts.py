@@ -1,0 +1,393 @@
+"""The states for the parts of an answer, and the state that follows an answer through them.
+
+Each part is a `ConstraintState`, as the caller's own constraint is. A marker or a thought names the parts that may
+follow it. Where several may, as a call or content, all are followed until the tokens have ruled out all but one.
+"""
+
+import copy
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple, Self
+
+from unspool.constraints.protocol import ConstraintState, Lookahead, Setup, can_end_with
+from unspool.constraints.schema.spelling import normalised
+from unspool.constraints.token_set import Allowed, TokenSet
+from unspool.conversation.alphabet import MARK, Alphabet, common_start, overlap, unmarked
+from unspool.conversation.calls import Calls
+from unspool.conversation.reader import Said
+
+_BEFORE_A_MENTION = b" `'\"(*"
+
+
+@dataclass(eq=False, kw_only=True)
+class Part(ConstraintState):
+    """A part that reads bytes. With `calls`, their marker may interrupt it."""
+
+    alphabet: Alphabet
+    text: bytes = b""
+    calls: Calls | None = None
+    then: Sequence[ConstraintState] = ()
+    """The parts that may come next."""
+    may_end: bool = False
+    """Whether the output may end within this part."""
+    overflow: bytes | None = None
+    """Once the part is over: what of its last token belongs to the next."""
+
+    def copy(self) -> Self:
+        return copy.copy(self)
+
+    def permits(self, token: int, setup: Setup) -> bool:
+        return True
+
+    @property
+    def complete(self) -> bool:
+        return self.may_end
+
+    def read(self, final: bool) -> Said:
+        """Unless this is `final`, what may yet turn out to be a marker is held back."""
+        return Said()
+
+    def _before(self, markers: Sequence[bytes]) -> bytes:
+        """The text without an end that begins one of the markers."""
+        text = self.text
+        for marker in markers:
+            text = text[: len(text) - overlap(text, marker)]
+        return text
+
+    def _far_from(self, markers: Sequence[bytes]) -> TokenSet | None:
+        """The tokens that neither begin one of the markers nor go on with one."""
+        if any(overlap(self.text, marker) for marker in markers):
+            return None
+        return self.alphabet.without(bytes(marker[0] for marker in markers))
+
+    @property
+    def _call_markers(self) -> list[bytes]:
+        return [] if self.calls is None else [self.calls.marker]
+
+
+@dataclass(eq=False, kw_only=True)
+class Marker(Part):
+    """Fixed bytes, in any tokens. `text` is what is left of them."""
+
+    decides: bool = False
+    """Whether it rules out the other parts that were possible, once it is whole."""
+
+    def permits(self, token: int, setup: Setup) -> bool:
+        piece = self.alphabet.piece(token)
+        return self.text.startswith(piece) or piece.startswith(self.text)
+
+    def advance(self, token: int) -> None:
+        piece = self.alphabet.piece(token)
+        if len(piece) >= len(self.text):
+            self.overflow = piece[len(self.text) :]
+        self.text = self.text[len(piece) :]
+
+    def allowed(self) -> list[int]:
+        tokens = self.alphabet.prefixes(self.text)
+        if isinstance(self.then[0], Reasoning):  # A thought may start with anything, so a token may reach into it.
+            tokens += self.alphabet.extensions(self.text)
+        return tokens
+
+    def forced(self) -> list[int]:
+        return self.alphabet.tokenize_start(self.text)
+
+    def finish(self) -> list[int]:
+        return self.alphabet.tokenize(self.text)
+
+
+@dataclass(eq=False, kw_only=True)
+class Reasoning(Part):
+    """Free text up to a marker. After `left` more tokens, the tokens of `cut` end it."""
+
+    marker: bytes
+    left: float
+    cut: Sequence[int]
+    free: TokenSet
+    count: int = 0
+
+    def permits(self, token: int, setup: Setup) -> bool:
+        if self.left > 0 or token == self.cut[0]:
+            return True
+        # Where the room is too tight for `cut`, the bare marker will do.
+        piece = self.alphabet.piece(token)
+        return self.marker in self.text + piece or overlap(self.text + piece, self.marker) >= len(piece)
+
+    def advance(self, token: int) -> None:
+        searched = max(0, len(self.text) - len(self.marker) + 1)
+        self.text += self.alphabet.piece(token)
+        self.count += 1
+        start = self.text.find(self.marker, searched)
+        if start >= 0:
+            self.text, self.overflow = self.text[:start], self.text[start + len(self.marker) :]
+        elif self.left <= 0:
+            self.cut = self.cut[1:] if token == self.cut[0] else self.finish()
+        self.left -= 1
+
+    def allowed(self) -> Allowed:
+        return self.free if self.left > 0 else self.cut[:1]
+
+    def forced(self) -> Sequence[int]:
+        return () if self.left > 0 else self.cut
+
+    def finish(self) -> list[int]:
+        return self.alphabet.tokenize(self.marker[overlap(self.text, self.marker) :])
+
+    def neutral(self) -> TokenSet | None:
+        return self._far_from([*self._call_markers, self.marker]) if self.left > 0 else None
+
+    def read(self, final: bool) -> Said:
+        text = self.text if final else self._before([*self._call_markers, self.marker])
+        return Said(thought=unmarked(text).strip(), thought_tokens=self.count)
+
+
+@dataclass(eq=False, kw_only=True)
+class Content(Part):
+    """Free text for the reader."""
+
+    trims: bool
+    """Whether white space at its start belongs to the markers before it."""
+    may_end: bool = True
+    in_free_text = True
+
+    def advance(self, token: int) -> None:
+        self.text += self.alphabet.piece(token)
+
+    def allowed(self) -> TokenSet:
+        return self.alphabet.everything
+
+    def neutral(self) -> TokenSet | None:
+        return self._far_from(self._call_markers)
+
+    def read(self, final: bool) -> Said:
+        if final or self.calls is None:
+            content = unmarked(self.text)
+        else:
+            content = unmarked(self._before(self._call_markers)).rstrip()
+        return Said(content=content.lstrip() if self.trims else content)
+
+
+class Path(NamedTuple):
+    """One way to read the tokens so far."""
+
+    part: ConstraintState
+    """It takes the next token."""
+    said: Said = Said()
+    """What came before that part. Where the part is the caller's constraint, its text so far too."""
+    value_tokens: tuple[int, ...] = ()
+    """What the caller's constraint has taken."""
+    is_decided: bool = False
+    """Whether its last token has ruled out all other paths."""
+
+    @property
+    def in_prelude(self) -> bool:
+        return isinstance(self.part, Marker | Reasoning)
+
+    def read(self, final: bool) -> Said:
+        return self.said.then(self.part.read(final)) if isinstance(self.part, Part | Calls) else self.said
+
+
+class AnswerState(ConstraintState):
+    """It never changes a part in place, so copies share them."""
+
+    loose = True
+
+    def __init__(
+        self, first: Sequence[ConstraintState], alphabet: Alphabet, setup: Setup, value: "StartedValue | None"
+    ) -> None:
+        self.value = value
+        self.keeps_budget = value is not None and value.state.keeps_budget
+        self._alphabet = alphabet
+        self._setup = setup
+        self._enter([Path(part) for part in first])
+
+    def copy(self) -> Self:
+        return copy.copy(self)
+
+    def advance(self, token: int) -> None:
+        self._enter(self._step(self._paths, token))
+
+    def permits(self, token: int, setup: Setup) -> bool:
+        return 0 <= token < self._alphabet.size and bool(self._step(self._paths, token))
+
+    @property
+    def complete(self) -> bool:
+        return bool(self._paths) and self.path.part.complete
+
+    def allowed(self) -> TokenSet:
+        if self._paths and self._paths[-1].part.in_free_text:  # Any token will do, so the other masks are not needed.
+            return self._union(self._paths[-1:])
+        return self._union(self._paths)
+
+    def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
+        return self._completes(self._paths, tokens)
+
+    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
+        return self._completion(self._paths, room, hint)
+
+    def forced(self) -> Sequence[int]:
+        return self.path.part.forced() if len(self._paths) == 1 else ()
+
+    def likely(self) -> Sequence[int]:
+        return self.path.part.likely() if len(self._paths) == 1 else ()
+
+    def neutral(self) -> TokenSet | None:
+        return self.path.part.neutral() if len(self._paths) == 1 else None
+
+    def withheld(self) -> Sequence[int]:
+        return self.path.part.withheld()
+
+    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
+        """Those of the content, which is the last path, unless they begin a thought or a call."""
+        *others, content = self._paths
+        poor = content.part.poor_substitutes(wanted)
+        return poor - self._union(others) if poor is not None and others else poor
+
+    def lookahead(self, token: int) -> Lookahead | None:
+        takers = self._paths
+        if len(takers) > 1 and not self.in_free_text:
+            takers = [path for path in takers if self._follow(path, token)]
+        return takers[0].part.lookahead(token) if len(takers) == 1 else None
+
+    def partial(self) -> Said:
+        """What all paths agree on, with the finished frames or blocks of the value."""
+        said, *others = [path.read(final=False) for path in self._paths]
+        for other in others:
+            said = Said(common_start([said.thought, other.thought]), common_start([said.content, other.content]))
+        if self.value is None:
+            return said
+        value = self.path.part if self.path.value_tokens and not others else self.value.state
+        return said._replace(value=copy.copy(value.partial()))
+
+    @property
+    def meaning(self) -> Hashable:
+        said = self.path.read(final=True) if self.complete else Said()
+        calls = [(tool, normalised(arguments)) for tool, arguments in said.calls]
+        return (said.thought, said.content, *calls) if calls else None
+
+    def _enter(self, paths: list[Path]) -> None:
+        """Where the output ends undecided, the last complete path holds. Without any, the state is a dead end."""
+        self._paths = paths
+        if not paths:
+            return
+        self.path = path = paths[-1]
+        if len(paths) > 1:
+            self.path = path = next((each for each in reversed(paths) if each.part.complete), path)
+        part = path.part
+        self.steered, self.visual = part.steered, part.visual
+        self.takes_end_tokens = path.in_prelude
+        self.in_free_text = part.complete if path.in_prelude else part.in_free_text
+        if isinstance(part, Content):
+            self.ignores_stops = part.trims and not part.text.strip()
+        elif isinstance(part, Calls):
+            self.ignores_stops = not part.has_begun
+        else:
+            self.ignores_stops = not path.value_tokens
+
+    @property
+    def is_tentative(self) -> bool:  # type: ignore[override]
+        return self.path.part.is_tentative
+
+    def _union(self, paths: Sequence[Path]) -> TokenSet:
+        masks = [TokenSet.of(path.part.allowed(), self._alphabet.size) for path in paths]
+        return reduce(TokenSet.__or__, masks) if masks else TokenSet.of((), self._alphabet.size)
+
+    def _step(self, paths: Sequence[Path], token: int) -> list[Path]:
+        alive = [after for path in paths for after in self._follow(path, token)]
+        return [path for path in alive if path.is_decided][:1] or alive
+
+    def _follow(self, path: Path, token: int) -> list[Path]:
+        """The paths that a token leads to: none if it is illegal, and several at the end of a part."""
+        before, said, setup = path.part, path.said, self._setup
+        is_forced_end = token in setup.eos_tokens and token in before.forced()[:1]
+        if not (is_forced_end or before.permits(token, setup)):
+            return []
+        part = before.copy()
+        part.advance(token)
+
+        if isinstance(part, Calls):
+            if part.overflow is None:
+                return [Path(part, said, is_decided=part.is_decided)]
+            content = Content(alphabet=self._alphabet, trims=True, text=part.overflow)
+            return [Path(content, said.then(part.read(final=True)))]
+        if not isinstance(part, Part):
+            assert self.value is not None
+            text = self._alphabet.vocabulary.pieces[token] if self.value.is_text(token) else b""
+            return [Path(part, said.then(Said(content=text)), (*path.value_tokens, token))]
+        if part.overflow is not None:
+            return self._next_parts(part, said.then(part.read(final=True)))
+        assert isinstance(before, Part)
+        return self._find_call(before, part, said)
+
+    def _next_parts(self, finished: Part, said: Said) -> list[Path]:
+        paths = [Path(part, said) for part in finished.then]
+        for token in self._alphabet.tokenize(finished.overflow or b""):
+            paths = self._step(paths, token)
+        if isinstance(finished, Marker) and finished.decides:
+            return [path._replace(is_decided=True) for path in paths]
+        return paths
+
+    def _find_call(self, before: Part, part: Part, said: Said) -> list[Path]:
+        """Free text goes on as it is, unless its last token has finished the marker of a call."""
+        as_prose = Path(part, said)
+        if part.calls is None:
+            return [as_prose]
+        marker = part.calls.marker
+        start = part.text.find(marker, max(0, len(before.text) - len(marker) + 1))
+        if start < 0:
+            return [as_prose]
+
+        # Within a sentence, a marker that is plain text may only be mentioned. What follows it will tell.
+        may_be_prose = start > 0 and part.text[start - 1] in _BEFORE_A_MENTION and not MARK.match(marker)
+        paths = [as_prose] if may_be_prose else []
+        if (calls := part.calls.begun(part.text[start:])) is not None:
+            earlier = replace(before, text=part.text[:start]).read(final=True)
+            earlier = earlier._replace(content=earlier.content.rstrip())
+            paths.insert(0, Path(calls, said.then(earlier), is_decided=calls.is_decided))
+        return paths
+
+    def _completes(self, paths: Sequence[Path], tokens: Sequence[int]) -> bool:
+        for taken, token in enumerate(tokens):
+            # Calls and values check a whole run of tokens faster than each by itself.
+            if len(paths) == 1 and isinstance(paths[0].part, Calls):
+                return paths[0].part.completed_by(tokens[taken:], self._setup)
+            if len(paths) == 1 and not isinstance(paths[0].part, Part):
+                return can_end_with(paths[0].part, tokens[taken:], self._setup)
+            paths = self._step(paths, token)
+        return any(path.part.complete for path in paths)
+
+    def _completion(self, paths: Sequence[Path], room: int, hint: Sequence[int]) -> list[int] | None:
+        if any(path.part.complete for path in paths):
+            return []
+        found = [tokens for path in paths if (tokens := self._completion_of(path.part, room, hint)) is not None]
+        if len(paths) > 1:  # Another path may win on the way.
+            found = [tokens for tokens in found if self._completes(paths, tokens)]
+        return min(found, key=len, default=None)
+
+    def _completion_of(self, part: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
+        if isinstance(part, Marker | Reasoning):
+            own = part.finish()
+            rest = self._completion([Path(each) for each in part.then], room - len(own), ())
+            return None if rest is None else own + rest
+        if self.value is not None and part is self.value.state:
+            return self.value.completion(room, hint)
+        return part.shortest_completion(self._setup, room, hint)
+
+
+@dataclass(eq=False)
+class StartedValue:
+    """The caller's own constraint, before its first token."""
+
+    state: ConstraintState
+    setup: Setup
+    text_tokens: TokenSet | None
+    _completion: list[int] | None = None
+
+    def is_text(self, token: int) -> bool:
+        return self.text_tokens is None or token in self.text_tokens
+
+    def completion(self, room: int, hint: Sequence[int]) -> list[int] | None:
+        """It is remembered, since every search from within a thought ends here."""
+        if self._completion is None or len(self._completion) > room:
+            self._completion = self.state.shortest_completion(self.setup, room, hint)
+        return self._completion
