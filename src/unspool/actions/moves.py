@@ -31,7 +31,7 @@ _MAX_STEPS = 1 << 24
 _ANGLE_SLACK = 0.05
 
 
-class _Vocabulary:
+class _FittedTables:
     """All that fitting finds."""
 
     def __init__(self, rate: float, grid: Grid, merges: list[list[int]]) -> None:
@@ -52,7 +52,7 @@ class ActionCodec(Codec):
     A token covers a run of cells, step by step and axis by axis, so the first tokens settle the first frames.
     """
 
-    _vocabulary: _Vocabulary | None = None
+    _vocabulary: _FittedTables | None = None
 
     @classmethod
     def fit(
@@ -116,7 +116,7 @@ class ActionCodec(Codec):
                 f"vocab_size is {vocab_size}: raise it or the tolerance, and check that no episode holds a jump"
             )
         merges = learn_merges(_windows(paths, grid), grid.size, vocab_size, _LONGEST_TOKEN * dims)
-        return cls._of(_Vocabulary(rate, grid, merges))
+        return cls._of(_FittedTables(rate, grid, merges))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -155,13 +155,13 @@ class ActionCodec(Codec):
         return f"<ActionCodec of {self.dims} axes at {self.rate:g} Hz, {self.vocab_size} ids>"
 
     @classmethod
-    def _of(cls, vocabulary: _Vocabulary) -> Self:
+    def _of(cls, vocabulary: _FittedTables) -> Self:
         codec = cls()
         codec._vocabulary = vocabulary
         return codec
 
     @property
-    def _fitted(self) -> _Vocabulary:
+    def _fitted(self) -> _FittedTables:
         if self._vocabulary is None:
             raise InputError("this codec is not fitted: use the one that ActionCodec.fit or ActionCodec.load returns")
         return self._vocabulary
@@ -284,7 +284,7 @@ def _windows(paths: list[Floats], grid: Grid) -> Iterator[Ints]:
             yield grid.quantise(steps, path[first], len(steps)).ravel()
 
 
-def _checked_vocabulary(content: dict[str, Any]) -> _Vocabulary:
+def _checked_vocabulary(content: dict[str, Any]) -> _FittedTables:
     """The checksum shows accidents; this catches a file that some other program wrote wrongly."""
     axes = [Axis(**fields) for fields in content["axes"]]
     for axis in axes:
@@ -302,7 +302,7 @@ def _checked_vocabulary(content: dict[str, Any]) -> _Vocabulary:
     lengths = np.array([len(merge) for merge in merges], dtype=np.int64)
     if (lengths < 2).any():
         raise ValueError("a merged token has fewer than two cells")
-    vocabulary = _Vocabulary(checks.frame_rate(content["rate"], "rate"), grid, merges)
+    vocabulary = _FittedTables(checks.frame_rate(content["rate"], "rate"), grid, merges)
     follows = np.diff(vocabulary.axis_of[cells]) % len(axes) == 1 % len(axes)
     follows[np.cumsum(lengths)[:-1] - 1] = True
     if not follows.all():

@@ -31,11 +31,11 @@ _Taken: TypeAlias = "tuple[int, _Taken] | None"
 # Fuel is llguidance's unit of work. A lexer burns some 50,000 a millisecond, and only on what it has not seen before.
 _COMPILE_FUEL = 2_000_000
 _MASK_FUEL = 4_000_000
-_SHARED_FUEL = 3_000_000
+_SHARED_FUEL = 2_500_000
 """A lexer that has burnt this much in its whole life is retired."""
 _REPLAY_FUEL = 8_000_000
 """What a new lexer may burn before its first mask: more than a shared one can have burnt with one more question."""
-_GAUGE_SECONDS = 0.002
+_GAUGE_SECONDS = 0.005
 """The fuel is read once for this much work, which is too little to burn the margin up to `_MASK_FUEL`."""
 
 _MAX_TRIMMED = 100
@@ -119,7 +119,7 @@ class _Lexer:
             began = time.perf_counter()
             answer = question(matcher)
             self._unchecked_seconds += time.perf_counter() - began
-            self.fault = self._find_fault(matcher)
+            self.fault = None if answer is True else self._find_fault(matcher, is_mask)
             self.is_retired = self.fault is not None
             # Only a mask refills the fuel, and brings the gauge up to date.
             if is_mask and not self.fault and self._unchecked_seconds > _GAUGE_SECONDS:
@@ -128,11 +128,11 @@ class _Lexer:
                 self.is_retired = gauge is None or int(gauge[1]) > _SHARED_FUEL
             return answer
 
-    def _find_fault(self, matcher: "LLMatcher") -> str | None:
+    def _find_fault(self, matcher: "LLMatcher", is_mask: bool) -> str | None:
         if matcher.is_error():
             return None if matcher.get_error().startswith("NoExtensionBias") else matcher.get_error()
-        # A lexer without fuel rejects every token in silence, even one that is known to be legal.
-        if self.start.validate_tokens(self._canary):
+        # Except in a mask, a lexer without fuel rejects tokens in silence, even the canary, which is known to be legal.
+        if is_mask or self.start.validate_tokens(self._canary):
             return None
         error = _error_after(self.start, 0)
         return error if error.startswith("lexer error") else None
@@ -186,7 +186,7 @@ class TextState(ConstraintState):
         return self._allowed
 
     def advance(self, token: int) -> None:
-        if not self._ask(lambda matcher: matcher.try_consume_tokens([token])):
+        if not self._ask(lambda matcher: matcher.try_consume_tokens([token]) == 1):
             raise InputError(f"the constraint does not allow token {token} here")
         self._taken = token, self._taken
         self._allowed = None

@@ -21,7 +21,7 @@ from unspool.constraints.patterns.tree import (
     Condition,
     Either,
     Expression,
-    Lookahead,
+    LookaheadAssertion,
     Repeat,
     has_assertion,
 )
@@ -64,7 +64,7 @@ class State:
         rests: tuple[frozenset[_Rest], ...],
         wanted: Sequence[bool],
         before: Side,
-        entered: frozenset[Lookahead] = frozenset(),
+        entered: frozenset[LookaheadAssertion] = frozenset(),
     ) -> None:
         """`entered` are the look-aheads that are already being enforced at this place."""
         self.key = rests, before
@@ -184,7 +184,9 @@ class Automaton:
         return state
 
 
-def _open(ways: frozenset[_Rest], before: Side, entered: frozenset[Lookahead]) -> tuple[dict[Chars, list[_Rest]], bool]:
+def _open(
+    ways: frozenset[_Rest], before: Side, entered: frozenset[LookaheadAssertion]
+) -> tuple[dict[Chars, list[_Rest]], bool]:
     """What follows each class of characters that may come next, and whether the text may end here."""
     edges: dict[Chars, list[_Rest]] = {}
     may_end = False
@@ -211,7 +213,7 @@ def _open(ways: frozenset[_Rest], before: Side, entered: frozenset[Lookahead]) -
             pending.append((rest, frozenset(after for after in possible if expression.holds(before, after))))
         elif expression in entered:  # A repeat has come round without reading anything.
             pending.append((rest, sides))
-        elif isinstance(expression, Lookahead):
+        elif isinstance(expression, LookaheadAssertion):
             rests = frozenset([rest]), frozenset[_Rest]([(expression.rest, 0, None)])
             joint = _Joint(rests, (True, expression.wanted))
             pending += [(onward, sides) for onward in _through_joint(joint, before, entered | {expression})]
@@ -238,7 +240,7 @@ def _rests_after(state: State, code: int) -> tuple[frozenset[_Rest], ...]:
     )
 
 
-def _through_joint(joint: _Joint, before: Side, entered: frozenset[Lookahead]) -> Iterator[_Rest]:
+def _through_joint(joint: _Joint, before: Side, entered: frozenset[LookaheadAssertion]) -> Iterator[_Rest]:
     """The same as plain ways: the end of the text, and each kind of character with what remains after it."""
     state = State(joint.rests, joint.wanted, before, entered)
     if state.accepts:

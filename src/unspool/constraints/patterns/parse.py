@@ -23,7 +23,7 @@ from unspool.constraints.patterns.tree import (
     Condition,
     Either,
     Expression,
-    Lookahead,
+    LookaheadAssertion,
     Repeat,
     has_assertion,
     parts_of,
@@ -155,12 +155,12 @@ class _TreeBuilder:
                 return NOTHING
         raise InputError(f"the regex has {_UNSUPPORTED.get(operator, operator)}, which cannot be enforced")
 
-    def _lookahead(self, items: Iterable[Any], wanted: bool, flags: int, depth: int) -> Lookahead:
+    def _lookahead(self, items: Iterable[Any], wanted: bool, flags: int, depth: int) -> LookaheadAssertion:
         reader = _TreeBuilder(self._dialects, self._wide == wanted)
         body = reader._chain(items, flags, depth)
         if _has(body, _START):
             raise InputError("the regex has ^ in a look-ahead that is not at its start, which cannot be enforced")
-        return Lookahead(reader._anchored(body, EMPTY, ANY_TEXT), wanted)
+        return LookaheadAssertion(reader._anchored(body, EMPTY, ANY_TEXT), wanted)
 
     def _class(self, members: list[Any], flags: int) -> Ranges:
         names = [value.name for operator, value in members if operator.name == "CATEGORY"]

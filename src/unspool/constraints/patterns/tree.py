@@ -84,7 +84,7 @@ def _is_word(side: Side, dialect: Dialect) -> bool:
     return side != "edge" and dialect in side
 
 
-class Lookahead(Assertion):
+class LookaheadAssertion(Assertion):
     """All the rest of the text must match `rest` or, if that is not `wanted`, must not."""
 
     def __init__(self, rest: Expression, wanted: bool) -> None:
