@@ -79,7 +79,7 @@ def test_the_held_completion_takes_over_wherever_the_work_runs_out(member, optio
 def test_a_lexer_that_runs_out_of_work(engine, monkeypatch):
     from llguidance import LLParserLimits
 
-    monkeypatch.setattr(matcher, "_limits", lambda fuel: LLParserLimits(max_lexer_states=100))
+    monkeypatch.setattr(matcher, "_limits", lambda: LLParserLimits(max_lexer_states=100))
     options = {"max_tokens": 300, "logit_bias": {engine.encode(">")[0]: -100}, "temperature": 1.0, "seed": 0}
     with pytest.warns(UnspoolWarning, match="ran out of work"):
         result = engine.generate([1], constraint=Grammar('root ::= "<" [ab]{1,900} ">"'), **options)

@@ -241,7 +241,7 @@ def test_any_object_with_encode_and_decode_will_do():
 def test_a_lexer_that_one_request_wears_out_fails_no_other(monkeypatch):
     from llguidance import LLParserLimits
 
-    monkeypatch.setattr(matcher, "_limits", lambda fuel: LLParserLimits(max_lexer_states=300))
+    monkeypatch.setattr(matcher, "_limits", lambda: LLParserLimits(max_lexer_states=300))
     regex, setup = Regex("[ab]*a[ab]{12}c"), setup_for(BYTES, 40)
     waiting = Guide(regex, setup)
     for seed in range(20):

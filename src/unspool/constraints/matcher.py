@@ -29,7 +29,7 @@ _Taken: TypeAlias = "tuple[int, _Taken] | None"
 """The tokens so far, last first, as a linked list that copies share."""
 
 # Fuel is llguidance's unit of work. A lexer burns some 50,000 a millisecond, and only on what it has not seen before.
-_COMPILE_FUEL = 2_000_000
+_CHECK_FUEL = 2_000_000
 _MASK_FUEL = 4_000_000
 _SHARED_FUEL = 2_500_000
 """A lexer that has burnt this much in its whole life is retired."""
@@ -78,9 +78,9 @@ def first_space(setup: Setup, vocabulary: Vocabulary) -> bytes:
 
 def check_lark(lark: str, what: str) -> None:
     """Refuse a faulty grammar before any tokenizer is at hand."""
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLParserLimits
 
-    if error := LLMatcher.validate_grammar(_package(lark, b""), limits=_limits(_COMPILE_FUEL)):
+    if error := LLMatcher.validate_grammar(_package(lark, b""), limits=LLParserLimits(initial_lexer_fuel=_CHECK_FUEL)):
         raise InputError(f"{what} cannot be compiled: {_brief(error)}")
 
 
@@ -100,7 +100,7 @@ class _Lexer:
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
         from llguidance import LLMatcher
 
-        self.start = LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=_limits(_REPLAY_FUEL))
+        self.start = LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=_limits())
         if self.start.is_error():
             raise InputError(f"the constraint cannot be compiled: {_brief(self.start.get_error())}")
         self.fault: str | None = None
@@ -365,11 +365,11 @@ class _TextSearch(Search):
         return None
 
 
-def _limits(initial_fuel: int) -> "LLParserLimits":
+def _limits() -> "LLParserLimits":
     from llguidance import LLParserLimits
 
     return LLParserLimits(
-        max_items_in_row=20_000, step_max_items=500_000, initial_lexer_fuel=initial_fuel, step_lexer_fuel=_MASK_FUEL
+        max_items_in_row=20_000, step_max_items=500_000, initial_lexer_fuel=_REPLAY_FUEL, step_lexer_fuel=_MASK_FUEL
     )
 
 
