@@ -4,7 +4,7 @@ import copy
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Self
 
@@ -13,11 +13,23 @@ from unspool.constraints.protocol import ConstraintState, Lookahead, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.conversation.alphabet import Alphabet, common_start
 from unspool.conversation.reader import Said
-from unspool.conversation.transducer import VERBATIM, Characters, Literal, Reading, Span, Transducer, Written
+from unspool.conversation.transducer import (
+    VERBATIM,
+    Characters,
+    Literal,
+    Piece,
+    Place,
+    Reading,
+    Span,
+    Transducer,
+    Written,
+)
 
 _FEW_TOKENS = 64
 """Up to this many tokens in the schema's mask, the dialect's own is worked out exactly."""
 _MOST_VISITS = 2000
+_LONG_JSON = 256
+"""From this many bytes on, a completion reuses the tail of an earlier one."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,10 @@ class CallRules:
     after_json: tuple[bytes, ...]
     """What may follow arguments that are JSON."""
     content_follows: bool
+    tails: dict[Place, tuple[int, ...]] = field(default_factory=dict)
+    """The tails of long completions that were checked, by where they start. Without them, each token of a call would
+    write and read all of the call's remaining properties again."""
+    tail_starts: dict[tuple[int, ...], Place] = field(default_factory=dict)
 
     @cached_property
     def leaving(self) -> list[tuple[int, int]]:
@@ -74,9 +90,9 @@ class Calls(ConstraintState):
 
     def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
         calls = self.copy()
-        for token in tokens:
-            if calls.overflow is not None:
-                break
+        for taken, token in enumerate(tokens):
+            if calls.overflow is not None or calls._is_known_tail(tokens[taken:]):
+                return True
             if not calls.permits(token, setup):
                 return False
             calls.advance(token)
@@ -117,9 +133,20 @@ class Calls(ConstraintState):
         return reduce(TokenSet.__or__, masks, TokenSet.of(self._walk(walkers, bytes(first_bytes)), alphabet.size))
 
     def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
-        alphabet = self.rules.alphabet
-        texts = [self._text_to_end(reading, room) for reading in self._readings]
-        completions = sorted((alphabet.tokenize(text, shortest=True) for text in texts if text is not None), key=len)
+        alphabet, transducer = self.rules.alphabet, self.rules.transducer
+        places = []
+        for stack, written in self._readings:
+            schema = written.schema
+            tokens = [] if schema is None or schema.complete else schema.shortest_completion(schema.setup, room, ())
+            if tokens is not None:
+                places.append((stack, alphabet.vocabulary.join(tokens)))
+
+        for place in places:
+            pieces = transducer.write(*place, self.rules.tails) if len(place[1]) >= _LONG_JSON else None
+            if pieces is not None and (tokens := self._with_tail(pieces, setup, room)) is not None:
+                return tokens
+        texts = [b"".join(text for _, text in pieces) for place in places if (pieces := transducer.write(*place))]
+        completions = sorted((alphabet.tokenize(text, shortest=True) for text in texts), key=len)
         return next((tokens for tokens in completions if self.completed_by(tokens, setup)), None)
 
     def forced(self) -> Sequence[int]:
@@ -201,13 +228,26 @@ class Calls(ConstraintState):
         is_verbatim = isinstance(stack[0], Span) and stack[0].characters is VERBATIM
         return self._leaves[0].written.schema if is_verbatim else None
 
-    def _text_to_end(self, reading: Reading, room: int) -> bytes | None:
-        stack, written = reading
-        schema = written.schema
-        tokens = [] if schema is None or schema.complete else schema.shortest_completion(schema.setup, room, ())
-        if tokens is None:
+    def _with_tail(self, pieces: list[Piece], setup: Setup, room: int) -> list[int] | None:
+        """Each piece is tokenized by itself, which takes a few more tokens, so that a tail can start at any of them."""
+        rules, tails = self.rules, {}
+        tokens = rules.tails.get(pieces[-1].start, ()) if not pieces[-1].text else ()
+        for start, text in reversed(pieces):
+            tokens = tails[start] = (*rules.alphabet.tokenize(text, shortest=True), *tokens)
+        if len(tokens) > room or not self.completed_by(tokens, setup):
             return None
-        return self.rules.transducer.write(stack, self.rules.alphabet.vocabulary.join(tokens))
+        del tails[pieces[0].start]  # No later completion starts here, so it would only take memory.
+        rules.tails.update(tails)
+        rules.tail_starts.update({tail: start for start, tail in tails.items()})
+        return list(tokens)
+
+    def _is_known_tail(self, tokens: Sequence[int]) -> bool:
+        """Whether these tokens were read from this place in the syntax before, as JSON that completes the arguments."""
+        if not self.rules.tails or (start := self.rules.tail_starts.get(tuple(tokens))) is None:
+            return False
+        stack, json = start
+        schema = next((reading.written.schema for reading in self._readings if reading.stack == stack), None)
+        return schema is not None and schema.spelt(json, len(json)) is not None
 
     def _literals(self) -> list[bytes]:
         """What may come next, if all of that is fixed text."""

@@ -5,7 +5,7 @@ a string, all readings are followed, and those that the schema refuses drop out.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -14,6 +14,8 @@ from unspool.constraints.matcher import TextState
 
 _JSON_CHARACTER = re.compile(rb"\\u....|\\.|.", re.DOTALL)
 _TAIL_BYTES = 160
+_PIECE_BYTES = 32
+"""About how much JSON one piece of written text stands for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +113,7 @@ class Written:
     def complete(self) -> bool:
         if self.schema is None or not self.calls[-1][1].endswith(b"}"):
             return False
-        return self._tokens is not None and self.schema.ends_with(self._tokens)
+        return self._tokens is not None and self.schema.completed_by(self._tokens, self.schema.setup)
 
     @property
     def whole(self) -> bool:
@@ -141,6 +143,15 @@ class Reading(NamedTuple):
 
     stack: Stack
     written: Written
+
+
+Place: TypeAlias = tuple[Stack, bytes]
+"""The syntax and the JSON that are left to write."""
+
+
+class Piece(NamedTuple):
+    start: Place
+    text: bytes
 
 
 @dataclass(frozen=True)
@@ -187,37 +198,51 @@ class Transducer:
                 first[reading.stack] = reading
         return list(first.values())
 
-    def write(self, stack: Stack, json: bytes) -> bytes | None:
-        """Text that ends the calls from here, while it adds exactly `json` to the open one."""
-        ways = [(stack, json, b"")]
+    def write(self, stack: Stack, json: bytes, known: Container[Place] = ()) -> list[Piece] | None:
+        """Text that ends the calls from here, while it adds exactly `json` to the open one.
+
+        The text comes in pieces, cut at places that depend only on what is left. At a `known` place it stops, with an
+        empty piece.
+        """
+        ways: list[tuple[Stack, bytes, bytes, Place, tuple[Piece, ...]]] = [(stack, json, b"", (stack, json), ())]
         while ways:
-            stack, json, text = ways.pop()
-            if stack is None:
-                return text
-            node, rest = stack
-            match node:
-                case Literal(soft=True):
-                    return text
-                case Literal():
-                    ways.append((rest, json, text + node.text))
-                case Span() if node.characters is VERBATIM:
-                    ways.append((rest, b"", text + json))
-                case Span():
-                    character = _JSON_CHARACTER.match(json)
-                    if character and (byte := node.characters.sources.get(character[0])) is not None:
-                        ways.append((stack, json[character.end() :], text + bytes([byte])))
-                    ways.append((rest, json, text))
-                case Emit() if json.startswith(node.json):
-                    ways.append((rest, json[len(node.json) :], text))
-                case Either():
-                    ways += [(push(option, rest), json, text) for option in reversed(node.options)]
-                case Begin():
-                    ways.append((rest, self.shortest[node.tool], text))
-                case End() if not json:
-                    ways.append((rest, json, text))
-                case Whole():
-                    ways.append((rest, json, text))
+            stack, json, text, start, pieces = ways.pop()
+            if stack is None or (isinstance(stack[0], Literal) and stack[0].soft):
+                return [*pieces, Piece(start, text)]
+            for rest, left, added in self._writings(stack, json):
+                if added and len(left) > _PIECE_BYTES and len(left) // _PIECE_BYTES != len(start[1]) // _PIECE_BYTES:
+                    done = (*pieces, Piece(start, text + added))
+                    if (rest, left) in known:
+                        return [*done, Piece((rest, left), b"")]
+                    ways.append((rest, left, b"", (rest, left), done))
+                else:
+                    ways.append((rest, left, text + added, start, pieces))
         return None
+
+    def _writings(self, stack: tuple[Node, Stack], json: bytes) -> Iterator[tuple[Stack, bytes, bytes]]:
+        """Each way past the first node, the preferred last: the stack and the JSON that are left, and the text."""
+        node, rest = stack
+        match node:
+            case Literal():
+                yield rest, json, node.text
+            case Span() if node.characters is VERBATIM:
+                size = len(json) % _PIECE_BYTES + 1
+                yield stack if len(json) > size else rest, json[size:], json[:size]
+            case Span():
+                character = _JSON_CHARACTER.match(json)
+                if character and (byte := node.characters.sources.get(character[0])) is not None:
+                    yield stack, json[character.end() :], bytes([byte])
+                yield rest, json, b""
+            case Emit() if json.startswith(node.json):
+                yield rest, json[len(node.json) :], b""
+            case Either():
+                yield from ((push(option, rest), json, b"") for option in reversed(node.options))
+            case Begin():
+                yield rest, self.shortest[node.tool], b""
+            case End() if not json:
+                yield rest, json, b""
+            case Whole():
+                yield rest, json, b""
 
     def _read_byte(self, leaves: Iterable[Reading], byte: int) -> Iterator[Reading]:
         for stack, written in leaves:
