@@ -71,10 +71,8 @@ class Feed:
 
     def optional_fields(self) -> list[str]:
         """The names of those that are set."""
-        if not (self.embeddings or self.positions is not None or self.spans or self.layers):
-            return []
         is_set = (self.embeddings, self.positions is not None, self.spans, self.layers)
-        return list(compress(OPTIONAL_FIELDS, is_set))
+        return list(compress(OPTIONAL_FIELDS, is_set)) if any(is_set) else []
 
 
 class Sampling(NamedTuple):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -131,24 +132,18 @@ class WorkspaceBackend(Backend):
 
     def _logits(self, feeds: Sequence[Feed], hidden: Array) -> list[Array]:
         """One pass over the head for all feeds that want the whole vocabulary, and one for each subset."""
+        bounds = list(pairwise(accumulate((feed.rows for feed in feeds), initial=0)))
+        whole = [row for feed, span in zip(feeds, bounds, strict=True) if feed.vocab is None for row in range(*span)]
+        shared = self._backbone.head(pick(hidden, whole)) if whole else hidden[:0]
         logits: list[Array] = []
-        whole: list[int] = []
-        spans: dict[int, slice] = {}
-        end = 0
-        for index, feed in enumerate(feeds):
-            start, end = end, end + feed.rows
+        for feed, (start, end) in zip(feeds, bounds, strict=True):
             if not feed.rows:
                 logits.append(np.empty((0, self.vocab_size if feed.vocab is None else len(feed.vocab)), np.float32))
             elif feed.vocab is not None:
                 logits.append(self._backbone.head(hidden[start:end], feed.vocab))
             else:
-                logits.append(None)
-                spans[index] = slice(len(whole), len(whole) + feed.rows)
-                whole += range(start, end)
-        if whole:
-            shared = self._backbone.head(pick(hidden, whole))
-            for index, span in spans.items():
-                logits[index] = shared[span]
+                logits.append(shared[: feed.rows])
+                shared = shared[feed.rows :]
         return logits
 
     def used_bytes(self) -> int:

@@ -42,7 +42,7 @@ def load(
     It shares the threads of `beside`, if that is native. `load_for_context` gives a back end for requests with images.
     """
     if precision is None:
-        precision = "file" if checkpoint.gguf else "int8"  # Which keeps the file's own blocks where it can.
+        precision = "file" if checkpoint.gguf else "int8"  # "file" keeps the GGUF file's own blocks where it can.
     elif precision not in PRECISIONS:
         raise InputError(f"precision must be one of {', '.join(PRECISIONS)} on the native back end, not {precision!r}")
     try:
@@ -79,7 +79,7 @@ def _open(checkpoint: Checkpoint) -> tuple[Checkpoint, Source, Model]:
 
 def _with_feed_settings(model: Model, config: dict[str, Any]) -> Model:
     """Read the settings that matter only to a feed's own embeddings and positions."""
-    text = config.get("text_config") or config
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     match text.get("rope_scaling") or text.get("rope_parameters"):
         case {"mrope_interleaved": True, "mrope_section": [int(time), int(height), int(width)]}:
             model = replace(model, mrope_section=(time, height, width))

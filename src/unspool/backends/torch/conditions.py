@@ -103,7 +103,6 @@ class EncoderOutput:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.outputs: Any = None
-        self.holders = 0
         self._mask: Tensor | None = None
 
     @property

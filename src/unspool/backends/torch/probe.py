@@ -152,7 +152,7 @@ class CapabilityProbe:
         return driver
 
     def _chunks_read_state(self, driver: ResidentDriver) -> bool:
-        """Mamba scans a chunk from a zero state, which may hardly move the logits. A NaN in the state cannot hide."""
+        """Mamba scans a chunk from a zero state, which may hardly move the logits. So plant a NaN, which must show."""
         driver = driver.with_abilities(continues_in_chunks=True)
         state, tokens = driver.open(self._contexts[0]), self._tokens[0]
         try:
@@ -183,7 +183,7 @@ class CapabilityProbe:
 
     @_without_tf32()
     def _passes(self, driver: Driver, calls: list[Call], slack: int = 1, check: Callable[[Any], bool] = bool) -> bool:
-        """`slack` widens the tolerance where the alternative is worse than a slower path."""
+        """`slack` widens the tolerance, for where failing would mean running without a cache, or not at all."""
         states: list[Any] = [driver.open(context) for context in self._contexts]
         given, expected = [], []
         prompt_lengths: dict[int, int] = {}
@@ -196,7 +196,7 @@ class CapabilityProbe:
                     run = slice(state.length, state.length + count)
                     feeds.append(Feed(states[index], self._tokens[index][run], rows=count))
                     expected.append(self._expected(index, prompt_lengths.setdefault(index, count))[run])
-                    states.append(state)  # It stays open, so that its fork has to copy.
+                    states.append(state)  # The parent stays open, so that the fork must copy before it writes.
                 given += driver.forward(feeds)
             self._failure = "its logits differ from those of one pass over the whole sequence"
             return check(states[0]) and self._agree(torch.cat(given).float(), torch.cat(expected), slack)

@@ -112,7 +112,8 @@ class ResidentDriver:
         self._rope = rope_switch(view.model)
         self._cache_name = next((name for name in _CACHE_NAMES if name in view.parameters), "cache")
         self._used = 0
-        self._image_holders: Counter[int] = Counter()
+        self._holders: Counter[int] = Counter()
+        """By the id of an encoder's output or of a chat's images, how many states hold it."""
         self._fixed_bytes = 0
         self._token_bytes = 0
 
@@ -126,17 +127,21 @@ class ResidentDriver:
         return self._fresh(context, EncoderOutput(context or {}) if self._encoder_decoder else None)
 
     def _fresh(self, context: Context | None, source: EncoderOutput | None) -> ResidentState:
-        if source:
-            source.holders += 1
-        self._hold_images(context, 1)
-        return ResidentState(context, source)
+        state = ResidentState(context, source)
+        self._count_holder(state, 1)
+        return state
 
-    def _hold_images(self, context: Context | None, change: int) -> None:
-        """States in the prefix cache keep their pixels alive, which may outweigh their keys and values."""
-        if isinstance(context, ImageContext):
-            was_held = id(context) in self._image_holders
-            self._image_holders += Counter({id(context): change})  # This drops a count of zero.
-            self._used += ((id(context) in self._image_holders) - was_held) * caches.size_of(context.tensors)
+    def _count_holder(self, state: ResidentState, change: int) -> None:
+        """States in the prefix cache keep a source or pixels alive, which may outweigh their keys and values."""
+        shared = state.source or state.context
+        if not isinstance(shared, EncoderOutput | ImageContext):
+            return
+        was_held = id(shared) in self._holders
+        self._holders += Counter({id(shared): change})  # This drops a count of zero.
+        if was_held != (id(shared) in self._holders):
+            self._used += change * caches.size_of(
+                shared.tensors if isinstance(shared, ImageContext) else shared.outputs
+            )
 
     def fork(self, state: ResidentState, length: int) -> ResidentState:
         restores = length >= state.length or self._trims(state, length)
@@ -166,13 +171,8 @@ class ResidentDriver:
         self._forget_drafts(state)
         if state.after_images:
             self.close(state.after_images)
-        self._hold_images(state.context, -1)
-        state.context = state.after_images = None
-        source, state.source = state.source, None
-        if source:
-            source.holders -= 1
-            if not source.holders:
-                self._used -= caches.size_of(source.outputs)
+        self._count_holder(state, -1)
+        state.context = state.source = state.after_images = None
 
     def used_bytes(self) -> int:
         return self._used
@@ -193,7 +193,8 @@ class ResidentDriver:
             if feed.state.context and (refused := [name for name in feed.optional_fields() if name != "layers"]):
                 raise InputError(f"a state with a context cannot take a feed's {refused[0]}")
             self._forget_drafts(feed.state)
-            if (source := feed.state.source) and source.outputs is None:
+            source = feed.state.source
+            if source and source.outputs is None:
                 source.encode(self.view)
                 self._used += caches.size_of(source.outputs)
         before = {feed.state.batch for feed in feeds}
@@ -245,7 +246,7 @@ class ResidentDriver:
         able = self.abilities
         if not able.batches:
             return state
-        # An image that takes up cache without placeholder tokens would put rows out of line.
+        # Some images fill the cache without placeholder tokens. Such a row is longer than its tokens, so it runs alone.
         in_line = state.extras and state.batch and state.batch.cache.get_seq_length() == max(state.batch.lengths)
         extras = Extras.batch_key(work.inputs) if in_line else None
         if state.extras and extras is None:
@@ -351,7 +352,7 @@ class ResidentDriver:
         return _Batch(cache, [state.length for state in states], sources, inputs)
 
     def _break_up(self, batch: _Batch) -> None:
-        """Give what stays behind in a batch rows of its own, so that a retired state does not keep the others alive."""
+        """Copy out the states that stay behind in a batch, so that a cached state does not keep all rows alive."""
         if len(batch.lengths) == 1:
             return
         for state in list(batch.holders):
@@ -377,7 +378,7 @@ class ResidentDriver:
         batch.size = size
         if len(batch.lengths) == 1 and fresh:
             self._token_bytes = caches.token_bytes(batch.cache)
-            # What a source adds is left out: the next one may have any length.
+            # The cross-attention cache is left out of the estimate, since the next source may have any length.
             self._fixed_bytes = 0 if batch.sources else max(size - batch.lengths[0] * self._token_bytes, 0)
 
     def with_abilities(self, **changes: bool) -> "ResidentDriver":
