@@ -7,7 +7,7 @@ import torch
 import unspool
 from tests.backends.torch.compare import PROMPTS
 from tests.backends.torch.tiny import build
-from unspool.backends.rows import RowOps, Sampling
+from unspool.backends.protocol import RowOps, Sampling
 from unspool.backends.torch import load
 from unspool.backends.torch.rows import TensorRowOps
 from unspool.testing import check_backend
