@@ -1,9 +1,11 @@
 """The depth of JSON values, against a recursive count."""
 
+from types import MappingProxyType
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unspool.json_values import is_nested_beyond
+from unspool.json_values import is_nested_beyond, levels
 
 VALUES = st.recursive(st.integers(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=10)
 
@@ -17,3 +19,8 @@ def depth_of(value):
 @given(VALUES, st.integers(0, 5))
 def test_depth_counts_lists_and_objects_even_when_empty(value, limit):
     assert is_nested_beyond(value, limit) == (depth_of(value) > limit)
+
+
+def test_levels_go_down_through_mappings_and_sequences():
+    value = {"a": [1, ("b", {})], "c": MappingProxyType({"d": None})}
+    assert list(levels([value])) == [[value], ["a", "c", *value.values()], [1, ("b", {}), "d", None], ["b", {}]]

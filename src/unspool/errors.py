@@ -1,12 +1,14 @@
 """The errors and the warning that unspool raises."""
 
 import importlib
+import math
 import re
 import sys
 import warnings
 from collections.abc import Sequence
+from numbers import Integral
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from unspool.results import Chunk, Result
@@ -43,6 +45,13 @@ class MissingExtraError(UnspoolError, ImportError):
 
 class UnspoolWarning(UserWarning):
     """The request runs, but not quite as the caller may expect."""
+
+
+def whole_number(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= (most or math.inf):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise InputError(f"{name} must be a whole number {bounds}, not {value!r}")
+    return int(value)
 
 
 def warn(message: str) -> None:

@@ -4,7 +4,6 @@ import hashlib
 import operator
 import threading
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Constraint, Lookahead, Setup
 from unspool.constraints.token_set import TokenSet
-from unspool.errors import BudgetError, InputError, require
+from unspool.errors import BudgetError, InputError, require, whole_number
 from unspool.text.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = ["LogitsProcessor"]
@@ -33,7 +32,7 @@ def _loaded(given: Any) -> tuple[Any, Tokenizer]:
     return given, load_tokenizer(given)
 
 
-class _Row(NamedTuple):
+class _RowState(NamedTuple):
     guide: Guide
     ended: bool = False
     fault: str | None = None
@@ -63,14 +62,16 @@ class LogitsProcessor:
         if not isinstance(constraint, Constraint):
             raise InputError(f"LogitsProcessor needs a Constraint, not a {type(constraint).__name__}")
         self._constraint = constraint
-        self._prompt_length = _whole("prompt_length", prompt_length)
+        self._prompt_length = whole_number("prompt_length", prompt_length)
         ends = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
-        self._ends = tuple(_whole("eos_token_id", end) for end in (ends if isinstance(ends, Iterable) else [ends]))
+        self._ends = tuple(
+            whole_number("eos_token_id", end) for end in (ends if isinstance(ends, Iterable) else [ends])
+        )
         if not self._ends:
             raise InputError("eos_token_id needs at least one id")
-        self._pad = None if pad_token_id is None else _whole("pad_token_id", pad_token_id)
-        self._limit = None if max_new_tokens is None else _whole("max_new_tokens", max_new_tokens, 1)
-        self._candidates = _whole("candidates", candidates, 1)
+        self._pad = None if pad_token_id is None else whole_number("pad_token_id", pad_token_id)
+        self._limit = None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 1)
+        self._candidates = whole_number("candidates", candidates, 1)
         self._closed_as_length = closed_as_length
         self._closed_after: set[bytes] = set()
         """Digests of the rows after which the limit kept the model from its choice. `parse` sees no scores."""
@@ -81,7 +82,7 @@ class LogitsProcessor:
             raise InputError(f"{type(constraint).__name__} needs the model's tokenizer: pass tokenizer=")
         self._size = 0
         self._text_tokens: TokenSet | None = None
-        self._rows: dict[int, dict[bytes, _Row]] = {}
+        self._rows: dict[int, dict[bytes, _RowState]] = {}
         """By length, then by the ids themselves, since beam search reorders its rows."""
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
@@ -112,7 +113,7 @@ class LogitsProcessor:
         if not self._size:
             raise InputError("parse() reads the output of a generate() call that used this processor")
         ids = np.array(sequence.tolist() if hasattr(sequence, "tolist") else sequence, dtype=np.int64)
-        row, tokens = _Row(self._start(ids[: self._prompt_length].tolist())), []
+        row, tokens = _RowState(self._start(ids[: self._prompt_length].tolist())), []
         digest, is_closed = hashlib.sha256(ids[: self._prompt_length].tobytes()), False
         for token in ids[self._prompt_length :].tolist():
             if row.ended or row.fault is not None:
@@ -142,7 +143,7 @@ class LogitsProcessor:
         self._text_tokens = None if text is None else TokenSet.of(text, size)
         self._size, self._rows = size, {}
 
-    def _follow(self, ids: NDArray[np.int64]) -> list[_Row]:
+    def _follow(self, ids: NDArray[np.int64]) -> list[_RowState]:
         length = ids.shape[1]
         self._rows = {n: rows for n, rows in self._rows.items() if length - _STEPS_KEPT <= n <= length}
         earlier = self._rows.get(length - 1, {})
@@ -156,11 +157,11 @@ class LogitsProcessor:
                 raise InputError(state.fault)
         return rows
 
-    def _row(self, ids: NDArray[np.int64]) -> _Row:
+    def _row(self, ids: NDArray[np.int64]) -> _RowState:
         lengths = sorted(self._rows, reverse=True)
         known = next((n for n in lengths if ids[:n].tobytes() in self._rows[n]), None)
         if known is None:
-            known, row = self._prompt_length, _Row(self._start(ids[: self._prompt_length].tolist()))
+            known, row = self._prompt_length, _RowState(self._start(ids[: self._prompt_length].tolist()))
         else:
             row = self._rows[known][ids[:known].tobytes()]
         for token in ids[known:].tolist():
@@ -182,22 +183,22 @@ class LogitsProcessor:
         except BudgetError as error:
             raise BudgetError(str(error).replace("max_tokens", "max_new_tokens")) from None
 
-    def _step(self, row: _Row, token: int) -> _Row:
+    def _step(self, row: _RowState, token: int) -> _RowState:
         if row.ended or row.fault is not None:
             return row
         guide = row.guide
         forced = token in guide.forced()[:1]
         if token in self._ends and not forced:
             early = f"end token {token} came before the constraint was complete; is prompt_length right?"
-            return _Row(guide, True, None if guide.complete else early)
+            return _RowState(guide, True, None if guide.complete else early)
         guide = guide.copy()
         if (forced or guide.permits(token)) and guide.try_advance(token):
-            return _Row(guide, token in self._ends)
+            return _RowState(guide, token in self._ends)
         fault = (
             f"the output so far is not a legal prefix: the constraint does not allow token {token} there; "
             f"is prompt_length={self._prompt_length} the padded prompt's width, and is this the last processor?"
         )
-        return _Row(row.guide, fault=fault)
+        return _RowState(row.guide, fault=fault)
 
     def _offer(self, guide: Guide, scores: NDArray[np.float32], ids: NDArray[np.int64]) -> NDArray[np.bool_]:
         """The tokens of one row that are sure to be taken, as transformers cannot draw again."""
@@ -255,9 +256,3 @@ def _outweighs(withheld: NDArray[np.float32], offered: NDArray[np.float32]) -> b
     if not len(withheld) or not len(offered):
         return len(withheld) > 0
     return bool(withheld.max() > offered.max() or np.logaddexp.reduce(withheld) > np.logaddexp.reduce(offered))
-
-
-def _whole(name: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return int(value)

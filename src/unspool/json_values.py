@@ -1,8 +1,12 @@
 """Look through decoded JSON from outside, which may be nested too deep for recursion."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
+
+CONTAINERS = (dict, list, tuple, Mapping)
+_SCALARS = (str, int, float)
+"""They are ruled out first, since the test for a mapping is slow."""
 
 
 def levels(values: list[Any]) -> Iterator[list[Any]]:
@@ -11,16 +15,16 @@ def levels(values: list[Any]) -> Iterator[list[Any]]:
         yield values
         outer, values = values, []
         for value in outer:
-            if isinstance(value, dict):
-                values += [*value, *value.values()]
-            elif isinstance(value, list):
+            if isinstance(value, list | tuple):
                 values += value
+            elif not isinstance(value, _SCALARS) and isinstance(value, Mapping):
+                values += [*value, *value.values()]
 
 
 def is_nested_beyond(value: Any, depth: int) -> bool:
     """Whether more than `depth` lists and objects lie one inside the other."""
     deepest = next(islice(levels([value]), depth, None), ())
-    return any(isinstance(item, dict | list) for item in deepest)
+    return any(isinstance(item, CONTAINERS) for item in deepest)
 
 
 def whole_as_int(value: Any) -> Any:

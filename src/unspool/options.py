@@ -309,7 +309,7 @@ class Declaration(NamedTuple):
 OPTIONS = {name: Declaration(*annotation.__metadata__) for name, annotation in Options.__annotations__.items()}
 _OFF = vars(Options()) | {"speculate": 0}
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "particles")
-_OTHER_NAMES = {
+OTHER_NAMES = {
     "max_new_tokens": "max_tokens",
     "max_length": "max_tokens",
     "num_beams": "beams",
@@ -328,7 +328,7 @@ def check_options(given: Mapping[str, Any], names: Iterable[str] | None = None) 
         if name in OPTIONS and name not in known:
             raise InputError(f"the option {name!r} does not apply here; this call takes {', '.join(sorted(known))}")
         if name not in known:
-            guess = _OTHER_NAMES.get(name) or next(iter(get_close_matches(str(name), known, 1)), None)
+            guess = OTHER_NAMES.get(name) or next(iter(get_close_matches(str(name), known, 1)), None)
             raise InputError(f"unknown option {name!r}" + (f"; did you mean {guess!r}?" if guess else ""))
     checked = {name: _OFF[name] if value is None else OPTIONS[name].kind(name, value) for name, value in given.items()}
     for name in ("temperature", "max_tokens"):  # These two have no "off", so None leaves them open.

@@ -9,7 +9,6 @@ import random
 import uuid
 import weakref
 from decimal import Decimal
-from types import MappingProxyType
 from typing import Literal
 
 import pydantic
@@ -20,7 +19,6 @@ from tests.constraints.drive import BYTES, GPT2, SMOL, reaches, setup_for, small
 from unspool import InputError, JsonSchema, UnspoolError, UnspoolWarning
 from unspool.constraints import from_fields, matcher
 from unspool.constraints.guide import Guide
-from unspool.constraints.json_schema import levels
 from unspool.constraints.schema import compiled
 from unspool.constraints.schema.formats import FORMATS
 
@@ -364,7 +362,7 @@ def test_the_grammar_does_not_grow_with_length_bounds():
     def bounded(items, length):
         return JsonSchema({"type": "array", "maxItems": items, "items": {"type": "string", "maxLength": length}})
 
-    assert len(bounded(12_000, 15_000)._lark) < len(bounded(12, 150)._lark) + 20
+    assert len(bounded(12_000, 15_000)._compiled.lark) < len(bounded(12, 150)._compiled.lark) + 20
     assert reaches(bounded(12, 150), json.dumps(["ab " * 50] * 12), GPT2)
     assert not reaches(bounded(12, 150), json.dumps(["a"] * 13), GPT2)
     assert not reaches(bounded(12, 150), json.dumps(["ab " * 50 + "c"]), GPT2)
@@ -422,8 +420,3 @@ def test_changing_a_schema_afterwards_changes_no_constraint():
     for constraint in first, JsonSchema({"enum": [["kept"]], "description": "As it was."}):
         assert constraint.descriptions == ("As it was.",)
         assert constraint.parse_with(setup_for(BYTES), list(b'["kept"]')) == ["kept"]
-
-
-def test_levels_go_down_through_mappings_and_sequences():
-    value = {"a": [1, ("b", {})], "c": MappingProxyType({"d": None})}
-    assert list(levels(value)) == [[value], list(value.values()), [1, ("b", {}), None], ["b", {}]]

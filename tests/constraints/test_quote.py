@@ -16,7 +16,7 @@ from tests.support.toys import assert_no_leak
 from unspool import InputError, JsonSchema, Quote, Quoted
 from unspool.constraints import Setup
 from unspool.constraints.alignment import nearest_span
-from unspool.constraints.source import Source
+from unspool.constraints.source import QuoteSource
 from unspool.constraints.vocabulary import vocabulary_for
 from unspool.testing import check_constraint
 
@@ -37,7 +37,7 @@ def record(**properties):
 def test_the_mask_holds_exactly_the_tokens_that_go_on_with_a_span(stage):
     setup = Setup((), stage.engine.tokenizer, (0,), 100, stage.engine.info.vocab_size)
     vocabulary, rng, texts = vocabulary_for(setup), random.Random(0), [TEXT, "the weather in the west"]
-    source, tails = Source(texts), [text[at:].encode() for text in texts for at in range(len(text))]
+    source, tails = QuoteSource(texts), [text[at:].encode() for text in texts for at in range(len(text))]
     for start in [b"", *(rng.choice(tails)[: rng.randint(1, 9)] for _ in range(60))]:
         pieces = enumerate(vocabulary.pieces)
         expected = [token for token, piece in pieces if piece and any(tail.startswith(start + piece) for tail in tails)]
@@ -104,7 +104,9 @@ def test_a_span_keeps_its_signs(span):
 def test_a_long_source_with_a_pattern_and_a_length(stage):
     asked = "the weather is sunny " * 5000
     schema = JsonSchema(QUOTED | {"minLength": 20, "pattern": "^[a-z ]+$"})
-    setup = Setup((), stage.engine.tokenizer, (0,), 100, stage.engine.info.vocab_size, source=Source([asked]))
+    setup = Setup(
+        (), stage.engine.tokenizer, (0,), 100, stage.engine.info.vocab_size, source=lambda: QuoteSource([asked])
+    )
     assert schema.parse_with(setup, schema.start(setup).finish()) in asked
 
 

@@ -16,9 +16,9 @@ from unspool.constraints.protocol import OutOfWorkError
 
 @pytest.fixture(autouse=True)
 def no_shared_lexers():
-    matcher._shared_lexer.cache_clear()
+    matcher._lexers.cache_clear()
     yield
-    matcher._shared_lexer.cache_clear()
+    matcher._lexers.cache_clear()
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_masks_are_those_of_a_lexer_that_nobody_else_uses(constraint, opening, l
 
     alone = []
     for request in requests:
-        matcher._shared_lexer.cache_clear()
+        matcher._lexers.cache_clear()
         alone.append(run(request))
     assert not isinstance(constraint, Grammar) or alone[-1] == ["out of work"] != alone[1]
     assert [run(request) for request in requests * 2] == alone * 2

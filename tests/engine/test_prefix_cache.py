@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.models import ToyBackend
 from tests.support.toys import Letters, assert_no_leak, toy_engine
+from unspool.engine.prefix_cache import Node
 from unspool.engine.prompts import common_start
-from unspool.engine.radix_tree import Node
 
 TURN = {"max_tokens": 4, "ignore_eos": True}
 

@@ -9,7 +9,7 @@ from unspool.actions import checks
 from unspool.actions.checks import Floats, Ints
 from unspool.actions.codec import ChunkShape, Codec
 from unspool.actions.tiling import Tiling
-from unspool.errors import InputError
+from unspool.errors import InputError, whole_number
 
 
 class BinCodec(Codec):
@@ -22,7 +22,7 @@ class BinCodec(Codec):
     def __init__(
         self, bins: int = 256, *, low: ArrayLike = -1.0, high: ArrayLike = 1.0, dims: int | None = None
     ) -> None:
-        bins = checks.whole(bins, "bins", least=2)
+        bins = whole_number("bins", bins, least=2)
         self._low, self._high = checks.value_range(low, high)
         self._axes = len(self._low) if self._low.ndim else None
         if dims is not None:

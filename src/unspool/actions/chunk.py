@@ -17,7 +17,7 @@ from unspool.actions.outside import OutsideDecoder
 from unspool.actions.tiling import NEVER
 from unspool.constraints.protocol import Constraint, ConstraintState, Setup
 from unspool.constraints.token_set import Allowed, TokenSet
-from unspool.errors import BudgetError, InputError
+from unspool.errors import BudgetError, InputError, whole_number
 
 _UNLIMITED = NEVER << 16
 _NO_MODEL = Setup((), None, (), _UNLIMITED, 0)
@@ -60,7 +60,7 @@ class ActionChunk(Constraint):
         closing: int | Sequence[int] = (),
         codec_args: Mapping[str, Any] | None = None,
     ) -> None:
-        self._horizon = horizon = checks.whole(horizon, "horizon")
+        self._horizon = horizon = whole_number("horizon", horizon, least=1)
         fps = checks.frame_rate(fps)
         self._opening, self._closing = _markers(opening, "opening"), _markers(closing, "closing")
         self._interleave = interleave
@@ -332,7 +332,7 @@ def _markers(tokens: Any, name: str) -> tuple[int, ...]:
 
 def _segments(segments: Any) -> Sequence[Segment]:
     if not isinstance(segments, Sequence):
-        return [Segment()] * checks.whole(segments, "segments")
+        return [Segment()] * whole_number("segments", segments, least=1)
     if not segments or not all(isinstance(segment, Segment) for segment in segments):
         raise InputError("segments must be a count or a list of Segment(codec, token_offset=...)")
     return segments

@@ -11,7 +11,7 @@ from unspool.actions import checks
 from unspool.actions.checks import Floats, Ints
 from unspool.actions.storage import checksum
 from unspool.actions.tiling import ChunkGrammar, Tiling
-from unspool.errors import InputError
+from unspool.errors import InputError, whole_number
 
 MAX_CELLS = 1 << 20
 """A grammar's tables grow with the chunk, so a mistyped horizon is refused instead of filling the memory."""
@@ -86,7 +86,7 @@ class Codec(ABC):
         return self.grammar(horizon, fps=fps, dims=dims).max_tokens
 
     def _shape(self, horizon: int, fps: float | None, dims: int | None) -> ChunkShape:
-        horizon = checks.whole(horizon, "horizon")
+        horizon = whole_number("horizon", horizon, least=1)
         return ChunkShape(horizon, self._steps(horizon, fps), self._dims(dims))
 
     def _units(self, shape: ChunkShape) -> int:
@@ -99,7 +99,7 @@ class Codec(ABC):
             if self.dims is None:
                 raise InputError(f"dims is missing: {type(self).__name__}'s tokens do not say how many axes there are")
             return self.dims
-        dims = checks.whole(dims, "dims")
+        dims = whole_number("dims", dims, least=1)
         if self.dims not in (None, dims):
             raise InputError(f"dims is {dims}, but the codec has {self.dims} axes")
         return dims

@@ -12,7 +12,7 @@ from unspool.actions.checks import Floats, Ints
 from unspool.actions.codec import Codec
 from unspool.actions.tiling import NEVER, ChunkGrammar, Tiling
 from unspool.constraints.token_set import TokenSet
-from unspool.errors import InputError
+from unspool.errors import InputError, whole_number
 
 
 class IdMap:
@@ -33,7 +33,7 @@ class IdMap:
                 "give either token_offset or token_ids, to say where the codec's ids lie in the model's vocabulary"
             )
         if table is None:
-            table = range(first := checks.whole(offset, "token_offset", least=0), first + vocab_size)
+            table = range(first := whole_number("token_offset", offset), first + vocab_size)
         ids = checks.token_list(table, "token_ids")
         if len(ids) != vocab_size:
             raise InputError(f"token_ids has {len(ids)} ids, but the codec has {vocab_size}")

@@ -14,7 +14,8 @@ from unspool.actions.checks import Floats, Ints
 from unspool.actions.codec import ChunkShape, Codec
 from unspool.actions.storage import read_json
 from unspool.actions.tiling import Tiling
-from unspool.errors import InputError
+from unspool.errors import InputError, whole_number
+from unspool.text.tokenizer import BYTE_LEVEL
 
 _LAST_CHARACTER = 0x7FF
 """The last that takes two bytes."""
@@ -65,7 +66,9 @@ class FastCodec(Codec):
         if (highest := max(tokenizer.get_vocab().values())) >= _MAX_IDS:
             raise InputError(f"{tokenizer_file} is damaged: it has the id {highest}")
         dims = config.get("action_dim")
-        return cls(tokenizer, scale, min_token, bounds, None if dims is None else checks.whole(dims, "action_dim"))
+        if dims is not None:
+            dims = whole_number("action_dim", dims, least=1)
+        return cls(tokenizer, scale, min_token, bounds, dims)
 
     def _content(self) -> dict[str, Any]:
         numbers = [float(self._scale), self._min_token, self._middle.tolist(), self._half_range.tolist()]
@@ -99,15 +102,11 @@ class FastCodec(Codec):
 
 
 def _token_bytes(vocabulary: dict[str, int]) -> list[bytes]:
-    """Undo byte-level BPE's spelling: printable bytes stand for themselves, the rest count on from 256."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)) - set(printable))
-    byte_of = {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
     pieces = [b""] * (max(vocabulary.values()) + 1)
     for spelling, token in vocabulary.items():
-        # A refitted FAST has entries that are not in this spelling, and that its encoder never gives.
-        if all(letter in byte_of for letter in spelling):
-            pieces[token] = bytes(byte_of[letter] for letter in spelling)
+        # A refitted FAST has entries that are not in byte-level letters, and that its encoder never gives.
+        if all(letter in BYTE_LEVEL for letter in spelling):
+            pieces[token] = bytes(BYTE_LEVEL[letter] for letter in spelling)
     return pieces
 
 

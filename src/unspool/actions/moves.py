@@ -19,7 +19,7 @@ from unspool.actions.grid import Axis, Grid, resample, unwrapped, wrapped
 from unspool.actions.merges import MAX_BASE_TOKENS, Speller, learn_merges
 from unspool.actions.storage import read_document, write_document
 from unspool.actions.tiling import Tiling
-from unspool.errors import InputError, UnspoolWarning, warn
+from unspool.errors import InputError, UnspoolWarning, warn, whole_number
 
 _FORMAT = "unspool action codec"
 _FILE_IN_FOLDER = "action_codec.json"
@@ -76,7 +76,7 @@ class ActionCodec(Codec):
         """
         fps = checks.frame_rate(fps)
         rate = fps if rate is None else checks.frame_rate(rate, "rate")
-        vocab_size = checks.whole(vocab_size, "vocab_size")
+        vocab_size = whole_number("vocab_size", vocab_size, least=1)
         sources = _episodes(episodes)
         dims = sources[0].shape[1]
         if tolerance is None:
@@ -288,7 +288,7 @@ def _checked_vocabulary(content: dict[str, Any]) -> _FittedTables:
     """The checksum shows accidents; this catches a file that some other program wrote wrongly."""
     axes = [Axis(**fields) for fields in content["axes"]]
     for axis in axes:
-        checks.whole(axis.levels, "levels")
+        whole_number("levels", axis.levels, least=1)
         sized = 0 < axis.spacing <= 2 * axis.tolerance * (1 + 1e-9) < math.inf
         placed = axis.levels % 2 if axis.low is None else math.isfinite(axis.low)
         turns_rightly = axis.wraps is False or (axis.wraps is True and axis.low is None)

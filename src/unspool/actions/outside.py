@@ -13,7 +13,7 @@ from unspool.actions.checks import Floats
 from unspool.actions.decoders import SegmentDecoder
 from unspool.actions.tiling import NEVER
 from unspool.constraints.token_set import TokenSet
-from unspool.errors import InputError
+from unspool.errors import InputError, whole_number
 
 _MAX_SEARCH = 20_000
 """Masks that one search of an outside grammar may ask for."""
@@ -30,7 +30,7 @@ class OutsideDecoder(SegmentDecoder):
                 f"a codec needs grammar(horizon, fps=) and decode(rows, fps=), which {type(codec).__name__} lacks"
             )
         dims = getattr(codec, "action_dim", None) if dims is None else dims
-        super().__init__(codec, horizon, fps, None if dims is None else checks.whole(dims, "dims"))
+        super().__init__(codec, horizon, fps, None if dims is None else whole_number("dims", dims, least=1))
         self._codec_args = _checked_arguments(codec, codec_args)
         self._grammar = codec.grammar(horizon, fps=fps)
         bound = getattr(codec, "max_tokens_for_horizon", None)
@@ -49,7 +49,7 @@ class OutsideDecoder(SegmentDecoder):
 
     @property
     def vocab_size(self) -> int:
-        return checks.whole(self._grammar.vocab_size, "the grammar's vocab_size")
+        return whole_number("the grammar's vocab_size", self._grammar.vocab_size, least=1)
 
     @property
     def need(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from unspool.errors import InputError
 from unspool.json_values import is_nested_beyond, whole_as_int
-from unspool.options import _OTHER_NAMES, Options
+from unspool.options import OTHER_NAMES, Options
 
 CONSTRAINT_FIELDS = ("schema", "regex", "choice", "grammar")
 _PYTHON_ONLY = {"constraint", "logits_processors", "context", "negative_context"}
@@ -17,7 +17,7 @@ _DEEPEST = 100
 """Far more would overflow the stack when a row is digested or written."""
 FRAMING_FIELDS = ("system", "raw")
 OPTION_FIELDS = {*(option.name for option in fields(Options)), *CONSTRAINT_FIELDS, *FRAMING_FIELDS} - _PYTHON_ONLY
-_OTHER_SPELLINGS = _OTHER_NAMES | {
+_OTHER_SPELLINGS = OTHER_NAMES | {
     "max_completion_tokens": "max_tokens",
     "response_format": "schema",
     "json_schema": "schema",

@@ -67,7 +67,7 @@ class Choice(Constraint):
         paths = []
         for data, option in self._options.items():
             if (text := first + data).startswith(written):
-                if (tokens := vocabulary.spell(text[len(written) :])) is None:
+                if (tokens := vocabulary.tokenize(text[len(written) :])) is None:
                     raise InputError(f"this model's tokens cannot spell the choice {option!r}")
                 paths += [(*prefix, *tokens), *_healed_paths(vocabulary, prefix, text[len(written) :])]
         if not paths:
@@ -79,7 +79,7 @@ def _healed_paths(vocabulary: Vocabulary, prefix: tuple[int, ...], rest: bytes) 
     """The spellings in which one token spans the end of the prefix, which healing may choose."""
     for cut in range(max(0, len(prefix) - MOST_OPEN_TOKENS), len(prefix)):
         end = vocabulary.join(prefix[cut:])
-        if (tokens := vocabulary.spell(end + rest)) and len(vocabulary.pieces[tokens[0]]) > len(end):
+        if (tokens := vocabulary.tokenize(end + rest)) and len(vocabulary.pieces[tokens[0]]) > len(end):
             yield (*prefix[:cut], *tokens)
 
 

@@ -97,7 +97,9 @@ class _GrammarState(TextState):
     def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         if self._unfinished is None:
             return None
-        found = self.spelt(self._shortest.encode(), room) if self._shortest and self._taken is None else None
+        found = (
+            self.tokenize_completion(self._shortest.encode(), room) if self._shortest and self._taken is None else None
+        )
         if found is None and hint and not self.completed_by(hint, self.setup) and is_wide(self.allowed()):
             found = self._earlier_ending(room)
         if found := found or super().shortest_completion(setup, room, hint):
@@ -122,7 +124,7 @@ class _GrammarState(TextState):
         """Masks do not show how free text ends. If the model breaks off a closing word, try earlier completions."""
         tails = {text[-size:] for text in (*self._first, *self._recent) for size in (*range(1, _MAX_TAIL), len(text))}
         for tail in sorted(tails, key=lambda tail: (len(tail), tail)):
-            if (tokens := self.vocabulary.spell_within(tail, room)) and self.completed_by(tokens, self.setup):
+            if (tokens := self.vocabulary.tokenize_within(tail, room)) and self.completed_by(tokens, self.setup):
                 return tokens
         return None
 

@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, get_origin
 
@@ -17,6 +17,7 @@ from unspool.constraints.protocol import ConstraintState, Setup
 from unspool.constraints.schema import outline
 from unspool.constraints.source import source_of
 from unspool.errors import InputError, UnspoolError, UnspoolWarning
+from unspool.json_values import CONTAINERS, levels
 
 if TYPE_CHECKING:
     from unspool.constraints.schema.compiled import CompiledSchema
@@ -26,7 +27,6 @@ MAX_SCHEMA_NESTING = 128
 MAX_WHITESPACE = 256
 _ROOMY_WHITESPACE = 24
 _ROOMY_INDENT = 128
-_CONTAINERS = (dict, list, tuple, Mapping)
 _WRAPPER_KEYS = frozenset({"name", "description", "strict", "schema"})
 
 
@@ -144,29 +144,17 @@ def parse_schema(text: str, what: str) -> Any:
     return schema
 
 
-def levels(value: Any) -> Iterator[list[Any]]:
-    """JSON-like data level by level, so that its depth can be checked without using up the stack.
-
-    The first level is the value alone. The next is gathered only when it is asked for.
-    """
-    level = [value]
-    while level:
-        yield level
-        containers = [item for item in level if isinstance(item, _CONTAINERS)]
-        level = [inner for item in containers for inner in (item.values() if isinstance(item, Mapping) else item)]
-
-
 def _serialise(schema: Any) -> str:
     """Check the size first: Python objects can share parts, so that a small one writes out as gigabytes."""
     if not isinstance(schema, Mapping | bool):
         raise InputError(f"a schema must be a dict, a file or a pydantic model, not {type(schema).__name__}")
     too_large = f"the schema exceeds the limit of {MAX_SCHEMA_BYTES:,} bytes"
     size = 0
-    for depth, level in enumerate(levels(schema)):
+    for depth, level in enumerate(levels([schema])):
         if depth > MAX_SCHEMA_NESTING:
             raise InputError(f"the schema exceeds the limit of {MAX_SCHEMA_NESTING} levels of nesting")
         size += sum(len(item) for item in level if isinstance(item, str))
-        size += sum(4 * len(item) for item in level if isinstance(item, _CONTAINERS))
+        size += sum(4 * len(item) for item in level if isinstance(item, CONTAINERS))
         if size > MAX_SCHEMA_BYTES:
             raise InputError(too_large)
     try:

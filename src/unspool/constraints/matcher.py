@@ -153,7 +153,10 @@ class _SharedLexer:
         self.current = self.compile()
 
 
-_shared_lexer = lru_cache(maxsize=64)(_SharedLexer)
+@lru_cache(maxsize=4)
+def _lexers(vocabulary: Vocabulary) -> Callable[[str, bytes, bool], _SharedLexer]:
+    """A cache for each vocabulary, so that few of those are kept alive. It holds all the tools of one request."""
+    return lru_cache(maxsize=256)(partial(_SharedLexer, vocabulary))
 
 
 class TextState(ConstraintState):
@@ -173,7 +176,7 @@ class TextState(ConstraintState):
         self.unwritten = first_space(setup, vocabulary)
         """What must come before the text proper."""
         self._key = lark, self.unwritten, self.forces and vocabulary.spells_bytewise
-        self._lexer = _shared_lexer(vocabulary, *self._key).current
+        self._lexer = _lexers(vocabulary)(*self._key).current
         self._matcher = self._lexer.start.deep_copy()
         self._taken: _Taken = None
         self._allowed: TokenSet | None = None
@@ -216,7 +219,7 @@ class TextState(ConstraintState):
         if not (self.forces and self.vocabulary.spells_bytewise):
             return ()
         text = self._ask(lambda matcher: b"" if matcher.is_stopped() else matcher.compute_ff_bytes())
-        return (self.vocabulary.spell(text) or ()) if text.strip() else ()
+        return (self.vocabulary.tokenize(text) or ()) if text.strip() else ()
 
     def permits(self, token: int, setup: Setup) -> bool:
         return self.permits_all([token])
@@ -233,13 +236,10 @@ class TextState(ConstraintState):
     def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         return _TextSearch(self).run(self, room, hint)
 
-    def spelt(self, rest: bytes, room: int) -> list[int] | None:
+    def tokenize_completion(self, rest: bytes, room: int) -> list[int] | None:
         """The tokens that spell a planned completion, if they do complete the value."""
-        tokens = self.vocabulary.spell_within(self.unwritten + rest, room)
+        tokens = self.vocabulary.tokenize_within(self.unwritten + rest, room)
         return tokens if tokens is not None and self.completed_by(tokens, self.setup) else None
-
-    def ends_with(self, tokens: Sequence[int]) -> bool:
-        return self.completed_by(tokens, self.setup)
 
     def _read(self, piece: bytes) -> None:
         """For subclasses that follow the text."""
@@ -265,7 +265,7 @@ class TextState(ConstraintState):
             self._lexer, self._matcher = lexer, lexer.start.deep_copy()
             return lexer.ask(replay_and_ask, self._matcher, is_mask)
 
-        shared = _shared_lexer(self.vocabulary, *self._key)
+        shared = _lexers(self.vocabulary)(*self._key)
         answer = move_to(shared.current)
         if not self._lexer.is_retired:
             return answer
@@ -310,12 +310,12 @@ class _TextSearch(Search):
         self._has_begun = state._taken is not None
         probes = (vocabulary.ids.get(bytes([byte])) for byte in dict.fromkeys(_PROBES))
         self._probes = [token for token in probes if token is not None]
-        self._words = [tokens for word in state.words if (tokens := vocabulary.spell_shortest(word))]
+        self._words = [tokens for word in state.words if (tokens := vocabulary.tokenize_shortest(word))]
 
     def run(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
         # Near the limit, most tokens leave the old completion valid but too long, and a search for each would stall.
         if len(hint) > room and self._completes(state, hint):
-            return self._tail_of(hint[len(hint) - room :], state) or self.respell(state, list(hint))
+            return self._tail_of(hint[len(hint) - room :], state) or self.shorten(state, list(hint))
         self._wide_cost = _WIDE_MASK_COST if hint else 0  # Only a running request has a hint.
         if (found := super().run(state, room, hint)) is not None:
             return found
@@ -323,7 +323,7 @@ class _TextSearch(Search):
         # it goes no further than the room could hold.
         self._work = min(self.long_walk_states, _STEPS_A_TOKEN * room) if self._has_begun else self.long_walk_states
         found = self._walk(state, hint) if self._work > self.walk_states else None
-        return found and self.respell(state, found)
+        return found and self.shorten(state, found)
 
     def moves(self, state: ConstraintState, allowed: TokenSet) -> Iterator[Move]:
         assert isinstance(state, TextState)
@@ -342,14 +342,14 @@ class _TextSearch(Search):
         in_free_text = self._vocabulary.ids.get(b"a", -1) in allowed
         return len(piece) == 1 and piece in _CLOSERS and not in_free_text
 
-    def respell(self, state: ConstraintState, tokens: list[int]) -> list[int]:
+    def shorten(self, state: ConstraintState, tokens: list[int]) -> list[int]:
         # The walk takes detours. Checking a cut is cheap, but each check reads the whole completion.
         for size in (16, 4, 2, 1) if len(tokens) <= _MAX_TRIMMED else ():
             for start in reversed(range(len(tokens) - size + 1)):
                 cut = tokens[:start] + tokens[start + size :]
                 if len(cut) < len(tokens) and state.completed_by(cut, self.setup):
                     tokens = cut
-        shorter = self._vocabulary.spell_shortest(self._vocabulary.join(tokens))
+        shorter = self._vocabulary.tokenize_shortest(self._vocabulary.join(tokens))
         return shorter if shorter is not None and state.completed_by(shorter, self.setup) else tokens
 
     def identity(self, state: ConstraintState, allowed: TokenSet) -> Hashable:

@@ -1,7 +1,7 @@
 """What the loop asks of a constraint."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Self
@@ -10,7 +10,7 @@ from unspool.constraints.token_set import Allowed, TokenSet
 from unspool.errors import InputError
 
 if TYPE_CHECKING:
-    from unspool.constraints.source import Source
+    from unspool.constraints.source import QuoteSource
     from unspool.text.tokenizer import Tokenizer
 
 
@@ -36,8 +36,8 @@ class Setup:
     A SentencePiece decoder then drops its first space."""
     lead: bytes = b""
     """For a constraint that `takes_lead`: the end of a healed prompt, which the tokens spell before the value."""
-    source: "Source | None" = None
-    """What quotes come from: the user's and tools' messages, or the text of a prompt that is no chat."""
+    source: "Callable[[], QuoteSource] | None" = None
+    """Gives what quotes come from: the user's and tools' messages, or the text of a prompt that is no chat."""
     looks_ahead: bool = True
     """Whether a scout will check `Lookahead.CONFIRM`. Beams, particles and transformers have none."""
 

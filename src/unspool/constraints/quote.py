@@ -6,11 +6,11 @@ from typing import Annotated, Any, Self, TypeAlias
 from unspool.constraints.alignment import nearest_span
 from unspool.constraints.matcher import first_space
 from unspool.constraints.protocol import Constraint, ConstraintState, Lookahead, Setup
-from unspool.constraints.source import Source, source_of
+from unspool.constraints.source import QuoteSource, source_of
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.errors import InputError, UnspoolError
-from unspool.text.limits import check_length
+from unspool.text.tokenizer import check_length
 
 
 class _QuoteMark:
@@ -37,7 +37,7 @@ class Quote(Constraint):
             if not source:
                 raise InputError("the source is empty, so there is nothing to quote")
         self.source = source
-        self._own = None if source is None else Source([source])
+        self._own = None if source is None else QuoteSource([source])
 
     def __repr__(self) -> str:
         return f"Quote({self.source!r})"
@@ -54,7 +54,7 @@ class Quote(Constraint):
     def nearest(self, setup: Setup, text: str) -> list[int] | None:
         vocabulary, asked = vocabulary_for(setup), source_of(setup)
         span = nearest_span(text, (self._own or asked).texts, asked.texts)
-        return vocabulary.spell(first_space(setup, vocabulary) + span.encode()) if span else None
+        return vocabulary.tokenize(first_space(setup, vocabulary) + span.encode()) if span else None
 
     def parse_with(self, setup: Setup, tokens: Sequence[int]) -> str:
         vocabulary = vocabulary_for(setup)
@@ -67,7 +67,7 @@ class Quote(Constraint):
 class _QuoteState(ConstraintState):
     loose = True  # A tokenizer may lack the byte that ends a character.
 
-    def __init__(self, source: Source, vocabulary: Vocabulary, unwritten: bytes, span: bytes = b"") -> None:
+    def __init__(self, source: QuoteSource, vocabulary: Vocabulary, unwritten: bytes, span: bytes = b"") -> None:
         """`unwritten` is the word marker with which a SentencePiece text opens."""
         self._source, self._vocabulary, self._unwritten, self._span = source, vocabulary, unwritten, span
 
@@ -96,7 +96,7 @@ class _QuoteState(ConstraintState):
     def finish(self) -> Sequence[int] | None:
         if self.complete:
             return []
-        return self._vocabulary.spell_shortest(self._unwritten + self._source.rest_of_character(self._span))
+        return self._vocabulary.tokenize_shortest(self._unwritten + self._source.rest_of_character(self._span))
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
         """No token is poor. At the start, an empty set makes the model compute all logits, for the free answer."""

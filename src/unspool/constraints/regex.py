@@ -87,7 +87,7 @@ class _RegexState(TextState):
         first = split_unfinished(self._unfinished)[2]
         if (rest := self._automaton.ending("", first=first, start=self._position)) is None:
             return None
-        planned = self.spelt(rest.encode()[len(self._unfinished) :], room)
+        planned = self.tokenize_completion(rest.encode()[len(self._unfinished) :], room)
         # The search is for a tokenizer that lacks a character of the plan.
         return planned or super().shortest_completion(setup, room, hint)
 

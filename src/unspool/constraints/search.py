@@ -38,7 +38,7 @@ class Search:
                 break
             self._work = work
             if (found := attempt(state, hint)) is not None:
-                found = self.respell(state, found)
+                found = self.shorten(state, found)
                 best = found if best is None or len(found) < len(best) else best
         return best
 
@@ -56,7 +56,7 @@ class Search:
         """Whether this move is known to lead towards the end, although it may lead to a mask seen before."""
         return False
 
-    def respell(self, state: ConstraintState, tokens: list[int]) -> list[int]:
+    def shorten(self, state: ConstraintState, tokens: list[int]) -> list[int]:
         """The same completion in as few tokens as can be found."""
         return tokens
 

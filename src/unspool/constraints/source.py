@@ -27,7 +27,7 @@ _LONGEST_STEP = 64
 _Places = NDArray[np.intp]
 
 
-class Source:
+class QuoteSource:
     """Some texts, such as a chat's messages. A span lies within one of them. Time and memory are linear in them."""
 
     def __init__(self, texts: Iterable[str]) -> None:
@@ -105,14 +105,14 @@ class Source:
         return ends
 
 
-def source_of(setup: Setup) -> Source:
+def source_of(setup: Setup) -> QuoteSource:
     """The request's own texts or, where only its tokens are known, the text between their control tokens."""
     if setup.source is not None:
-        return setup.source
+        return setup.source()
     if (tokenizer := setup.tokenizer) is None:
         raise InputError("a quote needs a tokenizer, and this model has none")
     runs = groupby(setup.prompt, tokenizer.special_ids.__contains__)
-    return Source(tokenizer.decode(list(run)) for is_control, run in runs if not is_control)
+    return QuoteSource(tokenizer.decode(list(run)) for is_control, run in runs if not is_control)
 
 
 def _continues_character(byte: int) -> bool:

@@ -16,11 +16,10 @@ from numpy.typing import NDArray
 from unspool.constraints.protocol import Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
+from unspool.text.tokenizer import BYTE_LEVEL, Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
-
-    from unspool.text.tokenizer import Tokenizer
 
 MOST_OPEN_TOKENS = 4
 """How many of a text's last tokens healing may spell anew."""
@@ -42,7 +41,7 @@ def vocabulary_for(setup: Setup) -> "Vocabulary":
 
 # The vocabulary keeps its tokenizer alive, so the id cannot be reused while the entry exists.
 @cached(LRUCache(4), key=lambda tokenizer, *rest: (id(tokenizer), *rest), lock=threading.Lock())
-def _vocabulary(tokenizer: "Tokenizer", size: int, ends: frozenset[int]) -> "Vocabulary":
+def _vocabulary(tokenizer: Tokenizer, size: int, ends: frozenset[int]) -> "Vocabulary":
     return Vocabulary(tokenizer, size, ends)
 
 
@@ -141,7 +140,7 @@ class PieceIndex:
 class Vocabulary(PieceIndex):
     """A tokenizer as one model sees it. Control tokens, end tokens and ids without a token have no bytes."""
 
-    def __init__(self, tokenizer: "Tokenizer", size: int, ends: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, ends: Iterable[int]) -> None:
         self._tokenizer = tokenizer
         pieces, names, self.drops_first_space = _read_pieces(tokenizer, size)
         self._control_names = {token: names.get(token, "") for token in tokenizer.special_ids if token < size}
@@ -156,8 +155,8 @@ class Vocabulary(PieceIndex):
                 self._longest[piece[:3]] = len(piece)
         self.spells_bytewise = all(bytes([byte]) in self.ids for byte in set(b"".join(self.ids)))
         """Whether a token's first bytes can be spelt alone too, which llguidance assumes when it forces tokens."""
-        self.spell = lru_cache(1024)(self._spell)
-        self.spell_shortest = lru_cache(1024)(self._spell_shortest)
+        self.tokenize = lru_cache(1024)(self._tokenize)
+        self.tokenize_shortest = lru_cache(1024)(self._tokenize_shortest)
         self._lock = threading.Lock()
         self._compiled: LLTokenizer | None = None
 
@@ -171,28 +170,28 @@ class Vocabulary(PieceIndex):
                 tokens = [*self.pieces, _CONTROL_MARK + b"<end of constraint>"]
                 for token, name in self._control_names.items():
                     tokens[token] = _CONTROL_MARK + (name or f"<control {token}>").encode()
-                self._compiled = LLTokenizer(TokenizerWrapper(_TokenizerView(tokens, self.spell)))
+                self._compiled = LLTokenizer(TokenizerWrapper(_TokenizerView(tokens, self.tokenize)))
             return self._compiled
 
     def join(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.pieces[token] for token in tokens])
 
-    def _spell(self, data: bytes) -> list[int] | None:
+    def _tokenize(self, data: bytes) -> list[int] | None:
         """The tokens that the model has learnt for these bytes in the middle of a text, or None if none spell them."""
         for tokens in self._encodings(data):
             if all(0 <= token < self.size and self.pieces[token] for token in tokens) and self.join(tokens) == data:
                 return tokens
-        return self.spell_shortest(data)
+        return self.tokenize_shortest(data)
 
-    def spell_within(self, data: bytes, room: int) -> list[int] | None:
+    def tokenize_within(self, data: bytes, room: int) -> list[int] | None:
         """Tokens for these bytes: the greedy ones, which are quick to find, if they fit, and else the fewest."""
         if data.isascii():
             tokens = self.compiled.greedy_tokenize(data.decode())
             if len(tokens) <= room and self.join(tokens) == data:
                 return tokens
-        return self.spell_shortest(data)
+        return self.tokenize_shortest(data)
 
-    def _spell_shortest(self, data: bytes) -> list[int] | None:
+    def _tokenize_shortest(self, data: bytes) -> list[int] | None:
         """The fewest tokens that spell these bytes, or None if none do."""
         size, ids = len(data), self.ids
         counts = [size + 1] * size + [0]
@@ -267,18 +266,18 @@ class _TokenizerView:
 
     bos_token_id = None
 
-    def __init__(self, tokens: Sequence[bytes], spell: Callable[[bytes], list[int] | None]) -> None:
+    def __init__(self, tokens: Sequence[bytes], tokenize: Callable[[bytes], list[int] | None]) -> None:
         self.tokens = tokens
         self.eos_token_id = len(tokens) - 1
-        self._spell = spell
+        self._tokenize = tokenize
 
     def __call__(self, data: bytes) -> list[int]:
         """llguidance asks this about forced text. Where no tokens spell it, the end token marks a dead end."""
-        tokens = self._spell(data)
+        tokens = self._tokenize(data)
         return [self.eos_token_id] if tokens is None else tokens
 
 
-def _read_pieces(tokenizer: "Tokenizer", size: int) -> tuple[dict[int, bytes], dict[int, str], bool]:
+def _read_pieces(tokenizer: Tokenizer, size: int) -> tuple[dict[int, bytes], dict[int, str], bool]:
     """Each id's bytes, the added tokens' names, and whether the decoder drops a text's first space."""
     spec = json.loads(tokenizer.to_json() or "{}")
     added = {token["id"]: token["content"] for token in spec.get("added_tokens", ())}
@@ -286,7 +285,7 @@ def _read_pieces(tokenizer: "Tokenizer", size: int) -> tuple[dict[int, bytes], d
     vocab = spec.get("model", {}).get("vocab", {})
     names = vocab.items() if isinstance(vocab, dict) else [(entry[0], token) for token, entry in enumerate(vocab)]
     if "ByteLevel" in steps:
-        table = _byte_level_table()
+        table = str.maketrans(BYTE_LEVEL)
         pieces = {token: name.translate(table).encode("latin-1", "ignore") for name, token in names}
         pieces.update({token: name.encode() for token, name in added.items()})
         return pieces, added, False
@@ -302,7 +301,7 @@ def _read_pieces(tokenizer: "Tokenizer", size: int) -> tuple[dict[int, bytes], d
     return pieces, added, drops
 
 
-def _probe_pieces(tokenizer: "Tokenizer", size: int) -> tuple[dict[int, bytes], bool]:
+def _probe_pieces(tokenizer: Tokenizer, size: int) -> tuple[dict[int, bytes], bool]:
     """For any other decoder: what each id adds to a text that has already begun."""
     pieces, drops = {}, False
     for token in range(min(size, tokenizer.vocab_size or size)):
@@ -318,9 +317,3 @@ def _decoder_steps(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         yield decoder
         for step in decoder.get("decoders", ()):
             yield from _decoder_steps(step)
-
-
-def _byte_level_table() -> dict[int, int]:
-    """Byte-level vocabularies write the unprintable bytes, in order, as the characters from U+0100 on."""
-    moved = [*range(33), *range(127, 161), 173]
-    return {0x100 + place: byte for place, byte in enumerate(moved)}

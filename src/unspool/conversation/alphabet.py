@@ -67,7 +67,7 @@ class Alphabet:
 
     def tokenize(self, data: bytes, *, shortest: bool = False) -> list[int]:
         """The tokens that the model has learnt for these bytes, or the fewest."""
-        tokenize = self.vocabulary.spell_shortest if shortest else self.vocabulary.spell
+        tokenize = self.vocabulary.tokenize_shortest if shortest else self.vocabulary.tokenize
         tokens: list[int] = []
         for number, piece in enumerate(MARK.split(data)):
             if number % 2:
@@ -115,7 +115,7 @@ class Alphabet:
             for piece, token in self.vocabulary.ids.items()
             if b"}" in piece[:-1]
             for cut in range(1, len(piece))
-            if piece[:cut].endswith(b"}") and (head := self.vocabulary.spell_shortest(piece[:cut]))
+            if piece[:cut].endswith(b"}") and (head := self.vocabulary.tokenize_shortest(piece[:cut]))
         ]
 
 

@@ -247,7 +247,7 @@ class Calls(ConstraintState):
             return False
         stack, json = start
         schema = next((reading.written.schema for reading in self._readings if reading.stack == stack), None)
-        return schema is not None and schema.spelt(json, len(json)) is not None
+        return schema is not None and schema.tokenize_completion(json, len(json)) is not None
 
     def _literals(self) -> list[bytes]:
         """What may come next, if all of that is fixed text."""

@@ -10,9 +10,9 @@ from unspool.conversation.alphabet import Alphabet
 from unspool.conversation.dialect import ID, TAG, CallFormat, Json, Keyed, Notation
 from unspool.conversation.transducer import (
     VERBATIM,
+    Alternatives,
     Begin,
     Characters,
-    Either,
     Emit,
     End,
     Literal,
@@ -48,16 +48,16 @@ class _Syntax:
         form = self._form
         arguments = [Span(VERBATIM), End()] if isinstance(form.arguments, Json) else self._keyed(form.arguments)
 
-        def call(middle: str) -> Either:
-            return Either([[*self._text(tool + middle), Begin(tool), *arguments] for tool in tools])
+        def call(middle: str) -> Alternatives:
+            return Alternatives([[*self._text(tool + middle), Begin(tool), *arguments] for tool in tools])
 
-        first = Either()
+        first = Alternatives()
         for opening, middle in ((form.opening, form.middle), *form.other_headers):
             openings = [opening.lstrip() if form.marker else opening, opening]
             openings += [space + opening.lstrip() for space in spaces]
             first.options += [[*self._text(each), call(middle)] for each in dict.fromkeys(openings)]
 
-        rest = Either()
+        rest = Alternatives()
         if form.between is None:
             rest.options = [self._text(form.closing)]
         elif form.between.startswith(form.closing) and (more := form.between.removeprefix(form.closing)):
@@ -73,7 +73,7 @@ class _Syntax:
         nodes: Nodes = []
         for number, piece in enumerate(text.split(ID)):
             if number:
-                character, more = Either([[Literal(each.encode())] for each in _ID_CHARACTERS]), Either()
+                character, more = Alternatives([[Literal(each.encode())] for each in _ID_CHARACTERS]), Alternatives()
                 more.options = [[], [character, more]]
                 nodes += [character, more]
             if piece:
@@ -88,26 +88,28 @@ class _Syntax:
         others = self._scalars(_JSON_CONSTANTS | _PYTHON_CONSTANTS, before)
         for notation in keyed.nested:
             others += self._containers(notation, keyed, before)
-        value = Either([[Either(list(others)), *self._closer(after)], self._string_argument(keyed)])
+        value = Alternatives([[Alternatives(list(others)), *self._closer(after)], self._string_argument(keyed)])
 
         key_ends = keyed.after_key[:1] + (keyed.empty + keyed.closing + self._form.closing).strip()[:1]
         member = [self._raw(self._any_of(key_ends)), *self._say('": ', keyed.after_key), value]
-        more = Either()
+        more = Alternatives()
         more.options = [
             [Emit(b"}"), End(), *self._text(keyed.closing)],
             [*self._say(', "', keyed.between), *member, more],
         ]
         none = [Emit(b"{}"), End(), *self._text(keyed.empty)]
-        return [Either([none, [*self._say('{"', keyed.opening), *member, more]])]
+        return [Alternatives([none, [*self._say('{"', keyed.opening), *member, more]])]
 
     def _closer(self, text: str) -> Nodes:
         """A model may leave out the line break before a closing tag."""
-        return [Either([self._text(each) for each in dict.fromkeys([text, text.lstrip()])])]
+        return [Alternatives([self._text(each) for each in dict.fromkeys([text, text.lstrip()])])]
 
     def _string_argument(self, keyed: Keyed) -> Nodes:
         opener, closer = keyed.string
         if keyed.escapes:
-            return [Either([self._escaped(opener[:-1] + quote, quote) for quote in dict.fromkeys(closer + "'\"")])]
+            return [
+                Alternatives([self._escaped(opener[:-1] + quote, quote) for quote in dict.fromkeys(closer + "'\"")])
+            ]
         if len(closer) > 1:
             body = self._raw(re.escape(self._encode(closer.lstrip())))
             return [*self._say('"', opener), body, Emit(b'"'), *self._closer(closer)]
@@ -123,7 +125,7 @@ class _Syntax:
         body = self._raw(re.escape(closer.encode()) + b"(?:" + b"|".join(sequels) + b")")
         as_shown = [*self._say('"', opener), body, *self._say('"', closer)]
         other_quote = "'" if closer == '"' else '"'
-        return [Either([as_shown, self._escaped(opener[:-1] + other_quote, other_quote)])]
+        return [Alternatives([as_shown, self._escaped(opener[:-1] + other_quote, other_quote)])]
 
     def _any_of(self, characters: str) -> bytes:
         return b"|".join(re.escape(character.encode()) for character in characters)
@@ -133,7 +135,7 @@ class _Syntax:
 
     def _escaped(self, opener: str, quote: str) -> Nodes:
         plain = {byte: json for byte, json in _IN_STRING.items() if byte >= 32 and chr(byte) not in quote + "\\"}
-        run, rest = Span(Characters(plain)), Either()
+        run, rest = Span(Characters(plain)), Alternatives()
         rest.options = [
             self._say('"', quote),
             *([*self._say(json, text), run, rest] for text, json in _ESCAPES.items()),
@@ -152,13 +154,13 @@ class _Syntax:
             key: Nodes = [Emit(b'"'), self._raw(self._any_of(":}")), Emit(b'"')]
         else:
             comma, colon, quotes = ", ", ": ", '"' if notation is Notation.JSON else "'\""
-            text = key = [Either([self._escaped(quote, quote) for quote in quotes])]
-        value = Either()
+            text = key = [Alternatives([self._escaped(quote, quote) for quote in quotes])]
+        value = Alternatives()
 
         def enclosed(brackets: str, member: Nodes, lead: str) -> Nodes:
-            closer, more = self._say(brackets[1], brackets[1]), Either()
+            closer, more = self._say(brackets[1], brackets[1]), Alternatives()
             more.options = [closer, [*self._say(", ", comma), *member, more]]
-            return [*self._say(brackets[0], lead + brackets[0]), Either([closer, [*member, more]])]
+            return [*self._say(brackets[0], lead + brackets[0]), Alternatives([closer, [*member, more]])]
 
         def both(lead: str) -> list[Nodes]:
             return [enclosed("[]", [value], lead), enclosed("{}", [*key, *self._say(": ", colon), value], lead)]

@@ -73,13 +73,13 @@ class Span:
 
 
 @dataclass(eq=False)
-class Either:
+class Alternatives:
     """Earlier options win where two readings meet again. An option may lead back here."""
 
     options: list[Sequence["Node"]] = field(default_factory=list)
 
 
-Node: TypeAlias = Literal | Emit | Begin | End | Whole | Span | Either
+Node: TypeAlias = Literal | Emit | Begin | End | Whole | Span | Alternatives
 Stack: TypeAlias = "tuple[Node, Stack] | None"
 
 VERBATIM = Characters({byte: bytes([byte]) for byte in range(0xFE)})
@@ -135,7 +135,7 @@ class Written:
         vocabulary = self.schema.vocabulary
         if self.pending in vocabulary.ids:
             return [vocabulary.ids[self.pending]]
-        return vocabulary.spell_shortest(self.pending)
+        return vocabulary.tokenize_shortest(self.pending)
 
 
 class Reading(NamedTuple):
@@ -178,7 +178,7 @@ class Transducer:
                     yield way
                 case Emit():
                     ways.append(Reading(rest, written.add(node.json)))
-                case Either():
+                case Alternatives():
                     ways += [Reading(push(option, rest), written) for option in reversed(node.options)]
                 case Begin():
                     ways.append(self._begun(node, rest, written))
@@ -235,7 +235,7 @@ class Transducer:
                 yield rest, json, b""
             case Emit() if json.startswith(node.json):
                 yield rest, json[len(node.json) :], b""
-            case Either():
+            case Alternatives():
                 yield from ((push(option, rest), json, b"") for option in reversed(node.options))
             case Begin():
                 yield rest, self.shortest[node.tool], b""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from unspool.backends.protocol import Array, Backend
 from unspool.engine.job import Job
 from unspool.engine.prefix_cache import PrefixCache
-from unspool.engine.scheduler import Entry, Scheduler, share_out
+from unspool.engine.scheduler import ScheduledFeed, Scheduler, share_out
 from unspool.engine.worker import Worker
 from unspool.errors import InputError, UnspoolError, as_unspool_error
 from unspool.results import LoadReport
@@ -95,10 +95,10 @@ class Loop:
             self._advance(job)
         return admitted > 0
 
-    def _schedule(self, active: list[Job], suspect: Job | None) -> list[Entry]:
+    def _schedule(self, active: list[Job], suspect: Job | None) -> list[ScheduledFeed]:
         needs = {job: self.scheduler.need(job) for job in (active if suspect is None else [suspect])}
         shares, spare = share_out(needs, self.backend.step_tokens)
-        batch: list[Entry] = []
+        batch: list[ScheduledFeed] = []
         growth = 0
         # Oldest first, since memory is taken from the younger. A share that goes unused passes to the next.
         for place, job in enumerate(active):
@@ -121,8 +121,8 @@ class Loop:
             spare = max(0, budget - sum(len(entry.feed.tokens) for entry in entries))
         return batch
 
-    def _run(self, batch: list[Entry]) -> None:
-        by_job: dict[Job, list[tuple[Entry, int, Array]]] = {entry.job: [] for entry in batch}
+    def _run(self, batch: list[ScheduledFeed]) -> None:
+        by_job: dict[Job, list[tuple[ScheduledFeed, int, Array]]] = {entry.job: [] for entry in batch}
         feeds = [entry.feed for entry in batch]
         lengths = [feed.state.length + len(feed.tokens) for feed in feeds]
         started = time.perf_counter()
@@ -151,7 +151,7 @@ class Loop:
             job.release()
             job.suspect = True
 
-    def _advance(self, job: Job, answers: Iterable[tuple[Entry, int, Array]] = ()) -> None:
+    def _advance(self, job: Job, answers: Iterable[tuple[ScheduledFeed, int, Array]] = ()) -> None:
         """Give a request its rows, and let it choose tokens."""
         try:
             for answer in answers:
@@ -166,7 +166,7 @@ class Loop:
         if is_over:
             self._end(job, None)
 
-    def _deliver(self, entry: Entry, length: int, logits: Array) -> None:
+    def _deliver(self, entry: ScheduledFeed, length: int, logits: Array) -> None:
         job, sequence, feed, followers = entry
         if feed.state.length != length:
             raise InputError(f"after forward, the back end's state.length is {feed.state.length}; expected {length}")

@@ -2,16 +2,16 @@
 
 import secrets
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from typing import Any
 
 from unspool.backends.protocol import Backend
 from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Constraint, Setup
-from unspool.constraints.source import Source
+from unspool.constraints.source import QuoteSource
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.conversation.answer import Answer
@@ -84,7 +84,7 @@ class Planner:
             streams=streams,
         )
         try:
-            return self._bounded(outline, prompt, _quotable(content), given.get("max_tokens"), default_limit)
+            return self._bounded(outline, prompt, content, given.get("max_tokens"), default_limit)
         except Exception as error:
             if prompt.constraint is None or isinstance(error, InputError):
                 raise
@@ -221,7 +221,7 @@ class Planner:
         ends = {token for token in ends if 0 <= token < self.backend.vocab_size}
         return (*self.eos_tokens, *sorted(ends.difference(self.eos_tokens)))
 
-    def _bounded(self, outline: Plan, prompt: Prompt, quotable: Source | None, asked: int | None, default: int) -> Plan:
+    def _bounded(self, outline: Plan, prompt: Prompt, given: Content, asked: int | None, default: int) -> Plan:
         """The plan with its budget, and all that depends on that. Any limit is a ceiling, and no demand for room."""
         options, constraint, prefix = outline.options, prompt.constraint, outline.prefixes[0]
         setup = Setup(
@@ -233,7 +233,7 @@ class Planner:
             prefix=tuple(prefix),
             starts_text=self.backend.encoder_decoder,
             lead=outline.healing.lead,
-            source=quotable,
+            source=_quotable(given),
             looks_ahead=options.beams == 1 and not options.particles,
         )
         negative_content = None
@@ -351,11 +351,12 @@ class Planner:
         return vocabulary_for(Setup((), self.encoder.tokenizer, self.eos_tokens, 0, self.backend.vocab_size))
 
 
-def _quotable(content: Content) -> Source | None:
-    """What the caller wrote, without our own instructions. Ids are decoded only if a quote needs them."""
+def _quotable(content: Content) -> Callable[[], QuoteSource] | None:
+    """What the caller wrote, without our own instructions. It is gathered only if a quote needs it, and then once."""
     if isinstance(content, Chat):
-        return Source(message.text for message in content.messages if message.role in ("user", "tool"))
-    return Source([content]) if isinstance(content, str) else None
+        written = [message for message in content.messages if message.role in ("user", "tool")]
+        return cache(lambda: QuoteSource(message.text for message in written))
+    return cache(lambda: QuoteSource([content])) if isinstance(content, str) else None
 
 
 def _start_guide(constraint: Constraint, setup: Setup, shortage: str | None) -> Guide:

@@ -1,18 +1,19 @@
 """Retired states, kept so that a later request with the same beginning need not compute it again."""
 
+from array import array
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from unspool.backends.protocol import Backend
-from unspool.engine.radix_tree import Node
 from unspool.engine.snapshots import LEAST_GAIN
 from unspool.strategies.sequence import Sequence
 
 _MOST_UNMEASURED = 128
 """How many states are kept for a back end that does not report its memory."""
 _LEAST_INDEX_BYTES = 2**26
+_TOKEN_BYTES = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -24,14 +25,97 @@ class _Entry:
     uses: int = 0
 
 
+class Node:
+    """A run of tokens in a radix tree. Except for a root, it holds a value or is where two runs part.
+
+    A lookup takes time by the length of its run, however many values there are.
+    """
+
+    __slots__ = ("children", "edge", "length", "parent", "value")
+
+    def __init__(self, parent: "Node | None" = None, edge: bytes = b"") -> None:
+        self.parent = parent
+        self.edge = edge
+        """The tokens after the parent's, packed."""
+        self.length: int = (parent.length if parent else 0) + len(edge) // _TOKEN_BYTES
+        self.children: dict[bytes, Node] = {}
+        """By the first token of their edge."""
+        self.value: _Entry | None = None
+
+    def find(self, tokens: list[int]) -> tuple["Node", int]:
+        """From a root: the first node that holds all the tokens that the tree shares with these, and their count."""
+        return self._descend(_packed(tokens))
+
+    def insert(self, tokens: list[int]) -> "Node":
+        """From a root: the node for exactly these tokens. The caller gives it a value, or prunes it."""
+        packed = _packed(tokens)
+        node, shared = self._descend(packed)
+        if shared < node.length:
+            node = node._split(shared)
+        return node if shared == len(tokens) else node._add_child(packed[shared * _TOKEN_BYTES :])
+
+    def prune(self) -> None:
+        """Drop the value, and any node that then has no purpose."""
+        self.value = None
+        parent = self.parent
+        if parent is None or len(self.children) > 1:
+            return
+        if self.children:
+            _, child = self.children.popitem()
+            child.parent, child.edge = parent, self.edge + child.edge
+            parent.children[self.edge[:_TOKEN_BYTES]] = child
+        else:
+            del parent.children[self.edge[:_TOKEN_BYTES]]
+            if parent.value is None:
+                parent.prune()
+
+    def ancestors(self) -> Iterator["Node"]:
+        """The nodes with a value whose tokens begin this one's, longest first."""
+        node = self.parent
+        while node is not None:
+            if node.value is not None:
+                yield node
+            node = node.parent
+
+    def descendant(self) -> "Node | None":
+        """A node with a value whose tokens go on from this one's."""
+        node = self
+        while node.children:
+            node = next(reversed(node.children.values()))
+            if node.value is not None:
+                return node
+        return None
+
+    def _descend(self, packed: bytes) -> tuple["Node", int]:
+        node, start = self, 0
+        while (child := node.children.get(packed[start : start + _TOKEN_BYTES])) is not None:
+            if not packed.startswith(child.edge, start):
+                return child, node.length + _common_length(child.edge, packed[start:])
+            node, start = child, start + len(child.edge)
+        return node, node.length
+
+    def _add_child(self, edge: bytes) -> "Node":
+        child = self.children[edge[:_TOKEN_BYTES]] = Node(self, edge)
+        return child
+
+    def _split(self, length: int) -> "Node":
+        """Put a new node of `length` tokens between this one and its parent."""
+        assert self.parent is not None
+        cut = (length - self.parent.length) * _TOKEN_BYTES
+        middle = self.parent._add_child(self.edge[:cut])
+        self.parent, self.edge = middle, self.edge[cut:]
+        middle.children[self.edge[:_TOKEN_BYTES]] = self
+        return middle
+
+
 class PrefixCache:
     """The scheduler bounds the states' bytes by calling `evict`."""
 
     def __init__(self, backend: Backend, cache_bytes: int) -> None:
         self._backend = backend
-        self._roots: dict[bytes | None, Node[_Entry]] = {}
+        self._roots: dict[bytes | None, Node] = {}
         """One tree for each context."""
-        self._entries: OrderedDict[Node[_Entry], _Entry] = OrderedDict()
+        self._entries: OrderedDict[Node, _Entry] = OrderedDict()
         """In the order of eviction."""
         self._index_bytes = 0
         # A small recurrent state can be smaller than the tokens that it is filed under.
@@ -93,11 +177,11 @@ class PrefixCache:
         while self.evict():
             pass
 
-    def _find(self, sequence: Sequence) -> tuple[Node[_Entry] | None, int]:
+    def _find(self, sequence: Sequence) -> tuple[Node | None, int]:
         root = self._roots.get(sequence.branch.context_key) if sequence.cacheable else None
         return (None, 0) if root is None else root.find(sequence.tokens[: sequence.reusable_length])
 
-    def _longest_fork(self, node: Node[_Entry], shared: int) -> Any:
+    def _longest_fork(self, node: Node, shared: int) -> Any:
         """Cut back a state that holds the shared tokens. If it restores too few, fork the longest that they hold."""
         source = node if node in self._entries else node.descendant()
         assert source is not None
@@ -112,7 +196,7 @@ class PrefixCache:
             self._entries.move_to_end(source)
         return state
 
-    def _add(self, entry: _Entry, tokens: list[int]) -> Node[_Entry]:
+    def _add(self, entry: _Entry, tokens: list[int]) -> Node:
         node = self._roots.setdefault(entry.context_key, Node()).insert(tokens)
         replaced = self._entries.pop(node, None)
         node.value = self._entries[node] = entry
@@ -123,7 +207,7 @@ class PrefixCache:
             self._backend.close(replaced.state)
         return node
 
-    def _remove(self, node: Node[_Entry]) -> None:
+    def _remove(self, node: Node) -> None:
         entry = self._entries.pop(node)
         self._index_bytes -= _index_bytes(node)
         node.prune()
@@ -131,7 +215,7 @@ class PrefixCache:
             del self._roots[entry.context_key]
         self._backend.close(entry.state)
 
-    def _drop_superseded(self, node: Node[_Entry]) -> None:
+    def _drop_superseded(self, node: Node) -> None:
         """Drop the states that a new one can be cut back to, and the new one if a longer can be cut back to it."""
         for shorter in list(node.ancestors()):
             if not self._restores(node, shorter.length):
@@ -142,7 +226,7 @@ class PrefixCache:
             self._remove(node)
             self._entries.move_to_end(longer)
 
-    def _restores(self, node: Node[_Entry], length: int) -> bool:
+    def _restores(self, node: Node, length: int) -> bool:
         """Only a trial tells for sure, since a back end need not declare that its states cannot be cut back."""
         limit = self._backend.trimmable_length
         if limit is not None and node.length > limit:
@@ -152,7 +236,7 @@ class PrefixCache:
         self._backend.close(trial)
         return bool(restored)
 
-    def _demote_earlier_turn(self, node: Node[_Entry]) -> None:
+    def _demote_earlier_turn(self, node: Node) -> None:
         """A snapshot that served only the conversation which has now moved on is the first to be evicted."""
         for earlier in node.ancestors() if node in self._entries else ():
             entry = self._entries[earlier]
@@ -165,6 +249,23 @@ class PrefixCache:
         return self._index_bytes > self._most_index_bytes
 
 
-def _index_bytes(node: Node[_Entry]) -> int:
+def _index_bytes(node: Node) -> int:
     """At most: the entry's tokens, and the objects that hold them."""
-    return 4 * node.length + 1024
+    return _TOKEN_BYTES * node.length + 1024
+
+
+def _packed(tokens: list[int]) -> bytes:
+    return array("i", tokens).tobytes()
+
+
+def _common_length(first: bytes, second: bytes) -> int:
+    """In tokens, by bisection, since comparing bytes runs at memory speed."""
+    low, high = 0, min(len(first), len(second)) // _TOKEN_BYTES
+    while low < high:
+        middle = (low + high + 1) // 2
+        span = slice(low * _TOKEN_BYTES, middle * _TOKEN_BYTES)
+        if first[span] == second[span]:
+            low = middle
+        else:
+            high = middle - 1
+    return low

@@ -16,7 +16,7 @@ _WORTH_A_STEP = 64
 """A request waits a step for the prefix cache to spare it this many tokens."""
 
 
-class Entry(NamedTuple):
+class ScheduledFeed(NamedTuple):
     job: Job
     sequence: Sequence
     feed: Feed
@@ -112,7 +112,7 @@ class Scheduler:
                 total += _unfed(sequences[0], job.cached_length)
         return total
 
-    def defers(self, job: Job, batch: list[Entry]) -> bool:
+    def defers(self, job: Job, batch: list[ScheduledFeed]) -> bool:
         """Whether a new request should wait one step, after which the cache will hold much more of its prompt."""
         if job.stats.model_calls or job.was_deferred or self.cache.version is None:
             return False
@@ -132,7 +132,7 @@ class Scheduler:
             job.was_deferred, job.cached_length = True, None
         return job.was_deferred
 
-    def entries(self, job: Job, budget: int) -> list[Entry]:
+    def entries(self, job: Job, budget: int) -> list[ScheduledFeed]:
         """A request's feeds, within a budget of tokens."""
         entries = []
         for sequences in job.sides():
@@ -146,10 +146,10 @@ class Scheduler:
                 if sequence.state is not None and budget > 0:
                     feed = sequence.feed(budget, stop if sequence is leader else None)
                     budget -= len(feed.tokens)
-                    entries.append(Entry(job, sequence, feed, followers if sequence is leader else []))
+                    entries.append(ScheduledFeed(job, sequence, feed, followers if sequence is leader else []))
         return entries
 
-    def growth(self, entries: list[Entry]) -> int:
+    def growth(self, entries: list[ScheduledFeed]) -> int:
         return sum(self.backend.bytes_to_feed(entry.feed) for entry in entries)
 
     def fits(self, growth: int) -> bool:
@@ -219,7 +219,7 @@ def _draft_branches(sequences: list[Sequence]) -> list[Sequence]:
     return [branch for sequence in sequences for branch in sequence.draft_branches if branch.pending]
 
 
-def _fed_length(entry: Entry) -> int:
+def _fed_length(entry: ScheduledFeed) -> int:
     return entry.sequence.computed + len(entry.feed.tokens)
 
 

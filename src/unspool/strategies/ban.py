@@ -147,7 +147,7 @@ def _check_visible(string: str, tokenizer: Tokenizer, vocabulary: Vocabulary) ->
     if re.search("[\ud800-\udfff\ufffd]", string):
         raise InputError("ban cannot hold a lone surrogate, nor U+FFFD, which stands for any bytes that are not text")
     try:
-        is_spelt = tokenizer.to_json() is not None or vocabulary.spell_shortest(string.encode()) is not None
+        is_spelt = tokenizer.to_json() is not None or vocabulary.tokenize_shortest(string.encode()) is not None
         is_writable = is_spelt or tokenizer.decode(tokenizer.encode(string)) == string
     except InputError:  # The tokenizer has no such characters, so the model cannot write them.
         return

@@ -37,7 +37,7 @@ def with_lead(end: list[int], prefix: list[int], vocabulary: Vocabulary) -> tupl
     """The prefix that starts with a prompt's open `end`. Where it has text of its own, the two are spelt as one."""
     joined = end + prefix
     if prefix and all(vocabulary.pieces[token] for token in prefix):
-        joined = vocabulary.spell(vocabulary.join(joined)) or joined
+        joined = vocabulary.tokenize(vocabulary.join(joined)) or joined
     lengths = [len(vocabulary.pieces[token]) for token in joined]
     return joined, Healing(vocabulary.join(end), np.cumsum([0, *lengths[:-1]]).tolist())
 

@@ -75,17 +75,17 @@ class Particles(Strategy):
 
     def _step(self) -> Steps[None]:
         # A step's legal mass does not depend on the token drawn. So resampling comes first, and copies draw apart.
-        proposals = {hypothesis: _Proposal(hypothesis) for hypothesis in self.live}
+        next_tokens = {hypothesis: _NextToken(hypothesis) for hypothesis in self.live}
         self._weigh_forced_tokens()
-        self._log_weights += [proposals[each].log_mass if each in proposals else 0.0 for each in self._particles]
+        self._log_weights += [next_tokens[each].log_mass if each in next_tokens else 0.0 for each in self._particles]
         if self._log_weights.max() == -math.inf:
             raise nothing_left(len(self.live[0].output))
         self._resample()
 
         tokens: dict[Hypothesis, dict[int, int]] = {hypothesis: {} for hypothesis in self.live}
         for number, hypothesis in enumerate(self._particles):
-            if hypothesis in proposals:
-                tokens[hypothesis][number], log_weight = yield from proposals[hypothesis].draw(number)
+            if hypothesis in next_tokens:
+                tokens[hypothesis][number], log_weight = yield from next_tokens[hypothesis].draw(number)
                 self._log_weights[number] += log_weight
         for hypothesis, drawn in tokens.items():
             yield from self._branch(hypothesis, drawn)
@@ -136,7 +136,7 @@ class Particles(Strategy):
         return ((self._plan.random_bits(purpose) >> 12) + 0.5) / 2**52
 
 
-class _Proposal:
+class _NextToken:
     """The masked distribution of one hypothesis's next token, from which each of its particles draws."""
 
     def __init__(self, hypothesis: Hypothesis) -> None:

@@ -71,13 +71,13 @@ class _Walk:
         finished: list[Any] = []
         while (token := self._next(guide)) is not None:
             before = _view(state, self._setup)
-            twin = state.copy()
-            twin.advance(token)
+            clone = state.copy()
+            clone.advance(token)
             if _view(state, self._setup) != before:
                 raise _FaultError(f"advancing a copy by {token} changed the original; copy() shares something")
             state.advance(token)
             self.tokens.append(token)
-            if not _view(state, self._setup) == _view(twin, self._setup) == _view(guide.state, self._setup):
+            if not _view(state, self._setup) == _view(clone, self._setup) == _view(guide.state, self._setup):
                 raise _FaultError("a state and its copy differ after the same tokens; copy() shares or loses something")
             self._inspect(state)
             if (parts := state.partial()) is not None:

@@ -22,6 +22,9 @@ from unspool.text.tokenizer_config import configure, named_tokens, read_config
 MAX_CHARACTERS = 2**22
 """The most that is tokenized as one text. Each character takes about 150 bytes and a microsecond."""
 
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+BYTE_LEVEL = {chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
+"""Byte-level BPE writes a printable byte as itself, and the others, in order, as the characters from U+0100 on."""
 _TAG = re.compile(r"<\S.*>|\[\S+\]")
 _HTML = re.compile(
     r"</?(?:[abisu]|blockquote|body|caption|code|div|em|footer|h\d|html|iframe|img|li|span|strong|su[bp]|ul"
@@ -192,7 +195,7 @@ class HubTokenizer(Tokenizer):
         piece = self._core.id_to_token(token)
         if fallback := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(fallback[1])
-        return bytes(_BYTE_LEVEL[c] for c in piece) if all(c in _BYTE_LEVEL for c in piece) else whole
+        return bytes(BYTE_LEVEL[c] for c in piece) if all(c in BYTE_LEVEL for c in piece) else whole
 
 
 class ForeignTokenizer(Tokenizer):
@@ -286,13 +289,3 @@ def same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
         added = {token["id"] for spec in specs for token in spec.get("added_tokens", ())}
         vocabs = [{text: token for text, token in vocab.items() if token not in added} for vocab in vocabs]
     return bool(vocabs[0] == vocabs[1])
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others as characters from U+0100 on."""
-    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    others = sorted(set(range(256)) - printable)
-    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
-
-
-_BYTE_LEVEL = _byte_level_alphabet()

@@ -54,7 +54,7 @@ class _Joint:
         return _joint_distance(self.rests, self.wanted)
 
 
-class State:
+class Position:
     """Where each condition stands after some text."""
 
     __slots__ = ("accepts", "distance", "edges", "groups", "key", "next", "ways")
@@ -74,7 +74,7 @@ class State:
         self.accepts = all(done == want for (_, done), want in zip(opened, wanted, strict=True))
         self.distance = _joint_distance(rests, wanted)
         """No ending is shorter."""
-        self.next: dict[str, State] = {}
+        self.next: dict[str, Position] = {}
         self.groups: list[tuple[Ranges, str]] | None = None
 
 
@@ -83,13 +83,13 @@ class Automaton:
 
     def __init__(self, conditions: Sequence[Condition]) -> None:
         self._wanted = [want for _, want in conditions]
-        self._states: dict[tuple[tuple[frozenset[_Rest], ...], Side], State] = {}
+        self._states: dict[tuple[tuple[frozenset[_Rest], ...], Side], Position] = {}
         self._has_assertion = any(has_assertion(expression) for expression, _ in conditions)
         self._start = tuple(frozenset[_Rest]([(expression, 0, None)]) for expression, _ in conditions)
         self.ways_opened = 0
-        self._endings: dict[tuple[State, int], str] = {}
+        self._endings: dict[tuple[Position, int], str] = {}
 
-    def run(self, text: str, start: State | None = None) -> State:
+    def run(self, text: str, start: Position | None = None) -> Position:
         state = start or self._state(self._start, "edge")
         for character in text:
             state = state.next.get(character) or self._step(state, character)
@@ -102,7 +102,7 @@ class Automaton:
         most: int | None = None,
         avoid: Collection[str] = (),
         first: Ranges | None = None,
-        start: State | None = None,
+        start: Position | None = None,
     ) -> str | None:
         """The shortest addition that makes `text` a match of `least` to `most` characters that is not in `avoid`.
 
@@ -121,7 +121,7 @@ class Automaton:
                 return known if len(known) <= room else None
         return self._search(state, need, room, [word[len(text) :] for word in avoid if word.startswith(text)], first)
 
-    def _search(self, start: State, need: int, room: int, avoid: Sequence[str], first: Ranges | None) -> str | None:
+    def _search(self, start: Position, need: int, room: int, avoid: Sequence[str], first: Ranges | None) -> str | None:
         """A*, deepest first among equals, so a plain run of characters costs one visit each."""
         words, taken = set(avoid), dict[str, set[str]]()
         for word in words:
@@ -155,7 +155,7 @@ class Automaton:
                     heapq.heappush(queue, (bound, -len(added), next(order), after, added + character))
         return None
 
-    def _worth_trying(self, state: State, taken: Collection[str], within: Ranges | None) -> Iterator[str]:
+    def _worth_trying(self, state: Position, taken: Collection[str], within: Ranges | None) -> Iterator[str]:
         """One character of each kind that the state tells apart, and more while they lead to words to avoid."""
         if state.groups is None:
             state.groups = _group(state.edges, self._wanted, self._has_assertion)
@@ -168,18 +168,18 @@ class Automaton:
                 if character not in taken:
                     break
 
-    def _step(self, state: State, character: str) -> State:
+    def _step(self, state: Position, character: str) -> Position:
         code = ord(character)
         after = self._state(_rests_after(state, code), _side_of(code) if self._has_assertion else "edge")
         if len(state.next) < 512:
             state.next[character] = after
         return after
 
-    def _state(self, rests: tuple[frozenset[_Rest], ...], before: Side) -> State:
+    def _state(self, rests: tuple[frozenset[_Rest], ...], before: Side) -> Position:
         if (state := self._states.get((rests, before))) is None:
             if len(self._states) > _MAX_STATES:
                 self._states, self._endings = {}, {}
-            state = self._states[rests, before] = State(rests, self._wanted, before)
+            state = self._states[rests, before] = Position(rests, self._wanted, before)
             self.ways_opened += state.ways
         return state
 
@@ -233,7 +233,7 @@ def _open(
     return edges, may_end
 
 
-def _rests_after(state: State, code: int) -> tuple[frozenset[_Rest], ...]:
+def _rests_after(state: Position, code: int) -> tuple[frozenset[_Rest], ...]:
     return tuple(
         _undominated({rest for chars, rests in edges.items() if holds(chars.ranges, code) for rest in rests})
         for edges in state.edges
@@ -242,7 +242,7 @@ def _rests_after(state: State, code: int) -> tuple[frozenset[_Rest], ...]:
 
 def _through_joint(joint: _Joint, before: Side, entered: frozenset[LookaheadAssertion]) -> Iterator[_Rest]:
     """The same as plain ways: the end of the text, and each kind of character with what remains after it."""
-    state = State(joint.rests, joint.wanted, before, entered)
+    state = Position(joint.rests, joint.wanted, before, entered)
     if state.accepts:
         yield None
     for ranges, character in _group(state.edges, joint.wanted, by_side=True):

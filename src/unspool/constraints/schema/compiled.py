@@ -11,7 +11,7 @@ from unspool.constraints.schema.lark import Layout, write_lark
 from unspool.constraints.schema.reader import read
 from unspool.constraints.schema.shapes import Style
 from unspool.constraints.schema.solver import Solver
-from unspool.constraints.source import Source
+from unspool.constraints.source import QuoteSource
 from unspool.errors import InputError
 
 _CHARACTERS_A_SLOT = 20_000
@@ -20,7 +20,7 @@ _MOST_SLOTS = 32
 
 
 class CompiledSchema:
-    def __init__(self, text: str, layout: Layout, pattern: type[Pattern], source: Source | None) -> None:
+    def __init__(self, text: str, layout: Layout, pattern: type[Pattern], source: QuoteSource | None) -> None:
         """`pattern` gives the dialect of its regexes. Without `source`, a quote may be any string."""
         self._text, self._pattern = text, pattern
         self.layout = layout
@@ -48,7 +48,7 @@ class CompiledSchema:
         self.cache_slots = min(1 + extra_slots, _MOST_SLOTS)
         """Its share of the cache. A typical tool takes one slot, and a large schema more, which bounds the memory."""
 
-    def quoting(self, source: Source) -> "CompiledSchema":
+    def quoting(self, source: QuoteSource) -> "CompiledSchema":
         """The same schema with its quotes held to `source`. The result is kept with the source, and freed with it."""
         if self not in source.compiled:
             source.compiled[self] = CompiledSchema(self._text, self.layout, self._pattern, source)

@@ -8,7 +8,7 @@ from unspool.constraints.schema.cursor import Cursor, Expect, Fit, Level
 from unspool.constraints.schema.numbers import Numbers
 from unspool.constraints.schema.shapes import Objects, SchemaNode
 from unspool.constraints.schema.strings import OpenString, Strings
-from unspool.constraints.source import Source
+from unspool.constraints.source import QuoteSource
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary
 
@@ -203,7 +203,7 @@ def poor_for_closing(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None,
 
 
 def poor_in_quote(
-    cursor: Cursor, vocabulary: Vocabulary, source: Source, wanted: int | None, allowed: TokenSet
+    cursor: Cursor, vocabulary: Vocabulary, source: QuoteSource, wanted: int | None, allowed: TokenSet
 ) -> TokenSet | None:
     """Where the source lacks the model's words, an empty quote is better than other words, or than half a word."""
     string = OpenString.read(cursor.scalar)
@@ -232,7 +232,7 @@ def _poor_in_string(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) 
     rests = list(islice(listed_rests(cursor), _MOST_WORDS + 1))
     if not 0 < len(rests) <= _MOST_WORDS:
         return escapes
-    spellings = (vocabulary.spell(rest[:-1]) for rest in rests)
+    spellings = (vocabulary.tokenize(rest[:-1]) for rest in rests)
     # A quotation mark may end only a word that is whole.
     return vocabulary.starting_like('[^"]' if b'"' in rests else ".").excluding(
         tokens[0] for tokens in spellings if tokens

@@ -27,7 +27,7 @@ from unspool.constraints.schema.rules import (
     one_of_values,
     refusal,
 )
-from unspool.constraints.source import Source
+from unspool.constraints.source import QuoteSource
 from unspool.errors import InputError
 
 _SPECIFICATIONS = {4: drafts.DRAFT4, 6: drafts.DRAFT6, 7: drafts.DRAFT7, 2019: drafts.DRAFT201909}
@@ -54,7 +54,7 @@ _KEYWORDS = {name for uri in REGISTRY for name in REGISTRY.contents(uri).get("pr
 _PLAIN_FORMATS = {"int32", "int64", "float", "double", "password", "path", "file-path", "directory-path", "binary"}
 
 
-def read(schema: Any, effort: Effort, pattern: type[Pattern], quoted: Source | None) -> Rule:
+def read(schema: Any, effort: Effort, pattern: type[Pattern], quoted: QuoteSource | None) -> Rule:
     """`pattern` gives the dialect of its regexes. Until `quoted` is known, a quote may be any string."""
     declared = schema.get("$schema") if isinstance(schema, dict) else None
     found = re.search(r"draft-0([3467])|draft/(2019|2020)", declared) if isinstance(declared, str) else None
@@ -104,7 +104,7 @@ def _looks_like_field(value: Any) -> bool:
 
 class _SchemaReader:
     def __init__(
-        self, draft: int | None, effort: Effort, pattern: type[Pattern], quoted: Source | None, *, strict: bool
+        self, draft: int | None, effort: Effort, pattern: type[Pattern], quoted: QuoteSource | None, *, strict: bool
     ) -> None:
         self._pattern = pattern
         self._quoted = quoted

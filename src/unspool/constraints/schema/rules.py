@@ -60,7 +60,7 @@ PYDANTIC_BOUNDS = {
 }
 """What pydantic writes for a bound on a union, or on a field with a validator. No draft has them."""
 QUOTE = "x-quote"
-"""A string must be a span of the request's source. In a rule, the value is that `Source`."""
+"""A string must be a span of the request's source. In a rule, the value is that `QuoteSource`."""
 DIGITS_ONLY = "digitsOnly"
 """Marks the integers of draft 4, which have no exponent."""
 

@@ -10,7 +10,7 @@ from unspool.constraints.schema.cursor import Cursor, Expect
 from unspool.constraints.schema.effort import MAX_DEPTH
 from unspool.constraints.schema.spelling import normalised
 from unspool.constraints.schema.strings import OpenString
-from unspool.constraints.source import Source
+from unspool.constraints.source import QuoteSource
 from unspool.constraints.token_set import TokenSet
 
 _MAX_SCREENED = 128
@@ -76,16 +76,16 @@ class JsonState(TextState):
             # The cursor can miss a way to make an item unique. Anywhere else, no completion exists.
             return super().shortest_completion(setup, room, hint) if self._cursor.inside_unique_item else None
         # The cursor wrote this completion, so only llguidance has yet to check it.
-        tokens = self.vocabulary.spell_within(self.unwritten + rest, room)
+        tokens = self.vocabulary.tokenize_within(self.unwritten + rest, room)
         if tokens and super().completed_by(tokens, self.setup):
             return tokens
-        return self.spelt(rest, room) or super().shortest_completion(setup, room, hint)
+        return self.tokenize_completion(rest, room) or super().shortest_completion(setup, room, hint)
 
     def likely(self) -> Sequence[int]:
         if self.forces:
             return super().likely()
         text = hints.likely_text(self._cursor) if self._cursor is not None and not self._plain else b""
-        return self.vocabulary.spell(text) or ()
+        return self.vocabulary.tokenize(text) or ()
 
     def lookahead(self, token: int) -> Lookahead | None:
         if (self._plain and token in self._plain_text) or self._cursor is None or self.is_tentative:
@@ -143,7 +143,7 @@ class JsonState(TextState):
             tokens += [token for token in closers if vocabulary.pieces[token].startswith(rest)]
         return TokenSet.of(tokens, vocabulary.size)
 
-    def _quoting(self, source: Source, string: OpenString) -> TokenSet:
+    def _quoting(self, source: QuoteSource, string: OpenString) -> TokenSet:
         """The tokens that go on with a quote, or do so up to an escape or the closing quotation mark."""
         vocabulary = self.vocabulary
         if string.unfinished.startswith(b"\\"):

@@ -10,11 +10,11 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from unspool.constraints.patterns import characters
-from unspool.constraints.patterns.automaton import Automaton, State, split_unfinished
+from unspool.constraints.patterns.automaton import Automaton, Position, split_unfinished
 from unspool.constraints.patterns.characters import Ranges
 from unspool.constraints.patterns.tree import IMPOSSIBLE, Condition
 from unspool.constraints.schema.spelling import ASTRAL, HIGH, JSON_ESCAPES, LOW
-from unspool.constraints.source import Source
+from unspool.constraints.source import QuoteSource
 
 _MAX_QUOTE_STEPS = 1_000_000
 _WHOLE_CHARACTERS = re.compile(rb"(?:[^\\]++|\\ud[89ab]..\\u....|\\u(?!d[89ab])....|\\[^u])*+", re.IGNORECASE)
@@ -87,7 +87,7 @@ class Strings:
     most: int | None
     conditions: tuple[Condition, ...]
     excluded: frozenset[str]
-    source: Source | None
+    source: QuoteSource | None
     """The text that the string must be a span of."""
     automaton: Automaton = field(compare=False)
 
@@ -120,7 +120,7 @@ class Strings:
             return None
         return text if begun else b'"' + text
 
-    def _rest_of_quote(self, source: Source, string: OpenString, taken: Collection[str]) -> str | None:
+    def _rest_of_quote(self, source: QuoteSource, string: OpenString, taken: Collection[str]) -> str | None:
         """Read on from the places where the string occurs until the conditions hold: A*, deepest first among equals."""
         value, first = string.value, string.next_character
         start = self.automaton.run(value)
@@ -128,7 +128,7 @@ class Strings:
             return "" if value in source and (self.most is None or len(value) <= self.most) else None
         order, shortest = count(), max(self.least, len(value) + max(1, start.distance))
         queue = [(0, 0, next(order), text, end, start) for text, end in source.ends_of(value)]
-        seen: set[tuple[int, int, State, int]] = set()
+        seen: set[tuple[int, int, Position, int]] = set()
         while queue and len(seen) < _MAX_QUOTE_STEPS:
             _, depth, _, text, begin, state = heapq.heappop(queue)
             end, length = begin - depth, len(value) - depth + 1

@@ -17,7 +17,7 @@ from unspool.constraints.patterns.parse import conditions
 from unspool.constraints.schema.formats import FORMATS
 from unspool.constraints.schema.numbers import MAX_EXACT_INTEGER, exact
 from unspool.constraints.schema.rules import QUOTE, Rule, identity
-from unspool.constraints.source import Source
+from unspool.constraints.source import QuoteSource
 from unspool.errors import UnspoolError
 
 _WHOLE_WITH_EXPONENT = re.compile(r"-?\d+[eE]\+?\d{1,2}")
@@ -98,7 +98,7 @@ def _multiple(validator: Any, multiple: float, value: Any, rule: Rule) -> Iterat
         yield ValidationError(f"{value!r} is not a multiple of {multiple}")
 
 
-def _quote(validator: Any, source: Source, value: Any, rule: Rule) -> Iterator[ValidationError]:
+def _quote(validator: Any, source: QuoteSource, value: Any, rule: Rule) -> Iterator[ValidationError]:
     if isinstance(value, str) and value not in source:
         yield ValidationError(f"{value!r} is not in the source")
 

@@ -13,7 +13,7 @@ from unspool.backends.protocol import Backend
 from unspool.strategies.drafts.cost import StepCost
 from unspool.strategies.drafts.model import CHANCE, DraftModel
 from unspool.strategies.drafts.ngram import NgramDrafter
-from unspool.strategies.drafts.source import DraftRequest, Proposal, Source
+from unspool.strategies.drafts.source import DraftRequest, DraftSource, Proposal
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.processing import request_rows
 
@@ -45,7 +45,7 @@ class _Tally:
 
 
 class _Rated(NamedTuple):
-    source: Source
+    source: DraftSource
     proposal: Proposal
     reach: list[float]
     """The chance that each token is reached and accepted."""
@@ -58,7 +58,7 @@ class _Record:
     rated: list[_Rated] = field(default_factory=list)
     proposed_at: int = 0
     model_asked_at: int = -_RETRY_MODEL_EVERY
-    tallies: defaultdict[Source, _Tally] = field(default_factory=lambda: defaultdict(_Tally))
+    tallies: defaultdict[DraftSource, _Tally] = field(default_factory=lambda: defaultdict(_Tally))
 
     def learn(self, output: list[int]) -> None:
         for source, proposal, _ in self.rated:
@@ -68,7 +68,7 @@ class _Record:
                     break
         self.rated, self.proposed_at = [], len(output)
 
-    def appraise(self, source: Source, proposal: Proposal) -> _Rated:
+    def appraise(self, source: DraftSource, proposal: Proposal) -> _Rated:
         chances = map(self.tallies[source].chance, proposal.chances)
         return _Rated(source, proposal, list(itertools.accumulate(chances, operator.mul)))
 
@@ -92,7 +92,7 @@ class Drafter:
         self.cost = StepCost(backend.relative_reads)
         self.ngrams = NgramDrafter()
         self._backend, self._fits = backend, fits
-        self._free_sources: list[Source] = [self.ngrams, _Hints()]
+        self._free_sources: list[DraftSource] = [self.ngrams, _Hints()]
         self._model = None if draft_backend is None else DraftModel(draft_backend, fits)
         self._records: WeakKeyDictionary[Hypothesis, _Record] = WeakKeyDictionary()
 
@@ -112,7 +112,7 @@ class Drafter:
             self._draft(hypothesis, break_even)
             self.ngrams.follow(hypothesis)
 
-    def _ask(self, source: Source, requests: dict[Hypothesis, DraftRequest]) -> None:
+    def _ask(self, source: DraftSource, requests: dict[Hypothesis, DraftRequest]) -> None:
         for hypothesis, proposals in source.propose(requests).items():
             record = self._records[hypothesis]
             record.rated += [record.appraise(source, proposal) for proposal in proposals]

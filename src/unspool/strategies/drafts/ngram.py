@@ -42,7 +42,7 @@ class _Rows(NamedTuple):
 
 
 @dataclass
-class _Text:
+class _History:
     history: str
     """One character a token, so that `str.rfind` does the lookup."""
     sequences: list[Sequence] = field(default_factory=list)
@@ -52,7 +52,7 @@ class _Text:
 class NgramDrafter:
     def __init__(self) -> None:
         self._memory = _choose.Predictions(MEMORY_BYTES)
-        self._texts: WeakKeyDictionary[Hypothesis, _Text] = WeakKeyDictionary()
+        self._texts: WeakKeyDictionary[Hypothesis, _History] = WeakKeyDictionary()
         self._observed: WeakKeyDictionary[Sequence, _Rows] = WeakKeyDictionary()
 
     def forget(self) -> None:
@@ -84,10 +84,10 @@ class NgramDrafter:
         firsts[1:] = [token for token in firsts[1:] if chances[token] >= request.least_chance]
         return [self._extended(Proposal([token], [chances[token]]), text.history, request) for token in firsts]
 
-    def _text(self, hypothesis: Hypothesis) -> _Text:
+    def _text(self, hypothesis: Hypothesis) -> _History:
         prompt = hypothesis.plan.given_prompt
         if (text := self._texts.get(hypothesis)) is None:
-            text = self._texts[hypothesis] = _Text(_as_text(prompt), [hypothesis.sequence])
+            text = self._texts[hypothesis] = _History(_as_text(prompt), [hypothesis.sequence])
             if hypothesis.index == 0:
                 # What the prefix cache holds has been seen before.
                 self._memory.learn_text(prompt[hypothesis.stats.cached_tokens :][-_PROMPT_TOKENS:])

@@ -18,6 +18,6 @@ class DraftRequest(NamedTuple):
     """A token that is less likely to be reached and accepted will not be drafted."""
 
 
-class Source(Protocol):
+class DraftSource(Protocol):
     def propose(self, requests: Mapping[Hypothesis, DraftRequest]) -> Mapping[Hypothesis, list[Proposal]]:
         """Proposals that differ in their first token, the likeliest first."""
