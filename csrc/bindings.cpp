@@ -204,16 +204,16 @@ class Model {
     data_ = {};
   }
 
-  // Returns each feed's logits, and fills its `hidden_states`. With `logits` false, returns the head's inputs instead.
-  nb::list forward(nb::iterable given, bool logits) {
+  // Returns each feed's logits, and fills its `hidden_states`.
+  nb::list forward(nb::iterable given) {
     std::vector<nb::object> states;  // Kept alive, whatever other threads do to the feeds.
     std::vector<Feed> feeds;
     std::vector<std::optional<std::vector<int>>> vocabs;
     std::vector<HiddenStates> hidden_states;
     for (nb::handle source : given) {
       states.push_back(source.attr("state"));
-      Feed& feed = feeds.emplace_back(read_feed(states.back(), source, logits));
-      vocabs.push_back(logits ? read_vocab(source.attr("vocab")) : std::nullopt);
+      Feed& feed = feeds.emplace_back(read_feed(states.back(), source));
+      vocabs.push_back(read_vocab(source.attr("vocab")));
       const auto field = [&](const char* name) { return nb::getattr(source, name, nb::none()); };
       read_embeddings(field("embeddings"), feed);
       read_positions(field("positions"), feed);
@@ -230,7 +230,7 @@ class Model {
     for (size_t i = 0; i < feeds.size(); ++i) {
       if (!vocabs[i]) feeds[i].first_row = rows, rows += feeds[i].rows;
     }
-    const size_t full_rows = rows, columns = logits ? network_.vocab : network_.width;
+    const size_t full_rows = rows, columns = network_.vocab;
     size_t floats = full_rows * columns;
     for (size_t i = 0; i < feeds.size(); ++i) {
       if (vocabs[i]) feeds[i].first_row = rows, rows += feeds[i].rows, floats += feeds[i].rows * vocabs[i]->size();
@@ -252,7 +252,6 @@ class Model {
     }
     with_pass([&](Pass& pass) {
       check_feeds(feeds);
-      if (!logits) return network_.forward(pass, feeds, results.data());
       const std::unique_ptr<float[]> hidden(new float[rows * network_.width]);
       network_.forward(pass, feeds, hidden.get());
       network_.head.run(pass, hidden.get(), full_rows, results.data(), subsets);
@@ -336,7 +335,7 @@ class Model {
                                 std::to_string(network_.vocab - 1));
   }
 
-  Feed read_feed(nb::handle state, nb::handle source, bool logits) const {
+  Feed read_feed(nb::handle state, nb::handle source) const {
     Feed feed{};
     check(nb::try_cast(state, feed.sequence, false) && feed.sequence, "a feed's state must come from open or fork");
     // A tuple, because converting an item may run code that changes a list.
@@ -347,8 +346,8 @@ class Model {
       feed.tokens.push_back(static_cast<int>(id));
     }
     check(feed.tokens.size() <= kMostRows, "too many tokens in one feed");
-    const int size = feed.rows = static_cast<int>(feed.tokens.size());
-    check(!logits || (nb::try_cast(source.attr("rows"), feed.rows) && feed.rows >= 0 && feed.rows <= size),
+    const int size = static_cast<int>(feed.tokens.size());
+    check(nb::try_cast(source.attr("rows"), feed.rows) && feed.rows >= 0 && feed.rows <= size,
           "a feed's rows must be from 0 to its count of tokens");
     check(nb::try_cast(source.attr("tentative"), feed.tentative) && feed.tentative >= 0 && feed.tentative <= size,
           "a feed's tentative must be from 0 to its count of tokens");
@@ -535,7 +534,7 @@ NB_MODULE(_native, module) {
       .def("open", &Model::open)
       .def("fork", &Model::fork, "state"_a, "length"_a)
       .def("close", &Model::close, "state"_a)
-      .def("forward", &Model::forward, "feeds"_a, "logits"_a = true)
+      .def("forward", &Model::forward, "feeds"_a)
       .def("head", &Model::head, "hidden"_a, "vocab"_a.none())
       .def("observe", &Model::observe, "sequences"_a, "observer"_a)
       .def("head_weights", &Model::head_weights)

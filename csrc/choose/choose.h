@@ -1,4 +1,4 @@
-// Choosing a token from a row of logits, with no full sort. backends/rows.py states the rules.
+// Choosing a token from a row of logits, with no full sort. backends/protocol.py states the rules.
 #pragma once
 
 #include <cstdint>

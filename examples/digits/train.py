@@ -1,7 +1,4 @@
-"""Train a small Llama on handwritten digits: python examples/digits/train.py FOLDER
-
-It needs a torch that has the Muon optimiser.
-"""
+"""Train a small Llama on handwritten digits: python examples/digits/train.py FOLDER"""
 
 import argparse
 import time

@@ -154,3 +154,8 @@ def test_check_constraint_passes_sound_constraints():
     schema = {"type": "array", "items": {"enum": [1, 12, "a"]}, "uniqueItems": True}
     for constraint in JsonSchema(schema), Regex("a+b?"), Choice(["a", "ab", "cde"]), Grammar('root ::= "(" root? ")"'):
         check_constraint(constraint, tokenizer=tokenizer_of(BYTES), walks=4)
+
+
+def test_a_state_must_derive_from_the_base_class(engine):
+    with pytest.raises(unspool.InputError, match=r"must return an unspool\.constraints\.ConstraintState"):
+        engine.generate([1], constraint=Sum(3, state=lambda total: object()))

@@ -5,12 +5,14 @@ import json
 import os
 import random
 import re
+from unittest import mock
 
 import jsonschema
 import pytest
 
 import unspool
 from tests.conversation.support import HELLO, Stage, calls_of, tool
+from unspool.conversation.transducer import Transducer
 from unspool.errors import InputError, UnspoolWarning
 
 EVERY_LIMIT = bool(os.environ.get("UNSPOOL_EVERY_LIMIT"))
@@ -305,3 +307,35 @@ def test_a_template_whose_calls_cannot_be_read_gets_our_format_and_a_warning():
 
 def test_a_template_that_shows_calls_but_no_tools_is_told_of_them(stages):
     assert '{"name": "note_all"' in stages("deepseekv3").prompt(tools=TOOLS)
+
+
+def many_flags(count):
+    properties = {f"flag_{number}": {"type": "boolean"} for number in range(count)}
+    definition = tool("note", **properties)
+    definition["function"]["parameters"]["required"] = list(properties)
+    return [definition], {name: number % 2 == 0 for number, name in enumerate(properties)}
+
+
+@pytest.mark.parametrize("name", ["tagged", "attributes", "python"])
+def test_the_bytes_that_a_call_reads_are_linear_in_its_properties(stages, name):
+    stage, read = stages(name), {}
+    for count in (30, 60):
+        tools, arguments = many_flags(count)
+        line = written(stage, assistant(name, [("note", arguments)]), False)
+        with mock.patch.object(Transducer, "read", autospec=True, side_effect=Transducer.read) as spy:
+            assert calls_of(stage.say(line, tools=tools, max_tokens=4000)) == [("note", arguments)]
+        read[count] = sum(len(call.args[2]) for call in spy.call_args_list)
+    assert read[60] < 2 * read[30]
+
+
+@pytest.mark.parametrize("name", ["tagged", "attributes", "python"])
+def test_a_babbling_model_finishes_a_long_call_at_any_limit_that_is_taken(stages, name):
+    stage, (tools, _) = stages(name), many_flags(24)
+    options = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "note"}}, "temperature": 1.0}
+    with pytest.raises(InputError) as refusal:
+        stage.say(None, max_tokens=5, **options)
+    least = int(re.search(r"max_tokens=(\d+) would do", str(refusal.value))[1])
+    for seed, limit in enumerate([least, least + 9, 2 * least]):
+        result = stage.say(None, max_tokens=limit, seed=seed, **options)
+        assert re.findall(r"flag_\d+", result.text) == list(tools[0]["function"]["parameters"]["required"])
+        assert len(result.tokens) <= limit and result.finish_reason in ("stop", "closed")

@@ -1,11 +1,18 @@
 """What reaches the model: shared prompts, the prefix cache, forced tokens and drafts."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import unspool
+from tests.conversation.support import Stage
+from tests.conversation.test_dialects import OURS, TOOLS
 from tests.support.models import SMOL, ToyBackend
 from tests.support.toys import Letters, Listed, assert_no_leak, assert_stream_joins, toy_engine
+from unspool.conversation.answer import Answer
+from unspool.conversation.parts import AnswerState
+from unspool.engine import prompts
 
 PROMPT = [1 + token % 15 for token in range(500)]
 
@@ -151,3 +158,17 @@ def test_a_broken_draft_model_harms_nothing():
         options = {"max_tokens": 9, "ignore_eos": True}
         assert engine.generate("ab", speculate=3, **options).tokens == engine.generate("ab", **options).tokens
         assert len(draft.feeds) == 1 and not draft.states
+
+
+def test_a_chat_is_read_once_and_its_answer_is_built_and_walked_once():
+    stage = Stage(OURS["tagged"])
+    line = '<call>{"name": "note", "arguments": {"text": "a"}}</call>'
+    with (
+        mock.patch.object(prompts, "read_messages", wraps=prompts.read_messages) as read,
+        mock.patch.object(Answer, "start", autospec=True, side_effect=Answer.start) as start,
+        mock.patch.object(AnswerState, "advance", autospec=True, side_effect=AnswerState.advance) as advance,
+    ):
+        result = stage.say(line, tools=TOOLS, constraint=unspool.JsonSchema({"type": "integer"}))
+    assert result.value == [{"name": "note", "arguments": {"text": "a"}}]
+    assert read.call_count == start.call_count == 1
+    assert advance.call_count <= len(result.tokens)

@@ -5,13 +5,10 @@ import sys
 from pathlib import Path
 
 import PIL.Image
-import pytest
-import torch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "digits"
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="the example trains with Muon, which this torch lacks")
 def test_a_barely_trained_model_gives_every_picture(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     for script, *flags in (["train.py", "--steps", "2"], ["draw.py"]):

@@ -8,7 +8,7 @@ import unspool
 from tests.support.models import ToyBackend
 from tests.support.reference import truncated
 from unspool import _choose
-from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT, RowOps, Sampling
+from unspool.backends.protocol import NOT_FINITE, NOTHING_LEFT, RowOps, Sampling
 
 OPS = RowOps()
 SETTINGS = [

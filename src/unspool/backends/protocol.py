@@ -33,7 +33,7 @@ NOTHING_LEFT = -1
 
 
 class State:
-    """One sequence's cache. Any object with a `length`, the count of tokens absorbed, will do."""
+    """One sequence's cache. Any object with a `length`, the count of computed tokens, will do."""
 
     length: int = 0
 

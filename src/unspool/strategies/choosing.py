@@ -6,8 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from unspool.backends.protocol import Array
-from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
+from unspool.backends.protocol import NOT_FINITE, NOTHING_LEFT, Array
 from unspool.constraints.protocol import Lookahead
 from unspool.errors import InputError
 from unspool.strategies.hypothesis import Hypothesis, Steps

@@ -5,8 +5,7 @@ import math
 
 import numpy as np
 
-from unspool.backends.protocol import Array
-from unspool.backends.rows import RowOps
+from unspool.backends.protocol import Array, RowOps
 from unspool.constraints.token_set import TokenSet
 from unspool.results import LOWEST_LOGPROB, TraceEntry
 from unspool.strategies.plan import Plan

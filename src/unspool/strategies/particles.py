@@ -12,8 +12,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.backends.protocol import Array
-from unspool.backends.rows import NOT_FINITE, NOTHING_LEFT
+from unspool.backends.protocol import NOT_FINITE, NOTHING_LEFT, Array
 from unspool.results import Result, Stats
 from unspool.strategies.choosing import COMPLETION, check_not_blanked, take_forced_run
 from unspool.strategies.hypothesis import Hypothesis, Steps

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from unspool.backends.protocol import Backend, Context, Cuts
-from unspool.backends.rows import Sampling
+from unspool.backends.protocol import Backend, Context, Cuts, Sampling
 from unspool.constraints.guide import Guide
 from unspool.constraints.token_set import TokenSet
 from unspool.options import Options

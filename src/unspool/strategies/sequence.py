@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.backends.protocol import Array, Backend, Feed
-from unspool.backends.rows import RowOps
+from unspool.backends.protocol import Array, Backend, Feed, RowOps
 from unspool.errors import InputError, UnspoolError
 from unspool.strategies.plan import Branch
 

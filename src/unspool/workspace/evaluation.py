@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.errors import InputError, require, warn
+from unspool.errors import InputError, require, warn, whole_number
 from unspool.workspace import storage
 from unspool.workspace.backend import require_plain
 from unspool.workspace.report import Point, Report
 from unspool.workspace.routing import Routing
-from unspool.workspace.shape import check_count
 from unspool.workspace.text import Text, digest, read_windows
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def evaluate(
     routings = [Routing(cost=cost, lambda_cost=value, kappa_risk=kappa_risk) for value in sweep]
     if not routings:
         raise InputError("lambda_costs is empty")
-    check_count("seed", seed, 0)
+    whole_number("seed", seed, 0)
     saved = storage.load(folder)
     with engine.borrow_backend() as backend:
         saved.backbone.check(backend)

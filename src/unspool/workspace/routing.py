@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unspool.backends.protocol import Backend
-from unspool.errors import InputError, as_unspool_error
-from unspool.workspace.shape import ACTIONS, check_count
+from unspool.errors import InputError, as_unspool_error, whole_number
+from unspool.workspace.shape import ACTIONS
 
 NAMES = (*ACTIONS, "stop")
 
@@ -85,8 +85,7 @@ def _at(value: Any, position: int, name: str) -> Any:
 def _budget(value: Any) -> int | None:
     if value is None:
         return None
-    check_count("budget", value, 0)
-    return int(value)
+    return whole_number("budget", value, 0)
 
 
 def _actions(value: Any) -> tuple[int, ...] | None:

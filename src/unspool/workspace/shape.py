@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.errors import InputError
+from unspool.errors import whole_number
 
 ACTIONS = ("read", "mix", "transform")
 READ, MIX, TRANSFORM, STOP = range(4)
@@ -24,7 +23,7 @@ class WorkspaceConfig:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            check_count(name, value, 1)
+            whole_number(name, value, 1)
 
     @property
     def summary(self) -> int:
@@ -72,8 +71,3 @@ class WorkspaceConfig:
         """The tensors of a plain adapter with as many parameters."""
         inner = max(1, round(self.parameters() / (2 * self.hidden + 1)))
         return {"inner.weight": (inner, self.hidden), "inner.bias": (inner,), "readout.weight": (self.hidden, inner)}
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")

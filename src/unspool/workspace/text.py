@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from unspool.errors import InputError
+from unspool.errors import InputError, whole_number
 from unspool.files import decode_text
-from unspool.workspace.shape import check_count
 
 if TYPE_CHECKING:
     from unspool.engine.engine import Engine
@@ -34,9 +33,9 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def read_windows(engine: "Engine", text: Text, window: int, max_tokens: int | None) -> list[list[int]]:
     """Each window is at most `window` tokens to feed, and one more as the last target. Every target appears once."""
-    check_count("window", window, 2)
+    whole_number("window", window, 2)
     if max_tokens is not None:
-        check_count("max_tokens", max_tokens, 1)
+        whole_number("max_tokens", max_tokens, 1)
     window = min(window, engine.backend.context_length or window)
     lead, tokens = _tokens(engine, text)
     tokens = tokens[:max_tokens]

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from unspool.errors import InputError, require
+from unspool.errors import InputError, require, whole_number
 from unspool.workspace import storage
 from unspool.workspace.backbone import PROBE_TEXT, Identity, identify
 from unspool.workspace.backend import require_plain
-from unspool.workspace.shape import WorkspaceConfig, check_count
+from unspool.workspace.shape import WorkspaceConfig
 from unspool.workspace.text import Text, digest, read_windows
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ def train(
     called at every step.
     """
     for setting, value in {"slots": slots, "width": width, "r_max": r_max, "epochs": epochs}.items():
-        check_count(setting, value, 1)
-    check_count("seed", seed, 0)
+        whole_number(setting, value, 1)
+    whole_number("seed", seed, 0)
     if not isinstance(learning_rate, int | float) or not 0 < learning_rate < math.inf:
         raise InputError(f"learning_rate must be a finite number above 0, not {learning_rate!r}")
     require_plain(engine)

@@ -297,7 +297,7 @@ def test_a_saved_file_of_this_version_still_means_the_same(tmp_path):
     with FIXTURE.open("rb") as file:
         packed = store._open(FIXTURE, store._read_index(file)["fingerprint"])
     model = _native.Model(describe(read_model(FIXTURE_CONFIG)), *packed, "portable", _native.Pool(1))
-    saved = model.forward([Feed(model.open(), [1, 2, 3], 3)], True)[0]
+    saved = model.forward([Feed(model.open(), [1, 2, 3], 3)])[0]
     assert saved == pytest.approx(logits(write(tmp_path / "model", FIXTURE_CONFIG), "exact"), abs=0.6)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from unspool.backends.adapters.arrays import ids_like, is_module, without_gradients
 from unspool.backends.adapters.base import Adapter, UserCall
-from unspool.backends.protocol import Array, Backend, Context, Feed
+from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
 
 
 def from_function(fn: Callable[..., Any], vocab_size: int, *, context_length: int | None = None) -> Backend:
@@ -44,6 +44,7 @@ class FunctionBackend(Adapter):
         return _History(state.context, state.tokens[:length])
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
+        check_fields(self, feeds)
         with without_gradients():
             return [self._advance(feed) for feed in feeds]
 

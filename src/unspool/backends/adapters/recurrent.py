@@ -8,7 +8,7 @@ import numpy as np
 
 from unspool.backends.adapters import arrays
 from unspool.backends.adapters.base import Adapter, UserCall, check_batch_axis, positions_by_key
-from unspool.backends.protocol import Array, Backend, Context, Feed
+from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
 from unspool.errors import InputError
 
 
@@ -80,6 +80,7 @@ class RecurrentBackend(Adapter):
         state.value = state.before_drafts = None
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
+        check_fields(self, feeds)
         logits = [np.empty((feed.rows, self.vocab_size), np.float32) for feed in feeds]
         with arrays.without_gradients():
             for feed in feeds:

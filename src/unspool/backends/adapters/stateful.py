@@ -14,7 +14,7 @@ import numpy as np
 from unspool.backends.adapters import arrays
 from unspool.backends.adapters.attributes import Attributes, Copier, StateBatch, can_hold_state, has_own_attributes
 from unspool.backends.adapters.base import Adapter, UserCall, check_batch_axis, positions_by_key
-from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
+from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed, check_fields
 from unspool.errors import InputError
 
 _MEASURE_EVERY = 16
@@ -115,6 +115,7 @@ class StatefulBackend(Adapter):
         state.batch = _NOT_BEGUN
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
+        check_fields(self, feeds)
         with self._lock, arrays.without_gradients():
             if self._batch_axis is not None and not self._is_checked:
                 self._check_batching(feeds[0])

@@ -27,7 +27,7 @@ class CacheRow(NamedTuple):
     row: int
     padding: int
     stored: int
-    """How many tokens the row has absorbed."""
+    """How many computed tokens the row holds."""
     wanted: int
     """How many of them to take; fewer than `stored` only if the cache `can_trim`."""
     source_length: int = 0

@@ -127,7 +127,7 @@ class Store:
         self._spares.clear()
 
     def append(self, state: PackedState, tokens: list[int]) -> Buffer:
-        """Make room for `tokens` where no other state reads, and count them as absorbed."""
+        """Make room for `tokens` where no other state reads, and count them as computed."""
         start, end = state.length, state.length + len(tokens)
         buffer = state.buffer
         if buffer is None:

@@ -69,9 +69,7 @@ def observe(
         states = [compiled.open() for _ in batch]
         for step in range(1, len(draws)):
             report((first + len(batch) * step / len(draws)) / count)
-            rows = compiled.forward(
-                [Feed(state, tokens[-1:]) for state, tokens in zip(states, batch, strict=True)], True
-            )
+            rows = compiled.forward([Feed(state, tokens[-1:]) for state, tokens in zip(states, batch, strict=True)])
             for tokens, logits, draw in zip(batch, rows, draws[step, first:], strict=False):
                 tokens.append(_draw(logits[0], draw))
         for state in states:
