@@ -106,18 +106,41 @@ def _translate(file: GgufFile, settings: dict[str, Any]) -> str:
         merges = _merges_by_score(normal, arrays.get("scores") or [0] * len(tokens))
     else:
         merges = _listed_merges(arrays["merges"], vocab)
+    # The vocabulary joins the JSON directly, since building the library's model only to write it out would be slow.
+    spec = json.loads(_empty_tokenizer(settings, named).to_str())
+    spec["model"] |= {"vocab": vocab, "merges": merges}
+    spec["added_tokens"] = _added_tokens(file, vocab, types)
+    return json.dumps(named) + "\n" + json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
+
+
+def _empty_tokenizer(settings: Mapping[str, Any], named: Mapping[str, str]) -> Any:
+    """Every step of the tokenizer, without its tokens."""
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
     if settings["model"] == "gpt2":
         rules = PRE_TOKENIZERS[settings["pre"]]
-        spec, adds_bos = _byte_level(rules), settings.get("add_bos_token", rules.adds_bos)
+        core = Tokenizer(models.BPE(ignore_merges=rules.whole_words))
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        core.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+        core.decoder = decoders.ByteLevel()
+        adds_bos = settings.get("add_bos_token", rules.adds_bos)
     else:
-        spec = _spaces_as_marks(bool(settings.get("add_space_prefix")), by_lines=not is_sentencepiece)
-        spec["model"]["unk_token"] = named.get("unk_token")
-        adds_bos = settings.get("add_bos_token", True) or not is_sentencepiece
-    spec["model"] |= {"type": "BPE", "vocab": vocab, "merges": merges}
-    spec["added_tokens"] = _added_tokens(file, vocab, types)
+        # As in SentencePiece, a mark stands for a space, and a character without a token is spelt in bytes.
+        core = Tokenizer(models.BPE(unk_token=named.get("unk_token"), byte_fallback=True))
+        marking = [normalizers.Replace(" ", _SPACE)]
+        unmarking = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        if settings.get("add_space_prefix"):
+            marking.append(normalizers.Prepend(_SPACE))
+            unmarking.append(decoders.Strip(" ", left=1))
+        core.normalizer, core.decoder = normalizers.Sequence(marking), decoders.Sequence(unmarking)
+        if settings["model"] == "gemma4":
+            core.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+        adds_bos = settings.get("add_bos_token", True) or settings["model"] == "gemma4"
     if adds_bos and "bos_token" in named:
-        spec["post_processor"] = _starting_with(named["bos_token"], settings["bos_token_id"])
-    return json.dumps(named) + "\n" + json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
+        start = {"id": "bos", "ids": [settings["bos_token_id"]], "tokens": [named["bos_token"]]}
+        core.post_processor = processors.TemplateProcessing("bos $A", "bos $A $B", [start])
+    return core
 
 
 def _listed_merges(merges: list[str], vocab: Mapping[str, int]) -> list[tuple[str, str]]:
@@ -140,38 +163,6 @@ def _merges_by_score(vocab: Mapping[str, int], scores: list[float]) -> list[tupl
     return [(left, right) for *_, left, right in sorted(ranked)]
 
 
-def _split(pattern: str) -> dict[str, Any]:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-
-
-def _replace(old: str, new: str) -> dict[str, Any]:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}
-
-
-def _byte_level(rules: _PreTokenizer) -> dict[str, Any]:
-    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*map(_split, rules.patterns), as_bytes]},
-        "model": {"ignore_merges": rules.whole_words},
-        "decoder": as_bytes,
-    }
-
-
-def _spaces_as_marks(adds_space: bool, by_lines: bool) -> dict[str, Any]:
-    """SentencePiece's conventions: a mark stands for a space, and a character without a token is spelt in bytes."""
-    normalizers = [_replace(" ", _SPACE)]
-    decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if adds_space:
-        normalizers.append({"type": "Prepend", "prepend": _SPACE})
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "pre_tokenizer": _split(r"\n+") if by_lines else None,
-        "model": {"byte_fallback": True},
-        "decoder": {"type": "Sequence", "decoders": decoders},
-    }
-
-
 def _added_tokens(file: GgufFile, vocab: Mapping[str, int], types: list[int]) -> list[dict[str, Any]]:
     """The tokens that are found in a text before it is split."""
     # Phi-3's swallow the spaces after them. A file has no key for that, so llama.cpp goes by the model's name.
@@ -184,14 +175,3 @@ def _added_tokens(file: GgufFile, vocab: Mapping[str, int], types: list[int]) ->
             plain = {"single_word": False, "lstrip": False, "normalized": False}
             added.append({"id": token, "content": text, "special": special, "rstrip": rstrip, **plain})
     return added
-
-
-def _starting_with(text: str, token: int) -> dict[str, Any]:
-    start = {"SpecialToken": {"id": text, "type_id": 0}}
-    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    return {
-        "type": "TemplateProcessing",
-        "single": [start, first],
-        "pair": [start, first, second],
-        "special_tokens": {text: {"id": text, "ids": [token], "tokens": [text]}},
-    }
