@@ -74,17 +74,7 @@ def _open(checkpoint: Checkpoint) -> tuple[Checkpoint, Source, Model]:
         if source.vocab != model.vocab:
             config = _with_vocab(config, source.vocab)
             model = read_model(config)
-    return replace(checkpoint, config=config), source, _with_feed_settings(model.with_blocks(), config)
-
-
-def _with_feed_settings(model: Model, config: dict[str, Any]) -> Model:
-    """Read the settings that matter only to a feed's own embeddings and positions."""
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    match text.get("rope_scaling") or text.get("rope_parameters"):
-        case {"mrope_interleaved": True, "mrope_section": [int(time), int(height), int(width)]}:
-            model = replace(model, mrope_section=(time, height, width))
-    # Granite multiplies whatever enters its first layer, while Gemma's scale belongs to its embedding table.
-    return replace(model, scales_given_embeddings="embedding_multiplier" in text)
+    return replace(checkpoint, config=config), source, model
 
 
 def _with_vocab(config: dict[str, Any], vocab: int) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 The compiled code gets it as plain data, through `describe`. Each operation here is one file in csrc/ops/.
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Self, TypeAlias
@@ -269,14 +268,6 @@ class Model:
     """Whether `embedding_scale` also multiplies a feed's own embeddings, or else is part of the table."""
     mrope_section: tuple[int, ...] = field(default=(), repr=False)
     """How many rotary pairs follow time, height and width, in turns, when a feed has three rows of positions."""
-
-    def with_blocks(self) -> Self:
-        """Find `block_starts` from the names of the tensors, such as "layers.3.mlp.up"."""
-        starts: dict[str, int] = {}
-        for index, layer in enumerate(self.layers):
-            names = " ".join(node.name for node in walk(layer) if isinstance(node, Matrix))
-            starts.setdefault(re.findall(r"\.(\d+)\.", names)[0], index)
-        return replace(self, block_starts=tuple(starts.values()))
 
     def with_rope(self, rope: Rope) -> Self:
         layers = (

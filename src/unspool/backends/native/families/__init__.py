@@ -5,6 +5,7 @@ A family is a module here with `ARCHITECTURES`, the `DEFAULTS` that transformers
 If llama.cpp runs it too, it has `GGUF`, which shared/gguf.py describes.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -14,7 +15,7 @@ from typing import Any
 from unspool.backends.native.families.shared.config import Config, UnsupportedError
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata
 from unspool.backends.native.families.shared.parts import MOST_POSITIONS
-from unspool.backends.native.model import Model
+from unspool.backends.native.model import Matrix, Model, walk
 from unspool.backends.positions import stretched_length
 from unspool.checkpoint.gguf_file import GgufFile
 
@@ -85,7 +86,20 @@ def _read_text_model(config: Config, model_type: str, *, whole: bool) -> Model:
     family = import_module(f"{__name__}.{model_type}")
     _check(config, family.ARCHITECTURES if whole else (), getattr(family, "HANDLES", ()))
     model: Model = family.build(Config(config.values, family.DEFAULTS, config.prefix))
-    return replace(model, context=min(stretched_length(config.values, model.context), MOST_POSITIONS))
+    match config.get("rope_scaling") or config.get("rope_parameters"):
+        case {"mrope_interleaved": True, "mrope_section": [int(time), int(height), int(width)]}:
+            model = replace(model, mrope_section=(time, height, width))
+    context = min(stretched_length(config.values, model.context), MOST_POSITIONS)
+    return replace(model, context=context, block_starts=_block_starts(model))
+
+
+def _block_starts(model: Model) -> tuple[int, ...]:
+    """A layer's block is the number in the names of its tensors, such as "layers.3.mlp.up"."""
+    starts: dict[str, int] = {}
+    for index, layer in enumerate(model.layers):
+        names = " ".join(node.name for node in walk(layer) if isinstance(node, Matrix))
+        starts.setdefault(re.findall(r"\.(\d+)\.", names)[0], index)
+    return tuple(starts.values())
 
 
 def _check(config: Config, architectures: tuple[str, ...], handled: tuple[str, ...] = ()) -> None:

@@ -32,7 +32,8 @@ def model(parts: Parts, blocks: Iterable[tuple[Op, Op]]) -> Model:
     for index, (mixer, feed_forward) in enumerate(blocks):
         layers += parts.block(f"layers.{index}", mixer, feed_forward, config.number("residual_multiplier", 1))
     logit_scale = 1 / config.number("logits_scaling", 1)
-    return parts.model(layers, logit_scale=logit_scale, embedding_scale=config.number("embedding_multiplier", 1))
+    embedding_scale = config.number("embedding_multiplier", 1)
+    return parts.model(layers, logit_scale=logit_scale, embedding_scale=embedding_scale, scales_given_embeddings=True)
 
 
 def from_gguf(metadata: Metadata) -> Values:
