@@ -2,11 +2,11 @@
 
 import importlib
 import math
+import operator
 import re
 import sys
 import warnings
 from collections.abc import Sequence
-from numbers import Integral
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -48,10 +48,19 @@ class UnspoolWarning(UserWarning):
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= (most or math.inf):
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or not least <= number <= (most or math.inf):
         bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise InputError(f"{name} must be a whole number {bounds}, not {value!r}")
-    return int(value)
+    return number
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's message, which may run to pages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def warn(message: str) -> None:

@@ -1,4 +1,4 @@
-"""The one way in which a user's bytes become text, and the one way in which a file is replaced or locked."""
+"""The one way in which a user's bytes become text, and the ways in which a file is checked, replaced or locked."""
 
 import codecs
 import io
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from unspool.errors import InputError, warn
+from unspool.errors import InputError, require, warn
 
 WESTERN = "Windows-1252"
 """Legacy encodings cannot be told from each other by a few letters, so only the commonest is read."""
@@ -84,6 +84,15 @@ def write_whole(path: Path, data: bytes) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+
+
+def check_plot(path: Path, *, needs_folder: bool = False) -> None:
+    """Refuse a plot that cannot be drawn, so that the caller need not wait for the figures to learn it."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"a plot must end in .png, .svg or .pdf, unlike {path}")
+    if needs_folder and not path.parent.is_dir():
+        raise InputError(f"cannot write the plot {path}: there is no folder {path.parent}")
+    require("matplotlib.figure", "plot", "a plot")
 
 
 def try_lock(file: IO[bytes]) -> bool | None:

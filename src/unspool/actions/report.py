@@ -4,16 +4,14 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from unspool.actions.checks import Floats
 from unspool.actions.codec import Codec
-from unspool.errors import InputError, require
-from unspool.files import write_whole
+from unspool.errors import InputError
+from unspool.files import check_plot, write_whole
 
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _MAX_PLOTTED_AXES = 32
 
 
@@ -51,13 +49,15 @@ class Report:
 
     def plot(self, path: Path) -> None:
         """The episode with the largest error: each axis's motion, and beside it the error."""
-        figure_class = check_plot(path)
+        check_plot(path)
+        from matplotlib.figure import Figure
+
         errors = self._errors()
         scale = 1 if self.tolerance is None else self.tolerance
         index = int(np.argmax([np.abs(error / scale).max() for error in errors])) if errors else 0
         decoded, labels = self.decoded[index], self._labels()[:_MAX_PLOTTED_AXES]
         time = np.arange(len(decoded)) / (self.fps or 1)
-        figure = figure_class(figsize=(10, 1.2 + 0.8 * len(labels)), layout="constrained")
+        figure = Figure(figsize=(10, 1.2 + 0.8 * len(labels)), layout="constrained")
         panels = figure.subplots(len(labels), 2 if errors else 1, sharex=True, squeeze=False)
         for axis, (label, row) in enumerate(zip(labels, panels, strict=True)):
             if self.original is not None:
@@ -87,13 +87,6 @@ class Report:
     def _compression(self) -> str:
         cells = sum(episode.size for episode in self.decoded)
         return f"{cells:,} values in {self.tokens:,} tokens, {cells / self.tokens:.2f} a token"
-
-
-def check_plot(path: Path) -> Any:
-    """Fails before any work if the plot could not be made. Returns matplotlib's `Figure`."""
-    if path.suffix.lower() not in _PLOT_SUFFIXES:
-        raise InputError(f"a plot must end in {', '.join(_PLOT_SUFFIXES)}, unlike {path}")
-    return require("matplotlib.figure", "plot", "a plot").Figure
 
 
 def _size(episodes: Sequence[Floats]) -> str:

@@ -217,7 +217,7 @@ def _numbers(text: str | None, flag: str) -> Any:
 
 def _check_outputs(output: Path, plot: Path | None, data: list[Path], codec_name: str | None = None) -> None:
     from unspool.actions.recordings import data_files
-    from unspool.actions.report import check_plot
+    from unspool.files import check_plot
 
     if plot is not None:
         check_plot(plot)

@@ -81,12 +81,13 @@ def evaluate(
     import dataclasses
     import json
 
-    from unspool.workspace import evaluation, report, storage
+    from unspool.files import check_plot
+    from unspool.workspace import evaluation, storage
 
     lambda_costs = evaluation.LAMBDAS if lambda_cost is None else read_numbers(lambda_cost, "--lambda-cost")
     costs = read_numbers(cost, "--cost")
     if plot is not None:
-        report.check_plot(plot)
+        check_plot(plot, needs_folder=True)
     storage.load(folder)  # Before a model is downloaded.
     require("torch", "torch", "evaluating a workspace")
     with unspool.load(**model) as engine, progress_bars(log_seconds=30) as progress:

@@ -21,7 +21,7 @@ from unspool.batch.answers import answer_rows
 from unspool.batch.job import BatchJob
 from unspool.batch.source import InputFile
 from unspool.cluster.resources import reservation
-from unspool.errors import InputError, UnspoolError, as_unspool_error, warn
+from unspool.errors import InputError, UnspoolError, as_unspool_error, first_line, warn
 
 _BATCHES_A_CHUNK = 4
 """An engine runs short of rows at the end of each chunk, so a chunk holds several full batches."""
@@ -97,7 +97,7 @@ def _connection(address: str) -> Iterator[None]:
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError) as error:
-        raise InputError(f"cannot join the Ray cluster at {address}: {_gist(error)}") from error
+        raise InputError(f"cannot join the Ray cluster at {address}: {first_line(error)}") from error
     try:
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
@@ -106,7 +106,8 @@ def _connection(address: str) -> Iterator[None]:
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         yield
     except ray.exceptions.RayError as error:
-        raise UnspoolError(f"the job failed on Ray; run it again to resume ({_gist(error)})") from error
+        reason = first_line(getattr(error, "cause", None) or error)
+        raise UnspoolError(f"the job failed on Ray; run it again to resume ({reason})") from error
     finally:
         ray.shutdown()
 
@@ -122,10 +123,6 @@ def _check_address(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except OSError as error:
         raise InputError(f"no Ray cluster answers at {address} ({error})") from error
-
-
-def _gist(error: Exception) -> str:
-    return next(iter(str(getattr(error, "cause", None) or error).strip().splitlines()), type(error).__name__)
 
 
 def _fit(job: BatchJob, workers: int | None) -> tuple[BatchJob, int]:

@@ -15,6 +15,7 @@ from unspool.constraints.protocol import Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary
 from unspool.errors import InputError
+from unspool.text import continues_character
 
 if TYPE_CHECKING:
     from unspool.constraints.schema.compiled import CompiledSchema
@@ -59,12 +60,12 @@ class QuoteSource:
 
     def has_start(self, data: bytes) -> bool:
         """Whether some span starts with these bytes, which may end inside a character."""
-        return not data or (not _continues_character(data[0]) and data in self._data)
+        return not data or (not continues_character(data[0]) and data in self._data)
 
     def rest_of_character(self, data: bytes) -> bytes:
         """The bytes that finish the character in which `data` ends. For empty `data`, a whole character."""
         end = last = int(self._ends(data)[0])
-        while _continues_character(self._data[last + 1]):
+        while continues_character(self._data[last + 1]):
             last += 1
         return self._data[end : last + 1]
 
@@ -113,7 +114,3 @@ def source_of(setup: Setup) -> QuoteSource:
         raise InputError("a quote needs a tokenizer, and this model has none")
     runs = groupby(setup.prompt, tokenizer.special_ids.__contains__)
     return QuoteSource(tokenizer.decode(list(run)) for is_control, run in runs if not is_control)
-
-
-def _continues_character(byte: int) -> bool:
-    return byte & 0xC0 == 0x80

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from unspool.errors import InputError, require
-from unspool.media.vocab import read_palette, whole_number
+from unspool.media.vocab import bounded_number, read_palette
 
 Decoder: TypeAlias = Callable[[NDArray[np.int64]], Any]
 """From one grid of codes to grey or RGB pixels, with channels first or last: integers to 255, or floats to 1."""
@@ -33,6 +33,11 @@ class _VisualBlock:
     def __post_init__(self, palette: ArrayLike | None) -> None:
         self.codes = np.asarray(self.codes)
         self._palette = palette  # Not a field, so that it stays out of a result's JSON.
+
+    def __eq__(self: Any, other: object) -> bool:
+        if not isinstance(other, type(self)):
+            return False
+        return all(np.array_equal(getattr(self, each.name), getattr(other, each.name)) for each in fields(self))
 
     def pixels(self, *, palette: ArrayLike | None = None, decoder: Decoder | None = None) -> NDArray[np.uint8]:
         """RGB bytes, [height, width, 3], after a leading axis of frames for a video."""
@@ -57,9 +62,6 @@ class ImageBlock(_VisualBlock):
     """[height, width], counted from 0: places in the codebook, not token ids."""
     palette: InitVar[ArrayLike | None] = None
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ImageBlock) and np.array_equal(self.codes, other.codes)
-
     def save(
         self,
         path: str | os.PathLike[str],
@@ -83,13 +85,6 @@ class VideoBlock(_VisualBlock):
     """[frames, height, width]."""
     timestamps: list[int]
     palette: InitVar[ArrayLike | None] = None
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, VideoBlock)
-            and self.timestamps == other.timestamps
-            and np.array_equal(self.codes, other.codes)
-        )
 
     def save(
         self,
@@ -138,7 +133,7 @@ def _as_rgb(decoded: Any) -> NDArray[np.uint8]:
 
 def _enlarged(frames: NDArray[np.uint8], scale: int) -> list[Any]:
     pillow = require("PIL.Image", "plot", "saving a picture")
-    scale = whole_number("scale", scale, least=1)
+    scale = bounded_number("scale", scale, least=1)
     height, width = frames.shape[1] * scale, frames.shape[2] * scale
     if scale > 1 and len(frames) * height * width > _MOST_PIXELS:
         raise InputError(f"scale={scale} would make pictures of {width} x {height} pixels; it is a factor, not a size")

@@ -8,7 +8,7 @@ from unspool.errors import BudgetError, InputError
 from unspool.media.blocks import Block
 from unspool.media.resume import KINDS, describe_mismatch, resume
 from unspool.media.state import BlockRules, MediaState
-from unspool.media.vocab import MediaVocab, whole_number
+from unspool.media.vocab import MediaVocab, bounded_number
 
 Then: TypeAlias = Literal["stop", "text"]
 
@@ -152,7 +152,7 @@ def _is_text(then: str) -> bool:
 
 
 def _optional(name: str, value: int | None, least: int = 0) -> int | None:
-    return None if value is None else whole_number(name, value, least)
+    return None if value is None else bounded_number(name, value, least)
 
 
 def _timing(frames: int | None, first: int | None, largest: int | None) -> tuple[int | None, int | None, int | None]:

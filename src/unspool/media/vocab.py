@@ -1,11 +1,10 @@
 """Which ids of a model's vocabulary are text, visual codes, timestamps and tags."""
 
 import json
-import operator
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -13,7 +12,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from unspool.errors import InputError
+from unspool.errors import InputError, whole_number
 from unspool.files import write_whole
 
 Ids: TypeAlias = range | Sequence[int | range] | NDArray[Any]
@@ -28,6 +27,8 @@ _ID_FIELDS = ("text", "codes", "timestamps")
 _TAG_FIELDS = ("image_start", "image_end", "row_end", "video_start", "video_end", "frame_start", "frame_end")
 _LIMIT = 1 << 24  # Far past any real vocabulary or grid; a slip of the keyboard should not fill the memory.
 _MOST_IDS = 1 << 21
+
+bounded_number = partial(whole_number, most=_LIMIT)
 
 
 @dataclass(frozen=True, init=False)
@@ -71,7 +72,7 @@ class MediaVocab:
     ) -> None:
         given = locals()
         for name in ("height", "width"):
-            object.__setattr__(self, name, whole_number(name, given[name], least=1))
+            object.__setattr__(self, name, bounded_number(name, given[name], least=1))
         for name in _ID_FIELDS:
             object.__setattr__(self, name, _read_ids(name, given[name]))
         for name in _TAG_FIELDS:
@@ -96,7 +97,7 @@ class MediaVocab:
         array = self._read_codes(frames)
         if array.shape[1:] != (self.height, self.width) or len(array) == 0:
             raise InputError(f"a video has shape [frames, {self.height}, {self.width}], not {list(array.shape)}")
-        last = whole_number("first_timestamp", first_timestamp) + len(array) - 1
+        last = bounded_number("first_timestamp", first_timestamp) + len(array) - 1
         if last >= len(self.timestamp_ids):
             raise InputError(f"the video needs timestamp {last}, but the largest is {len(self.timestamp_ids) - 1}")
         tokens = list(self.video_start)
@@ -208,16 +209,6 @@ class MediaVocab:
                     raise InputError(f"id {token} opens a block ({name}), so it cannot also be text or in another tag")
 
 
-def whole_number(name: str, value: Any, least: int = 0) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool) or not least <= number <= _LIMIT:
-        raise InputError(f"{name} must be a whole number from {least} to {_LIMIT}, not {value!r}")
-    return number
-
-
 def read_palette(palette: ArrayLike) -> NDArray[np.uint8]:
     """Grey levels [codes] or colours [codes, 3], as [codes, 3]."""
     colours = _whole_array("the palette", palette, largest=255)
@@ -241,7 +232,7 @@ def _whole_array(name: str, values: ArrayLike, largest: int) -> NDArray[np.int64
 
 def _read_tag(name: str, tag: Tag) -> tuple[int, ...]:
     tokens: Iterable[Any] = [] if tag is None else np.atleast_1d(np.array(tag, dtype=object))
-    return tuple(whole_number(f"an id in {name}", token) for token in tokens)
+    return tuple(bounded_number(f"an id in {name}", token) for token in tokens)
 
 
 def _read_ids(name: str, ids: Ids) -> tuple[range, ...]:
@@ -251,11 +242,11 @@ def _read_ids(name: str, ids: Ids) -> tuple[range, ...]:
     parts: list[range] = []
     for part in [ids] if isinstance(ids, range) else ids:
         if not isinstance(part, range):
-            token = whole_number(f"an id in {name}", part)
+            token = bounded_number(f"an id in {name}", part)
             parts.append(range(token, token + 1))
         elif part:
-            whole_number(f"an id in {name}", part[0])
-            whole_number(f"an id in {name}", part[-1])
+            bounded_number(f"an id in {name}", part[0])
+            bounded_number(f"an id in {name}", part[-1])
             parts.append(part)
     if (count := sum(map(len, parts))) > _MOST_IDS:
         raise InputError(f"{name} has {count} ids; the most is {_MOST_IDS}")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from unspool.results import LOWEST_LOGPROB, Chunk, Result
+from unspool.text import continues_character
 
 if TYPE_CHECKING:
     from unspool.text.tokenizer import Tokenizer
@@ -60,13 +61,13 @@ class Spelling:
         """The character of `text` at which each token starts. A token that `text` lacks takes no room."""
         raw, position, characters, offsets = text.encode(), 0, 0, []
         for token in tokens:
-            inside_character = position < len(raw) and _continues(raw[position])
+            inside_character = position < len(raw) and continues_character(raw[position])
             offsets.append(characters - inside_character)
             piece = self.bytes_of(token)
             if position == 0 and not raw.startswith(piece):
                 piece = piece.removeprefix(b" ")  # SentencePiece puts a space before the first word.
             if raw.startswith(piece, position) or token not in self._special_ids:
-                characters += sum(not _continues(byte) for byte in raw[position : position + len(piece)])
+                characters += sum(not continues_character(byte) for byte in raw[position : position + len(piece)])
                 position += len(piece)
         return offsets
 
@@ -75,8 +76,8 @@ class Spelling:
         offsets = []
         for token in tokens:
             piece = b"" if token in self._special_ids else self.bytes_of(token)
-            offsets.append(max(start - (bool(piece) and _continues(piece[0])), 0))
-            start += sum(not _continues(byte) for byte in piece)
+            offsets.append(max(start - (bool(piece) and continues_character(piece[0])), 0))
+            start += sum(not continues_character(byte) for byte in piece)
         return offsets, start
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
@@ -87,7 +88,3 @@ class Spelling:
         for token, logprob in best.items():
             named.setdefault(self.name(token), floored(logprob))  # Of two ids with one spelling, the better stays.
         return named
-
-
-def _continues(byte: int) -> bool:
-    return byte & 0xC0 == 0x80

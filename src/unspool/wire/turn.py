@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from unspool.conversation.dialect import Thought
+from unspool.engine.prompts import common_start
 from unspool.results import Chunk, Result
 
 Kind = Literal["thought", "content", "call"]
@@ -49,9 +50,7 @@ class Prefill:
 
     def count_in(self, tokens: Sequence[int], start: int = 0) -> int:
         """How many of these tokens, which stand at `start` in the output, are the client's own."""
-        own = self.tokens[start:]
-        differences = (at for at, pair in enumerate(zip(own, tokens, strict=False)) if pair[0] != pair[1])
-        return next(differences, min(len(own), len(tokens)))
+        return common_start(self.tokens[start:], tokens)
 
 
 class _Echo:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from unspool.errors import InputError, require
+from unspool.files import check_plot
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw to an image file, whose suffix gives the format."""
-        check_plot(Path(path))
+        check_plot(Path(path), needs_folder=True)
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(7, 4.2), layout="constrained")
@@ -74,15 +74,6 @@ class Report:
         axes.grid(alpha=0.25)
         axes.legend(frameon=False)
         figure.savefig(path, dpi=130)
-
-
-def check_plot(path: Path) -> None:
-    """Refuse a plot that cannot be drawn, so that the caller need not wait for the figures to learn it."""
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"the plot must be a .png, .svg or .pdf file, not {path}")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write the plot {path}: there is no folder {path.parent}")
-    require("matplotlib", "plot", "plotting")
 
 
 def _label(point: Point) -> str:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from unspool.backends.adapters.arrays import is_array, is_module, is_tensor, modules_behind
 from unspool.backends.openmp import dismiss_idle_workers
 from unspool.backends.protocol import Array, Backend, Context
-from unspool.errors import InputError, warn
+from unspool.errors import InputError, warn, whole_number
 
 
 class UserCall:
@@ -72,8 +71,8 @@ class UserCall:
 
 class Adapter(Backend):
     def __init__(self, calls: list[UserCall], vocab_size: int, context_length: int | None) -> None:
-        self.vocab_size = _positive("vocab_size", vocab_size)
-        self.context_length = None if context_length is None else _positive("context_length", context_length)
+        self.vocab_size = whole_number("vocab_size", vocab_size, 1)
+        self.context_length = None if context_length is None else whole_number("context_length", context_length, 1)
         self._calls = calls
         self._mode_is_checked = False
         self._used = 0
@@ -169,9 +168,3 @@ def _trains_differently(module: Any) -> bool:
 def to_float32(values: Any) -> NDArray[np.float32]:
     """A private copy in host memory."""
     return np.array(values.detach().float().cpu().numpy() if is_tensor(values) else values, np.float32, order="C")
-
-
-def _positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise InputError(f"{name} must be a positive integer, not {value!r}")
-    return int(value)

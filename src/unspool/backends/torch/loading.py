@@ -16,7 +16,7 @@ from unspool.backends.torch.lora import merge
 from unspool.checkpoint import Checkpoint
 from unspool.checkpoint.adapter import LoraAdapter
 from unspool.checkpoint.locations import ADAPTER_CONFIG
-from unspool.errors import InputError
+from unspool.errors import InputError, first_line
 
 _AUTO_CLASSES = {
     "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
@@ -158,7 +158,3 @@ def _quiet() -> Iterator[None]:
     finally:
         if had_bars:
             logging.enable_progress_bar()
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

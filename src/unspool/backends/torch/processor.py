@@ -7,8 +7,7 @@ from typing import Any
 import transformers
 
 from unspool.backends.images import ImageContext
-from unspool.backends.torch.loading import first_line
-from unspool.errors import InputError, MissingExtraError
+from unspool.errors import InputError, MissingExtraError, first_line
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
