@@ -5,13 +5,16 @@ import json
 import os
 import random
 import re
+import string
 from unittest import mock
 
 import jsonschema
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 import unspool
-from tests.conversation.support import HELLO, Stage, calls_of, tool
+from tests.conversation.support import END, HELLO, Actor, Stage, calls_of, tool
 from unspool.conversation.transducer import Transducer
 from unspool.errors import InputError, UnspoolWarning
 
@@ -325,7 +328,7 @@ def test_the_bytes_that_a_call_reads_are_linear_in_its_properties(stages, name):
         with mock.patch.object(Transducer, "read", autospec=True, side_effect=Transducer.read) as spy:
             assert calls_of(stage.say(line, tools=tools, max_tokens=4000)) == [("note", arguments)]
         read[count] = sum(len(call.args[2]) for call in spy.call_args_list)
-    assert read[60] < 2 * read[30]
+    assert read[60] < 2.5 * read[30]  # Reading the rest of the call for each token gives 4.
 
 
 @pytest.mark.parametrize("name", ["tagged", "attributes", "python"])
@@ -339,3 +342,50 @@ def test_a_babbling_model_finishes_a_long_call_at_any_limit_that_is_taken(stages
         result = stage.say(None, max_tokens=limit, seed=seed, **options)
         assert re.findall(r"flag_\d+", result.text) == list(tools[0]["function"]["parameters"]["required"])
         assert len(result.tokens) <= limit and result.finish_reason in ("stop", "closed")
+
+
+def closed_object(properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def test_a_long_call_is_valid_where_a_string_may_read_as_a_number():
+    """After kind "b", the 7 of x reads as a number, and then one more key is due."""
+
+    def variant(kind, x, **more):
+        before, after = ({key: {"const": "v"} for key in keys} for keys in ("abcdefghij", "ABCDEFGHIJKLMNOPQRSTUV"))
+        return closed_object(
+            {"first": {"enum": ["p", "rr"]}, "kind": {"const": kind}, **before, "x": x, **more, **after}
+        )
+
+    variants = [
+        variant("a", {"const": "7"}),
+        variant("b", {"const": "7"}),
+        variant("b", {"const": 7}, **{"z" * 60: {}}),
+    ]
+    schema = {"type": "object", "anyOf": variants}
+    arguments = each_argument("<parameter={{ k }}>\n" + RAW + "\n</parameter>\n")
+    stage = Stage(template(each("<call>\n<function={{ f.name }}>\n" + arguments + "</function>\n</call>")))
+    options = {"tools": [{"function": {"name": "note", "parameters": schema}}], "tool_choice": "required"}
+    with pytest.raises(InputError) as refusal:
+        stage.say(None, max_tokens=5, **options)
+    least = int(re.search(r"max_tokens=(\d+) would do", str(refusal.value))[1])
+    line = "<call>\n<function=note>\n<parameter=first>\nrr\n</parameter>\n<parameter=kind>\nb\n"
+    assert "</function>\n</call>" in stage.say(line, max_tokens=least + 40, **options).text
+
+
+def test_a_long_call_needs_no_token_for_a_part_of_a_character():
+    letters = dict.fromkeys(string.printable.replace(" ", "▁") + "температура")
+    core = Tokenizer(models.BPE({letter: token for token, letter in enumerate([END, *letters])}, []))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    core.decoder = decoders.Metaspace(prepend_scheme="never")
+    core.add_special_tokens([END, "<|turn|>", "<|end|>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=END, chat_template=OURS["tagged"])
+    arguments = {f"температура_{number}": 15 for number in range(14)}
+    tools = [
+        {"function": {"name": "note", "parameters": closed_object({key: {"type": "integer"} for key in arguments})}}
+    ]
+    model = Actor(tokenizer)
+    call = json.dumps({"name": "note", "arguments": arguments}, ensure_ascii=False)
+    model.line = tokenizer.encode(f"<call>{call}</call>")
+    with unspool.load(model, tokenizer=tokenizer) as engine:
+        assert calls_of(engine.generate(HELLO, tools=tools, tool_choice="required")) == [("note", arguments)]

@@ -211,3 +211,26 @@ def test_a_constraint_cannot_call_its_own_engine():
         slow.go_on.wait = lambda seconds: engine.generate("a")
         with pytest.raises(UnspoolError, match="from inside"):
             engine.generate("ab", constraint=slow)
+
+
+@pytest.mark.parametrize(
+    "options", [{"stop": ["d"]}, {"n": 3, "seed": 0}, {"beams": 3}, {"particles": 3, "seed": 0}, {"ban": ["ba"]}]
+)
+def test_no_mask_is_computed_on_the_loops_thread(options):
+    threads, plain = set(), type(Listed(WORDS).start(None))
+
+    class State(plain):
+        def copy(self):
+            return State(self.words, self.written)
+
+        def allowed(self):
+            threads.add(threading.current_thread().name)
+            return super().allowed()
+
+    class Watched(Listed):
+        def start(self, setup):
+            return State(self.words, ())
+
+    with toy() as engine:
+        assert engine.generate("ab", constraint=Watched(WORDS), **options).value in WORDS
+    assert threads == {threading.current_thread().name, "unspool-worker"}

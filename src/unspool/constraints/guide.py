@@ -40,6 +40,13 @@ class _OnlyCompletion(ConstraintState):
         return not self.tokens
 
 
+def start_state(constraint: Constraint, setup: Setup) -> ConstraintState:
+    state = constraint.start(setup)
+    if not isinstance(state, ConstraintState):
+        raise InputError(f"{type(constraint).__name__}.start must return an unspool.constraints.ConstraintState")
+    return state
+
+
 class Guide:
     def __init__(self, constraint: Constraint, setup: Setup, *, limited: bool = True) -> None:
         """Start before `setup.prefix`, or refuse with the budget that would do.
@@ -48,9 +55,7 @@ class Guide:
         """
         self.constraint = constraint
         self.setup = setup
-        self.state = constraint.start(setup)
-        if not isinstance(self.state, ConstraintState):
-            raise InputError(f"{type(constraint).__name__}.start must return an unspool.constraints.ConstraintState")
+        self.state = start_state(constraint, setup)
         self.complete = self.state.complete
         self.completion: list[int] | None = None
         """None where the state keeps the budget itself. It is never changed in place, since copies share it."""

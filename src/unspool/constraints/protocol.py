@@ -106,7 +106,7 @@ class ConstraintState(ABC):
     def finish(self) -> Sequence[int] | None:
         """A short run of tokens that completes the value, or None if none is known. The engine checks it.
 
-        Without one the engine searches, which is slower and gives up on long or well-hidden endings.
+        Without one the engine searches, which is slower and gives up on long or well-hidden completions.
         """
         return None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Literal
 
-from unspool.constraints.guide import Guide
+from unspool.constraints.guide import Guide, start_state
 from unspool.constraints.protocol import Constraint, ConstraintState, Setup
 from unspool.constraints.token_set import Allowed, TokenSet
 from unspool.conversation.alphabet import alphabet_for
@@ -131,7 +131,7 @@ class _Builder:
         # A prefix that starts the value is the value's own.
         is_first = self._answer.thinking is None and not self._header and tools is None
         setup = replace(self._setup, budget=budget, prefix=self._setup.prefix if is_first else ())
-        state = constraint.start(setup)
+        state = start_state(constraint, setup)
         if tools is not None and state.keeps_budget:
             raise InputError(f'{type(constraint).__name__} cannot be combined with tools; set tool_choice="none"')
         text_tokens = constraint.text_tokens()

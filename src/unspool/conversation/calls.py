@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,10 +18,10 @@ from unspool.conversation.transducer import (
     VERBATIM,
     Characters,
     Literal,
-    Piece,
-    Place,
     Reading,
+    Remainder,
     Span,
+    Stretch,
     Transducer,
     Written,
 )
@@ -30,6 +31,8 @@ _FEW_TOKENS = 64
 _MOST_VISITS = 2000
 _LONG_JSON = 256
 """From this many bytes on, a completion reuses the tail of an earlier one."""
+_AMBIGUOUS = re.compile(rb"""['\\]|"(?:[\[{]|(?:-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|[Tt]rue|[Ff]alse|null|None)")""")
+"""A string that a dialect without JSON's quotes might also read as another value, or end early."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,13 @@ class CallRules:
     after_json: tuple[bytes, ...]
     """What may follow arguments that are JSON."""
     content_follows: bool
-    tails: dict[Place, tuple[int, ...]] = field(default_factory=dict)
+    tails: dict[Remainder, tuple[int, ...]] = field(default_factory=dict)
     """The tails of long completions that were checked, by where they start. Without them, each token of a call would
     write and read all of the call's remaining properties again."""
-    tail_starts: dict[tuple[int, ...], Place] = field(default_factory=dict)
+    tail_starts: dict[tuple[int, ...], Remainder] = field(default_factory=dict)
 
     @cached_property
-    def leaving(self) -> list[tuple[int, int]]:
+    def tokens_past_json(self) -> list[tuple[int, int]]:
         """Tokens such as "}}" that span the end of the JSON, each with the token for its first part."""
         spanning = self.alphabet.past_a_brace
         return [(token, head) for token, head, rest in spanning if any(t.startswith(rest) for t in self.after_json)]
@@ -58,16 +61,20 @@ class Calls(ConstraintState):
     """One or more calls. After a whole one, a token that leads to no further call is the last."""
 
     def __init__(
-        self, rules: CallRules, readings: Sequence[Reading], patience: float = math.inf, aside: bytes = b""
+        self,
+        rules: CallRules,
+        readings: Sequence[Reading],
+        bytes_to_decide: float = math.inf,
+        since_complete: bytes = b"",
     ) -> None:
         self.rules = rules
         self.marker = rules.marker
         self.overflow: bytes | None = None
         """Once the calls are over, where content may follow them: the text that it starts with."""
         self._readings = readings
-        self._patience = patience
+        self._bytes_to_decide = bytes_to_decide
         """After this many more bytes other than white space, it is a call even before its name."""
-        self._aside = aside
+        self._since_complete = since_complete
         """What has been written since the calls were last complete."""
         self._tried: tuple[bytes, Calls | None] = b"", None
 
@@ -75,18 +82,18 @@ class Calls(ConstraintState):
         return copy.copy(self)
 
     def permits(self, token: int, setup: Setup) -> bool:
-        return self._after(self.rules.alphabet.piece(token)) is not None or self._lingers
+        return self._after(self.rules.alphabet.piece(token)) is not None or self._is_between_calls
 
     def advance(self, token: int) -> None:
         piece = self.rules.alphabet.piece(token)
         if (after := self._after(piece)) is None:
             after = Calls(self.rules, [Reading(None, Written(self._readings[0].written.calls))])
-            after.overflow = self._aside + piece if self.rules.content_follows else None
+            after.overflow = self._since_complete + piece if self.rules.content_follows else None
         self.__dict__ = vars(after).copy()  # This also forgets the cached properties.
 
     def begun(self, text: bytes) -> "Calls | None":
         """The state after a text that starts with the marker, which has interrupted free text."""
-        return Calls(self.rules, self._readings, patience=len(self.marker) + 1)._after(text)
+        return Calls(self.rules, self._readings, bytes_to_decide=len(self.marker) + 1)._after(text)
 
     def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
         calls = self.copy()
@@ -101,11 +108,10 @@ class Calls(ConstraintState):
     def _after(self, data: bytes) -> "Calls | None":
         """The last answer is kept, since a token is first tried and then taken."""
         if data != self._tried[0]:
-            readings = [
-                Reading(stack, written.settled) for stack, written in self.rules.transducer.read(self._leaves, data)
-            ]
-            aside = self._aside + data if self._lingers else b""
-            after = Calls(self.rules, readings, self._patience - len(data.strip()), aside)
+            survivors = self.rules.transducer.read(self._leaves, data)
+            readings = [Reading(stack, written.settled) for stack, written in survivors]
+            since_complete = self._since_complete + data if self._is_between_calls else b""
+            after = Calls(self.rules, readings, self._bytes_to_decide - len(data.strip()), since_complete)
             self._tried = data, after if readings else None
         return self._tried[1]
 
@@ -115,7 +121,7 @@ class Calls(ConstraintState):
     @cached_property
     def _mask(self) -> TokenSet:
         alphabet = self.rules.alphabet
-        if self._lingers:
+        if self._is_between_calls:
             return alphabet.everything
         masks, walkers, first_bytes = [], [], bytearray()
         for leaf in self._leaves:
@@ -134,18 +140,22 @@ class Calls(ConstraintState):
 
     def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         alphabet, transducer = self.rules.alphabet, self.rules.transducer
-        places = []
+        remainders = []
         for stack, written in self._readings:
             schema = written.schema
             tokens = [] if schema is None or schema.complete else schema.shortest_completion(schema.setup, room, ())
             if tokens is not None:
-                places.append((stack, alphabet.vocabulary.join(tokens)))
+                remainders.append((stack, alphabet.vocabulary.join(tokens)))
 
-        for place in places:
-            pieces = transducer.write(*place, self.rules.tails) if len(place[1]) >= _LONG_JSON else None
-            if pieces is not None and (tokens := self._with_tail(pieces, setup, room)) is not None:
+        for remainder in remainders:
+            stretches = transducer.write(*remainder, self.rules.tails) if self._may_share_tail(remainder) else None
+            if stretches is not None and (tokens := self._with_tail(stretches, setup, room)) is not None:
                 return tokens
-        texts = [b"".join(text for _, text in pieces) for place in places if (pieces := transducer.write(*place))]
+        texts = [
+            b"".join(text for _, text in stretches)
+            for remainder in remainders
+            if (stretches := transducer.write(*remainder))
+        ]
         completions = sorted((alphabet.tokenize(text, shortest=True) for text in texts), key=len)
         return next((tokens for tokens in completions if self.completed_by(tokens, setup)), None)
 
@@ -163,7 +173,7 @@ class Calls(ConstraintState):
             if (after := calls._after(text)) is None:
                 return ()
             calls = after
-        if calls.complete and not calls._lingers:
+        if calls.complete and not calls._is_between_calls:
             return self.rules.alphabet.tokenize(shared)
         return self.rules.alphabet.tokenize_start(shared)
 
@@ -204,7 +214,7 @@ class Calls(ConstraintState):
     @property
     def is_decided(self) -> bool:
         """Whether enough has been written to know that this is a call, and no content."""
-        return self._patience <= 0 or all(reading.written.calls for reading in self._readings)
+        return self._bytes_to_decide <= 0 or all(reading.written.calls for reading in self._readings)
 
     @property
     def has_begun(self) -> bool:
@@ -216,7 +226,7 @@ class Calls(ConstraintState):
         return [leaf for leaf in self.rules.transducer.leaves(self._readings) if leaf.written.viable]
 
     @cached_property
-    def _lingers(self) -> bool:
+    def _is_between_calls(self) -> bool:
         """Whether the calls are complete, and yet another may follow."""
         return any(leaf.stack is not None and _may_end(leaf) for leaf in self._leaves)
 
@@ -228,15 +238,20 @@ class Calls(ConstraintState):
         is_verbatim = isinstance(stack[0], Span) and stack[0].characters is VERBATIM
         return self._leaves[0].written.schema if is_verbatim else None
 
-    def _with_tail(self, pieces: list[Piece], setup: Setup, room: int) -> list[int] | None:
-        """Each piece is tokenized by itself, which takes a few more tokens, so that a tail can start at any of them."""
+    def _may_share_tail(self, remainder: Remainder) -> bool:
+        """A tail is read only once, so it must read as the same JSON whatever the schema allows by then."""
+        _, json = remainder
+        return len(json) >= _LONG_JSON and (self._json_only is not None or not _AMBIGUOUS.search(json))
+
+    def _with_tail(self, stretches: list[Stretch], setup: Setup, room: int) -> list[int] | None:
+        """Each stretch is tokenized by itself, at the cost of a few tokens, so that a tail can start at any."""
         rules, tails = self.rules, {}
-        tokens = rules.tails.get(pieces[-1].start, ()) if not pieces[-1].text else ()
-        for start, text in reversed(pieces):
+        tokens = rules.tails.get(stretches[-1].start, ()) if not stretches[-1].text else ()
+        for start, text in reversed(stretches):
             tokens = tails[start] = (*rules.alphabet.tokenize(text, shortest=True), *tokens)
         if len(tokens) > room or not self.completed_by(tokens, setup):
             return None
-        del tails[pieces[0].start]  # No later completion starts here, so it would only take memory.
+        del tails[stretches[0].start]  # No later completion starts here, so it would only take memory.
         rules.tails.update(tails)
         rules.tail_starts.update({tail: start for start, tail in tails.items()})
         return list(tokens)
@@ -259,7 +274,9 @@ class Calls(ConstraintState):
         """A token that reads the same in JSON is legal where it is there. The rest are left for `permits` to judge."""
         alphabet = self.rules.alphabet
         if characters is VERBATIM:
-            return legal_in_json.including(token for token, head in self.rules.leaving if head in legal_in_json)
+            return legal_in_json.including(
+                token for token, head in self.rules.tokens_past_json if head in legal_in_json
+            )
         same = alphabet.vocabulary.made_of(characters.unchanged)
         takes_escapes = ord("a") in characters.table and alphabet.vocabulary.ids.get(b"\\", -1) in legal_in_json
         if not takes_escapes:

@@ -239,9 +239,8 @@ class AnswerState(ConstraintState):
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
         """Those of the content, which is the last path, unless they begin a thought or a call."""
-        *others, content = self._paths
-        poor = content.part.poor_substitutes(wanted)
-        return poor - self._union(others) if poor is not None and others else poor
+        poor = self._paths[-1].part.poor_substitutes(wanted) if self._paths else None
+        return poor - self._union(self._paths[:-1]) if poor is not None and len(self._paths) > 1 else poor
 
     def lookahead(self, token: int) -> Lookahead | None:
         takers = self._paths
@@ -251,7 +250,7 @@ class AnswerState(ConstraintState):
 
     def partial(self) -> Said:
         """What all paths agree on, with the finished frames or blocks of the value."""
-        said, *others = [path.read(final=False) for path in self._paths]
+        said, *others = [path.read(final=False) for path in self._paths or [self.path]]
         for other in others:
             said = Said(common_start([said.thought, other.thought]), common_start([said.content, other.content]))
         if self.value is None:
@@ -352,7 +351,9 @@ class AnswerState(ConstraintState):
             if len(paths) == 1 and isinstance(paths[0].part, Calls):
                 return paths[0].part.completed_by(tokens[taken:], self._setup)
             if len(paths) == 1 and not isinstance(paths[0].part, Part):
-                return can_end_with(paths[0].part, tokens[taken:], self._setup)
+                part, rest = paths[0].part, tokens[taken:]
+                is_known = self.value is not None and part is self.value.state and rest == self.value.last_completion
+                return is_known or can_end_with(part, rest, self._setup)
             paths = self._step(paths, token)
         return any(path.part.complete for path in paths)
 
@@ -381,13 +382,13 @@ class StartedValue:
     state: ConstraintState
     setup: Setup
     text_tokens: TokenSet | None
-    _completion: list[int] | None = None
+    last_completion: list[int] | None = None
 
     def is_text(self, token: int) -> bool:
         return self.text_tokens is None or token in self.text_tokens
 
     def completion(self, room: int, hint: Sequence[int]) -> list[int] | None:
         """It is remembered, since every search from within a thought ends here."""
-        if self._completion is None or len(self._completion) > room:
-            self._completion = self.state.shortest_completion(self.setup, room, hint)
-        return self._completion
+        if self.last_completion is None or len(self.last_completion) > room:
+            self.last_completion = self.state.shortest_completion(self.setup, room, hint)
+        return self.last_completion

@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeAlias
 from unspool.constraints.matcher import TextState
 
 _JSON_CHARACTER = re.compile(rb"\\u....|\\.|.", re.DOTALL)
-_TAIL_BYTES = 160
-_PIECE_BYTES = 32
-"""About how much JSON one piece of written text stands for."""
+_RECENT_BYTES = 160
+_STRETCH_BYTES = 32
+"""About how much JSON one stretch of written text stands for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,8 @@ class Span:
     """Reads any number of characters."""
 
     characters: Characters
-    tail: bytes = b""
+    recent: bytes = b""
+    """The last bytes that it has read, in which `forbidden` is looked for."""
 
 
 @dataclass(eq=False)
@@ -145,12 +146,12 @@ class Reading(NamedTuple):
     written: Written
 
 
-Place: TypeAlias = tuple[Stack, bytes]
+Remainder: TypeAlias = tuple[Stack, bytes]
 """The syntax and the JSON that are left to write."""
 
 
-class Piece(NamedTuple):
-    start: Place
+class Stretch(NamedTuple):
+    start: Remainder
     text: bytes
 
 
@@ -198,25 +199,26 @@ class Transducer:
                 first[reading.stack] = reading
         return list(first.values())
 
-    def write(self, stack: Stack, json: bytes, known: Container[Place] = ()) -> list[Piece] | None:
+    def write(self, stack: Stack, json: bytes, known: Container[Remainder] = ()) -> list[Stretch] | None:
         """Text that ends the calls from here, while it adds exactly `json` to the open one.
 
-        The text comes in pieces, cut at places that depend only on what is left. At a `known` place it stops, with an
-        empty piece.
+        The text comes in stretches, each cut soon after the JSON that is left passes a multiple of a fixed size. So
+        writings from different starts soon cut at the same points. At a `known` one it stops, with an empty stretch.
         """
-        ways: list[tuple[Stack, bytes, bytes, Place, tuple[Piece, ...]]] = [(stack, json, b"", (stack, json), ())]
+        ways: list[tuple[Stack, bytes, bytes, Remainder, tuple[Stretch, ...]]] = [(stack, json, b"", (stack, json), ())]
         while ways:
-            stack, json, text, start, pieces = ways.pop()
+            stack, json, text, start, stretches = ways.pop()
             if stack is None or (isinstance(stack[0], Literal) and stack[0].soft):
-                return [*pieces, Piece(start, text)]
+                return [*stretches, Stretch(start, text)]
+            may_cut = isinstance(stack[0], Literal) or stack[0] == Span(VERBATIM)
             for rest, left, added in self._writings(stack, json):
-                if added and len(left) > _PIECE_BYTES and len(left) // _PIECE_BYTES != len(start[1]) // _PIECE_BYTES:
-                    done = (*pieces, Piece(start, text + added))
+                if may_cut and 0 < len(left) // _STRETCH_BYTES != len(start[1]) // _STRETCH_BYTES:
+                    done = (*stretches, Stretch(start, text + added))
                     if (rest, left) in known:
-                        return [*done, Piece((rest, left), b"")]
+                        return [*done, Stretch((rest, left), b"")]
                     ways.append((rest, left, b"", (rest, left), done))
                 else:
-                    ways.append((rest, left, text + added, start, pieces))
+                    ways.append((rest, left, text + added, start, stretches))
         return None
 
     def _writings(self, stack: tuple[Node, Stack], json: bytes) -> Iterator[tuple[Stack, bytes, bytes]]:
@@ -226,7 +228,9 @@ class Transducer:
             case Literal():
                 yield rest, json, node.text
             case Span() if node.characters is VERBATIM:
-                size = len(json) % _PIECE_BYTES + 1
+                size = len(json) % _STRETCH_BYTES + 1
+                while size < len(json) and json[size] & 0xC0 == 0x80:  # Not every tokenizer can split a character.
+                    size += 1
                 yield stack if len(json) > size else rest, json[size:], json[:size]
             case Span():
                 character = _JSON_CHARACTER.match(json)
@@ -259,8 +263,8 @@ class Transducer:
             elif isinstance(node, Span) and (json := node.characters.table.get(byte)) is not None:
                 if (forbidden := node.characters.forbidden) is None:
                     yield Reading(stack, written.add(json))
-                elif not forbidden.search(tail := node.tail[-_TAIL_BYTES:] + bytes([byte])):
-                    yield Reading((Span(node.characters, tail), rest), written.add(json))
+                elif not forbidden.search(recent := node.recent[-_RECENT_BYTES:] + bytes([byte])):
+                    yield Reading((Span(node.characters, recent), rest), written.add(json))
 
     def _begun(self, node: Begin, rest: Stack, written: Written) -> Reading:
         return Reading(rest, Written((*written.calls, (node.tool, b"")), self.starts[node.tool]))

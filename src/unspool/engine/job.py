@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 from unspool.engine.worker import Worker
@@ -19,8 +20,8 @@ from unspool.strategies.strategy import Progress, Strategy
 
 _PATIENCE = 0.02
 """The seconds that a step waits for one request's tasks: far more than masks take, and less than a reader notices."""
-_LEAST_PATIENCE = 0.002
-"""What each further task gets, and each task of a request that has just overrun."""
+_SHORT_PATIENCE = 0.002
+"""For a request whose last task alone took longer than that, since its next is likely to."""
 MOST_UNREAD = 64
 """Steps that a stream may run ahead of its reader."""
 RESUMES_AT = 8
@@ -56,7 +57,7 @@ class Job:
         self._send = send
         self._strategy: Strategy | None = None
         self._steps: Steps[None] | None = None
-        self._overran = False
+        self._last_task_seconds = 0.0
         self._given: dict[int, tuple[int, int]] = {}
         """How many tokens and characters of each candidate a stream has been sent."""
         self._created = time.perf_counter()
@@ -75,7 +76,7 @@ class Job:
         self._paused = self.sent - self.read >= (RESUMES_AT + 1 if self._paused else MOST_UNREAD)
         return self._paused
 
-    def sides(self) -> Iterator[list[Sequence]]:
+    def pending_by_branch(self) -> Iterator[list[Sequence]]:
         """The sequences that wait for the model, by branch, since only those of one branch can share a state."""
         for sequences in zip(*(hypothesis.sequences for hypothesis in self.live), strict=True):
             if pending := [sequence for sequence in sequences if sequence.pending]:
@@ -122,8 +123,7 @@ class Job:
 
     def _resume(self, steps: Steps[None], worker: Worker) -> bool:
         task, self.task = self.task, None
-        deadline = time.perf_counter() + (0 if self._overran else _PATIENCE)
-        self._overran = task is not None
+        deadline = time.perf_counter() + (_SHORT_PATIENCE if self._last_task_seconds > _PATIENCE else _PATIENCE)
         while True:
             result = task and task.result()
             try:
@@ -132,10 +132,16 @@ class Job:
                 return True
             if work is None:
                 return False
-            task = worker.run(work, max(_LEAST_PATIENCE, deadline - time.perf_counter()))
+            task = worker.run(partial(self._timed, work), deadline - time.perf_counter())
             if not task.done():
-                self.task, self._overran = task, True
+                self.task = task
                 return False
+
+    def _timed(self, work: Callable[[], Any]) -> Any:
+        started = time.perf_counter()
+        result = work()
+        self._last_task_seconds = time.perf_counter() - started
+        return result
 
     def _news(self, progress: Progress) -> Chunk | None:
         index, hypothesis, tokens, text = progress
@@ -152,12 +158,12 @@ class Job:
         if hypothesis.logprobs is not None:
             chunk.logprobs = hypothesis.logprobs.values[new]
             chunk.top_logprobs = hypothesis.logprobs.top[new] if self.plan.options.logprobs else None
-        partial = hypothesis.partial
-        while partial is not None and (partial.tokens > tokens or partial.characters > characters):
-            partial = partial.previous
-        if partial is not None:
-            chunk.value = partial.value  # The caller's side takes from it what is new.
-            partial.previous = None  # No later chunk needs an earlier one.
+        latest = hypothesis.partial
+        while latest is not None and (latest.tokens > tokens or latest.characters > characters):
+            latest = latest.previous
+        if latest is not None:
+            chunk.value = latest.value  # The caller's side takes from it what is new.
+            latest.previous = None  # No later chunk needs an earlier one.
         return chunk
 
 

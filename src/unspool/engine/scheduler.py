@@ -99,7 +99,7 @@ class Scheduler:
     def need(self, job: Job) -> int:
         """About how many tokens a request must feed for its next rows."""
         total = 0
-        for sequences in job.sides():
+        for sequences in job.pending_by_branch():
             started = [sequence for sequence in sequences if sequence.state is not None]
             total += sum(_unfed(sequence, sequence.computed) for sequence in [*started, *_draft_branches(started)])
             if started:
@@ -135,7 +135,7 @@ class Scheduler:
     def entries(self, job: Job, budget: int) -> list[ScheduledFeed]:
         """A request's feeds, within a budget of tokens."""
         entries = []
-        for sequences in job.sides():
+        for sequences in job.pending_by_branch():
             leader = next((sequence for sequence in sequences if sequence.state is not None), sequences[0])
             if leader.state is None:
                 cached = self.cache.start(leader)

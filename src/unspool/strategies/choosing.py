@@ -77,9 +77,8 @@ def draws(hypothesis: Hypothesis) -> Iterator[int]:
             if is_first:
                 raise nothing_left(step)
             return
-        if (
-            is_first or hypothesis.rules.lookahead(token) is not Lookahead.CONFIRM
-        ):  # Only a first choice is worth a scout.
+        # Only a first choice is worth a scout.
+        if is_first or hypothesis.rules.lookahead(token) is not Lookahead.CONFIRM:
             yield token
 
 

@@ -106,7 +106,7 @@ class Hypothesis:
         elif is_end:
             self.finish("stop", token)
         else:
-            self._add_text(token, prefix, had_value)
+            yield from self._add_text(token, prefix, had_value)
         if self.finish_reason is None:
             self.finish(rules.finish_reason())
             self._keep_partial()
@@ -200,7 +200,7 @@ class Hypothesis:
         self.trace.append(entry)
         self.read_rows()
 
-    def _add_text(self, token: int, prefix: list[int], had_value: bool) -> None:
+    def _add_text(self, token: int, prefix: list[int], had_value: bool) -> Steps[None]:
         """No stop string may begin in the prefix, or where the constraint ignores stops."""
         plan, detokenizer, guide = self.plan, self.detokenizer, self.rules.guide
         if detokenizer is None or (plan.text_tokens is not None and token not in plan.text_tokens):
@@ -218,7 +218,7 @@ class Hypothesis:
             return
         for start, stop in detokenizer.new_stops():
             if guide is not None and (had_value or guide.complete):
-                self.cut_tokens = self._value_in(detokenizer.text[:start])
+                self.cut_tokens = yield partial(self._value_in, detokenizer.text[:start])
             if guide is None or self.cut_tokens is not None:
                 detokenizer.cut(start)
                 self.finish("stop", stop)

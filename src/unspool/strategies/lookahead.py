@@ -163,9 +163,8 @@ def _resistance(scout: Hypothesis, enough: float) -> Steps[float]:
 def _next_row(scout: Hypothesis) -> Steps[None]:
     while not scout.has_logits:
         request_rows(scout)
-        for sequence in (
-            scout.sequences if scout.finish_reason is not None else ()
-        ):  # A finished hypothesis asks for no more.
-            sequence.want(len(scout.output), len(scout.output) + 1)
-            sequence.vocab = None
+        if scout.finish_reason is not None:  # A finished hypothesis requests no next row by itself.
+            for sequence in scout.sequences:
+                sequence.want(len(scout.output), len(scout.output) + 1)
+                sequence.vocab = None
         yield None

@@ -1,7 +1,10 @@
 """Greedy decoding, sampling and scoring: candidates that advance independently."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import chain
+from typing import Any
 
 from unspool.constraints.protocol import Lookahead
 from unspool.results import Result, Stats
@@ -20,15 +23,8 @@ class Sampler(Strategy):
         self.retired = []
 
     def run(self) -> Steps[None]:
-        decodings = [self._decode(index) for index in range(len(self._candidates))]
-        while True:
-            waiting = []
-            for decoding in decodings:
-                if (yield from _runs_until_it_waits(decoding)):
-                    waiting.append(decoding)
-            if not waiting:
-                return
-            decodings = waiting
+        waiting = [self._decode(index) for index in range(len(self._candidates))]
+        while waiting := (yield from _until_all_wait(waiting)):
             yield None
 
     def _decode(self, index: int) -> Steps[None]:
@@ -73,14 +69,26 @@ class Sampler(Strategy):
         return [(hypothesis, hypothesis.result()) for hypothesis in self._candidates]
 
 
-def _runs_until_it_waits(steps: Steps[None]) -> Steps[bool]:
-    """Pass its slow functions on. Return True once it waits for the model, or False once it is over."""
-    result = None
-    while True:
-        try:
-            work = steps.send(result)
-        except StopIteration:
-            return False
-        if work is None:
-            return True
-        result = yield work
+def _until_all_wait(decodings: list[Steps[None]]) -> Steps[list[Steps[None]]]:
+    """Resume each until it is over or waits for the model, and return those that wait.
+
+    Their slow functions go to the worker together, so that all of them can run while the model serves other requests.
+    """
+    waiting = []
+    results: list[Any] = [None] * len(decodings)
+    while decodings:
+        tasks = {}
+        for decoding, result in zip(decodings, results, strict=True):
+            with suppress(StopIteration):
+                if (work := decoding.send(result)) is None:
+                    waiting.append(decoding)
+                else:
+                    tasks[decoding] = work
+        decodings = list(tasks)
+        if tasks:
+            results = yield partial(_call_all, list(tasks.values()))
+    return waiting
+
+
+def _call_all(functions: list[Callable[[], Any]]) -> list[Any]:
+    return [function() for function in functions]
