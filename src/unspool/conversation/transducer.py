@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from unspool.constraints.matcher import TextState
+from unspool.text import continues_character
 
 _JSON_CHARACTER = re.compile(rb"\\u....|\\.|.", re.DOTALL)
 _RECENT_BYTES = 160
@@ -229,7 +230,9 @@ class Transducer:
                 yield rest, json, node.text
             case Span() if node.characters is VERBATIM:
                 size = len(json) % _STRETCH_BYTES + 1
-                while size < len(json) and json[size] & 0xC0 == 0x80:  # Not every tokenizer can split a character.
+                while size < len(json) and continues_character(
+                    json[size]
+                ):  # Some tokenizers cannot split one.
                     size += 1
                 yield stack if len(json) > size else rest, json[size:], json[:size]
             case Span():

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from unspool.backends.adapters.arrays import is_tensor
 from unspool.errors import InputError
 
 
@@ -18,7 +19,7 @@ def private_copy(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(private_copy, value))
     try:
-        return value.detach().clone() if _is_tensor(value) else copy.deepcopy(value)
+        return value.detach().clone() if is_tensor(value) else copy.deepcopy(value)
     except Exception as error:
         raise InputError(f"context holds a {type(value).__name__}, which cannot be copied: {error}") from error
 
@@ -36,7 +37,7 @@ def _absorb(value: Any, digest: "hashlib.blake2b") -> bool:
     if isinstance(value, list | tuple):
         digest.update(f"{type(value).__name__} {len(value)};".encode())
         return all(_absorb(item, digest) for item in value)
-    if _is_tensor(value):
+    if is_tensor(value):
         digest.update(f"{value.dtype} {tuple(value.shape)};".encode())
         value = value.detach().cpu().contiguous().flatten().view(sys.modules["torch"].uint8).numpy()
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
@@ -46,8 +47,3 @@ def _absorb(value: Any, digest: "hashlib.blake2b") -> bool:
         digest.update(f"{value!r};".encode())
         return True
     return False
-
-
-def _is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)

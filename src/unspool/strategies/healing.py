@@ -12,6 +12,7 @@ import numpy as np
 
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import MOST_OPEN_TOKENS, Vocabulary
+from unspool.text import continues_character
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,6 @@ def spanning_tokens(tokens: Sequence[int], vocabulary: Vocabulary, most: int = M
             break
         rest = vocabulary.pieces[token] + rest
         covering = TokenSet.of(vocabulary.starting_with([rest]), vocabulary.size).excluding([token])
-        starts_inside_character = rest[0] & 0xC0 == 0x80
-        if len(covering) and not starts_inside_character:
+        if len(covering) and not continues_character(rest[0]):
             spanning[position] = covering
     return spanning

@@ -114,7 +114,7 @@ class TrainingRun:
 def alone_in(folder: Path) -> Iterator[None]:
     """Two runs at once would train on each other's states."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / _LOCK)
+    lock = filelock.FileLock(folder / _LOCK, mode=0o666)  # Another user's run must be able to try it too.
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -124,8 +124,9 @@ def alone_in(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):  # Windows cannot delete an open file, and there filelock deletes it on release.
-            (folder / _LOCK).unlink()
+        if lock.is_locked:
+            with suppress(OSError):  # Windows cannot delete an open file, and there filelock deletes it on release.
+                (folder / _LOCK).unlink()
         lock.release()
 
 

@@ -82,3 +82,12 @@ def test_bad_values_are_refused():
     for fields in BAD_FIELDS:
         with pytest.raises(InputError, match=f"a feed's {next(iter(fields))} must"):
             backend.forward([Feed(backend.open(None), [1, 2, 3], **fields)])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bloom"])
+def test_a_refused_layer_leaves_the_state_as_it_was(model_type):
+    backend = load(tiny(model_type))
+    state = backend.open(None)
+    with pytest.raises(InputError, match="layers must be"):
+        backend.forward([Feed(state, [1, 2, 3], layers=[9])])
+    assert_near(*(backend.forward([Feed(each, [1, 2, 3])])[0] for each in (state, backend.open(None))))

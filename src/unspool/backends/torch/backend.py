@@ -65,6 +65,7 @@ class TorchBackend(Backend):
         self.source_length = description.source_length(model)
         self.input_vocab_size = description.input_vocab_size(model, self.vocab_size)
         self.embedding_size = getattr(description.embedding_table(model), "embedding_dim", None)
+        self._depth: int = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 0)
         self._has_mrope = any(hasattr(module, "mrope_section") for module in model.modules())
         self.precision = "exact" if model.dtype == torch.float32 else str(model.dtype).removeprefix("torch.")
         self.config = description.decoder_config(model).to_dict() | {
@@ -209,7 +210,7 @@ class TorchBackend(Backend):
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
         check_fields(self, feeds)
         for feed in feeds:
-            fields.check_values(feed, self, self._has_mrope)
+            fields.check_values(feed, self, self._has_mrope, self._depth)
         results: dict[int, Array] = {}
         with self._computing():
             for driver in self._drivers():

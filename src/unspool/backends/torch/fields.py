@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.backends.protocol import Backend, Feed
+from unspool.backends.protocol import HEAD_INPUT, Backend, Feed
 from unspool.errors import InputError
 
 
-def check_values(feed: Feed, backend: Backend, has_mrope: bool) -> None:
-    """On CUDA, an index out of range would end all work in the process."""
+def check_values(feed: Feed, backend: Backend, has_mrope: bool, depth: int) -> None:
+    """This comes before any state changes. On CUDA, an index out of range would end all work in the process."""
     size = len(feed.tokens)
     for index, vector in (feed.embeddings or {}).items():
         if not isinstance(index, Integral) or index not in range(size) or np.shape(vector) != (backend.embedding_size,):
@@ -27,11 +27,15 @@ def check_values(feed: Feed, backend: Backend, has_mrope: bool) -> None:
             raise InputError(f"a feed's positions must be {shapes}, and integers from 0 to {limit - 1}")
     last_end = 0
     for start, end in feed.spans:
-        if not last_end <= start < end <= size - feed.tentative:
+        are_whole = isinstance(start, Integral) and isinstance(end, Integral)
+        if not (are_whole and last_end <= start < end <= size - feed.tentative):
             raise InputError(
                 "a feed's spans must be pairs (start, end), in order and apart, before its tentative tokens"
             )
         last_end = end
+    for layer in feed.layers:
+        if layer != HEAD_INPUT and (not isinstance(layer, Integral) or layer not in range(-depth - 1, depth + 1)):
+            raise InputError(f"a feed's layers must be from {-depth - 1} to {depth}")
 
 
 def position_ids(pieces: Sequence[Any], batch: int) -> NDArray[np.int64]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from unspool.backends.native.sources import Source
 from unspool.backends.native.sources.views import mxfp4, stacked, transposed
 from unspool.checkpoint import read_json
-from unspool.checkpoint.safetensors_file import FORMER_NAMES, check_type, float_tensor, read_header
+from unspool.checkpoint.safetensors_file import BYTES, FORMER_NAMES, check_type, float_tensor, read_header
 from unspool.checkpoint.tensors import Tensor, TensorInfo
 from unspool.errors import InputError
 
@@ -72,8 +72,8 @@ class Safetensors(Source):
         blocks, scales = self._stored.get(f"{name}_blocks"), self._stored.get(f"{name}_scales")
         if blocks is None or scales is None:
             return None
-        check_type(blocks, ["U8"])
-        check_type(scales, ["U8"])
+        check_type(blocks, BYTES)
+        check_type(scales, BYTES)
         if len(blocks.shape) != 4 or blocks.shape != (*scales.shape, 16):
             raise InputError(f"{blocks.origin} is {list(blocks.shape)}, which is not 16 bytes for each of its scales")
         return transposed(mxfp4(blocks, scales))
