@@ -42,6 +42,7 @@ def processor_for(constraint, prompt_length=1, **more):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", STRATEGIES)
 @pytest.mark.parametrize("budget", [18, 25])
 def test_padded_batches_are_valid_within_the_budget(model, options, budget):
@@ -56,6 +57,7 @@ def test_padded_batches_are_valid_within_the_budget(model, options, budget):
         assert processor.parse(row) == value
 
 
+@pytest.mark.slow
 def test_greedy_equals_the_engine_and_a_processor_can_be_used_again(model):
     for constraint, budget in (JsonSchema(SCHEMA), 30), (Sum(17), 5):
         processor = processor_for(constraint, 2, max_new_tokens=budget, closed_as_length=False)
@@ -65,6 +67,7 @@ def test_greedy_equals_the_engine_and_a_processor_can_be_used_again(model):
                 assert processor.parse(row) == engine.generate(prompt, constraint=constraint, max_tokens=budget).value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("constraint", "line"), [(JsonSchema(SCHEMA), '{"s": "Rotterdam", "u": [2, 1]}'), (Regex("[0-9]+"), "48210")]
 )

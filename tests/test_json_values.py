@@ -2,6 +2,7 @@
 
 from types import MappingProxyType
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,6 +17,7 @@ def depth_of(value):
     return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
 
 
+@pytest.mark.slow
 @given(VALUES, st.integers(0, 5))
 def test_depth_counts_lists_and_objects_even_when_empty(value, limit):
     assert is_nested_beyond(value, limit) == (depth_of(value) > limit)

@@ -20,6 +20,7 @@ def fewest_tokens(chunk):
     return int(str(refusal.value).split("max_tokens=")[1].split()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["codec", "franka_codec", "small_fast", "real_fast", "bins", "outside"])
 def test_random_walks_decode_to_the_exact_shape_within_the_budget(request, kind):
     makers = {"bins": BinCodec, "outside": FifteenHertz}
@@ -144,6 +145,7 @@ def test_true_encodings_are_allowed_and_stream_a_prefix_of_the_value(codec, hori
         assert len(state.partial()) == horizon
 
 
+@pytest.mark.slow
 def test_every_true_franka_encoding_is_allowed(franka, franka_codec):
     for episode in franka[1]:
         for first in range(1, len(episode) - 10, 20):

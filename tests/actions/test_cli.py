@@ -31,6 +31,7 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_fit_encode_and_decode_keep_the_tolerance_and_report_it(run):
     assert "1 episode, 80 frames" in run(f"{FIT} --holdout 0.2")
     report = run("encode data.csv --codec codec.json --fps 15 --horizon 25 -o tokens.json")

@@ -44,6 +44,7 @@ def case(request, codec, small_fast):
     return ActionChunk(codec, 10, fps=20, opening=[5, 6], closing=[7, END], **options), (10, axes), budget
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", STRATEGIES, ids=["greedy", "sampled", "beams"])
 @pytest.mark.parametrize("tight", [False, True])
 def test_every_candidate_is_a_whole_chunk(engine, case, options, tight):
@@ -116,6 +117,7 @@ def test_markers_are_forced_and_no_step_runs_after_the_body(engine, backend):
     assert [token for call in backend.feeds for feed in call for token in feed.tokens] == [3, *result.tokens[:-2]]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("tight", [False, True])
 def test_the_protocol_is_kept(case, tight):
     chunk, _, budget = case
@@ -133,6 +135,7 @@ def llama():
     return LlamaForCausalLM(config).eval()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 3, "num_return_sequences": 3}])
 def test_transformers_gives_whole_chunks(llama, case, options):
     import torch
@@ -149,6 +152,7 @@ def test_transformers_gives_whole_chunks(llama, case, options):
         assert np.array_equal(processor.parse(row), value)
 
 
+@pytest.mark.slow
 def test_the_example_runs(tmp_path, monkeypatch, capsys):
     frames = np.concatenate(make_episodes(5, frames=48))
     joints, offsets = np.tile(frames[:, :2], 4)[:, :7], np.arange(6) * 48

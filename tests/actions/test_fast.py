@@ -27,6 +27,7 @@ def tokenizer(data_folder):
     return Tokenizer.from_file(str(data_folder / "fast" / "tokenizer.json"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("horizon", [1, 2, 10, 50])
 def test_real_motion_matches_the_reference_and_is_accepted(real_fast, tokenizer, franka, horizon):
     everything = np.concatenate(franka[1]).astype(np.float64)

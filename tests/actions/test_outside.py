@@ -113,6 +113,7 @@ def test_the_policy_chooses_where_a_sparse_chunk_ends(closing, options):
     assert np.array_equal(result.value, ACTIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closing", [[], [END], [MARK, END]], ids=str)
 def test_every_sparse_chunk_that_fits_is_reachable_and_no_other(closing):
     chunk, grammar = sparse_chunk(2, closing=closing), SparseGrammar(2)

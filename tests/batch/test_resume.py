@@ -33,6 +33,7 @@ def finished(tiny, tmp_path):
     return arguments, output, output.read_bytes()
 
 
+@pytest.mark.slow
 def test_ten_thousand_rows_survive_three_kills(tiny, large_job, tmp_path):
     source, expected = large_job
     output = tmp_path / "out.jsonl"
@@ -52,6 +53,7 @@ def test_ten_thousand_rows_survive_three_kills(tiny, large_job, tmp_path):
     assert output.read_bytes() == expected
 
 
+@pytest.mark.slow
 def test_a_line_cut_anywhere_is_written_again(finished):
     arguments, output, whole = finished
     second = whole.index(b"\n") + 1
@@ -128,6 +130,7 @@ def test_a_job_leaves_only_its_output_with_or_without_locks(tiny, tmp_path, monk
     assert (count_lines(output), list(output.parent.iterdir())) == (1, [output])
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_job_that_resumes(tiny, tmp_path):
     source, output = write_rows(tmp_path / "in.jsonl", ["a"] * 50_000), tmp_path / "out.jsonl"
     command = [*COMMAND, source, "-o", output, "-m", tiny, "--max-tokens", "4"]

@@ -58,6 +58,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_every_spelling_and_encoding_gives_the_same_requests(read, name):
     for newline in ("\n", "\r\n", "\r"):
@@ -198,6 +199,7 @@ def test_standard_input_can_be_read_twice(monkeypatch):
     assert not source.path.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "opening", "line", "closing"),
     [

@@ -97,6 +97,7 @@ def test_text_that_is_continued_gets_no_end_token(tmp_path):
         assert engine.encode("ab") == [0, 259, 1]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize(
     ("config", "length"),

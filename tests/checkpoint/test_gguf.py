@@ -46,6 +46,7 @@ def written(model, **settings):
         return engine.generate(CHAT, max_tokens=6, ignore_eos=True).tokens
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_each_layout_of_the_converter_gives_llama_cpps_logits(tmp_path, name):
     layout = LAYOUTS[name]
@@ -79,6 +80,7 @@ def test_room_is_checked_for_a_file_that_packs_as_int8(tmp_path, monkeypatch):
         unspool.load(file).close()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("model", "pre"), TOKENIZERS)
 def test_each_tokenizer_gives_llama_cpps_tokens(tmp_path, model, pre):
     path = write_gguf(tmp_path / "words.gguf", {"general.architecture": "llama"} | vocabulary(model, pre), {})
@@ -99,6 +101,7 @@ def random_blocks(kind, shape, generator):
     return sane[generator.randint(len(sane), size=shape[0] * shape[1] // weights)].reshape(shape[0], -1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name",
     [
@@ -159,6 +162,7 @@ def test_a_file_equals_the_checkpoint_that_it_was_made_from(tmp_path):
     assert np.array_equal(all_logits(load(path), PROMPT), all_logits(load(folder), PROMPT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt2", "llama", "gemma4"])
 def test_chats_constraints_and_tools_need_only_the_file(tmp_path, model):
     schema = {"type": "object", "properties": {"é": {"enum": ["🦉 a", 7]}}, "required": ["é"]}
@@ -218,6 +222,7 @@ def test_a_batch_job_knows_its_model_by_every_part(tmp_path):
     assert digest(first) != before
 
 
+@pytest.mark.slow
 def test_a_later_start_imports_no_parser_and_sees_a_replaced_file(tmp_path):
     path = tiny_model(tmp_path / "model.gguf")
     expected = written(path)
@@ -332,6 +337,7 @@ def test_a_file_that_is_cut_anywhere_is_refused(tmp_path):
             unspool.load(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2 tokenizer", "llama tokenizer", "gemma4moe", "qwen35moe", "nemotronmoe"])
 def test_a_corrupt_header_is_refused_or_harmless(tmp_path, name):
     """Some changes, such as one to a token's text, leave a valid file. Then it must run, or fail as cleanly."""

@@ -56,6 +56,7 @@ def paths_of(strings, budget):
     return {(*text.encode(), *[END] * (text in goes_on)): text for text in fitting}
 
 
+@pytest.mark.sweep
 # A greedy Choice looks ahead, which tests/strategies/test_lookahead.py checks.
 @pytest.mark.parametrize(("constraint", "strings"), [(Regex("ab1|ac22|b333|a"), LANGUAGES[0][1]), *LANGUAGES[1:]])
 @pytest.mark.parametrize("budget", [3, 6, 20])

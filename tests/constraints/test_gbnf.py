@@ -56,6 +56,7 @@ def random_part(rng, depth):
     return f"({left}){mark}", repeated
 
 
+@pytest.mark.slow
 def test_random_grammars_have_the_language_that_brute_force_finds():
     texts = ["".join(letters) for size in range(LONGEST + 1) for letters in itertools.product("aé", repeat=size)]
     setup = setup_for(BYTES)
@@ -107,6 +108,7 @@ def test_a_closing_word_that_is_broken_off_is_begun_again():
     assert reaches(Grammar(source), "<a>x</ y</a></a>(!)", BYTES)
 
 
+@pytest.mark.slow
 def test_thousands_of_words_in_a_recursive_rule():
     words = " | ".join(f'"w{number * 7919}"' for number in range(3000))
     assert reaches(Grammar(f'root ::= "(" root " " root ")" | {words}'), "(w0 w7919)", BYTES)

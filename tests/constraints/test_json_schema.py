@@ -33,6 +33,7 @@ def values(constraint, model=BYTES, extras=(0, 1, 4, 40), seeds=2):
         yield constraint.parse_with(setup, wander(constraint, setup, seed)[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
@@ -74,6 +75,7 @@ def test_only_valid_text_is_reached_or_parsed(schema, good, bad):
         constraint.parse_with(setup_for(BYTES), list(bad.encode()))
 
 
+@pytest.mark.slow
 def test_no_host_name_claims_to_be_punycode():
     constraint = JsonSchema({"type": "string", "format": "hostname"})
     assert reaches(constraint, '"abc--d.example"', BYTES)
@@ -90,6 +92,7 @@ def test_text_on_which_regex_dialects_differ_is_left_out():
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats_pass_the_validators(name):
     others = {"ipvanyaddress": pydantic.IPvAnyAddress, **{f"uuid{n}": getattr(pydantic, f"UUID{n}") for n in "1345678"}}
@@ -309,6 +312,7 @@ def puzzle():
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
@@ -368,6 +372,7 @@ def test_the_grammar_does_not_grow_with_length_bounds():
     assert not reaches(bounded(12, 150), json.dumps(["ab " * 50 + "c"]), GPT2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats_are_checked_without_the_optional_packages(name, monkeypatch):
     good = next(values(JsonSchema({"type": "string", "format": name})))
@@ -397,6 +402,7 @@ def test_a_schema_may_allow_anything(schema):
     assert reaches(JsonSchema(schema), '{"a": [1]}', BYTES)
 
 
+@pytest.mark.slow
 def test_many_small_schemas_are_compiled_once(monkeypatch):
     schemas = [{"type": "object", "properties": {f"tool {number}": {"type": "boolean"}}} for number in range(300)]
     for schema in schemas:

@@ -23,6 +23,7 @@ def engine():
         yield engine
 
 
+@pytest.mark.slow
 def test_random_constraints_are_refused_or_give_valid_output(engine):
     outcomes = [fuzz.try_seed(engine, seed) for seed in range(300)]
     assert [outcome for outcome in outcomes if outcome[1] in ("invalid", "failed midway")] == []
@@ -30,6 +31,7 @@ def test_random_constraints_are_refused_or_give_valid_output(engine):
         assert sum(outcome[:2] == (kind, "valid") for outcome in outcomes) > 12 * fuzz.MIX.count(kind)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"beams": 2}, {"particles": 3, "seed": 0}, {"speculate": 2, "logprobs": 1}])
 @pytest.mark.parametrize("member", ["allowed", "advance", "complete"])
 def test_the_held_completion_takes_over_wherever_the_work_runs_out(member, options):
@@ -76,6 +78,7 @@ def test_the_held_completion_takes_over_wherever_the_work_runs_out(member, optio
         assert_no_leak(engine)
 
 
+@pytest.mark.slow
 def test_a_lexer_that_runs_out_of_work(engine, monkeypatch):
     from llguidance import LLParserLimits
 
@@ -124,6 +127,7 @@ def test_lark_is_refused_by_name(source, message):
         Grammar(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "pattern"),
     [
@@ -162,6 +166,7 @@ def test_lark_that_only_mentions_a_refused_option():
     )
 
 
+@pytest.mark.slow
 def test_a_lark_grammar_of_many_nested_tags():
     lines = ["start: t0", r'TEXT: /[^<">]*/']
     for level in range(40):

@@ -18,6 +18,7 @@ def engine():
         yield engine
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "n": 3, "seed": 0}, {"beams": 3, "n": 3}])
 def test_a_state_without_finish_is_held_to_its_budget(engine, options):
     with pytest.raises(InputError, match="max_tokens=5 would do"):
@@ -50,6 +51,7 @@ def test_the_search_finds_one_closing_id_among_many(engine):
     assert engine.generate([1], constraint=Anything(777, Until), max_tokens=3).tokens[-1] == 777
 
 
+@pytest.mark.slow
 def test_a_long_run_needs_no_finish(engine):
     assert sum(engine.generate([1], constraint=Sum(600), max_tokens=600).value) == 600
 

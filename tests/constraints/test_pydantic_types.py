@@ -35,6 +35,7 @@ KEPT = pydantic.AfterValidator(lambda value: value)
 Email = Annotated[str, pydantic.WithJsonSchema({"type": "string", "format": "email"})]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "good", "bad"),
     [

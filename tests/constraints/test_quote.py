@@ -34,6 +34,7 @@ def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
+@pytest.mark.slow
 def test_the_mask_holds_exactly_the_tokens_that_go_on_with_a_span(stage):
     setup = Setup((), stage.engine.tokenizer, (0,), 100, stage.engine.info.vocab_size)
     vocabulary, rng, texts = vocabulary_for(setup), random.Random(0), [TEXT, "the weather in the west"]
@@ -50,6 +51,7 @@ def test_it_passes_the_check_of_constraints():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "n": 3}, {"beams": 3, "n": 2}, {"particles": 3}])
 def test_a_babbling_model_writes_only_spans_at_any_limit(stage, options):
     schema = JsonSchema(record(a=QUOTED, b=QUOTED | {"minLength": 3}, c=QUOTED | {"pattern": r"^\d+$"}))
@@ -63,6 +65,7 @@ def test_a_babbling_model_writes_only_spans_at_any_limit(stage, options):
     assert_no_leak(stage.engine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ensure_ascii", [False, True])
 def test_any_span_that_the_model_wants_comes_out(stage, ensure_ascii):
     rng = random.Random(0)
@@ -101,6 +104,7 @@ def test_a_span_keeps_its_signs(span):
     assert nearest_span("Until 95.", [source], []) == "95"
 
 
+@pytest.mark.slow
 def test_a_long_source_with_a_pattern_and_a_length(stage):
     asked = "the weather is sunny " * 5000
     schema = JsonSchema(QUOTED | {"minLength": 20, "pattern": "^[a-z ]+$"})
@@ -146,6 +150,7 @@ def test_a_quote_that_the_limit_cuts_is_closed(stage):
     assert result.finish_reason == "closed" and TEXT.startswith(result.value)
 
 
+@pytest.mark.slow
 def test_a_long_quote_is_not_cut(stage):
     text = " ".join(f"w{number}" for number in range(200))
     assert stage.say(text, constraint=Quote(text), max_tokens=None).value == text

@@ -22,6 +22,7 @@ def spellings(value):
     return [json.dumps(form, ensure_ascii=False) for form in (map(dict, orders) if orders else [value])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4 * ROUNDS))
 def test_agrees_with_jsonschema(seed):
     rng = random.Random(seed)

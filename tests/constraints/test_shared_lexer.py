@@ -42,6 +42,7 @@ def masks_along(constraint, text, *, only_last=False):
     return masks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("constraint", "opening"),
     [
@@ -80,6 +81,7 @@ def test_a_lexer_that_another_request_leaves_without_fuel_rejects_nothing(little
     assert waiting[2].complete
 
 
+@pytest.mark.slow
 def test_an_ordinary_schema_keeps_its_warm_lexer(monkeypatch):
     monkeypatch.setattr(matcher, "_GAUGE_SECONDS", 0)
     fields = {"name": {"type": "string", "maxLength": 50}, "mail": {"type": "string", "format": "email"}}

@@ -55,6 +55,7 @@ def value_with_schema(rng, depth):
     return value, {"properties": properties, "required": required, "additionalProperties": rng.random() < 0.5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_any_valid_value_comes_out_as_the_model_spells_it(scripted, seed):
     rng = random.Random(seed)
@@ -67,6 +68,7 @@ def test_any_valid_value_comes_out_as_the_model_spells_it(scripted, seed):
             assert (result.text, result.value, result.finish_reason) == (text, value, "stop"), schema
 
 
+@pytest.mark.slow
 def test_every_valid_scalar_of_a_random_schema_is_reached_in_every_spelling():
     rng = random.Random(0)
     for _ in range(40):
@@ -130,6 +132,7 @@ def test_half_a_surrogate_pair_is_no_character(text):
     assert not reaches(JsonSchema({"type": "string"}), text, BYTES)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "rules",
     [
@@ -161,6 +164,7 @@ def test_numbers_agree_with_exact_arithmetic(rules):
         assert reaches(constraint, text, BYTES) == is_valid, text
 
 
+@pytest.mark.slow
 def test_every_price_is_a_multiple_of_a_cent():
     constraint = JsonSchema({"type": "number", "multipleOf": 0.01})
     for cents in range(1, 10_000, 7):
@@ -182,17 +186,20 @@ def test_white_space_may_surround_the_value(scripted, text, schema):
     assert scripted.wants(text, constraint=JsonSchema(schema)).text == text
 
 
+@pytest.mark.slow
 def test_deep_indentation_is_within_the_bound(scripted):
     value = json.loads("[" * 20 + "1" + "]" * 20)
     assert scripted.wants(json.dumps(value, indent=4), constraint=JsonSchema(True)).value == value
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("pattern", [r"\w+", r"\d+", r"\S+\s\S+", r"[^\W\d]+\b.*", r"\W+", r"(?a)\w+", r".\B.+"])
 def test_a_regex_means_what_python_means(pattern):
     for text in ["Müller", "Muller", "東京", "٣٤", "a\u2003b", "é é", "a\r", "²", "_!", "-\u0301"]:
         assert reaches(Regex(pattern), text, BYTES) == bool(re.fullmatch(pattern, text)), text
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("pattern", [r"^\w+$", r"^\d+$", r"^\W+$", r"^\S+$", r"\bü"])
 def test_a_pydantic_pattern_means_what_pydantic_means(pattern):
     kind = Annotated[str, pydantic.Field(pattern=pattern)]
@@ -209,6 +216,7 @@ def test_a_plain_schema_keeps_the_ascii_meaning():
     assert [reaches(constraint, text, BYTES) for text in ('"Muller"', '"Müller"')] == [True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern",
     [

@@ -63,6 +63,7 @@ def random_pattern(rng, depth):
     )
 
 
+@pytest.mark.slow
 def test_patterns_lie_between_their_narrow_and_wide_readings():
     rng = random.Random(0)
     texts = ["".join(letters) for size in range(5) for letters in itertools.product("abc", repeat=size)]
@@ -102,6 +103,7 @@ def test_regex_refusals_name_the_cause(pattern, message):
         Regex(pattern)
 
 
+@pytest.mark.slow
 def test_word_boundaries_and_nested_counts_agree_with_re():
     rng = random.Random(0)
     texts = ["".join(letters) for size in range(5) for letters in itertools.product("a é", repeat=size)]
@@ -116,6 +118,7 @@ def test_word_boundaries_and_nested_counts_agree_with_re():
                     assert narrow.run(text).accepts == bool(matches(text)), (pattern, whole, text)
 
 
+@pytest.mark.slow
 def test_regexes_that_blow_up_other_engines_just_work():
     assert all(re.fullmatch("[ab]*a[ab]{40}", text) for text in outputs(Regex("(a|b)*a(a|b){40}"), BYTES))
     assert reaches(Regex("(a+)+b"), "a" * 200 + "b", BYTES)

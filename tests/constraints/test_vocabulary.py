@@ -8,6 +8,7 @@ import pytest
 from unspool.constraints.vocabulary import PieceIndex
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(5))
 def test_the_index_finds_what_a_pass_over_the_tokens_finds(seed):
     rng = random.Random(seed)

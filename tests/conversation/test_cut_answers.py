@@ -24,6 +24,7 @@ def stage():
     return Stage(TEMPLATES["switch"])
 
 
+@pytest.mark.slow
 def test_a_chat_or_a_value_has_room_and_plain_text_keeps_its_default(stage):
     text = json.dumps({"city": LONG * 3})
     assert stage.say(text, max_tokens=None).text == text
@@ -62,6 +63,7 @@ def cramped(stage):
     return stage
 
 
+@pytest.mark.slow
 def test_with_no_limit_of_ones_own_an_unfinished_value_is_an_error(cramped):
     text = json.dumps({"city": LONG * 3})
     with pytest.raises(unspool.UnspoolError, match="did not finish within"):
@@ -82,6 +84,7 @@ def test_a_model_thinks_under_a_constraint_as_its_template_has_it(stage):
     assert (result.reasoning, result.value, result.finish_reason) == (LONG.strip(), {"city": "Oslo"}, "stop")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"beams": 2}, {"speculate": 4}, {"tool_choice": "required"}])
 def test_at_no_limit_does_a_changed_call_come_back_as_a_call(stage, options):
     line, counts = call("/tmp") + call(PATH), set()
@@ -95,6 +98,7 @@ def test_at_no_limit_does_a_changed_call_come_back_as_a_call(stage, options):
     assert counts == {0, 1, 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OURS)
 def test_so_it_is_in_every_dialect(name):
     stage = Stage(OURS[name])
@@ -115,6 +119,7 @@ def test_so_it_is_in_every_dialect(name):
     assert outcomes == {"[]", json.dumps([("delete", {"path": PATH})])}
 
 
+@pytest.mark.slow
 def test_a_stream_that_has_given_part_of_a_call_fails_if_the_limit_cuts_it(stage):
     stage.model.line = stage.reference.encode(call(PATH * 60), add_special_tokens=False)
     pieces = []

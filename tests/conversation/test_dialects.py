@@ -150,6 +150,7 @@ def round_trip(stage, name, calls=(), content="", thought=None, **options):
     assert result.value == ([{"name": tool, "arguments": arguments} for tool, arguments in calls] or None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "tags"), [(name, "added") for name in (*OURS, *SAMPLES)] + OTHER_TAGS)
 def test_awkward_arguments_make_the_round_trip(stages, name, tags):
     for number, arguments in enumerate(AWKWARD):
@@ -158,6 +159,7 @@ def test_awkward_arguments_make_the_round_trip(stages, name, tags):
     round_trip(stages(name, tags), name, [("note_all", {})])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "tags"), [(name, "added") for name in (*OURS, *SAMPLES)] + OTHER_TAGS + SPECIAL_TAGS)
 def test_thought_content_and_calls_make_the_round_trip(stages, name, tags):
     stage, calls = stages(name, tags), [("note", {"text": "a"})]
@@ -167,6 +169,7 @@ def test_thought_content_and_calls_make_the_round_trip(stages, name, tags):
         round_trip(stage, name, calls, "" if name in ONE_CALL else "One moment.", thought)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [*OURS, *SAMPLES])
 def test_prompts_are_those_of_transformers(stages, name):
     stage, calls = stages(name), [("note", AWKWARD[5])]
@@ -180,6 +183,7 @@ def test_prompts_are_those_of_transformers(stages, name):
         assert stage.engine.encode(sent[:length], tools=TOOLS) == expected["input_ids"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", SAMPLES)
 def test_ordinary_tools_are_mended_only_for_a_template_that_fails_on_them(stages, name):
     stage = stages(name)
@@ -227,6 +231,7 @@ def check_valid(result, options):
         assert result.value == json.loads(result.content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*OURS, *SAMPLES, "gemma3"])
 def test_a_babbling_model_is_valid_or_refused_at_every_limit(stages, name):
     stage, chance = stages(name), random.Random(name)
@@ -246,6 +251,7 @@ def test_a_babbling_model_is_valid_or_refused_at_every_limit(stages, name):
                 check_valid(result, options)
 
 
+@pytest.mark.slow
 def test_the_schema_decides_what_unquoted_text_is(stages):
     stage = stages("qwen3_5_think")
     line = "<tool_call>\n<function=f>\n<parameter=a>\n{}\n</parameter>\n</function>\n</tool_call>"
@@ -264,6 +270,7 @@ def test_the_schema_decides_what_unquoted_text_is(stages):
     assert len(arguments["a"]) >= 9 and "</parameter>" not in arguments["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "line"),
     [("tagged", '<call>{"name": "note", "arguments": {"text": %s}}</call>'), ("python", "<|call|>note(text=%s)")],
@@ -319,6 +326,7 @@ def many_flags(count):
     return [definition], {name: number % 2 == 0 for number, name in enumerate(properties)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tagged", "attributes", "python"])
 def test_the_bytes_that_a_call_reads_are_linear_in_its_properties(stages, name):
     stage, read = stages(name), {}
@@ -331,6 +339,7 @@ def test_the_bytes_that_a_call_reads_are_linear_in_its_properties(stages, name):
     assert read[60] < 2.5 * read[30]  # Reading the rest of the call for each token gives 4.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tagged", "attributes", "python"])
 def test_a_babbling_model_finishes_a_long_call_at_any_limit_that_is_taken(stages, name):
     stage, (tools, _) = stages(name), many_flags(24)
@@ -348,6 +357,7 @@ def closed_object(properties):
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
+@pytest.mark.slow
 def test_a_long_call_is_valid_where_a_string_may_read_as_a_number():
     """After kind "b", the 7 of x reads as a number, and then one more key is due."""
 
@@ -373,6 +383,7 @@ def test_a_long_call_is_valid_where_a_string_may_read_as_a_number():
     assert "</function>\n</call>" in stage.say(line, max_tokens=least + 40, **options).text
 
 
+@pytest.mark.slow
 def test_a_long_call_needs_no_token_for_a_part_of_a_character():
     letters = dict.fromkeys(string.printable.replace(" ", "▁") + "температура")
     core = Tokenizer(models.BPE({letter: token for token, letter in enumerate([END, *letters])}, []))

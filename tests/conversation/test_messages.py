@@ -112,6 +112,7 @@ def turn(number):
     return [said("user", f"Question {number}."), *work, said("assistant", f"Answer {number}.")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [PLAIN, OURS["tagged"]], ids=["our format", "its own"])
 def test_a_long_chat_loses_whole_turns_and_several_at_once(source):
     stage, system = Stage(source), [said("system", "Be brief.")]

@@ -76,6 +76,7 @@ def test_a_model_with_no_switch_has_its_thought_closed_at_once(stages):
     assert result.reasoning is None and result.text.startswith("<think></think>")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize(("reasoning", "max_tokens"), [(40, 300), (True, 140), (5000, 140)])
 def test_a_long_thought_is_ended_in_words_and_in_time(stages, name, reasoning, max_tokens):
@@ -112,6 +113,7 @@ def test_a_prefix_starts_the_content_unless_it_holds_the_thought(stages, name):
     assert (result.reasoning, result.content) == ("Hm.", "Hi.")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [*TEMPLATES, "qwen3", "qwen3_5_think", "gptoss"])
 @pytest.mark.parametrize("reasoning", [None, True, 50])
 def test_a_prefix_without_the_dialect_s_markup_is_content(request, stages, name, reasoning):
@@ -135,6 +137,7 @@ def test_a_call_may_leave_an_open_thought_unclosed(stages, options):
     assert (result.reasoning, calls_of(result)) == (None, [("f", {})])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("tags", ["added", "special", "text"])
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_call_in_a_free_answer_is_made(tags, choice):

@@ -36,6 +36,7 @@ BAD_OPTIONS = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", BAD_OPTIONS, ids=lambda options: next(iter(options)))
 def test_a_bad_option_is_named(engine, options):
     with pytest.raises(ValueError, match=next(iter(options))) as caught:

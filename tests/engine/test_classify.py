@@ -58,6 +58,7 @@ def test_a_result_does_not_depend_on_the_other_texts():
         assert engine.classify([], LABELS) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trims", [True, False])
 def test_a_thousand_labels_are_read_once(trims):
     labels = {f"{number}": "A kind of note." for number in range(1000)}
@@ -86,6 +87,7 @@ def test_calibration_follows_the_weights():
         assert engine.classify(TEXTS, LABELS) == other.classify(TEXTS, LABELS)
 
 
+@pytest.mark.slow
 def test_a_text_that_is_too_long_fails_alone():
     with toy(context_length=400) as engine:
         short, long = engine.classify(["a", "word " * 500], LABELS)

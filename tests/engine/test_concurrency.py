@@ -36,6 +36,7 @@ def test_threads_share_model_calls(engine):
     assert len(engine.backend.feeds) == 30
 
 
+@pytest.mark.slow
 def test_a_large_batch_takes_turns_with_other_callers(engine):
     with ThreadPoolExecutor(1) as pool:
         with engine.borrow_backend():

@@ -15,6 +15,7 @@ def tokens(engine, **options):
     return [candidate.tokens for candidate in engine.generate("abc", seed=1, **options).candidates]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("config", "given", "meaning"),
     [

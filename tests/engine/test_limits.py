@@ -53,6 +53,7 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [100_000, len(HUGE)])
 @pytest.mark.parametrize(
     "call",
@@ -95,6 +96,7 @@ def test_window_has_a_limit(engine):
         engine.generate("a", window=8, max_tokens=10**9)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "text", [prose(30_000), "a" * 70_001, "river" + " " * 300_001 + "stone", "日本" * 40_000], ids=range(4)
 )
@@ -114,6 +116,7 @@ def test_huge_text_is_cut_unread(engine, keep):
     assert engine.tokenised < 100_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", ["keep_end", "keep_start"])
 def test_a_huge_chat_keeps_what_a_long_one_would(engine, keep, monkeypatch):
     system, question = {"role": "system", "content": "a stone"}, user("the river")

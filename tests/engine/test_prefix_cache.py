@@ -26,6 +26,7 @@ def rotate(engine, count, turns=3):
     return reused
 
 
+@pytest.mark.slow
 def test_all_conversations_are_kept_in_the_bytes_of_their_last_states():
     with toy_engine(ToyBackend(Letters.vocab_size, memory=2), cache_bytes=302 * 72) as engine:
         assert rotate(engine, 300) == [0, 300, 300]
@@ -34,6 +35,7 @@ def test_all_conversations_are_kept_in_the_bytes_of_their_last_states():
         assert_no_leak(engine)
 
 
+@pytest.mark.slow
 def test_a_hybrid_gives_up_the_snapshots_of_earlier_turns_first():
     backend = ToyBackend(Letters.vocab_size, memory=2, trims=False, trimmable_length=0)
     backend.used_bytes = lambda: len(backend.states)
@@ -49,6 +51,7 @@ def test_a_back_end_that_reports_no_memory_keeps_few_states():
         assert len(engine.backend.states) == 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trims", [True, False])
 def test_reuse_is_that_of_a_cache_that_forgets_nothing(trims):
     rng, kept = random.Random(1), []

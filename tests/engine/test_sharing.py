@@ -60,6 +60,7 @@ def test_a_step_stays_short_while_one_long_prompt_ends_and_the_next_begins():
     assert shares[short] == 2 and sum(shares.values()) == 2 + 512 // 4
 
 
+@pytest.mark.slow
 def test_a_long_prompt_advances_under_a_flood_of_short_ones():
     with toy() as engine:
         flood = [[2, 1 + number % 15, 1 + number // 15 % 15, 1 + number // 225] * 10 for number in range(900)]

@@ -102,6 +102,7 @@ def test_a_stop_string_ends_a_constraint_only_where_the_text_before_it_is_a_valu
     assert run(r" \d,") == (" 4,", " 4,", None)
 
 
+@pytest.mark.slow
 def test_auto_drafts_where_it_pays_and_backs_off_elsewhere():
     options = {"max_tokens": 120, "ignore_eos": True}
     with toy_engine(ToyBackend(Letters.vocab_size, memory=1, speculates=True)) as engine:

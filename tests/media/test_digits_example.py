@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import PIL.Image
+import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "digits"
 
 
+@pytest.mark.slow
 def test_a_barely_trained_model_gives_every_picture(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     for script, *flags in (["train.py", "--steps", "2"], ["draw.py"]):

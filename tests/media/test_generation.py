@@ -77,6 +77,7 @@ def shortest(layout, kind, settings, begun):
     return size["image_start"] + grid + size["image_end"] - len(begun) if kind == "Image" or begun else 0
 
 
+@pytest.mark.slow
 def test_every_generation_is_well_formed_or_refused_before_the_model_runs(engine):
     rng, tally = np.random.default_rng(0), Counter()
     while tally["generations"] < GENERATIONS:
@@ -146,6 +147,7 @@ def test_a_video_that_the_limit_ends_is_closed(engine):
     assert (whole.finish_reason, whole.value[0].timestamps) == ("stop", [0, 1, 2, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0}])
 @pytest.mark.parametrize("constraint", [Interleaved(TAGGED), Video(TAGGED), Video(VOCABS["scattered"], then="text")])
 def test_closed_means_that_the_limit_changed_the_output(engine, constraint, sampling):

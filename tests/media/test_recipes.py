@@ -41,6 +41,7 @@ def draw(model, vocab, negative=NEGATIVE):
         return engine.generate(PROMPT, constraint=Image(vocab), negative_prompt=negative, guidance_scale=3)
 
 
+@pytest.mark.slow
 def test_emu3(tmp_path):
     tags = {"boi_token": "<boi>", "image_wrapper_token": "<wrap>", "eof_token": "<eof>", "eoi_token": "<eoi>"}
     words = {word: 10 + at for at, word in enumerate([*tags.values(), "<|extra_200|>", "<image>", "2", "3", "*"])}

@@ -67,6 +67,7 @@ def test_emu3_draws_a_guided_image(emu3):
         assert tokens[step] == 30 + (unwanted + 3 * (wanted - unwanted))[30:36].argmax()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", [{"do_sample": True, "temperature": 3.0}, {"num_beams": 3}])
 @pytest.mark.parametrize(
     ("constraint", "settings", "begun"),

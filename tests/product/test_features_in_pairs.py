@@ -235,6 +235,7 @@ def run_round(kind, seed, checkpoint, seen):
         owner.close()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:equal prompts with one seed")
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_mix_of_features_equals_the_reference(kind, tmp_path, monkeypatch):
@@ -268,6 +269,7 @@ def draw_conversation(chance):
     return options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["tagged", "ids", "attributes", "python"])
 def test_thought_and_dialects_mix_with_any_feature(dialect):
     """No reference writes calls, so an answer must be valid, and the same streamed, batched and speculated."""

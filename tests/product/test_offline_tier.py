@@ -22,6 +22,7 @@ def test_transformers_finds_nothing():
         transformers.AutoConfig.from_pretrained(SMOL)
 
 
+@pytest.mark.slow
 def test_a_child_process_finds_nothing():
     done = subprocess.run([sys.executable, "-c", f"import unspool; unspool.load({SMOL!r})"], capture_output=True)
     assert b"the Hub did not give it" in done.stderr

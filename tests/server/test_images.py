@@ -17,6 +17,7 @@ def server():
         yield server
 
 
+@pytest.mark.slow
 def test_each_api_gives_the_librarys_answer(server):
     image = PIL.Image.radial_gradient("L")
     image.save(file := io.BytesIO(), "PNG")

@@ -160,6 +160,7 @@ def test_sigterm_lets_requests_finish_until_the_time_is_up():
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_taken_port_is_one_clear_line():
     with bind("127.0.0.1", 0) as taken:
         taken.listen()

@@ -33,6 +33,7 @@ def row_of(*values):
     return np.array(values, dtype=np.float32)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_draws_follow_the_truncated_distribution(settings):
     generator = np.random.default_rng(0)
@@ -42,6 +43,7 @@ def test_draws_follow_the_truncated_distribution(settings):
     assert_fits([OPS.draw(row, Sampling(**settings), key) for key in keys], truncated(row, **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", SETTINGS[::2])
 def test_the_engine_samples_it_across_seeds_candidates_and_positions(settings):
     backend = ToyBackend(30)

@@ -67,6 +67,7 @@ def brute_force(backend, prompt, limit, *, prefix="", heal=False, ban=(), sampli
     return output, WORDS.decode(output)[len(lead) :]
 
 
+@pytest.mark.slow
 def test_heal_and_ban_equal_brute_force():
     chance, healed = random.Random(0), 0
     with toy_engine(backend := ToyBackend(SIZE, speculates=True), tokenizer=WORDS) as engine:
@@ -90,6 +91,7 @@ def test_heal_and_ban_equal_brute_force():
     assert healed > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
 def test_they_hold_under_every_strategy_and_constraint(strategy):
     chance = random.Random(1)
@@ -119,6 +121,7 @@ def test_they_hold_under_every_strategy_and_constraint(strategy):
     assert spanned == {0, 1, 2, 3}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
 def test_a_way_around_the_ban_is_found_and_otherwise_the_request_fails(strategy):
     for seed in range(12):

@@ -91,6 +91,7 @@ def test_samples_keep_the_distribution_of_the_mask():
 SHARE = JsonSchema({"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}})
 
 
+@pytest.mark.sweep
 @SETTINGS
 def test_a_digit_out_of_range_is_kept_only_where_the_model_writes_an_exponent(backend, options):
     assert decode({"[3.2e-08]": 0, "[0]": -5}, SHARE, backend, **options).value == [3.2e-08]
@@ -127,6 +128,7 @@ def test_a_model_that_wants_to_end_its_turn_gets_to_close_its_value():
     assert decode(lines | {'{"a":"Canberra."}': -9}, schema).text == '{"a":"Canberra."}'
 
 
+@pytest.mark.sweep
 @SETTINGS
 def test_a_key_that_the_schema_lacks_does_not_become_a_field_that_was_left_out(backend, options):
     schema = JsonSchema({"properties": {"a": {}, "b": {}}, "additionalProperties": False})

@@ -41,6 +41,7 @@ FORCED_RUNS = [(1, 2, 3), (1, 4, 5), (2, 2, 2), (3, 1, 1)]
 BRANCHING = list(itertools.product((1, 2), (3, 4), (5, 6)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "seed", "temperature"), [(FORCED_RUNS, 1, 1.0), (BRANCHING, 0, 1.0), (FORCED_RUNS, 30, 0.7)]
 )
@@ -55,6 +56,7 @@ def test_more_particles_come_closer_to_the_distribution_that_masking_misses(word
     assert many < few < masked
 
 
+@pytest.mark.slow
 def test_tokens_that_the_budget_refuses_count_as_illegal():
     """The mask allows 1 then 3, but three tokens do not fit. So the mass after 1 is only that of 2."""
 
@@ -76,6 +78,7 @@ def test_particles_weigh_an_end_token_and_a_ban():
         assert distance(engine, target, 50, particles=64, constraint=Listed(words), ban="ac") < 0.05
 
 
+@pytest.mark.slow
 def test_the_result_is_drawn_by_the_weights():
     with toy_engine(ToyBackend(SIZE, 0, spread=1.5)) as engine:
         requests = [Request(PROMPT, seed=seed) for seed in range(400)]
@@ -90,6 +93,7 @@ def test_the_result_is_drawn_by_the_weights():
     assert sum(abs(drawn[word] - expected[word]) for word in FORCED_RUNS) / 2 < 0.04 * len(results)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("toy", [{"speculates": True}, {"trims": False}, {"cuts": "fixed", "trims": False}])
 def test_particles_are_the_same_in_any_batch(toy):
     options = {

@@ -1,4 +1,4 @@
-"""The pytest plugin that keeps tests that need a download apart from the rest, and shares the cores among workers."""
+"""The pytest plugin that sorts the tests into quick, slow and downloading ones, and shares the cores among workers."""
 
 import gc
 import os
@@ -66,9 +66,14 @@ def needs_download(item):
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
 def pytest_collection_modifyitems(config, items):
+    sweeps = set()
     for item in items:
         if needs_download(item):
             item.add_marker(pytest.mark.download)
+        elif item.get_closest_marker("sweep"):
+            if item.function in sweeps:
+                item.add_marker(pytest.mark.slow)
+            sweeps.add(item.function)
 
     if config.getoption("offline"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("download")])

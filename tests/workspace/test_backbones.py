@@ -30,6 +30,7 @@ def llama(tmp_path_factory):
     return model, folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_decoding_equals_transformers_with_no_cache(llama, tmp_path, backend):
     model, folder = llama
@@ -54,6 +55,7 @@ def test_decoding_equals_transformers_with_no_cache(llama, tmp_path, backend):
             assert engine.generate([5, 6], routing=Routing(budget=0), **options) == plain.generate([5, 6], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_a_feeds_optional_fields_reach_the_backbone(llama, tmp_path, backend):
     model, folder = llama

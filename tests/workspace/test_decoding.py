@@ -150,6 +150,7 @@ def test_a_request_whose_bank_cannot_fit_is_refused(tmp_path):
             engine.generate(prompt_of(40), max_tokens=2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("settings", [{}, {"trims": False}, {"trims": False, "cuts": "fixed"}])
 def test_it_keeps_the_back_end_protocol(tmp_path, settings):
     with unspool.load(Backbone(**settings)) as plain:

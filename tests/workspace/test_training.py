@@ -36,6 +36,7 @@ def plain():
         yield engine
 
 
+@pytest.mark.slow
 def test_the_controller_spends_where_it_pays(trained):
     (base, _, full), (controller, frugal) = trained.report.of_kind("fixed"), trained.report.of_kind("controller")
     random = trained.report.of_kind("random")[0]
@@ -47,6 +48,7 @@ def test_the_controller_spends_where_it_pays(trained):
     assert (frugal.cost, frugal.loss) == (0, base.loss)
 
 
+@pytest.mark.slow
 def test_the_report_gives_what_decoding_gives(trained):
     pairs = [(HELD_OUT[at : at + 1], HELD_OUT[at + 1 : at + 65]) for at in range(0, 640, 64)]
     routes = [[], *storage.load(trained.folder).fixed_routes]
@@ -69,6 +71,7 @@ def test_risk_and_cost_steer_the_controller(trained):
     assert set(actions(cost={"mix": 1e3, "transform": 1e3})) == {"read"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["states", "workspace", "trials", "controller", "adapter"])
 def test_an_interrupted_run_resumes_to_the_same_weights(plain, tmp_path, monkeypatch, stage):
     def interrupt(name, done, total):
@@ -91,6 +94,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(plain, tmp_path, monkeyp
     assert firsts[stage] == (0 if stage in ("states", "trials") else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finished", [False, True])
 def test_another_run_in_the_folder_is_kept_unless_overwritten(plain, tmp_path, finished):
     if finished:
@@ -108,6 +112,7 @@ def test_another_run_in_the_folder_is_kept_unless_overwritten(plain, tmp_path, f
     assert not evaluate(plain, HELD_OUT[:200], tmp_path).of_kind("adapter")
 
 
+@pytest.mark.slow
 def test_what_an_interrupted_removal_leaves_is_not_taken_for_this_texts_states(plain, tmp_path):
     with pytest.raises(ZeroDivisionError):
         train(plain, HELD_OUT, tmp_path / "used", progress=lambda _, done, total: 1 / (2 - done), **SIZES)

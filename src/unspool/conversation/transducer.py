@@ -230,9 +230,7 @@ class Transducer:
                 yield rest, json, node.text
             case Span() if node.characters is VERBATIM:
                 size = len(json) % _STRETCH_BYTES + 1
-                while size < len(json) and continues_character(
-                    json[size]
-                ):  # Some tokenizers cannot split one.
+                while size < len(json) and continues_character(json[size]):  # Some tokenizers cannot split one.
                     size += 1
                 yield stack if len(json) > size else rest, json[size:], json[:size]
             case Span():

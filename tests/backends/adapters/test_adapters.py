@@ -120,10 +120,12 @@ def backend(request):
     return BACKENDS[request.param]()
 
 
+@pytest.mark.sweep
 def test_keeps_the_protocol(backend):
     check_backend(backend, reference=last_row)
 
 
+@pytest.mark.sweep
 def test_batches_beams_windows_and_scores_equal_plain_loops(backend):
     with unspool.load(backend) as engine:
         for window in (None, 3):
@@ -219,6 +221,7 @@ def wrap(model):
     return from_stateful(model, step=model.tick_chunk, reset=lambda: clear(model), vocab_size=VOCAB)
 
 
+@pytest.mark.slow
 def test_each_mode_equals_a_plain_loop_on_a_model_that_depends_on_its_cuts():
     backend = wrap(Thinker())
     check_backend(backend)

@@ -43,6 +43,7 @@ raise SystemExit(os.wait()[1] != 0)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(openmp._find_pause() is None, reason="torch does not use GNU OpenMP here")
 @pytest.mark.parametrize("early", ["", "import unspool.backends"])
 def test_a_forked_child_does_not_wait_for_its_parents_workers(early):

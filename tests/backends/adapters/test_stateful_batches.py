@@ -79,6 +79,7 @@ def wrap(model, shapes=None, **settings):
     return from_stateful(model, step, model.reset, VOCAB, **settings)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [Rnn, Lazy, Gru])
 def test_a_batch_gives_what_each_sequence_gives_alone(kind):
     check_backend(wrap(kind(), batch_axis=kind.axis))

@@ -57,6 +57,7 @@ def assert_close(logits, expected):
     assert np.abs(log_softmax(logits) - log_softmax(expected)).max() < 1e-3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_architecture_on_each_instruction_set(tmp_path, name):
     folder, tokens = write(tmp_path / "model", CONFIGS[name]), random_tokens(300)
@@ -102,6 +103,7 @@ def test_a_residual_stream_beyond_the_range_of_float16(tmp_path):
     assert np.linalg.norm(all_logits(load(folder, "int8"), tokens) - expected) / np.linalg.norm(expected) < 0.06
 
 
+@pytest.mark.sweep
 # Rounding adds about 1% of noise at int8, 2.5% at int6 and 9% at int4, in each of nine products before the logits.
 @pytest.mark.parametrize("name", ["tied", "biases", "qwen3", "gpt2"])
 @pytest.mark.parametrize(("precision", "most"), [("int8", 0.06), ("int6", 0.13), ("int4", 0.45)])
@@ -114,6 +116,7 @@ def test_quantised_logits_stay_close(tmp_path, name, precision, most):
         assert 0 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_quantising_any_family_does_no_more_harm_than_noise_of_its_size(tmp_path, family):
     """Families differ in how much they magnify noise. The typical row counts, as one with another expert is far off."""
@@ -134,6 +137,7 @@ def test_quantising_any_family_does_no_more_harm_than_noise_of_its_size(tmp_path
             assert 0 < error(load(folder, precision, instruction_set=instruction_set)) < most
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
 def test_sharded_files_of_each_float_type(tmp_path, dtype):
     model = AutoModelForCausalLM.from_pretrained(write(tmp_path / "model", CONFIGS["llama3"]), dtype=torch.float32)

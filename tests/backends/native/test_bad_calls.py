@@ -32,6 +32,7 @@ def folder(tmp_path):
     return write(tmp_path / "model")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -126,6 +127,7 @@ def fields(spec):
         yield spec, key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "gemma4_text", "gpt_oss", "qwen3_5_moe_text", "lfm2", "nemotron_h"])
 def test_a_model_checks_its_description_against_its_tensors(tmp_path, family):
     checkpoint = open_checkpoint(write(tmp_path / "model", FAMILIES[family]))
@@ -175,6 +177,7 @@ def test_packing_and_observing_check_their_arguments(folder):
             call()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(

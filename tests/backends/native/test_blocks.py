@@ -23,6 +23,7 @@ def random_blocks(block_type, rows, columns):
     return blocks.reshape(rows, -1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("block_type", "columns"), [(name, 512) for name in SCALES] + [("Q4_0", 96), ("Q5_0", 160)])
 def test_a_files_weights_are_multiplied_as_they_are(tmp_path, block_type, columns):
     blocks = random_blocks(block_type, 1100, columns)

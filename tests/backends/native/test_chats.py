@@ -55,6 +55,7 @@ def assert_as_from_a_cold_cache(engine, asked):
         assert (cold.stats.cached_tokens, cold.tokens, cold.logprobs) == (0, result.tokens, result.logprobs)
 
 
+@pytest.mark.slow
 def test_each_turn_reuses_all_that_the_template_does_not_rewrite(engine):
     messages, asked, earlier = [SYSTEM], [], 0
     for turn in range(5):
@@ -66,6 +67,7 @@ def test_each_turn_reuses_all_that_the_template_does_not_rewrite(engine):
     assert_as_from_a_cold_cache(engine, asked)
 
 
+@pytest.mark.slow
 def test_answers_that_the_next_question_rewrites(engine):
     question = [SYSTEM, user("Look it up, and then look up that.")]
     step = [{"role": "assistant", "content": "I am looking."}, {"role": "observation", "content": "Found nothing."}]
@@ -76,6 +78,7 @@ def test_answers_that_the_next_question_rewrites(engine):
     assert_as_from_a_cold_cache(engine, asked)
 
 
+@pytest.mark.slow
 def test_another_chat_reuses_the_system_message_and_a_retry_the_question(engine):
     first, second = [SYSTEM, user("Why is the sky blue?")], [SYSTEM, user("How far is the moon?")]
     asked = [(prompt, engine.generate(prompt, **SETTINGS)) for prompt in (first, second, first)]
@@ -84,6 +87,7 @@ def test_another_chat_reuses_the_system_message_and_a_retry_the_question(engine)
     assert_as_from_a_cold_cache(engine, asked)
 
 
+@pytest.mark.slow
 def test_plain_prompts_reuse_themselves_and_learn_where_they_part(engine):
     stem = random_tokens(100)
     prompts = [[*stem, 1, *stem], [*stem, 1, *stem], [*stem, 2, *stem], [*stem, 3, *stem]]
@@ -92,6 +96,7 @@ def test_plain_prompts_reuse_themselves_and_learn_where_they_part(engine):
     assert_as_from_a_cold_cache(engine, asked)
 
 
+@pytest.mark.slow
 def test_cache_bytes_bounds_states_snapshots_and_a_draft_model(folder, engine):
     prompts = [[SYSTEM, user(f"Question number {number}?")] for number in range(12)]
     settings = SETTINGS | {"n": 2, "temperature": 1.0, "seed": 0, "speculate": 3}

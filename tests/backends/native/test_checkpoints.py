@@ -36,6 +36,7 @@ def folder(tmp_path):
     return write(tmp_path / "model")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("config", "key"),
     [
@@ -94,6 +95,7 @@ def test_a_config_is_refused_by_key(folder, config, key):
         native.load(checkpoint, None, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [WINDOWED | {"rope_scaling": {"type": "yarn", "factor": 2}}, GPT2])
 def test_any_value_in_a_config_runs_or_is_refused(tmp_path, config):
     folder = write(tmp_path / "model", config)
@@ -109,6 +111,7 @@ def test_any_value_in_a_config_runs_or_is_refused(tmp_path, config):
     assert outcomes == {True, "refused"}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_value_for_any_key_of_a_family_is_read_or_refused(family):
     config, refusals = FAMILIES[family], 0

@@ -23,6 +23,7 @@ def worst_rows():
     return (np.array(patterns) @ HADAMARD).astype(np.float32)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1, 1e-25, 1e25])
 @pytest.mark.parametrize(("format", "most"), [("int8", 0.02), ("int6", 0.05), ("int4", 0.15)])
 def test_the_worst_weights_times_the_worst_inputs(tmp_path, format, most, size):

@@ -61,6 +61,7 @@ def picture(kind):
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("published", [True, False])
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_the_text_model(tmp_path, kind, published):
@@ -72,6 +73,7 @@ def test_the_text_model(tmp_path, kind, published):
         assert np.abs(log_softmax(all_logits(engine.backend, tokens)) - log_softmax(expected)).max() < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
 def test_images_and_text_in_one_batch(tmp_path, kind):
     model, context = save(tmp_path / "model", kind), picture(kind)
@@ -90,6 +92,7 @@ def test_images_and_text_in_one_batch(tmp_path, kind):
         engine.generate(PROMPT, context=context)
 
 
+@pytest.mark.slow
 def test_without_torch_text_works_and_an_image_names_the_extra(tmp_path):
     save(tmp_path / "model", "gemma3")
     script = """

@@ -27,6 +27,7 @@ def test_a_page_holds_sixteen_positions_as_float16(backend):
     assert backend.bytes_needed(0) == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shared", [0, 1, 16, 17, 32, 40])
 @pytest.mark.parametrize("more", [1, 15, 40])
 def test_a_fork_costs_nothing_until_it_writes_and_then_what_was_promised(backend, shared, more):
@@ -65,6 +66,7 @@ def test_pages_of_several_slabs_are_distinct_and_come_back(backend):
     assert backend.used_bytes() == backend.bytes_needed(1)
 
 
+@pytest.mark.slow
 def test_windows_free_what_they_no_longer_see(tmp_path):
     config = GEMMA3 | {"num_hidden_layers": 6, "sliding_window_pattern": 6, "max_position_embeddings": 8000}
     whole = load(write(tmp_path / "whole", config | {"sliding_window": 8000}), "int8")

@@ -58,6 +58,7 @@ def same_bits_cases():
             yield pytest.param(FAMILIES[family], precision, name, id=f"{family}-{precision}-{name}")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("config", "precision", "instruction_set"), list(same_bits_cases()))
 def test_any_batch_chunking_fork_draft_and_thread_count(tmp_path, config, precision, instruction_set):
     folder, first = write(tmp_path / "model", config), random_tokens(540)
@@ -74,6 +75,7 @@ def test_any_batch_chunking_fork_draft_and_thread_count(tmp_path, config, precis
         assert backend.used_bytes() == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS[:-1])
 @pytest.mark.parametrize("precision", ["int8", "int6", "int4"])
 @pytest.mark.parametrize(
@@ -99,6 +101,7 @@ def test_each_small_count_of_tokens_through_wide_matrices(tmp_path, config, prec
         assert_array_equal(some, [expected[:1, vocab]] * (count % 2))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("heads", [(4, 4), (4, 2), (64, 1)])
 def test_many_sequences_that_share_some_segments(tmp_path, heads, threads):
@@ -117,6 +120,7 @@ def test_many_sequences_that_share_some_segments(tmp_path, heads, threads):
         assert_array_equal(together, backend.forward([feed])[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tree_of_drafts_whose_branches_begin_with_the_same_token(tmp_path, family):
     backend, text = load(write(tmp_path / "model", FAMILIES[family]), "int8", 2), random_tokens(50)
@@ -151,6 +155,7 @@ def test_tuned_instruction_sets_agree(tmp_path, family, precision):
         assert_array_equal(logits, first)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("config", [LLAMA, GPT2, QWEN3_5_MOE], ids=["llama", "gpt2", "hybrid"])
 def test_the_head_of_hidden_states_is_forward(tmp_path, config, precision):
@@ -165,6 +170,7 @@ def test_the_head_of_hidden_states_is_forward(tmp_path, config, precision):
     assert error < {"exact": 1e-6, "int8": 0.01, "int6": 0.03, "int4": 0.03}[precision]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_keeps_the_protocol(tmp_path, family):
     check_backend(load(write(tmp_path / "model", FAMILIES[family]), "int8", 2), length=60)

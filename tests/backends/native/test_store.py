@@ -43,6 +43,7 @@ def test_a_second_load_packs_nothing(folder, cache, monkeypatch, precision):
     assert_array_equal(logits(folder, precision), first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [LLAMA, GPT_OSS], ids=["llama", "experts"])
 def test_packing_is_the_same_on_any_thread_count(tmp_path, cache, config):
     folder, files = write(tmp_path / "model", config), []
@@ -62,6 +63,7 @@ def test_a_matrix_that_is_read_in_many_chunks(tmp_path, cache, monkeypatch, conf
     assert_array_equal(logits(folder, "exact", threads=3), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("where", [0, 30_000, -300, -24, -16, -1])
 @pytest.mark.parametrize("damage", ["flip", "cut"])
 def test_a_damaged_file_is_rebuilt(folder, cache, where, damage):
@@ -98,6 +100,7 @@ def during_packing(monkeypatch, action):
     monkeypatch.setattr(_native, "pack", pack_and_act)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("writable", [True, False])
 def test_weights_saved_during_packing_are_not_mixed_with_the_old(folder, tmp_path, monkeypatch, precision, writable):
@@ -132,6 +135,7 @@ def test_a_disk_that_fills_up(folder, cache, monkeypatch):
     assert not list(cache.iterdir())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("precision", ["exact", "int8", "int4"])
 def test_room_is_checked_before_anything_is_written(tmp_path, cache, monkeypatch, precision):
     folder = write(tmp_path / "model", LLAMA | {"hidden_size": 256, "intermediate_size": 256})
@@ -172,6 +176,7 @@ def test_a_moved_checkpoint_keeps_its_file_when_another_is_packed(folder, tmp_pa
     assert_array_equal(logits(moved), expected)
 
 
+@pytest.mark.slow
 def test_a_change_in_any_block_of_a_file_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "_BLOCK", 100)
     found = set()

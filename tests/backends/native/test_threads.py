@@ -64,6 +64,7 @@ def folder(tmp_path):
     return write(tmp_path / "model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_process_exits_cleanly(folder, name):
     done = subprocess.run(

@@ -24,6 +24,7 @@ LONG_SPANS = ((4, 20), (250, 262), (300, 840), (841, 870))
 """They cross segments of attention, and one is longer than a pass."""
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_field_alone_and_in_a_batch(tmp_path, family):
     folder = write(tmp_path / "model", PHI3 if family == "phi3" else FAMILIES[family])
@@ -38,6 +39,7 @@ def test_three_rows_of_positions(tmp_path):
     assert_like_transformers(backend, open_reference(folder), sequences)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [LLAMA, GEMMA3], ids=["full", "windows"])
 def test_long_spans(tmp_path, config):
     folder = write(tmp_path / "model", config | {"max_position_embeddings": 900})
@@ -46,6 +48,7 @@ def test_long_spans(tmp_path, config):
     assert_like_transformers(backend, open_reference(folder), sequences)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("instruction_set", [INSTRUCTION_SETS[0], "portable"])
 @pytest.mark.parametrize("config", [LLAMA, GPT2, GEMMA4], ids=["llama", "gpt2", "gemma4"])
 def test_the_same_bits_in_any_batch_and_with_any_cuts(tmp_path, config, instruction_set):

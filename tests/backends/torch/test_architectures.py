@@ -35,6 +35,7 @@ METHODS = {
 ALL = [model_type for model_types in METHODS.values() for model_type in model_types]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "method"), [(name, key) for key, names in METHODS.items() for name in names])
 def test_back_end_keeps_the_protocol(model_type, method):
     model = tiny(model_type)
@@ -46,6 +47,7 @@ def test_back_end_keeps_the_protocol(model_type, method):
     check_backend(backend, prompt=source, reference=lambda tokens: plain_logits(model, tokens, source), length=16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", [name for name in ALL if name != "rwkv"])
 def test_tokens_beams_and_scores_equal_generate(model_type):
     with unspool.load(tiny(model_type)) as engine:
@@ -69,6 +71,7 @@ def test_imagegpt_takes_a_start_token_that_it_cannot_predict():
         assert_same(engine.generate([512], max_tokens=16, logprobs=0), generated(model, [512], 16))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["mistral", "gemma2", "bloom", "mamba", "jamba", "rwkv"])
 def test_prompts_cut_into_chunks_and_scored(model_type):
     model, prompt, continuation = tiny(model_type), PROMPTS[2], PROMPTS[1]
@@ -79,6 +82,7 @@ def test_prompts_cut_into_chunks_and_scored(model_type):
     assert result.logprobs == pytest.approx(expected[range(len(continuation)), continuation].tolist(), abs=1e-3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["mistral", "bloom", "mamba", "jamba"])
 def test_a_draft_model_changes_no_token(model_type):
     with unspool.load(tiny(model_type)) as plain:
@@ -115,6 +119,7 @@ def test_a_model_without_a_cache_runs_with_a_warning():
     assert engine.generate(PROMPTS[1], max_tokens=6).tokens == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["gemma2", "mamba2"])
 def test_autocast_around_load_changes_nothing(model_type):
     with torch.autocast(DEVICE, torch.bfloat16):
@@ -124,6 +129,7 @@ def test_autocast_around_load_changes_nothing(model_type):
         assert_like_generate(engine, tiny(model_type), PROMPTS, max_tokens=4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["llama", "bloom", "mamba", "t5"])
 def test_tf32_does_not_mislead_the_choice_of_method(model_type):
     model = build(model_type, **{"d_model" if model_type == "t5" else "hidden_size": 256})
@@ -150,6 +156,7 @@ def test_a_model_that_looks_ahead_is_refused_by_name():
         unspool.load(model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "bloom", "mamba", "jamba", "t5", "bart"])
 @pytest.mark.parametrize("weights", ["small", "bfloat16"])
 def test_faint_signs_do_not_mislead_the_choice_of_method(model_type, weights):

@@ -26,6 +26,7 @@ def test_window_and_carried_state_agree_on_mamba_until_the_window_slides():
     assert windowed.tokens == plain_greedy(next_logits(model), prompt, 14, window)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["gpt2", "bloom", "rwkv"])
 def test_a_window_writes_past_the_context(model_type):
     model = build(model_type, n_positions=12) if model_type == "gpt2" else tiny(model_type)
@@ -34,6 +35,7 @@ def test_a_window_writes_past_the_context(model_type):
         assert result.tokens == plain_greedy(next_logits(model), prompt, 14, 8)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("skip_best_first", "no_repeat_token"), [(True, False), (False, True), (True, True)])
 def test_bans_equal_a_plain_loop(skip_best_first, no_repeat_token):
     model = tiny("gpt2")
@@ -53,6 +55,7 @@ def test_bans_equal_a_plain_loop(skip_best_first, no_repeat_token):
         assert result.tokens == plain_greedy(banned, prompt, 10)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("model_type", ["bart", "gpt2"])
 @pytest.mark.parametrize(

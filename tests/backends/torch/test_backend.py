@@ -21,6 +21,7 @@ def run(engine, prompt=PROMPT, **options):
     return engine.generate(prompt, **{"max_tokens": 5, "logprobs": 0} | options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["gpt2", "bloom", "rwkv", "t5"])
 def test_a_model_in_training_decodes_without_dropout_and_stays_as_it_was(model_type):
     model = build(model_type).train()
@@ -90,6 +91,7 @@ class Scaled(torch.nn.Module):
         return self.inner(inputs) * self.number * self.named["a"] * self.listed[0] * self.tensor
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "change",
     [
@@ -127,6 +129,7 @@ def test_no_state_is_reused_under_a_hook_whose_effect_may_change():
         assert run(engine).stats.cached_tokens == len(PROMPT) - 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("before_load", [False, True])
 def test_a_patched_forward_is_followed(before_load, training):
@@ -142,6 +145,7 @@ def test_a_patched_forward_is_followed(before_load, training):
     assert_same(run(engine or unspool.load(model)), generated(model, PROMPT, 5))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["llama", "bloom", "mamba", "mamba2", "rwkv", "jamba"])
 def test_a_longer_prompt_reuses_the_state_of_a_shorter_one(model_type):
     model = tiny(model_type)
@@ -153,6 +157,7 @@ def test_a_longer_prompt_reuses_the_state_of_a_shorter_one(model_type):
         assert_same(run(engine, PROMPT[:9]), generated(model, PROMPT[:9], 5))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{"beams": 4}, {"n": 3, "temperature": 1.0}, {"window": 2}])
 @pytest.mark.parametrize("model_type", ["t5", "bart"])
 def test_the_encoder_runs_once_a_request(model_type, options):
@@ -176,6 +181,7 @@ def test_beams_compute_the_prompt_once(model_type):
     assert fed == [len(PROMPT)] + [4] * 5
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["llama", "bloom", "jamba", "t5"])
 def test_memory_pressure_changes_no_result_and_leaks_nothing(model_type):
     model, prompts = tiny(model_type), PROMPTS * 3
@@ -190,6 +196,7 @@ def test_memory_pressure_changes_no_result_and_leaks_nothing(model_type):
             assert_same(result, expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["llama", "bloom", "jamba", "mamba"])
 def test_bytes_needed_bounds_bytes_used(model_type):
     backend = load(tiny(model_type))
@@ -235,6 +242,7 @@ def test_threads_apply_to_the_loop_only():
     assert (seen, torch.get_num_threads()) == ([before + 1, before], before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "settings"), [("gpt2", {"n_embd": 384}), ("qwen2", {"hidden_size": 384})])
 def test_layers_large_enough_for_onednn_give_the_models_logits(model_type, settings, monkeypatch):
     monkeypatch.setattr(linear, "_is_faster", torch.backends.mkldnn.is_available)

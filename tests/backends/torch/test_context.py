@@ -32,6 +32,7 @@ def request(kind, text, seed):
     return prompt, context
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_ragged_batch_of_images_equals_generate(kind):
     model = vision_model(kind)
@@ -46,12 +47,14 @@ def test_a_ragged_batch_of_images_equals_generate(kind):
         assert_same(search, generated(model, prompt, 6, context, num_beams=3, num_return_sequences=3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_back_end_keeps_the_protocol_with_an_image(kind):
     prompt, context = request(kind, PROMPTS[1], 0)
     check_backend(load(vision_model(kind)), prompt=prompt, context=context, length=16)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_steps_after_different_images_share_a_call(kind):
     sizes = []
@@ -97,6 +100,7 @@ def test_a_processors_whole_output_serves_as_context_also_in_numpy():
     assert_same(result, generated(model, prompt, 4, context))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("change", "message"),
     [

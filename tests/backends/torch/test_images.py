@@ -68,6 +68,7 @@ def folders(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_batch_of_chats_equals_generate(kind):
     chats = [
@@ -100,12 +101,14 @@ def assert_reuses_the_image(engine, kind):
     assert ask(engine, kind, [says("system", "Look"), *first]).stats.cached_tokens == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_second_question_reuses_the_image(kind):
     with load(kind) as engine:
         assert_reuses_the_image(engine, kind)
 
 
+@pytest.mark.slow
 def test_a_native_model_hands_images_to_torch(folders):
     with unspool.load(folders / "gemma3", precision="exact") as engine:
         assert engine.info.backend == "native"
@@ -150,6 +153,7 @@ def test_scores_and_logits_follow_each_prompts_own_image(llava):
         assert row[tokens[0]] - np.logaddexp.reduce(row) == pytest.approx(logprobs[0], abs=2e-3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["qwen2_vl", "gemma3"])
 @pytest.mark.parametrize(
     "options",

@@ -31,6 +31,7 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["mamba", "t5", "bart", "imagegpt", "emu3_text_model"])
 def test_a_folder_falls_to_torch_and_decodes_as_its_model(model_type, tmp_path):
     tiny(model_type).save_pretrained(tmp_path)

@@ -128,6 +128,7 @@ def test_whisper_names_what_it_needs(whisper):
         whisper[0].generate(None, context={"input_features": torch.zeros(80, 3000)})
 
 
+@pytest.mark.slow
 def test_tiny_whisper_keeps_the_protocol():
     config = tiny_config("whisper", max_source_positions=10, num_mel_bins=4)
     model = randomise(transformers.WhisperForConditionalGeneration(config))

@@ -88,6 +88,7 @@ def engine_with_tensor_rows(device):
     return unspool.load(backend)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [

@@ -19,6 +19,7 @@ SUPPORTED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", SUPPORTED)
 def test_each_field_alone_and_in_a_batch(model_type):
     model = tiny(model_type)

@@ -65,6 +65,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr("unspool.backends.torch.lora._CHUNK_WEIGHTS", 2000)
 
 
+@pytest.mark.slow
 def test_an_adapter_that_peft_trained(tmp_path):
     base = write(tmp_path / "base")
     model = write_adapter(read_base(base), tmp_path / "lora", target_modules="all-linear").train()
@@ -81,6 +82,7 @@ def test_an_adapter_that_peft_trained(tmp_path):
     assert mean_kl(expected, rounded) < mean_kl(expected, our_logprobs(base)) / 20
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", CASES)
 def test_settings(tmp_path, case):
     config, settings = CASES[case]
@@ -89,6 +91,7 @@ def test_settings(tmp_path, case):
     assert_both_match(peft_logprobs(model), base, adapter=tmp_path / "lora")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(tmp_path, family):
     base = write(tmp_path / "base", FAMILIES[family] | EAGER)
@@ -98,6 +101,7 @@ def test_every_family(tmp_path, family):
     assert_both_match(peft_logprobs(model), base, adapter=tmp_path / "lora")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("saved", [None, ["embed_tokens"], ["embed_tokens", "lm_head"]])
 @pytest.mark.parametrize("config", [LLAMA, TIED], ids=["untied", "tied"])
 def test_added_tokens(tmp_path, config, saved):
@@ -209,6 +213,7 @@ def test_an_encoder_decoder(tmp_path):
     assert result.logprobs == pytest.approx([logits.log_softmax(0)[result.tokens[0]].item()], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
 def test_text_runs_natively_and_an_image_gets_the_vision_towers_part_too(tmp_path, kind):
     base = multimodal.save(tmp_path / "base", kind)

@@ -128,6 +128,7 @@ def test_what_is_no_adapter(base, lora, tmp_path):
     assert_refused("adapter_model.bin.*save it again", lora)
 
 
+@pytest.mark.slow
 def test_damaged_files_give_our_own_errors(base, lora):
     chance, refused = random.Random(0), 0
     odd = [None, True, -1, 0.5, 10**30, "", "x", [], [[]], [-1], {}, {"q_proj": []}, {"(": 1}]
