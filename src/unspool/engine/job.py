@@ -88,8 +88,8 @@ class Job:
             self._strategy = _strategy_for(self.plan)(self.plan, self.stats)
             self._steps = self._strategy.run()
         is_over = self._resume(self._steps, worker)
-        has_chosen = is_over or any(not hypothesis.at_first_choice for hypothesis in self.live)
-        if self.stats.seconds_to_first_token is None and has_chosen:
+        is_untimed = self.stats.seconds_to_first_token is None
+        if is_untimed and (is_over or not all(hypothesis.at_first_choice for hypothesis in self.live)):
             self.stats.seconds_to_first_token = time.perf_counter() - self._created
         if self.plan.streams and self.live:
             chunks = [chunk for progress in self._strategy.progress() if (chunk := self._news(progress))]

@@ -19,17 +19,14 @@ _LOWEST_FLOATS = frozenset({-(2 - 2**-23) * 2.0**127, -(2 - 2**-7) * 2.0**127, -
 """Of float32, bfloat16 and float16."""
 
 
-def take_forced(hypothesis: Hypothesis) -> Steps[bool]:
-    """Take the next token if it is forced, and return whether it was."""
-    token = hypothesis.rules.forced_token()
-    if token is not None and not (yield from hypothesis.take(token, forced=True)):
+def take_forced(hypothesis: Hypothesis, token: int) -> Steps[None]:
+    if not (yield from hypothesis.take(token, forced=True)):
         yield from hypothesis.follow_completion()
-    return token is not None
 
 
 def take_forced_run(hypothesis: Hypothesis) -> Steps[None]:
-    while hypothesis.finish_reason is None and (yield from take_forced(hypothesis)):
-        pass
+    while hypothesis.finish_reason is None and (token := hypothesis.rules.forced_token()) is not None:
+        yield from take_forced(hypothesis, token)
 
 
 def take_first(hypothesis: Hypothesis, tokens: Iterable[int]) -> Steps[None]:
@@ -43,10 +40,9 @@ def take_first(hypothesis: Hypothesis, tokens: Iterable[int]) -> Steps[None]:
 
 def check_not_blanked(hypothesis: Hypothesis, token: int) -> None:
     """Refuse a choice among tokens that the model has all switched off, which would be noise."""
-    row = hypothesis.row
-    if hypothesis.rules.guide is None or float(row.logit(token)) not in _LOWEST_FLOATS:
+    if hypothesis.rules.guide is None or float(hypothesis.row.logit(token)) not in _LOWEST_FLOATS:
         return
-    legal = hypothesis.rules.legal()
+    row, legal = hypothesis.row, hypothesis.rules.legal()
     if legal is not None and float(row.ops.take(row.logits, legal.ids).max()) in _LOWEST_FLOATS:
         raise InputError(
             f"at step {row.step} the model gives the lowest float to every legal token, so it cannot choose among "

@@ -13,9 +13,10 @@ from typing import Any, TypeAlias, TypeVar
 from unspool.errors import UnspoolError
 from unspool.results import FinishReason, Result, Stats, TraceEntry
 from unspool.strategies.logprobs import Logprobs, log_mass
-from unspool.strategies.plan import Plan
+from unspool.strategies.plan import Plan, shallow_copy
 from unspool.strategies.rules import TokenRules
 from unspool.strategies.sequence import Row, Sequence
+from unspool.text.detokenizer import Detokenizer
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Callable[[], Any] | None, Any, T]
@@ -41,8 +42,9 @@ class Hypothesis:
         self.output: list[int] = []
         self.trace: list[TraceEntry] = []
         self.rules = TokenRules(plan, index)
-        self.sequences = tuple(Sequence(plan.backend, branch, plan.options.window) for branch in plan.branches)
+        self.sequences = [Sequence(plan.backend, branch, plan.options.window) for branch in plan.branches]
         """One, or two under guidance."""
+        self.sequence = self.sequences[0]
         self.draft_sequence: Sequence | None = None
         self.logprobs = Logprobs(plan) if plan.wants_logprobs else None
         self.detokenizer = copy.copy(plan.empty_detokenizer)
@@ -57,17 +59,14 @@ class Hypothesis:
         self.finish(self.rules.finish_reason())
 
     @property
-    def sequence(self) -> Sequence:
-        return self.sequences[0]
-
-    @property
     def row(self) -> Row:
         """The model's prediction of the next token."""
         return self.sequence.rows[len(self.output)]
 
     @property
     def has_logits(self) -> bool:
-        return all(len(self.output) in sequence.rows for sequence in self.sequences)
+        step = len(self.output)
+        return step in self.sequence.rows and step in self.sequences[-1].rows
 
     @property
     def scored(self) -> int:
@@ -96,8 +95,11 @@ class Hypothesis:
         if self.plan.traces_legal_mass and rules.guide is not None and not forced:
             entry["legal_mass"] = math.exp(log_mass(self.row, rules.legal()))
 
-        advance = partial(rules.advance, token, forced=forced)
-        if not (advance() if rules.is_quick(token, forced=forced) else (yield advance)):
+        if is_end or rules.is_quick(token):
+            is_taken = rules.advance(token, forced, is_end)
+        else:
+            is_taken = yield partial(rules.advance, token, forced, is_end)
+        if not is_taken:
             return False
         self._append(token, entry)
 
@@ -105,8 +107,8 @@ class Hypothesis:
             self.finish("length")
         elif is_end:
             self.finish("stop", token)
-        else:
-            yield from self._add_text(token, prefix, had_value)
+        elif self.detokenizer is not None and (self.plan.text_tokens is None or token in self.plan.text_tokens):
+            yield from self._add_text(self.detokenizer, token, prefix, had_value)
         if self.finish_reason is None:
             self.finish(rules.finish_reason())
             self._keep_partial()
@@ -160,13 +162,14 @@ class Hypothesis:
 
     def fork(self) -> "Hypothesis":
         """A copy whose sequences have no states yet."""
-        clone = copy.copy(self)
+        clone = shallow_copy(self)
         clone.output, clone.trace = self.output.copy(), self.trace.copy()
         clone.rules = self.rules.fork()
-        clone.sequences = tuple(sequence.fork() for sequence in self.sequences)
+        clone.sequences = [sequence.fork() for sequence in self.sequences]
+        clone.sequence = clone.sequences[0]
         clone.draft_sequence = None
         clone.logprobs = self.logprobs and self.logprobs.fork()
-        clone.detokenizer = copy.copy(self.detokenizer)
+        clone.detokenizer = self.detokenizer and shallow_copy(self.detokenizer)
         return clone
 
     def fork_states(self, parent: "Hypothesis") -> None:
@@ -200,11 +203,9 @@ class Hypothesis:
         self.trace.append(entry)
         self.read_rows()
 
-    def _add_text(self, token: int, prefix: list[int], had_value: bool) -> Steps[None]:
+    def _add_text(self, detokenizer: Detokenizer, token: int, prefix: list[int], had_value: bool) -> Steps[None]:
         """No stop string may begin in the prefix, or where the constraint ignores stops."""
-        plan, detokenizer, guide = self.plan, self.detokenizer, self.rules.guide
-        if detokenizer is None or (plan.text_tokens is not None and token not in plan.text_tokens):
-            return
+        plan, guide = self.plan, self.rules.guide
         if not plan.options.stop:
             detokenizer.add(token)
             return

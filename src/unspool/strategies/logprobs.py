@@ -1,6 +1,5 @@
 """The log-probabilities of a hypothesis's tokens, and of sets of tokens, under the model alone."""
 
-import copy
 import math
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from unspool.backends.protocol import Array, RowOps
 from unspool.constraints.token_set import TokenSet
 from unspool.results import LOWEST_LOGPROB, TraceEntry
-from unspool.strategies.plan import Plan
+from unspool.strategies.plan import Plan, shallow_copy
 from unspool.strategies.sequence import Row, not_finite
 
 
@@ -24,7 +23,7 @@ class Logprobs:
         """For particles: the log-probability of forced tokens that is not yet part of a weight."""
 
     def fork(self) -> "Logprobs":
-        clone = copy.copy(self)
+        clone = shallow_copy(self)
         clone.values, clone.top = self.values.copy(), self.top.copy()
         return clone
 

@@ -150,8 +150,9 @@ def _resistance(scout: Hypothesis, enough: float) -> Steps[float]:
         yield from _next_row(scout)
         step, row = len(scout.output), process_logits(scout, None)
         best = ops.top(row, 1)[1][0]
-        if scout.finish_reason is None and not (yield from take_forced(scout)):
-            yield from take_first(scout, draws(scout))
+        if scout.finish_reason is None:
+            forced = scout.rules.forced_token()
+            yield from take_first(scout, draws(scout)) if forced is None else take_forced(scout, forced)
         if len(scout.output) == step or scout.stop_reason is not None:
             # "A" was not meant if the model goes on with "good". After a full stop, it may well have been.
             ends = ops.take(row, vocabulary_for(scout.rules.guide.setup).starting_like(_NO_FURTHER_WORD).ids)

@@ -182,7 +182,7 @@ class _NextToken:
                 break
             if token not in self._refusals:
                 refusal = partial(rules.refusal, token)
-                self._refusals[token] = refusal() if rules.is_quick(token, forced=False) else (yield refusal)
+                self._refusals[token] = refusal() if rules.is_quick(token) else (yield refusal)
             if self._refusals[token] is None:
                 return token
             refused.append(token)

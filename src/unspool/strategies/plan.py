@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from unspool.backends.protocol import Backend, Context, Cuts, Sampling
 from unspool.constraints.guide import Guide
@@ -16,7 +16,15 @@ from unspool.strategies.healing import Healing
 from unspool.text.detokenizer import Detokenizer
 from unspool.text.tokenizer import Tokenizer
 
+T = TypeVar("T")
 _MOST_REFUSALS = 8
+
+
+def shallow_copy(original: T) -> T:
+    """As `copy.copy` at a fifth of the cost, which a beam search pays several times for each child."""
+    clone = object.__new__(type(original))
+    clone.__dict__.update(original.__dict__)
+    return clone
 
 
 @dataclass(frozen=True)
@@ -114,7 +122,7 @@ class Plan:
         wanted = self.backend.speculates if options.speculate == "auto" else bool(options.speculate)
         return wanted and cuts_freely and options.beams == 1 and options.window is None and self.task == "generate"
 
-    @property
+    @cached_property
     def branches(self) -> tuple[Branch, ...]:
         return (self.branch,) if self.negative is None else (self.branch, self.negative)
 
@@ -123,7 +131,7 @@ class Plan:
         """How many hypotheses run at once."""
         return self.options.beams if self.options.beams > 1 else self.options.particles or len(self.prefixes)
 
-    @property
+    @cached_property
     def sequences(self) -> int:
         return self.width * len(self.branches)
 

@@ -1,6 +1,5 @@
 """What one hypothesis may write next: its prefix, its constraint, `ban`, and the tokens that the model demands."""
 
-import copy
 from typing import Literal, TypeAlias
 
 from unspool.constraints.guide import Guide
@@ -8,7 +7,7 @@ from unspool.constraints.protocol import Lookahead
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import UnspoolError
 from unspool.results import FinishReason
-from unspool.strategies.plan import Plan
+from unspool.strategies.plan import Plan, shallow_copy
 
 Refusal: TypeAlias = Literal["budget", "dead end"]
 
@@ -20,6 +19,7 @@ class TokenRules:
         self.plan = plan
         self.step = 0
         self.prefix = plan.prefixes[index]
+        self.in_prefix = bool(self.prefix)
         self.guide = plan.guide and plan.guide.copy()
         self.closed_at: int | None = None
         """The step from which a limit has changed the output."""
@@ -31,16 +31,12 @@ class TokenRules:
         """The guide after each token that `refusal` has passed at this step, for whichever fork takes it."""
 
     def fork(self) -> "TokenRules":
-        clone = copy.copy(self)
+        clone = shallow_copy(self)
         clone.guide = self.guide and self.guide.copy()
         return clone
 
     def lift_constraint(self) -> None:
         self.guide, self._legal = None, (-1, None)
-
-    @property
-    def in_prefix(self) -> bool:
-        return self.step < len(self.prefix)
 
     @property
     def is_free(self) -> bool:
@@ -81,15 +77,13 @@ class TokenRules:
         return None if self.guide is None or self.in_prefix else self.guide.poor_substitutes(wanted)
 
     def is_end(self, token: int, *, forced: bool) -> bool:
-        if self.in_prefix or token not in self.plan.end_tokens:
+        if token not in self.plan.end_tokens or self.in_prefix:
             return False
         return self.guide is None or (self.guide.complete and not forced and self.may_end_after_next)
 
-    def is_quick(self, token: int, *, forced: bool) -> bool:
+    def is_quick(self, token: int) -> bool:
         """Whether `advance` and `refusal` need neither a mask nor a search for this token."""
-        if self.guide is None or self.is_end(token, forced=forced):
-            return True
-        return self.plan.ban is None and self.guide.is_quick(token)
+        return self.guide is None or (self.plan.ban is None and self.guide.is_quick(token))
 
     def refusal(self, token: int) -> Refusal | None:
         """Why `advance` would refuse a legal token, if it would."""
@@ -103,9 +97,8 @@ class TokenRules:
             return None
         return "budget" if probe.closed else "dead end"
 
-    def advance(self, token: int, *, forced: bool) -> bool:
+    def advance(self, token: int, forced: bool, is_end: bool) -> bool:
         """Take a token, unless the constraint could then not finish within the budget, or only against `ban`."""
-        is_end = self.is_end(token, forced=forced)
         if token in self._tried:
             self.guide = self._tried.pop(token)
         elif self.guide is not None and not is_end:
@@ -114,7 +107,8 @@ class TokenRules:
             if not self.guide.try_advance(token):
                 self.note_closing(self.guide.closed)
                 return False
-        self.note_closing(self.guide is not None and self.guide.gave_up)
+        if self.guide is not None:
+            self.note_closing(self.guide.gave_up)
         self._tried = {}
 
         if (ban := self.plan.ban) is not None:
@@ -123,6 +117,7 @@ class TokenRules:
         if self.in_prefix and token != self.prefix[self.step]:  # A healed token covers the rest of the prefix.
             self.prefix = [*self.prefix[: self.step], token]
         self.step += 1
+        self.in_prefix = self.step < len(self.prefix)
         if self.guide is not None and not is_end:
             self.forced_token()  # This computes the next mask, on the thread that may take its time.
         return True

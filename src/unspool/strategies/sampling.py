@@ -1,7 +1,6 @@
 """Greedy decoding, sampling and scoring: candidates that advance independently."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -79,11 +78,14 @@ def _until_all_wait(decodings: list[Steps[None]]) -> Steps[list[Steps[None]]]:
     while decodings:
         tasks = {}
         for decoding, result in zip(decodings, results, strict=True):
-            with suppress(StopIteration):
-                if (work := decoding.send(result)) is None:
-                    waiting.append(decoding)
-                else:
-                    tasks[decoding] = work
+            try:
+                work = decoding.send(result)
+            except StopIteration:
+                continue
+            if work is None:
+                waiting.append(decoding)
+            else:
+                tasks[decoding] = work
         decodings = list(tasks)
         if tasks:
             results = yield partial(_call_all, list(tasks.values()))

@@ -3,7 +3,6 @@
 Row j is the logits that predict token j of the output, so it needs the first `len(prompt) + j` tokens computed.
 """
 
-import copy
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from unspool.backends.protocol import Array, Backend, Feed, RowOps
 from unspool.errors import InputError, UnspoolError
-from unspool.strategies.plan import Branch
+from unspool.strategies.plan import Branch, shallow_copy
 
 _MOST_ROWS = 64
 """Rows in one feed; a long continuation is scored chunk by chunk."""
@@ -193,7 +192,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """A copy that has no state yet: the caller hands it one, or the scheduler does."""
-        clone = copy.copy(self)
+        clone = shallow_copy(self)
         clone.tokens, clone.rows, clone.state = self.tokens.copy(), self.rows.copy(), None
         clone.draft_branches = []
         return clone
