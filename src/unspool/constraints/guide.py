@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass
 class _OnlyCompletion(ConstraintState):
-    """Stands in for a state that has run out of work. It forces the completion that was checked before."""
+    """Stands in for a state that has exceeded its work limit. It forces the completion that was checked before."""
 
     tokens: Sequence[int]
     steered = True
@@ -75,12 +75,12 @@ class Guide:
 
     @property
     def closed(self) -> bool:
-        """Whether the budget has changed the output."""
+        """Whether the budget or a work limit has changed the output."""
         return self._refused or self.state.steered
 
     @property
     def gave_up(self) -> bool:
-        """Whether the constraint ran out of work, so that the output ends with the completion that was held."""
+        """Whether the constraint exceeded its work limit, so that the output ends with the completion that was held."""
         return isinstance(self.state, _OnlyCompletion)
 
     def allowed(self) -> TokenSet:
@@ -172,7 +172,7 @@ class Guide:
         return clone
 
     def _ask(self, question: Callable[[], T]) -> T:
-        """Ask the state. From the moment that it runs out of work, the completion answers in its place."""
+        """Ask the state. From the moment that it exceeds its work limit, the completion answers in its place."""
         try:
             return question()
         except OutOfWorkError:
@@ -184,7 +184,7 @@ class Guide:
         return question()
 
     def _advance(self, token: int) -> bool:
-        """The completion changes last, so that it still holds if the state runs out of work on the way."""
+        """The completion changes last, so that it still holds if the state exceeds its work limit on the way."""
         state, completion = self.state, self.completion
         if token in self._withheld():
             self._refused = True

@@ -85,7 +85,7 @@ class ConstraintState(ABC):
     loose: bool = False
     """Whether `allowed()` may hold tokens after which no value can be completed. The engine never takes those."""
     is_tentative: bool = False
-    """Whether the text so far would spoil the answer if the constraint had to overrule the model now."""
+    """Whether the latest tokens are right only if the model's own next choices turn out to be legal."""
 
     ignores_stops: bool = False
     """Whether no stop string may begin in the text so far, as within a thought."""
@@ -125,7 +125,7 @@ class ConstraintState(ABC):
         return ()
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
-        """Tokens that are taken as the model's own choice, but never in place of `wanted`, which it chose instead.
+        """Tokens that are allowed as the model's first choice, but not as replacements for that choice, `wanted`.
 
         Before the model has run, `wanted` is None. Only a result of None then lets it skip the illegal tokens' logits.
         """

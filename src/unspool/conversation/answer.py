@@ -53,13 +53,13 @@ class Answer(Constraint):
     def start(self, setup: Setup) -> AnswerState:
         return _Builder(self, setup).build()
 
-    def read(self, guide: Guide, cut: Sequence[int] | None, before_closing: Sequence[int] | None) -> Said:
+    def read(self, guide: Guide, replayed: Sequence[int] | None, before_closing: Sequence[int] | None) -> Said:
         """A finished answer with its value, from the state that has constrained it.
 
-        `cut` is the answer's tokens, where the guide's state has not taken just those. `before_closing` is those
-        before a limit changed the output, if one did: a call that was not whole by then is left out.
+        `replayed` is the answer's tokens if the guide's state took others, as when a stop string has cut them.
+        `before_closing` is the tokens before a limit changed the output: a call that was not whole by then is left out.
         """
-        state = guide.state if cut is None else guide.state_after(cut)
+        state = guide.state if replayed is None else guide.state_after(replayed)
         assert isinstance(state, AnswerState)
         if not state.complete:
             raise UnspoolError("the output is not a whole answer")

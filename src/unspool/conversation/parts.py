@@ -188,7 +188,7 @@ class Path(NamedTuple):
 
 
 class AnswerState(ConstraintState):
-    """It never changes a part in place, so copies share them."""
+    """Follows every way to read the answer so far. Its copies share their parts, so it changes none in place."""
 
     loose = True
 

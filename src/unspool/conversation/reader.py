@@ -72,7 +72,7 @@ class AnswerReader:
         chunk.tool_calls = pieces or None
 
     def _id(self, said: Said, index: int) -> str:
-        """It follows from what came before the arguments, so a stream has it in time, and it repeats with a seed."""
+        """A hash of all that precedes the call's arguments, so that a stream has it in time and a seed repeats it."""
         prompt = array("q", self._setup.prompt).tobytes()
         before = repr((said.thought, said.calls[:index], said.calls[index][0])).encode()
         return "call_" + hashlib.sha256(prompt + before).hexdigest()[:24]

@@ -222,7 +222,7 @@ class Planner:
         return (*self.eos_tokens, *sorted(ends.difference(self.eos_tokens)))
 
     def _bounded(self, outline: Plan, prompt: Prompt, given: Content, asked: int | None, default: int) -> Plan:
-        """The plan with its budget, and all that depends on that. Any limit is a ceiling, and no demand for room."""
+        """The plan with its budget, and all that depends on that. A limit that does not fit is lowered."""
         options, constraint, prefix = outline.options, prompt.constraint, outline.prefixes[0]
         setup = Setup(
             prompt=tuple(outline.branch.prompt),

@@ -34,7 +34,7 @@ class Scheduler:
     running: list[Job] = field(default_factory=list)
     """Oldest first."""
     waiting: deque[deque[Job]] = field(default_factory=deque)
-    """One queue a call. They take turns, so a large batch does not hold up another caller."""
+    """One queue for each `Submission`. They take turns, so a large batch does not hold up another caller."""
     max_requests: int = field(init=False)
     """How many requests may run. Memory pressure lowers it, and each request that leaves raises it."""
 

@@ -98,7 +98,7 @@ class TokenRules:
         return "budget" if probe.closed else "dead end"
 
     def advance(self, token: int, forced: bool, is_end: bool) -> bool:
-        """Take a token, unless the constraint could then not finish within the budget, or only against `ban`."""
+        """Take a token, unless the constraint could then finish only beyond the budget or with a banned string."""
         if token in self._tried:
             self.guide = self._tried.pop(token)
         elif self.guide is not None and not is_end:
