@@ -13,6 +13,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "cache/transfer.h"
 #include "kernels/dispatch.h"
 #include "network.h"
 #include "pack/pack.h"
@@ -24,6 +25,7 @@ namespace unspool {
 namespace {
 
 using ByteArray = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using ByteBuffer = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using TensorTable = std::map<std::string, std::tuple<size_t, size_t, std::string>>;
@@ -192,6 +194,22 @@ class Model {
     check(sequence.cache() == cache_.get(), "the state belongs to another model");
     std::lock_guard lock(cache_->mutex());
     sequence.close();
+  }
+
+  std::vector<std::tuple<int, int, int, size_t>> parts(int64_t length) const {
+    std::vector<std::tuple<int, int, int, size_t>> listed;
+    for (const StatePart& part : parts_of(cache_->layout(), checked_length(length))) {
+      listed.emplace_back(part.group, part.start, part.end, part.bytes);
+    }
+    return listed;
+  }
+
+  std::unique_ptr<Transfer> saving(const Sequence& sequence) const {
+    return std::make_unique<Transfer>(fork(sequence, sequence.length()));
+  }
+
+  std::unique_ptr<Transfer> restoring(int64_t length) const {
+    return std::make_unique<Transfer>(cache_, checked_length(length));
   }
 
   void shutdown() {
@@ -436,6 +454,11 @@ class Model {
     return ids;
   }
 
+  int checked_length(int64_t length) const {
+    check(length >= 0 && length <= network_.context, "a state's length must be within the model's context");
+    return static_cast<int>(length);
+  }
+
   void check_usable(const Sequence& sequence) const {
     check(sequence.cache() == cache_.get(), "the state belongs to another model");
     check(!sequence.closed(), "the state is closed");
@@ -463,6 +486,18 @@ class Model {
   std::shared_ptr<SharedPool> pool_;
   Workspace workspace_;
 };
+
+bool save_part(Transfer& transfer, size_t part, ByteBuffer data) {
+  bool is_open;
+  released([&] { is_open = transfer.save(part, data.data(), data.size()); });
+  return is_open;
+}
+
+bool restore_part(Transfer& transfer, size_t part, ByteArray data) {
+  bool is_open;
+  released([&] { is_open = transfer.restore(part, data.data(), data.size()); });
+  return is_open;
+}
 
 // Gives the bytes that fill(packed) writes.
 template <class Fill>
@@ -519,6 +554,13 @@ NB_MODULE(_native, module) {
   });
 
   nb::class_<Sequence>(module, "State").def_prop_ro("length", &Sequence::length);
+  module.attr("PART_POSITIONS") = kPartPositions;
+  nb::class_<Transfer>(module, "Transfer")
+      .def("allocate", &Transfer::allocate, "size"_a)
+      .def("save", &save_part, "part"_a, "data"_a.noconvert())
+      .def("restore", &restore_part, "part"_a, "data"_a)
+      .def("finish", &Transfer::finish)
+      .def("close", &Transfer::close);
   nb::class_<Feedback>(module, "Feedback");
   nb::class_<Observer>(module, "Observer")
       .def(nb::init<const std::map<std::string, int>&>(), "blocks"_a)
@@ -534,6 +576,9 @@ NB_MODULE(_native, module) {
       .def("open", &Model::open)
       .def("fork", &Model::fork, "state"_a, "length"_a)
       .def("close", &Model::close, "state"_a)
+      .def("parts", &Model::parts, "length"_a)
+      .def("saving", &Model::saving, "state"_a)
+      .def("restoring", &Model::restoring, "length"_a)
       .def("forward", &Model::forward, "feeds"_a)
       .def("head", &Model::head, "hidden"_a, "vocab"_a.none())
       .def("observe", &Model::observe, "sequences"_a, "observer"_a)

@@ -55,6 +55,7 @@ class Cache {
 
  private:
   friend class Sequence;
+  friend class Transfer;
 
   const CacheLayout layout_;
   std::deque<Pages> pages_;  // For each group.

@@ -42,6 +42,8 @@ class Sequence {
   void close() noexcept;
 
  private:
+  friend class Transfer;
+
   struct Group {
     std::vector<uint8_t*> pages;
     int freed = 0;  // So many of the first pages have left the window, and are null.

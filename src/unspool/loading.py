@@ -21,6 +21,7 @@ from unspool.options import one_of, whole
 from unspool.text.tokenizer import Tokenizer, is_processor, load_tokenizer, read_tokenizer, same_vocabulary
 
 _SMALLEST_DEFAULT_CACHE = 2**31
+_DEFAULT_DISK_CACHE = 2**33
 
 
 def load(
@@ -35,6 +36,8 @@ def load(
     revision: str | None = None,
     draft_model: Any = None,
     cache_bytes: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_dir_bytes: int | None = None,
     max_sequences: int = 64,
     eos_tokens: int | Sequence[int] | None = None,
     bos_token: int | None = None,
@@ -48,6 +51,12 @@ def load(
     one_of(True, False)("trust_remote_code", trust_remote_code)
     threads = None if threads is None else whole(1, 1024)("threads", threads)
     cache_bytes = None if cache_bytes is None else whole(1, 2**62)("cache_bytes", cache_bytes)
+    if cache_dir is not None and not (isinstance(cache_dir, str | os.PathLike) and os.fspath(cache_dir)):
+        raise InputError(f"cache_dir must be the path of a folder, not {cache_dir!r}")
+    if cache_dir_bytes is not None:
+        cache_dir_bytes = whole(1, 2**62)("cache_dir_bytes", cache_dir_bytes)
+        if cache_dir is None:
+            raise InputError("cache_dir_bytes needs a cache_dir")
     max_sequences = whole(1, 2**16)("max_sequences", max_sequences)
     bos_token = None if bos_token is None else whole(0)("bos_token", bos_token)
     device = None if device is None else str(device)
@@ -83,11 +92,16 @@ def load(
             draft,
             max_sequences,
         )
+        disk = None
+        if cache_dir is not None:
+            from unspool.engine.disk.cache import DiskCache
+
+            disk = DiskCache(target, cache_dir, cache_dir_bytes or _DEFAULT_DISK_CACHE)
     except BaseException:
         for opened in owned:
             opened.shutdown()
         raise
-    return Engine(planner, owned=owned)
+    return Engine(planner, owned=owned, disk=disk)
 
 
 def _source(model: Any, revision: str | None, adapter: LoraAdapter | None = None) -> Any:

@@ -24,7 +24,16 @@ MAX_STOPS = 1024
 MAX_STRING_LENGTH = 1000
 MAX_STRINGS_LENGTH = 1_000_000
 """Of all the strings of `ban` or `stop` together."""
-SCORE_OPTIONS = ("logprobs", "context", "routing", "window", "truncate", "max_prompt_tokens", "template_args")
+SCORE_OPTIONS = (
+    "logprobs",
+    "context",
+    "routing",
+    "window",
+    "truncate",
+    "max_prompt_tokens",
+    "template_args",
+    "cache_salt",
+)
 
 Check = Callable[[str, Any], Any]
 """From an option's name and a given value to the value in its usual form."""
@@ -183,6 +192,13 @@ def _prefix(name: str, value: Any) -> str | list[int]:
     return value if isinstance(value, str) else token_ids(name, value)
 
 
+def _salt(name: str, value: Any) -> str:
+    # The message leaves the value out, since a salt is a secret.
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_STRING_LENGTH:
+        raise InputError(f"{name} must be a string of 1 to {MAX_STRING_LENGTH:,} characters")
+    return str(value)
+
+
 def _constraint(name: str, value: Any) -> Any:
     from unspool.constraints.protocol import Constraint
 
@@ -298,6 +314,9 @@ class Options:
     ] = None
     max_prompt_tokens: Annotated[int | None, whole(1), "The longest prompt that fits."] = None
     context: Annotated[Mapping[str, Any] | None, Kind(_named_values)] = None
+    cache_salt: Annotated[
+        str | None, Kind(_salt, wire=str, flag=str), "Share cached state only with requests that have this salt."
+    ] = None
     routing: Annotated[Any, Kind(_as_given)] = None
 
 

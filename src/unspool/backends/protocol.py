@@ -8,13 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import Any, Final, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool import _choose
 from unspool.errors import InputError, UnspoolError
+
+if TYPE_CHECKING:
+    from unspool.backends.state_codec import StateCodec
 
 Array: TypeAlias = Any
 """A float32 NumPy array, or a tensor where the back end has `RowOps` of its own."""
@@ -213,6 +216,10 @@ class Backend(ABC):
     def weights_version(self) -> Hashable | None:
         """A value that changes with the parameters, which empties the prefix cache; None keeps that cache off."""
         return 0
+
+    def state_codec(self) -> "StateCodec | None":
+        """How states are saved, for `cache_dir`. None if they cannot be."""
+        return None
 
     def used_bytes(self) -> int:
         """The memory that all open states hold now, shared parts counted once."""

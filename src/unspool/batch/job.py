@@ -13,7 +13,10 @@ from unspool.checkpoint.locations import tagged_file
 if TYPE_CHECKING:
     from unspool import Engine
 
-_SAME_RESULTS = ("threads", "cache_bytes", "draft_model", "trust_remote_code", "speculate")
+_SAME_RESULTS = (
+    *("threads", "draft_model", "trust_remote_code", "speculate"),
+    *("cache_bytes", "cache_dir", "cache_dir_bytes", "cache_salt"),
+)
 """Settings that do not change a result, and so may differ when a job is resumed."""
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", "tokenizer*", "chat_template*"),
@@ -54,6 +57,8 @@ def plan_job(
         if name in model and (path := _local_path(model[name])):
             model[name] = str(path.absolute())  # A cluster's workers start in another folder.
             identity[name] = _content_digest(_model_files(path))
+    if model.get("cache_dir"):
+        model["cache_dir"] = str(Path(model["cache_dir"]).expanduser().absolute())
     if workspace is not None:
         workspace = workspace.absolute()
         identity["workspace"] = _content_digest(_files(workspace, ("*.json", "*.safetensors", "*.npz")))

@@ -34,6 +34,8 @@ _MODEL = {
     "revision": _Flag(str, "A branch, tag or commit on the Hub."),
     "draft_model": _Flag(str, "A smaller model with the same vocabulary, for speculation."),
     "cache_bytes": _Flag(int, "The most memory for cached state."),
+    "cache_dir": _Flag(str, "A folder that keeps the prefix cache across restarts. It holds users' text."),
+    "cache_dir_bytes": _Flag(int, "The most that --cache-dir holds; 8 GiB by default."),
     "max_sequences": _Flag(int, "The most sequences that run at once; 64 by default."),
     "eos_tokens": _Flag(list[int], "An end token's id, instead of the model's own; repeat for more."),
     "bos_token": _Flag(int, "The id that an empty prompt starts with."),

@@ -16,7 +16,16 @@ from unspool.server import Limits, create_app
 
 _LOADING = tuple(inspect.signature(load).parameters)
 _LIMITS = {f"max_{field.name}": field.name for field in fields(Limits) if field.type is int}
-_NUMBERS = ("replicas", "threads", "cache_bytes", "max_sequences", "eos_tokens", "bos_token", *_LIMITS)
+_NUMBERS = (
+    "replicas",
+    "threads",
+    "cache_bytes",
+    "cache_dir_bytes",
+    "max_sequences",
+    "eos_tokens",
+    "bos_token",
+    *_LIMITS,
+)
 _DEFAULT_THREADS = 2
 
 
@@ -52,6 +61,8 @@ def bind(arguments: Mapping[str, Any]) -> Any:
     for name in ("model", "adapter", "tokenizer", "draft_model"):
         if isinstance(model.get(name), str | os.PathLike) and os.path.exists(model[name]):
             model[name] = os.path.abspath(model[name])  # A replica starts in another folder.
+    if model.get("cache_dir"):
+        model["cache_dir"] = os.path.abspath(os.path.expanduser(model["cache_dir"]))
     limits = Limits(**{limit: whole(1)(name, given[name]) for name, limit in _LIMITS.items() if name in given})
     deployment = serve.deployment(
         name="unspool",

@@ -69,8 +69,9 @@ def read_texts(texts: Any) -> list[str]:
 class Classifier:
     """One set of labels under one instruction. It keeps its calibration, so later calls pay only for their texts."""
 
-    def __init__(self, planner: Planner, labels: Labels, instruction: str | None) -> None:
+    def __init__(self, planner: Planner, labels: Labels, instruction: str | None, cache_salt: str | None) -> None:
         self._planner = planner
+        self._salt = cache_salt
         self._tokenizer = planner.encoder.needs_tokenizer("classify")
         self._labels = [label for label, _ in labels]
         self._continuations = self._tokenize_labels()
@@ -95,7 +96,7 @@ class Classifier:
         if not self._planner.backend.encoder_decoder:
             first, *others = map(self._prompt, ("", "the", "1"))  # A word may share its token with the space before.
             shared = min(common_start(first, other) for other in others)
-            yield [self._planner.next_logits(first[:shared], {})]
+            yield [self._planner.next_logits(first[:shared], {"cache_salt": self._salt})]
         priors = []
         for text in _WITHOUT_CONTENT:
             priors.append(_normalised(_scores((yield self._plan(text)))))
@@ -120,7 +121,7 @@ class Classifier:
 
     def _plan(self, text: str) -> list[Plan]:
         tokens = self._prompt(text)
-        return plan_scores(self._planner, Prompt(tokens, tokens), self._continuations, Options())
+        return plan_scores(self._planner, Prompt(tokens, tokens), self._continuations, Options(cache_salt=self._salt))
 
     def _prompt(self, text: str) -> list[int]:
         """The text comes last, so that all before it is shared. It stays text, whatever markers it spells."""

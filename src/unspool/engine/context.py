@@ -30,6 +30,13 @@ def content_key(value: Any) -> bytes | None:
     return digest.digest() if _absorb(value, digest) else None
 
 
+def salted(key: bytes | None, salt: str | None) -> bytes | None:
+    """A context's key under a request's `cache_salt`. It is longer than any key without one, so it equals none."""
+    if key is None or salt is None:
+        return key
+    return hashlib.blake2b(ascii((key, salt)).encode()).digest() + key
+
+
 def _absorb(value: Any, digest: "hashlib.blake2b") -> bool:
     if isinstance(value, Mapping):
         digest.update(b"mapping")

@@ -27,6 +27,8 @@ from unspool.text.chat import is_chat
 if TYPE_CHECKING:
     import asyncio
 
+    from unspool.engine.disk.cache import DiskCache
+
 T = TypeVar("T")
 _MOST_CLASSIFIERS = 16
 
@@ -34,7 +36,14 @@ _MOST_CLASSIFIERS = 16
 class Engine:
     """Made by `unspool.load`. Threads and tasks may share it; their calls are batched."""
 
-    def __init__(self, planner: Planner, *, owned: Sequence[Backend] = (), beside: Backend | None = None) -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        *,
+        owned: Sequence[Backend] = (),
+        beside: Backend | None = None,
+        disk: "DiskCache | None" = None,
+    ) -> None:
         self.backend = backend = planner.backend
         self.tokenizer = planner.encoder.tokenizer
         self.info = EngineInfo(
@@ -51,7 +60,7 @@ class Engine:
         self._planner = planner
         # Each is kept for one version of the weights, since its calibration holds only for those.
         self._classifier = lru_cache(_MOST_CLASSIFIERS)(lambda version, *task: Classifier(planner, *task))
-        self._loop = Loop(backend, planner.cache_bytes, planner.max_sequences, planner.draft_backend)
+        self._loop = Loop(backend, planner.cache_bytes, planner.max_sequences, planner.draft_backend, disk)
         self._runner = Runner.join(self._loop, beside or backend, list(owned))
         self._close = weakref.finalize(self, self._runner.leave, self._loop)
         self._close.atexit = False  # The runner ends its own thread at exit.
@@ -111,14 +120,19 @@ class Engine:
             return _in_input_order(positions, await call.aresults())
 
     def classify(
-        self, texts: Iterable[str], labels: Iterable[str] | Mapping[str, str], instruction: str | None = None
+        self,
+        texts: Iterable[str],
+        labels: Iterable[str] | Mapping[str, str],
+        instruction: str | None = None,
+        *,
+        cache_salt: str | None = None,
     ) -> list[Result]:
         """For each text, the likeliest label as `value`, and all labels' `probabilities`.
 
         `labels` may map each label to a description. A text that fails has an `error`, and the rest finish.
         """
         results: list[Result] = []
-        rounds = self._classification(texts, labels, instruction, results)
+        rounds = self._classification(texts, labels, instruction, cache_salt, results)
         plans = next(rounds)
         while plans is not None:
             with self._call(plans) as call:
@@ -126,23 +140,30 @@ class Engine:
         return results
 
     async def aclassify(
-        self, texts: Iterable[str], labels: Iterable[str] | Mapping[str, str], instruction: str | None = None
+        self,
+        texts: Iterable[str],
+        labels: Iterable[str] | Mapping[str, str],
+        instruction: str | None = None,
+        *,
+        cache_salt: str | None = None,
     ) -> list[Result]:
         results: list[Result] = []
-        rounds = self._classification(texts, labels, instruction, results)
+        rounds = self._classification(texts, labels, instruction, cache_salt, results)
         plans, events = await self._off_the_event_loop(partial(next, rounds))
         while plans is not None:
             with self._call(plans, events=events) as call:
                 plans, _ = await self._off_the_event_loop(partial(rounds.send, await call.aresults()))
         return results
 
-    def logits(self, prompts: Iterable[Any], *, context: Mapping[str, Any] | None = None) -> NDArray[np.float32]:
+    def logits(
+        self, prompts: Iterable[Any], *, context: Mapping[str, Any] | None = None, cache_salt: str | None = None
+    ) -> NDArray[np.float32]:
         """The model's own logits for the token after each prompt, [prompts, vocabulary].
 
         The prompts are batched, and each stays in the prefix cache, so one that extends it costs only its new tokens.
         """
         self._check_usable()
-        given = check_options({"context": context})
+        given = check_options({"context": context, "cache_salt": cache_salt})
         items = _several(prompts, "logits takes a list of prompts; for one prompt pass [prompt]")
         with self._call([self._planner.next_logits(prompt, given) for prompt in items]) as call:
             rows = [_successful(result).value for result in call.results()]
@@ -159,12 +180,13 @@ class Engine:
         return tokenizer.decode(ids, control=control)
 
     def clear_cache(self) -> None:
+        """Empty the caches in memory. Pending writes to `cache_dir` are finished, and its files stay."""
         self._check_usable()
         self._classifier.cache_clear()
         self._runner.call(self._loop.clear_cache)
 
     def close(self) -> None:
-        """Fail what is running and free the model. An engine that is dropped closes itself."""
+        """Fail what is running, finish writing to `cache_dir`, and free the model. A dropped engine closes itself."""
         if self._close.alive:
             self._close()
             self._runner.wait()
@@ -189,6 +211,8 @@ class Engine:
 
     def wrapped(self, backend: Backend) -> "Engine":
         """An engine like this one over a back end that wraps this one's. The two take turns on one thread."""
+        if self._loop.disk is not None:
+            raise InputError(f"the {backend.name} back end cannot save its states, so load the model without cache_dir")
         self.clear_cache()
         return Engine(
             replace(self._planner, encoder=replace(self._planner.encoder, backend=backend)), beside=self.backend
@@ -221,17 +245,18 @@ class Engine:
             raise InputError("score_batch takes pairs of a prompt and a continuation")
         return plan_pairs(self._planner, pairs, check_options(options, SCORE_OPTIONS))
 
-    def _classification(self, texts: Any, labels: Any, instruction: Any, results: list[Result]) -> Rounds:
+    def _classification(self, texts: Any, labels: Any, instruction: Any, salt: Any, results: list[Result]) -> Rounds:
         self._check_usable()
         if not isinstance(instruction, str | None):
             raise InputError(f"the instruction must be a string, not {type(instruction).__name__}")
         texts, labels = read_texts(texts), read_labels(labels)
+        check_options({"cache_salt": salt})
         self._runner.call(self._loop.check_weights)
         version = self._loop.cache.version
         if version is None:
-            classifier = Classifier(self._planner, labels, instruction)
+            classifier = Classifier(self._planner, labels, instruction, salt)
         else:
-            classifier = self._classifier(version, labels, instruction)
+            classifier = self._classifier(version, labels, instruction, salt)
         yield from classifier.rounds(texts, results)
 
     def _call(self, plans: list[Plan], events: "asyncio.AbstractEventLoop | None" = None) -> Submission:

@@ -48,6 +48,8 @@ class Job:
         """The same for all requests of one call."""
         self.task: Future[Any] | None = None
         """A mask or a search that has overrun. The request sits out the steps until that is done."""
+        self.awaits_disk = False
+        """It sits out the steps while the beginning of its prompt is looked for on disk, or read."""
         self.was_deferred = False
         self.cached_length: int | None = None
         """How much of its prompt the prefix cache held when the scheduler first looked."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from unspool.backends.protocol import Array, Backend
 from unspool.engine.job import Job
@@ -14,11 +15,21 @@ from unspool.results import LoadReport
 from unspool.strategies.drafts.drafter import Drafter
 from unspool.strategies.sequence import Sequence
 
+if TYPE_CHECKING:
+    from unspool.engine.disk.cache import DiskCache
+
 
 class Loop:
     """Only the runner's thread touches it."""
 
-    def __init__(self, backend: Backend, cache_bytes: int, max_sequences: int, draft_backend: Backend | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        cache_bytes: int,
+        max_sequences: int,
+        draft_backend: Backend | None,
+        disk: "DiskCache | None" = None,
+    ) -> None:
         self.backend = backend
         self.cache = PrefixCache(backend, cache_bytes)
         self.scheduler = Scheduler(backend, self.cache, cache_bytes, max_sequences, draft_backend)
@@ -28,6 +39,10 @@ class Loop:
         """Asks for another step, from any thread. The runner sets it."""
         self.report = LoadReport()
         """Replaced whole, so that other threads may read it."""
+        self.disk = disk
+        if disk is not None:
+            self.scheduler.release_transfer = disk.release
+            disk.start(self)
 
     def step(self) -> bool:
         """Return whether there was anything to do."""
@@ -35,6 +50,8 @@ class Loop:
         for job in resumed:
             self._advance(job)
         admitted = self._admit()
+        if self.disk is not None:
+            self.disk.step()
         active = self.scheduler.active()
         self._update_report()
         suspect = next((job for job in active if job.suspect and job.task is None), None)
@@ -43,8 +60,12 @@ class Loop:
         if batch := self._schedule(active, suspect):
             self._run(batch)
             return True
-        # The worker wakes the loop when a late task is done.
-        return bool(resumed) or admitted or (bool(active) and all(job.task is None for job in active))
+        # The worker wakes the loop when a late task is done, and so do the disk's threads.
+        return (
+            bool(resumed)
+            or admitted
+            or (bool(active) and all(job.task is None and not job.awaits_disk for job in active))
+        )
 
     def stop(self, error: UnspoolError) -> None:
         """Fail every request, and free all states."""
@@ -59,6 +80,8 @@ class Loop:
         finally:
             for job in jobs:
                 job.finish(error)
+            if self.disk is not None:
+                self.disk.close()
 
     def drop_cancelled(self) -> None:
         error = UnspoolError("the request was cancelled")
@@ -73,6 +96,8 @@ class Loop:
 
     def clear_cache(self) -> None:
         self.cache.clear()
+        if self.disk is not None:
+            self.disk.flush()
         self._drafter.ngrams.forget()
         self._update_report()
 
@@ -93,10 +118,13 @@ class Loop:
             admitted += 1
             job.weights_version = self.cache.version
             self._advance(job)
+            if self.disk is not None:
+                self.disk.admit(job)
         return admitted > 0
 
     def _schedule(self, active: list[Job], suspect: Job | None) -> list[ScheduledFeed]:
-        needs = {job: self.scheduler.need(job) for job in (active if suspect is None else [suspect])}
+        jobs = active if suspect is None else [suspect]
+        needs = {job: self.scheduler.need(job) for job in jobs if not job.awaits_disk}
         shares, spare = share_out(needs, self.backend.step_tokens)
         batch: list[ScheduledFeed] = []
         growth = 0
@@ -190,6 +218,8 @@ class Loop:
 
     def _keep(self, job: Job, sequence: Sequence, *, sequence_goes_on: bool) -> None:
         if job.weights_version == self.cache.version:
+            if self.disk is not None:
+                self.disk.keep(job, sequence, sequence_goes_on=sequence_goes_on)
             self.cache.keep(sequence, sequence_goes_on=sequence_goes_on)
             self.scheduler.fits(0)
 

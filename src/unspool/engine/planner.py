@@ -17,7 +17,7 @@ from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.conversation.answer import Answer
 from unspool.conversation.dialects import dialect_of
 from unspool.defaults import ModelDefaults
-from unspool.engine.context import content_key, private_copy
+from unspool.engine.context import content_key, private_copy, salted
 from unspool.engine.prompts import Chat, Content, Prompt, PromptEncoder, check_range, prompt_limit, room
 from unspool.engine.snapshots import snapshot_positions
 from unspool.errors import BudgetError, InputError, PromptTooLongError, as_unspool_error, warn
@@ -115,13 +115,14 @@ class Planner:
             images = self.encoder.images.context(prompt.content.messages, prompt.tokens)
             self.backend.prepare(prompt.tokens, images)
             cuts = self.backend.cuts(images)
-            return Branch(prompt.tokens, images, images.key, cuts, settings, images.end(prompt.tokens))
+            key = salted(images.key, options.cache_salt)
+            return Branch(prompt.tokens, images, key, cuts, settings, images.end(prompt.tokens))
 
         context = private_copy(options.context) if options.context else None
         tokens, context = self.backend.prepare(prompt.tokens, context)
         if not tokens:
             raise InputError("the model needs a prompt")
-        key = b"" if context is None else content_key(context)
+        key = salted(b"" if context is None else content_key(context), options.cache_salt)
         return Branch(list(tokens), context, key, self.backend.cuts(context), settings)
 
     def with_snapshots(self, branch: Branch, content: Content, budget: int) -> Branch:

@@ -114,7 +114,7 @@ class PrefixCache:
     def __init__(self, backend: Backend, cache_bytes: int) -> None:
         self._backend = backend
         self._roots: dict[bytes | None, Node] = {}
-        """One tree for each context."""
+        """One tree for each context and salt."""
         self._entries: OrderedDict[Node, _Entry] = OrderedDict()
         """In the order of eviction."""
         self._index_bytes = 0
@@ -140,7 +140,11 @@ class PrefixCache:
         node, shared = self._find(sequence)
         # With no token in common, a fork still spares the work on the context, such as an encoder's.
         if node is not None and (shared or sequence.branch.context is not None):
-            sequence.state = self._longest_fork(node, shared)
+            source, sequence.state = self._longest_fork(node, shared)
+            # A state that had to be cut back is no more useful than the one that this sequence will leave.
+            if sequence.state.length == source.length:
+                self._entries[source].uses += 1
+                self._entries.move_to_end(source)
         else:
             sequence.state = self._backend.open(sequence.branch.context)
         if sequence.cacheable and self.version is not None and self._backend.trimmable_length is not None:
@@ -166,6 +170,16 @@ class PrefixCache:
         while self._is_overfull():
             self.evict()
 
+    def peek(self, sequence: Sequence) -> Any:
+        """A fork of what `start` would give a sequence, or None. It does not count as a use."""
+        node, shared = self._find(sequence)
+        return self._longest_fork(node, shared)[1] if node is not None and shared else None
+
+    def adopt(self, sequence: Sequence, state: Any) -> None:
+        """Take over a state from elsewhere, which holds a beginning of the sequence's tokens."""
+        entry = _Entry(state, sequence.branch.context_key, ends_turn=False)
+        self._drop_superseded(self._add(entry, sequence.tokens[: state.length]))
+
     def evict(self) -> bool:
         """Free the least recently used state, if there is one."""
         if not self._entries:
@@ -181,7 +195,7 @@ class PrefixCache:
         root = self._roots.get(sequence.branch.context_key) if sequence.cacheable else None
         return (None, 0) if root is None else root.find(sequence.tokens[: sequence.reusable_length])
 
-    def _longest_fork(self, node: Node, shared: int) -> Any:
+    def _longest_fork(self, node: Node, shared: int) -> tuple[Node, Any]:
         """Cut back a state that holds the shared tokens. If it restores too few, fork the longest that they hold."""
         source = node if node in self._entries else node.descendant()
         assert source is not None
@@ -190,11 +204,7 @@ class PrefixCache:
         if whole is not None and whole.length > state.length:
             self._backend.close(state)
             source, state = whole, self._backend.fork(self._entries[whole].state, whole.length)
-        # A state that had to be cut back is no more useful than the one that this sequence will leave.
-        if state.length == source.length:
-            self._entries[source].uses += 1
-            self._entries.move_to_end(source)
-        return state
+        return source, state
 
     def _add(self, entry: _Entry, tokens: list[int]) -> Node:
         node = self._roots.setdefault(entry.context_key, Node()).insert(tokens)

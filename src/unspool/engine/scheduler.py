@@ -1,7 +1,7 @@
 """Decide what goes into the next model call: which requests, which of their tokens, and at whose expense."""
 
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,6 +31,8 @@ class Scheduler:
     cache_bytes: int
     max_sequences: int
     draft_backend: Backend | None
+    release_transfer: Callable[[], bool] = lambda: False
+    """Frees a state that is on its way to or from the disk, and says whether there was one."""
     running: list[Job] = field(default_factory=list)
     """Oldest first."""
     waiting: deque[deque[Job]] = field(default_factory=deque)
@@ -155,7 +157,7 @@ class Scheduler:
     def fits(self, growth: int) -> bool:
         """Evict from the prefix cache until there is room for so many more bytes. Return whether there is."""
         while self.used_bytes() + growth > self.cache_bytes:
-            if not self.cache.evict():
+            if not self.cache.evict() and not self.release_transfer():
                 return False
         return True
 

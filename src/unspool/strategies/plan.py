@@ -34,7 +34,7 @@ class Branch:
     prompt: list[int]
     context: Context | None
     context_key: bytes | None
-    """The context's content, or None where that cannot be known, which keeps it out of the prefix cache."""
+    """The context's content and the salt. None if the content is unknown, which keeps it out of the prefix cache."""
     cuts: Cuts
     settings: Mapping[str, Any]
     """They go into each feed."""

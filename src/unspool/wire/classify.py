@@ -11,6 +11,7 @@ class ClassifyBody(Addressed):
     input: str | list[str]
     labels: list[str] | dict[str, str | None]
     instruction: str | None = None
+    cache_salt: str | None = None
 
 
 class Classify(Exchange):
@@ -28,7 +29,8 @@ class Classify(Exchange):
         return len(self._texts)
 
     async def whole(self) -> Json:
-        results = await self.engine.aclassify(self._texts, self.body.labels, self.body.instruction)
+        salt = self.host.defaults.get("cache_salt") if self.body.cache_salt is None else self.body.cache_salt
+        results = await self.engine.aclassify(self._texts, self.body.labels, self.body.instruction, cache_salt=salt)
         for index, result in enumerate(results):
             if result.error is not None:
                 result.error.args = (f"input[{index}]: {result.error}",)

@@ -63,7 +63,7 @@ class TextCompletion(Choices):
             return {"text": text, "logprobs": None}
         scored = Result()
         if len(tokens) > 1:
-            options = {name: self.options.get(name) for name in ("logprobs", "routing", "window")}
+            options = {name: self.options.get(name) for name in ("logprobs", "routing", "window", "cache_salt")}
             if options["window"]:
                 check_window_tokens("prompt", len(tokens), self.host.limits)
             [scored] = await self.engine.ascore(tokens[:1], [tokens[1:]], **options)

@@ -13,7 +13,8 @@ IGNORED = frozenset(
     | {"inference_geo", "speed", "priority", "request_id", "guided_decoding_backend", "spaces_between_special_tokens"}
     | {"user_profile_id", "workspace_id", "billing_policy", "fallbacks", "server_timeout_minutes", "access_programs"}
     | {"cache_prompt", "id_slot", "slot_id", "n_keep", "timings_per_token", "return_progress", "keep_alive"}
-    | {"session_id", "cache_salt", "n_cache_reuse", "sse_ping_interval", "backend_sampling", "reasoning_control"}
+    | {"session_id", "n_cache_reuse", "sse_ping_interval", "backend_sampling", "reasoning_control"}
+    | {"cache_salt"}  # Only on the routes that run no model, such as /tokenize.
     # The settings of samplers that NEUTRAL keeps off.
     | {"mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "adaptive_decay"}
     | {"dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"}

@@ -110,3 +110,17 @@ def test_cache_bytes_bounds_states_snapshots_and_a_draft_model(folder, engine):
     assert [result.tokens for result in results] == expected
     assert sum(result.stats.preemptions for result in results)
     assert limit / 2 < max(peaks) <= limit
+
+
+@pytest.mark.slow
+def test_snapshots_outlive_a_restart(folder, engine, tmp_path):
+    system = {"role": "system", "content": "Answer in few words, and never guess. " * 4}
+    first = [system, user("What is the first question, and what is its answer?")]
+    second = [*first, {"role": "assistant", "content": "This one."}, user("And the second?")]
+    asked = []
+    for prompt in first, second, [system, user("Another chat.")]:
+        with unspool.load(folder, threads=1, cache_dir=tmp_path / "kept") as restarted:
+            asked.append((prompt, restarted.generate(prompt, **SETTINGS)))
+    assert asked[1][1].stats.cached_tokens >= length(engine, first)
+    assert asked[2][1].stats.cached_tokens >= length(engine, [system])
+    assert_as_from_a_cold_cache(engine, asked)

@@ -1,7 +1,7 @@
 """The back-end protocol over the compiled model, with the size and the cost of its steps."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,9 @@ from unspool.backends.native.sources import Source
 from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
 from unspool.checkpoint import Checkpoint
 from unspool.errors import InputError
+
+if TYPE_CHECKING:
+    from unspool.backends.state_codec import StateCodec
 
 # Products a second on one thread, for integers and for floats, with room to spare on an ordinary CPU of each family.
 _PACE = {"portable": (3e9, 3e9), "avx512": (8e10, 4e10), "avx512_vnni": (2e11, 5e10)}
@@ -59,6 +62,7 @@ class NativeBackend(Backend):
             longest_short, rope = model.long_rope
             long = _native.Model(describe(model.with_rope(rope)), *packed, instruction_set, pool)
             self._model = LongRopeModel(self._model, long, longest_short)
+        self._source: tuple[Model, store.Packed] | None = model, packed
         self._cost = Cost(model, precision, instruction_set, threads)
         self.step_tokens = self._cost.step_tokens(0)
         self.trimmable_length = _trimmable_length(model)
@@ -100,8 +104,18 @@ class NativeBackend(Backend):
         self._model.close(state)
 
     def shutdown(self) -> None:
-        self.pool = None
+        self.pool = self._source = None
         self._model.shutdown()
+
+    def state_codec(self) -> "StateCodec | None":
+        from unspool.backends.native.state_codec import LongRopeCodec, NativeCodec, identity
+
+        if self._source is None:
+            return None
+        key = identity(*self._source, self.precision, self.instruction_set)
+        return (
+            LongRopeCodec(self._model, key) if isinstance(self._model, LongRopeModel) else NativeCodec(self._model, key)
+        )
 
     def used_bytes(self) -> int:
         return int(self._model.used_bytes())

@@ -37,6 +37,9 @@ class LongRopeModel:
     def used_bytes(self) -> int:
         return self._short.used_bytes() + self._long.used_bytes()
 
+    def for_length(self, length: int) -> _native.Model:
+        return self._long if length > self._longest_short else self._short
+
     def open(self) -> LongRopeState:
         return LongRopeState(self._short, self._short.open())
 

@@ -1,4 +1,4 @@
-"""The n-gram drafter: proposals from the request's own text, and from what the model has predicted in any request."""
+"""The n-gram drafter: proposals from the request's own text, and from what the model has predicted under its salt."""
 
 import heapq
 import math
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from unspool import _choose
@@ -18,6 +19,9 @@ from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.sequence import Sequence
 
 MEMORY_BYTES = 2**24
+_SALTED_BYTES = 2**21
+_MOST_SALTS = 32
+"""Each salt has a smaller memory of its own, and only those used last are kept."""
 _CONTEXT = 3
 _PROMPT_TOKENS = 2048
 """The most that one prompt adds to the memory. Lookups search all of it."""
@@ -45,6 +49,7 @@ class _Rows(NamedTuple):
 class _History:
     history: str
     """One character a token, so that `str.rfind` does the lookup."""
+    memory: _choose.Predictions
     sequences: list[Sequence] = field(default_factory=list)
     """Those whose rows the next step brings."""
 
@@ -52,11 +57,15 @@ class _History:
 class NgramDrafter:
     def __init__(self) -> None:
         self._memory = _choose.Predictions(MEMORY_BYTES)
+        self._salted: LRUCache[str, _choose.Predictions] = LRUCache(_MOST_SALTS)
         self._texts: WeakKeyDictionary[Hypothesis, _History] = WeakKeyDictionary()
         self._observed: WeakKeyDictionary[Sequence, _Rows] = WeakKeyDictionary()
 
     def forget(self) -> None:
         self._memory = _choose.Predictions(MEMORY_BYTES)
+        self._salted.clear()
+        for hypothesis, text in self._texts.items():
+            text.memory = self._memory_for(hypothesis.plan.options.cache_salt)
 
     def follow(self, hypothesis: Hypothesis) -> None:
         """Learn from the next rows of the hypothesis's sequence and its draft branches."""
@@ -76,41 +85,49 @@ class NgramDrafter:
 
     def _proposals(self, hypothesis: Hypothesis, request: DraftRequest) -> list[Proposal]:
         text = self._text(hypothesis)
-        latest, near_miss = self._learn(hypothesis.sequence.tokens, text.sequences)
-        chances = _weighed(self._next(text.history), hypothesis.sequence.tokens[-1], latest, near_miss)
+        latest, near_miss = self._learn(hypothesis.sequence.tokens, text)
+        chances = _weighed(self._next(text.history, text.memory), hypothesis.sequence.tokens[-1], latest, near_miss)
         if (legal := hypothesis.rules.legal()) is not None:
             chances = {token: chance for token, chance in chances.items() if token in legal}
         firsts = heapq.nlargest(_MOST_PROPOSALS, chances, chances.__getitem__)
         firsts[1:] = [token for token in firsts[1:] if chances[token] >= request.least_chance]
-        return [self._extended(Proposal([token], [chances[token]]), text.history, request) for token in firsts]
+        return [self._extended(Proposal([token], [chances[token]]), text, request) for token in firsts]
+
+    def _memory_for(self, salt: str | None) -> _choose.Predictions:
+        if salt is None:
+            return self._memory
+        if salt not in self._salted:
+            self._salted[salt] = _choose.Predictions(_SALTED_BYTES)
+        return self._salted[salt]
 
     def _text(self, hypothesis: Hypothesis) -> _History:
         prompt = hypothesis.plan.given_prompt
         if (text := self._texts.get(hypothesis)) is None:
-            text = self._texts[hypothesis] = _History(_as_text(prompt), [hypothesis.sequence])
+            memory = self._memory_for(hypothesis.plan.options.cache_salt)
+            text = self._texts[hypothesis] = _History(_as_text(prompt), memory, [hypothesis.sequence])
             if hypothesis.index == 0:
                 # What the prefix cache holds has been seen before.
-                self._memory.learn_text(prompt[hypothesis.stats.cached_tokens :][-_PROMPT_TOKENS:])
+                memory.learn_text(prompt[hypothesis.stats.cached_tokens :][-_PROMPT_TOKENS:])
         text.history += _as_text(hypothesis.output[len(text.history) - len(prompt) :])
         return text
 
-    def _learn(self, tokens: list[int], sequences: list[Sequence]) -> tuple[_Logits | None, _Logits | None]:
+    def _learn(self, tokens: list[int], text: _History) -> tuple[_Logits | None, _Logits | None]:
         """Remember the last step's rows. Return that which predicted the latest token, and that after a miss at it."""
         latest = near_miss = None
-        for end, fed, logits in filter(None, (self._observed.pop(sequence, None) for sequence in sequences)):
+        for end, fed, logits in filter(None, (self._observed.pop(sequence, None) for sequence in text.sequences)):
             for back, row in enumerate(logits[::-1]):
                 length, context = end - back, fed[: len(fed) - back][-_CONTEXT:]
                 guessed = context != tokens[length - len(context) : length]
-                self._memory.learn_row(context, row, guessed)
+                text.memory.learn_row(context, row, guessed)
                 if guessed and length == len(tokens) and near_miss is None:
                     near_miss = row
                 if not guessed and length == len(tokens) - 1:
                     latest = row
         return latest, near_miss
 
-    def _next(self, history: str) -> dict[int, float]:
+    def _next(self, history: str, memory: _choose.Predictions) -> dict[int, float]:
         """The chances of the next token: the memory's, and that of what followed the longest earlier match."""
-        chances = self._memory.predict([ord(character) for character in history[-_CONTEXT:]])
+        chances = memory.predict([ord(character) for character in history[-_CONTEXT:]])
         matched, end = 0, len(history) - 1
         while matched < min(len(_LOOKUP_BY_MATCH) - 1, len(history)):
             start = history.rfind(history[-matched - 1 :], 0, end)
@@ -123,10 +140,11 @@ class NgramDrafter:
             chances[ord(history[end])] = chances.get(ord(history[end]), 0.0) + trust
         return chances
 
-    def _extended(self, proposal: Proposal, history: str, request: DraftRequest) -> Proposal:
+    def _extended(self, proposal: Proposal, text: _History, request: DraftRequest) -> Proposal:
+        history = text.history
         while len(proposal.tokens) < request.longest and math.prod(proposal.chances) >= request.least_chance:
             history += _as_text(proposal.tokens[-1:])
-            if not (chances := self._next(history)):
+            if not (chances := self._next(history, text.memory)):
                 break
             proposal.tokens.append(max(chances, key=chances.__getitem__))
             proposal.chances.append(chances[proposal.tokens[-1]])

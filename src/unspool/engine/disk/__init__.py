@@ -1,0 +1,1 @@
+"""The prefix cache on disk. It is imported only for `load(cache_dir=)`."""
