@@ -1,6 +1,7 @@
 """Choose among the sources' proposals those that are worth their rows."""
 
 import itertools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -99,7 +100,7 @@ class Drafter:
     def propose(self, hypotheses: list[Hypothesis]) -> None:
         """Add drafts to those that wait for just their next token."""
         break_even = partial(self.cost.break_even, max(1, len(hypotheses)))
-        price = break_even()
+        price = max(0.0, break_even()) if self.cost.may_draft(len(hypotheses)) else math.inf
         requests = {hypothesis: request for hypothesis in hypotheses if (request := _request(hypothesis, price))}
         for hypothesis in requests:
             self._records.setdefault(hypothesis, _Record()).learn(hypothesis.output)
@@ -154,11 +155,8 @@ class Drafter:
         """A recurrent state would have to be written once more for each branch."""
         sequence = hypothesis.sequence
         is_paged = self._backend.same_bits and self._backend.trimmable_length != 0
-        return (
-            is_paged
-            and hypothesis.plan.negative is None
-            and len(sequence.tokens) - sequence.drafts - sequence.computed == 1
-        )
+        feeds_one_token = len(sequence.tokens) - sequence.drafts - sequence.computed == 1
+        return is_paged and feeds_one_token and hypothesis.plan.negative is None
 
     def _add_draft_branches(
         self, hypothesis: Hypothesis, rated: list[_Rated], break_even: Callable[[int], float]
@@ -170,9 +168,8 @@ class Drafter:
             draft = self._known(proposal.tokens[: _worthwhile(reach, break_even, rows)])
             if not draft or draft[0] in firsts:
                 continue
-            if not self._fits(
-                len(firsts) * self._backend.bytes_needed(len(sequence.tokens) + len(draft), sequence.computed)
-            ):
+            branch_bytes = self._backend.bytes_needed(len(sequence.tokens) + len(draft), sequence.computed)
+            if not self._fits(len(firsts) * branch_bytes):
                 return
             sequence.add_draft_branch(draft)
             firsts.add(draft[0])
@@ -189,12 +186,10 @@ def _request(hypothesis: Hypothesis, break_even: float) -> DraftRequest | None:
         return None
     if not (room := _room(hypothesis)):
         return None
+    if setting != "auto":
+        return DraftRequest(min(room, setting), 0.0)
     # Ask down to half the break-even chance, since a source may underestimate its own acceptance.
-    return (
-        DraftRequest(min(room, _LONGEST_DRAFT), break_even / 2)
-        if setting == "auto"
-        else DraftRequest(min(room, setting), 0.0)
-    )
+    return DraftRequest(min(room, _LONGEST_DRAFT), break_even / 2)
 
 
 def _room(hypothesis: Hypothesis) -> int:
@@ -208,5 +203,7 @@ def _room(hypothesis: Hypothesis) -> int:
 
 
 def _worthwhile(reach: list[float], break_even: Callable[[int], float], drafted: int = 0) -> int:
-    """How many tokens of a guess pay for their rows."""
-    return next((length for length, chance in enumerate(reach) if chance < break_even(drafted + length)), len(reach))
+    """The length at which a proposal gains most. A token may be worth its cost only for the cheap ones after it."""
+    gains = (chance - break_even(drafted + length) for length, chance in enumerate(reach))
+    totals = [0.0, *itertools.accumulate(gains)]
+    return totals.index(max(totals))
