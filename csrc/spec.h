@@ -43,6 +43,6 @@ struct Spec {
 };
 
 // Within these, no product of two sizes overflows an int where one is used.
-constexpr int kMostWidth = 1 << 20, kMostHeads = 1024, kMostHeadSize = 1024, kMostPositions = 1 << 30;
+constexpr int kMostWidth = 1 << 20, kMostHeads = 1024, kMostPositions = 1 << 30;
 
 }  // namespace unspool

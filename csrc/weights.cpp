@@ -18,6 +18,13 @@ const uint8_t* Weights::bytes(const std::string& name, size_t expected) const {
   return data_ + tensor.offset;
 }
 
+CacheFormat Weights::cache_format() const {
+  require(tensors_.count("cache"), "weights without the cache's format");
+  const std::string& name = tensors_.at("cache").format;
+  require(name == "float32" || name == "float16" || name == "int8", "a cache of " + name);
+  return name == "int8" ? CacheFormat::kInt8 : name == "float16" ? CacheFormat::kFloat16 : CacheFormat::kFloat32;
+}
+
 const float* Weights::floats(const std::string& name, int size, int count) const {
   return reinterpret_cast<const float*>(bytes(name, size_t(count) * padded(size, kGroup) * sizeof(float)));
 }

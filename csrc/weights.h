@@ -39,6 +39,8 @@ class Weights {
   Weights(const uint8_t* data, size_t size, const std::map<std::string, Tensor>& tensors);
 
   bool has(const Spec& tensor) const { return tensors_.count(tensor.text); }
+  // Packing chooses it, and records it as the format of an empty tensor.
+  CacheFormat cache_format() const;
   Linear matrix(const Spec& tensor, int rows, int columns) const { return stack(tensor, 1, rows, columns, true)[0]; }
   // One that is only multiplied by, and so may go on in another of GGUF's formats, under its name and ".rest".
   Linear projection(const Spec& tensor, int rows, int columns) const;

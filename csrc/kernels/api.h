@@ -14,6 +14,7 @@ constexpr int kGroup = 64;     // Inputs that are rotated and scaled together.
 constexpr int kFewTokens = 4;  // Up to this many, a product waits for memory on any CPU.
 constexpr int kPage = 16;      // Positions in a page of the cache.
 constexpr int kSegment = 256;  // Positions under one softmax. Segments are merged in order.
+constexpr int kMostHeadSize = 1024;
 
 // Our own integer formats are rotated. Those named after GGUF's types keep a file's integers, and so cannot be.
 enum class Format { kFloat32, kBfloat16, kInt8, kInt6, kInt4, kQ4_0, kQ5_0, kQ4_K, kQ5_K, kQ6_K };
@@ -115,18 +116,24 @@ struct FloatProduct {
   size_t left_stride, right_stride, sums_stride;
 };
 
-// Query rows of one sequence that share a key-value head, against one segment of its positions. In a page, the head's
-// keys are [dimension][position] and its values, which follow them, are [position][dimension].
+// A page holds each head's keys and then its values. As floats, they are [dimension][position] and
+// [position][dimension]. As 8-bit codes, they follow a float scale for each key and then one for each value. The keys
+// are a panel of kInt8 whose rows are positions, and each 16 dimensions of the values are one whose rows are
+// dimensions, without the offset.
+enum class CacheFormat { kFloat32, kFloat16, kInt8 };
+constexpr int kPageScaleBytes = 2 * kPage * sizeof(float);
+
+// Query rows of one sequence that share a key-value head, against one segment of its positions.
 struct AttentionJob {
-  const float* queries;  // [rows][width], scaled.
+  const float* queries;  // [rows][width], from `store_query`.
   const int* begin;      // Each row sees the positions from begin to before end. Neither falls from row to row,
   const int* end;        // and each row sees some of the segment.
   int rows;
   int width;  // The head's size, padded to a multiple of 16.
   int segment;
   uint8_t* const* pages;
-  size_t offset;    // Of the head's keys in a page.
-  bool half;        // Whether the cache holds float16.
+  size_t offset;  // Of the head in a page.
+  CacheFormat format;
   float* partials;  // [rows][width + 16]: the weighted sum, then the largest score and the sum of the weights.
 };
 
@@ -163,10 +170,14 @@ struct Kernels {
   void (*scale_add)(const float* values, float factor, const float* addend, int size, float* output);
   // The rotary embedding: turns each pair (i, i + pairs) by its angle, in place.
   void (*rotate_pairs)(float* values, const float* cosines, const float* sines, int pairs);
-  void (*store_key_value)(const float* key, const float* value, int width, bool half, int slot, uint8_t* head);
+  void (*store_key_value)(const float* key, const float* value, int width, CacheFormat format, int slot, uint8_t* head);
+  // Writes scale * query in the form that `attend` reads, which takes no more room than the floats.
+  void (*store_query)(const float* query, float scale, int width, CacheFormat format, float* output);
   void (*attend)(const AttentionJob& job);
   // Folds the partial result of a later segment into that of the earlier ones.
   void (*merge)(float* total, const float* partial, int width);
+  // Under CacheFormat::kInt8 the weighted sum is of rotated values, and this turns it back.
+  void (*rotate_head)(float* head, int width);
   // One step of a depthwise convolution. `weights` is [taps][stride], and `bias` may be null.
   void (*convolve)(const float* const* inputs, int taps, const float* weights, size_t stride, const float* bias,
                    int size, float* output);

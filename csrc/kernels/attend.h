@@ -1,4 +1,4 @@
-// Attention over one segment of a paged cache: one recipe for prompts and for single tokens.
+// Attention in floats over one segment of a paged cache: one recipe for prompts and for single tokens.
 #pragma once
 
 template <class T>
@@ -11,11 +11,6 @@ void store_as(const float* key, const float* value, int width, int slot, T* head
   }
 }
 
-void store_key_value(const float* key, const float* value, int width, bool half, int slot, uint8_t* head) {
-  half ? store_as(key, value, width, slot, reinterpret_cast<Half*>(head))
-       : store_as(key, value, width, slot, reinterpret_cast<float*>(head));
-}
-
 // The pages that some rows see of a segment. Keys are read first, then values, then most likely the next segment.
 template <class T>
 struct Stretch {
@@ -24,7 +19,16 @@ struct Stretch {
   int first_page, end_page, last_page;  // The last is that of the whole sequence.
   bool again;  // Whether these rows are the second to read them, and so fetch the next segment.
 
-  UNSPOOL_INLINE const T* keys(int page) const { return reinterpret_cast<const T*>(job.pages[page] + job.offset); }
+  UNSPOOL_INLINE Stretch(const AttentionJob& job, int first_row, int rows)
+      : job(job),
+        first_page(most(job.begin[first_row], job.segment * kSegment) / kPage),
+        end_page((least(job.end[first_row + rows - 1], (job.segment + 1) * kSegment) + kPage - 1) / kPage),
+        last_page((job.end[job.rows - 1] - 1) / kPage),
+        again(first_row == kFloatRows) {}
+
+  UNSPOOL_INLINE const T* keys(int page) const {
+    return reinterpret_cast<const T*>(job.pages[page] + job.offset + (sizeof(T) == 1 ? kPageScaleBytes : 0));
+  }
   UNSPOOL_INLINE const T* values(int page) const { return keys(page) + kPage * job.width; }
   UNSPOOL_INLINE uintptr_t after_values(int page) const {
     if (again) return address(values(least(page + kSegment / kPage, last_page)));
@@ -111,8 +115,7 @@ void attend_rows(const AttentionJob& job, int first_row, int rows) {
     begin[r] = most(job.begin[first_row + r], start);
     end[r] = least(job.end[first_row + r], start + kSegment);
   }
-  const Stretch<T> stretch{job, begin[0] / kPage, (end[rows - 1] + kPage - 1) / kPage,
-                           (job.end[job.rows - 1] - 1) / kPage, first_row == kFloatRows};
+  const Stretch<T> stretch(job, first_row, rows);
   alignas(64) float scores[kFloatRows * kScoreStride];
   float* partials = job.partials + first_row * (width + 16);
   with_count<kFloatRows>(
@@ -139,13 +142,6 @@ void attend_rows(const AttentionJob& job, int first_row, int rows) {
     });
     position = stop;
     while (low < rows && end[low] <= position) ++low;
-  }
-}
-
-void attend(const AttentionJob& job) {
-  for (int row = 0; row < job.rows; row += kFloatRows) {
-    const int rows = least(kFloatRows, job.rows - row);
-    job.half ? attend_rows<Half>(job, row, rows) : attend_rows<float>(job, row, rows);
   }
 }
 

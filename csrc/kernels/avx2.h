@@ -52,6 +52,12 @@ UNSPOOL_INLINE void store_rounded(int8_t* p, Floats x) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(shorts, shorts));
 }
+UNSPOOL_INLINE void store_unsigned(uint8_t* p, const Floats (&x)[4]) {
+  const auto shorts = [&](int i) { return _mm256_packs_epi32(_mm256_cvtps_epi32(x[i]), _mm256_cvtps_epi32(x[i + 1])); };
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);  // Packing works on each half apart.
+  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(shorts(0), shorts(2)), order);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), bytes);
+}
 
 UNSPOOL_INLINE Ints splat_int(int32_t x) { return _mm256_set1_epi32(x); }
 UNSPOOL_INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }

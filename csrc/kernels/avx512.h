@@ -50,6 +50,9 @@ UNSPOOL_INLINE float first(Floats x) { return _mm512_cvtss_f32(x); }
 UNSPOOL_INLINE void store_rounded(int8_t* p, Floats x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x)));
 }
+UNSPOOL_INLINE void store_unsigned(uint8_t* p, const Floats (&x)[2]) {
+  for (int i = 0; i < 2; ++i) store_rounded(reinterpret_cast<int8_t*>(p) + 16 * i, x[i]);  // It keeps the low bytes.
+}
 
 UNSPOOL_INLINE Ints splat_int(int32_t x) { return _mm512_set1_epi32(x); }
 UNSPOOL_INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }

@@ -2,20 +2,20 @@
 #pragma once
 
 // `quad` gives one register of unsigned codes. With kStarts, the Block's starts cancel their offset; kDotOffset is
-// the offset that a family's `dot` may take off by itself. With kInOrder, each quad is the next line of memory.
+// the offset that a family's `dot` may take off by itself.
 struct Int8 {
   static constexpr int kSpan = kGroup, kDotOffset = 128;
-  static constexpr bool kStarts = kUnsignedBytes, kInOrder = true;
+  static constexpr bool kStarts = kUnsignedBytes;
   UNSPOOL_INLINE static Bytes quad(const uint8_t* group, int run, int index) {
     return load_bytes(group + 256 * run + 64 * index);
   }
 };
 
-// Codes of fewer bits, once each has been given a byte.
-template <int Span, bool Minimums>
+// Codes of fewer bits, once each has been given a byte. The strands of ChainRuns runs add up within 16 bits.
+template <int Span, bool Minimums, int ChainRuns>
 struct Widened : Int8 {
-  static constexpr int kSpan = Span, kDotOffset = 0;
-  static constexpr bool kMinimums = Minimums, kStarts = !Minimums, kInOrder = false;
+  static constexpr int kSpan = Span, kDotOffset = 0, kChainRuns = ChainRuns;
+  static constexpr bool kMinimums = Minimums, kStarts = !Minimums;
 };
 
 // What a group's spans are multiplied by, for one panel.
@@ -23,12 +23,18 @@ struct Factors {
   Vector scales[kGroup / 16], minimums[kGroup / 32];
 };
 
+// Two strands have 16 inputs. Those of a file's 4-bit codes reach 15 * 127 * 16. Rotated inputs keep to their length,
+// so their magnitudes add up to 511 at most in a strand, and int6 reaches 32 * 511 * 2.
 template <Format F>
-struct Narrow : Widened<kLayouts[int(F)].span, kLayouts[int(F)].offset == 0> {
+using WideOf = Widened<kLayouts[int(F)].span, kLayouts[int(F)].offset == 0,
+                       F == Format::kInt6 || F == Format::kQ4_0 || F == Format::kQ4_K ? 2 : 1>;
+
+template <Format F>
+struct Narrow : WideOf<F> {
   static constexpr Layout kLayout = kLayouts[int(F)];
   static constexpr int kGroupBytes = kLayout.bits * kGroup * kPanel / 8;
   static constexpr int kStripeBytes = kLayout.header_bytes + kLayout.stripe_groups * kGroupBytes;
-  using Wide = Widened<kLayout.span, kLayout.offset == 0>;
+  using Wide = WideOf<F>;
 
   UNSPOOL_INLINE static Bytes quad(const uint8_t* group, int run, int index) {
     const auto line = [&](int number) { return load_bytes(group + 64 * number); };

@@ -75,12 +75,15 @@ struct Bfloat {
 #include "kernels/multiply.h"
 #include "kernels/quantise.h"
 #include "kernels/rowwise.h"
+// And this on them all.
+#include "kernels/attend_int8.h"
 
 }  // namespace
 
 namespace UNSPOOL_FAMILY {
-extern const Kernels kKernels = {kTwoStreams, normalise,    quantise,        multiply, add_product, activate, soft_cap,
-                                 scale_add,   rotate_pairs, store_key_value, attend,   merge,       convolve, recur};
+extern const Kernels kKernels = {
+    kTwoStreams,  normalise,       quantise,    multiply, add_product, activate,    soft_cap, scale_add,
+    rotate_pairs, store_key_value, store_query, attend,   merge,       rotate_head, convolve, recur};
 }
 
 }  // namespace unspool

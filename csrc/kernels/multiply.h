@@ -41,12 +41,6 @@ UNSPOOL_INLINE void deliver(const Product& product, const Tile& tile, Vector (&v
   UNSPOOL_EACH_CELL(Tokens, Panels) values[r][c].put(output + r * stride + c * step);
 }
 
-UNSPOOL_INLINE Vector as_vector(const Ints* sums) {
-  Vector value;
-  UNSPOOL_EACH_PART value.parts[part] = to_floats(sums[part]);
-  return value;
-}
-
 template <int Tokens, int Panels>
 UNSPOOL_OUTLINE void int8_tile(const Product& product, const Tile& tile) {
   const Matrix& matrix = *product.matrix;
@@ -75,41 +69,60 @@ UNSPOOL_OUTLINE void int8_tile(const Product& product, const Tile& tile) {
   deliver(product, tile, values);
 }
 
-// Adds one group's products to the totals of some tokens.
+// Adds the products of one span of a group to the totals of some tokens. Those are [token][Panels].
+template <class Codes, int Tokens, int Together, int Panels>
+UNSPOOL_INLINE void add_span(const uint8_t* group, int span, size_t panel_step, const Factors* factors,
+                             const Block* block, Vector* totals, Prefetcher ahead) {
+  const int half = span * Codes::kSpan / 32;
+  Ints sums[Tokens][Together * kParts];
+  sum_span<Codes>(sums, group, span, panel_step, block, ahead);
+  if constexpr (kTwoStreams && Tokens > 1) totals = in_memory(totals);
+  UNSPOOL_EACH_CELL(Tokens, Together) {
+    Vector& total = totals[r * Panels + c];
+    total = fused(as_vector(sums[r] + c * kParts) * factors[c].scales[span], block[r].scales[half], total);
+    if constexpr (Codes::kMinimums) total = fused(factors[c].minimums[half], block[r].masses[half], total);
+  }
+}
+
 template <class Codes, int Tokens, int Panels>
 UNSPOOL_INLINE void add_group(const uint8_t* group, size_t panel_step, const Factors* factors, const Block* block,
-                              Vector (*totals)[Panels], Prefetcher& ahead) {
-  UNSPOOL_UNROLL
-  for (int span = 0; span < kGroup / Codes::kSpan; ++span) {
-    const int half = span * Codes::kSpan / 32;
-    Ints sums[Tokens][Panels * kParts];
-    sum_span<Codes>(sums, group, span, panel_step, block, ahead);
-    UNSPOOL_EACH_CELL(Tokens, Panels) {
-      const Vector value = as_vector(sums[r] + c * kParts) * factors[c].scales[span];
-      const Vector total = fused(value, block[r].scales[half], totals[r][c]);
-      totals[r][c] = Codes::kMinimums ? fused(factors[c].minimums[half], block[r].masses[half], total) : total;
+                              Vector* totals, Prefetcher& ahead) {
+  constexpr int kSpans = kGroup / Codes::kSpan;
+  if constexpr (kTwoStreams && Tokens > 1) {
+    // Short sums have registers for one span of one panel. The loops stay rolled, or the compiler mixes their turns.
+    for (int c = 0; c < rolled(Panels); ++c) {
+      Prefetcher own{ahead.at + c * ahead.step, 0, ahead.pace};
+      for (int span = 0; span < rolled(kSpans); ++span, own.advance(Codes::kSpan / 4)) {
+        add_span<Codes, Tokens, 1, Panels>(group + c * panel_step, span, 0, factors + c, block, totals + c, own);
+      }
+    }
+    ahead.advance(kGroup / 4);
+  } else {
+    UNSPOOL_UNROLL
+    for (int span = 0; span < kSpans; ++span, ahead.advance(Codes::kSpan / 4)) {
+      add_span<Codes, Tokens, Panels, Panels>(group, span, panel_step, factors, block, totals, ahead);
     }
   }
 }
 
-template <int Panels>
-constexpr int kWidenedTokens = Panels > kIntPanels ? kFewTokens : kIntTokens;
+// The most tokens whose sums fit in registers beside narrow codes.
+constexpr int kNarrowTokens = kIntTokens < 6 ? kIntTokens : 6;
 
 // The same for any count of tokens. Formats that differ only in how their bits are packed share this code.
 template <class Wide, int Panels>
 UNSPOOL_OUTLINE void add_widened(const uint8_t* group, const Factors* factors, const Block* block, int tokens,
-                                 Vector (*totals)[Panels], Prefetcher ahead) {
-  for (int token = 0; token < tokens; token += kWidenedTokens<Panels>) {
-    with_count<kWidenedTokens<Panels>>(tokens - token, [&](auto count) {
-      add_group<Wide, decltype(count)::value, Panels>(group, kGroup * kPanel, factors, block + token, totals + token,
-                                                      ahead);
+                                 Vector* totals, Prefetcher ahead) {
+  for (int token = 0; token < tokens; token += kNarrowTokens) {
+    with_count<kNarrowTokens>(tokens - token, [&](auto count) {
+      add_group<Wide, decltype(count)::value, Panels>(group, kGroup * kPanel, factors, block + token,
+                                                      totals + token * Panels, ahead);
     });
   }
 }
 
 // A family with registers to spare unpacks codes between the dot products of a short draft, which hides both behind
 // the reads.
-constexpr int kDirectTokens = kIntPanels % 2 == 0 ? 8 : 1;
+constexpr int kDirectTokens = kIntPanels % 2 == 0 ? 8 : kNarrowTokens;
 
 // Some panels of a format under 8 bits. A full tile of up to kDirectTokens takes the codes as they come. For more
 // tokens, each group is widened once.
@@ -121,12 +134,12 @@ UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) 
   const uint8_t* panel = matrix.data + tile.panel * matrix.panel_bytes;
   // Widening a group is one sweep over its quads, and each tile of tokens is another.
   constexpr int kBytesAGroup = Codes::kStripeBytes / kStripeGroups;
-  const int sweeps = MostTokens <= kDirectTokens ? tile.passes : 2 + (tokens - 1) / kWidenedTokens<Panels>;
+  const int sweeps = MostTokens <= kDirectTokens ? tile.passes : 2 + (tokens - 1) / kNarrowTokens;
   const size_t pace = 1 + kBytesAGroup / (sweeps * kGroup / 4);
 
-  Vector totals[MostTokens][Panels];
+  Vector totals[MostTokens * Panels];
   for (int r = 0; r < least(tokens, MostTokens); ++r) {
-    for (int c = 0; c < Panels; ++c) totals[r][c] = 0.0f;
+    for (int c = 0; c < Panels; ++c) totals[r * Panels + c] = 0.0f;
   }
   for (int number = 0; number < matrix.columns / kGroup; ++number) {
     const int place = number % kStripeGroups;
@@ -157,7 +170,7 @@ UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) 
   }
   for (int r = 0; r < least(tokens, MostTokens); ++r, ++tile.token) {
     Vector values[1][Panels];
-    for (int c = 0; c < Panels; ++c) values[0][c] = totals[r][c];
+    for (int c = 0; c < Panels; ++c) values[0][c] = totals[r * Panels + c];
     deliver(product, tile, values);
   }
 }
@@ -226,27 +239,25 @@ void multiply_int8(const Product& product) {
 
 template <Format F>
 void multiply_narrow(const Product& product) {
-  constexpr int kMostTokens = 96;
-  const auto compute = [&](Tile tile, auto panels) {
-    constexpr int kPanels = decltype(panels)::value;
-    if (product.tokens == 1) return narrow_tile<Narrow<F>, kPanels, 1>(product, tile, 1);
-    for (; tile.token < product.tokens; tile.token += kMostTokens) {
-      narrow_tile<Narrow<F>, kPanels, kMostTokens>(product, tile, least(kMostTokens, product.tokens - tile.token));
-    }
+  const auto compute = [&](auto tokens, auto panels, const Tile& tile) {
+    narrow_tile<Narrow<F>, decltype(panels)::value, decltype(tokens)::value>(product, tile, decltype(tokens)::value);
   };
-  if (cover_pairs(product, compute)) return;
-  if constexpr (kDirectTokens > 1) {
-    if (product.tokens > 1 && product.tokens <= 2 * kDirectTokens && product.panels % 2 == 0) {
-      return cover<kDirectTokens, 2>(product, [&](auto tokens, auto, const Tile& tile) {
-        constexpr int kTokens = decltype(tokens)::value;
-        narrow_tile<Narrow<F>, 2, kTokens>(product, tile, kTokens);
-      });
-    }
+  const auto compute_pair = [&](const Tile& tile, auto panels) {
+    with_count<kFewTokens>(product.tokens, [&](auto tokens) { compute(tokens, panels, tile); });
+  };
+  if (cover_pairs(product, compute_pair)) return;
+  if constexpr (kIntPanels > 1) {
+    if (product.tokens == 1) return cover<1, kIntPanels>(product, compute);
   }
+  if (product.tokens <= 2 * kDirectTokens) return cover<kDirectTokens, (kIntPanels + 1) / 2>(product, compute);
+  constexpr int kMostTokens = 96;
   for (int panel = product.first_panel, end = panel + product.panels; panel < end;) {
-    const Tile tile{panel, 0, 1, kPanel};
     const bool wide = panel + kIntPanels <= end;
-    wide ? compute(tile, Count<kIntPanels>()) : compute(tile, Count<1>());
+    for (Tile tile{panel, 0, 1, kPanel}; tile.token < product.tokens; tile.token += kMostTokens) {
+      const int tokens = least(kMostTokens, product.tokens - tile.token);
+      wide ? narrow_tile<Narrow<F>, kIntPanels, kMostTokens>(product, tile, tokens)
+           : narrow_tile<Narrow<F>, 1, kMostTokens>(product, tile, tokens);
+    }
     panel += wide ? kIntPanels : 1;
   }
 }

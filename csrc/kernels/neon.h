@@ -39,6 +39,10 @@ UNSPOOL_INLINE void store_rounded(int8_t* p, Floats x) {
   const int32_t quad = vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
   memcpy(p, &quad, 4);
 }
+UNSPOOL_INLINE void store_unsigned(uint8_t* p, const Floats (&x)[8]) {
+  const auto shorts = [&](int i) { return vqmovun_s32(vcvtnq_s32_f32(x[i])); };
+  for (int i = 0; i < 8; i += 2) vst1_u8(p + 4 * i, vmovn_u16(vcombine_u16(shorts(i), shorts(i + 1))));
+}
 
 UNSPOOL_INLINE Ints splat_int(int32_t x) { return vdupq_n_s32(x); }
 UNSPOOL_INLINE Ints add_ints(Ints a, Ints b) { return vaddq_s32(a, b); }

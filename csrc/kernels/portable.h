@@ -56,6 +56,10 @@ UNSPOOL_INLINE float first(Floats x) { return x; }
 UNSPOOL_INLINE void store_rounded(int8_t* p, Floats x) {
   *p = static_cast<int8_t>(same_bits<uint32_t>(x + 0x1.8p23f) & 0xff);
 }
+// Rounds 32 floats from 0 to 255.
+UNSPOOL_INLINE void store_unsigned(uint8_t* p, const Floats (&x)[32]) {
+  for (int i = 0; i < 32; ++i) p[i] = static_cast<uint8_t>(same_bits<uint32_t>(x[i] + 0x1.8p23f) & 0xff);
+}
 
 UNSPOOL_INLINE Ints splat_int(int32_t x) { return x; }
 UNSPOOL_INLINE Ints add_ints(Ints a, Ints b) { return a + b; }

@@ -24,18 +24,23 @@ UNSPOOL_INLINE void rotate(const Matrix& matrix, int group, const float* values,
   x[0] = a + c, x[1] = b + d, x[2] = a - c, x[3] = b - d;
 }
 
+// Which side's limits on pairs and strands, as api.h gives them, some codes must keep to.
+enum class Limits { kNone, kInputs, kWeights };
+
 // The magnitude that becomes code 127: the peak, or more where a pair or a strand would pass its limit.
-UNSPOOL_INLINE float reach_of(const Vector (&x)[4]) {
+template <Limits Kind>
+UNSPOOL_INLINE float reach_of(const Vector* x, int runs) {
   Vector peaks = 0.0f, energies = 0.0f;
-  UNSPOOL_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    peaks = maximum(peaks, maximum(magnitude(x[i]), magnitude(fused(exchanged<1>(x[i]), kPairShare, x[i]))));
+  for (int i = 0; i < runs; ++i) {
+    Vector pairs = 0.0f;
+    if (Kind == Limits::kInputs) pairs = magnitude(fused(exchanged<1>(x[i]), kPairShare, x[i]));
+    if (Kind == Limits::kWeights) pairs = (x[i] + exchanged<1>(x[i])) * (127 / (kPairSum - 0.5f));
+    peaks = maximum(peaks, maximum(magnitude(x[i]), pairs));
   }
   const float peak = largest(peaks);
-  if (!(peak > 1e-30f)) return peak;
+  if (Kind == Limits::kNone || !(peak > 1e-30f)) return peak;
   const Vector inverse = 1 / peak;  // The squares themselves could overflow or vanish.
-  UNSPOOL_UNROLL
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < runs; ++i) {
     const Vector unit = x[i] * inverse;
     Vector energy = unit * unit;
     energy = energy + exchanged<8>(energy);
@@ -49,9 +54,9 @@ UNSPOOL_INLINE float reach_of(const Vector (&x)[4]) {
 UNSPOOL_INLINE float inverse_of(float reach) { return reach > 1e-30f ? 127 / reach : 0.0f; }
 
 // Stores a run's codes, and returns them as floats.
-UNSPOOL_INLINE Vector round_run(const Vector& x, float inverse, Block& block, int run) {
+UNSPOOL_INLINE Vector round_run(const Vector& x, float inverse, int8_t* codes) {
   const Vector rounded = (x * inverse + 0x1.8p23f) - 0x1.8p23f;
-  UNSPOOL_EACH_PART store_rounded(block.values + 16 * run + part * kLanes, rounded.parts[part]);
+  UNSPOOL_EACH_PART store_rounded(codes + part * kLanes, rounded.parts[part]);
   return rounded;
 }
 
@@ -60,7 +65,8 @@ UNSPOOL_INLINE int32_t whole_or_zero(float sum) { return sum == sum ? static_cas
 UNSPOOL_INLINE void round_block(const Vector (&x)[4], float reach, float inverse, Block& block) {
   Vector sum = 0.0f;
   UNSPOOL_UNROLL
-  for (int run = 0; run < 4; ++run) sum = sum + round_run(x[run], inverse, block, run), block.starts[run] = 0;
+  for (int run = 0; run < 4; ++run)
+    sum = sum + round_run(x[run], inverse, block.values + 16 * run), block.starts[run] = 0;
   const float whole = total(sum);
   block.scales[0] = whole == whole ? reach * (1.0f / 127) : whole;
   block.starts[0] = whole_or_zero(whole);
@@ -73,7 +79,7 @@ void quantise_unrotated(const float* values, Block& block) {
     const float peak = largest(maximum(magnitude(x[0]), magnitude(x[1]))), inverse = inverse_of(peak);
     float whole = 0;
     for (int i = 0; i < 2; ++i) {
-      const float sum = total(round_run(x[i], inverse, block, 2 * half + i));
+      const float sum = total(round_run(x[i], inverse, block.values + 32 * half + 16 * i));
       block.starts[2 * half + i] = whole_or_zero(sum);
       whole += sum;
     }
@@ -109,7 +115,7 @@ void quantise(const Matrix& matrix, int first_group, int groups, int tokens, con
       if (++group == groups) group = 0, ++token;
     }
     for (int i = 0; i < count; ++i) {
-      reaches[i] = reach_of(rotated[i]);
+      reaches[i] = reach_of<Limits::kInputs>(rotated[i], 4);
       inverses[i] = inverse_of(reaches[i]);
     }
     for (int i = 0; i < count; ++i) round_block(rotated[i], reaches[i], inverses[i], *blocks[i]);

@@ -44,6 +44,12 @@ UNSPOOL_INLINE Vector fused(const Vector& a, const Vector& b, const Vector& c) {
   return v;
 }
 
+UNSPOOL_INLINE Vector as_vector(const Ints* sums) {
+  Vector value;
+  UNSPOOL_EACH_PART value.parts[part] = to_floats(sums[part]);
+  return value;
+}
+
 UNSPOOL_INLINE Vector magnitude(const Vector& x) { return maximum(Vector(0.0f) - x, x); }
 
 // Lane i takes lane i ^ Distance.
@@ -111,6 +117,24 @@ struct Prefetcher {
   UNSPOOL_INLINE void fetch(int panel, int quad = 0) const { fetch_far(at + panel * step + quad * pace); }
   UNSPOOL_INLINE void advance(int quads) { at += quads * pace; }
 };
+
+// Hides where a pointer leads. Sums that do not fit in registers then stay in their place, where the compiler would
+// copy them from one slot of the stack to another.
+template <class T>
+UNSPOOL_INLINE T* in_memory(T* p) {
+#ifdef __GNUC__
+  asm volatile("" : "+r"(p));
+#endif
+  return p;
+}
+
+// Hides a count, so that a loop up to it is not unrolled.
+UNSPOOL_INLINE int rolled(int count) {
+#ifdef __GNUC__
+  if (count > 1) asm("" : "+r"(count));
+#endif
+  return count;
+}
 
 UNSPOOL_INLINE int least(int a, int b) { return a < b ? a : b; }
 UNSPOOL_INLINE int most(int a, int b) { return a > b ? a : b; }

@@ -8,6 +8,25 @@ UNSPOOL_INLINE void finish_block(Block& block, int offset) {
   for (int32_t& start : block.starts) start *= -offset;
 }
 
+// Gives one run's start for Int8 codes.
+UNSPOOL_INLINE int32_t start_of_run(const int8_t* values) {
+  int32_t sum = 0;
+  for (int i = 0; i < 16; ++i) sum += values[i];
+  return kUnsignedBytes ? -128 * sum : 0;
+}
+
+UNSPOOL_INLINE Ints splat_start(const int8_t* start) {
+  int32_t value;
+  memcpy(&value, start, sizeof value);
+  return splat_int(value);
+}
+
+// Adds each quad's dot product to its sum. Without kUnsignedBytes, each unsigned byte counts 128 less.
+UNSPOOL_INLINE Ints add_dot(Ints sums, Bytes unsigned_bytes, Bytes signed_bytes) {
+  return dot<128>(sums, unsigned_bytes, signed_bytes);
+}
+UNSPOOL_INLINE Ints whole_sums(Ints sums) { return sums; }
+
 // Gives the dot products over one span of a group.
 template <class Codes, int Tokens, int Registers>
 UNSPOOL_INLINE void sum_span(Ints (&result)[Tokens][Registers], const uint8_t* group, int span, size_t panel_step,

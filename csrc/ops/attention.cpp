@@ -78,7 +78,7 @@ class Attention : public Op {
       require(2 * pairs_ <= size_, "more rotary frequencies than a head has pairs");
     }
     if (writes_) {
-      cache_ = {{}, kv_heads_, size_, window_, quantised(qkv_.format)};
+      cache_ = {{}, kv_heads_, size_, window_, builder.weights.cache_format()};
       cache_.place = builder.cache.add_keys_and_values(window_, kv_heads_ * head_bytes());
       builder.keys_and_values[qkv_.name] = cache_;
     } else {
@@ -120,7 +120,11 @@ class Attention : public Op {
     Table qkv, attended;
   };
 
-  size_t head_bytes() const { return size_t{2} * kPage * width_ * (cache_.half ? 2 : 4); }
+  bool rounded() const { return cache_.format == CacheFormat::kInt8; }
+  size_t head_bytes() const {
+    const size_t values = size_t{2} * kPage * width_;
+    return rounded() ? kPageScaleBytes + values : values * (cache_.format == CacheFormat::kFloat16 ? 2 : 4);
+  }
   size_t head_offset(int head) const { return cache_.place.offset + head * head_bytes(); }
   // A token's results for the query heads of one group.
   size_t partial_stride() const { return size_t(group_) * (width_ + 16); }
@@ -136,7 +140,8 @@ class Attention : public Op {
       float *key = qkv + (heads_ + head) * width_, *value = key + kv_heads_ * width_;
       const auto store = [&](const Sequence* sequence) {
         uint8_t* page = sequence->pages(cache_.place.group)[token.position / kPage];
-        pass.kernels.store_key_value(key, value, width_, cache_.half, token.position % kPage, page + head_offset(head));
+        pass.kernels.store_key_value(key, value, width_, cache_.format, token.position % kPage,
+                                     page + head_offset(head));
       };
       finish(key, key_norm_);
       if (value_norm_) pass.normalise(*value_norm_, value, size_, value);
@@ -149,7 +154,8 @@ class Attention : public Op {
     for (int head = 0; head < heads_; ++head) {
       float* query = qkv + head * width_;
       finish(query, query_norm_);
-      pass.kernels.scale_add(query, scale, nullptr, width_, queries.at(head / group_, row) + head % group_ * width_);
+      float* stored = queries.at(head / group_, row) + head % group_ * width_;
+      pass.kernels.store_query(query, scale, width_, cache_.format, stored);
     }
   }
 
@@ -257,7 +263,7 @@ class Attention : public Op {
       rows += group_;
     }
     work.kernels.attend({work.queries.at(head, piece.query_row + low), begin, end, rows, width_, segment, piece.pages,
-                         head_offset(head), cache_.half, partials + low * partial_stride()});
+                         head_offset(head), cache_.format, partials + low * partial_stride()});
   }
 
   // Reads a segment once for all the task's pieces. Returns their results, in order.
@@ -270,7 +276,7 @@ class Attention : public Op {
     int begin[kTaskRows] = {}, end[kTaskRows];
     std::fill_n(end, kTaskRows, first.position);
     work.kernels.attend({scratch, begin, end, task.tokens * group_, width_, task.segment, first.pages,
-                         head_offset(head), cache_.half, queries});
+                         head_offset(head), cache_.format, queries});
     return queries;
   }
 
@@ -295,6 +301,7 @@ class Attention : public Op {
         float weight = totals[width_ + 1];
         if (sinks_) weight += static_cast<float>(std::exp(std::min(double{sinks_[head]} - totals[width_], 80.0)));
         const float inverse = 1 / weight;
+        if (rounded()) work.kernels.rotate_head(totals, width_);
         const float* values = totals;
         if (gated_) {
           float* gate = work.qkv[piece.query_row + token] + gates_at_ + head * width_;

@@ -16,7 +16,7 @@ struct Rope {
 struct KeysAndValues {
   CacheLayout::Place place;
   int heads, head_size, window;
-  bool half;
+  CacheFormat format;
 };
 
 // The weights that operations are built from, and what they ask of the whole model.

@@ -14,13 +14,15 @@ from unspool.backends import native
 from unspool.backends.native.families import read_model
 from unspool.backends.native.model import Matrix, Vector, describe, walk
 from unspool.backends.native.packing import store
-from unspool.backends.native.packing.packer import Packer
+from unspool.backends.native.packing.packer import CACHE, Packer
 from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.protocol import Feed
 from unspool.checkpoint import open_checkpoint
 
 INSTRUCTION_SETS = _native.instruction_sets()
 PRECISIONS = ["exact", "int8", "int6", "int4"]
+CACHES = {"exact": "float32", "int8": "int8", "int6": "float16", "int4": "int8"}
+"""A cache format for each precision, so that a sweep over precisions covers every format."""
 
 
 def tensor_shapes(config):
@@ -58,8 +60,17 @@ def write(folder, config=LLAMA, tensors=None):
     return folder
 
 
-def load(source, precision="exact", threads=1, instruction_set=INSTRUCTION_SETS[0]):
-    with mock.patch.dict(os.environ, UNSPOOL_ISA=instruction_set):
+def load(source, precision="exact", threads=1, instruction_set=INSTRUCTION_SETS[0], cache=None):
+    """`cache` is a format for keys and values, in place of the one that packing chose."""
+
+    def with_cache(*arguments, packed_weights=store.packed_weights):
+        data, tensors = packed_weights(*arguments)
+        return store.Packed(data, tensors | {CACHE: (0, 0, cache)} if cache else tensors)
+
+    with (
+        mock.patch.dict(os.environ, UNSPOOL_ISA=instruction_set),
+        mock.patch.object(store, "packed_weights", with_cache),
+    ):
         return native.load(open_checkpoint(source), precision, threads)
 
 

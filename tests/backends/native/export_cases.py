@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tests.backends.native.checkpoints import INSTRUCTION_SETS, PRECISIONS, packed_with_head, write
+from tests.backends.native.checkpoints import CACHES, INSTRUCTION_SETS, PRECISIONS, packed_with_head, write
 from tests.backends.native.configs import FAMILIES
 from tests.backends.native.test_blocks import SCALES, random_blocks
 from unspool import _native
 from unspool.backends.native.families import read_model
 from unspool.backends.native.model import describe
+from unspool.backends.native.packing.packer import CACHE
 from unspool.backends.native.packing.store import packed_weights
 from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.protocol import Feed
@@ -71,8 +72,14 @@ def export(root):
         if family == "lfm2":
             as_bfloat16(folder / "model.safetensors")  # Which `exact` has kernels of its own for.
         for precision in PRECISIONS:
-            packed = packed_weights(open_checkpoint(folder), Safetensors(folder), model, precision, 1)
-            save(root / f"{family}-{precision}", describe(model), *packed, count)
+            data, tensors = packed_weights(open_checkpoint(folder), Safetensors(folder), model, precision, 1)
+            save(
+                root / f"{family}-{precision}",
+                describe(model),
+                data,
+                tensors | {CACHE: (0, 0, CACHES[precision])},
+                count,
+            )
     for block_type in SCALES:
         head = _native.pack_blocks(block_type, random_blocks(block_type, 40, 256))
         save(root / block_type, *packed_with_head(root / "head", (40, 256), block_type, head), 12)

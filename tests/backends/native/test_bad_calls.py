@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.backends.native.checkpoints import (
+    CACHES,
     INSTRUCTION_SETS,
     PRECISIONS,
     all_logits,
@@ -201,7 +202,7 @@ def test_a_weight_that_is_not_finite_gives_nan_logits(tmp_path, config, name, pr
     tensors[name].flat[5] = poison
     folder = write(tmp_path / "model", config, tensors)
     for instruction_set in INSTRUCTION_SETS:
-        assert np.isnan(all_logits(load(folder, precision, 1, instruction_set), [1, 2, 3])).all()
+        assert np.isnan(all_logits(load(folder, precision, 1, instruction_set, CACHES[precision]), [1, 2, 3])).all()
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -210,7 +211,7 @@ def test_nan_reaches_only_what_depends_on_it(tmp_path, precision):
     tensors["model.embed_tokens.weight"][202, 3] = tensors["lm_head.weight"][9, 3] = np.nan
     folder, tokens = write(tmp_path / "model", LLAMA, tensors), random_tokens(20, vocab=200)
     for instruction_set in INSTRUCTION_SETS:
-        backend = load(folder, precision, 1, instruction_set)
+        backend = load(folder, precision, 1, instruction_set, CACHES[precision])
         state = backend.open(None)
         bad, good = backend.forward([Feed(state, [*tokens[:9], 202, 5], 11), Feed(backend.open(None), tokens, 20)])
         assert np.isnan(bad[9:]).all()

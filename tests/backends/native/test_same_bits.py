@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.backends.native.checkpoints import INSTRUCTION_SETS, PRECISIONS, all_logits, load, random_tokens, write
+from tests.backends.native.checkpoints import (
+    CACHES,
+    INSTRUCTION_SETS,
+    PRECISIONS,
+    all_logits,
+    load,
+    random_tokens,
+    write,
+)
 from tests.backends.native.configs import FAMILIES, GEMMA4_MOE, GPT2, LLAMA, QWEN3_5_MOE
 from tests.support.models import SMOL
 from unspool.backends.protocol import Feed
@@ -63,12 +71,12 @@ def same_bits_cases():
 def test_any_batch_chunking_fork_draft_and_thread_count(tmp_path, config, precision, instruction_set):
     folder, first = write(tmp_path / "model", config), random_tokens(540)
     texts = [first, first[:263] + random_tokens(30, 1), first[:21] + random_tokens(40, 2)]
-    alone = load(folder, precision, 1, instruction_set)
+    alone = load(folder, precision, 1, instruction_set, CACHES[precision])
     expected = [all_logits(alone, text) for text in texts]
     assert all(np.isfinite(rows).all() for rows in expected)
     for seed in range(ROUNDS):
         chooser = random.Random(f"{seed} {config} {precision} {instruction_set}")
-        backend = load(folder, precision, chooser.choice([2, 3]), instruction_set)
+        backend = load(folder, precision, chooser.choice([2, 3]), instruction_set, CACHES[precision])
         cuts, checked = shuffle_work(backend, texts, expected, chooser, 30)
         assert cuts > 3
         assert checked > 30
@@ -104,10 +112,11 @@ def test_each_small_count_of_tokens_through_wide_matrices(tmp_path, config, prec
 @pytest.mark.sweep
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("heads", [(4, 4), (4, 2), (64, 1)])
-def test_many_sequences_that_share_some_segments(tmp_path, heads, threads):
+@pytest.mark.parametrize("cache", ["int8", "float16"])
+def test_many_sequences_that_share_some_segments(tmp_path, heads, threads, cache):
     config = LLAMA | {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "head_dim": 16}
     config["hidden_size"] = 64
-    backend, text = load(write(tmp_path / "model", config), "int8", threads), random_tokens(600)
+    backend, text = load(write(tmp_path / "model", config), "int8", threads, cache=cache), random_tokens(600)
     parent, chooser = backend.open(None), random.Random(0)
     backend.forward([Feed(parent, text, 0)])
     lengths = [chooser.choice([200, 255, 256, 257, 511, 512, 600]) for _ in range(40)]
@@ -123,7 +132,7 @@ def test_many_sequences_that_share_some_segments(tmp_path, heads, threads):
 @pytest.mark.sweep
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tree_of_drafts_whose_branches_begin_with_the_same_token(tmp_path, family):
-    backend, text = load(write(tmp_path / "model", FAMILIES[family]), "int8", 2), random_tokens(50)
+    backend, text = load(write(tmp_path / "model", FAMILIES[family]), "int8", 2, cache="int8"), random_tokens(50)
     for length in (1, 15, 16, 47):
         trunk = backend.open(None)
         backend.forward([Feed(trunk, text[:length], 0)])
@@ -150,7 +159,9 @@ def test_a_real_model():
 @pytest.mark.parametrize("family", [*EVERY_KERNEL, "gemma4_text"])
 def test_tuned_instruction_sets_agree(tmp_path, family, precision):
     folder, tokens = write(tmp_path / "model", FAMILIES[family]), random_tokens(300)
-    first, *others = (all_logits(load(folder, precision, 1, name), tokens) for name in INSTRUCTION_SETS[:-1])
+    first, *others = (
+        all_logits(load(folder, precision, 1, name, CACHES[precision]), tokens) for name in INSTRUCTION_SETS[:-1]
+    )
     for logits in others:
         assert_array_equal(logits, first)
 

@@ -54,7 +54,7 @@ def test_long_spans(tmp_path, config):
 def test_the_same_bits_in_any_batch_and_with_any_cuts(tmp_path, config, instruction_set):
     limit = "n_positions" if config is GPT2 else "max_position_embeddings"
     folder = write(tmp_path / "model", config | {limit: 900})
-    alone, backend = (load(folder, "int8", threads, instruction_set) for threads in (1, 3))
+    alone, backend = (load(folder, "int8", threads, instruction_set, cache="int8") for threads in (1, 3))
     sequences = [
         draw(alone, 880, names, seed, LONG_SPANS) for seed, names in enumerate([[], OPTIONAL_FIELDS, ["spans"]])
     ]

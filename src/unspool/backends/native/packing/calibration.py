@@ -46,15 +46,15 @@ def covariance_blocks(columns: Mapping[str, int]) -> dict[str, int]:
     return {name: padded(-(-width // -(-width // block)), GROUP) for name, width in widths.items()}
 
 
-def observe(
+def sample_and_observe(
     compiled: _native.Model,
     model: Model,
-    observer: _native.Observer,
+    observer: _native.Observer | None,
     most_sequences: int,
     length: int,
     report: Callable[[float], None],
-) -> None:
-    """Show the observer some of the model's own samples. `report` gets the share done."""
+) -> list[list[int]]:
+    """Return some of the model's own samples, once the observer has seen them. `report` gets the share done."""
     count = min(most_sequences, max(4, model.width // 8))
     # The raw stream of a bit generator is the one that NumPy promises not to change.
     draws = np.random.PCG64(0).random_raw((min(length, model.context), count)) / 2.0**64
@@ -74,8 +74,10 @@ def observe(
                 tokens.append(_draw(logits[0], draw))
         for state in states:
             compiled.close(state)
-        for start in range(0, len(batch), 4):
-            compiled.observe(batch[start : start + 4], observer)
+        if observer is not None:
+            for start in range(0, len(batch), 4):
+                compiled.observe(batch[start : start + 4], observer)
+    return sequences
 
 
 @np.errstate(all="ignore")

@@ -11,7 +11,8 @@ import numpy as np
 
 from unspool import _native
 from unspool.backends.native.model import Matrix, Model, Vector, describe
-from unspool.backends.native.packing.calibration import covariance_blocks, mean_and_spread, observe
+from unspool.backends.native.packing.cache_format import choose_cache_format
+from unspool.backends.native.packing.calibration import covariance_blocks, mean_and_spread, sample_and_observe
 from unspool.backends.native.packing.layout import GROUP, MatrixRows, RowRange, padded, plan, read_vector
 from unspool.backends.native.sources import Source
 from unspool.checkpoint.tensors import Bytes, Floats
@@ -20,6 +21,8 @@ Piece = tuple[str, str, Bytes]
 """A tensor's name and format, and some of its bytes. A tensor's pieces are consecutive."""
 T = TypeVar("T")
 
+CACHE = "cache"
+"""The name of an empty tensor whose format is that of the keys and values."""
 _SPREAD_FLOORS = {"int8": 0.3, "int6": 0.05, "int4": 0.05}  # int8 has less to gain, so it trusts the calibration less.
 _LEAST_BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int6": 6, "int4": 4, "file": 4}
 _EXPERT_PRIOR_TOKENS = 16  # An expert may have seen only a few.
@@ -36,6 +39,7 @@ class Packer:
         self._weights = sum(self._sizes)
         self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._shown = ""
+        self._cache_format: str | None = None
         self._observer: _native.Observer | None = None
         self._energies: dict[str, Floats] = {}
         """The sum of each column's squared weights, [stack, columns], which the first packing records."""
@@ -49,26 +53,30 @@ class Packer:
         bits = [_LEAST_BITS[self._format(matrix, precision)] for matrix in self._matrices]
         return sum(size * each for size, each in zip(self._sizes, bits, strict=True)) // 8
 
-    def needs_calibration(self, precision: str) -> bool:
-        return any(self._format(matrix, precision) in _SPREAD_FLOORS for matrix in self._matrices)
-
     def first_precision(self, precision: str) -> str:
         """That of the copy which calibration runs: int8, unless it would take much more memory than the result."""
         return "int8" if precision != "file" and self._weights <= _MANY_WEIGHTS else precision
 
     def calibrate(self, precision: str, data: Bytes, tensors: dict[str, tuple[int, int, str]]) -> None:
-        """Learn the matrices' inputs, as well as `precision` needs, from a first packing."""
+        """From a first packing, learn the matrices' inputs as well as `precision` needs, and the cache's format."""
         fastest, pool = _native.instruction_sets()[0], _native.Pool(self._threads)
-        compiled = _native.Model(describe(self._model), data, tensors, fastest, pool)
+
+        def compile_with(cache: str) -> _native.Model:
+            return _native.Model(describe(self._model), data, tensors | {CACHE: (0, 0, cache)}, fastest, pool)
+
         # An expert sees too few tokens for a covariance of its own.
         narrow = [m for m in self._matrices if m.same_input and self._format(m, precision) in ("int6", "int4")]
         columns = {matrix.name: MatrixRows(self._source, matrix).columns for matrix in narrow}
-        self._observer = _native.Observer(covariance_blocks(columns))
+        if any(self._format(matrix, precision) in _SPREAD_FLOORS for matrix in self._matrices):
+            self._observer = _native.Observer(covariance_blocks(columns))
         sequences, length = (8, 48) if not narrow else (48, 96) if self._weights > _MANY_WEIGHTS else (96, 96)
-        observe(compiled, self._model, self._observer, sequences, length, partial(self._report, "Calibrating"))
+        report = partial(self._report, "Calibrating")
+        samples = sample_and_observe(compile_with("float16"), self._model, self._observer, sequences, length, report)
+        self._cache_format = choose_cache_format(compile_with, [tokens[:48] for tokens in samples[:8]])
 
     def pack(self, precision: str) -> Iterator[Piece]:
-        stage, done = "Reading" if self._observer is None and self.needs_calibration(precision) else "Packing", 0
+        stage, done = "Reading" if self._cache_format is None and precision != "exact" else "Packing", 0
+        yield CACHE, self._cache_format or ("float32" if precision == "exact" else "float16"), np.empty(0, np.uint8)
         for tensor in self._tensors:
             if isinstance(tensor, Vector):
                 yield _floats(tensor.name, read_vector(self._source, tensor))

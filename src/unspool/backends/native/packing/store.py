@@ -30,7 +30,7 @@ from unspool.checkpoint.tensors import Bytes
 from unspool.errors import InputError, warn
 from unspool.files import replacing, try_lock
 
-VERSION = 5
+VERSION = 6
 """Raise it whenever the same checkpoint would pack to other bytes."""
 
 _TRAILER = 24
@@ -77,7 +77,7 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
         with contextlib.closing(packer.Packer(checkpoint.name, source, model, threads)) as packing:
             if on_disk:
                 _make_room(path, packing.least_bytes(precision))
-            if packing.needs_calibration(precision):
+            if precision != "exact":
                 keep_for_now = partial(_in_unnamed_file, path.parent) if on_disk else _in_memory
                 packing.calibrate(precision, *keep_for_now(packing.pack(packing.first_precision(precision))))
             pieces = unless_changed(packing.pack(precision))
