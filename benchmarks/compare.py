@@ -1,4 +1,4 @@
-"""Compare unspool with llama.cpp, ik_llama.cpp, CTranslate2, OpenVINO GenAI and transformers, in one run.
+"""Compare unspool with llama.cpp, ik_llama.cpp, mistral.rs, CTranslate2, OpenVINO GenAI and transformers.
 
 Engines take turns, each in its own process, with the same threads, prompts and token counts and a cold prefix cache.
 Speculation is off except for chat and JSON. A peer runs under each of its settings, and its best counts. Cells give the
@@ -27,8 +27,10 @@ INT8, INT6, INT4 = "unspool-int8", "unspool-int6", "unspool-int4"
 FILE8, FILE4, Q8, Q4 = "unspool-Q8_0", "unspool-Q4_K_M", "llama.cpp-Q8_0", "llama.cpp-Q4_K_M"
 PYTHON, PYTHON4 = "llama-cpp-python", "llama-cpp-python-Q4_K_M"
 OTHERS = ("ctranslate2-int8", "openvino-Q8_0", "transformers-float32")
-GGML8, GGML4 = (Q8, "ik_llama.cpp-Q8_0", "ik_llama.cpp-Q8_K_R8"), (Q4, "ik_llama.cpp-Q4_K_M", "ik_llama.cpp-IQ4_KS")
-ALL = (INT8, INT6, INT4, FILE8, FILE4, *GGML8, *GGML4, *OTHERS)
+IK4, RUST8, RUST4 = "ik_llama.cpp-Q4_K_M", "mistral.rs-Q8_0", "mistral.rs-Q4_K_M"
+GGML8, GGML4 = (Q8, "ik_llama.cpp-Q8_0", "ik_llama.cpp-Q8_K_R8"), (Q4, IK4, "ik_llama.cpp-IQ4_KS")
+BATCHING = (INT8, INT6, INT4, FILE8, FILE4, *GGML8, *GGML4, *OTHERS)
+ONE_STREAM = (*BATCHING, RUST8, RUST4)
 LIMIT, TOP_P = "read bandwidth", "unspool-int8, top-p 0.9"
 _CHAT_TOKENS = 64
 
@@ -41,14 +43,17 @@ class Row:
     """One of ours, and those whose fastest it is set against."""
 
 
-SPEED = ((INT8, Q8), (INT8, *GGML8, *OTHERS), (INT4, *GGML4), (FILE8, Q8), (FILE4, Q4))
+SPEED = ((INT8, Q8), (INT8, *GGML8, RUST8, *OTHERS), (INT4, *GGML4, RUST4), (FILE8, Q8), (FILE4, Q4))
 FRESH = (INT8, FILE8, FILE4, PYTHON, PYTHON4), ((INT8, PYTHON), (FILE8, PYTHON), (FILE4, PYTHON4))
+CHAT = (
+    (INT8, INT6, FILE4, *GGML8, RUST8, Q4, IK4, RUST4),
+    ((INT8, *GGML8, RUST8), (INT6, *GGML8, RUST8), (FILE4, Q4), (FILE4, Q4, IK4, RUST4)),
+)
 ROWS = {
-    "chat": Row("Real chat prompts, one stream, tokens/s", (INT8, INT6, *GGML8), ((INT8, *GGML8), (INT6, *GGML8))),
-    "stream": Row("One stream, 16 in and 64 out, tokens/s", ALL, (*SPEED, (INT8, LIMIT))),
-    "depth": Row("One stream at depth 2,048, tokens/s", (INT8, *GGML8), ((INT8, *GGML8),)),
-    "prefill": Row("Prefill of 512, tokens/s", ALL, SPEED),
-    "streams": Row("16 streams, 64 in and 64 out, tokens/s", ALL, SPEED),
+    "chat": Row("Real chat prompts, one stream, tokens/s", *CHAT),
+    "stream": Row("One stream, 16 in and 64 out, tokens/s", ONE_STREAM, (*SPEED, (INT8, LIMIT))),
+    "prefill": Row("Prefill of 512, tokens/s", ONE_STREAM, SPEED),
+    "streams": Row("16 streams, 64 in and 64 out, tokens/s", BATCHING, SPEED),
     "beams": Row("4 beams, 64 in and 64 out, tokens/s", (INT8, *OTHERS), ((INT8, *OTHERS),)),
     "json": Row("JSON extraction of five fields, objects/s", (INT8, PYTHON, Q8), ((INT8, PYTHON), (INT8, Q8))),
     "top-p": Row("Greedy and sampled, 128 out, tokens/s", (INT8,), ((TOP_P, INT8),)),
@@ -84,8 +89,6 @@ class Comparison:
         match key:
             case "stream":
                 return synthetic(tasks.output_rate, 1, 16, 64) | self._limit()
-            case "depth":
-                return synthetic(tasks.decode_rate, 1, 2048, 64)
             case "prefill":
                 return synthetic(tasks.prefill_rate, 1, 512, 1)
             case "streams":
@@ -166,8 +169,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--engines", nargs="+", choices=[*ALL, PYTHON, PYTHON4], default=[INT8, INT4, *GGML8, *GGML4])
+    choices = [*ONE_STREAM, PYTHON, PYTHON4]
+    parser.add_argument("--engines", nargs="+", choices=choices, default=[INT8, INT4, *GGML8, *GGML4])
     parser.add_argument("--prompts", type=Path, help="for the chat row, as in benchmarks.speculation: one of each kind")
+    parser.add_argument("--categories", nargs="+", help="the kinds of prompt for the chat row; all by default")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--thorough", action="store_true", help="also repeat peers and settings that are far behind")
     parser.add_argument("--threads", type=int, default=usable_cores())
@@ -181,7 +186,8 @@ def main() -> None:
     checkpoint = open_model(arguments.model)
     names = [name for key in arguments.rows for name in ROWS[key].engines if name in arguments.engines]
     results, divergences = {}, {}
-    chats = [prompt for (prompt,) in sample_prompts(arguments.prompts, 1).values()] if arguments.prompts else []
+    sample = sample_prompts(arguments.prompts, 1, arguments.categories) if arguments.prompts else {}
+    chats = [prompt for (prompt,) in sample.values()]
     with workers(checkpoint, names, arguments.threads) as engines:
         comparison = Comparison(checkpoint, engines, arguments.threads, arguments.repeats, arguments.thorough, chats)
         for key in arguments.rows:
@@ -189,7 +195,7 @@ def main() -> None:
                 results[key] = entries
                 note(f"{key}: " + ", ".join(f"{name} {entry.measured}" for name, entry in entries.items()))
         if arguments.text:
-            scored = {name: worker for name, worker in engines.items() if name not in (PYTHON, PYTHON4)}
+            scored = {name: worker for name, worker in engines.items() if worker.runner.gives_logits}
             divergences = quality.measure(
                 checkpoint, scored, arguments.text, quality.DEFAULT_WINDOWS, arguments.threads
             )

@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.peers import DEFAULT_MODEL, ENGINES, note, workers
 from benchmarks.peers.runner import Runner, cached
+from benchmarks.peers.transformers_runner import LEAN
 from benchmarks.peers.worker import Worker
 from benchmarks.timing import table, usable_cores, write_json
 from unspool.checkpoint import Checkpoint, open_checkpoint
@@ -34,14 +35,14 @@ class Quality:
     """The share of positions at which the most likely token is the reference's."""
 
 
-def read_windows(checkpoint: Checkpoint, text: Path, count: int) -> list[list[int]]:
+def read_windows(checkpoint: Checkpoint, text: Path, count: int, length: int = WINDOW) -> list[list[int]]:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
     tokens = tokenizer.encode(text.read_text("utf-8-sig"), add_special_tokens=False).ids
-    if len(tokens) < count * WINDOW:
-        raise SystemExit(f"{text} has {len(tokens)} tokens, and {count} windows need {count * WINDOW}")
-    return [tokens[start : start + WINDOW] for start in range(0, count * WINDOW, WINDOW)]
+    if len(tokens) < count * length:
+        raise SystemExit(f"{text} has {len(tokens)} tokens, and {count * length} are needed")
+    return [tokens[start : start + length] for start in range(0, count * length, length)]
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -63,17 +64,20 @@ def compare_with_reference(runner: Runner, windows: list[list[int]], path: Path)
     return Quality(float(np.mean(divergences)), float(error), float(np.mean(agreements)))
 
 
+def reference_file(checkpoint: Checkpoint, windows: list[list[int]], threads: int) -> Path:
+    def build(path: Path) -> None:
+        note("Computing the reference, which is kept for later runs")
+        with workers(checkpoint, [REFERENCE], threads) as reference:
+            reference[REFERENCE].call(save_reference, windows, path, setting=LEAN)
+
+    return cached(checkpoint, f"reference-{hashlib.sha256(repr(windows).encode()).hexdigest()[:12]}.npy", build)
+
+
 def measure(
     checkpoint: Checkpoint, engines: Mapping[str, Worker], text: Path, count: int, threads: int
 ) -> dict[str, Quality]:
     windows = read_windows(checkpoint, text, count)
-
-    def build(path: Path) -> None:
-        note("Computing the reference, which is kept for later runs")
-        with workers(checkpoint, [REFERENCE], threads) as reference:
-            reference[REFERENCE].call(save_reference, windows, path)
-
-    path = cached(checkpoint, f"reference-{hashlib.sha256(repr(windows).encode()).hexdigest()[:12]}.npy", build)
+    path = reference_file(checkpoint, windows, threads)
     results = {}
     for name, worker in engines.items():
         results[name] = worker.call(compare_with_reference, windows, path)
@@ -86,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="a UTF-8 text file")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    choices = [name for name in ENGINES if not name.startswith("llama-cpp-python")]
+    choices = [name for name, (runner, _) in ENGINES.items() if runner.gives_logits]
     parser.add_argument("--engines", nargs="+", choices=choices, default=COMPARED)
     parser.add_argument("--windows", type=int, default=DEFAULT_WINDOWS)
     parser.add_argument("--threads", type=int, default=usable_cores())

@@ -8,6 +8,7 @@ from importlib.metadata import PackageNotFoundError
 from benchmarks.peers.ctranslate2_runner import CTranslate2
 from benchmarks.peers.ik_runner import IkLlamaCpp
 from benchmarks.peers.llama_cpp_runner import LlamaCpp, LlamaCppPython
+from benchmarks.peers.mistral_runner import MistralRs
 from benchmarks.peers.openvino_runner import OpenVino
 from benchmarks.peers.runner import Runner, UnsupportedError
 from benchmarks.peers.transformers_runner import Transformers
@@ -26,6 +27,7 @@ ENGINES: dict[str, tuple[type[Runner], str]] = {
     },
     "llama-cpp-python": (LlamaCppPython, "Q8_0"),
     "llama-cpp-python-Q4_K_M": (LlamaCppPython, "Q4_K_M"),
+    **{f"mistral.rs-{name}": (MistralRs, name) for name in ("Q8_0", "Q4_K_M")},
     "ctranslate2-int8": (CTranslate2, "int8"),
     "openvino-Q8_0": (OpenVino, "Q8_0"),
     "transformers-float32": (Transformers, "float32"),

@@ -11,13 +11,14 @@ extern "C" llama_model* open_model(const char* path, bool repack) {
 }
 
 extern "C" llama_context* open_context(llama_model* model, int streams, int length, int batch, int piece, int threads,
-                                       bool flash) {
+                                       bool small_cache) {
   llama_context_params params = llama_context_default_params();
   params.n_ctx = streams * length;
   params.n_seq_max = streams;
   params.n_batch = batch;
   params.n_ubatch = piece;
   params.n_threads = params.n_threads_batch = threads;
-  params.flash_attn = flash;
+  params.flash_attn = true;
+  if (small_cache) params.type_k = params.type_v = GGML_TYPE_Q8_0;
   return llama_init_from_model(model, params);
 }

@@ -66,6 +66,7 @@ class IkLlamaCpp(LlamaCpp):
     settings = ("flash attention, repacked", "flash attention")
     prompt_settings = ()
     chat_settings = ("flash attention, repacked, lookup",)
+    depth_settings = ("flash attention, repacked", "flash attention, repacked, 8-bit cache")
 
     @classmethod
     def version(cls):
@@ -81,7 +82,8 @@ class IkLlamaCpp(LlamaCpp):
         self.vocab_size = self.api.llama_n_vocab(self.model)
 
     def _new_context(self, streams, length):
-        return self.api.open_context(self.model, streams, length, BATCH, self.piece, self.threads, True)
+        small_cache = "8-bit cache" in self.setting
+        return self.api.open_context(self.model, streams, length, BATCH, self.piece, self.threads, small_cache)
 
     def _clear(self):
         self.api.llama_kv_cache_clear(self.context)

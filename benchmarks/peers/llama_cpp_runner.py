@@ -50,6 +50,7 @@ class LlamaCpp(Runner):
     settings = ("flash attention", "plain attention")
     prompt_settings = (f"flash attention, {_SMALL_PIECE} tokens at a time",)
     chat_settings = ("flash attention, lookup",)
+    depth_settings = settings
 
     @classmethod
     def convert(cls, checkpoint, precision):
@@ -103,6 +104,11 @@ class LlamaCpp(Runner):
         self._trim(shared)
         self.cached_prompt = prompt
         return shared
+
+    def extend(self, prompt):
+        position = self._reuse(prompt)
+        self._feed([prompt[position:]], position)
+        return len(prompt) - position
 
     def answer(self, prompt, max_tokens, end_token):
         position, tokens = self._reuse(prompt), list(prompt)
@@ -167,8 +173,13 @@ class LlamaCpp(Runner):
         return time.perf_counter() - start
 
     def logits(self, tokens, rows):
-        self.reset(Job([tokens], 0))
-        return np.stack(self._feed([tokens], 0, rows))
+        if tokens == self.cached_prompt:
+            position = len(tokens) - rows
+            self._trim(position)
+        else:
+            position = 0
+            self.reset(Job([tokens], 0))
+        return np.stack(self._feed([tokens[position:]], position, rows))
 
     def extract(self, prompts, schema, max_tokens):
         """Sample as llama.cpp's own server does: apply the grammar to the vocabulary only if it bans the best token."""
@@ -207,6 +218,9 @@ class LlamaCpp(Runner):
 
 class LlamaCppPython(LlamaCpp):
     """llama-cpp-python as its users call it, for JSON under a schema."""
+
+    depth_settings = ()
+    gives_logits = False
 
     def __init__(self, path, precision, threads, setting):
         self.llama = library().Llama(

@@ -40,6 +40,9 @@ class Runner(ABC):
     """More of them, which differ from the first only in how they read many prompt tokens."""
     chat_settings: ClassVar[tuple[str, ...]] = ()
     """More of them, which speculate."""
+    depth_settings: ClassVar[tuple[str, ...]] = ()
+    """Those to try instead at a long context, where each costs minutes. They need `extend` and `decode_seconds`."""
+    gives_logits: ClassVar[bool] = True
 
     @abstractmethod
     def __init__(self, path: Path, precision: str, threads: int, setting: str) -> None: ...
@@ -60,9 +63,16 @@ class Runner(ABC):
     def generate(self, job: Job) -> list[list[int]]:
         """Return the new tokens of each prompt."""
 
-    @abstractmethod
     def logits(self, tokens: list[int], rows: int) -> np.ndarray:
-        """Return the logits at the last `rows` positions, [rows, vocabulary]."""
+        """Return the logits at the last `rows` positions, [rows, vocabulary].
+
+        If `tokens` is the prompt that `extend` was last given, only those positions are computed again.
+        """
+        raise NotImplementedError
+
+    def extend(self, prompt: list[int]) -> int:
+        """Compute a prompt that goes on from the one before, and keep it. Return how many tokens were computed."""
+        raise NotImplementedError
 
     def decode_seconds(self, job: Job) -> float:
         """Time one prompt's tokens after the first. The prompt is not timed, so it may stay cached."""

@@ -27,6 +27,8 @@ PASSAGES = [
     "Kwame Boateng moved to Toronto to become a nurse. He is single, and turned 27 in March.",
 ]
 _JSON_TOKENS = 200
+_RECOUNTED = 8
+"""An engine that takes text may split the end of a prompt differently once it goes on."""
 
 
 def random_prompts(count: int, length: int, vocab_size: int) -> list[list[int]]:
@@ -70,6 +72,15 @@ def extraction_rate(runner: Runner, prompts: list[list[int]]) -> float:
     for text in texts:
         jsonschema.validate(json.loads(text), SCHEMA)
     return len(texts) / elapsed
+
+
+def time_extension(runner: Runner, prompt: list[int], new_tokens: int) -> float:
+    start = time.perf_counter()
+    computed = runner.extend(prompt)
+    elapsed = time.perf_counter() - start
+    if abs(computed - new_tokens) > _RECOUNTED:
+        raise RuntimeError(f"it computed {computed} tokens of a prompt that has {new_tokens} new ones")
+    return elapsed
 
 
 def expect_chats(runner: Runner, prompts: list[list[int]], max_tokens: int) -> None:

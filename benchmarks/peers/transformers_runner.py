@@ -2,6 +2,9 @@
 
 from benchmarks.peers.runner import Runner
 
+LEAN = "weights widened as they are used"
+"""A setting with the same logits in half the memory, for a checkpoint of 16 bits. It is too slow to be raced."""
+
 
 class Transformers(Runner):
     package = "transformers"
@@ -14,7 +17,10 @@ class Transformers(Runner):
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.torch = torch
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=getattr(torch, precision))
+        dtype = "auto" if setting == LEAN else getattr(torch, precision)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
+        if setting == LEAN:
+            _widen_on_use(self.model, getattr(torch, precision))
 
     def generate(self, job):
         prompts = self.torch.tensor(job.prompts)
@@ -31,4 +37,16 @@ class Transformers(Runner):
 
     def logits(self, tokens, rows):
         with self.torch.inference_mode():
-            return self.model(self.torch.tensor([tokens]), logits_to_keep=rows).logits[0].numpy()
+            return self.model(self.torch.tensor([tokens]), logits_to_keep=rows, use_cache=False).logits[0].numpy()
+
+
+def _widen_on_use(model, dtype) -> None:
+    import torch
+
+    class Widened(torch.nn.Module):
+        def forward(self, weight):
+            return weight.to(dtype)
+
+    for module in list(model.modules()):
+        for name, _ in list(module.named_parameters(recurse=False)):
+            torch.nn.utils.parametrize.register_parametrization(module, name, Widened(), unsafe=True)
