@@ -194,11 +194,13 @@ def by_labels(rows):
     return groups.items()
 
 
-def by_choice(engine, texts, labels, *, text_first):
+def label_prompt(text, labels, *, text_first):
     question = f"Which of these labels fits the request best? {', '.join(labels)}"
-    prompts = [
-        chat(f"Request: {text}\n\n{question}" if text_first else f"{question}\n\nRequest: {text}") for text in texts
-    ]
+    return chat(f"Request: {text}\n\n{question}" if text_first else f"{question}\n\nRequest: {text}")
+
+
+def by_choice(engine, texts, labels, *, text_first):
+    prompts = [label_prompt(text, labels, text_first=text_first) for text in texts]
     return engine.generate_batch(prompts, constraint=unspool.Choice(labels))
 
 
@@ -251,11 +253,15 @@ def word_f1(answer, right):
     return 200 * (got & wanted).total() / max(1, got.total() + wanted.total())
 
 
+def question_prompt(text, row):
+    return f"{text}\n\nAnswer with a few words from the text: {row['question']}"
+
+
 def quotes(engine, path, count):
     rows = spread(read_rows(path), count)
     scores, verbatim = defaultdict(lambda: defaultdict(list)), Counter()
     for row in rows:
-        prompt = f"{row['text']}\n\nAnswer with a few words from the text: {row['question']}"
+        prompt = question_prompt(row["text"], row)
         contenders = {
             "Free": ({"max_tokens": 128}, row["text"]),
             "`Quote(text)`": ({"constraint": unspool.Quote(row["text"])}, row["text"]),
