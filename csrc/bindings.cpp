@@ -205,7 +205,8 @@ class Model {
   }
 
   std::unique_ptr<Transfer> saving(const Sequence& sequence) const {
-    return std::make_unique<Transfer>(fork(sequence, sequence.length()));
+    const auto whole = fork(sequence, sequence.length());  // No other thread can feed this one.
+    return std::make_unique<Transfer>(fork(*whole, whole->unlogged_length()));
   }
 
   std::unique_ptr<Transfer> restoring(int64_t length) const {
@@ -556,6 +557,7 @@ NB_MODULE(_native, module) {
   nb::class_<Sequence>(module, "State").def_prop_ro("length", &Sequence::length);
   module.attr("PART_POSITIONS") = kPartPositions;
   nb::class_<Transfer>(module, "Transfer")
+      .def_ro("length", &Transfer::length)
       .def("allocate", &Transfer::allocate, "size"_a)
       .def("save", &save_part, "part"_a, "data"_a.noconvert())
       .def("restore", &restore_part, "part"_a, "data"_a)

@@ -90,7 +90,7 @@ void Network::add_run(Pass& pass, const Feed& feed, int first, int count, bool b
   run.head_rows = std::clamp(end - first_head_row, 0, count);
   run.wanted = feed.outputs.empty() ? run.head_rows : count;
   if (run.head_rows) run.hidden = hidden + (feed.first_row + end - run.head_rows - first_head_row) * width;
-  run.spans = feed.sequence->reserve(branches_off + count, sure);
+  run.update = feed.sequence->reserve(branches_off + count, sure);
   for (const auto& [layer, rows] : feed.outputs) run.outputs.push_back({layer, rows + size_t(first) * width});
 
   const int feed_start = run.position - first;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
 
 #include "cache/sequence.h"
@@ -30,7 +31,7 @@ struct Run {
   int wanted;     // Trailing tokens that must go through every layer. With `outputs`, that is all of them.
   int head_rows;  // Trailing tokens whose inputs of the head go to `hidden`.
   float* hidden;
-  std::array<Span, 2> spans;
+  StateUpdate update;
   std::vector<LayerOutput> outputs;
   std::vector<const Sequence*> branches;  // They take the keys and values of its first token too.
 };

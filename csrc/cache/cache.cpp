@@ -63,6 +63,11 @@ size_t CacheLayout::add_state(size_t floats) {
   return state_floats - floats;
 }
 
+size_t CacheLayout::add_to_log(size_t floats) {
+  log_floats += floats;
+  return log_floats - floats;
+}
+
 size_t CacheLayout::total_bytes() const {
   size_t bytes = state_floats * sizeof(float);
   for (const Group& group : groups) bytes += group.page_bytes;
@@ -72,6 +77,7 @@ size_t CacheLayout::total_bytes() const {
 Cache::Cache(const CacheLayout& layout)
     : layout_(layout),
       states_(layout.state_floats * sizeof(float)),
+      log_entries_(layout.log_floats * sizeof(float)),
       zero_state_(static_cast<float*>(std::calloc(layout.state_floats + 1, sizeof(float))), std::free) {
   if (!zero_state_) throw std::bad_alloc();
   for (const CacheLayout::Group& group : layout.groups) pages_.emplace_back(group.page_bytes);
@@ -81,7 +87,7 @@ Cache::Cache(const CacheLayout& layout)
 Cache::~Cache() { ForkGuard::get().remove(&mutex_); }
 
 size_t Cache::used_bytes() const {
-  size_t bytes = states_.used_bytes();
+  size_t bytes = states_.used_bytes() + log_entries_.used_bytes();
   for (const Pages& pages : pages_) bytes += pages.used_bytes();
   return bytes;
 }
@@ -89,7 +95,9 @@ size_t Cache::used_bytes() const {
 size_t Cache::bytes_needed(size_t length, size_t shared) const {
   // A page that the fork point cuts is copied on the first write, so only whole pages count as shared.
   const size_t own_pages = count_of(length, kPage) - std::min(shared, length) / kPage;
-  size_t bytes = length ? 2 * states_.page_bytes() : 0;  // The state itself, and its snapshot before drafts.
+  // During a step, the log holds its drafts and those that the step before has kept.
+  size_t bytes =
+      (length ? states_.page_bytes() : 0) + std::min<size_t>(length, 2 * kMostDrafts) * log_entries_.page_bytes();
   for (const CacheLayout::Group& group : layout_.groups) {
     const size_t most_pages = group.window ? count_of(size_t(group.window) + kPassTokens, kPage) + 1 : own_pages;
     bytes += std::min(own_pages, most_pages) * group.page_bytes;
@@ -99,6 +107,7 @@ size_t Cache::bytes_needed(size_t length, size_t shared) const {
 
 void Cache::wind_down() noexcept {
   states_.wind_down();
+  log_entries_.wind_down();
   for (Pages& pages : pages_) pages.wind_down();
 }
 

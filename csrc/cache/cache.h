@@ -15,6 +15,9 @@ namespace unspool {
 // and how far a window's pages overrun.
 constexpr int kPassTokens = 512;
 
+// The most drafts that one step checks, which is MAX_DRAFT in options.py.
+constexpr int kMostDrafts = 32;
+
 // Each layer claims its part while the model is built.
 struct CacheLayout {
   // The attention layers that have one window. A page holds kPage positions of each of them.
@@ -30,10 +33,12 @@ struct CacheLayout {
   Place add_keys_and_values(int window, size_t bytes);
   // Returns their offset in a sequence's state. `floats` is a multiple of 16.
   size_t add_state(size_t floats);
+  // Likewise, in what the log keeps of each draft.
+  size_t add_to_log(size_t floats);
   size_t total_bytes() const;
 
   std::vector<Group> groups;
-  size_t state_floats = 0;
+  size_t state_floats = 0, log_floats = 0;
 };
 
 inline int first_seen(int position, int window) { return window && position >= window ? position + 1 - window : 0; }
@@ -60,6 +65,7 @@ class Cache {
   const CacheLayout layout_;
   std::deque<Pages> pages_;  // For each group.
   Pages states_;             // A page is the state of all recurrent layers.
+  Pages log_entries_;        // A page is one draft's inputs to all recurrent layers.
   const std::unique_ptr<float, void (*)(void*)> zero_state_;
   std::mutex mutex_;
 };

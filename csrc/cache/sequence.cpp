@@ -19,7 +19,7 @@ int Sequence::first_page_seen(size_t group, int position) const {
 }
 
 bool Sequence::restorable(int length) const {
-  if (recurrent()) return length == length_ || length == snapshot_;
+  if (recurrent()) return length >= sure_length_;
   for (size_t group = 0; group < groups_.size(); ++group) {
     if (first_page_seen(group, length) < groups_[group].freed) return false;
   }
@@ -33,19 +33,22 @@ bool Sequence::same_prefix_as(const Sequence& other) const {
 }
 
 void Sequence::inherit(const Sequence& parent, int length) {
-  if (!parent.restorable(length)) length = parent.snapshot_ <= length ? parent.snapshot_ : 0;
-  if (length <= 0) return;
+  if (length <= 0 || !parent.restorable(length)) return;
+  const int sure_length = recurrent() ? parent.sure_length_ : length;
   for (size_t index = 0; index < groups_.size(); ++index) {
     Group& group = groups_[index];
     group.pages.resize(count_of(length, kPage));
     // The parent's earlier pages come along only if it has them all, which lets the child fork anywhere too.
-    group.freed = parent.groups_[index].freed ? first_page_seen(index, length) : 0;
+    group.freed = parent.groups_[index].freed ? first_page_seen(index, sure_length) : 0;
     for (size_t page = group.freed; page < group.pages.size(); ++page) {
       Pages::share(group.pages[page] = parent.groups_[index].pages[page]);
     }
   }
-  state_ = length == parent.length_ ? parent.state_ : parent.snapshot_state_;
+  log_.assign(parent.log_.begin(), parent.log_.begin() + (length - sure_length));
+  for (uint8_t* entry : log_) Pages::share(entry);
+  state_ = parent.state_;
   if (state_) Pages::share(state_);
+  sure_length_ = sure_length;
   length_ = length;
 }
 
@@ -58,26 +61,27 @@ size_t Sequence::growth(int count, int sure) const {
     bytes +=
         (count_of(length_ + count, kPage) - count_of(length(), kPage) + copies) * cache_->pages_[index].page_bytes();
   }
-  const bool moves = !state_ || Pages::shared(state_);
-  const bool frees_snapshot = sure && snapshot_state_ && !Pages::shared(snapshot_state_);
-  const int states = std::max(0, moves + (sure < count) - frees_snapshot);
-  return bytes + states * cache_->states_.page_bytes();
+  if (!recurrent()) return bytes;
+  const bool moves = sure && (!state_ || Pages::shared(state_));
+  return bytes + moves * cache_->states_.page_bytes() + (count - sure) * cache_->log_entries_.page_bytes();
 }
 
-std::array<Span, 2> Sequence::reserve(int count, int sure) {
+StateUpdate Sequence::reserve(int count, int sure) {
   for (size_t group = 0; group < groups_.size(); ++group) reserve_pages(group, count);
-  // A draft model feeds its guesses one by one, and may take back all of them: only a sure token moves the snapshot.
-  if (sure) {
-    release_state(snapshot_state_);
-    snapshot_ = kNoSnapshot;
+  newly_sure_ = sure;
+  if (!recurrent()) return {};
+  const size_t entries = logged() + count - sure;
+  log_.reserve(entries);
+  while (log_.size() < entries) log_.push_back(cache_->log_entries_.take());
+
+  const float* from = state_ ? reinterpret_cast<const float*>(state_) : cache_->zero_state_.get();
+  // A shared state is never copied: the layers read the old page and write a new one.
+  if (sure && (!state_ || Pages::shared(state_))) {
+    uint8_t* fresh = cache_->states_.take();
+    release_state(replaced_);
+    replaced_ = std::exchange(state_, fresh);
   }
-  const Span before = write_state(0, sure);
-  if (sure < count && snapshot_ == kNoSnapshot) {
-    snapshot_ = length_ + sure;
-    snapshot_state_ = state_;
-    if (state_) Pages::share(state_);
-  }
-  return {before, write_state(sure, count - sure)};
+  return {from, sure ? reinterpret_cast<float*>(state_) : nullptr, logged(), sure, log_.data()};
 }
 
 void Sequence::reserve_pages(size_t group, int count) {
@@ -94,29 +98,17 @@ void Sequence::reserve_pages(size_t group, int count) {
   while (pages.size() < needed) pages.push_back(store.take());
 }
 
-// A shared state is never copied: the layers read the old page and write a new one.
-Span Sequence::write_state(int first, int count) {
-  if (!count || !recurrent()) return {};
-  const float* from = state_ ? reinterpret_cast<const float*>(state_) : cache_->zero_state_.get();
-  if (!state_ || Pages::shared(state_)) {
-    uint8_t* fresh = cache_->states_.take();
-    if (state_ == snapshot_state_ || replaced_) {
-      release_state(state_);  // The snapshot holds it.
-    } else {
-      replaced_ = state_;
-    }
-    state_ = fresh;
-  }
-  return {first, count, from, reinterpret_cast<float*>(state_)};
-}
-
 void Sequence::advance(int count) noexcept {
+  // A draft model feeds its guesses one by one, and may take back all of them: only a sure token confirms drafts.
+  if (newly_sure_) {
+    release_log(logged());
+    sure_length_ = length_ + newly_sure_;
+  }
   length_ += count;
   release_state(replaced_);
-  const int earliest_fork = snapshot_ == kNoSnapshot ? length() : snapshot_;
   for (size_t index = 0; index < groups_.size(); ++index) {
     Group& group = groups_[index];
-    for (; group.freed < first_page_seen(index, earliest_fork); ++group.freed) {
+    for (; group.freed < first_page_seen(index, sure_length_); ++group.freed) {
       cache_->pages_[index].release(std::exchange(group.pages[group.freed], nullptr));
     }
   }
@@ -126,13 +118,20 @@ void Sequence::release_state(uint8_t*& state) noexcept {
   if (state) cache_->states_.release(std::exchange(state, nullptr));
 }
 
+void Sequence::release_log(size_t entries) noexcept {
+  for (size_t i = 0; i < entries; ++i) cache_->log_entries_.release(log_[i]);
+  log_.erase(log_.begin(), log_.begin() + entries);
+}
+
 void Sequence::close() noexcept {
   for (size_t index = 0; index < groups_.size(); ++index) {
     for (std::vector<uint8_t*>& pages = groups_[index].pages; !pages.empty(); pages.pop_back()) {
       if (pages.back()) cache_->pages_[index].release(pages.back());
     }
   }
-  for (uint8_t** state : {&state_, &replaced_, &snapshot_state_}) release_state(*state);
+  release_state(state_);
+  release_state(replaced_);
+  release_log(log_.size());
   closed_ = true;
 }
 

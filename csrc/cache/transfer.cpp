@@ -25,17 +25,19 @@ std::vector<StatePart> parts_of(const CacheLayout& layout, int length) {
 }
 
 Transfer::Transfer(std::unique_ptr<Sequence> sequence)
-    : sequence_(std::move(sequence)),
-      parts_(parts_of(sequence_->cache()->layout(), sequence_->length())),
+    : length(sequence->length()),
+      sequence_(std::move(sequence)),
+      parts_(parts_of(sequence_->cache()->layout(), length)),
       filled_(parts_.size(), true),
       allocated_(parts_.size()) {}
 
 Transfer::Transfer(std::shared_ptr<Cache> cache, int length)
-    : sequence_(std::make_unique<Sequence>(cache)),
+    : length(length),
+      sequence_(std::make_unique<Sequence>(cache)),
       parts_(parts_of(cache->layout(), length)),
       filled_(parts_.size(), false),
       allocated_(0) {
-  sequence_->length_ = length;
+  sequence_->length_ = sequence_->sure_length_ = length;
   for (size_t group = 0; group < sequence_->groups_.size(); ++group) {
     sequence_->groups_[group].pages.resize(count_of(length, kPage));
     sequence_->groups_[group].freed = sequence_->first_page_seen(group, length);

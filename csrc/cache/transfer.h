@@ -22,7 +22,7 @@ std::vector<StatePart> parts_of(const CacheLayout& layout, int length);
 // pages that are saved are shared, so nobody writes them, and those that are restored are nobody else's yet.
 class Transfer {
  public:
-  // To save a sequence that nobody else holds.
+  // To save a sequence that nobody else holds, and that has no log.
   explicit Transfer(std::unique_ptr<Sequence> sequence);
   // To restore one: call `allocate` until it returns 0, `restore` for each part, and then `finish`.
   Transfer(std::shared_ptr<Cache> cache, int length);
@@ -35,6 +35,8 @@ class Transfer {
   // Null if the transfer is closed.
   std::unique_ptr<Sequence> finish();
   void close();
+
+  const int length;
 
  private:
   // The places in the sequence that hold a part's pages.

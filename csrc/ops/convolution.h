@@ -13,39 +13,44 @@ class Convolution {
         taps_(spec.count("taps", kMostTaps)),
         weights_(builder.weights.vector(spec["weights"], channels, taps_)),
         bias_(builder.weights.optional_vector(spec.find("bias"), channels)),
-        state_(builder.cache.add_state(size_t(channels) * (taps_ - 1))) {}
+        state_(builder.cache.add_state(size_t(channels) * (taps_ - 1))),
+        log_(builder.cache.add_to_log(taps_ > 1 ? channels : 0)) {}
 
   // One token's output. `inputs` has a row for each token of the pass.
   void apply(const Pass& pass, const Table& inputs, int row, float* output) const {
     const Run& run = *pass.tokens[row].run;
-    const float* state = run.spans[run.spans[0].count ? 0 : 1].from;
     const float* taps[kMostTaps];
-    for (int tap = 0; tap < taps_; ++tap) taps[tap] = input(inputs, run.row, state, row - run.row + tap);
+    for (int tap = 0; tap < taps_; ++tap) taps[tap] = input(inputs, run, row - run.row - (taps_ - 1) + tap);
     pass.kernels.convolve(taps, taps_, weights_, padded(channels_, kGroup), bias_, channels_, output);
   }
 
-  // Stores a run's last inputs. All its tokens must have been through `apply`.
+  // Stores a run's last sure inputs, and logs those of its drafts. All its tokens must have been through `apply`.
   void save(const Table& inputs, const Run& run) const {
-    for (const Span& span : run.spans) {
-      for (int slot = 0; span.count && slot < taps_ - 1; ++slot) {
-        const float* kept = input(inputs, run.row + span.first, span.from, span.count + slot);
-        std::copy_n(kept, channels_, span.to + state_ + size_t(slot) * channels_);
-      }
+    const StateUpdate& update = run.update;
+    for (int slot = 0; update.sure && slot < taps_ - 1; ++slot) {
+      const float* kept = input(inputs, run, update.sure - (taps_ - 1) + slot);
+      std::copy_n(kept, channels_, update.to + state_ + size_t(slot) * channels_);
+    }
+    for (int token = update.sure; taps_ > 1 && token < run.count; ++token) {
+      std::copy_n(inputs[run.row + token], channels_, update.new_entry(token) + log_);
     }
   }
 
  private:
   static constexpr int kMostTaps = 64;
 
-  // Counts through the inputs that a state holds, and on into those from `first_row`.
-  const float* input(const Table& inputs, int first_row, const float* state, int index) const {
-    return index < taps_ - 1 ? state + state_ + size_t(index) * channels_ : inputs[first_row + index - (taps_ - 1)];
+  // Index 0 is the run's first token. Before it come the logged drafts, and before those the inputs in the state.
+  const float* input(const Table& inputs, const Run& run, int index) const {
+    if (index >= 0) return inputs[run.row + index];
+    const int logged = index + run.update.logged;
+    if (logged >= 0) return run.update.entry(logged) + log_;
+    return run.update.from + state_ + size_t(logged + taps_ - 1) * channels_;
   }
 
   const int channels_, taps_;
   const float* const weights_;
   const float* const bias_;
-  const size_t state_;
+  const size_t state_, log_;
 };
 
 }  // namespace unspool

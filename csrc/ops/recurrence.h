@@ -20,12 +20,14 @@ class Recurrence : public Op {
       convolution_.apply(pass, projected, row, work[row]);
       pass.kernels.activate(activation_, work[row], nullptr, gates_at());
       prepare(pass, projected[row] + decays_at(), work[row]);
+      log_draft(*pass.tokens[row].run, row, work[row]);
     });
+    const Table drafts_state = pass.thread_table(size_t(key_size_) * value_width_);
     // A run's first task stores the convolution's state.
-    pass.pool.run(static_cast<int>(pass.runs.size()) * (heads_ + 1), [&](int task, int) {
+    pass.pool.run(static_cast<int>(pass.runs.size()) * (heads_ + 1), [&](int task, int thread) {
       const Run& run = pass.runs[task / (heads_ + 1)];
       const int head = task % (heads_ + 1) - 1;
-      head < 0 ? convolution_.save(projected, run) : recur(pass, run, head, work);
+      head < 0 ? convolution_.save(projected, run) : recur(pass, run, head, work, drafts_state[thread]);
     });
     const Table values = pass.thread_table(heads_ * value_width_);
     const Inputs inputs = pass.inputs(out_, pass.rows());
@@ -53,7 +55,8 @@ class Recurrence : public Op {
                                        builder.width)),
         out_(builder.weights.matrix(spec["out"], builder.width, heads_ * value_size_)),
         convolution_(spec["convolution"], builder, gates_at()),
-        state_(builder.cache.add_state(size_t(heads_) * key_size_ * value_width_)) {
+        state_(builder.cache.add_state(size_t(heads_) * key_size_ * value_width_)),
+        log_(builder.cache.add_to_log(logged_decays_at() + padded(2 * heads_, 16))) {
     require(heads_ % key_heads_ == 0, "these head counts");
     require(activation_.kind != Activation::kClampedSwiglu, "SwiGLU after a convolution");
   }
@@ -80,23 +83,47 @@ class Recurrence : public Op {
   const float* const step_bias_;
 
  private:
-  void recur(const Pass& pass, const Run& run, int head, const Table& work) const {
+  // An entry of the log has a token's keys and values, and then its decays and rates.
+  int logged_decays_at() const { return gates_at() - keys_at(); }
+
+  void log_draft(const Run& run, int row, const float* work) const {
+    if (float* entry = run.update.new_entry(row - run.row)) {
+      std::copy(work + keys_at(), work + gates_at(), entry + log_);
+      std::copy_n(work + decays_at(), 2 * heads_, entry + log_ + logged_decays_at());
+    }
+  }
+
+  // The state after drafts goes to `scratch`, and so never leaves the CPU's cache.
+  void recur(const Pass& pass, const Run& run, int head, const Table& work, float* scratch) const {
+    const StateUpdate& update = run.update;
     const size_t state = state_ + size_t(head) * key_size_ * value_width_;
     const int key = head / (heads_ / key_heads_) * key_width_, value = head * value_width_;
-    for (const Span& span : run.spans) {
-      if (span.count == 0) continue;
-      float* row = work[run.row + span.first];
-      pass.kernels.recur({span.from + state, span.to + state, key_size_, value_width_, delta_rule_, span.count,
-                          work.stride, row + key, row + keys_at() + key, row + values_at() + value,
-                          row + decays_at() + head, row + rates_at() + head, row + gates_at() + value});
+    const float* from = update.from + state;
+    float* to = update.sure ? update.to + state : scratch;
+    const auto advance = [&](int tokens, float* row, const float* keys, const float* decays) {
+      if (tokens == 0) return;
+      pass.kernels.recur({from, to, key_size_, value_width_, delta_rule_, tokens, work.stride, row + key, keys + key,
+                          keys + keys_at() + value, decays + head, decays + heads_ + head, row + gates_at() + value});
+      from = to;
+    };
+    float* const first = work[run.row];
+    for (int index = 0; index < update.logged; ++index) {
+      // Its output is not wanted, so it borrows the first new token's row, whose own output comes later.
+      const float* entry = update.entry(index) + log_;
+      advance(1, first, entry, entry + logged_decays_at());
     }
+    advance(update.sure, first, first + keys_at(), first + decays_at());
+    if (update.sure == run.count) return;
+    float* const first_draft = work[run.row + update.sure];
+    to = scratch;
+    advance(run.count - update.sure, first_draft, first_draft + keys_at(), first_draft + decays_at());
   }
 
   const bool delta_rule_;
   const Activation activation_;
   const Linear in_, out_;
   const Convolution convolution_;
-  const size_t state_;
+  const size_t state_, log_;
 };
 
 }  // namespace unspool

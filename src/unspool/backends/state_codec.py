@@ -23,6 +23,10 @@ class Transfer(Protocol):
     `save` and `restore` run on other threads while the model does. They return False once the transfer is closed.
     """
 
+    @property
+    def length(self) -> int:
+        """How many tokens it holds."""
+
     def allocate(self, size: int) -> int:
         """Before restoring, take about so many more bytes. Return how many are still needed."""
 
@@ -43,7 +47,10 @@ class StateCodec(Protocol):
         """All that a state of this length needs, in the order of `end`. Any thread may ask."""
 
     def saving(self, state: Any) -> Transfer | None:
-        """The state as it is now, whatever happens to it later. None if this one cannot be saved."""
+        """The state as it is now, whatever happens to it later. None if this one cannot be saved.
+
+        It may leave out the last tokens, if they came as drafts.
+        """
 
     def restoring(self, length: int) -> Transfer: ...
 

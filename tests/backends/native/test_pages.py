@@ -3,8 +3,9 @@
 import random
 
 import pytest
+from numpy.testing import assert_array_equal
 
-from tests.backends.native.checkpoints import load, random_tokens, write
+from tests.backends.native.checkpoints import all_logits, load, random_tokens, write
 from tests.backends.native.configs import FAMILIES, GEMMA3, LLAMA, QWEN3_5
 from unspool.backends.protocol import Feed
 
@@ -88,6 +89,33 @@ def test_drafts_can_be_taken_back_even_when_they_came_one_by_one(tmp_path, confi
     assert backend.fork(state, 100).length == 100
     backend.forward([Feed(state, [7])])
     assert backend.fork(state, 100).length == 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "nemotron_h"])
+def test_a_hybrid_keeps_any_count_of_its_drafts_without_feeding_them_again(tmp_path, family):
+    backend, text = load(write(tmp_path / "model", FAMILIES[family]), "int8", 2), random_tokens(60)
+    expected, state = all_logits(backend, text), filled(backend, 10)
+    for kept in (0, 1, 4, 2, 3, 0, 4, 4, 1):
+        start = state.length
+        wrong = [(token + 1) % 203 for token in text[start + 1 + kept : start + 5]]
+        [logits] = backend.forward([Feed(state, text[start : start + 1 + kept] + wrong, 5, tentative=4)])
+        assert_array_equal(logits[: 1 + kept], expected[start : start + 1 + kept])
+        state = backend.fork(state, start + 1 + kept)
+        assert state.length == start + 1 + kept
+    del state
+    assert backend.used_bytes() == 0
+
+
+def test_drafts_need_no_second_recurrent_state(tmp_path):
+    sizes = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "layer_types": ["linear_attention"] * 3}
+    backend = load(write(tmp_path / "model", QWEN3_5 | sizes))
+    state = filled(backend, 40)
+    one = backend.used_bytes()
+    for _ in range(3):
+        backend.forward([Feed(state, [7] * 4, tentative=3)])
+        assert one < backend.used_bytes() < 1.2 * one
+    backend.forward([Feed(state, [7])])
+    assert backend.used_bytes() == one
 
 
 def test_forks_share_a_recurrent_state_until_they_write(tmp_path):

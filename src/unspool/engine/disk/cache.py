@@ -156,7 +156,7 @@ class DiskCache:
         if state.length < _SHORTEST or len(self._writes) >= _MOST_PENDING_WRITES:
             return
         if (transfer := self._codec.saving(state)) is not None:
-            tokens = sequence.tokens[: state.length]
+            tokens = sequence.tokens[: transfer.length]
             task = self._writer.submit(self._store.write, sequence.branch.context_key, tokens, transfer)
             self._writes.append(task)
             self._saving[task] = transfer
