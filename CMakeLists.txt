@@ -28,7 +28,8 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(unspool_core STATIC
-  csrc/head.cpp csrc/moments.cpp csrc/network.cpp csrc/pass.cpp csrc/pool.cpp csrc/weights.cpp
+  csrc/head.cpp csrc/moments.cpp csrc/network.cpp csrc/pass.cpp csrc/pool.cpp csrc/prediction_head.cpp
+  csrc/weights.cpp
   csrc/pack/feedback.cpp csrc/pack/gguf.cpp csrc/pack/pack.cpp csrc/pack/panel.cpp csrc/pack/rounding.cpp
   csrc/cache/cache.cpp csrc/cache/pages.cpp csrc/cache/sequence.cpp csrc/cache/transfer.cpp csrc/kernels/dispatch.cpp
   csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/gated_delta.cpp csrc/ops/mamba2.cpp csrc/ops/mlp.cpp

@@ -11,6 +11,8 @@ from safetensors.numpy import save_file
 from benchmarks.peers import SMALL_MODEL
 from benchmarks.peers.runner import built_once
 from tests.backends.native.checkpoints import centres, tensor_shapes
+from tests.backends.native.heads import head_tensors
+from unspool.backends.native.families import read_shipped_head
 from unspool.checkpoint import Checkpoint, cache_folder, locate, open_checkpoint
 
 CONFIGS = {
@@ -61,6 +63,7 @@ CONFIGS = {
         "max_position_embeddings": 32768,
     },
 }
+CONFIGS["random-qwen3.5-0.8b-with-head"] = CONFIGS["random-qwen3.5-0.8b"] | {"mtp_num_hidden_layers": 1}
 
 
 def open_model(name: str) -> Checkpoint:
@@ -79,6 +82,8 @@ def _write(folder: Path, config: dict) -> None:
         name: values[random.integers(0, 1 << 16, math.prod(shape), np.uint16)].reshape(shape) + means[name]
         for name, shape in tensor_shapes(config).items()
     }
+    if "mtp_num_hidden_layers" in config:
+        tensors |= head_tensors(read_shipped_head(config), spread=0.02)
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))

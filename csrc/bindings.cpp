@@ -29,6 +29,8 @@ using ByteBuffer = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::c
 using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using TensorTable = std::map<std::string, std::tuple<size_t, size_t, std::string>>;
+// A prediction head's description, data and tensors.
+using PackedHead = std::optional<std::tuple<nb::object, ByteArray, TensorTable>>;
 
 constexpr size_t kMostRows = size_t{1} << 24;
 
@@ -163,9 +165,11 @@ struct Observer {
 // taken with or without.
 class Model {
  public:
-  Model(nb::handle spec, ByteArray data, const TensorTable& table, const std::string& family, const PoolHandle& pool)
+  Model(nb::handle spec, ByteArray data, const TensorTable& table, const std::string& family, const PoolHandle& pool,
+        const PackedHead& head)
       : data_(data),
-        network_(read_spec(spec), Weights(data.data(), data.size(), read_tensors(table))),
+        head_data_(head ? std::get<1>(*head) : ByteArray()),
+        network_(build(spec, data, table, head)),
         kernels_(kernels_named(family)),
         cache_(std::make_shared<Cache>(network_.cache_layout())),
         pool_(pool.pool) {}
@@ -221,10 +225,13 @@ class Model {
       cache_->wind_down();
     }
     data_ = {};
+    head_data_ = {};
   }
 
-  // Returns each feed's logits, and fills its `hidden_states`.
-  nb::list forward(nb::iterable given) {
+  // Returns each feed's logits, and fills its `hidden_states`. If `drafts`, the prediction head takes the feeds.
+  nb::list forward(nb::iterable given, bool drafts) {
+    check(!drafts || network_.prediction_head(), "the model has no prediction head");
+    const Head& head = drafts ? network_.prediction_head()->head() : network_.head;
     std::vector<nb::object> states;  // Kept alive, whatever other threads do to the feeds.
     std::vector<Feed> feeds;
     std::vector<std::optional<std::vector<int>>> vocabs;
@@ -270,10 +277,10 @@ class Model {
       next += feeds[i].rows * ids;
     }
     with_pass([&](Pass& pass) {
-      check_feeds(feeds);
-      const std::unique_ptr<float[]> hidden(new float[rows * network_.width]);
-      network_.forward(pass, feeds, hidden.get());
-      network_.head.run(pass, hidden.get(), full_rows, results.data(), subsets);
+      check_feeds(feeds, drafts);
+      const std::unique_ptr<float[]> hidden(new float[rows * head.width()]);
+      drafts ? network_.draft(pass, feeds, hidden.get()) : network_.forward(pass, feeds, hidden.get());
+      head.run(pass, hidden.get(), full_rows, results.data(), subsets);
     });
     for (HiddenStates& each : hidden_states) each.target[each.layer] = each.rows;
     return arrays;
@@ -293,7 +300,7 @@ class Model {
     }
     check(rows <= kMostRows, "too many tokens");
     const auto work = [&](Pass& pass) {
-      check_feeds(feeds);
+      check_feeds(feeds, false);
       std::vector<float> hidden(rows * network_.width);
       network_.forward(pass, feeds, hidden.data());
       network_.head.prepare(pass, hidden.data(), rows);
@@ -335,6 +342,17 @@ class Model {
     for (const auto& [name, entry] : table)
       tensors[name] = {std::get<0>(entry), std::get<1>(entry), std::get<2>(entry)};
     return tensors;
+  }
+
+  static Network build(nb::handle spec, const ByteArray& data, const TensorTable& table, const PackedHead& head) {
+    const auto tensors = read_tensors(table);
+    const Weights weights(data.data(), data.size(), tensors);
+    if (!head) return Network(read_spec(spec), weights);
+    const auto& [head_description, head_data, head_table] = *head;
+    const Spec head_spec = read_spec(head_description);
+    const auto head_tensors = read_tensors(head_table);
+    const Weights head_weights(head_data.data(), head_data.size(), head_tensors);
+    return Network(read_spec(spec), weights, &head_spec, &head_weights);
   }
 
   template <class Work>
@@ -465,10 +483,13 @@ class Model {
     check(!sequence.closed(), "the state is closed");
   }
 
-  void check_feeds(const std::vector<Feed>& feeds) const {
+  void check_feeds(const std::vector<Feed>& feeds, bool drafts) const {
     std::vector<const Sequence*> seen;
     for (const Feed& feed : feeds) {
       check_usable(*feed.sequence);
+      check(drafts || !feed.sequence->guessed, "the model cannot go on from a state that its prediction head has fed");
+      check(!drafts || feed.sequence->length() > 0, "a prediction head needs a state that the model has fed");
+      check(!drafts || feed.plain(), "a prediction head takes only tokens");
       const size_t length = feed.sequence->length() + feed.tokens.size();
       if (length > size_t(network_.context)) {
         throw std::invalid_argument(std::to_string(length) + " tokens do not fit the model's context of " +
@@ -480,7 +501,7 @@ class Model {
     check(std::adjacent_find(seen.begin(), seen.end()) == seen.end(), "a state appears twice in one call");
   }
 
-  ByteArray data_;
+  ByteArray data_, head_data_;
   const Network network_;
   const Kernels& kernels_;
   const std::shared_ptr<Cache> cache_;
@@ -570,8 +591,9 @@ NB_MODULE(_native, module) {
       .def("take_feedback", &Observer::take_feedback, "name"_a, "scale"_a);
   nb::class_<PoolHandle>(module, "Pool").def(nb::init<int>(), "threads"_a);
   nb::class_<Model>(module, "Model")
-      .def(nb::init<nb::handle, ByteArray, const TensorTable&, const std::string&, const PoolHandle&>(), "spec"_a,
-           "data"_a, "tensors"_a, "instruction_set"_a, "pool"_a)
+      .def(nb::init<nb::handle, ByteArray, const TensorTable&, const std::string&, const PoolHandle&,
+                    const PackedHead&>(),
+           "spec"_a, "data"_a, "tensors"_a, "instruction_set"_a, "pool"_a, "prediction_head"_a.none() = nb::none())
       .def("bytes_needed", &Model::bytes_needed, "length"_a, "shared"_a)
       .def("growth", &Model::growth, "state"_a, "count"_a, "tentative"_a)
       .def("used_bytes", &Model::used_bytes)
@@ -581,7 +603,7 @@ NB_MODULE(_native, module) {
       .def("parts", &Model::parts, "length"_a)
       .def("saving", &Model::saving, "state"_a)
       .def("restoring", &Model::restoring, "length"_a)
-      .def("forward", &Model::forward, "feeds"_a)
+      .def("forward", &Model::forward, "feeds"_a, "drafts"_a = false)
       .def("head", &Model::head, "hidden"_a, "vocab"_a.none())
       .def("observe", &Model::observe, "sequences"_a, "observer"_a)
       .def("head_weights", &Model::head_weights)

@@ -18,6 +18,7 @@ class Head {
   Head(const Spec& spec, const Weights& weights, int vocab, int width);
 
   const Linear& matrix() const { return matrix_; }
+  int width() const { return width_; }
   // The first `full_rows` of `hidden`, [rows][width], get whole rows of `logits`; the subsets name the others.
   void run(Pass& pass, const float* hidden, size_t full_rows, float* logits, const std::vector<Subset>& subsets) const;
   // Only makes its inputs, which is all that calibration needs.

@@ -37,7 +37,7 @@ std::vector<double> numbers(const Spec* list) {
 
 }  // namespace
 
-Network::Network(const Spec& spec, const Weights& weights)
+Network::Network(const Spec& spec, const Weights& weights, const Spec* head_spec, const Weights* head_weights)
     : vocab(spec.count("vocab", 1 << 24)),
       width(spec.count("width", kMostWidth)),
       context(spec.count("context", kMostPositions)),
@@ -51,10 +51,11 @@ Network::Network(const Spec& spec, const Weights& weights)
       mrope_section_(numbers(spec.find("mrope_section"))) {
   require(mrope_section_.empty() || mrope_section_.size() == 3, "this mrope_section");
   if (const Spec* positions = spec.find("positions")) positions_ = weights.matrix(*positions, context, width);
-  Builder builder{weights, vocab, width, {}, {}, {}};
+  Builder builder{weights, vocab, width, weights.cache_format(), {}, {}, {}};
   for (const Spec& layer : spec["layers"].items) {
     if (layers_.emplace_back(layer, builder).writes_cache()) last_writer_ = static_cast<int>(layers_.size()) - 1;
   }
+  if (head_spec) prediction_head_.emplace(*head_spec, *head_weights, builder, head);
   ropes_ = builder.ropes;
   keeps_embeddings_ = builder.reads_embeddings;
   cache_layout_ = builder.cache;
@@ -78,6 +79,35 @@ void Network::forward(Pass& pass, const std::vector<Feed>& feeds, float* hidden)
   if (pass.rows()) run_pass(pass);
 }
 
+// Each token needs the head's result for the one before it, so a pass takes one token of each feed.
+void Network::draft(Pass& pass, const std::vector<Feed>& feeds, float* hidden) const {
+  for (int index = 0;; ++index) {
+    for (const Feed& feed : feeds) {
+      const int size = static_cast<int>(feed.tokens.size()), head_row = index - (size - feed.rows);
+      if (index >= size) continue;
+      feed.sequence->reserve(1, 0);
+      Run& run = pass.runs.emplace_back();
+      run.sequence = feed.sequence;
+      run.row = pass.rows();
+      run.position =
+          pass.tokens.emplace_back(prediction_head_->next_token(*feed.sequence, feed.tokens[index])).position;
+      run.count = run.wanted = 1;
+      run.head_rows = head_row >= 0;
+      if (run.head_rows) run.hidden = hidden + (feed.first_row + head_row) * prediction_head_->head().width();
+    }
+    if (pass.rows() == 0) return;
+    pass.begin();
+    embed(pass);
+    prediction_head_->draft(pass);
+    for (const Run& run : pass.runs) {
+      run.sequence->advance(1);
+      ++run.sequence->guessed;
+    }
+    pass.runs.clear();
+    pass.tokens.clear();
+  }
+}
+
 // Adds `count` of the feed's tokens to the pass. If it branches off, another run computes the token before them.
 void Network::add_run(Pass& pass, const Feed& feed, int first, int count, bool branches_off, float* hidden) const {
   const int size = static_cast<int>(feed.tokens.size()), end = first + count, first_head_row = size - feed.rows;
@@ -88,7 +118,8 @@ void Network::add_run(Pass& pass, const Feed& feed, int first, int count, bool b
   run.count = count;
   run.row = pass.rows();
   run.head_rows = std::clamp(end - first_head_row, 0, count);
-  run.wanted = feed.outputs.empty() ? run.head_rows : count;
+  const bool wants_all = !feed.outputs.empty() || (prediction_head_ && prediction_head_->has_own_keys());
+  run.wanted = wants_all ? count : run.head_rows;
   if (run.head_rows) run.hidden = hidden + (feed.first_row + end - run.head_rows - first_head_row) * width;
   run.update = feed.sequence->reserve(branches_off + count, sure);
   for (const auto& [layer, rows] : feed.outputs) run.outputs.push_back({layer, rows + size_t(first) * width});
@@ -118,8 +149,9 @@ void Network::run_pass(Pass& pass) const {
   write_outputs(pass, last_layer());
   for (const Run& run : pass.runs) {
     write_head_inputs(pass, run.row + run.count - run.head_rows, run.head_rows, run.hidden);
-    run.sequence->advance(run.position + run.count - run.sequence->length());
   }
+  if (prediction_head_) prediction_head_->follow(pass, norm_);
+  for (const Run& run : pass.runs) run.sequence->advance(run.position + run.count - run.sequence->length());
   pass.end_layer();
   pass.runs.clear();
   pass.tokens.clear();
@@ -171,7 +203,7 @@ void Network::embed(Pass& pass) const {
     const float scale = token.embedding ? given_scale_ : embedding_scale_;
     pass.kernels.scale_add(residual, scale, positions_ ? scratch[thread] : nullptr, width, residual);
     std::fill(residual + width, residual + pass.residual.stride, 0.0f);
-    if (keeps_embeddings_) std::copy_n(residual, width, pass.embeddings[row]);
+    if (keeps_embeddings_) std::copy_n(residual, pass.residual.stride, pass.embeddings[row]);
     for (size_t index = 0; index < ropes_.size(); ++index) {
       const auto& [frequencies, amplitude] = ropes_[index];
       float *cosines = pass.angles[index][row], *sines = cosines + frequencies.size();

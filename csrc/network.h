@@ -1,8 +1,7 @@
 // A decoder-only model: an embedding, a list of layers and a head.
 #pragma once
 
-#include "head.h"
-#include "ops/op.h"
+#include "prediction_head.h"
 
 namespace unspool {
 
@@ -26,11 +25,16 @@ struct Feed {
 // It never changes once it is built, and trusts its arguments; bindings.cpp checks them.
 class Network {
  public:
-  Network(const Spec& spec, const Weights& weights);
+  // The last two describe its prediction head, if it has one.
+  Network(const Spec& spec, const Weights& weights, const Spec* head_spec = nullptr,
+          const Weights* head_weights = nullptr);
   Network(const Network&) = delete;
 
   // Advances the sequences, and writes the wanted inputs of the head to `hidden`, [rows][width].
   void forward(Pass& pass, const std::vector<Feed>& feeds, float* hidden) const;
+  // Likewise through the prediction head, for which every token is a draft. `hidden` has that head's width.
+  void draft(Pass& pass, const std::vector<Feed>& feeds, float* hidden) const;
+  const PredictionHead* prediction_head() const { return prediction_head_ ? &*prediction_head_ : nullptr; }
   const CacheLayout& cache_layout() const { return cache_layout_; }
   // The number of the last hidden state, which is the head's input.
   int last_layer() const { return static_cast<int>(block_starts_.size()); }
@@ -53,6 +57,7 @@ class Network {
   const Norm norm_;
   std::optional<Linear> positions_;
   std::vector<Layer> layers_;
+  std::optional<PredictionHead> prediction_head_;
   std::vector<double> block_starts_;  // The index of each block's first layer.
   std::vector<double> mrope_section_;
   int last_writer_ = -1;  // The last layer that writes to the cache.

@@ -49,6 +49,7 @@ void Sequence::inherit(const Sequence& parent, int length) {
   state_ = parent.state_;
   if (state_) Pages::share(state_);
   sure_length_ = sure_length;
+  guessed = std::max(0, parent.guessed - (parent.length_ - length));
   length_ = length;
 }
 

@@ -50,6 +50,9 @@ class Sequence {
   void advance(int count) noexcept;
   void close() noexcept;
 
+  // How many trailing tokens only a prediction head has seen. The model cannot go on from such a sequence.
+  int guessed = 0;
+
  private:
   friend class Transfer;
 

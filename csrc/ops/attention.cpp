@@ -60,6 +60,7 @@ class Attention : public Op {
         shared_tokens_(std::max(1, kTaskRows / group_)),
         task_tokens_(std::min(shared_tokens_, kPage)),
         writes_(!spec.find("keys_of")),
+        first_slot_(writes_ ? builder.first_slot : 0),
         gated_(spec.flag("gated")),
         gates_at_((heads_ + (writes_ ? 2 * kv_heads_ : 0)) * width_),
         scale_(spec.number("scale")),
@@ -78,7 +79,7 @@ class Attention : public Op {
       require(2 * pairs_ <= size_, "more rotary frequencies than a head has pairs");
     }
     if (writes_) {
-      cache_ = {{}, kv_heads_, size_, window_, builder.weights.cache_format()};
+      cache_ = {{}, kv_heads_, size_, window_, builder.cache_format};
       cache_.place = builder.cache.add_keys_and_values(window_, kv_heads_ * head_bytes());
       builder.keys_and_values[qkv_.name] = cache_;
     } else {
@@ -258,7 +259,7 @@ class Attention : public Op {
     const auto [low, high] = seeing(piece, segment);
     int begin[kMostHeads], end[kMostHeads], rows = 0;
     for (const Token* token = piece.tokens + low; token < piece.tokens + high; ++token) {
-      std::fill_n(begin + rows, group_, first_seen(token->position, window_));
+      std::fill_n(begin + rows, group_, std::max(first_slot_, first_seen(token->position, window_)));
       std::fill_n(end + rows, group_, token->visible_end);
       rows += group_;
     }
@@ -273,7 +274,8 @@ class Attention : public Op {
     for (const Piece* piece : task.pieces) {
       queries = std::copy_n(work.queries.at(head, piece->query_row), piece->count * group_ * width_, queries);
     }
-    int begin[kTaskRows] = {}, end[kTaskRows];
+    int begin[kTaskRows], end[kTaskRows];
+    std::fill_n(begin, kTaskRows, first_slot_);
     std::fill_n(end, kTaskRows, first.position);
     work.kernels.attend({scratch, begin, end, task.tokens * group_, width_, task.segment, first.pages,
                          head_offset(head), cache_.format, queries});
@@ -319,6 +321,7 @@ class Attention : public Op {
   const int window_;
   const int shared_tokens_, task_tokens_;  // The most in a task of several pieces, and in a piece.
   const bool writes_;                      // Or it reads the keys and values of an earlier layer.
+  const int first_slot_;
   const bool gated_;
   const int gates_at_;
   const float scale_, growth_;

@@ -23,10 +23,12 @@ struct KeysAndValues {
 struct Builder {
   const Weights& weights;
   int vocab, width;
+  CacheFormat cache_format;
   CacheLayout cache;
   std::vector<Rope> ropes;
   std::map<std::string, KeysAndValues> keys_and_values;  // By the name of the matrix that makes them.
   bool reads_embeddings = false;
+  int first_slot = 0;  // The first slot of the cache that a layer with keys of its own attends to.
 };
 
 // It never changes once it is built.

@@ -62,26 +62,37 @@ def load(
     device = None if device is None else str(device)
     owned: list[Backend] = []
 
-    def open_backend(source: Any, lora: LoraAdapter | None = None) -> Backend:
+    def open_backend(source: Any, lora: LoraAdapter | None = None, head: Checkpoint | bool = False) -> Backend:
         if isinstance(source, Backend):
+            if isinstance(head, Checkpoint):
+                raise InputError(f"the assistant {head.name} cannot be added to a Backend, which runs as it is")
             return source
         beside = owned[0] if owned else model if isinstance(model, Backend) else None
-        owned.append(_open_backend(source, lora, backend, precision, device, threads, trust_remote_code, beside))
+        owned.append(_open_backend(source, lora, backend, precision, device, threads, trust_remote_code, beside, head))
         return owned[-1]
 
-    if isinstance(model, Backend) and (backend != "auto" or precision or device or threads) and draft_model is None:
+    has_draft = draft_model is not None and draft_model != "none"
+    if isinstance(model, Backend) and (backend != "auto" or precision or device or threads) and not has_draft:
         raise InputError("backend, precision, device and threads do not apply to a Backend, which runs as it is")
     if isinstance(model, Backend) and adapter is not None:
         raise InputError("an adapter cannot be applied to a Backend, which runs as it is")
     lora = None if adapter is None else open_adapter(adapter)
     source = _source(model, revision, lora)
+    if isinstance(source, Checkpoint) and source.is_assistant:
+        raise InputError(f"{source.name} is an assistant: load the model that it was made for, with it as draft_model")
+    draft_source = _source(draft_model, None) if has_draft else None
     try:
         text = _tokenizer(source, tokenizer, trust_remote_code, lora)
-        target, draft = open_backend(source, lora), None
-        if draft_model is not None:
-            draft_source = _source(draft_model, None)
-            draft = open_backend(draft_source)
-            _check_draft(target, text, draft, _tokenizer(draft_source, None, trust_remote_code))
+        draft_text = _tokenizer(draft_source, None, trust_remote_code) if has_draft else None
+        if text is not None and draft_text is not None and not same_vocabulary(text, draft_text):
+            raise InputError("draft_model has another vocabulary than the model")
+        if isinstance(draft_source, Checkpoint) and draft_source.is_assistant:
+            target, draft = open_backend(source, lora, head=draft_source), None
+        elif has_draft:
+            target, draft = open_backend(source, lora), open_backend(draft_source)
+            _check_draft(target, draft, same_words=text is not None and draft_text is not None)
+        else:
+            target, draft = open_backend(source, lora, head=draft_model is None), None
         processor = partial(_processor, target, _processor_source(source, tokenizer), trust_remote_code)
         images = ImageReader(processor, target.context_length)
         planner = Planner(
@@ -114,6 +125,8 @@ def _source(model: Any, revision: str | None, adapter: LoraAdapter | None = None
         whole(1)("a Backend's vocab_size, the width of its logits,", getattr(model, "vocab_size", None))
         return model
     if hasattr(model, "config") and hasattr(model, "parameters"):
+        if str(getattr(model.config, "model_type", "")).endswith("_assistant"):
+            raise InputError("an assistant runs only natively: pass its Hub id or its folder as draft_model")
         return model
     raise InputError(
         f"cannot load a {type(model).__name__}: pass a Hub id, a folder, a transformers model or a Backend "
@@ -140,6 +153,7 @@ def _open_backend(
     threads: int | None,
     trust_remote_code: bool,
     beside: Backend | None,
+    head: Checkpoint | bool,
 ) -> Backend:
     def on_torch(reason: str, precision: str | None = None) -> Backend:
         for module in ("torch", "transformers"):
@@ -163,7 +177,7 @@ def _open_backend(
             )
         from unspool.backends import native
 
-        return native.load(source, precision, threads, beside)
+        return native.load(source, precision, threads, beside, head=head)
 
     from_checkpoint = False
     if kind == "torch":
@@ -180,7 +194,9 @@ def _open_backend(
             obstacle = "trust_remote_code asks for the code that auto_map names"
         if obstacle is None:
             for_context = partial(on_torch, "the request has a context") if kind == "auto" else None
-            return native.load(source, precision, threads, beside, for_context)
+            return native.load(source, precision, threads, beside, for_context, head)
+    if isinstance(head, Checkpoint):
+        raise InputError(f"the assistant {head.name} needs the native back end, but {obstacle}")
     if kind == "native":
         raise InputError(f"the native back end cannot run this model: {obstacle}")
     if precision in ("int8", "int6", "int4"):
@@ -264,13 +280,11 @@ def _start_token(backend: Backend, tokenizer: Tokenizer | None, given: int | Non
     return next((token for token in known if isinstance(token, int) and 0 <= token < size), None)
 
 
-def _check_draft(target: Backend, text: Tokenizer | None, draft: Backend, draft_text: Tokenizer | None) -> None:
+def _check_draft(target: Backend, draft: Backend, *, same_words: bool) -> None:
+    """Two models whose tokenizers agree may pad their vocabularies to different sizes."""
     if target.encoder_decoder or draft.encoder_decoder or draft.cuts(None) != "anywhere":
         raise InputError("draft_model needs two decoder-only models, and a draft model that can be cut anywhere")
-    if text is not None and draft_text is not None:
-        if not same_vocabulary(text, draft_text):
-            raise InputError("draft_model has another vocabulary than the model")
-    elif draft.vocab_size != target.vocab_size:
+    if not same_words and draft.vocab_size != target.vocab_size:
         raise InputError(f"draft_model has {draft.vocab_size} ids, but the model has {target.vocab_size}")
 
 

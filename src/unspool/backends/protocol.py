@@ -165,6 +165,8 @@ class Backend(ABC):
     For a request that may grow past it, the prefix cache keeps forks from where later requests may branch off.
     """
     row_ops: RowOps = RowOps()
+    prediction_head: "Backend | None" = None
+    """Drafts for this model. Its `fork` takes one of the model's states, and its `forward` guesses on from there."""
 
     @abstractmethod
     def open(self, context: Context | None) -> Any:

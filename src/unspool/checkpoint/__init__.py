@@ -34,6 +34,11 @@ class Checkpoint:
     gguf: GgufFile | None = None
     adapter: LoraAdapter | None = None
 
+    @property
+    def is_assistant(self) -> bool:
+        """Whether it is only a prediction head, which needs another model's hidden states."""
+        return str(self.config.get("model_type")).endswith("_assistant")
+
 
 def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, adapter: LoraAdapter | None = None

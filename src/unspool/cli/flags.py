@@ -32,7 +32,7 @@ _MODEL = {
     "threads": _Flag(int, "By default, the cores that this process may use."),
     "tokenizer": _Flag(str, "An id or a folder, where it is not the model's."),
     "revision": _Flag(str, "A branch, tag or commit on the Hub."),
-    "draft_model": _Flag(str, "A smaller model with the same vocabulary, for speculation."),
+    "draft_model": _Flag(str, "For speculation: a smaller model, a Gemma 4 assistant, or 'none' for no shipped head."),
     "cache_bytes": _Flag(int, "The most memory for cached state."),
     "cache_dir": _Flag(str, "A folder that keeps the prefix cache across restarts. It holds users' text."),
     "cache_dir_bytes": _Flag(int, "The most that --cache-dir holds; 8 GiB by default."),

@@ -21,6 +21,7 @@ from unspool.backends.native.model import (
     walk,
 )
 from unspool.backends.native.packing import store
+from unspool.backends.native.prediction_head import PackedHead
 from unspool.backends.native.sources import Source
 from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
 from unspool.checkpoint import Checkpoint
@@ -35,6 +36,8 @@ _USUAL_PACE = (6e10, 2e10)
 _STEP_SECONDS = 0.4
 _ENOUGH_TOKENS = 384
 """A longer step of a dense model is hardly more efficient, and a new request must wait for its end."""
+_DEAR_LOGITS = 0.04
+"""The share of a step's weights above which a prediction head computes only some logits, and so misses some tokens."""
 
 
 class NativeBackend(Backend):
@@ -53,22 +56,24 @@ class NativeBackend(Backend):
         instruction_set: str,
         threads: int,
         pool: _native.Pool | None = None,
+        head: PackedHead | None = None,
     ) -> None:
         packed = store.packed_weights(checkpoint, source, model, precision, threads)
         pool = pool or _native.Pool(threads)
         self.pool: _native.Pool | None = pool
-        self._model: Any = _native.Model(describe(model), *packed, instruction_set, pool)
+        head_arguments = None if head is None else (describe(head.model), *head.packed)
+        self._model: Any = _native.Model(describe(model), *packed, instruction_set, pool, head_arguments)
         if model.long_rope is not None:
             longest_short, rope = model.long_rope
             long = _native.Model(describe(model.with_rope(rope)), *packed, instruction_set, pool)
             self._model = LongRopeModel(self._model, long, longest_short)
-        self._source: tuple[Model, store.Packed] | None = model, packed
+        self._sources: list[tuple[Model, store.Packed]] = [(model, packed), *([head] if head else [])]
         self._cost = Cost(model, precision, instruction_set, threads)
         self.step_tokens = self._cost.step_tokens(0)
         self.trimmable_length = _trimmable_length(model)
         self._fields = _supported_fields(model)
         self.embedding_size = model.width
-        self.weight_bytes = len(packed.data)
+        self.weight_bytes = sum(len(each.data) for _, each in self._sources)
         self.vocab_size = model.vocab
         self.context_length = model.context
         self.precision = precision
@@ -76,6 +81,9 @@ class NativeBackend(Backend):
         self.threads = threads
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
+        if head is not None:
+            logits_share = _weights(head.model.head.matrix) / self._cost.weights_read(1)
+            self.prediction_head = _HeadBackend(self._model, model.vocab, logits_share > _DEAR_LOGITS)
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         if isinstance(context, ImageContext):
@@ -104,15 +112,15 @@ class NativeBackend(Backend):
         self._model.close(state)
 
     def shutdown(self) -> None:
-        self.pool = self._source = None
+        self.pool, self._sources = None, []
         self._model.shutdown()
 
     def state_codec(self) -> "StateCodec | None":
         from unspool.backends.native.state_codec import LongRopeCodec, NativeCodec, identity
 
-        if self._source is None:
+        if not self._sources:
             return None
-        key = identity(*self._source, self.precision, self.instruction_set)
+        key = b"".join(identity(*source, self.precision, self.instruction_set) for source in self._sources)
         return (
             LongRopeCodec(self._model, key) if isinstance(self._model, LongRopeModel) else NativeCodec(self._model, key)
         )
@@ -137,6 +145,32 @@ class NativeBackend(Backend):
 
     def head_weights(self) -> NDArray[np.float32]:
         return np.asarray(self._model.head_weights())
+
+
+class _HeadBackend(Backend):
+    """A compiled model's prediction head. Its memory counts in the model's."""
+
+    name = "prediction head"
+
+    def __init__(self, model: _native.Model, vocab_size: int, supports_vocab: bool) -> None:
+        self._model = model
+        self.vocab_size = vocab_size
+        self.supports_vocab = supports_vocab
+
+    def open(self, context: Context | None) -> Any:
+        raise InputError("a prediction head has no states of its own: fork one of the model's")
+
+    def forward(self, feeds: Sequence[Feed]) -> Sequence[Array]:
+        return self._model.forward(feeds, drafts=True)
+
+    def fork(self, state: Any, length: int) -> Any:
+        return self._model.fork(state, length)
+
+    def close(self, state: Any) -> None:
+        self._model.close(state)
+
+    def bytes_to_feed(self, feed: Feed) -> int:
+        return self._model.growth(feed.state, len(feed.tokens), len(feed.tokens))
 
 
 def _is_recurrent(model: Model) -> bool:

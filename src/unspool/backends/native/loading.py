@@ -10,6 +10,7 @@ from unspool.backends.native.backend import NativeBackend
 from unspool.backends.native.context import ContextBackend
 from unspool.backends.native.families import UnsupportedError, read_gguf, read_model
 from unspool.backends.native.model import Model
+from unspool.backends.native.prediction_head import assistant_head, shipped_head
 from unspool.backends.native.sources import Source
 from unspool.backends.native.sources.adapted import Adapted
 from unspool.backends.native.sources.gguf import GgufSource
@@ -36,10 +37,12 @@ def load(
     threads: int | None = None,
     beside: Backend | None = None,
     load_for_context: Callable[[], Backend] | None = None,
+    head: Checkpoint | bool = True,
 ) -> Backend:
     """Open a checkpoint, packing its weights first if the cache lacks them.
 
     It shares the threads of `beside`, if that is native. `load_for_context` gives a back end for requests with images.
+    `head` is an assistant, or says whether to use a prediction head that the checkpoint ships.
     """
     if precision is None:
         precision = "file" if checkpoint.gguf else "int8"  # "file" keeps the GGUF file's own blocks where it can.
@@ -52,7 +55,14 @@ def load(
     pool = None
     if isinstance(beside, NativeBackend) and threads in (None, beside.threads):
         threads, pool = beside.threads, beside.pool
-    arguments = checkpoint, source, model, precision, cpu.instruction_set(), cpu.thread_count(threads), pool
+    instruction_set, threads = cpu.instruction_set(), cpu.thread_count(threads)
+    # The head comes first, so that one that does not fit is refused before the model takes minutes to pack.
+    packed_head = None
+    if isinstance(head, Checkpoint):
+        packed_head = assistant_head(head, checkpoint.name, model, precision, threads)
+    elif head:
+        packed_head = shipped_head(checkpoint, source, precision, threads)
+    arguments = checkpoint, source, model, precision, instruction_set, threads, pool, packed_head
     return ContextBackend(load_for_context, *arguments) if load_for_context else NativeBackend(*arguments)
 
 

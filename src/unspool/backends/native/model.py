@@ -277,6 +277,26 @@ class Model:
         return replace(self, layers=tuple(layers), long_rope=None)
 
 
+@dataclass(frozen=True, kw_only=True)
+class PredictionHead(Model):
+    """Layers that guess token t + 1 from token t and the hidden state h that another model has for token t - 1.
+
+    The logits are head(g), where g = norm(layers(into([embedding_norm(embedding(token)); hidden_norm(h)]))). For the
+    guess after that, g takes the place of h. The embedding is the other model's, whose keys the layers may read too.
+    """
+
+    into: Matrix
+    embedding_norm: Norm | None = None
+    hidden_norm: Norm | None = None
+    out: Matrix | None = None
+    """Takes g to the other model's width. Without it, the widths are equal and `head` is the other model's too."""
+
+    def own_tensors(self) -> tuple[Any, ...]:
+        """Its parts, without those that are the other model's."""
+        own = self.embedding_norm, self.hidden_norm, self.into, self.layers, self.norm
+        return own if self.out is None else (*own, self.out, self.head)
+
+
 def walk(node: Any) -> Iterator[Any]:
     """Every dataclass in a model, down to its tensors, in the order of the fields."""
     if isinstance(node, tuple):

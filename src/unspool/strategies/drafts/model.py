@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from weakref import WeakSet
 
-from unspool.backends.protocol import Array, Backend
+from unspool.backends.protocol import NOT_FINITE, Array, Backend, Feed
 from unspool.constraints.guide import Guide
 from unspool.options import MAX_DRAFT
 from unspool.strategies.drafts.source import DraftRequest, Proposal
@@ -20,6 +20,7 @@ class DraftModel:
         self.backend = backend
         self._fits = fits
         self.seconds_a_call = 0.0
+        """What one more drafted token takes, with the work around the call."""
         self._failed: WeakSet[Hypothesis] = WeakSet()
 
     def serves(self, hypothesis: Hypothesis) -> bool:
@@ -41,16 +42,14 @@ class DraftModel:
         return {each: [Proposal(tokens, [CHANCE] * len(tokens))] for each, tokens in proposals.items() if tokens}
 
     def _extend(self, proposals: dict[Hypothesis, list[int]], lengths: Mapping[Hypothesis, int]) -> None:
+        started = time.perf_counter()
         sequences = {hypothesis: self._catch_up(hypothesis) for hypothesis in lengths}
         guides = {hypothesis: hypothesis.rules.guide and hypothesis.rules.guide.copy() for hypothesis in lengths}
         while sequences:
-            feeds = [sequence.feed(self.backend.step_tokens) for sequence in sequences.values()]
+            feeds = [self._feed(sequence, guides[hypothesis]) for hypothesis, sequence in sequences.items()]
             if not self._fits(sum(map(self.backend.bytes_to_feed, feeds))):
                 return
-            started = time.perf_counter()
             outputs = self.backend.forward(feeds)
-            if all(len(feed.tokens) <= 2 for feed in feeds):
-                self.seconds_a_call = time.perf_counter() - started
             for (hypothesis, sequence), feed, logits in zip(list(sequences.items()), feeds, outputs, strict=True):
                 proposal, guide = proposals[hypothesis], guides[hypothesis]
                 before = len(proposal)
@@ -58,6 +57,8 @@ class DraftModel:
                     sequence.receive(feed, logits)
                     step, row = sequence.rows.popitem()
                     token = self._draw(hypothesis, guide, row.logits, step)
+                    if token == NOT_FINITE:
+                        self._failed.add(hypothesis)
                     while (
                         token >= 0 and len(proposal) < lengths[hypothesis] and (not guide or guide.try_advance(token))
                     ):
@@ -68,6 +69,17 @@ class DraftModel:
                 sequence.want(step, step + 1)
                 if len(proposal) in (before, lengths[hypothesis]):
                     del sequences[hypothesis]
+            ended = time.perf_counter()
+            if all(len(feed.tokens) <= 2 for feed in feeds):
+                self._observe(ended - started)
+            started = ended
+
+    def _observe(self, seconds: float) -> None:
+        # A stall says nothing about the model, and would stop the drafts that could correct it.
+        self.seconds_a_call = min(seconds, 1.25 * self.seconds_a_call or seconds)
+
+    def _feed(self, sequence: Sequence, guide: Guide | None) -> Feed:
+        return sequence.feed(self.backend.step_tokens)
 
     def _catch_up(self, hypothesis: Hypothesis) -> Sequence:
         if hypothesis.draft_sequence is None:

@@ -2,7 +2,8 @@
 
 A family is a module here with `ARCHITECTURES`, the `DEFAULTS` that transformers gives to absent keys, and
 `build(config)`. It refuses, by name, each key that would change transformers' result and that it does not implement.
-If llama.cpp runs it too, it has `GGUF`, which shared/gguf.py describes.
+If llama.cpp runs it too, it has `GGUF`, which shared/gguf.py describes. If its checkpoints ship a prediction head, it
+has `build_head(config)`.
 """
 
 import re
@@ -15,11 +16,11 @@ from typing import Any
 from unspool.backends.native.families.shared.config import Config, UnsupportedError
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata
 from unspool.backends.native.families.shared.parts import MOST_POSITIONS
-from unspool.backends.native.model import Matrix, Model, walk
+from unspool.backends.native.model import Matrix, Model, PredictionHead, walk
 from unspool.backends.positions import stretched_length
 from unspool.checkpoint.gguf_file import GgufFile
 
-__all__ = ["FAMILIES", "UnsupportedError", "read_gguf", "read_model"]
+__all__ = ["FAMILIES", "UnsupportedError", "read_assistant", "read_gguf", "read_model", "read_shipped_head"]
 
 FAMILIES = tuple(found.name for found in iter_modules(__path__) if not found.ispkg)
 """By `model_type`, which is also the name of the module."""
@@ -62,6 +63,29 @@ def read_model(values: Mapping[str, Any]) -> Model:
     if model_type == "gemma3":  # Only its text-only class caps the logits.
         model = replace(model, head=replace(model.head, soft_cap=0))
     return replace(model, tied=model.tied or config.flag("tie_word_embeddings", usually_tied))
+
+
+def read_shipped_head(values: Mapping[str, Any]) -> PredictionHead | None:
+    """The head that a checkpoint with this config would have, which `read_model` must have accepted."""
+    config, model_type = Config(values), values["model_type"]
+    if model_type in _MULTIMODAL:
+        config = config.section("text_config")
+        model_type = config.get("model_type", _MULTIMODAL[model_type][1])
+    family = import_module(f"{__name__}.{model_type}")
+    if not hasattr(family, "build_head"):
+        return None
+    head: PredictionHead = family.build_head(Config(config.values, family.DEFAULTS, config.prefix))
+    return head
+
+
+def read_assistant(values: Mapping[str, Any], model: Model) -> PredictionHead:
+    """Raise UnsupportedError, naming the key, unless the assistant is implemented and fits the model."""
+    from unspool.backends.native.families import gemma4_text
+
+    config = Config(values)
+    config.choice("model_type", ["gemma4_assistant"])
+    _check(config, ("Gemma4AssistantForCausalLM",))
+    return gemma4_text.build_assistant(config, model)
 
 
 def read_gguf(file: GgufFile, adapted: Sequence[str] = ()) -> tuple[dict[str, Any], Gguf]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from unspool.backends.native.families import gemma3_text
-from unspool.backends.native.families.shared.config import Config
+from unspool.backends.native.families.shared.config import Config, UnsupportedError
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.shared.parts import (
     FULL,
@@ -17,7 +17,17 @@ from unspool.backends.native.families.shared.parts import (
     vector,
 )
 from unspool.backends.native.families.shared.rope import KINDS, read_rope
-from unspool.backends.native.model import Attention, Experts, Layer, Matrix, Model, Norm, Parallel, PerLayerInput
+from unspool.backends.native.model import (
+    Attention,
+    Experts,
+    Layer,
+    Matrix,
+    Model,
+    Norm,
+    Parallel,
+    PerLayerInput,
+    PredictionHead,
+)
 
 ARCHITECTURES = ("Gemma4ForCausalLM",)
 HANDLES = ("per_layer_config",)
@@ -39,8 +49,7 @@ def build(config: Config) -> Model:
     if config.get("use_bidirectional_attention", "vision") != "vision":
         raise config.refuse("use_bidirectional_attention", "only causal attention is implemented")
     parts = Parts(config)
-    kinds = parts.layer_types([FULL, SLIDING] if parts.window() else [FULL], parts.every(6, FULL, SLIDING))
-    kinds[-1] = FULL  # transformers insists on it.
+    kinds = _layer_types(parts)
     first_borrower = len(kinds) - config.count("num_kv_shared_layers", 0, least=0, most=len(kinds) - 1)
     if set(kinds[:first_borrower]) != set(kinds):
         raise config.refuse("num_kv_shared_layers", "each kind of layer needs an earlier one with keys of its own")
@@ -58,6 +67,51 @@ def build(config: Config) -> Model:
             layers.append(_per_layer_input(parts, index))
         layers[-1] = replace(layers[-1], sum_scale=vector(f"{name}.layer_scalar", 1))
     return gemma3_text.model(parts, layers)
+
+
+def build_assistant(config: Config, model: Model) -> PredictionHead:
+    """An assistant for `model`. Each of its layers reads the keys and values of the model's last layer of that kind.
+
+    It may also have clusters of the vocabulary. They only choose which logits to compute, so they are not read.
+    """
+    attentions = [layer.op for layer in model.layers if isinstance(layer.op, Attention) and layer.op.keys_of is None]
+    if not attentions or not all(op.value_norm for op in attentions):
+        raise UnsupportedError("it was made for a Gemma 4 model")
+    if config.count("backbone_hidden_size", 1536) != model.width:
+        raise config.refuse("backbone_hidden_size", f"the model's hidden_size is {model.width}")
+    section = config.section("text_config")
+    text = Config(section.values, DEFAULTS, section.prefix)
+    parts = Parts(text)
+    if parts.vocab != model.vocab:
+        raise text.refuse("vocab_size", f"the model's is {model.vocab}")
+    for key in ("hidden_size_per_layer_input", "enable_moe_block", "use_double_wide_mlp"):
+        section.refuse_if_set(key, "an assistant has no such layers")
+
+    layers = []
+    lenders = {SLIDING if op.window else FULL: op for op in attentions}
+    for index, kind in enumerate(_layer_types(parts)):
+        if kind not in lenders:
+            raise text.refuse("layer_types", f"the model has no {kind} layer")
+        name, mixer = f"layers.{index}", _attention(parts, index, kind, lenders[kind])
+        if (own := _keys(mixer)) != (theirs := _keys(lenders[kind])):
+            raise UnsupportedError(f"its {kind} layers read {own}, but the model's have {theirs}")
+        feed_forward = replace(_feed_forward(parts, name, doubled=False), sum_scale=vector(f"{name}.layer_scalar", 1))
+        layers += [gemma3_text.sandwiched(parts, name, mixer), feed_forward]
+    return PredictionHead(
+        **vars(replace(parts.model(layers), tied=config.flag("tie_word_embeddings", True))),
+        into=matrix("pre_projection", parts.width, 2 * model.width),
+        out=matrix("post_projection", model.width, parts.width),
+    )
+
+
+def _keys(op: Attention) -> str:
+    window = f" in a sliding_window of {op.window}" if op.window else ""
+    return f"{op.kv_heads} key-value heads of size {op.head_size}{window}"
+
+
+def _layer_types(parts: Parts) -> list[str]:
+    kinds = parts.layer_types([FULL, SLIDING] if parts.window() else [FULL], parts.every(6, FULL, SLIDING))
+    return [*kinds[:-1], FULL]  # transformers insists on it.
 
 
 def _heads(parts: Parts, index: int, kind: str) -> Heads:

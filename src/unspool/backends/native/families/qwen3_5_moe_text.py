@@ -6,7 +6,7 @@ from unspool.backends.native.families import qwen3_5_text
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.shared.parts import Parts, linear
-from unspool.backends.native.model import Experts, Model
+from unspool.backends.native.model import Experts, Model, PredictionHead
 
 ARCHITECTURES = ("Qwen3_5MoeForCausalLM",)
 DEFAULTS = qwen3_5_text.DEFAULTS | {
@@ -22,6 +22,10 @@ DEFAULTS = qwen3_5_text.DEFAULTS | {
 
 def build(config: Config) -> Model:
     return qwen3_5_text.build(config, _experts)
+
+
+def build_head(config: Config) -> PredictionHead:
+    return qwen3_5_text.build_head(config, _experts)
 
 
 def _experts(parts: Parts, name: str) -> Experts:

@@ -20,7 +20,7 @@ from unspool.backends.native.families.shared.parts import (
     vector,
 )
 from unspool.backends.native.families.shared.rope import read_rope
-from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, Rope
+from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, PredictionHead, Rope
 from unspool.backends.native.sources.views import columns_gathered, gathered
 from unspool.checkpoint.tensors import Tensor
 
@@ -56,6 +56,18 @@ def build(config: Config, feed_forward: Callable[[Parts, str], Op] = Parts.mlp) 
         mixer = _attention(parts, f"{name}.self_attn", rope) if kind == FULL else _delta(parts, f"{name}.linear_attn")
         layers += parts.block(name, mixer, feed_forward(parts, f"{name}.mlp"))
     return parts.model(layers)
+
+
+def build_head(config: Config, feed_forward: Callable[[Parts, str], Op] = Parts.mlp) -> PredictionHead:
+    """Its multi-token-prediction head is one more block with full attention, which transformers does not load."""
+    parts, name = Parts(config, gain_offset=1), "mtp.layers.0"
+    mixer = _attention(parts, f"{name}.self_attn", read_rope(config, parts.heads().size, partial=True))
+    return PredictionHead(
+        **vars(parts.model(parts.block(name, mixer, feed_forward(parts, f"{name}.mlp")), norm="mtp.norm")),
+        into=matrix("mtp.fc", parts.width, 2 * parts.width),
+        embedding_norm=parts.norm("mtp.pre_fc_norm_embedding"),
+        hidden_norm=parts.norm("mtp.pre_fc_norm_hidden"),
+    )
 
 
 def _attention(parts: Parts, name: str, rope: Rope) -> Attention:

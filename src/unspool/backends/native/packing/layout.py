@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.backends.native.model import Matrix, Model, Vector, Weight, walk
+from unspool.backends.native.model import Matrix, Model, PredictionHead, Vector, Weight, walk
 from unspool.backends.native.sources import Source, wanted_tensors
 from unspool.backends.native.sources.views import transposed
 from unspool.checkpoint.tensors import Blocks, Bytes, Floats, Tensor
@@ -35,14 +35,15 @@ def padded(size: int, unit: int) -> int:
 
 def plan(source: Source, model: Model) -> list[Matrix | Vector]:
     """Check the source against the model, and list each tensor once, in about the order in which a step reads them."""
-    tensors = {node.name: node for node in walk(model) if isinstance(node, Matrix | Vector)}
+    own = model.own_tensors() if isinstance(model, PredictionHead) else model
+    tensors = {node.name: node for node in walk(own) if isinstance(node, Matrix | Vector)}
     head, embedding = model.head.matrix, model.embedding
-    if model.tied:
+    if model.tied and head.name in tensors:
         stored = [matrix for matrix in (embedding, head) if source.find(matrix.parts[0].name)] or [embedding]
         # Where both are stored and they differ, transformers uses both.
         if len(stored) == 1 or MatrixRows(source, head).equals(MatrixRows(source, embedding)):
             tensors[head.name] = replace(head, parts=stored[0].parts)
-            del tensors[embedding.name]
+            tensors.pop(embedding.name, None)
     for name, wanted in wanted_tensors(tuple(tensors.values())).items():
         _find(source, name, wanted.shape)
     return list(tensors.values())

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import NamedTuple
 
-from unspool.backends.native.model import Matrix, Vector, walk
+from unspool.backends.native.model import Matrix, PredictionHead, Vector, walk
 from unspool.checkpoint.tensors import Tensor
 
 
@@ -22,6 +22,10 @@ class Source(ABC):
     @abstractmethod
     def stored_name(self, name: str) -> str:
         """What to call a tensor that is missing."""
+
+    def for_head(self, head: PredictionHead) -> "Source":
+        """Where the tensors of a prediction head would be, if the model ships one."""
+        return self
 
 
 class Wanted(NamedTuple):

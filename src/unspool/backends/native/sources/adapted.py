@@ -1,6 +1,6 @@
 """A source with a LoRA adapter merged into its tensors as they are read."""
 
-from unspool.backends.native.model import Model
+from unspool.backends.native.model import Model, PredictionHead
 from unspool.backends.native.sources import Source, wanted_tensors
 from unspool.backends.native.sources.views import transposed
 from unspool.checkpoint.adapter import LoraAdapter
@@ -27,6 +27,10 @@ class Adapted(Source):
 
     def stored_name(self, name: str) -> str:
         return self._base.stored_name(name)
+
+    def for_head(self, head: PredictionHead) -> Source:
+        """PEFT never sees a prediction head. It drafts from the adapted model's hidden states as it is."""
+        return self._base.for_head(head)
 
     def find(self, name: str) -> Tensor | None:
         change = self._changes.get(name, Change())

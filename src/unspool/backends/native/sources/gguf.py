@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import numpy as np
 
-from unspool.backends.native.model import Model
+from unspool.backends.native.model import Model, PredictionHead
 from unspool.backends.native.sources import Source, Wanted, wanted_tensors
 from unspool.backends.native.sources.views import gathered, held, transposed
 from unspool.backends.native.sources.widening import WIDENINGS
@@ -35,6 +35,13 @@ _RENAMED = {
     "shared_mlp.input_linear.weight": "ffn_gate_up_shexp.weight",
     "shared_mlp.output_linear.weight": "ffn_down_shexp.weight",
 }
+# A prediction head is filed as one more block, with these beside its layer's tensors.
+_NEXTN = {
+    "mtp.fc.weight": "nextn.eh_proj.weight",
+    "mtp.pre_fc_norm_embedding.weight": "nextn.enorm.weight",
+    "mtp.pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
+    "mtp.norm.weight": "nextn.shared_head_norm.weight",
+}
 # Matrices that the converter may join, row after row.
 _FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -54,6 +61,9 @@ class GgufSource(Source):
 
     def stored_name(self, name: str) -> str:
         return self._names.get(name, name)
+
+    def for_head(self, head: PredictionHead) -> Source:
+        return _HeadSource(self._file, head, self._restore, self._depth)
 
     def find(self, name: str) -> Tensor | None:
         if name not in self._pieces:
@@ -75,14 +85,17 @@ class GgufSource(Source):
     @cached_property
     def _names(self) -> dict[str, str]:
         """What GGUF calls each tensor of the model."""
+        return self._translate(self._wanted, self._depth)
+
+    def _translate(self, wanted: Iterable[str], depth: int) -> dict[str, str]:
         import gguf
 
         architectures = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
         if (architecture := self._file.metadata["general.architecture"]) not in architectures:
             raise InputError(f"the gguf package does not know {architecture!r}, which {self.name} has; upgrade it")
-        table = gguf.get_tensor_name_map(architectures[architecture], self._depth)
+        table = gguf.get_tensor_name_map(architectures[architecture], depth)
         names = {"lm_head.weight": "output.weight"}
-        for name in self._wanted.keys() - names.keys():
+        for name in set(wanted) - names.keys():
             block = _BLOCK.match(name)
             spellings = [f"blk.{block[1]}.{new}" for old, new in _RENAMED.items() if block and name.endswith(f".{old}")]
             spellings += filter(None, (table.get_name(prefix + name, (".weight", ".bias")) for prefix in _PREFIXES))
@@ -95,10 +108,14 @@ class GgufSource(Source):
 
     @cached_property
     def _pieces(self) -> dict[str, list[str]]:
-        """The file's tensors that hold each of the model's. One that is left over would have changed the result."""
+        """The file's tensors that hold each of the model's."""
         found = {name: self._holders(self._names[name]) for name in self._wanted}
         pieces = {name: holders for name, holders in found.items() if holders}
-        used = {holder for holders in pieces.values() for holder in holders}
+        self._check_rest({holder for holders in pieces.values() for holder in holders})
+        return pieces
+
+    def _check_rest(self, used: set[str]) -> None:
+        """A tensor that is left over would have changed the result."""
         has_drafter = any(key.endswith(".nextn_predict_layers") for key in self._file.metadata)
         for name in self._file.tensors:
             is_drafter = (block := _BLOCK.match(name)) and int(block[1]) >= self._depth and has_drafter
@@ -107,7 +124,6 @@ class GgufSource(Source):
                     f"{self.name} has the tensor {name}, which the native back end does not implement for this "
                     "architecture; run the original model with backend='torch'"
                 )
-        return pieces
 
     def _holders(self, stored: str) -> list[str]:
         """The tensor itself, its gate and its up projection, or the matrix that it was joined into."""
@@ -141,6 +157,26 @@ class GgufSource(Source):
         if shape[-1] == entry.shape[-1]:
             return _open(entry._replace(shape=shape))
         return held(entry.origin, _open(entry).read_all().reshape(shape))
+
+
+class _HeadSource(GgufSource):
+    """The tensors of a prediction head, which the file has as block number `block`."""
+
+    def __init__(
+        self, file: GgufFile, head: PredictionHead, restore: Callable[[str, Tensor], Tensor], block: int
+    ) -> None:
+        super().__init__(file, head, restore)
+        self._wanted, self._block = wanted_tensors(head.own_tensors()), block
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        in_block = {name: name.replace("mtp.layers.0.", f"layers.{self._block}.") for name in self._wanted}
+        stored = self._translate(in_block.values(), self._block + 1)
+        names = {name: stored[renamed] for name, renamed in in_block.items()}
+        return names | {name: f"blk.{self._block}.{ending}" for name, ending in _NEXTN.items()}
+
+    def _check_rest(self, used: set[str]) -> None:
+        """The rest is the model's."""
 
 
 def _members(whole: str) -> list[str]:

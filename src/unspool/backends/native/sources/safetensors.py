@@ -17,6 +17,7 @@ _PREFIXES = (
 )
 _HEAD = "lm_head.weight"
 _HEADS = (_HEAD, f"language_model.{_HEAD}")
+_BESIDE_THE_MODEL = ("mtp.", "pre_projection.", "post_projection.")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -46,7 +47,7 @@ class Safetensors(Source):
     def stored_name(self, name: str) -> str:
         if name == _HEAD:
             return next((head for head in _HEADS if head in self._stored), _HEAD)
-        return self._prefix + name
+        return name if name.startswith(_BESIDE_THE_MODEL) else self._prefix + name
 
     def find(self, name: str) -> Tensor | None:
         name = self.stored_name(name)
