@@ -22,7 +22,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from unspool import _native
-from unspool.backends.native.model import Model
+from unspool.backends.native.model import Model, PredictionHead
 from unspool.backends.native.packing.checksums import checksums
 from unspool.backends.native.sources import Source
 from unspool.checkpoint import Checkpoint, cache_folder
@@ -56,7 +56,8 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
     # The Hub's files are links into a store of blobs, so only their folders are resolved.
     files = [str(file.parent.resolve() / file.name) for file in source.files]
     fingerprint = _digest(contents, model, precision)
-    path = packed_folder() / f"{_digest(files)}-{precision}.v{VERSION}"
+    is_head = isinstance(model, PredictionHead)  # It may lie in its model's files, and cannot run alone.
+    path = packed_folder() / f"{_digest(files)}-{precision}{'_head' if is_head else ''}.v{VERSION}"
     # The same weights may have been packed under another path, as where a container mounts them elsewhere.
     for candidate in [path, *_same_precision(path)]:
         if packed := _open(candidate, fingerprint):
@@ -77,7 +78,7 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
         with contextlib.closing(packer.Packer(checkpoint.name, source, model, threads)) as packing:
             if on_disk:
                 _make_room(path, packing.least_bytes(precision))
-            if precision != "exact":
+            if precision != "exact" and not is_head:
                 keep_for_now = partial(_in_unnamed_file, path.parent) if on_disk else _in_memory
                 packing.calibrate(precision, *keep_for_now(packing.pack(packing.first_precision(precision))))
             pieces = unless_changed(packing.pack(precision))
