@@ -10,8 +10,11 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from cachetools import LRUCache
+
 from unspool.backends.protocol import Backend
 from unspool.strategies.drafts.cost import StepCost
+from unspool.strategies.drafts.head import HeadDrafter
 from unspool.strategies.drafts.model import CHANCE, DraftModel
 from unspool.strategies.drafts.ngram import NgramDrafter
 from unspool.strategies.drafts.source import DraftRequest, DraftSource, Proposal
@@ -24,6 +27,9 @@ _SUREST = 0.85
 _PRIOR_WEIGHT = 2.0
 _MEMORY = 0.97
 _RETRY_MODEL_EVERY = 32
+_INHERITED_TRIALS = 6
+"""A request takes over this much of the draft model's record in the one before, so its own text soon outweighs it."""
+_MOST_SALTS = 32
 
 
 @dataclass
@@ -33,11 +39,17 @@ class _Tally:
     trials: float = 0.0
     hits: float = 0.0
     promised: float = 0.0
+    last_hit: bool = False
 
     def add(self, hit: bool, prior: float) -> None:
+        self.last_hit = hit
         self.trials = self.trials * _MEMORY + 1
         self.hits = self.hits * _MEMORY + hit
         self.promised = self.promised * _MEMORY + prior
+
+    def inherited(self) -> "_Tally":
+        share = _INHERITED_TRIALS / max(self.trials, _INHERITED_TRIALS)
+        return _Tally(self.trials * share, self.hits * share, self.promised * share)
 
     def chance(self, prior: float) -> float:
         right = prior * (self.hits + _PRIOR_WEIGHT) / (self.promised + _PRIOR_WEIGHT)
@@ -94,7 +106,13 @@ class Drafter:
         self.ngrams = NgramDrafter()
         self._backend, self._fits = backend, fits
         self._free_sources: list[DraftSource] = [self.ngrams, _Hints()]
-        self._model = None if draft_backend is None else DraftModel(draft_backend, fits)
+        self._model: DraftModel | None = None
+        if draft_backend is not None:
+            self._model = DraftModel(draft_backend, fits)
+        elif backend.prediction_head is not None:
+            self._model = HeadDrafter(backend.prediction_head, fits)
+        self._model_tallies: LRUCache[str | None, _Tally] = LRUCache(_MOST_SALTS)
+        """By salt, that of the latest request. Without it, each request would pay anew to find a poor model out."""
         self._records: WeakKeyDictionary[Hypothesis, _Record] = WeakKeyDictionary()
 
     def propose(self, hypotheses: list[Hypothesis]) -> None:
@@ -103,7 +121,7 @@ class Drafter:
         price = max(0.0, break_even()) if self.cost.may_draft(len(hypotheses)) else math.inf
         requests = {hypothesis: request for hypothesis in hypotheses if (request := _request(hypothesis, price))}
         for hypothesis in requests:
-            self._records.setdefault(hypothesis, _Record()).learn(hypothesis.output)
+            self._record(hypothesis).learn(hypothesis.output)
         for source in self._free_sources:
             self._ask(source, requests)
         if self._model is not None:
@@ -112,6 +130,15 @@ class Drafter:
         for hypothesis in requests:
             self._draft(hypothesis, break_even)
             self.ngrams.follow(hypothesis)
+
+    def _record(self, hypothesis: Hypothesis) -> _Record:
+        if hypothesis not in self._records:
+            record = self._records[hypothesis] = _Record()
+            if self._model is not None:
+                salt = hypothesis.plan.options.cache_salt
+                tally = self._model_tallies.get(salt, _Tally()).inherited()
+                record.tallies[self._model] = self._model_tallies[salt] = tally
+        return self._records[hypothesis]
 
     def _ask(self, source: DraftSource, requests: dict[Hypothesis, DraftRequest]) -> None:
         for hypothesis, proposals in source.propose(requests).items():
@@ -125,14 +152,18 @@ class Drafter:
             return 0
         if hypothesis.plan.options.speculate != "auto":
             return request.longest
-        price = partial(self.cost.break_even, sequences, drafting_seconds=self._model.seconds_a_call)
+        free_price = partial(self.cost.break_even, sequences)
+        price = partial(free_price, drafting_seconds=self._model.seconds_a_call)
         reach = record.appraise(self._model, Proposal([], [CHANCE] * request.longest)).reach
         length = _worthwhile(reach, price)
-        if len(hypothesis.output) - record.model_asked_at >= _RETRY_MODEL_EVERY:
-            length = max(length, 1)  # Acceptance can be measured only by drafting.
-        if sum(reach[:length]) <= max((sum(each.reach) for each in record.rated), default=0.0):
-            return 0
-        record.model_asked_at = len(hypothesis.output)
+        free_gain = max((max(_gains(each.reach, free_price)) for each in record.rated), default=0.0)
+        if _gains(reach, price)[length] <= free_gain:
+            # Acceptance can be measured only by drafting, so the model is tried now and then, until it misses.
+            waited = len(hypothesis.output) - record.model_asked_at
+            is_due = waited >= _RETRY_MODEL_EVERY or record.tallies[self._model].last_hit
+            length = int(is_due and free_gain < reach[0])
+        if length:
+            record.model_asked_at = len(hypothesis.output)
         return length
 
     def _draft(self, hypothesis: Hypothesis, break_even: Callable[[int], float]) -> None:
@@ -204,6 +235,10 @@ def _room(hypothesis: Hypothesis) -> int:
 
 def _worthwhile(reach: list[float], break_even: Callable[[int], float], drafted: int = 0) -> int:
     """The length at which a proposal gains most. A token may be worth its cost only for the cheap ones after it."""
-    gains = (chance - break_even(drafted + length) for length, chance in enumerate(reach))
-    totals = [0.0, *itertools.accumulate(gains)]
-    return totals.index(max(totals))
+    gains = _gains(reach, break_even, drafted)
+    return gains.index(max(gains))
+
+
+def _gains(reach: list[float], break_even: Callable[[int], float], drafted: int = 0) -> list[float]:
+    """For each length of a proposal from 0 on, the tokens that it should yield beyond its cost."""
+    return [0.0, *itertools.accumulate(chance - break_even(drafted + length) for length, chance in enumerate(reach))]
