@@ -3,6 +3,9 @@
 Such a prompt costs minutes, so each engine and setting computes it once, and all the figures come from that. They take
 turns at each piece of it, so that a change in the machine's speed falls on all alike. The KL is from transformers in
 float32, over the prompt's last 256 positions.
+
+On Granite, ik_llama.cpp 8337e4c scales the whole residual stream where the model scales only each layer's output. That
+costs the same, so its rates hold, but its logits are wrong: take Q8_0's KL from llama.cpp there.
 """
 
 import argparse
@@ -84,6 +87,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--positions", type=int, default=8000)
     choices = [name for name, (runner, _) in ENGINES.items() if runner.depth_settings]
     parser.add_argument("--engines", nargs="+", choices=choices, default=["unspool-int8", "ik_llama.cpp-Q8_0"])
+    parser.add_argument("--skip", nargs="+", default=[], help="leave out the settings with these words, such as F16")
     parser.add_argument("--tokens", type=int, default=16, help="how many are timed in each turn of the stream")
     parser.add_argument("--repeats", type=int, default=7, help="the stream's turns")
     parser.add_argument("--no-kl", action="store_true", help="leave out the KL, whose first run takes minutes")
@@ -106,6 +110,7 @@ def main() -> None:
             (name, setting): partial(worker.call, setting=setting)
             for name, worker in engines.items()
             for setting in worker.runner.depth_settings
+            if not any(word in setting for word in arguments.skip)
         }
         for call in calls.values():
             call(expect, job)

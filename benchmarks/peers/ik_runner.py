@@ -25,9 +25,16 @@ class _Batch(ctypes.Structure):
     )
 
 
+_CACHES = {
+    "repacked, F16 cache": (b"F16", b"F16"),
+    "repacked, Q8_0 cache": (b"Q8_0", b"Q8_0"),
+    "repacked, Q8_KV keys": (b"Q8_KV", b"Q8_0"),
+}
+"""The types of keys and of values. Q8_KV has one scale for a head, where Q8_0 has one for each 32 values."""
+
 _SIGNATURES = {
     "open_model": (c_void_p, c_char_p, c_bool),
-    "open_context": (c_void_p, c_void_p, *[c_int32] * 5, c_bool),
+    "open_context": (c_void_p, c_void_p, *[c_int32] * 5, c_char_p, c_char_p),
     "llama_free": (None, c_void_p),
     "llama_n_vocab": (c_int32, c_void_p),
     "llama_batch_init": (_Batch, c_int32, c_int32, c_int32),
@@ -66,7 +73,7 @@ class IkLlamaCpp(LlamaCpp):
     settings = ("flash attention, repacked", "flash attention")
     prompt_settings = ()
     chat_settings = ("flash attention, repacked, lookup",)
-    depth_settings = ("flash attention, repacked", "flash attention, repacked, 8-bit cache")
+    depth_settings = tuple(_CACHES)
 
     @classmethod
     def version(cls):
@@ -82,8 +89,8 @@ class IkLlamaCpp(LlamaCpp):
         self.vocab_size = self.api.llama_n_vocab(self.model)
 
     def _new_context(self, streams, length):
-        small_cache = "8-bit cache" in self.setting
-        return self.api.open_context(self.model, streams, length, BATCH, self.piece, self.threads, small_cache)
+        keys, values = _CACHES.get(self.setting, (b"F16", b"F16"))
+        return self.api.open_context(self.model, streams, length, BATCH, self.piece, self.threads, keys, values)
 
     def _clear(self):
         self.api.llama_kv_cache_clear(self.context)
