@@ -31,7 +31,8 @@ from benchmarks.timing import alternate, hardware, table, write_json
 from unspool.checkpoint import open_checkpoint
 
 OURS = "unspool"
-SETTINGS = ("", "--parallel 4 --flash-attn off")
+SETTINGS = ("", "--parallel 4")
+"""One cache for all slots, and one for each. Plain attention and n-gram drafts were no faster in a trial."""
 _TURN = 20
 _START_SECONDS = 120
 
