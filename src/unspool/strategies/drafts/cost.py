@@ -9,7 +9,8 @@ _SECONDS_A_GUESS = 1e-4
 """The work on a drafted token outside the model."""
 _UNTIMED_SECONDS = 2e-3
 """Until a call has been timed, the model is taken to be a small one."""
-_SHARPNESS = 2.5
+_SHARPNESS = 6
+"""High, so that a size that has not run looks cheap enough to be tried."""
 _TOKENS_A_STEP = 1.4
 """What a step yields with drafts, which is what its time is worth."""
 _PROMPT_TOKENS = 32
@@ -66,8 +67,7 @@ class StepCost:
         self._steps += 1
         previous, self._previous = self._previous, None
         if tokens >= _PROMPT_TOKENS:
-            # A drafted token also needs its logits, which a prompt's token does not.
-            self._per_token = _blend(self._per_token, 1.2 * seconds / tokens)
+            self._per_token = _blend(self._per_token, seconds / tokens)
             return
         self._fixed = _blend(self._fixed, seconds / self._estimate(tokens))
         self._previous = tokens, seconds
@@ -93,7 +93,8 @@ class StepCost:
     def _cost(self, tokens: int) -> float:
         """In no unit: only ratios of these mean anything."""
         if tokens in self._sizes:
-            return math.exp(self._sizes[tokens].log_cost)
+            # A size that looked dearer than a larger one did so by chance, and would never run again to show it.
+            return math.exp(min(size.log_cost for larger, size in self._sizes.items() if larger >= tokens))
         if not self._sizes:
             return self._estimate(tokens)
         nearest = min(self._sizes, key=lambda size: abs(size - tokens))
