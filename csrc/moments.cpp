@@ -7,6 +7,12 @@
 
 namespace unspool {
 
+size_t Moments::place(int column) const {
+  const auto triangle = [](size_t groups) { return groups * (groups + 1) / 2 * kGroup * kGroup; };
+  const size_t group = column % block / kGroup;
+  return column / block * triangle(block / kGroup) + triangle(group) + column % kGroup * (group + 1) * kGroup;
+}
+
 void Moments::add(const Table& samples, int rows, int columns, const Kernels& kernels, Pool& pool) {
   if (rows == 0) return;
   std::vector<double> energies(rows);
@@ -37,7 +43,7 @@ void Moments::add(const Table& samples, int rows, int columns, const Kernels& ke
 
 void Moments::add_products(const Table& samples, int rows, int columns, const Kernels& kernels, Pool& pool) {
   constexpr int kSteps = 96;  // So that both sides of a product stay in the CPU's cache.
-  products.resize(size_t(columns) * block);
+  products.resize(place(columns));
   pool.run(columns / kGroup, [&](int group, int) {
     const int start = group * kGroup, earlier = start % block;
     float transposed[kGroup][kSteps];
@@ -47,7 +53,7 @@ void Moments::add_products(const Table& samples, int rows, int columns, const Ke
         for (int i = 0; i < kGroup; ++i) transposed[i][step] = samples[first + step][start + i];
       }
       kernels.add_product({kGroup, steps, earlier + kGroup, transposed[0], samples[first] + start - earlier,
-                           &products[size_t(start) * block], kSteps, samples.stride, size_t(block)});
+                           &products[place(start)], kSteps, samples.stride, size_t(earlier + kGroup)});
     }
   });
 }

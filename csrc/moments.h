@@ -15,11 +15,13 @@ namespace unspool {
 struct Moments {
   double weight = 0;
   std::vector<double> sums, squares;  // For each column.
-  // Unless `block` is 0, the products of the columns within each block of that many, [columns][block]. Only those up to
-  // the diagonal are kept.
+  // Unless `block` is 0, the products of the columns within each block of that many. A column keeps those up to the
+  // end of its own group, which takes little over half the memory.
   int block = 0;
   std::vector<float> products;
 
+  // Where a column's products begin.
+  size_t place(int column) const;
   // Overwrites the samples.
   void add(const Table& samples, int rows, int columns, const Kernels& kernels, Pool& pool);
 

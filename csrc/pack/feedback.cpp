@@ -16,7 +16,7 @@ void fill_covariance(const Moments& moments, const float* scale, int start, int 
   const auto mean = [&](int i) { return moments.sums[start + i] / moments.weight; };
   for (int i = 0; i < size; ++i) {
     for (int j = 0; j <= i; ++j) {
-      const double product = moments.products[size_t(start + i) * moments.block + j] / moments.weight;
+      const double product = moments.products[moments.place(start + i) + j] / moments.weight;
       const double covariance = (product - mean(i) * mean(j)) * scale[start + i] * scale[start + j];
       matrix[i][j] = matrix[j][i] = static_cast<float>(covariance);
     }
@@ -55,7 +55,7 @@ bool factorise(const Table& matrix, int size, float damping) {
 }  // namespace
 
 Feedback::Feedback(const Moments& moments, const float* scale)
-    : columns(static_cast<int>(moments.sums.size())), block(moments.block), factors_(moments.products.size()) {
+    : columns(static_cast<int>(moments.sums.size())), block(moments.block), factors_(size_t(columns) * block) {
   for (int start = 0; start < columns; start += block) {
     const int size = std::min(block, columns - start);
     const Table matrix{&factors_[size_t(start) * block], size_t(block)};

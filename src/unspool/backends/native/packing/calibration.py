@@ -17,7 +17,7 @@ from unspool.checkpoint.tensors import Floats
 
 _MOST_TOGETHER = 16  # Keeps each call short, so that Ctrl-C is heard.
 _MOST_CACHE_BYTES = 2**28
-_MOST_COVARIANCE_BYTES = 400 * 2**20
+_MOST_COVARIANCE_BYTES = 750 * 2**20
 _LARGEST_BLOCK = 1024
 _COMMON_IDS = 8192
 _USED_SHARE = 0.98  # Of the vocabulary, whose last ids are often only padding.
@@ -37,10 +37,13 @@ def mean_and_spread(tokens: float, moments: NDArray[np.float64], prior_tokens: f
 
 
 def covariance_blocks(columns: Mapping[str, int]) -> dict[str, int]:
-    """The size of the blocks in which each matrix's covariance is kept: the largest at which all of them fit."""
+    """The size of the blocks in which each matrix's covariance is kept: the largest at which all of them fit.
+
+    Each time that the blocks are three times as large, rounding does about a tenth less harm. Only a triangle is kept.
+    """
     widths = {name: padded(count, GROUP) for name, count in columns.items()}
     for block in range(_LARGEST_BLOCK, 0, -GROUP):
-        if sum(4 * width * min(width, block) for width in widths.values()) <= _MOST_COVARIANCE_BYTES:
+        if sum(2 * width * (min(width, block) + GROUP) for width in widths.values()) <= _MOST_COVARIANCE_BYTES:
             break
     # Equal blocks, rather than a small one at the end.
     return {name: padded(-(-width // -(-width // block)), GROUP) for name, width in widths.items()}

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from unspool import _native
-from unspool.backends.native.model import Matrix, Model, Vector, describe
+from unspool.backends.native.model import Matrix, Model, Vector, describe, walk
 from unspool.backends.native.packing.cache_format import choose_cache_format
 from unspool.backends.native.packing.calibration import covariance_blocks, mean_and_spread, sample_and_observe
 from unspool.backends.native.packing.layout import GROUP, MatrixRows, RowRange, padded, plan, read_vector
@@ -37,6 +37,7 @@ class Packer:
         self._matrices = [tensor for tensor in self._tensors if isinstance(tensor, Matrix)]
         self._sizes = [MatrixRows(source, matrix).size for matrix in self._matrices]
         self._weights = sum(self._sizes)
+        self._sensitive = _sensitive_matrices(model)
         self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._shown = ""
         self._cache_format: str | None = None
@@ -93,8 +94,7 @@ class Packer:
             return "bfloat16" if rows.bfloat else "float32"
         if precision == "file":
             return "file" if rows.by_block_type() else "int8"
-        # The head's errors go straight into the logits.
-        return "int6" if precision == "int4" and matrix.name == self._model.head.matrix.name else precision
+        return "int6" if precision == "int4" and matrix.name in self._sensitive else precision
 
     def _blocks(self, whole: Matrix) -> Iterator[tuple[Piece, int]]:
         """A GGUF file's own integers, which are only rearranged."""
@@ -191,6 +191,16 @@ class Packer:
         if line != self._shown and hasattr(sys.stderr, "isatty") and sys.stderr.isatty():
             print(f"\r{' ' * len(self._shown)}\r{line}", end="", file=sys.stderr, flush=True)
             self._shown = line
+
+
+def _sensitive_matrices(model: Model) -> set[str]:
+    """The head and the last sixth of the layers. Their errors go straight into the logits, so bits do most there."""
+    cut = len(model.layers) - len(model.layers) // 6
+    early, late = (
+        {node.name for node in walk(part) if isinstance(node, Matrix)}
+        for part in (model.layers[:cut], model.layers[cut:])
+    )
+    return late - early | {model.head.matrix.name}
 
 
 def _pack_blocks(rows: MatrixRows, block_type: str, chunk: RowRange) -> tuple[RowRange, Bytes]:
