@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from unspool import _native
-from unspool.backends.native.model import Matrix, Model, Vector, describe, walk
+from unspool.backends.native.model import Attention, Matrix, Model, Vector, describe, walk
 from unspool.backends.native.packing.cache_format import choose_cache_format
 from unspool.backends.native.packing.calibration import covariance_blocks, mean_and_spread, sample_and_observe
 from unspool.backends.native.packing.layout import GROUP, MatrixRows, RowRange, padded, plan, read_vector
@@ -194,13 +194,14 @@ class Packer:
 
 
 def _sensitive_matrices(model: Model) -> set[str]:
-    """The head and the last sixth of the layers. Their errors go straight into the logits, so bits do most there."""
+    """Where a byte buys the most quality: the head, the last sixth of the layers, and attention's small outputs."""
     cut = len(model.layers) - len(model.layers) // 6
     early, late = (
         {node.name for node in walk(part) if isinstance(node, Matrix)}
         for part in (model.layers[:cut], model.layers[cut:])
     )
-    return late - early | {model.head.matrix.name}
+    outputs = {node.out.name for node in walk(model.layers) if isinstance(node, Attention)}
+    return (late - early) | outputs | {model.head.matrix.name}
 
 
 def _pack_blocks(rows: MatrixRows, block_type: str, chunk: RowRange) -> tuple[RowRange, Bytes]:
