@@ -176,6 +176,7 @@ class Model {
 
   size_t used_bytes() const { return cache_->used_bytes(); }
   size_t bytes_needed(size_t length, size_t shared) const { return cache_->bytes_needed(length, shared); }
+  size_t draft_bytes() const { return cache_->draft_bytes(); }
   std::unique_ptr<Sequence> open() const { return std::make_unique<Sequence>(cache_); }
 
   size_t growth(const Sequence& sequence, int count, int tentative) const {
@@ -595,6 +596,7 @@ NB_MODULE(_native, module) {
                     const PackedHead&>(),
            "spec"_a, "data"_a, "tensors"_a, "instruction_set"_a, "pool"_a, "prediction_head"_a.none() = nb::none())
       .def("bytes_needed", &Model::bytes_needed, "length"_a, "shared"_a)
+      .def_prop_ro("draft_bytes", &Model::draft_bytes)
       .def("growth", &Model::growth, "state"_a, "count"_a, "tentative"_a)
       .def("used_bytes", &Model::used_bytes)
       .def("open", &Model::open)

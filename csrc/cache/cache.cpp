@@ -95,9 +95,7 @@ size_t Cache::used_bytes() const {
 size_t Cache::bytes_needed(size_t length, size_t shared) const {
   // A page that the fork point cuts is copied on the first write, so only whole pages count as shared.
   const size_t own_pages = count_of(length, kPage) - std::min(shared, length) / kPage;
-  // During a step, the log holds its drafts and those that the step before has kept.
-  size_t bytes =
-      (length ? states_.page_bytes() : 0) + std::min<size_t>(length, 2 * kMostDrafts) * log_entries_.page_bytes();
+  size_t bytes = length ? states_.page_bytes() : 0;
   for (const CacheLayout::Group& group : layout_.groups) {
     const size_t most_pages = group.window ? count_of(size_t(group.window) + kPassTokens, kPage) + 1 : own_pages;
     bytes += std::min(own_pages, most_pages) * group.page_bytes;

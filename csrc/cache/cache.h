@@ -15,9 +15,6 @@ namespace unspool {
 // and how far a window's pages overrun.
 constexpr int kPassTokens = 512;
 
-// The most drafts that one step checks, which is MAX_DRAFT in options.py.
-constexpr int kMostDrafts = 32;
-
 // Each layer claims its part while the model is built.
 struct CacheLayout {
   // The attention layers that have one window. A page holds kPage positions of each of them.
@@ -55,6 +52,8 @@ class Cache {
   size_t used_bytes() const;
   // The most that a sequence of `length` tokens holds beyond what it shares with one forked at `shared`.
   size_t bytes_needed(size_t length, size_t shared) const;
+  // What each draft holds beyond that, in the log.
+  size_t draft_bytes() const { return log_entries_.page_bytes(); }
   // From now on, keep no memory for later.
   void wind_down() noexcept;
 

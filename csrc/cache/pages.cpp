@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kHugePage = 2 << 20;
 
-// Memory is zeroed: attention multiplies a page's unused slots too, and leftovers could be slow subnormals.
+// Memory is zeroed, since a state's padding is never written.
 #if defined(_WIN32) || defined(UNSPOOL_SANITIZE)
 uint8_t* allocate_slab(size_t bytes) {
   return static_cast<uint8_t*>(std::memset(::operator new(bytes, std::align_val_t{64}), 0, bytes));

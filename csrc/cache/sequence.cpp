@@ -96,7 +96,11 @@ void Sequence::reserve_pages(size_t group, int count) {
     pages[last] = copy;
   }
   if (needed > pages.capacity()) pages.reserve(2 * needed);
-  while (pages.size() < needed) pages.push_back(store.take());
+  while (pages.size() < needed) {
+    pages.push_back(store.take());
+    // Pages are saved whole, so the unused slots must not keep another client's keys and values.
+    std::memset(pages.back(), 0, store.page_bytes());
+  }
 }
 
 void Sequence::advance(int count) noexcept {

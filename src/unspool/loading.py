@@ -74,6 +74,8 @@ def load(
     has_draft = draft_model is not None and draft_model != "none"
     if isinstance(model, Backend) and (backend != "auto" or precision or device or threads) and not has_draft:
         raise InputError("backend, precision, device and threads do not apply to a Backend, which runs as it is")
+    if isinstance(model, Backend) and draft_model == "none" and model.prediction_head is not None:
+        raise InputError("draft_model='none' cannot take the prediction head out of a Backend, which runs as it is")
     if isinstance(model, Backend) and adapter is not None:
         raise InputError("an adapter cannot be applied to a Backend, which runs as it is")
     lora = None if adapter is None else open_adapter(adapter)

@@ -95,6 +95,7 @@ class EngineInfo:
     eos_tokens: tuple[int, ...]
     vocab_size: int
     cache_bytes: int
+    cache_precision: str | None
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,8 @@ class Backend(ABC):
 
     name: str = "custom"
     precision: str | None = None
+    cache_precision: str | None = None
+    """That of the keys and values."""
     instruction_set: str | None = None
     threads: int | None = None
     config: Mapping[str, Any] = {}
@@ -157,6 +159,8 @@ class Backend(ABC):
     """Whether logits are bit for bit independent of the batch and of how the tokens were cut."""
     speculates: bool = False
     """Whether a few more tokens in a feed cost much less than a call each, and can be taken back."""
+    draft_bytes: int = 0
+    """What a tentative token holds beyond `bytes_needed`, so that it can be taken back."""
     step_tokens: int = 512
     """How many tokens the loop puts into one `forward`, where it may cut them."""
     trimmable_length: int | None = None

@@ -55,6 +55,7 @@ class Engine:
             planner.eos_tokens,
             backend.vocab_size,
             planner.cache_bytes,
+            backend.cache_precision,
         )
         self.default_options = planner.defaults.options
         self._planner = planner
@@ -183,6 +184,8 @@ class Engine:
         """Empty the caches in memory. Pending writes to `cache_dir` are finished, and its files stay."""
         self._check_usable()
         self._classifier.cache_clear()
+        if self._loop.disk is not None:
+            self._loop.disk.wait_for_writes()
         self._runner.call(self._loop.clear_cache)
 
     def close(self) -> None:

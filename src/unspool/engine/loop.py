@@ -97,7 +97,7 @@ class Loop:
     def clear_cache(self) -> None:
         self.cache.clear()
         if self.disk is not None:
-            self.disk.flush()
+            self.disk.close_written()
         self._drafter.ngrams.forget()
         self._update_report()
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _INHERITED = (
     *("vocab_size", "input_vocab_size", "embedding_size", "context_length", "trimmable_length", "step_tokens"),
-    *("precision", "instruction_set", "threads", "config", "generation_config"),
+    *("precision", "cache_precision", "instruction_set", "threads", "config", "generation_config", "draft_bytes"),
     *("supports_vocab", "supports_field", "same_bits", "speculates", "row_ops"),
     *("prepare", "cuts", "weights_version", "relative_reads", "rest"),
 )

@@ -14,7 +14,8 @@ from unspool.backends import native
 from unspool.backends.native.families import read_model
 from unspool.backends.native.model import Matrix, Vector, describe, walk
 from unspool.backends.native.packing import store
-from unspool.backends.native.packing.packer import CACHE, Packer
+from unspool.backends.native.packing.packer import Packer
+from unspool.backends.native.packing.store import CACHE
 from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.protocol import Feed
 from unspool.checkpoint import open_checkpoint

@@ -16,8 +16,7 @@ from tests.backends.native.test_blocks import SCALES, random_blocks
 from unspool import _native
 from unspool.backends.native.families import read_model
 from unspool.backends.native.model import describe
-from unspool.backends.native.packing.packer import CACHE
-from unspool.backends.native.packing.store import packed_weights
+from unspool.backends.native.packing.store import CACHE, packed_weights
 from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.protocol import Feed
 from unspool.checkpoint import open_checkpoint

@@ -11,9 +11,11 @@ import sys
 import threading
 import warnings
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from safetensors.numpy import save_file
 
 import unspool
@@ -282,6 +284,90 @@ def test_a_full_disk_costs_one_warning(restarts, monkeypatch, action):
     assert sum("No space left" in str(warning.message) for warning in caught) == (action == "always")
     assert not (restarts.folder / "prefixes" / "partial").exists()
     assert [restarts.run(), restarts.run()] == [0, len(PROMPT) - 1]
+
+
+def test_a_small_disk_keeps_half_its_space_and_the_latest_prompts(restarts, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=800_000 - restarts.size()))
+    for seed in range(8):
+        restarts.run(random_tokens(200, seed))
+        assert restarts.size() <= 450_000
+    assert restarts.run(random_tokens(200, 7)) == 199
+    assert restarts.run(random_tokens(200, 0)) == 0
+
+
+def test_a_lowered_bound_holds_though_nothing_new_is_written(restarts):
+    for seed in range(4):
+        restarts.run(random_tokens(200, seed))
+    bound = restarts.size() // 2
+    assert restarts.run(random_tokens(200, 3), cache_dir_bytes=bound) == 199
+    assert restarts.size() <= bound
+
+
+def failing(code):
+    def fail(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+def test_a_read_only_folder_still_serves(restarts, monkeypatch):
+    restarts.run()
+    monkeypatch.setattr(os, "utime", failing(errno.EROFS))
+    with pytest.warns(UnspoolWarning, match="Read-only"):
+        assert restarts.run() == len(PROMPT) - 1
+
+
+def test_a_passing_error_deletes_nothing(restarts, monkeypatch):
+    restarts.run()
+    files = restarts.files()
+    with monkeypatch.context() as patch, pytest.warns(UnspoolWarning, match="Too many open files"):
+        patch.setattr(disk_folder, "open", failing(errno.EMFILE), raising=False)
+        assert restarts.run() == 0
+    assert restarts.files() == files
+
+
+def test_a_suspended_process_is_waited_for_only_once(restarts, monkeypatch):
+    waits = []
+    monkeypatch.setattr(disk_folder, "_LOCK_SECONDS", 0.01)
+    monkeypatch.setattr(
+        disk_folder, "FileLock", lambda path, **how: waits.append(how["timeout"]) or FileLock(path, **how)
+    )
+    with restarts.load() as engine:
+        with FileLock(restarts.folder / "prefixes" / "lock"), pytest.warns(UnspoolWarning, match="lock"):
+            for seed in range(3):
+                engine.generate(random_tokens(200, seed), max_tokens=2)
+            engine.clear_cache()
+        assert waits[0] == 0.01 and set(waits[1:]) == {0}
+        engine.generate(PROMPT, max_tokens=2)
+    assert restarts.run() == len(PROMPT) - 1
+
+
+def test_clear_cache_holds_up_no_request_while_it_waits_for_the_disk(restarts, monkeypatch):
+    with restarts.load() as engine:
+        with held(monkeypatch, "write") as entered:
+            engine.generate(PROMPT, max_tokens=2)
+            assert entered.wait(60)
+            clearing = threading.Thread(target=engine.clear_cache)
+            clearing.start()
+            for _ in range(5):
+                engine.generate([1, 2, 3], max_tokens=2)
+            assert clearing.is_alive()
+        clearing.join()
+        assert engine.load_report().used_bytes == 0
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+@KINDS
+def test_files_hold_nothing_of_another_salt(tmp_path, config, precision):
+    restarts, contents = Restarts(tmp_path, config), []
+    for secret in [1], random_tokens(60, seed=1):
+        with restarts.load(precision=precision) as engine:
+            engine.generate_batch([secret, secret[::-1]], max_tokens=1, cache_salt="alice")
+            engine.clear_cache()
+            engine.generate(PROMPT[:66], max_tokens=1, cache_salt="bob", speculate=False)
+        contents.append({file: file.read_bytes() for file in restarts.files()})
+        shutil.rmtree(restarts.folder)
+    assert contents[0] and contents[0] == contents[1]
 
 
 def test_only_the_owner_can_read_it(restarts):

@@ -224,6 +224,29 @@ def test_cache_bytes_bounds_the_head_too(pair):
     assert limit / 2 < max(peaks) <= limit
 
 
+@pytest.mark.parametrize("speculate", [False, 8])
+def test_a_hybrid_drafts_only_into_spare_memory(tmp_path, speculate):
+    folder, prompt, options = write(tmp_path / "model", QWEN3_5), random_tokens(9), HOT | {"max_tokens": 70}
+    backend = load(folder)
+    with unspool.load(folder, threads=1, precision="exact") as engine:
+        expected, limit = engine.generate(prompt, **options), engine.backend.bytes_needed(79)
+    state = backend.open(None)
+    backend.forward([Feed(state, random_tokens(79))])
+    assert backend.used_bytes() == backend.bytes_needed(79)
+    with unspool.load(folder, threads=1, precision="exact", cache_bytes=limit) as bounded:
+        run, peaks = bounded.backend.forward, []
+        bounded.backend.forward = lambda feeds: (run(feeds), peaks.append(bounded.backend.used_bytes()))[0]
+        result = bounded.generate(prompt, **options, speculate=speculate)
+    assert outputs([result]) == outputs([expected])
+    assert bool(result.stats.drafted_tokens) == bool(speculate)
+    assert max(peaks) <= limit
+
+
+def test_a_backend_keeps_its_head(pair):
+    with pytest.raises(InputError, match="cannot take the prediction head out"):
+        unspool.load(load_pair(*pair), draft_model="none")
+
+
 def test_an_adapter_changes_the_model_that_the_head_follows(tmp_path):
     tensors, random, name = tensors_with_head(QWEN3_5), np.random.RandomState(0), "model.layers.1.self_attn.o_proj"
     a, b = (random.normal(0, 0.3, shape).astype(np.float32) for shape in [(2, 144), (72, 2)])
@@ -308,7 +331,7 @@ def test_an_incomplete_head_is_left_out_with_a_warning(tmp_path):
 def test_another_models_head_is_refused(tmp_path):
     tensors = tensors_with_head(QWEN3_5 | {"hidden_size": 64}) | random_tensors(QWEN3_5)
     folder = write(tmp_path / "model", QWEN3_5, tensors)
-    with pytest.raises(InputError, match=r"does not fit the model: .*mtp\.pre_fc_norm.* is \[64\].*draft_model='none'"):
+    with pytest.raises(InputError, match=r"cannot be used: .*mtp\.pre_fc_norm.* is \[64\].*draft_model='none'"):
         unspool.load(folder)
     unspool.load(folder, draft_model="none").close()
     (folder / "model.safetensors").write_bytes(b"cut short")

@@ -98,3 +98,14 @@ def test_calibration_keeps_16_bits_for_a_model_that_8_would_harm(tmp_path):
     assert load(biased, "int8").bytes_needed(16) == half
     assert 0.5 * half < load(calm, "int8").bytes_needed(16) < 0.55 * half
     assert load(calm, "exact").bytes_needed(16) == 2 * half
+    assert [load(folder, "int8").cache_precision for folder in (biased, calm)] == ["float16", "int8"]
+
+
+def test_values_that_overflow_float16_get_8_bits(tmp_path):
+    tensors, tokens = random_tensors(LLAMA, spread=0.12), random_tokens(60)
+    tensors["model.layers.0.self_attn.v_proj.weight"] *= 1e5
+    tensors["model.layers.0.self_attn.o_proj.weight"] /= 1e5
+    folder = write(tmp_path / "model", LLAMA, tensors)
+    assert np.isnan(all_logits(load(folder, "int8", cache="float16"), tokens)).any()
+    expected, logits = (all_logits(load(folder, precision), tokens) for precision in ("exact", "int8"))
+    assert np.linalg.norm(logits - expected) < 0.1 * np.linalg.norm(expected)

@@ -63,6 +63,7 @@ class NativeBackend(Backend):
         self.pool: _native.Pool | None = pool
         head_arguments = None if head is None else (describe(head.model), *head.packed)
         self._model: Any = _native.Model(describe(model), *packed, instruction_set, pool, head_arguments)
+        self.draft_bytes = self._model.draft_bytes
         if model.long_rope is not None:
             longest_short, rope = model.long_rope
             long = _native.Model(describe(model.with_rope(rope)), *packed, instruction_set, pool)
@@ -77,6 +78,7 @@ class NativeBackend(Backend):
         self.vocab_size = model.vocab
         self.context_length = model.context
         self.precision = precision
+        self.cache_precision = packed.tensors[store.CACHE][2]
         self.instruction_set = instruction_set
         self.threads = threads
         self.config = checkpoint.config

@@ -26,18 +26,18 @@ def shipped_head(checkpoint: Checkpoint, source: Source, precision: str, threads
     if head is None:
         return None
     source.find(head.embedding.parts[0].name)  # Damage to the model's own files must not be blamed on the head.
-    source, wanted = source.for_head(head), wanted_tensors(head.own_tensors())
+    wanted = wanted_tensors(head.own_tensors())
     try:
+        source = source.for_head(head)
         missing = [name for name in wanted if source.find(name) is None]
         if not missing:
             layout.plan(source, head)
+            return _pack(replace(checkpoint, adapter=None), source, head, precision, threads)
     except InputError as error:
         raise InputError(
-            f"the prediction head in {checkpoint.name} does not fit the model: {error}; "
+            f"the prediction head in {checkpoint.name} cannot be used: {error}; "
             "draft_model='none' loads the model without it"
         ) from None
-    if not missing:
-        return _pack(replace(checkpoint, adapter=None), source, head, precision, threads)
     if len(missing) < len(wanted):
         warn(f"the prediction head in {checkpoint.name} lacks {source.stored_name(missing[0])}, so it is not used")
     return None

@@ -69,7 +69,7 @@ class _TaskThread:
 
 
 class DiskCache:
-    """After `start`, only the loop's thread calls it."""
+    """After `start`, only the loop's thread calls it, except for `wait_for_writes`."""
 
     def __init__(self, backend: Backend, cache_dir: str | os.PathLike[str], most_bytes: int) -> None:
         if (codec := backend.state_codec()) is None:
@@ -98,7 +98,7 @@ class DiskCache:
 
     def step(self) -> None:
         """Free the states that have been written, and take each restore as far as it goes without waiting."""
-        self._close_written()
+        self.close_written()
         for job, restore in list(self._restores.items()):
             if job.finished:
                 restore.close()
@@ -127,7 +127,7 @@ class DiskCache:
 
     def release(self) -> bool:
         """Give up a transfer, since running requests need its memory. Return whether there was one."""
-        if self._close_written():
+        if self.close_written():
             return True
         if self._saving:
             task, transfer = self._saving.popitem()
@@ -140,9 +140,8 @@ class DiskCache:
             return False
         return True
 
-    def flush(self) -> None:
-        wait(self._writes)
-        self._close_written()
+    def wait_for_writes(self) -> None:
+        wait(self._writes.copy())
 
     def close(self) -> None:
         """Finish the pending writes, and end the threads."""
@@ -150,7 +149,7 @@ class DiskCache:
             self._restores.popitem()[1].close()
         for thread in self._finder, self._reader, self._writer:
             thread.close()
-        self._close_written()
+        self.close_written()
 
     def _save(self, sequence: Sequence, state: Any) -> None:
         if state.length < _SHORTEST or len(self._writes) >= _MOST_PENDING_WRITES:
@@ -161,7 +160,7 @@ class DiskCache:
             self._writes.append(task)
             self._saving[task] = transfer
 
-    def _close_written(self) -> bool:
+    def close_written(self) -> bool:
         """This is left to the loop's thread, since another would have to wait for the end of a step."""
         held = len(self._saving)
         while self._writes and self._writes[0].done():

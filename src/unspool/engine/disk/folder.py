@@ -4,9 +4,11 @@ A file is its data, then a digest of its name and of that data. Files are replac
 need no lock. There is no fsync: after a power cut, the digest finds what did not reach the disk.
 """
 
+import errno
 import hashlib
 import os
 import re
+import shutil
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -44,6 +46,7 @@ class CacheFolder:
     def __init__(self, cache_dir: str | os.PathLike[str], most_bytes: int) -> None:
         self.most_bytes = most_bytes
         self._has_counted = False
+        self._lock_seconds = _LOCK_SECONDS
         try:
             # A folder of its own keeps the user's other files out of reach of eviction.
             self.path = Path(cache_dir).expanduser().resolve() / "prefixes"
@@ -72,17 +75,16 @@ class CacheFolder:
             return set()
 
     def read(self, name: str, size: int) -> Bytes | None:
-        """The file's data, or None if it is gone or damaged. A damaged file is deleted."""
+        """The file's data, or None if it cannot be read or is damaged. A damaged file is deleted."""
         data = np.empty(size, np.uint8)
         try:
             with open(self.path / name, "rb") as file:
                 # One byte more shows a file that is too long.
                 if file.readinto(data.data) == size and file.read(_DIGEST_BYTES + 1) == _digest(name, data):
                     return data
-        except FileNotFoundError:
-            return None
-        except OSError:
-            pass
+        except OSError as error:
+            if error.errno != errno.EIO:  # Other errors, such as too many open files, say nothing about this file.
+                return None
         with suppress(OSError):
             (self.path / name).unlink()
         return None
@@ -103,7 +105,10 @@ class CacheFolder:
     def locked(self) -> Iterator[None]:
         """Only the holder may `reserve` and `write`. The lock ends with its process, however that ends."""
         self.make_private()
-        with FileLock(self.path / _LOCK, timeout=_LOCK_SECONDS, mode=0o600):
+        # A suspended process may hold the lock for good, so after one timeout the later writes do not wait.
+        seconds, self._lock_seconds = self._lock_seconds, 0
+        with FileLock(self.path / _LOCK, timeout=seconds, mode=0o600):
+            self._lock_seconds = _LOCK_SECONDS
             yield
 
     def reserve(self, size: int, spared: set[str]) -> None:
@@ -113,7 +118,7 @@ class CacheFolder:
         """
         ledger = self.read(_LEDGER, 8) if self._has_counted else None
         used = None if ledger is None else int.from_bytes(ledger.tobytes(), "little")
-        if used is None or used + size > self.most_bytes:
+        if used is None or used + size > self._bound(used):
             used = self._evict(size, spared)
             self._has_counted = True
         self.write(_LEDGER, np.frombuffer((used + size).to_bytes(8, "little"), np.uint8))
@@ -131,6 +136,10 @@ class CacheFolder:
                 partial.unlink()
             raise
 
+    def _bound(self, used: int) -> int:
+        """A cache that filled the disk would harm its user, and could never replace its oldest files."""
+        return min(self.most_bytes, (used + shutil.disk_usage(self.path).free) // 2)
+
     def _evict(self, size: int, spared: set[str]) -> int:
         """Count the files, and delete the least recently used if `size` more would not fit. Return the bytes left."""
         subfolders = {name: self.listing(name) for name in os.listdir(self.path) if _SUBFOLDER.fullmatch(name)}
@@ -142,7 +151,8 @@ class CacheFolder:
                     files.append((status.st_mtime_ns, subfolder, name, _whole_blocks(status.st_size)))
         used = sum(taken for *_, taken in files) + _DISK_BLOCK * sum(map(bool, subfolders.values()))
 
-        goal = used if used + size <= self.most_bytes else self.most_bytes * _FILL_AFTER_EVICTION - size
+        bound = self._bound(used)
+        goal = used if used + size <= bound else bound * _FILL_AFTER_EVICTION - size
         for _, subfolder, name, taken in sorted(files):
             if used > goal and f"{subfolder}/{name}" not in spared:
                 (self.path / subfolder / name).unlink(missing_ok=True)

@@ -6,6 +6,7 @@ a subfolder named by the hash of the whole blocks before its end, so a search li
 
 import hashlib
 from array import array
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -71,7 +72,8 @@ class StateStore:
         """Fill a transfer. Return whether all parts were there and sound, and it is still open."""
         parts = self._codec.parts(len(tokens))
         files = list(map(_Names(self._codec, context_key, tokens).file, parts))
-        self._folder.touch(files)
+        with suppress(OSError):  # A read-only folder still serves.
+            self._folder.touch(files)
         is_whole = True
         for index, (file, part) in enumerate(zip(files, parts, strict=True)):
             data = self._folder.read(file, part.size)
@@ -91,8 +93,6 @@ class StateStore:
             )
         with self._folder.locked():
             missing = [index for index, exists in enumerate(self._folder.touch(files)) if not exists]
-            if not missing:
-                return
             size = footprint((files[index] for index in missing), (parts[index].size for index in missing))
             self._folder.reserve(size, spared=set(files))
             for index in missing:

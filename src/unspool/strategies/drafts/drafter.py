@@ -128,7 +128,7 @@ class Drafter:
             lengths = {each: self._model_length(each, request, len(hypotheses)) for each, request in requests.items()}
             self._ask(self._model, {each: DraftRequest(length, 0.0) for each, length in lengths.items() if length})
         for hypothesis in requests:
-            self._draft(hypothesis, break_even)
+            self._draft(hypothesis, break_even, len(requests))
             self.ngrams.follow(hypothesis)
 
     def _record(self, hypothesis: Hypothesis) -> _Record:
@@ -166,14 +166,14 @@ class Drafter:
             record.model_asked_at = len(hypothesis.output)
         return length
 
-    def _draft(self, hypothesis: Hypothesis, break_even: Callable[[int], float]) -> None:
+    def _draft(self, hypothesis: Hypothesis, break_even: Callable[[int], float], drafting: int) -> None:
         # A draft model's proposal comes first and goes in whole, since its cost has been paid already.
         rated = sorted(self._records[hypothesis].rated, key=lambda o: (o.source is not self._model, -sum(o.reach)))
         if not rated:
             return
         is_whole = hypothesis.plan.options.speculate != "auto" or rated[0].source is self._model
         draft = self._known(rated[0].proposal.tokens[: None if is_whole else _worthwhile(rated[0].reach, break_even)])
-        if not draft:
+        if not draft or not self._has_memory(hypothesis, len(draft), drafting):
             return
         for sequence in hypothesis.sequences:
             sequence.draft(draft)
@@ -181,6 +181,18 @@ class Drafter:
         request_rows(hypothesis)
         if not is_whole and self._forks_cheaply(hypothesis):
             self._add_draft_branches(hypothesis, rated[1:], break_even)
+
+    def _has_memory(self, hypothesis: Hypothesis, drafts: int, drafting: int) -> bool:
+        """Plans leave no room for a recurrent model's log of drafts, since that would shorten their outputs."""
+        backend = self._backend
+        if not backend.draft_bytes:
+            return True
+        total = 0
+        for sequence in hypothesis.sequences:
+            # Accepted drafts stay in the log while the token after them is fed.
+            pages = backend.bytes_needed(len(sequence.tokens) + drafts + 1) - backend.bytes_needed(sequence.computed)
+            total += pages + drafts * backend.draft_bytes
+        return self._fits(drafting * total)
 
     def _forks_cheaply(self, hypothesis: Hypothesis) -> bool:
         """A recurrent state would have to be written once more for each branch."""

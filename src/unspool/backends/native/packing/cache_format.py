@@ -27,6 +27,8 @@ def added_kl(compile_with: Callable[[str], _native.Model], samples: list[list[in
     added = 0.0
     for tokens in samples:
         exact, half, rounded = (_log_probabilities(model, tokens) for model in models)
+        if np.isnan(half).any() and not np.isnan(rounded).any():
+            return -np.inf  # Float16 overflows, where 8-bit codes have a scale of their own.
         added += (np.exp(exact) * (half - rounded)).sum(dtype=np.float64)
     return added / sum(map(len, samples))
 

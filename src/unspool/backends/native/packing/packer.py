@@ -14,6 +14,7 @@ from unspool.backends.native.model import Attention, Matrix, Model, Vector, desc
 from unspool.backends.native.packing.cache_format import choose_cache_format
 from unspool.backends.native.packing.calibration import covariance_blocks, mean_and_spread, sample_and_observe
 from unspool.backends.native.packing.layout import GROUP, MatrixRows, RowRange, padded, plan, read_vector
+from unspool.backends.native.packing.store import CACHE
 from unspool.backends.native.sources import Source
 from unspool.checkpoint.tensors import Bytes, Floats
 
@@ -21,8 +22,6 @@ Piece = tuple[str, str, Bytes]
 """A tensor's name and format, and some of its bytes. A tensor's pieces are consecutive."""
 T = TypeVar("T")
 
-CACHE = "cache"
-"""The name of an empty tensor whose format is that of the keys and values."""
 _SPREAD_FLOORS = {"int8": 0.3, "int6": 0.05, "int4": 0.05}  # int8 has less to gain, so it trusts the calibration less.
 _LEAST_BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int6": 6, "int4": 4, "file": 4}
 _EXPERT_PRIOR_TOKENS = 16  # An expert may have seen only a few.
@@ -72,7 +71,7 @@ class Packer:
             self._observer = _native.Observer(covariance_blocks(columns))
         sequences, length = (8, 48) if not narrow else (48, 96) if self._weights > _MANY_WEIGHTS else (96, 96)
         report = partial(self._report, "Calibrating")
-        samples = sample_and_observe(compile_with("float16"), self._model, self._observer, sequences, length, report)
+        samples = sample_and_observe(compile_with("float32"), self._model, self._observer, sequences, length, report)
         self._cache_format = choose_cache_format(compile_with, [tokens[:48] for tokens in samples[:8]])
 
     def pack(self, precision: str) -> Iterator[Piece]:

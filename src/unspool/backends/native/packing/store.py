@@ -32,6 +32,8 @@ from unspool.files import replacing, try_lock
 
 VERSION = 6
 """Raise it whenever the same checkpoint would pack to other bytes."""
+CACHE = "cache"
+"""The name of an empty tensor whose format is that of the keys and values."""
 
 _TRAILER = 24
 _HUGE_PAGE = 2**21
