@@ -14,7 +14,7 @@ from unspool.backends.native.model import Attention, Matrix, Model, Vector, desc
 from unspool.backends.native.packing.cache_format import choose_cache_format
 from unspool.backends.native.packing.calibration import covariance_blocks, mean_and_spread, sample_and_observe
 from unspool.backends.native.packing.layout import GROUP, MatrixRows, RowRange, padded, plan, read_vector
-from unspool.backends.native.packing.store import CACHE
+from unspool.backends.native.packing.store import CACHE, Packed
 from unspool.backends.native.sources import Source
 from unspool.checkpoint.tensors import Bytes, Floats
 
@@ -39,7 +39,6 @@ class Packer:
         self._sensitive = _sensitive_matrices(model)
         self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._shown = ""
-        self._cache_format: str | None = None
         self._observer: _native.Observer | None = None
         self._energies: dict[str, Floats] = {}
         """The sum of each column's squared weights, [stack, columns], which the first packing records."""
@@ -57,26 +56,32 @@ class Packer:
         """That of the copy which calibration runs: int8, unless it would take much more memory than the result."""
         return "int8" if precision != "file" and self._weights <= _MANY_WEIGHTS else precision
 
-    def calibrate(self, precision: str, data: Bytes, tensors: dict[str, tuple[int, int, str]]) -> None:
-        """From a first packing, learn the matrices' inputs as well as `precision` needs, and the cache's format."""
-        fastest, pool = _native.instruction_sets()[0], _native.Pool(self._threads)
+    def needs_calibration(self, precision: str) -> bool:
+        return any(self._format(matrix, precision) in _SPREAD_FLOORS for matrix in self._matrices)
 
-        def compile_with(cache: str) -> _native.Model:
-            return _native.Model(describe(self._model), data, tensors | {CACHE: (0, 0, cache)}, fastest, pool)
-
+    def calibrate(self, precision: str, first: Packed) -> None:
+        """From a first packing, learn the matrices' inputs as well as `precision` needs."""
         # An expert sees too few tokens for a covariance of its own.
         narrow = [m for m in self._matrices if m.same_input and self._format(m, precision) in ("int6", "int4")]
         columns = {matrix.name: MatrixRows(self._source, matrix).columns for matrix in narrow}
-        if any(self._format(matrix, precision) in _SPREAD_FLOORS for matrix in self._matrices):
-            self._observer = _native.Observer(covariance_blocks(columns))
+        self._observer = _native.Observer(covariance_blocks(columns))
         sequences, length = (8, 48) if not narrow else (48, 96) if self._weights > _MANY_WEIGHTS else (96, 96)
-        report = partial(self._report, "Calibrating")
-        samples = sample_and_observe(compile_with("float32"), self._model, self._observer, sequences, length, report)
-        self._cache_format = choose_cache_format(compile_with, [tokens[:48] for tokens in samples[:8]])
+        compiled = self._compile(first, _native.Pool(self._threads), "float32")
+        sample_and_observe(
+            compiled, self._model, self._observer, sequences, length, partial(self._report, "Calibrating")
+        )
+
+    def cache_format(self, packed: Packed) -> str:
+        """This needs the final weights: the rounding noise of an uncalibrated copy would drown the cache's."""
+        compile_with = partial(self._compile, packed, _native.Pool(self._threads))
+        report = partial(self._report, "Checking")
+        return choose_cache_format(
+            compile_with, sample_and_observe(compile_with("float32"), self._model, None, 8, 48, report)
+        )
 
     def pack(self, precision: str) -> Iterator[Piece]:
-        stage, done = "Reading" if self._cache_format is None and precision != "exact" else "Packing", 0
-        yield CACHE, self._cache_format or ("float32" if precision == "exact" else "float16"), np.empty(0, np.uint8)
+        stage, done = "Reading" if self._observer is None and self.needs_calibration(precision) else "Packing", 0
+        yield CACHE, "float32" if precision == "exact" else "float16", np.empty(0, np.uint8)
         for tensor in self._tensors:
             if isinstance(tensor, Vector):
                 yield _floats(tensor.name, read_vector(self._source, tensor))
@@ -86,6 +91,10 @@ class Packer:
                 yield piece
                 done += weights
                 self._report(stage, done / self._weights)
+
+    def _compile(self, packed: Packed, pool: _native.Pool, cache_format: str) -> _native.Model:
+        tensors = packed.tensors | {CACHE: (0, 0, cache_format)}
+        return _native.Model(describe(self._model), packed.data, tensors, _native.instruction_sets()[0], pool)
 
     def _format(self, matrix: Matrix, precision: str) -> str:
         rows = MatrixRows(self._source, matrix)

@@ -14,7 +14,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -80,11 +80,17 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
         with contextlib.closing(packer.Packer(checkpoint.name, source, model, threads)) as packing:
             if on_disk:
                 _make_room(path, packing.least_bytes(precision))
-            if precision != "exact" and not is_head:
+            if packing.needs_calibration(precision) and not is_head:
                 keep_for_now = partial(_in_unnamed_file, path.parent) if on_disk else _in_memory
-                packing.calibrate(precision, *keep_for_now(packing.pack(packing.first_precision(precision))))
+                packing.calibrate(precision, keep_for_now(packing.pack(packing.first_precision(precision))))
+
+            def with_cache_format(packed: Packed) -> Packed:
+                if precision != "exact" and not is_head:
+                    packed.tensors[CACHE] = (0, 0, packing.cache_format(packed))
+                return packed
+
             pieces = unless_changed(packing.pack(precision))
-            return _save(path, origin, pieces) if on_disk else _in_memory(pieces)
+            return _save(path, origin, pieces, with_cache_format) if on_disk else with_cache_format(_in_memory(pieces))
 
     names = [checkpoint.name, checkpoint.adapter.name] if checkpoint.adapter else [checkpoint.name]
     name = " + ".join(os.path.abspath(name) if os.path.exists(name) else name for name in names)
@@ -176,10 +182,13 @@ def _in_unnamed_file(folder: Path, pieces: Pieces) -> Packed:
         return Packed(_map(file), tensors)
 
 
-def _save(path: Path, origin: dict[str, Any], pieces: Pieces) -> Packed:
+def _save(path: Path, origin: dict[str, Any], pieces: Pieces, complete: Callable[[Packed], Packed]) -> Packed:
+    """`complete` may run the written weights, and add to their index."""
     with replacing(path) as file:
         try_lock(file)  # Tells other packers that this file is not abandoned.
-        index = json.dumps({**origin, "tensors": _write(file, pieces)}).encode()
+        tensors = _write(file, pieces)
+        tensors = complete(Packed(_map(file), tensors)).tensors
+        index = json.dumps({**origin, "tensors": tensors}).encode()
         file.write(index + _number(len(index)) + _number(VERSION))
         file.flush()
         # No fsync: after a crash, the checksum finds what did not reach the disk.
