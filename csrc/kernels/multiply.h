@@ -12,9 +12,9 @@ struct Tile {
 };
 
 // What to prefetch for a tile's first panel, at some bytes into it. The others' lines are as far apart as they are.
-template <int Panels>
+template <int Panels, bool Narrow = false>
 UNSPOOL_INLINE uintptr_t ahead_of(const Matrix& matrix, const Tile& tile, size_t done) {
-  constexpr size_t kLookAhead = Panels == 1 ? 8192 : kTwoStreams ? 1024 : 3072;
+  constexpr size_t kLookAhead = Panels == 1 ? 8192 : !kTwoStreams ? 3072 : Narrow ? 2048 : 1024;
   const uintptr_t start = address(matrix.data + tile.panel * matrix.panel_bytes);
   if (tile.passes > 1) {
     return start + Panels * matrix.panel_bytes + (tile.pass * matrix.panel_bytes + done) / tile.passes;
@@ -132,6 +132,7 @@ UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) 
   const Matrix& matrix = *product.matrix;
   const size_t panel_step = tile.apart * matrix.panel_bytes;
   const uint8_t* panel = matrix.data + tile.panel * matrix.panel_bytes;
+  if constexpr (kTwoStreams && Panels == 2) tile.passes = 1;  // As always for a pair, which makes the pace a constant.
   // Widening a group is one sweep over its quads, and each tile of tokens is another.
   constexpr int kBytesAGroup = Codes::kStripeBytes / kStripeGroups;
   const int sweeps = MostTokens <= kDirectTokens ? tile.passes : 2 + (tokens - 1) / kNarrowTokens;
@@ -146,7 +147,7 @@ UNSPOOL_OUTLINE void narrow_tile(const Product& product, Tile tile, int tokens) 
     const uint8_t* header = panel + size_t(number / kStripeGroups) * Codes::kStripeBytes;
     const uint8_t* group = header + Codes::kLayout.header_bytes + place * Codes::kGroupBytes;
     const Block* block = static_cast<const Block*>(product.input.data) + number * product.input.stride + tile.token;
-    Prefetcher ahead{ahead_of<Panels>(matrix, tile, size_t(number) * kBytesAGroup), panel_step, pace};
+    Prefetcher ahead{ahead_of<Panels, true>(matrix, tile, size_t(number) * kBytesAGroup), panel_step, pace};
     Factors factors[Panels];
     UNSPOOL_UNROLL
     for (int c = 0; c < Panels; ++c) Codes::read_factors(header + c * panel_step, place, factors[c]);

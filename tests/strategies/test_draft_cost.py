@@ -32,7 +32,7 @@ def test_the_price_of_a_row_follows_measured_steps_through_noise_and_drift(kind)
         cost.observe(tokens, seconds_of(kind, tokens) * (1 + step / 300) * math.exp(chance.gauss(0, 0.05)))
     for tokens in (2, 3, 4):
         price = sum(cost.break_even(1, drafted) for drafted in range(tokens - 1))
-        assert 1 + price / 1.4 == pytest.approx(seconds_of(kind, tokens) / seconds_of(kind, 1), rel=0.1)
+        assert 1 + price == pytest.approx(seconds_of(kind, tokens) / seconds_of(kind, 1), rel=0.1)
 
 
 class Timed(ToyBackend):

@@ -11,8 +11,6 @@ _UNTIMED_SECONDS = 2e-3
 """Until a call has been timed, the model is taken to be a small one."""
 _SHARPNESS = 6
 """High, so that a size that has not run looks cheap enough to be tried."""
-_TOKENS_A_STEP = 1.4
-"""What a step yields with drafts, which is what its time is worth."""
 _PROMPT_TOKENS = 32
 """A step with this many tokens is taken for a part of a prompt."""
 _LEAST_GAIN = 0.05
@@ -85,10 +83,10 @@ class StepCost:
             each.log_cost += sign * error * max(_LEAST_GAIN, 1 / (each.readings + 1))
 
     def break_even(self, sequences: int, drafted: int = 0, drafting_seconds: float = 0.0) -> float:
-        """The chance of acceptance above which one more drafted token pays. It passes 1 as the batch fills."""
+        """What one more drafted token adds to a step, in plain steps. It cannot pay with a lower chance than that."""
         added = self._cost(sequences * (drafted + 2)) - self._cost(sequences * (drafted + 1))
         outside = (drafting_seconds + sequences * _SECONDS_A_GUESS) / (self._fixed or _UNTIMED_SECONDS)
-        return _MARGIN + _TOKENS_A_STEP * (added / self._cost(sequences) + outside / self._estimate(sequences))
+        return _MARGIN + added / self._cost(sequences) + outside / self._estimate(sequences)
 
     def _cost(self, tokens: int) -> float:
         """In no unit: only ratios of these mean anything."""

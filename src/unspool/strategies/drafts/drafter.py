@@ -4,9 +4,9 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -117,8 +117,8 @@ class Drafter:
 
     def propose(self, hypotheses: list[Hypothesis]) -> None:
         """Add drafts to those that wait for just their next token."""
-        break_even = partial(self.cost.break_even, max(1, len(hypotheses)))
-        price = max(0.0, break_even()) if self.cost.may_draft(len(hypotheses)) else math.inf
+        break_even = cache(partial(self.cost.break_even, max(1, len(hypotheses))))
+        price = max(0.0, break_even(0)) if self.cost.may_draft(len(hypotheses)) else math.inf
         requests = {hypothesis: request for hypothesis in hypotheses if (request := _request(hypothesis, price))}
         for hypothesis in requests:
             self._record(hypothesis).learn(hypothesis.output)
@@ -180,7 +180,7 @@ class Drafter:
         hypothesis.stats.drafted_tokens += len(draft)
         request_rows(hypothesis)
         if not is_whole and self._forks_cheaply(hypothesis):
-            self._add_draft_branches(hypothesis, rated[1:], break_even)
+            self._add_draft_branches(hypothesis, rated, break_even)
 
     def _has_memory(self, hypothesis: Hypothesis, drafts: int, drafting: int) -> bool:
         """Plans leave no room for a recurrent model's log of drafts, since that would shorten their outputs."""
@@ -206,9 +206,9 @@ class Drafter:
     ) -> None:
         """Make the draft a tree that branches at its root. The back end computes the latest token once for all."""
         sequence = hypothesis.sequence
-        rows, firsts = sequence.drafts, {sequence.tokens[-sequence.drafts]}
-        for _, proposal, reach in rated:
-            draft = self._known(proposal.tokens[: _worthwhile(reach, break_even, rows)])
+        drafted, firsts = rated[0].reach[: sequence.drafts], {sequence.tokens[-sequence.drafts]}
+        for _, proposal, reach in rated[1:]:
+            draft = self._known(proposal.tokens[: _worthwhile(reach, break_even, drafted)])
             if not draft or draft[0] in firsts:
                 continue
             branch_bytes = self._backend.bytes_needed(len(sequence.tokens) + len(draft), sequence.computed)
@@ -216,7 +216,7 @@ class Drafter:
                 return
             sequence.add_draft_branch(draft)
             firsts.add(draft[0])
-            rows += len(draft)
+            drafted += reach[: len(draft)]
             hypothesis.stats.drafted_tokens += len(draft)
 
     def _known(self, tokens: list[int]) -> list[int]:
@@ -245,12 +245,18 @@ def _room(hypothesis: Hypothesis) -> int:
     return max(0, hypothesis.plan.budget - len(hypothesis.output) - 1)
 
 
-def _worthwhile(reach: list[float], break_even: Callable[[int], float], drafted: int = 0) -> int:
+def _worthwhile(reach: list[float], break_even: Callable[[int], float], drafted: Sequence[float] = ()) -> int:
     """The length at which a proposal gains most. A token may be worth its cost only for the cheap ones after it."""
     gains = _gains(reach, break_even, drafted)
     return gains.index(max(gains))
 
 
-def _gains(reach: list[float], break_even: Callable[[int], float], drafted: int = 0) -> list[float]:
-    """For each length of a proposal from 0 on, the tokens that it should yield beyond its cost."""
-    return [0.0, *itertools.accumulate(chance - break_even(drafted + length) for length, chance in enumerate(reach))]
+def _gains(reach: list[float], break_even: Callable[[int], float], drafted: Sequence[float] = ()) -> list[float]:
+    """For each length of a proposal from 0 on, how much faster than a plain step the step should yield tokens.
+
+    `drafted` has the reach of the tokens that the step holds already.
+    """
+    chances = [*drafted, *reach]
+    tokens = itertools.accumulate(chances, initial=1.0)
+    costs = itertools.accumulate(map(break_even, range(len(chances))), initial=1.0)
+    return [count / cost - 1 for count, cost in zip(tokens, costs, strict=True)][len(drafted) :]
