@@ -13,8 +13,11 @@ if [ $# = 0 ]; then
   # The long sweeps keep every family at int8 on the fastest set, and a hybrid with experts everywhere.
   fastest=$(python -c 'from unspool import _native; print(_native.instruction_sets()[0])')
   sweeps="(any_batch or sets_agree) and not (int8-$fastest or qwen3_5_moe)"
+  # The slow tests of the disk cache copy pages as the quick ones do, or start processes, which run the ordinary build.
+  disk="test_cache_dir and slow"
   set -- tests/backends/native tests/strategies/test_choosing.py --ignore tests/backends/native/test_against_transformers.py \
-    --ignore tests/backends/native/test_multimodal.py -k "not ($sweeps) and not any_key and not (not_finite and inf)"
+    --ignore tests/backends/native/test_multimodal.py \
+    -k "not ($sweeps) and not ($disk) and not any_key and not (not_finite and inf)"
 fi
 # Python itself is not instrumented, so the runtime is preloaded; it never frees everything, so leaks are not counted.
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
