@@ -57,6 +57,18 @@ def test_an_unread_stream_pauses_and_a_dropped_one_cancels(engine):
     assert_no_leak(engine)
 
 
+def test_collecting_an_engine_never_waits_for_a_thread_that_loads_another():
+    engines = [toy_engine(ToyBackend(Letters.vocab_size))]
+    runner = engines[0]._runner
+    collector = threading.Thread(target=lambda: (engines.clear(), gc.collect()), daemon=True)
+    with runner._registry:  # A load holds it while it waits for its new thread, in which a collection may start.
+        collector.start()
+        collector.join(10)
+        assert not collector.is_alive()
+    runner._thread.join(10)
+    assert not runner._thread.is_alive()
+
+
 def test_paused_streams_give_up_their_memory_and_resume():
     with toy_engine(cache_bytes=150) as engine:
         options = {**SHORT, "max_tokens": 140}

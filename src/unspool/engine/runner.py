@@ -50,31 +50,19 @@ class Runner:
         return runner
 
     def leave(self, loop: Loop) -> None:
-        """Fail a loop's requests and free its states. The last to leave ends the thread. This never blocks."""
-        if self._pid != os.getpid():
-            return
-        with self._registry:
-            self._engines -= 1
-            is_last = not self._engines
-            if is_last:
-                for key in [key for key, (runner, _) in self._by_backend.items() if runner is self]:
-                    del self._by_backend[key]
+        """Fail a loop's requests and free its states. The last to leave ends the thread.
 
-        def stop() -> None:
-            self._loops.remove(loop)
-            loop.stop(UnspoolError("the engine was closed"))
-
-        self._inbox.put(stop)
-        if is_last:
-            self._inbox.put(None)
+        It takes no lock, since the garbage collector calls it for a dropped engine, in any thread at any moment.
+        """
+        self._inbox.put(lambda: self._remove(loop))
 
     def wait(self) -> None:
         """Return when the loops that have left have freed all that they held."""
         with suppress(UnspoolError):
             self.check_caller()
-            if self._engines:
+            with suppress(UnspoolError):  # The thread may be ending already.
                 self.call(lambda: None)
-            else:
+            if not self._engines or not self.alive:
                 self._thread.join()
 
     @classmethod
@@ -151,6 +139,20 @@ class Runner:
                 raise UnspoolError(str(self._failure)) from self._failure.__cause__
             self._inbox.put(action)
 
+    def _remove(self, loop: Loop) -> None:
+        with self._registry:
+            self._engines -= 1
+            if not self._engines:
+                self._unregister()
+                self._inbox.put(None)
+        self._loops.remove(loop)
+        loop.stop(UnspoolError("the engine was closed"))
+
+    def _unregister(self) -> None:
+        with self._registry:
+            for key in [key for key, (runner, _) in self._by_backend.items() if runner is self]:
+                del self._by_backend[key]
+
     def _run(self) -> None:
         failure = UnspoolError("the engine was closed")
         try:
@@ -160,6 +162,7 @@ class Runner:
             failure.__cause__ = error
         with self._gate:
             self._failure = failure
+        self._unregister()
         loops, self._loops = self._loops, []
         for loop in loops:
             with suppress(BaseException):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_MARGIN = 0.015
+_MARGIN = 0.035
+"""Chances are only estimates, so a token must promise this much more than its cost."""
 _SECONDS_A_GUESS = 1e-4
 """The work on a drafted token outside the model."""
 _UNTIMED_SECONDS = 2e-3
