@@ -198,15 +198,18 @@ def test_the_prompt_holds_tools_calls_and_results_as_plain_text(engine):
     assert "<tool_call>" in engine.decode(engine.backend.prompt)
 
 
-def test_our_own_prompt_for_tools_does_not_leak_into_arguments(smol):
-    """An example call with words in it, such as "the function's name", gets copied by a small model."""
+def test_our_own_prompt_for_tools_does_not_leak_into_arguments(smol_exact):
+    """An example call with words in it, such as "the function's name", gets copied by a small model.
+
+    The model is exact, so that no change to rounding can move one of these few samples.
+    """
     question = [{"role": "user", "content": "Give the name, age and city as JSON: Mara, 34, teaches in Lisbon."}]
     properties = {"name": {"type": "string"}, "age": {"type": "integer"}, "city": {"type": "string"}}
     schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
     mara = {"name": "Mara", "age": 34, "city": "Lisbon"}
     options = {"temperature": 1, "n": 24, "seed": 0, "max_tokens": 70}
-    calls = smol.generate(question, tools=[tool("person", parameters=schema)], tool_choice="required", **options)
-    values = smol.generate(question, constraint=unspool.JsonSchema(schema), **options)
+    calls = smol_exact.generate(question, tools=[tool("person", parameters=schema)], tool_choice="required", **options)
+    values = smol_exact.generate(question, constraint=unspool.JsonSchema(schema), **options)
     arguments = [candidate.value[0]["arguments"] for candidate in calls.candidates if candidate.value]
     assert arguments.count(mara) >= [candidate.value for candidate in values.candidates].count(mara) >= 10
     assert not any("name" in each["name"] for each in arguments)

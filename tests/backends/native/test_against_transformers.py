@@ -27,12 +27,26 @@ from tests.backends.native.configs import (
 from tests.support import models
 from unspool.backends.protocol import Feed
 
+# It is long, since at one position in some hundreds rounding picks another expert, which outweighs all the rest.
 TEXT = (
     "The lighthouse stood on a spit of shingle that moved a little every winter. Its keeper wrote the weather in a "
     "ledger three times a day, trimmed the lamp at dusk, and rowed to the village on Saturdays for flour, tea and "
     "the newspaper. In 1911 the sea took the boathouse; in 1923 it took the garden. When the board finally built a "
     "new tower, two miles inland, he asked only that the old ledgers be carried there, since nobody else had "
-    "measured the wind on that coast for forty years."
+    "measured the wind on that coast for forty years. "
+    "The ledgers lay in a cupboard until 1968, when a student of geography found them while looking for a kettle. "
+    "She copied the figures onto punched cards over two summers, and showed that the worst storms had come in pairs, "
+    "about a week apart, and that the second had always done more harm than the first. The county used her results "
+    "to decide where the sea wall should be raised and which fields should be given back to the marsh. "
+    "The village itself has changed less than the shore. It has a church with a round tower, a school of two "
+    "classrooms, and a shop that is also the post office. Most of the people who work go by bus to the market town, "
+    "eleven miles to the west, although three boats still fish for crab from the beach between April and October. "
+    "The railway, which opened in 1884 and closed in 1959, is now a path for walkers and cyclists. "
+    "In spring the marsh is one of the best places in the region to see wading birds, which stop there to feed on "
+    "their way north. Volunteers count them on the first Sunday of each month, at high tide, from the same five "
+    "points along the bank. They write the numbers in a ledger of the same kind that the keeper used, because the "
+    "stationer in the town had forty of them left, and nobody could think of a reason to buy anything else. The old "
+    "tower fell in the winter of 1937, and its bricks can still be seen at very low water."
 )
 
 
