@@ -202,14 +202,14 @@ class Packer:
 
 
 def _sensitive_matrices(model: Model) -> set[str]:
-    """Where a byte buys the most quality: the head, the last sixth of the layers, and attention's small outputs."""
-    cut = len(model.layers) - len(model.layers) // 6
-    early, late = (
+    """Where a byte buys the most quality: the head, the first and last layers, and attention's small outputs."""
+    count = len(model.layers)
+    every, middle = (
         {node.name for node in walk(part) if isinstance(node, Matrix)}
-        for part in (model.layers[:cut], model.layers[cut:])
+        for part in (model.layers, model.layers[count // 24 : count - count // 6])
     )
     outputs = {node.out.name for node in walk(model.layers) if isinstance(node, Attention)}
-    return (late - early) | outputs | {model.head.matrix.name}
+    return (every - middle) | outputs | {model.head.matrix.name}
 
 
 def _pack_blocks(rows: MatrixRows, block_type: str, chunk: RowRange) -> tuple[RowRange, Bytes]:
