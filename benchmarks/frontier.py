@@ -47,6 +47,8 @@ def draw(path: Path, title: str, points: list[Point]) -> None:
             axes.annotate(point.name.partition("-")[2], (point.kl, point.speed), color=colour, fontsize=8, **place)
     axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
     axes.set_ylim(0, 1.12 * max(point.speed for point in points))
+    axes.tick_params(which="minor", labelbottom=False)
+    axes.set_xlim(left=0.8 * min(point.kl for point in points))
     axes.legend(frameon=False, loc="upper left")
     axes.spines[["top", "right"]].set_visible(False)
     chart.savefig(path, dpi=110)
