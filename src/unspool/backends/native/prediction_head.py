@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from unspool.backends.native.families import UnsupportedError, read_assistant, read_shipped_head
 from unspool.backends.native.model import Model, PredictionHead
-from unspool.backends.native.packing import layout, store
+from unspool.backends.native.packing import store
 from unspool.backends.native.sources import Source, wanted_tensors
 from unspool.backends.native.sources.safetensors import Safetensors, weight_files
 from unspool.checkpoint import Checkpoint
@@ -31,7 +31,6 @@ def shipped_head(checkpoint: Checkpoint, source: Source, precision: str, threads
         source = source.for_head(head)
         missing = [name for name in wanted if source.find(name) is None]
         if not missing:
-            layout.plan(source, head)
             return _pack(replace(checkpoint, adapter=None), source, head, precision, threads)
     except InputError as error:
         raise InputError(
