@@ -5,8 +5,10 @@ import math
 import operator
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
+from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +47,27 @@ class MissingExtraError(UnspoolError, ImportError):
 
 class UnspoolWarning(UserWarning):
     """The request runs, but not quite as the caller may expect."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())  # It may quote a name from a schema, and Python prints it as it is.
+
+
+class Abandoned(BaseException):
+    """Ends the planning of a request whose caller has left. It is no `Exception`, so nothing takes it for a fault."""
+
+
+CALLER_LEFT: ContextVar[threading.Event | None] = ContextVar("caller_left", default=None)
+
+
+def stop_if_abandoned() -> None:
+    """Planning that can take long calls this between its steps, since a thread cannot be stopped from outside."""
+    if (left := CALLER_LEFT.get()) is not None and left.is_set():
+        raise Abandoned
+
+
+def escaped(text: str) -> str:
+    """Text as one line for a log or a terminal: line breaks and control characters become backslash escapes."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: int | None = None) -> int:

@@ -74,18 +74,47 @@ def test_a_long_prompt_advances_under_a_flood_of_short_ones():
 
 def test_a_batch_of_long_prompts_leaves_room_for_another_caller():
     with toy(max_sequences=8) as engine:
-        late = []
+        prompts = [[token] * 1500 for token in range(1, 13)]
+        assert ask_during(engine, 0, lambda: engine.generate_batch(prompts, max_tokens=1))[1] == [1, 2]
 
-        def ask_meanwhile(feeds, forward=engine.backend.forward):
-            if not late:
-                late.append(pool.submit(engine.generate, [15], max_tokens=1))
-                wait_until(lambda: not engine._runner._inbox.empty())
-            return forward(feeds)
 
-        engine.backend.forward = ask_meanwhile
-        with ThreadPoolExecutor(1) as pool:
-            engine.generate_batch([[token] * 1500 for token in range(1, 13)], max_tokens=1)
-        assert steps_of(engine, 15) == [1]
+def ask_during(engine, call_number, other):
+    """Post a short request during one model call of another, and return the calls that fed it."""
+    late = []
+
+    def ask_meanwhile(feeds, forward=engine.backend.forward):
+        if len(engine.backend.feeds) == call_number:
+            late.append(pool.submit(engine.generate, [15], max_tokens=2, **FREE))
+            wait_until(lambda: not engine._runner._inbox.empty())
+        return forward(feeds)
+
+    engine.backend.forward = ask_meanwhile
+    with ThreadPoolExecutor(1) as pool:
+        result = other()
+    return result, steps_of(engine, 15)
+
+
+def test_a_new_caller_takes_the_place_of_a_full_batchs_youngest_request():
+    prompts, options = [[token] for token in range(1, 9)], {"n": 4, "seed": 0, "temperature": 1, "max_tokens": 30}
+    with toy(max_sequences=8) as engine:
+        results, steps = ask_during(engine, 3, lambda: engine.generate_batch(prompts, **options, **FREE))
+        assert steps == [4, 5] and max(map(len, engine.backend.feeds)) <= 9
+        assert results == [engine.generate(prompt, **options, **FREE) for prompt in prompts]
+        assert_no_leak(engine)
+
+
+def test_candidates_that_have_ended_leave_their_places():
+    def only_one_goes_on(tokens, logits):
+        first_steps.append(len(tokens) == 1)
+        logits[0] = 1000 if first_steps[-1] and len(first_steps) > 1 else -1000
+        return logits
+
+    first_steps = []
+    options = {"n": 8, "seed": 0, "max_tokens": 30, "speculate": False, "logits_processors": [only_one_goes_on]}
+    with toy(max_sequences=8) as engine:
+        result, steps = ask_during(engine, 3, lambda: engine.generate([1], **options))
+        assert sorted(len(candidate.tokens) for candidate in result.candidates) == [1] * 7 + [30]
+        assert steps == [4, 5]
 
 
 def test_a_new_turn_of_a_cached_conversation_counts_as_short():

@@ -2,11 +2,12 @@
 
 import queue
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
+from unspool.backends.images import ImageContext
 from unspool.conversation.answer import Answer
 from unspool.conversation.reader import AnswerReader, Said
 from unspool.engine.job import RESUMES_AT, Job, Outcome
@@ -30,7 +31,7 @@ class Submission:
         self,
         runner: Runner,
         loop: Loop,
-        plans: Sequence[Plan],
+        plans: Iterable[Plan],
         events: "asyncio.AbstractEventLoop | None" = None,
     ) -> None:
         self._runner, self._loop = runner, loop
@@ -44,11 +45,13 @@ class Submission:
             if ring is not None:
                 ring()
 
-        self.jobs = [Job(plan, send) for plan in plans]
+        self._send = send
+        self.jobs = dict.fromkeys(Job(plan, place, send) for place, plan in enumerate(plans))
+        """Those whose outcome has not been received. A job holds its inputs, so it is let go after that."""
 
     def __enter__(self) -> Self:
         try:
-            self._runner.submit(self._loop, self.jobs)
+            self._runner.submit(self._loop, list(self.jobs))
         except BaseException:
             self.cancel()
             raise
@@ -58,7 +61,7 @@ class Submission:
         self.cancel()
 
     def cancel(self) -> None:
-        if unfinished := [job for job in self.jobs if not job.finished and not job.cancelled]:
+        if unfinished := [job for job in list(self.jobs) if not job.finished and not job.cancelled]:
             for job in unfinished:
                 job.cancelled = True
             self._runner.wake(self._loop.drop_cancelled)
@@ -76,16 +79,41 @@ class Submission:
             self._arrived.clear()
         return self._count(self._messages.get())
 
-    def results(self) -> list[Result]:
-        done = dict(_concluded(self.receive()) for _ in self.jobs)
-        return [done[job] for job in self.jobs]
+    def results(self, plans: Iterable[Plan]) -> list[Result]:
+        """Run these. One that holds pictures or a context is drawn only when there is about to be a place for it."""
+        done: dict[int, Result] = {}
+        unsent: list[Job] = []
+        with_inputs = 0
+        for place, plan in enumerate(plans):
+            unsent.append(Job(plan, place, self._send))
+            with_inputs += _holds_inputs(plan)
+            while with_inputs > self._loop.scheduler.max_sequences:
+                self._submit(unsent)
+                job, result = concluded(self.receive())
+                done[job.place] = result
+                with_inputs -= _holds_inputs(job.plan)
+        self._submit(unsent)
+        while self.jobs:
+            job, result = concluded(self.receive())
+            done[job.place] = result
+        return [done[place] for place in sorted(done)]
 
     async def aresults(self) -> list[Result]:
-        done = dict([_concluded(await self.areceive()) for _ in self.jobs])
-        return [done[job] for job in self.jobs]
+        done: dict[int, Result] = {}
+        while self.jobs:
+            job, result = concluded(await self.areceive())
+            done[job.place] = result
+        return [done[place] for place in sorted(done)]
+
+    def _submit(self, unsent: list[Job]) -> None:
+        self.jobs |= dict.fromkeys(unsent)
+        self._runner.submit(self._loop, unsent.copy())
+        unsent.clear()
 
     def _count(self, message: Message) -> Message:
-        job = message[0]
+        job, news = message
+        if isinstance(news, Outcome):
+            del self.jobs[job]
         job.read += 1
         if job.sent - job.read == RESUMES_AT:
             self._runner.wake()
@@ -159,7 +187,7 @@ class Stream(Iterator[Chunk]):
     def __init__(self, call: Submission, engine: object) -> None:
         self._call = call
         self._engine = engine  # An engine that nobody refers to closes.
-        self._reader: ChunkReader | None = ChunkReader(call.jobs[0])
+        self._reader: ChunkReader | None = ChunkReader(*call.jobs)
         self._ready: deque[Chunk] = deque()
         call.__enter__()
 
@@ -187,6 +215,11 @@ class Stream(Iterator[Chunk]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _holds_inputs(plan: Plan) -> bool:
+    has_images = any(isinstance(branch.context, ImageContext) for branch in plan.branches)
+    return has_images or bool(plan.options.context or plan.options.negative_context)
 
 
 def _says_something(chunk: Chunk) -> bool:
@@ -259,7 +292,7 @@ def _fault(plan: Plan, hypotheses: list[Hypothesis], result: Result) -> UnspoolE
     return error
 
 
-def _concluded(message: Message) -> tuple[Job, Result]:
+def concluded(message: Message) -> tuple[Job, Result]:
     job, outcome = message
     assert isinstance(outcome, Outcome)
     result, _ = conclude(job, outcome)

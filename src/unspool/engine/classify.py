@@ -16,7 +16,7 @@ from unspool.engine.calls import failed
 from unspool.engine.planner import Planner
 from unspool.engine.prompts import Prompt, common_start, prompt_limit
 from unspool.engine.scoring import plan_scores
-from unspool.errors import InputError, UnspoolError, warn
+from unspool.errors import InputError, UnspoolError, stop_if_abandoned, warn
 from unspool.options import Options
 from unspool.results import LOWEST_LOGPROB, Result, Stats
 from unspool.strategies.plan import Plan
@@ -120,6 +120,7 @@ class Classifier:
             return error
 
     def _plan(self, text: str) -> list[Plan]:
+        stop_if_abandoned()
         tokens = self._prompt(text)
         return plan_scores(self._planner, Prompt(tokens, tokens), self._continuations, Options(cache_salt=self._salt))
 

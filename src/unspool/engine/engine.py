@@ -1,8 +1,11 @@
 """The public face of the loop."""
 
+import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -18,19 +21,19 @@ from unspool.engine.planner import Planner
 from unspool.engine.prompts import check_range
 from unspool.engine.runner import Runner
 from unspool.engine.scoring import plan_pairs
-from unspool.errors import InputError, UnspoolError, as_unspool_error, warn
+from unspool.errors import CALLER_LEFT, InputError, UnspoolError, as_unspool_error, stop_if_abandoned, warn
 from unspool.options import SCORE_OPTIONS, Options, Request, check_options, overlay, token_ids
 from unspool.results import Chunk, EngineInfo, LoadReport, Result
 from unspool.strategies.plan import Plan
 from unspool.text.chat import is_chat
 
 if TYPE_CHECKING:
-    import asyncio
-
     from unspool.engine.disk.cache import DiskCache
 
 T = TypeVar("T")
 _MOST_CLASSIFIERS = 16
+_PLANNING_THREADS = 64
+"""They start on demand. With asyncio's few, some requests that are slow to plan would keep all others waiting."""
 
 
 class Engine:
@@ -63,16 +66,15 @@ class Engine:
         self._classifier = lru_cache(_MOST_CLASSIFIERS)(lambda version, *task: Classifier(planner, *task))
         self._loop = Loop(backend, planner.cache_bytes, planner.max_sequences, planner.draft_backend, disk)
         self._runner = Runner.join(self._loop, beside or backend, list(owned))
+        self._planning = ThreadPoolExecutor(_PLANNING_THREADS, "unspool-planner")
         self._close = weakref.finalize(self, self._runner.leave, self._loop)
         self._close.atexit = False  # The runner ends its own thread at exit.
 
     def generate(self, prompt: Any, **options: Any) -> Result:
-        with self._call([self._plan(prompt, options)]) as call:
-            return _successful(call.results()[0])
+        return _successful(self._run([self.plan(prompt, options)])[0])
 
     async def agenerate(self, prompt: Any, **options: Any) -> Result:
-        plan, events = await self._off_the_event_loop(lambda: self._plan(prompt, options))
-        with self._call([plan], events=events) as call:
+        with self.submission([await self.in_thread(lambda: self.plan(prompt, options))]) as call:
             return _successful((await call.aresults())[0])
 
     def generate_batch(self, prompts: Iterable[Any], **options: Any) -> list[Result]:
@@ -80,25 +82,27 @@ class Engine:
         self._check_usable()
         check_options(options)
         items = _several(prompts, "generate_batch takes a list of prompts; for one prompt use generate")
-        planned: list[Plan | Result] = []
-        for item in items:
-            try:
-                planned.append(self._plan(item, options))
-            except Exception as error:
-                planned.append(failed(as_unspool_error(error, "preparing the request")))
-        plans = [plan for plan in planned if isinstance(plan, Plan)]
-        _warn_of_equal_samples(plans)
-        with self._call(plans) as call:
-            results = iter(call.results())
-        return [next(results) if isinstance(item, Plan) else item for item in planned]
+        refusals: list[Result | None] = []
+
+        def plans() -> Iterator[Plan]:
+            for item in items:
+                try:
+                    plan = self.plan(item, options)
+                except Exception as error:
+                    refusals.append(failed(as_unspool_error(error, "preparing the request")))
+                else:
+                    refusals.append(None)
+                    yield plan
+
+        results = iter(self._run(_warning_of_equal_samples(plans())))
+        return [next(results) if refusal is None else refusal for refusal in refusals]
 
     def stream(self, prompt: Any, **options: Any) -> Stream:
-        return Stream(self._call([self._plan(prompt, options, streams=True)]), self)
+        return Stream(Submission(self._runner, self._loop, [self.plan(prompt, options, streams=True)]), self)
 
     async def astream(self, prompt: Any, **options: Any) -> AsyncGenerator[Chunk, None]:
-        plan, events = await self._off_the_event_loop(lambda: self._plan(prompt, options, streams=True))
-        with self._call([plan], events=events) as call:
-            reader = ChunkReader(call.jobs[0])
+        with self.submission([await self.in_thread(lambda: self.plan(prompt, options, streams=True))]) as call:
+            reader = ChunkReader(*call.jobs)
             while True:
                 for chunk in reader.chunks((await call.areceive())[1]):
                     yield chunk
@@ -110,14 +114,13 @@ class Engine:
         return self.score_batch(_pairs(prompt, continuations), **options)
 
     def score_batch(self, pairs: Iterable[tuple[Any, Any]], **options: Any) -> list[Result]:
-        plans, positions = self._scoring_plans(pairs, options)
-        with self._call(plans) as call:
-            return _in_input_order(positions, call.results())
+        plans, positions = self.scoring_plans(pairs, options)
+        return _in_input_order(positions, self._run(plans))
 
     async def ascore(self, prompt: Any, continuations: Iterable[Any], **options: Any) -> list[Result]:
         pairs = _pairs(prompt, continuations)
-        (plans, positions), events = await self._off_the_event_loop(lambda: self._scoring_plans(pairs, options))
-        with self._call(plans, events=events) as call:
+        plans, positions = await self.in_thread(lambda: self.scoring_plans(pairs, options))
+        with self.submission(plans) as call:
             return _in_input_order(positions, await call.aresults())
 
     def classify(
@@ -136,8 +139,7 @@ class Engine:
         rounds = self._classification(texts, labels, instruction, cache_salt, results)
         plans = next(rounds)
         while plans is not None:
-            with self._call(plans) as call:
-                plans = rounds.send(call.results())
+            plans = rounds.send(self._run(plans))
         return results
 
     async def aclassify(
@@ -150,10 +152,10 @@ class Engine:
     ) -> list[Result]:
         results: list[Result] = []
         rounds = self._classification(texts, labels, instruction, cache_salt, results)
-        plans, events = await self._off_the_event_loop(partial(next, rounds))
+        plans = await self.in_thread(partial(next, rounds))
         while plans is not None:
-            with self._call(plans, events=events) as call:
-                plans, _ = await self._off_the_event_loop(partial(rounds.send, await call.aresults()))
+            with self.submission(plans) as call:
+                plans = await self.in_thread(partial(rounds.send, await call.aresults()))
         return results
 
     def logits(
@@ -166,8 +168,8 @@ class Engine:
         self._check_usable()
         given = check_options({"context": context, "cache_salt": cache_salt})
         items = _several(prompts, "logits takes a list of prompts; for one prompt pass [prompt]")
-        with self._call([self._planner.next_logits(prompt, given) for prompt in items]) as call:
-            rows = [_successful(result).value for result in call.results()]
+        results = self._run(self._planner.next_logits(prompt, given) for prompt in items)
+        rows = [_successful(result).value for result in results]
         return np.array(rows, dtype=np.float32).reshape(len(rows), self.info.vocab_size)
 
     def encode(self, prompt: Any, **options: Any) -> list[int]:
@@ -193,6 +195,7 @@ class Engine:
         if self._close.alive:
             self._close()
             self._runner.wait()
+            self._planning.shutdown(wait=False)
 
     def __enter__(self) -> Self:
         return self
@@ -228,25 +231,46 @@ class Engine:
         with self._runner.standing_still():
             yield self.backend
 
-    def _check_usable(self) -> None:
-        self._runner.check_caller()
-        if not self._close.alive:
-            raise UnspoolError("the engine was closed")
+    # The steps of a request, for the server, which checks all of a body's prompts before it runs them as one caller.
 
-    def _plan(self, prompt: Any, options: Mapping[str, Any], streams: bool = False) -> Plan:
+    def plan(self, prompt: Any, options: Mapping[str, Any], streams: bool = False) -> Plan:
         self._check_usable()
+        stop_if_abandoned()
         if isinstance(prompt, Request):
             shared = {name: value for name, value in options.items() if name not in prompt.options}
             given = overlay(check_options(shared), check_options(prompt.options))
             return self._planner.generation(prompt.prompt, given, streams)
         return self._planner.generation(prompt, check_options(options), streams)
 
-    def _scoring_plans(self, pairs: Iterable[Any], options: Mapping[str, Any]) -> tuple[list[Plan], list[int]]:
+    def scoring_plans(self, pairs: Iterable[Any], options: Mapping[str, Any]) -> tuple[list[Plan], list[int]]:
         self._check_usable()
         pairs = list(pairs) if isinstance(pairs, Iterable) else [pairs]
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
             raise InputError("score_batch takes pairs of a prompt and a continuation")
         return plan_pairs(self._planner, pairs, check_options(options, SCORE_OPTIONS))
+
+    def submission(self, plans: Iterable[Plan]) -> Submission:
+        """For the running event loop. Entering it starts the requests."""
+        import asyncio
+
+        return Submission(self._runner, self._loop, plans, asyncio.get_running_loop())
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """For tokenizing and compiling. If this is cancelled, the work ends at its next `stop_if_abandoned`."""
+        import asyncio
+
+        self._check_usable()
+        context, left = copy_context(), threading.Event()
+        context.run(CALLER_LEFT.set, left)
+        try:
+            return await asyncio.wrap_future(self._planning.submit(context.run, work))
+        finally:
+            left.set()
+
+    def _check_usable(self) -> None:
+        self._runner.check_caller()
+        if not self._close.alive:
+            raise UnspoolError("the engine was closed")
 
     def _classification(self, texts: Any, labels: Any, instruction: Any, salt: Any, results: list[Result]) -> Rounds:
         self._check_usable()
@@ -262,15 +286,9 @@ class Engine:
             classifier = self._classifier(version, labels, instruction, salt)
         yield from classifier.rounds(texts, results)
 
-    def _call(self, plans: list[Plan], events: "asyncio.AbstractEventLoop | None" = None) -> Submission:
-        return Submission(self._runner, self._loop, plans, events)
-
-    async def _off_the_event_loop(self, prepare: Callable[[], T]) -> tuple[T, "asyncio.AbstractEventLoop"]:
-        """Tokenizing and compiling a constraint can take a while."""
-        import asyncio
-
-        self._check_usable()
-        return await asyncio.to_thread(prepare), asyncio.get_running_loop()
+    def _run(self, plans: Iterable[Plan]) -> list[Result]:
+        with Submission(self._runner, self._loop, []) as call:
+            return call.results(plans)
 
 
 def _successful(result: Result) -> Result:
@@ -285,19 +303,25 @@ def _several(prompts: Any, complaint: str) -> Iterable[Any]:
     return _unpadded(prompts) if isinstance(prompts, Mapping) else prompts
 
 
-def _warn_of_equal_samples(plans: Sequence[Plan]) -> None:
+def _warning_of_equal_samples(plans: Iterable[Plan]) -> Iterator[Plan]:
     """A draw depends on the seed and the prompt, and not on a request's place in its batch."""
-    first: dict[Any, Plan] = {}
-    for plan in (plan for plan in plans if plan.options.temperature):
-        earlier = first.setdefault((plan.seed, plan.branch.context_key, *plan.given_prompt), plan)
-        if earlier is not plan and _same_options(earlier.options, plan.options):
-            warn("equal prompts with one seed give equal samples; pass the prompt once, with n=, for different ones")
-            return
+    first: dict[Any, Options] = {}
+    has_warned = False
+    for plan in plans:
+        if plan.options.temperature and not has_warned:
+            key, options = (plan.seed, plan.branch.context_key, *plan.given_prompt), replace(plan.options, context=None)
+            if key in first and _same_options(first[key], options):
+                warn(
+                    "equal prompts with one seed give equal samples; pass the prompt once, with n=, for different ones"
+                )
+                has_warned = True
+            first.setdefault(key, options)
+        yield plan
 
 
 def _same_options(first: Options, second: Options) -> bool:
     try:
-        return replace(first, context=None) == replace(second, context=None)
+        return first == second
     except (ValueError, RuntimeError):  # Arrays and tensors do not compare as a whole.
         return False
 

@@ -36,8 +36,10 @@ class Outcome(NamedTuple):
 
 
 class Job:
-    def __init__(self, plan: Plan, send: Callable[["Job", list[Chunk] | Outcome], None]) -> None:
+    def __init__(self, plan: Plan, place: int, send: Callable[["Job", list[Chunk] | Outcome], None]) -> None:
         self.plan = plan
+        self.place = place
+        """Among the requests of its call."""
         self.stats = Stats(prompt_tokens=plan.prompt_tokens)
         self.cancelled = False
         self.finished = False
@@ -70,6 +72,13 @@ class Job:
         return [] if self._strategy is None or self.task is not None else self._strategy.live
 
     @property
+    def sequences(self) -> int:
+        """How many count towards `max_sequences`. A search has only one until it makes its first choice."""
+        if self._strategy is None or self.stats.seconds_to_first_token is None:
+            return self.plan.sequences
+        return min(self.plan.sequences, len(self._strategy.live) * len(self.plan.branches))
+
+    @property
     def retired(self) -> list[Sequence]:
         return [] if self._strategy is None else self._strategy.retired
 
@@ -99,6 +108,14 @@ class Job:
                 self.sent += 1
                 self._send(self, chunks)
         return is_over
+
+    def retire_leader(self) -> None:
+        """Offer what it has computed to the prefix cache. One hypothesis is enough, since all share the prompt."""
+        hypotheses = [] if self._strategy is None else self._strategy.live
+        leader = next((each for each in hypotheses if each.sequence.state is not None), None)
+        for sequence in leader.sequences if leader else ():
+            sequence.drop_drafts()
+            self.retired.append(sequence)
 
     def release_retired(self) -> None:
         while self.retired:

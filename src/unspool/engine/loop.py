@@ -31,7 +31,7 @@ class Loop:
         disk: "DiskCache | None" = None,
     ) -> None:
         self.backend = backend
-        self.cache = PrefixCache(backend, cache_bytes)
+        self.cache = PrefixCache(backend, cache_bytes, max_sequences)
         self.scheduler = Scheduler(backend, self.cache, cache_bytes, max_sequences, draft_backend)
         self._drafter = Drafter(backend, self.scheduler.fits, draft_backend)
         self.worker = Worker(lambda: self.wake())
@@ -88,6 +88,10 @@ class Loop:
         for job in self.scheduler.drop_cancelled():
             job.finish(error)
         for job in [job for job in self.scheduler.running if job.cancelled]:
+            # A client that timed out will try again. If the back end fails here, only that saving is lost.
+            with suppress(Exception):
+                job.retire_leader()
+                self._keep_retired(job)
             self._end(job, error)
 
     def check_weights(self) -> None:
@@ -185,8 +189,7 @@ class Loop:
             for answer in answers:
                 self._deliver(*answer)
             is_over = job.advance(self.worker)
-            for sequence in job.retired:
-                self._keep(job, sequence, sequence_goes_on=False)
+            self._keep_retired(job)
         except BaseException as error:  # Ctrl-C never reaches this thread, so it is the request's own code.
             self._end(job, as_unspool_error(error, "decoding"))
             return
@@ -215,6 +218,10 @@ class Loop:
         ends_prompt = length - len(feed.tokens) < sequence.base <= length <= len(sequence.tokens) - sequence.drafts
         if length in sequence.snapshots or (ends_prompt and not sequence.snapshots):
             self._keep(job, sequence, sequence_goes_on=True)
+
+    def _keep_retired(self, job: Job) -> None:
+        for sequence in job.retired:
+            self._keep(job, sequence, sequence_goes_on=False)
 
     def _keep(self, job: Job, sequence: Sequence, *, sequence_goes_on: bool) -> None:
         if job.weights_version == self.cache.version:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from unspool.backends.images import ImageContext
 from unspool.backends.protocol import Backend
 from unspool.engine.snapshots import LEAST_GAIN
 from unspool.strategies.sequence import Sequence
@@ -13,6 +14,7 @@ from unspool.strategies.sequence import Sequence
 _MOST_UNMEASURED = 128
 """How many states are kept for a back end that does not report its memory."""
 _LEAST_INDEX_BYTES = 2**26
+_LEAST_PICTURED_CHATS = 8
 _TOKEN_BYTES = 4
 
 
@@ -23,6 +25,7 @@ class _Entry:
     ends_turn: bool
     """Whether it was kept for the next turn of one conversation, unlike a snapshot after a system message."""
     uses: int = 0
+    has_images: bool = False
 
 
 class Node:
@@ -111,7 +114,7 @@ class Node:
 class PrefixCache:
     """The scheduler bounds the states' bytes by calling `evict`."""
 
-    def __init__(self, backend: Backend, cache_bytes: int) -> None:
+    def __init__(self, backend: Backend, cache_bytes: int, max_sequences: int) -> None:
         self._backend = backend
         self._roots: dict[bytes | None, Node] = {}
         """One tree for each context and salt."""
@@ -120,6 +123,7 @@ class PrefixCache:
         self._index_bytes = 0
         # A small recurrent state can be smaller than the tokens that it is filed under.
         self._most_index_bytes = max(_LEAST_INDEX_BYTES, cache_bytes // 8)
+        self._most_pictured_chats = max(_LEAST_PICTURED_CHATS, max_sequences)
         self.version: Hashable | None = None
 
     def __len__(self) -> int:
@@ -163,10 +167,13 @@ class PrefixCache:
         else:
             state, sequence.state = sequence.state, None
         entry = _Entry(state, sequence.branch.context_key, state.length >= max(sequence.snapshots, default=0))
+        entry.has_images = isinstance(sequence.branch.context, ImageContext)
         node = self._add(entry, sequence.tokens[: state.length])
         self._drop_superseded(node)
         if sequence_goes_on and entry.ends_turn:
             self._demote_earlier_turn(node)
+        if entry.has_images:
+            self._drop_old_pictures()
         while self._is_overfull():
             self.evict()
 
@@ -252,6 +259,12 @@ class PrefixCache:
             entry = self._entries[earlier]
             if entry.ends_turn and entry.uses <= 1:
                 self._entries.move_to_end(earlier, last=False)
+
+    def _drop_old_pictures(self) -> None:
+        """A state keeps its pixels alive, so a batch of pictures, each seen once, would fill the cache with them."""
+        pictured = [node for node, entry in self._entries.items() if entry.has_images]
+        while len({self._entries[node].context_key for node in pictured}) > self._most_pictured_chats:
+            self._remove(pictured.pop(0))
 
     def _is_overfull(self) -> bool:
         if len(self._entries) > _MOST_UNMEASURED and not self._backend.used_bytes():

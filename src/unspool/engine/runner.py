@@ -4,7 +4,6 @@ import atexit
 import os
 import queue
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import ClassVar
@@ -88,7 +87,7 @@ class Runner:
     def submit(self, loop: Loop, jobs: list[Job]) -> None:
         def enqueue() -> None:
             if loop in self._loops:
-                loop.scheduler.waiting.append(deque(jobs))
+                loop.scheduler.enqueue(jobs)
             else:
                 for job in jobs:
                     job.finish(self._failure or UnspoolError("the engine was closed"))

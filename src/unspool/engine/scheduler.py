@@ -46,29 +46,56 @@ class Scheduler:
     def used_bytes(self) -> int:
         return self.backend.used_bytes() + (self.draft_backend.used_bytes() if self.draft_backend else 0)
 
+    def enqueue(self, jobs: list[Job]) -> None:
+        """The jobs are of one caller."""
+        queue = next((queue for queue in self.waiting if queue[0].caller is jobs[0].caller), None)
+        if queue is None:
+            self.waiting.append(deque(jobs))
+        else:
+            queue.extend(jobs)
+
     def active(self) -> list[Job]:
-        """The running requests that take part in the next step."""
-        jobs: list[Job] = []
+        """The running requests that take part in the next step, oldest first."""
+        ready = [job for job in self.running if not job.paused]
+        chosen: set[Job] = set()
         sequences = 0
-        for job in self.running:
-            if len(jobs) >= self.max_requests or sequences >= self.max_sequences:
+        for job in [*self._leading(ready), *ready]:
+            if self._is_full(len(chosen), sequences):
                 break
-            if not job.paused:
-                jobs.append(job)
-                sequences += job.plan.sequences
-        return jobs
+            if job not in chosen:
+                chosen.add(job)
+                sequences += job.sequences
+        return [job for job in ready if job in chosen]
+
+    def _leading(self, jobs: list[Job]) -> list[Job]:
+        """The requests that are first to get a place: each caller's oldest. While memory is short, only age counts."""
+        if self.max_requests < self.max_sequences:
+            return jobs
+        oldest: dict[object, Job] = {}
+        for job in jobs:
+            oldest.setdefault(job.caller, job)
+        return list(oldest.values())
+
+    def _is_full(self, requests: int, sequences: int) -> bool:
+        return requests >= self.max_requests or sequences >= self.max_sequences
 
     def admit(self) -> Job | None:
         """Move the next waiting request in, if there is room for it."""
         if not self.waiting:
             return None
         active = self.active()
-        sequences = sum(job.plan.sequences for job in active)
-        if len(active) >= self.max_requests or sequences >= self.max_sequences:
+        leading = self._leading(active)
+        if self._is_full(len(leading), sum(job.sequences for job in leading)):
             return None
-        # A batch of long prompts would fill every place with requests that only wait, and shut out other callers.
-        backlogged = self._backlogged_callers(active) if 2 * sequences >= self.max_sequences else ()
-        place = next((place for place, queue in enumerate(self.waiting) if queue[0].caller not in backlogged), None)
+        sequences = sum(job.sequences for job in active)
+        passed_over: set[object] = set()
+        if self._is_full(len(active), sequences):
+            # Only a new caller gets in. The youngest request of a caller that has several then sits out the steps.
+            passed_over = {job.caller for job in self.running}
+        elif 2 * sequences >= self.max_sequences:
+            # A batch of long prompts would fill every place with requests that only wait.
+            passed_over = self._backlogged_callers(active)
+        place = next((place for place, queue in enumerate(self.waiting) if queue[0].caller not in passed_over), None)
         if place is None:
             return None
         queue = self.waiting[place]
