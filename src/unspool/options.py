@@ -235,6 +235,7 @@ _STOPS = _strings(MAX_STOPS)
 _IDS = Kind(one_or_more_ids, wire=list[int], flag=list[int])
 _BIAS = Kind(_bias, wire=dict[str, float], flag=str, from_flag=_json_flag)
 _PREFIX = Kind(_prefix, wire=str | list[int], flag=str)
+_TEXT = Kind(_instance(str, "text"), wire=str, flag=str)
 _PROMPT = Kind(_as_given, wire=str | list[int] | list[dict[str, Any]], flag=str)
 _SPECULATE = Kind(_speculate, wire=bool | int | Literal["auto"], flag=str, from_flag=_word_flag)
 _REASONING = Kind(_reasoning, flag=str, from_flag=_word_flag)
@@ -286,6 +287,7 @@ class Options:
     stop_tokens: Annotated[Sequence[int], _IDS, "Stop at this id; repeat for more."] = ()
     ignore_eos: Annotated[bool, _SWITCH, "Write on past end tokens."] = False
     prefix: Annotated[str | Sequence[int], _PREFIX, "Text that the output must start with."] = ()
+    suffix: Annotated[str, _TEXT, "Fill in the text between the prompt and this."] = ""
     heal: Annotated[bool | None, _SWITCH, "Let a token span the end of the prompt, as one may that of a prefix."] = None
     logprobs: Annotated[int | None, _LOGPROBS, "Report log-probabilities, with this many alternatives."] = None
 

@@ -240,7 +240,7 @@ def test_real_schemas_as_parameters(engine, data_folder):
         ({"tools": [tool("f", params={})]}, "unknown key params"),
         ({"tools": [tool("f", parameters={"type": "string"})]}, 'type "object"'),
         ({"tools": [tool("f", parameters={"$ref": "#/nowhere"})]}, "parameters of the tool f"),
-        ({"tools": [tool(f"f{number}") for number in range(129)]}, "the limit is 128"),
+        ({"tools": [tool(f"f{number}") for number in range(1025)]}, "the limit is 1024"),
         ({"tools": TOOLS, "tool_choice": tool("other")}, "'other', which is not among"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": [], "tool_choice": "required"}, "needs tools"),

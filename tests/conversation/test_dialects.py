@@ -195,6 +195,8 @@ def test_ordinary_tools_are_mended_only_for_a_template_that_fails_on_them(stages
     prompt = stage.prompt(messages, tools=tools)
     if name == "gptoss":
         assert "level?: number, // default: 1," in prompt and "// default: null" in prompt and "type bare" in prompt
+    elif name == "diffusion_gemma":  # It would show no type for `oneOf`.
+        assert 'level:{type:<|"|>INTEGER<|"|>}' in prompt and 'size:{type:<|"|>INTEGER<|"|>}' in prompt
     else:
         assert prompt == stage.reference.apply_chat_template(
             messages, tools, add_generation_prompt=True, tokenize=False

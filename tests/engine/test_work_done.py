@@ -11,7 +11,7 @@ from tests.conversation.test_dialects import OURS, TOOLS
 from tests.support.models import SMOL, ToyBackend
 from tests.support.toys import Letters, Listed, assert_no_leak, assert_stream_joins, toy_engine
 from unspool.conversation.answer import Answer
-from unspool.conversation.parts import AnswerState
+from unspool.conversation.state import AnswerState
 from unspool.engine import prompts
 
 PROMPT = [1 + token % 15 for token in range(500)]

@@ -57,7 +57,7 @@ class JsonSchema(TextConstraint):
             schema = parse_schema(schema, "the schema")
         elif isinstance(schema, str | os.PathLike):
             schema = parse_schema(read_text(schema, "schema"), f"the schema file {schema}")
-        self._text = _serialise(_unwrapped(schema))
+        self._text = schema_text(_unwrapped(schema), "the schema")
         self._compiled = _compile(self._text, self.whitespace, self._indent, self._padded, pattern)
         if notes := self._compiled.notes:
             more = f"; and {len(notes) - 3} more" if len(notes) > 3 else ""
@@ -144,15 +144,15 @@ def parse_schema(text: str, what: str) -> Any:
     return schema
 
 
-def _serialise(schema: Any) -> str:
+def schema_text(schema: Any, what: str) -> str:
     """Check the size first: Python objects can share parts, so that a small one writes out as gigabytes."""
     if not isinstance(schema, Mapping | bool):
         raise InputError(f"a schema must be a dict, a file or a pydantic model, not {type(schema).__name__}")
-    too_large = f"the schema exceeds the limit of {MAX_SCHEMA_BYTES:,} bytes"
+    too_large = f"{what} exceeds the limit of {MAX_SCHEMA_BYTES:,} bytes"
     size = 0
     for depth, level in enumerate(levels([schema])):
         if depth > MAX_SCHEMA_NESTING:
-            raise InputError(f"the schema exceeds the limit of {MAX_SCHEMA_NESTING} levels of nesting")
+            raise InputError(f"{what} exceeds the limit of {MAX_SCHEMA_NESTING} levels of nesting")
         size += sum(len(item) for item in level if isinstance(item, str))
         size += sum(4 * len(item) for item in level if isinstance(item, CONTAINERS))
         if size > MAX_SCHEMA_BYTES:
@@ -161,7 +161,7 @@ def _serialise(schema: Any) -> str:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_plain)
         size = len(text.encode())
     except (TypeError, ValueError) as error:
-        raise InputError(f"the schema is not JSON: {error}") from None
+        raise InputError(f"{what} is not JSON: {error}") from None
     if size > MAX_SCHEMA_BYTES:
         raise InputError(too_large)
     return text

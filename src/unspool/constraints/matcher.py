@@ -155,7 +155,7 @@ class _SharedLexer:
 
 @lru_cache(maxsize=4)
 def _lexers(vocabulary: Vocabulary) -> Callable[[str, bytes, bool], _SharedLexer]:
-    """A cache for each vocabulary, so that few of those are kept alive. It holds all the tools of one request."""
+    """A cache for each vocabulary, so that few of those are kept alive."""
     return lru_cache(maxsize=256)(partial(_SharedLexer, vocabulary))
 
 

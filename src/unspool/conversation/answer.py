@@ -12,8 +12,9 @@ from unspool.constraints.token_set import Allowed, TokenSet
 from unspool.conversation.alphabet import alphabet_for
 from unspool.conversation.calls import Calls
 from unspool.conversation.dialect import TAG, Thought
-from unspool.conversation.parts import AnswerState, Content, Marker, Part, Reasoning, StartedValue
+from unspool.conversation.parts import Content, Marker, Part, Preamble, Reasoning
 from unspool.conversation.reader import Said, is_whole
+from unspool.conversation.state import AnswerState, StartedValue
 from unspool.conversation.tools import Toolset
 from unspool.errors import InputError, UnspoolError
 from unspool.options import ANSWER_MAX_TOKENS
@@ -40,7 +41,9 @@ class Answer(Constraint):
     value: Constraint | None
     tools: Toolset | None
     thinking: Thinking | None
-    content_header: str
+    content_header: str = ""
+    content_trailer: str = ""
+    preamble: Thought | None = None
 
     @property
     def textual(self) -> bool:  # type: ignore[override]
@@ -137,8 +140,8 @@ class _Builder:
         text_tokens = constraint.text_tokens()
         return StartedValue(state, setup, None if text_tokens is None else TokenSet.of(text_tokens, setup.vocab_size))
 
-    def _reply(self, *, after_thought: bool) -> Sequence[ConstraintState]:
-        """What follows the thought."""
+    def _reply(self, *, after_thought: bool, omitted: str = "") -> Sequence[ConstraintState]:
+        """What follows the thought. Free content loses the markup that is to be `omitted`."""
         calls, tools = self._calls, self._answer.tools
         if calls is not None and tools is not None and tools.required:
             return [calls]
@@ -148,11 +151,30 @@ class _Builder:
             return content if calls is None else [calls, *content]
 
         # Without a marker, a call in the middle of a text could not be told from JSON that the text quotes.
-        within_text = calls if calls is not None and calls.marker else None
+        within_text = calls if calls is not None and calls.markers else None
         trims = after_thought or self._answer.content_header.isspace()
-        text = Content(alphabet=self._alphabet, trims=trims, calls=within_text)
+        markup = [self._alphabet.encode(each) for each in (omitted, self._answer.content_trailer) if each]
+        text = Content(alphabet=self._alphabet, trims=trims, calls=within_text, omitted=markup)
         content = self._marked(self._header, [text], decides=True, may_end=True)
-        return content if calls is None or (within_text and not self._header) else [calls, *content]
+        if calls is None or (within_text and not self._header):
+            return content
+        return [calls, *self._preamble(calls, text), *content]
+
+    def _preamble(self, calls: Calls, content: Content) -> Sequence[ConstraintState]:
+        if (markers := self._answer.preamble) is None:
+            return []
+        _, marker, further = _split(markers.closing)
+        answer = self._marked(self._header, [replace(content, trims=False, text=b"\n\n")], decides=True, may_end=True)
+        words = Preamble(
+            alphabet=self._alphabet,
+            marker=self._alphabet.encode(marker),
+            left=math.inf,
+            cut=(),
+            free=self._alphabet.everything.including(self._alphabet.tokenize_markup(marker)),
+            then=self._marked(further, [calls, *answer], may_end=True),
+            may_end=True,
+        )
+        return self._marked(markers.opening, [words], decides=True, may_end=True)
 
     def _marked(
         self, markup: str, then: Sequence[ConstraintState], *, decides: bool = False, may_end: bool = False
@@ -174,9 +196,9 @@ class _Builder:
             return [*first, *self._reply(after_thought=False)]
 
         calls, is_marked = self._calls, bool(thinking.markers.opening)
-        if calls is None or (is_marked and not calls.marker):
+        if calls is None or (is_marked and not calls.markers):
             return [thought]
-        if calls.marker and not is_marked:
+        if calls.markers and not is_marked:
             # A model without markers for a thought takes it for its answer, so it means a call that it writes there.
             return [replace(thought, calls=calls, may_end=False)]
         # Some models call at once, and never close the thought that their prompt opened.
@@ -192,6 +214,8 @@ class _Builder:
         if limit > len(tokenize(CLOSING_SENTENCE)):
             cut = tokenize(CLOSING_SENTENCE + space + marker)
             limit -= len(tokenize(CLOSING_SENTENCE))
+        # A model whose thought was cut often goes on to close it itself.
+        after_cut = self._reply(after_thought=True, omitted=marker + further + self._header if marker.strip() else "")
         return Reasoning(
             alphabet=alphabet,
             marker=alphabet.encode(marker),
@@ -199,6 +223,9 @@ class _Builder:
             cut=cut,
             free=alphabet.everything.including(tokenize(marker)),  # The marker may be an end token.
             then=self._marked(further, self._reply(after_thought=True), may_end=thinking.may_use_all),
+            after_cut=self._marked(further, after_cut, may_end=thinking.may_use_all),
+            given=len(self._setup.prefix),
+            drafts=self._calls if thinking.markers.opening else None,
             may_end=thinking.may_use_all,
         )
 

@@ -4,18 +4,18 @@ import copy
 import math
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Self
 
-from unspool.constraints.matcher import TextState
 from unspool.constraints.protocol import ConstraintState, Lookahead, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.conversation.alphabet import Alphabet, common_start
 from unspool.conversation.reader import Said
 from unspool.conversation.transducer import (
     VERBATIM,
+    ArgumentsState,
     Characters,
     Literal,
     Reading,
@@ -41,7 +41,8 @@ class CallRules:
 
     alphabet: Alphabet
     transducer: Transducer
-    marker: bytes
+    markers: Mapping[bytes, bool]
+    """What announces a call in free text, and whether that is a tag of its own, which leaves no doubt."""
     after_json: tuple[bytes, ...]
     """What may follow arguments that are JSON."""
     content_follows: bool
@@ -68,7 +69,7 @@ class Calls(ConstraintState):
         since_complete: bytes = b"",
     ) -> None:
         self.rules = rules
-        self.marker = rules.marker
+        self.markers = list(rules.markers)
         self.overflow: bytes | None = None
         """Once the calls are over, where content may follow them: the text that it starts with."""
         self._readings = readings
@@ -82,18 +83,24 @@ class Calls(ConstraintState):
         return copy.copy(self)
 
     def permits(self, token: int, setup: Setup) -> bool:
-        return self._after(self.rules.alphabet.piece(token)) is not None or self._is_between_calls
+        return self.after(self.rules.alphabet.piece(token)) is not None or self._is_between_calls
 
     def advance(self, token: int) -> None:
         piece = self.rules.alphabet.piece(token)
-        if (after := self._after(piece)) is None:
+        if (after := self.after(piece)) is None:
             after = Calls(self.rules, [Reading(None, Written(self._readings[0].written.calls))])
             after.overflow = self._since_complete + piece if self.rules.content_follows else None
         self.__dict__ = vars(after).copy()  # This also forgets the cached properties.
 
-    def begun(self, text: bytes) -> "Calls | None":
+    def find_marker(self, text: bytes, searched: int) -> tuple[int, bytes] | None:
+        """The first marker that ends after the `searched` start of a text, and its position."""
+        found = ((text.find(marker, max(0, searched - len(marker) + 1)), marker) for marker in self.markers)
+        return min((each for each in found if each[0] >= 0), default=None)
+
+    def begun(self, marker: bytes, text: bytes) -> "Calls | None":
         """The state after a text that starts with the marker, which has interrupted free text."""
-        return Calls(self.rules, self._readings, bytes_to_decide=len(self.marker) + 1)._after(text)
+        bytes_to_decide = len(marker) + 1 if self.rules.markers[marker] else math.inf
+        return Calls(self.rules, self._readings, bytes_to_decide).after(text)
 
     def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
         calls = self.copy()
@@ -105,7 +112,7 @@ class Calls(ConstraintState):
             calls.advance(token)
         return calls.complete
 
-    def _after(self, data: bytes) -> "Calls | None":
+    def after(self, data: bytes) -> "Calls | None":
         """The last answer is kept, since a token is first tried and then taken."""
         if data != self._tried[0]:
             survivors = self.rules.transducer.read(self._leaves, data)
@@ -120,11 +127,12 @@ class Calls(ConstraintState):
 
     @cached_property
     def _mask(self) -> TokenSet:
+        return self.rules.alphabet.everything if self._is_between_calls else self._mask_of(self._leaves)
+
+    def _mask_of(self, leaves: Sequence[Reading]) -> TokenSet:
         alphabet = self.rules.alphabet
-        if self._is_between_calls:
-            return alphabet.everything
         masks, walkers, first_bytes = [], [], bytearray()
-        for leaf in self._leaves:
+        for leaf in leaves:
             node, schema = leaf.stack and leaf.stack[0], leaf.written.settled.schema
             if isinstance(node, Literal):
                 walkers.append(leaf)
@@ -170,7 +178,7 @@ class Calls(ConstraintState):
             if not text:
                 break
             shared += text
-            if (after := calls._after(text)) is None:
+            if (after := calls.after(text)) is None:
                 return ()
             calls = after
         if calls.complete and not calls._is_between_calls:
@@ -181,16 +189,25 @@ class Calls(ConstraintState):
         return () if self._json_only is None else self._json_only.likely()
 
     def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
-        return None if self._json_only is None else self._json_only.poor_substitutes(wanted)
+        if self._json_only is not None:
+            return self._json_only.poor_substitutes(wanted)
+        # A string goes on past its closing tag only by the model's first choice.
+        closed = [reading for reading in self._readings if not reading.is_doubtful]
+        if len(closed) in (0, len(self._readings)):
+            return None
+        leaves = [leaf for leaf in self.rules.transducer.leaves(closed) if leaf.written.viable]
+        return self._mask - self._mask_of(leaves)
 
     def lookahead(self, token: int) -> Lookahead | None:
         if self._json_only is not None:
             return self._json_only.lookahead(token)
-        after = None if self.is_tentative else self._after(self.rules.alphabet.piece(token))
+        after = None if self.is_tentative else self.after(self.rules.alphabet.piece(token))
         return Lookahead.CONFIRM if after is not None and after.is_tentative else None
 
     @property
     def is_tentative(self) -> bool:  # type: ignore[override]
+        if all(reading.is_doubtful for reading in self._readings):
+            return True
         schemas = [reading.written.schema for reading in self._readings]
         return all(schema is not None and schema.is_tentative for schema in schemas)
 
@@ -231,7 +248,7 @@ class Calls(ConstraintState):
         return any(leaf.stack is not None and _may_end(leaf) for leaf in self._leaves)
 
     @cached_property
-    def _json_only(self) -> TextState | None:
+    def _json_only(self) -> ArgumentsState | None:
         """The schema, where the text is now the JSON itself."""
         if len(self._leaves) != 1 or (stack := self._leaves[0].stack) is None:
             return None

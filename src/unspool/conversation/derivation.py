@@ -6,17 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from unspool.conversation.dialect import ID, TAG, CallFormat, Dialect, Json, Keyed, Notation, Thought
-from unspool.text.capabilities import ANSWER, NAMES, QUESTION, TOOLS
+from unspool.conversation.dialect import ID, NAME, OWN_FORMAT, TAG, CallFormat, Dialect, Json, Keyed, Notation, Thought
+from unspool.text.capabilities import ANSWER, NAMES, QUESTION, SWITCHES, TOOLS
 from unspool.text.chat import ChatTemplate
 from unspool.text.messages import Call, Message
-
-SWITCHES = ("enable_thinking", "thinking")
-"""The template arguments that turn thought on and off."""
 
 _THOUGHT, _RESULT = "probe_thought", "probe_result"
 _KEYS, _TEXTS, _NUMBERS = ("probe_a", "probe_b"), ("probe_x", "probe_y"), (4217, 5328)
 _IDS = ("probe0000", "probe0001")
+_ASKS_FOR_OURS = re.compile(r'<tool_call>\s*\{"name": .*"arguments": ')
 _THOUGHT_WORDS = re.compile("think|thought|reason", re.IGNORECASE)
 _THOUGHT_CLOSERS = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]")
 
@@ -35,11 +33,15 @@ def derive(template: ChatTemplate) -> Dialect:
         marker = template.markers.match(with_result.removeprefix(turn).lstrip())
         end = marker[0] if marker and with_result.startswith(turn) else ""
     closing = samples.thought.closing if samples.thought else ""
+    prompt = samples.whole(add_generation_prompt=True)
+    asks_for_ours = calls is None and _RESULT in with_result and bool(_ASKS_FOR_OURS.search(prompt))
     return Dialect(
-        calls,
+        OWN_FORMAT if asks_for_ours else calls,
         samples.thought,
         samples.content_header(),
-        lists_tools="probe_description" in samples.whole(add_generation_prompt=True),
+        samples.content_trailer(),
+        lists_tools="probe_description" in prompt,
+        prints_calls=not asks_for_ours,
         ends=tuple(each for each in dict.fromkeys([samples.end_of_turn, end]) if each not in closing),
     )
 
@@ -56,7 +58,13 @@ class _Samples:
         self._atom = re.compile(f"{template.markers.pattern}|{TAG.pattern}|.", re.DOTALL)
         self._prompt = self._after_question(add_generation_prompt=True)
         self.thought = self._shown_thought() or self._mentioned_thought()
+        if self.thought:
+            thinking = self._after_question(add_generation_prompt=True, **dict.fromkeys(SWITCHES, True))
+            self.thought = replace(self.thought, opens_in_prompt=self.thought.is_open_after(thinking))
         self.plain = self.turn(Message("assistant", (ANSWER,)))
+        if self.thought and self.end_of_turn and self.end_of_turn in self.thought.closing:
+            # That marker ends a part of the turn, and the last one ends the turn.
+            self.end_of_turn = [self.end_of_turn, *template.markers.findall(self.plain.partition(ANSWER)[2])][-1]
         if self.thought and (header := self.content_header()).strip():
             closing = self.thought.closing
             start = next(at for at in range(1, len(closing) + 1) if header.startswith(closing[at:]))
@@ -73,7 +81,12 @@ class _Samples:
             header = header.rpartition(self.thought.closing.strip())[0]
         if self.thought and self.thought.is_open_after(header):
             header = header.rpartition(self.thought.opening.strip())[0]
-        text = text.removeprefix(self.common_start(header, text))
+        if not text.startswith(header):  # The prompt may add instructions before the marker of the model's turn.
+            speaker = "".join(self.atoms(header)[-1:])
+            text = text.removeprefix(self.common_start(header, text))
+            text = text.removeprefix(speaker) if self._template.markers.fullmatch(speaker) else text
+        else:
+            text = text.removeprefix(header)
         if self.thought is None:
             return text
         opening, closing = (re.escape(marker.strip()) for marker in (self.thought.opening, self.thought.closing))
@@ -81,12 +94,20 @@ class _Samples:
 
     def content_header(self) -> str:
         header, found, _ = self.plain.partition(ANSWER)
-        if not found or self.thought is None or self.thought.is_open_after(header):
+        if not found or (self.thought is not None and self.thought.is_open_after(header)):
             return ""
+        if self.thought is None:
+            follows_prompt = self._after_question(Message("assistant", (ANSWER,))).startswith(self._prompt + header)
+            return header if self._prompt.strip() and follows_prompt and header.strip() else ""
         # A template that closes the thought in the prompt may leave the white space after it to the model.
         prompt = self._after_question(add_generation_prompt=True, **dict.fromkeys(SWITCHES, False))
         is_left_open = self.thought.is_closed_after(prompt) and not prompt[-1].isspace()
         return header or self.thought.closing[len(self.thought.closing.rstrip()) :] * is_left_open
+
+    def content_trailer(self) -> str:
+        """Markup that closes the content, if it holds words. Markers alone never reach the reader anyway."""
+        trailer, end, _ = self.plain.partition(ANSWER)[2].partition(self.end_of_turn or ANSWER)
+        return trailer if end and self._template.markers.sub("", trailer).strip() else ""
 
     def atoms(self, text: str) -> list[str]:
         """Markers and single characters. No seam may fall inside a marker."""
@@ -175,7 +196,8 @@ class _CallSamples:
             arguments: Json | Keyed = Json()
         else:
             middle, arguments, closing = self._keyed()
-        if "probe" in opening + middle + closing + repr(arguments) or not (opening.strip() or middle.strip()):
+        is_told_from_content = opening.strip() or middle.strip() or self._samples.content_header().strip()
+        if "probe" in opening + middle + closing + repr(arguments) or not is_told_from_content:
             raise _UnreadableError
         if self._samples.end_of_turn and self._samples.end_of_turn in opening:  # The output would end there.
             raise _UnreadableError
@@ -219,7 +241,7 @@ class _CallSamples:
             escapes=quote in ("'", '"') and "probe\\n" in self._text({_KEYS[0]: "probe\n"}),
             sorts_keys=self._sorts_keys(),
         )
-        return middle, replace(keyed, nested=self._notations(quote)), closing
+        return middle, replace(keyed, nested=self._notations(quote), typed_openers=self._typed_openers(keyed)), closing
 
     def _gaps(self, values: Sequence[Any]) -> tuple[str, str, str, str]:
         """What stands before the first key, before a value, between two arguments and after the last."""
@@ -229,6 +251,16 @@ class _CallSamples:
         if again != before_value:
             raise _UnreadableError
         return start, before_value, between, end
+
+    def _typed_openers(self, keyed: Keyed) -> tuple[str, ...]:
+        if not keyed.other[0]:
+            return ()
+        openers = []
+        for value in (True, None, [], {}):
+            after_key = self._text({_KEYS[0]: value}).partition(_KEYS[0] + keyed.after_key)[2]
+            opener, found, _ = after_key.partition(keyed.other[1])[0].rpartition(json.dumps(value))
+            openers += [opener] if found and opener != keyed.other[0] else []
+        return tuple(dict.fromkeys(openers))
 
     def _sorts_keys(self) -> bool:
         text = self._text(dict.fromkeys(reversed(_KEYS), 5))
@@ -250,7 +282,11 @@ class _CallSamples:
         return tuple(dict.fromkeys(filter(None, found)))
 
     def _text(self, *arguments: dict[str, Any]) -> str:
-        return self._ids.sub(ID, self._samples.turn(_calling(*arguments)).removesuffix(self._suffix))
+        text = self._ids.sub(ID, self._samples.turn(_calling(*arguments)).removesuffix(self._suffix))
+        for name in NAMES:
+            before, found, after = text.partition(name)
+            text = before + found + after.replace(name, NAME)
+        return text
 
     @staticmethod
     def _around(text: str, *parts: str) -> tuple[str, ...]:

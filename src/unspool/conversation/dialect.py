@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 
@@ -12,6 +12,10 @@ TAG = re.compile(r"</?[\w|｜][^<>\s=]*>|\[/?[A-Z_]+\]")
 """What looks like a marker, whether or not the tokenizer has one token for it."""
 ID = "\0"
 """Stands in a call's fixed text for an id or a number that the model makes up, and that nobody reads."""
+GAP = "\1"
+"""Stands there for white space that the model may choose, or leave out."""
+NAME = "\2"
+"""Stands there for the tool's name, where a call repeats it."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Thought:
     opening: str
     closing: str
     """With the white space that the template puts around it."""
+    opens_in_prompt: bool = False
+    """Whether the template may write the opening, and so leave only the closing to the model."""
 
     def is_open_after(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.opening.strip())
@@ -57,6 +63,8 @@ class Keyed:
     """What encloses a value that is a string."""
     other: tuple[str, str] = ("", "")
     """What encloses any other value. Where the two are the same, the schema decides whether 42 is a number."""
+    typed_openers: tuple[str, ...] = ()
+    """Further ways to open such a value, where the template names its type."""
     escapes: bool = False
     """Whether a string has backslash escapes. Otherwise it stands as it is, and cannot hold what would end it."""
     nested: tuple[Notation, ...] = (Notation.JSON,)
@@ -73,17 +81,27 @@ class CallFormat:
     """None where a turn has one call at most."""
     closing: str
     arguments: Json | Keyed = Json()
-    other_headers: tuple[tuple[str, str], ...] = ()
-    """Further pairs of `opening` and `middle` that the model may write."""
+    other_betweens: tuple[str, ...] = ()
+    variants: tuple["CallFormat", ...] = ()
+    """Other ways in which the model writes calls, with the same `arguments`."""
     content_follows: bool = False
     """Whether the template puts a turn's content after its calls."""
 
     @cached_property
     def marker(self) -> str:
         """The tag that announces a call, such as <tool_call>. Without one, only an answer's start can be a call."""
-        opening = "" if self.other_headers else self.opening.lstrip().partition(ID)[0]
+        opening = fixed_start(self.opening.lstrip())
         tag = TAG.match(opening)
         return tag[0] if tag else opening if opening.startswith("<") else ""
+
+    @property
+    def markers(self) -> list[str]:
+        """Those of the variants too."""
+        return list(dict.fromkeys(form.marker for form in (self, *self.variants) if self.marker and form.marker))
+
+    def single(self) -> "CallFormat":
+        """The same format, for one call at most."""
+        return replace(self, between=None, other_betweens=(), variants=tuple(each.single() for each in self.variants))
 
 
 @dataclass(frozen=True)
@@ -93,8 +111,15 @@ class Dialect:
     thought: Thought | None = None
     content_header: str = ""
     """What comes before the content."""
+    content_trailer: str = ""
+    """What comes after it, before the marker that ends the turn."""
     lists_tools: bool = True
     """Whether the template puts the tools' definitions into the prompt."""
+    tools_argument: str = "tools"
+    prints_calls: bool = True
+    """Whether the template writes earlier calls. Otherwise it expects them in the content."""
+    preamble: Thought | None = None
+    """The markers around words that come before a call, where those are not the markers of content."""
     ends: tuple[str, ...] = ()
     """The markers that end a turn."""
     rewrite: Callable[[list[Message]], list[Message]] | None = None
@@ -105,12 +130,17 @@ class Dialect:
         openings = [self.content_header]
         if may_call:
             calls = self.calls or OWN_FORMAT
-            openings += [calls.opening.partition(ID)[0], *(opening for opening, _ in calls.other_headers)]
+            openings += [fixed_start(form.opening) for form in (calls, *calls.variants) if GAP not in form.opening]
         if self.thought is not None:
             if (closing := _first_marker(self.thought.closing)) and closing in start:
                 return False
             openings.append(self.thought.opening)
         return not start.lstrip().startswith(tuple(filter(None, map(_first_marker, openings))))
+
+
+def fixed_start(text: str) -> str:
+    """The text up to its first placeholder."""
+    return re.split(f"[{ID}{GAP}{NAME}]", text)[0]
 
 
 def _first_marker(markup: str) -> str:

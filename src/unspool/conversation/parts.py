@@ -1,23 +1,23 @@
-"""The states for the parts of an answer, and the state that follows an answer through them.
+"""The states for the parts of an answer.
 
 Each part is a `ConstraintState`, as the caller's own constraint is. A marker or a thought names the parts that may
-follow it. Where several may, as a call or content, all are followed until the tokens have ruled out all but one.
+follow it.
 """
 
+import codecs
 import copy
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
-from typing import NamedTuple, Self
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
-from unspool.constraints.protocol import ConstraintState, Lookahead, Setup, can_end_with
-from unspool.constraints.schema.spelling import normalised
+from unspool.constraints.protocol import ConstraintState, Setup
 from unspool.constraints.token_set import Allowed, TokenSet
-from unspool.conversation.alphabet import MARK, Alphabet, common_start, overlap, unmarked
+from unspool.conversation.alphabet import Alphabet, overlap, unmarked
 from unspool.conversation.calls import Calls
 from unspool.conversation.reader import Said
 
-_BEFORE_A_MENTION = b" `'\"(*"
+_LONGEST_CHARACTER = 4
 
 
 @dataclass(eq=False, kw_only=True)
@@ -50,10 +50,7 @@ class Part(ConstraintState):
 
     def _before(self, markers: Sequence[bytes]) -> bytes:
         """The text without an end that begins one of the markers."""
-        text = self.text
-        for marker in markers:
-            text = text[: len(text) - overlap(text, marker)]
-        return text
+        return self.text[: len(self.text) - max((overlap(self.text, marker) for marker in markers), default=0)]
 
     def _far_from(self, markers: Sequence[bytes]) -> TokenSet | None:
         """The tokens that neither begin one of the markers nor go on with one."""
@@ -63,7 +60,7 @@ class Part(ConstraintState):
 
     @property
     def _call_markers(self) -> list[bytes]:
-        return [] if self.calls is None else [self.calls.marker]
+        return [] if self.calls is None else self.calls.markers
 
 
 @dataclass(eq=False, kw_only=True)
@@ -104,28 +101,51 @@ class Reasoning(Part):
     left: float
     cut: Sequence[int]
     free: TokenSet
+    after_cut: Sequence[ConstraintState] = ()
+    """What follows in place of `then`, if the thought is cut."""
+    given: int = 0
+    """How many tokens the caller's prefix may have written."""
+    drafts: Calls | None = None
+    """Calls that the thought may hold. They are the answer if the output ends with them, and else mere thought."""
     count: int = 0
+    draft: Calls | None = None
+    draft_start: int = 0
 
     def permits(self, token: int, setup: Setup) -> bool:
-        if self.left > 0 or token == self.cut[0]:
+        piece = self.alphabet.piece(token)
+        if self.left > 0:
+            return not self._is_near_limit or _missing_bytes(self._open_character + piece) < self.left
+        if token == self.cut[0]:
             return True
         # Where the room is too tight for `cut`, the bare marker will do.
-        piece = self.alphabet.piece(token)
         return self.marker in self.text + piece or overlap(self.text + piece, self.marker) >= len(piece)
 
     def advance(self, token: int) -> None:
         searched = max(0, len(self.text) - len(self.marker) + 1)
-        self.text += self.alphabet.piece(token)
+        piece = self.alphabet.piece(token)
+        self.text += piece
         self.count += 1
+        if self.left <= 0:
+            self.then = self.after_cut
         start = self.text.find(self.marker, searched)
         if start >= 0:
             self.text, self.overflow = self.text[:start], self.text[start + len(self.marker) :]
         elif self.left <= 0:
             self.cut = self.cut[1:] if token == self.cut[0] else self.finish()
         self.left -= 1
+        self.draft = self._drafted(piece) if self.left > 0 and self.overflow is None else None
+
+    @property
+    def complete(self) -> bool:
+        return self.may_end or (self.draft is not None and self.draft.complete)
 
     def allowed(self) -> Allowed:
-        return self.free if self.left > 0 else self.cut[:1]
+        if self.left <= 0:
+            return self.cut[:1]
+        if not (self._is_near_limit and (begun := self._open_character)):
+            return self.free
+        tokens = (token for byte in range(0x80, 0xC0) for token in self.alphabet.extensions(bytes([byte])))
+        return [each for each in tokens if _missing_bytes(begun + self.alphabet.piece(each)) < self.left] or self.free
 
     def forced(self) -> Sequence[int]:
         return () if self.left > 0 else self.cut
@@ -134,11 +154,60 @@ class Reasoning(Part):
         return self.alphabet.tokenize(self.marker[overlap(self.text, self.marker) :])
 
     def neutral(self) -> TokenSet | None:
-        return self._far_from([*self._call_markers, self.marker]) if self.left > 0 else None
+        is_free = self.left > 0 and not self._is_near_limit and self.draft is None
+        return self._far_from(self._markers) if is_free else None
 
     def read(self, final: bool) -> Said:
-        text = self.text if final else self._before([*self._call_markers, self.marker])
-        return Said(thought=unmarked(text).strip(), thought_tokens=self.count)
+        text, calls = self.text if final else self._before(self._markers), Said()
+        if self.draft is not None and (self.draft.complete or not final):
+            text = self.text[: self.draft_start]
+            calls = self.draft.read(final=True) if final else calls
+        return Said(thought=unmarked(text).strip(), thought_tokens=self.count).then(calls)
+
+    @property
+    def _markers(self) -> list[bytes]:
+        return [*self._call_markers, *(self.drafts.markers if self.drafts else ()), self.marker]
+
+    @property
+    def _is_near_limit(self) -> bool:
+        """Whether a character that begins now might not end before the cut, at one byte a token."""
+        return self.left < _LONGEST_CHARACTER and self.count >= self.given
+
+    @property
+    def _open_character(self) -> bytes:
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        decoder.decode(self.text[-_LONGEST_CHARACTER:])
+        return decoder.getstate()[0]
+
+    def _drafted(self, piece: bytes) -> Calls | None:
+        if self.drafts is None:
+            return None
+        if self.draft is not None:
+            if (draft := self.draft.after(piece)) is not None:
+                return draft
+            if piece.isspace() and self.draft.complete:
+                return self.draft
+        if (found := self.drafts.find_marker(self.text, len(self.text) - len(piece))) is None:
+            return None
+        self.draft_start, marker = found
+        return self.drafts.begun(marker, self.text[self.draft_start :])
+
+
+class Preamble(Reasoning):
+    """Words for the reader, between markers of their own, that announce a call."""
+
+    def read(self, final: bool) -> Said:
+        return Said(content=super().read(final).thought)
+
+
+def _missing_bytes(data: bytes) -> float:
+    """How many more bytes the last character needs. That is infinite where the bytes are no UTF-8."""
+    data = unmarked(data)
+    try:
+        rest = data[codecs.utf_8_decode(data, "strict", False)[1] :]
+    except UnicodeDecodeError:
+        return math.inf
+    return (2 if rest[0] < 0xE0 else 3 if rest[0] < 0xF0 else 4) - len(rest) if rest else 0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -147,6 +216,8 @@ class Content(Part):
 
     trims: bool
     """Whether white space at its start belongs to the markers before it."""
+    omitted: Sequence[bytes] = ()
+    """Markup that the model may write here, and that is not for the reader."""
     may_end: bool = True
     in_free_text = True
 
@@ -160,235 +231,8 @@ class Content(Part):
         return self._far_from(self._call_markers)
 
     def read(self, final: bool) -> Said:
-        if final or self.calls is None:
-            content = unmarked(self.text)
-        else:
-            content = unmarked(self._before(self._call_markers)).rstrip()
+        content = self.text if final else self._before([*self._call_markers, *self.omitted])
+        for markup in self.omitted:
+            content = content.replace(markup, b"")
+        content = unmarked(content) if final or self.calls is None else unmarked(content).rstrip()
         return Said(content=content.lstrip() if self.trims else content)
-
-
-class Path(NamedTuple):
-    """One way to read the tokens so far."""
-
-    part: ConstraintState
-    """It takes the next token."""
-    said: Said = Said()
-    """What came before that part. Where the part is the caller's constraint, its text so far too."""
-    value_tokens: tuple[int, ...] = ()
-    """What the caller's constraint has taken."""
-    is_decided: bool = False
-    """Whether its last token has ruled out all other paths."""
-
-    @property
-    def in_prelude(self) -> bool:
-        return isinstance(self.part, Marker | Reasoning)
-
-    def read(self, final: bool) -> Said:
-        return self.said.then(self.part.read(final)) if isinstance(self.part, Part | Calls) else self.said
-
-
-class AnswerState(ConstraintState):
-    """Follows every way to read the answer so far. Its copies share their parts, so it changes none in place."""
-
-    loose = True
-
-    def __init__(
-        self, first: Sequence[ConstraintState], alphabet: Alphabet, setup: Setup, value: "StartedValue | None"
-    ) -> None:
-        self.value = value
-        self.keeps_budget = value is not None and value.state.keeps_budget
-        self._alphabet = alphabet
-        self._setup = setup
-        self._enter([Path(part) for part in first])
-
-    def copy(self) -> Self:
-        return copy.copy(self)
-
-    def advance(self, token: int) -> None:
-        self._enter(self._step(self._paths, token))
-
-    def permits(self, token: int, setup: Setup) -> bool:
-        return 0 <= token < self._alphabet.size and bool(self._step(self._paths, token))
-
-    @property
-    def complete(self) -> bool:
-        return bool(self._paths) and self.path.part.complete
-
-    def allowed(self) -> TokenSet:
-        if self._paths and self._paths[-1].part.in_free_text:  # Any token will do, so the other masks are not needed.
-            return self._union(self._paths[-1:])
-        return self._union(self._paths)
-
-    def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
-        return self._completes(self._paths, tokens)
-
-    def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
-        return self._completion(self._paths, room, hint)
-
-    def forced(self) -> Sequence[int]:
-        return self.path.part.forced() if len(self._paths) == 1 else ()
-
-    def likely(self) -> Sequence[int]:
-        return self.path.part.likely() if len(self._paths) == 1 else ()
-
-    def neutral(self) -> TokenSet | None:
-        return self.path.part.neutral() if len(self._paths) == 1 else None
-
-    def withheld(self) -> Sequence[int]:
-        return self.path.part.withheld()
-
-    def poor_substitutes(self, wanted: int | None) -> TokenSet | None:
-        """Those of the content, which is the last path, unless they begin a thought or a call."""
-        poor = self._paths[-1].part.poor_substitutes(wanted) if self._paths else None
-        return poor - self._union(self._paths[:-1]) if poor is not None and len(self._paths) > 1 else poor
-
-    def lookahead(self, token: int) -> Lookahead | None:
-        takers = self._paths
-        if len(takers) > 1 and not self.in_free_text:
-            takers = [path for path in takers if self._follow(path, token)]
-        return takers[0].part.lookahead(token) if len(takers) == 1 else None
-
-    def partial(self) -> Said:
-        """What all paths agree on, with the finished frames or blocks of the value."""
-        said, *others = [path.read(final=False) for path in self._paths or [self.path]]
-        for other in others:
-            said = Said(common_start([said.thought, other.thought]), common_start([said.content, other.content]))
-        if self.value is None:
-            return said
-        value = self.path.part if self.path.value_tokens and not others else self.value.state
-        return said._replace(value=copy.copy(value.partial()))
-
-    @property
-    def meaning(self) -> Hashable:
-        said = self.path.read(final=True) if self.complete else Said()
-        calls = [(tool, normalised(arguments)) for tool, arguments in said.calls]
-        return (said.thought, said.content, *calls) if calls else None
-
-    def _enter(self, paths: list[Path]) -> None:
-        """Where the output ends undecided, the last complete path holds. Without any, the state is a dead end."""
-        self._paths = paths
-        if not paths:
-            return
-        self.path = path = paths[-1]
-        if len(paths) > 1:
-            self.path = path = next((each for each in reversed(paths) if each.part.complete), path)
-        part = path.part
-        self.steered, self.visual = part.steered, part.visual
-        self.takes_end_tokens = path.in_prelude
-        self.in_free_text = part.complete if path.in_prelude else part.in_free_text
-        if isinstance(part, Content):
-            self.ignores_stops = part.trims and not part.text.strip()
-        elif isinstance(part, Calls):
-            self.ignores_stops = not part.has_begun
-        else:
-            self.ignores_stops = not path.value_tokens
-
-    @property
-    def is_tentative(self) -> bool:  # type: ignore[override]
-        return self.path.part.is_tentative
-
-    def _union(self, paths: Sequence[Path]) -> TokenSet:
-        masks = [TokenSet.of(path.part.allowed(), self._alphabet.size) for path in paths]
-        return reduce(TokenSet.__or__, masks) if masks else TokenSet.of((), self._alphabet.size)
-
-    def _step(self, paths: Sequence[Path], token: int) -> list[Path]:
-        alive = [after for path in paths for after in self._follow(path, token)]
-        return [path for path in alive if path.is_decided][:1] or alive
-
-    def _follow(self, path: Path, token: int) -> list[Path]:
-        """The paths that a token leads to: none if it is illegal, and several at the end of a part."""
-        before, said, setup = path.part, path.said, self._setup
-        is_forced_end = token in setup.eos_tokens and token in before.forced()[:1]
-        if not (is_forced_end or before.permits(token, setup)):
-            return []
-        part = before.copy()
-        part.advance(token)
-
-        if isinstance(part, Calls):
-            if part.overflow is None:
-                return [Path(part, said, is_decided=part.is_decided)]
-            content = Content(alphabet=self._alphabet, trims=True, text=part.overflow)
-            return [Path(content, said.then(part.read(final=True)))]
-        if not isinstance(part, Part):
-            assert self.value is not None
-            text = self._alphabet.vocabulary.pieces[token] if self.value.is_text(token) else b""
-            return [Path(part, said.then(Said(content=text)), (*path.value_tokens, token))]
-        if part.overflow is not None:
-            return self._next_parts(part, said.then(part.read(final=True)))
-        assert isinstance(before, Part)
-        return self._find_call(before, part, said)
-
-    def _next_parts(self, finished: Part, said: Said) -> list[Path]:
-        paths = [Path(part, said) for part in finished.then]
-        for token in self._alphabet.tokenize(finished.overflow or b""):
-            paths = self._step(paths, token)
-        if isinstance(finished, Marker) and finished.decides:
-            return [path._replace(is_decided=True) for path in paths]
-        return paths
-
-    def _find_call(self, before: Part, part: Part, said: Said) -> list[Path]:
-        """Free text goes on as it is, unless its last token has finished the marker of a call."""
-        as_prose = Path(part, said)
-        if part.calls is None:
-            return [as_prose]
-        marker = part.calls.marker
-        start = part.text.find(marker, max(0, len(before.text) - len(marker) + 1))
-        if start < 0:
-            return [as_prose]
-
-        # Within a sentence, a marker that is plain text may only be mentioned. What follows it will tell.
-        may_be_prose = start > 0 and part.text[start - 1] in _BEFORE_A_MENTION and not MARK.match(marker)
-        paths = [as_prose] if may_be_prose else []
-        if (calls := part.calls.begun(part.text[start:])) is not None:
-            earlier = replace(before, text=part.text[:start]).read(final=True)
-            earlier = earlier._replace(content=earlier.content.rstrip())
-            paths.insert(0, Path(calls, said.then(earlier), is_decided=calls.is_decided))
-        return paths
-
-    def _completes(self, paths: Sequence[Path], tokens: Sequence[int]) -> bool:
-        for taken, token in enumerate(tokens):
-            # Calls and values check a whole run of tokens faster than each by itself.
-            if len(paths) == 1 and isinstance(paths[0].part, Calls):
-                return paths[0].part.completed_by(tokens[taken:], self._setup)
-            if len(paths) == 1 and not isinstance(paths[0].part, Part):
-                part, rest = paths[0].part, tokens[taken:]
-                is_known = self.value is not None and part is self.value.state and rest == self.value.last_completion
-                return is_known or can_end_with(part, rest, self._setup)
-            paths = self._step(paths, token)
-        return any(path.part.complete for path in paths)
-
-    def _completion(self, paths: Sequence[Path], room: int, hint: Sequence[int]) -> list[int] | None:
-        if any(path.part.complete for path in paths):
-            return []
-        found = [tokens for path in paths if (tokens := self._completion_of(path.part, room, hint)) is not None]
-        if len(paths) > 1:  # Another path may win on the way.
-            found = [tokens for tokens in found if self._completes(paths, tokens)]
-        return min(found, key=len, default=None)
-
-    def _completion_of(self, part: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
-        if isinstance(part, Marker | Reasoning):
-            own = part.finish()
-            rest = self._completion([Path(each) for each in part.then], room - len(own), ())
-            return None if rest is None else own + rest
-        if self.value is not None and part is self.value.state:
-            return self.value.completion(room, hint)
-        return part.shortest_completion(self._setup, room, hint)
-
-
-@dataclass(eq=False)
-class StartedValue:
-    """The caller's own constraint, before its first token."""
-
-    state: ConstraintState
-    setup: Setup
-    text_tokens: TokenSet | None
-    last_completion: list[int] | None = None
-
-    def is_text(self, token: int) -> bool:
-        return self.text_tokens is None or token in self.text_tokens
-
-    def completion(self, room: int, hint: Sequence[int]) -> list[int] | None:
-        """It is remembered, since every search from within a thought ends here."""
-        if self.last_completion is None or len(self.last_completion) > room:
-            self.last_completion = self.state.shortest_completion(self.setup, room, hint)
-        return self.last_completion

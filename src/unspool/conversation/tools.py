@@ -1,24 +1,27 @@
 """A request's `tools` and `tool_choice`: read, checked and compiled for its dialect."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
-from unspool.constraints.json_schema import MAX_SCHEMA_NESTING, JsonSchema
+from unspool.constraints.json_schema import JsonSchema, schema_text
 from unspool.constraints.matcher import TextState
 from unspool.constraints.protocol import Setup
-from unspool.conversation.alphabet import Alphabet
+from unspool.conversation.alphabet import Alphabet, alphabet_for
 from unspool.conversation.calls import CallRules, Calls
-from unspool.conversation.dialect import CallFormat, Json, Keyed
+from unspool.conversation.custom_tools import InputState, input_constraint, read_custom_tool
+from unspool.conversation.dialect import GAP, CallFormat, Json, Keyed
 from unspool.conversation.syntax import call_syntax
-from unspool.conversation.transducer import Reading, Transducer, Written
+from unspool.conversation.transducer import ArgumentsState, Reading, Transducer, Written
 from unspool.errors import InputError
 from unspool.text.messages import function_of
 
-MOST_TOOLS = 128
-NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+MOST_TOOLS = 1024
+NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_KNOWN_KEYS = frozenset({"name", "description", "strict", "return", "returns", "response"})
 _MAY_ADD_PROPERTIES = frozenset(
     {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties", "$ref", "if"}
     | {"propertyNames", "const", "enum", "not"}
@@ -29,10 +32,10 @@ _MAY_ADD_PROPERTIES = frozenset(
 @dataclass(frozen=True)
 class Tool:
     name: str
-    function: dict[str, Any]
-    """The definition as it was given."""
-    schema: dict[str, Any]
-    """What the arguments are held to."""
+    text: str
+    """The function as it was given, in JSON."""
+    grammar: tuple[str, str] | None = None
+    """For a custom tool: the syntax and the text of its input's grammar."""
 
 
 @dataclass(frozen=True)
@@ -48,46 +51,77 @@ class _Arguments(JsonSchema):
     _padded = False  # What stands around the arguments belongs to the call's own syntax.
 
 
+class _Started(NamedTuple):
+    """A tool's arguments before their first token. Requests share the state, so each works on a copy."""
+
+    schema: JsonSchema
+    state: ArgumentsState
+    shortest: bytes
+
+
 class Toolset:
-    """The tools that may be called, each with its compiled schema."""
+    """The tools that may be called."""
 
     def __init__(self, choice: ToolChoice, form: CallFormat) -> None:
         self.required = choice.required
-        self._form = form if choice.parallel else replace(form, between=None)
-        whitespace = isinstance(form.arguments, Json)  # Other notations are translated into JSON of the fixed layout.
-        sorts_keys = isinstance(form.arguments, Keyed) and form.arguments.sorts_keys
-        self._schemas: dict[str, JsonSchema] = {}
-        for tool in choice.callable:
-            with _blaming(tool.name):
-                self._schemas[tool.name] = _Arguments(_sorted(tool.schema) if sorts_keys else tool.schema, whitespace)
+        self._tools = {tool.name: tool for tool in choice.callable}
+        self._form = form if choice.parallel else form.single()
 
     def start(self, alphabet: Alphabet, setup: Setup, spaces: Sequence[str]) -> Calls:
         """The state before the first call, which one of `spaces` may precede."""
         # Every schema starts here, so that a faulty one is refused at once and the loop compiles nothing.
-        starts: dict[str, TextState] = {}
-        shortest: dict[str, bytes] = {}
-        for tool, schema in self._schemas.items():
-            with _blaming(tool):
-                state = schema.start(replace(setup, prefix=()))
-                assert isinstance(state, TextState)
-                if (tokens := state.finish()) is None:
-                    raise InputError("found no arguments that satisfy them")
-            starts[tool], shortest[tool] = state, alphabet.vocabulary.join(tokens)
+        started = {name: self._started(tool, alphabet, setup) for name, tool in self._tools.items()}
+        shortest = {name: each.shortest for name, each in started.items()}
+        by_cost = sorted(shortest, key=lambda tool: len(tool) + len(shortest[tool]))
 
         form = self._form
-        by_cost = sorted(shortest, key=lambda tool: len(tool) + len(shortest[tool]))
+        seams = [seam for each in (form, *form.variants) for seam in (each.closing, each.between or "")]
         rules = CallRules(
             alphabet,
-            Transducer(starts, shortest),
-            alphabet.encode(form.marker),
-            after_json=(alphabet.encode(form.closing), alphabet.encode(form.between or "")),
+            Transducer(cache(lambda name: started[name].state.copy()), shortest),
+            {alphabet.encode(marker): marker == form.marker or marker.endswith(">") for marker in form.markers},
+            after_json=tuple({alphabet.encode(seam.replace(GAP, "")) for seam in seams}),
             content_follows=form.content_follows,
         )
-        return Calls(rules, [Reading(call_syntax(form, alphabet, tuple(by_cost), tuple(spaces)), Written())])
+        syntax = call_syntax(form, alphabet, tuple(by_cost), tuple(spaces), setup.looks_ahead)
+        return Calls(rules, [Reading(syntax, Written())])
 
     def value(self, calls: Sequence[tuple[str, bytes]], setup: Setup) -> list[dict[str, Any]]:
         """The validator has the last word, as for any schema."""
-        return [{"name": tool, "arguments": self._schemas[tool]._value(json.decode(), setup)} for tool, json in calls]
+        schemas = {tool: self._started(self._tools[tool], alphabet_for(setup), setup).schema for tool, _ in calls}
+        return [{"name": tool, "arguments": schemas[tool]._value(text.decode(), setup)} for tool, text in calls]
+
+    def _started(self, tool: Tool, alphabet: Alphabet, setup: Setup) -> _Started:
+        # Only a quote depends on the prompt. Without that, a tool starts alike in every request.
+        is_shared = '"x-quote"' not in tool.text
+        start = _shared_starts(alphabet) if is_shared else _start
+        setup = replace(setup, prefix=(), prompt=(), budget=0, source=None if is_shared else setup.source)
+        try:
+            return start(tool, self._form.arguments, setup)
+        except InputError as error:
+            raise InputError(f"the parameters of the tool {tool.name}: {error}") from None
+
+
+@lru_cache(maxsize=4)
+def _shared_starts(alphabet: Alphabet) -> Callable[[Tool, Json | Keyed, Setup], _Started]:
+    """A cache for each vocabulary, so that few of those are kept alive. It holds all the tools of one request."""
+    return lru_cache(maxsize=MOST_TOOLS + 256)(_start)
+
+
+def _start(tool: Tool, notation: Json | Keyed, setup: Setup) -> _Started:
+    sorts_keys = isinstance(notation, Keyed) and notation.sorts_keys
+    whitespace = isinstance(notation, Json)  # Other notations are translated into JSON of the fixed layout.
+    parameters = _schema(json.loads(tool.text).get("parameters", {}))
+    schema = _Arguments(_sorted(parameters) if sorts_keys else parameters, whitespace)
+    state = schema.start(setup)
+    assert isinstance(state, TextState)
+    if tool.grammar is not None:
+        text = input_constraint(*tool.grammar).start(setup)
+        assert isinstance(text, TextState)
+        state = InputState(state, text)
+    if (tokens := state.shortest_completion(setup, 0, ())) is None:
+        raise InputError("found no arguments that satisfy them")
+    return _Started(schema, state, state.vocabulary.join(tokens))
 
 
 def read_tool_choice(tools: Any, tool_choice: Any) -> ToolChoice:
@@ -100,7 +134,7 @@ def read_tool_choice(tools: Any, tool_choice: Any) -> ToolChoice:
         raise InputError("tool_choice needs tools")
     if kind in ("auto", "required"):
         return ToolChoice(shown, shown, kind == "required", parallel)
-    if kind == "function":
+    if kind in ("function", "custom"):
         return ToolChoice(shown, _named(shown, [choice]), required=True, parallel=False)
     if kind == "allowed_tools":
         allowed = choice.get("allowed_tools")
@@ -119,18 +153,27 @@ def _read_tools(tools: Any) -> tuple[Tool, ...]:
         raise InputError(f"there are {len(tools)} tools; the limit is {MOST_TOOLS}")
     found: dict[str, Tool] = {}
     for position, item in enumerate(tools):
-        function = function_of(item, f"tools[{position}]")
-        if not NAME.fullmatch(name := function["name"]):
-            raise InputError(f"the name of tools[{position}] must be 1 to 64 letters, digits or any of _ . -")
-        if name in found:
-            raise InputError(f"two tools are named {name}")
-        if unknown := function.keys() - {"name", "description", "parameters", "strict"}:
-            raise InputError(f"the tool {name} has the unknown key {min(map(str, unknown))}")
-        if not isinstance(function.get("description", ""), str):
-            raise InputError(f"the description of the tool {name} must be a string")
-        function = _without_empty_lists(function)
-        found[name] = Tool(name, function, _schema(name, function.get("parameters", {})))
+        tool = _read_tool(item, f"tools[{position}]")
+        if found.setdefault(tool.name, tool) is not tool:
+            raise InputError(f"two tools are named {tool.name}")
     return tuple(found.values())
+
+
+def _read_tool(item: Any, where: str) -> Tool:
+    is_custom = isinstance(item, Mapping) and item.get("type") == "custom"
+    function, grammar = read_custom_tool(item.get("custom"), where) if is_custom else (function_of(item, where), None)
+    if not NAME.fullmatch(name := function["name"]):
+        raise InputError(f"the name of {where} must be 1 to 128 letters, digits or any of _ . -")
+    # Other keys reach the template. Without parameters, one is more likely to be those under a wrong name.
+    if "parameters" not in function and (unknown := function.keys() - _KNOWN_KEYS):
+        raise InputError(f"the tool {name} has the unknown key {min(map(str, unknown))}, and no parameters")
+    if not isinstance(function.get("description", ""), str):
+        raise InputError(f"the description of the tool {name} must be a string")
+    function = _without_empty_lists(function)
+    parameters = function.get("parameters", {})
+    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+        raise InputError(f'the parameters of the tool {name} must be a JSON Schema of type "object"')
+    return Tool(name, schema_text(function, f"the tool {name}"), grammar)
 
 
 def _without_empty_lists(function: dict[str, Any]) -> dict[str, Any]:
@@ -143,9 +186,8 @@ def _without_empty_lists(function: dict[str, Any]) -> dict[str, Any]:
     return function
 
 
-def _schema(name: str, parameters: Any) -> dict[str, Any]:
-    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-        raise InputError(f'the parameters of the tool {name} must be a JSON Schema of type "object"')
+def _schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """What the arguments are held to."""
     schema = {**parameters, "type": "object"}
     declared, required = schema.get("properties"), schema.get("required", [])
     if declared is None:  # A tool that declares no parameters takes none.
@@ -160,26 +202,22 @@ def _schema(name: str, parameters: Any) -> dict[str, Any]:
 def _named(tools: tuple[Tool, ...], choices: Any) -> tuple[Tool, ...]:
     if not isinstance(choices, list | tuple) or not choices:
         raise InputError("tool_choice must name at least one tool")
-    names = {function_of(choice, "a tool in tool_choice")["name"] for choice in choices}
+    names = {_name_of(choice) for choice in choices}
     if missing := names - {tool.name for tool in tools}:
         raise InputError(f"tool_choice names {min(missing)!r}, which is not among the tools")
     return tuple(tool for tool in tools if tool.name in names)
 
 
-@contextmanager
-def _blaming(tool: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"the parameters of the tool {tool}: {error}") from None
+def _name_of(choice: Any) -> str:
+    if isinstance(choice, Mapping) and choice.get("type") == "custom":
+        choice = {"function": choice.get("custom")}
+    return str(function_of(choice, "a tool in tool_choice")["name"])
 
 
-def _sorted(schema: Any, depth: int = 0) -> Any:
+def _sorted(schema: Any) -> Any:
     """Required keys are written in the schema's order, so that must be the order in which the model has learnt them."""
-    if depth > MAX_SCHEMA_NESTING:  # Compiling it will refuse the schema.
-        return schema
     if isinstance(schema, list):
-        return [_sorted(item, depth + 1) for item in schema]
+        return [_sorted(item) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
-    return {key: _sorted(schema[key], depth + 1) for key in sorted(schema, key=lambda key: str(key).lower())}
+    return {key: _sorted(schema[key]) for key in sorted(schema, key=lambda key: str(key).lower())}

@@ -5,13 +5,16 @@ a string, all readings are followed, and those that the schema refuses drop out.
 """
 
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from unspool.constraints.matcher import TextState
+from unspool.conversation.custom_tools import InputState
 from unspool.text import continues_character
+
+ArgumentsState: TypeAlias = TextState | InputState
 
 _JSON_CHARACTER = re.compile(rb"\\u....|\\.|.", re.DOTALL)
 _RECENT_BYTES = 160
@@ -25,6 +28,8 @@ class Literal:
 
     text: bytes
     soft: bool = False
+    is_doubtful: bool = False
+    """Whether it closes a span that was doubtful."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +60,8 @@ class Characters:
 
     table: Mapping[int, bytes]
     forbidden: re.Pattern[bytes] | None = None
+    doubtful: re.Pattern[bytes] | None = None
+    """Matches where the span has read its closing tag, and then nothing that shows it to be mere text."""
 
     @cached_property
     def unchanged(self) -> bytes:
@@ -72,6 +79,10 @@ class Span:
     characters: Characters
     recent: bytes = b""
     """The last bytes that it has read, in which `forbidden` is looked for."""
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.characters.doubtful is not None and self.characters.doubtful.search(self.recent) is not None
 
 
 @dataclass(eq=False)
@@ -97,7 +108,7 @@ class Written:
     """The calls so far. The schema of the open one has been given its JSON but for the `pending` end."""
 
     def __init__(
-        self, calls: tuple[tuple[str, bytes], ...] = (), schema: TextState | None = None, pending: bytes = b""
+        self, calls: tuple[tuple[str, bytes], ...] = (), schema: ArgumentsState | None = None, pending: bytes = b""
     ) -> None:
         self.calls, self.schema, self.pending = calls, schema, pending
 
@@ -146,6 +157,16 @@ class Reading(NamedTuple):
     stack: Stack
     written: Written
 
+    @property
+    def is_doubtful(self) -> bool:
+        return self.stack is not None and isinstance(self.stack[0], Literal | Span) and self.stack[0].is_doubtful
+
+
+def _doubted(leaf: Reading) -> Reading:
+    if leaf.stack is None or not isinstance(leaf.stack[0], Literal):
+        return leaf
+    return Reading((replace(leaf.stack[0], is_doubtful=True), leaf.stack[1]), leaf.written)
+
 
 Remainder: TypeAlias = tuple[Stack, bytes]
 """The syntax and the JSON that are left to write."""
@@ -158,7 +179,7 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Transducer:
-    starts: Mapping[str, TextState]
+    start: Callable[[str], ArgumentsState]
     """Each tool's schema, before its arguments."""
     shortest: Mapping[str, bytes]
     """Each tool's shortest arguments."""
@@ -176,7 +197,8 @@ class Transducer:
                 case Literal():
                     yield way
                 case Span():
-                    yield from self.leaves([Reading(rest, written)])
+                    after = self.leaves([Reading(rest, written)])
+                    yield from map(_doubted, after) if node.is_doubtful else after
                     yield way
                 case Emit():
                     ways.append(Reading(rest, written.add(node.json)))
@@ -256,7 +278,7 @@ class Transducer:
             node, rest = stack
             if isinstance(node, Literal) and node.text[0] == byte:
                 if len(node.text) > 1:
-                    yield Reading((Literal(node.text[1:], node.soft), rest), written)
+                    yield Reading((Literal(node.text[1:], node.soft, node.is_doubtful), rest), written)
                 elif rest is not None and isinstance(rest[0], Begin):  # At once, as a call's name is news.
                     yield self._begun(rest[0], rest[1], written)
                 else:
@@ -268,4 +290,4 @@ class Transducer:
                     yield Reading((Span(node.characters, recent), rest), written.add(json))
 
     def _begun(self, node: Begin, rest: Stack, written: Written) -> Reading:
-        return Reading(rest, Written((*written.calls, (node.tool, b"")), self.starts[node.tool]))
+        return Reading(rest, Written((*written.calls, (node.tool, b"")), self.start(node.tool)))

@@ -26,6 +26,7 @@ from unspool.strategies.ban import Ban, ban_for
 from unspool.strategies.healing import Healing, open_end, spanning_tokens, with_lead
 from unspool.strategies.plan import Branch, ModelTokens, Plan
 from unspool.text.chat import is_chat
+from unspool.text.infill import Infill, infill_ends
 
 _UNBOUNDED = 2**31 - 1
 MAX_WINDOW_TOKENS = 2**20
@@ -79,7 +80,7 @@ class Planner:
             limit_is_default="max_tokens" not in given,
             continues_text=keeps_first_space and not self.backend.encoder_decoder,
             seed=secrets.randbits(31) if options.seed is None else options.seed,
-            eos_tokens=self._end_tokens(content),
+            eos_tokens=self._end_tokens(prompt.content),
             healing=healing,
             streams=streams,
         )
@@ -93,7 +94,8 @@ class Planner:
     def encode(self, given_prompt: Any, given: Mapping[str, Any]) -> list[int]:
         """The tokens that `generation` would feed. Without `truncate`, a prompt that is too long comes back whole."""
         options = self._settled(given_prompt, given)
-        prompt = self.encoder.render(self.encoder.read(given_prompt, options if options.truncate else None), options)
+        content = self.encoder.read(given_prompt, options if options.truncate else None)
+        prompt = self.encoder.render(content, options, any_length=True)
         if options.truncate:
             prompt = self.encoder.fit(prompt, options)
         return self._healed(prompt, options)[0].tokens or []
@@ -215,10 +217,11 @@ class Planner:
 
     def _end_tokens(self, content: Content) -> tuple[int, ...]:
         """A chat also ends where its template ends a turn, which a model's configs do not always say."""
-        if not isinstance(content, Chat):
+        if not isinstance(content, Chat | Infill):
             return self.eos_tokens
-        markers = self.encoder.needs_tokenizer("a chat prompt").markers
-        ends = {markers.get(name, -1) for name in dialect_of(self.encoder.needs_template()).ends}
+        tokenizer = self.encoder.needs_tokenizer("a chat prompt")
+        names = dialect_of(self.encoder.needs_template()).ends if isinstance(content, Chat) else infill_ends(tokenizer)
+        ends = {tokenizer.markers.get(name, -1) for name in names}
         ends = {token for token in ends if 0 <= token < self.backend.vocab_size}
         return (*self.eos_tokens, *sorted(ends.difference(self.eos_tokens)))
 

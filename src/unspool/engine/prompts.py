@@ -11,6 +11,7 @@ from unspool.engine.images import ImageReader
 from unspool.errors import InputError, PromptTooLongError, warn
 from unspool.options import DEFAULT_MAX_TOKENS, Options, token_ids
 from unspool.text.chat import ChatTemplate, Rendered, is_chat
+from unspool.text.infill import Infill
 from unspool.text.messages import Message, read_messages
 from unspool.text.tokenizer import MAX_CHARACTERS, Tokenizer, check_length
 from unspool.text.truncation import SHORT_TEXT, Clipper, drop_turns
@@ -26,13 +27,16 @@ class Chat:
     template_args: Mapping[str, Any] = field(default_factory=dict)
     markup: str = ""
     """Text of our own to follow the generation prompt, whose markers become tokens as the template's do."""
+    dropped: str = ""
+    """An end of the generation prompt that the output's prefix takes the place of."""
+    salt: str | None = None
 
     @property
     def has_images(self) -> bool:
         return any(message.images for message in self.messages)
 
 
-Content: TypeAlias = str | Chat | list[int] | None
+Content: TypeAlias = str | Chat | Infill | list[int] | None
 """None is for a model with an encoder whose source is all in `context`."""
 
 
@@ -122,9 +126,14 @@ class PromptEncoder:
             return token_ids(name, given)
         raise InputError(f"{name} must be a string, chat messages or token ids, not {type(given).__name__}")
 
-    def render(self, content: Content, options: Options) -> Prompt:
+    def render(self, content: Content, options: Options, *, any_length: bool = False) -> Prompt:
         """The whole prompt, with the request's tools and schema. Thought and calls become part of the constraint."""
         self.check_output("prefix", options.prefix, options)
+        if options.suffix:
+            if not isinstance(content, str) or self.backend.encoder_decoder:
+                raise InputError("suffix needs text as the prompt, and a model that continues text")
+            self._check_size("the suffix", options.suffix, options)
+            content = Infill(content, options.suffix)
         if not isinstance(content, Chat):
             constraint = answer_after_text(content, options, self.tokenizer.template if self.tokenizer else None)
             return Prompt(content, self.encode(content), constraint)
@@ -134,10 +143,13 @@ class PromptEncoder:
         if not isinstance(prefix, str):
             prefix = self.needs_tokenizer("a chat prompt").decode(self.output_tokens("prefix", prefix), control=True)
         request = ChatRequest(self._with_schema(content.messages, options), options, template, prefix)
-        chat = Chat(request.messages, request.template_args)
+        chat = Chat(request.messages, request.template_args, salt=options.cache_salt)
         rendered = self._render(chat)
-        markup, constraint = request.answer(rendered.text)
-        chat = replace(chat, markup=markup)
+        if not (any_length or options.truncate):  # Only now is it known how much of the earlier answers is shown.
+            self._check_size(PROMPT, rendered.text, options)
+        dropped = request.repeated_markup(rendered.text)
+        markup, constraint = request.answer(rendered.text.removesuffix(dropped))
+        chat = replace(chat, markup=markup, dropped=dropped)
         return Prompt(chat, self._encode_rendered(chat, rendered), constraint)
 
     def encode(self, content: Content, name: str = PROMPT) -> list[int] | None:
@@ -145,6 +157,8 @@ class PromptEncoder:
             return None
         if isinstance(content, Chat):
             return self.encode_chat(content)
+        if isinstance(content, Infill):
+            return self._checked(name, self._encode_text("") + content.encode(self.needs_tokenizer("suffix")))
         return self._checked(name, self._encode_text(content, name) if isinstance(content, str) else content)
 
     def encode_chat(self, chat: Chat) -> list[int]:
@@ -175,7 +189,8 @@ class PromptEncoder:
             raise PromptTooLongError(f"{name} has {len(tokens)} tokens, but {limit.reason}{advice}")
         frame = self._frame(prompt.content, longest)
         if frame is None:
-            raise PromptTooLongError(f"{name} cannot be cut to {longest} tokens without breaking the chat template")
+            spared = "the suffix" if isinstance(prompt.content, Infill) else "the chat template"
+            raise PromptTooLongError(f"{name} cannot be cut to {longest} tokens without breaking {spared}")
         if keep == "keep_end":
             head = common_start(tokens, frame) if len(frame) < longest else 0
         else:
@@ -208,6 +223,13 @@ class PromptEncoder:
         check_range("the continuation", whole[seam:], self.backend.vocab_size)
         return self._checked(PROMPT, whole[:seam]), whole[seam:]
 
+    def _check_size(self, name: str, text: str, options: Options) -> None:
+        """Refuse a huge text before the tokenizer sees all of it."""
+        limit = prompt_limit(self.backend, options, 0).tokens
+        check_length(name, len(text))
+        if limit is not None and len(text) > SHORT_TEXT:
+            Clipper(self.needs_tokenizer(name), limit).text(name, text)
+
     def _with_schema(self, messages: list[Message], options: Options) -> list[Message]:
         """A schema that nobody asked to show must not make the prompt too long."""
         shown = with_schema(messages, options)
@@ -232,12 +254,12 @@ class PromptEncoder:
     def _encode_rendered(self, chat: Chat, rendered: Rendered) -> list[int]:
         text = rendered.text
         if chat.template_args.get("add_generation_prompt", True):
-            text += chat.markup
+            text = text.removesuffix(chat.dropped) + chat.markup
         if chat.has_images:
             text = self.images.expand(chat.messages, text)
         check_length("the chat", len(text))
-        tokens = self.needs_template().encode(replace(rendered, text=text), self.needs_tokenizer("a chat prompt"))
-        return self._checked(PROMPT, tokens)
+        tokenizer = self.needs_tokenizer("a chat prompt")
+        return self._checked(PROMPT, self.needs_template().encode(replace(rendered, text=text), tokenizer, chat.salt))
 
     def _encode_text(self, text: str, name: str = PROMPT) -> list[int]:
         """An encoder reads a finished text. A decoder continues it, so it gets no end token."""
@@ -261,6 +283,9 @@ class PromptEncoder:
 
     def _frame(self, content: Content, longest: int) -> list[int] | None:
         """The prompt without the text that a cut falls in. The cut spares this, so every word keeps its role."""
+        if isinstance(content, Infill):
+            frame = self.encode(replace(content, prefix="")) or []
+            return frame if len(frame) < longest else None
         if not isinstance(content, Chat):
             return self._encode_text("") if isinstance(content, str) else []
         by_size = sorted(content.messages, key=lambda message: -len(message.text))

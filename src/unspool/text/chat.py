@@ -4,16 +4,19 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from unspool.checkpoint import read_json
 from unspool.errors import InputError
-from unspool.text.capabilities import TemplateCapabilities
-from unspool.text.messages import Message
+from unspool.text.capabilities import USER, TemplateCapabilities
+from unspool.text.messages import Marked, Message
+from unspool.text.piece_cache import PieceCache, overlapping_pieces
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -33,6 +36,16 @@ class Rendered:
     hidden: Sequence[str]
 
 
+@dataclass(frozen=True)
+class _Markup:
+    """Encodes text in which markers stand for their tokens. Unlike a closure, it can be part of a cache's key."""
+
+    tokenizer: "Tokenizer"
+
+    def __call__(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, control=True)
+
+
 class ChatTemplate:
     def __init__(
         self, source: str | Mapping[str, str], named_tokens: Mapping[str, str], markers: Iterable[str]
@@ -43,17 +56,25 @@ class ChatTemplate:
         self._named_tokens = dict(named_tokens)
         names = sorted(markers, key=len, reverse=True)
         self.markers = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
+        self._pieces = PieceCache()
 
     @cached_property
     def capabilities(self) -> TemplateCapabilities:
         return TemplateCapabilities(self.sample, self.markers)
+
+    @cached_property
+    def _no_tools(self) -> list[Any] | None:
+        """A template that is meant for tools alone fails on None, which is what transformers passes."""
+        return None if self.sample(USER, tools=None) or not self.sample(USER, tools=[]) else []
 
     def has_control_token(self, text: str) -> bool:
         return self.markers.search(text) is not None
 
     def render(self, messages: Sequence[Mapping[str, Any]], /, **template_args: Any) -> str:
         source = self.sources.get("tool_use", self.source) if template_args.get("tools") else self.source
-        arguments = {"add_generation_prompt": True, "tools": None, "documents": None} | template_args
+        arguments = {"add_generation_prompt": True, "documents": None} | template_args
+        if "tools" not in arguments:
+            arguments["tools"] = self._no_tools
         try:
             return _compile(source).render(self._named_tokens | arguments | {"messages": messages})
         except Exception as error:  # A template is a program, and may raise anything.
@@ -71,25 +92,37 @@ class ChatTemplate:
         safe_messages, safe_args = _map_strings(given, lambda text: self.markers.sub(hide, text))
         return Rendered(self.render(safe_messages, **safe_args), stand_in, hidden)
 
-    def encode(self, chat: Rendered, tokenizer: "Tokenizer") -> list[int]:
+    def encode(self, chat: Rendered, tokenizer: "Tokenizer", salt: str | None = None) -> list[int]:
         """The template's markers become their tokens, while the hidden ones are tokenized as plain text."""
         if not chat.hidden:
-            return tokenizer.encode(chat.text, control=True)
+            return self._encode_whole(chat.text, tokenizer, salt)
         tokens: list[int] = []
         for number, piece in enumerate(self.markers.split(chat.text)):
             if number % 2:
                 tokens.append(tokenizer.markers[piece])
             elif chat.stand_in in piece:
                 restored = re.sub(rf"{chat.stand_in}x(\d+)x", lambda found: chat.hidden[int(found[1])], piece)
-                tokens += tokenizer.encode_plainly(restored)
+                tokens += self._pieces.tokens(tokenizer.encode_plainly, restored, salt)
             elif piece:
-                tokens += tokenizer.encode_continuation(piece) if tokens else tokenizer.encode(piece)
+                encode = tokenizer.encode_continuation if tokens else tokenizer.encode
+                tokens += self._pieces.tokens(encode, piece, salt)
+        return tokens
+
+    def _encode_whole(self, text: str, tokenizer: "Tokenizer", salt: str | None) -> list[int]:
+        encode = _Markup(tokenizer)
+        tokens: list[int] = []
+        for piece, marker in overlapping_pieces(text, self.markers):
+            own = self._pieces.tokens(encode, piece, salt)
+            is_cut_cleanly = marker is None or own[-1:] == [tokenizer.markers.get(marker)]
+            if not is_cut_cleanly or (tokens and own[:1] != tokens[-1:]):
+                return encode(text)  # This tokenizer does not always read a marker as its token.
+            tokens[-1:] = own
         return tokens
 
     def sample(self, *messages: Mapping[str, Any], **template_args: Any) -> str:
         """A made-up conversation, to learn from. Empty where the template refuses it."""
         try:
-            return self.render(list(messages), **{"add_generation_prompt": False} | template_args)
+            return self.render(deepcopy(list(messages)), **{"add_generation_prompt": False} | deepcopy(template_args))
         except InputError:
             return ""
 
@@ -122,6 +155,8 @@ def frame_prompt(prompt: Any, system: Any, chats: bool) -> Any:
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Marked):
+        return "".join(text if is_markup else change(text) for text, is_markup in value.pieces)
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
@@ -133,16 +168,20 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 @lru_cache(maxsize=16)
 def _compile(source: str) -> "Template":
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+    from jinja2.sandbox import SandboxedEnvironment
 
     def refuse(message: str) -> NoReturn:
         raise InputError(message)
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
+    def to_json(value: Any, **style: Any) -> str:
+        return json.dumps(
+            list(value) if isinstance(value, GeneratorType) else value, **{"ensure_ascii": False, **style}
+        )
+
+    # Templates that were written for llama.cpp append to lists, so every template gets a copy of what it renders.
+    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     # Jinja's own tojson escapes for HTML and sorts keys, which no model was trained on.
-    environment.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
+    environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
     # The `generation` block only marks spans for training.
     plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)

@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from unspool.errors import InputError
 
@@ -13,6 +13,19 @@ THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 """Clients send an earlier thought under any of these, and a template reads one of them."""
 SYSTEM_ROLES = ("system", "developer")
 _READ = frozenset({"role", "content", "tool_calls", "tool_call_id", "refusal", *THOUGHT_KEYS})
+
+
+class Marked(str):
+    """Text that we have written in the model's own markup. Only the markup's markers become tokens."""
+
+    pieces: list[tuple[str, bool]]
+    """Each text, and whether it is markup."""
+
+    def __new__(cls, pieces: Iterable[tuple[str, bool]]) -> Self:
+        pieces = list(pieces)
+        marked = super().__new__(cls, "".join(text for text, _ in pieces))
+        marked.pieces = pieces
+        return marked
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,13 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "\n".join(part for part in self.parts if isinstance(part, str))
+        texts = [part for part in self.parts if isinstance(part, str)]
+        if not any(isinstance(text, Marked) for text in texts):
+            return "\n".join(texts)
+        pieces = []
+        for text in texts:
+            pieces += [("\n", False), *(text.pieces if isinstance(text, Marked) else [(text, False)])]
+        return Marked(pieces[1:])
 
     @property
     def images(self) -> list[Image]:
@@ -99,6 +118,10 @@ def _read_message(message: Mapping[str, Any], where: str, files: bool) -> Messag
     content = given.get("content", given.get("refusal"))
     if content is None and role == "assistant":
         content = ()
+    if role == "assistant" and isinstance(content, list | tuple):
+        thoughts = [_read_thought(part, f"{where}.content") for part in content if _is_thought(part)]
+        thought = thought or "\n".join(thoughts) or None
+        content = [part for part in content if not _is_thought(part)]
     call_id = given.get("tool_call_id")
     return Message(
         role,
@@ -108,6 +131,16 @@ def _read_message(message: Mapping[str, Any], where: str, files: bool) -> Messag
         None if call_id is None else str(call_id),
         {key: value for key, value in given.items() if key not in _READ},
     )
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("thinking", "reasoning")
+
+
+def _read_thought(part: Mapping[str, Any], where: str) -> str:
+    """Mistral's API gives the thought as a list of text parts."""
+    thought = next((part[key] for key in (*THOUGHT_KEYS, "text") if part.get(key)), "")
+    return Message("assistant", _read_parts(thought, f"the thinking part of {where}", files=False)).text
 
 
 def _read_parts(content: Any, where: str, files: bool) -> tuple[str | Image, ...]:

@@ -21,14 +21,20 @@ def _rewrite(messages: list[Message]) -> list[Message]:
 
 
 _OPENINGS = {" to=functions.": "<|channel|>commentary", "<|channel|>commentary to=functions.": ""}
-_CONTENT_TYPES = (" json", " <|constrain|>json", "<|constrain|>json", "")
-_HEADERS = [(start, f"{channel}{kind}<|message|>") for start, channel in _OPENINGS.items() for kind in _CONTENT_TYPES]
+_CONTENT_TYPES = (" json", " <|constrain|>json", " <|constrain|> json", "<|constrain|>json", "")
+_FORMATS = [
+    CallFormat(opening, f"{channel}{kind}<|message|>", between=None, closing="")
+    for opening, channel in _OPENINGS.items()
+    for kind in _CONTENT_TYPES
+]
+_NEXT_MESSAGE = "<|end|><|start|>assistant"
 
 
 def dialect(derived: Dialect) -> Dialect:
     return Dialect(
-        calls=CallFormat(*_HEADERS[0], between=None, closing="", other_headers=(*_HEADERS[1:],)),
-        thought=Thought("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+        calls=replace(_FORMATS[0], variants=tuple(_FORMATS[1:])),
+        thought=Thought("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
+        preamble=Thought("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
         content_header="<|channel|>final<|message|>",
         ends=("<|return|>", "<|call|>"),
         rewrite=_rewrite,

@@ -1,0 +1,20 @@
+"""Qwen3-Coder, and the models that took its format. At times they leave out the <tool_call> around a call."""
+
+from dataclasses import replace
+
+from unspool.conversation.dialect import Dialect
+
+_WRAPPER, _FUNCTION = "<tool_call>\n", "<function="
+
+
+def recognises(source: str) -> bool:
+    return "<tool_call>" in source and _FUNCTION in source
+
+
+def dialect(derived: Dialect) -> Dialect:
+    calls = derived.calls
+    if calls is None or calls.between is None or calls.opening != _WRAPPER + _FUNCTION:
+        return derived
+    unopened, unclosed = calls.between.replace(_WRAPPER, ""), "</function>\n" + _FUNCTION
+    bare = replace(calls, opening=_FUNCTION, closing="</function>", other_betweens=(unopened, unclosed))
+    return replace(derived, calls=replace(calls, other_betweens=(unopened,), variants=(bare,)))

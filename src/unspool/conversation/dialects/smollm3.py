@@ -1,0 +1,14 @@
+"""SmolLM3. Its template takes the tools under a name of its own, and leaves earlier calls to the content."""
+
+from dataclasses import replace
+
+from unspool.conversation.dialect import OWN_FORMAT, Dialect
+
+
+def recognises(source: str) -> bool:
+    return "xml_tools" in source and "<tool_call>" in source
+
+
+def dialect(derived: Dialect) -> Dialect:
+    listed = replace(derived, lists_tools=True, tools_argument="xml_tools")
+    return listed if derived.calls else replace(listed, calls=OWN_FORMAT, prints_calls=False)
