@@ -60,7 +60,7 @@ Inputs Pass::inputs_like(const Inputs& original, int rows) {
     return {&matrix, rows, {table.data, table.stride}, {}};
   }
   const size_t stride = rows | 1;  // Odd, so that a token's groups do not compete for the same sets of the cache.
-  return {&matrix, rows, {scratch().take(matrix.columns / kGroup * stride * sizeof(Block)), stride}, {}};
+  return {&matrix, rows, {scratch().take(matrix.input_groups * stride * sizeof(Block)), stride}, {}};
 }
 
 Inputs Pass::inputs(const Linear& matrix, int rows) {
@@ -78,7 +78,14 @@ void Pass::fill(const Inputs& inputs, int first_row, int rows, int first_group, 
   };
   if (inputs.samples.data) copy_to(inputs.samples);
   if (quantised(inputs.matrix->format)) {
-    kernels.quantise(*inputs.matrix, first_group, groups, rows, values.data, values.stride, inputs.from(first_row));
+    const Input first = inputs.from(first_row);
+    int filled = 0;
+    for (const Matrix* part = inputs.matrix; part; part = part->rest) {
+      if (part->input_group < filled) continue;  // It shares an earlier part's copy.
+      const Input copy{static_cast<Block*>(first.data) + part->input_group * first.stride, first.stride};
+      kernels.quantise(*part, first_group, groups, rows, values.data, values.stride, copy);
+      filled += part->columns / kGroup;
+    }
   } else {
     copy_to({static_cast<float*>(inputs.input.data), inputs.input.stride});
   }
@@ -109,7 +116,7 @@ void Pass::copy_row(const Inputs& from, int from_row, const Inputs& to, int to_r
     std::memcpy(target.data, source.data, from.matrix->columns * sizeof(float));
     return;
   }
-  for (int group = 0; group < from.matrix->columns / kGroup; ++group) {
+  for (int group = 0; group < from.matrix->input_groups; ++group) {
     static_cast<Block*>(target.data)[group * target.stride] = static_cast<Block*>(source.data)[group * source.stride];
   }
 }

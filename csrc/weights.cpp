@@ -43,26 +43,47 @@ std::vector<Linear> Weights::stack(const Spec& tensor, int count, int rows, int 
   std::vector<Linear> matrices;
   for (int index = 0; index < count; ++index, data += matrix_bytes) {
     const Matrix matrix{format, rows, padded(columns, kGroup), panel_bytes(format, columns), data, bias, shift, scale};
-    matrices.push_back({matrix, name, same_input ? 0 : index, nullptr});
+    matrices.push_back({matrix, name, same_input ? 0 : index, matrix.columns / kGroup, nullptr});
     if (biased) bias += padded(rows, kGroup);
     if (calibrated && !same_input) shift += matrix.columns, scale += matrix.columns;
   }
   return matrices;
 }
 
-Linear Weights::projection(const Spec& tensor, int rows, int columns) const {
-  const Spec rest{0, tensor.text + ".rest", {}, {}};
-  if (!has(rest) || !has(tensor)) return matrix(tensor, rows, columns);
-  const Tensor& first = tensors_.at(tensor.text);
-  const size_t panels = first.bytes / panel_bytes(format_named(first.format), columns);
-  require(panels * kPanel < size_t(rows), "the size of " + tensor.text);
-  Linear whole = matrix(tensor, static_cast<int>(panels) * kPanel, columns);
-  whole.rest_owner = std::make_shared<Linear>(projection(rest, rows - whole.rows, columns));
-  whole.rest = whole.rest_owner.get();
-  whole.own_panels = static_cast<int>(panels);
-  whole.rows = rows;
-  require(whole.format >= Format::kQ4_0 && whole.rest->format >= Format::kQ4_0, "the formats of " + tensor.text);
-  return whole;
+std::vector<Linear> Weights::projections(const Spec& tensor, int count, int rows, int columns) const {
+  std::vector<std::vector<Linear>> parts;
+  int input_groups = 0, shared_input = -1;
+  Spec part = tensor;
+  for (int rows_left = rows; rows_left > 0; part.text += ".rest") {
+    require(has(part), "weights without " + part.text);
+    const Tensor& stored = tensors_.at(part.text);
+    const Format format = format_named(stored.format);
+    const bool is_last = !tensors_.count(part.text + ".rest");
+    const size_t own_rows = is_last ? rows_left : stored.bytes / count / panel_bytes(format, columns) * kPanel;
+    require(is_last || (own_rows > 0 && own_rows < size_t(rows_left)), "the size of " + part.text);
+    require((is_last && parts.empty()) || quantised(format), "the formats of " + tensor.text);
+
+    // GGUF's formats share one copy of the input. A rotated format has a shift and a scale, and so a copy, of its own.
+    const bool shares = format >= Format::kQ4_0;
+    const int input_group = shares && shared_input >= 0 ? shared_input : input_groups;
+    if (shares) shared_input = input_group;
+    if (input_group == input_groups) input_groups += count_of(columns, kGroup);
+    for (Linear& matrix : parts.emplace_back(stack(part, count, static_cast<int>(own_rows), columns, true))) {
+      matrix.own_panels = matrix.rows / kPanel;
+      matrix.rows = rows_left;
+      matrix.input_group = input_group;
+    }
+    rows_left -= static_cast<int>(own_rows);
+  }
+  for (int index = 0; index < count; ++index) {
+    parts[0][index].input_groups = input_groups;
+    for (size_t later = parts.size() - 1; later > 0; --later) {
+      Linear& before = parts[later - 1][index];
+      before.rest_owner = std::make_shared<Linear>(parts[later][index]);
+      before.rest = before.rest_owner.get();
+    }
+  }
+  return parts[0];
 }
 
 Norm Weights::norm(const Spec& spec, int size) const {

@@ -21,7 +21,8 @@ struct Tensor {
 // A matrix, with the name under which calibration reports its inputs.
 struct Linear : Matrix {
   std::string name;
-  int index;  // In a stack whose matrices have inputs of their own; otherwise 0.
+  int index;         // In a stack whose matrices have inputs of their own; otherwise 0.
+  int input_groups;  // Of all the copies of its input that it and its rest read.
   std::shared_ptr<const Linear> rest_owner;
 };
 
@@ -42,8 +43,12 @@ class Weights {
   // Packing chooses it, and records it as the format of an empty tensor.
   CacheFormat cache_format() const;
   Linear matrix(const Spec& tensor, int rows, int columns) const { return stack(tensor, 1, rows, columns, true)[0]; }
-  // One that is only multiplied by, and so may go on in another of GGUF's formats, under its name and ".rest".
-  Linear projection(const Spec& tensor, int rows, int columns) const;
+  // One that is only multiplied by, and so may go on in another integer format, under its name and ".rest".
+  Linear projection(const Spec& tensor, int rows, int columns) const {
+    return projections(tensor, 1, rows, columns)[0];
+  }
+  // A stack of those, with the same input.
+  std::vector<Linear> projections(const Spec& tensor, int count, int rows, int columns) const;
   // Matrices of one shape. With `same_input`, one quantised input serves them all.
   std::vector<Linear> stack(const Spec& tensor, int count, int rows, int columns, bool same_input) const;
   // `count` arrays, each padded to a multiple of kGroup.

@@ -75,6 +75,8 @@ struct Matrix {
   // A GGUF file may give the parts of one matrix different types. Then `rest` has the panels from `own_panels` on.
   const Matrix* rest = nullptr;
   int own_panels = 0;
+  // Parts may need their input quantised in different ways. The copies follow each other; its own starts here.
+  int input_group = 0;
 };
 
 // One group of one token's input to a quantised matrix. All the formats that are not rotated take the same.

@@ -284,6 +284,7 @@ void multiply(const Product& whole) {
     kMultiply[int(matrix.format)](product);
     if (product.panels == wanted) return;
     product.matrix = matrix.rest;
+    product.input.data = static_cast<Block*>(whole.input.data) + matrix.rest->input_group * whole.input.stride;
     product.first_panel += product.panels - matrix.own_panels;
     product.output += product.panels * kPanel;
     product.panels = wanted - product.panels;

@@ -8,7 +8,8 @@ std::vector<Mlp> Mlp::read(const Spec& spec, const Weights& weights, int width, 
   const bool gated = spec.flag("gated");
   const Activation activation = read_activation(spec["activation"]);
   require(gated || activation.kind != Activation::kClampedSwiglu, "SwiGLU without a gate");
-  const auto ups = weights.stack(spec["up"], count, padded(inner, kGroup) * (gated ? 2 : 1), width, true);
+  const auto ups = weights.projections(spec["up"], count, padded(inner, kGroup) * (gated ? 2 : 1), width);
+  require(!ups[0].rest || (gated && ups[0].own_panels * kPanel == padded(inner, kGroup)), "these parts of a gate");
   const auto downs = weights.stack(spec["down"], count, width, inner, false);
   std::vector<Mlp> blocks;
   for (int i = 0; i < count; ++i) blocks.push_back({ups[i], downs[i], gated, activation});
@@ -19,8 +20,15 @@ void Mlp::gate_and_up(const Pass& pass, const Inputs& inputs, int first_row, int
                       float* values, const Inputs& inner) const {
   const size_t width = group_rows(), size = rows * width;
   const int panels = group_rows() / kPanel, group = sweep.part(task), pair_offset = sweep.pair_offset(task);
-  pass.kernels.multiply(
-      {&up, group * panels, panels, inputs.from(first_row), rows, values, width, false, 1, pair_offset * panels, size});
+  const Input input = inputs.from(first_row);
+  if (up.rest) {
+    const int half = panels / 2;
+    pass.kernels.multiply({&up, group * half, half, input, rows, values, width, false});
+    pass.kernels.multiply({&up, up.own_panels + group * half, half, input, rows, values + kGroup, width, false});
+  } else {
+    pass.kernels.multiply(
+        {&up, group * panels, panels, input, rows, values, width, false, 1, pair_offset * panels, size});
+  }
   for (float* row = values; row < values + (pair_offset ? 2 : 1) * size; row += width) {
     pass.kernels.activate(activation, row, gated ? row + kGroup : nullptr, kGroup);
   }

@@ -17,7 +17,9 @@ struct Mlp {
                    float* values, const Inputs& inner) const;
   static constexpr int kTaskFloats = kBlockTokens * 2 * kGroup;
 
-  Linear up;  // Rows are padded to whole groups. If gated, each group of gate rows is followed by its up rows.
+  // Rows are padded to whole groups. If gated, each group of gate rows is followed by its up rows, unless those have
+  // another format and are its `rest`.
+  Linear up;
   Linear down;
   bool gated;
   Activation activation;

@@ -33,6 +33,7 @@ Router::Router(const Spec& spec, const Weights& weights, int width)
       sigmoid_(spec.flag("sigmoid")),
       normalised_(spec.flag("normalised")),
       scale_(spec.number("scale")),
+      epsilon_(spec.number("epsilon")),
       choice_bias_(weights.optional_vector(spec.find("choice_bias"), experts)),
       expert_scales_(weights.optional_vector(spec.find("expert_scales"), experts)) {
   require(experts % groups == 0 && chosen <= experts / groups * chosen_groups_, "these groups of experts");
@@ -75,7 +76,7 @@ void Router::choose(const float* logits, float* ranks, Choice* choices) const {
   if (chosen_groups_ < groups) keep_best_groups(ranks);
   for (int i = 0; i < chosen; ++i) choices[i].expert = take_best(ranks, experts);
 
-  double total = 1e-20;
+  double total = epsilon_;
   if (normalised_) {
     for (int i = 0; i < chosen; ++i) total += score(choices[i].expert);
   } else if (sigmoid_) {

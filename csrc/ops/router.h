@@ -29,7 +29,7 @@ class Router {
 
   const int chosen_groups_;
   const bool sigmoid_, normalised_;
-  const float scale_;
+  const float scale_, epsilon_;
   const float* const choice_bias_;
   const float* const expert_scales_;
 };

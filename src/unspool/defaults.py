@@ -1,11 +1,12 @@
 """What a model's generation_config.json asks for, in our terms."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from unspool.errors import InputError, warn
-from unspool.options import Check, check_options, one_or_more_ids, whole
+from unspool.options import Check, check_options, one_or_more_ids, token_ids, whole
 
 _RENAMED = {
     "max_new_tokens": "max_tokens",
@@ -20,7 +21,6 @@ _RENAMED = {
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50}  # Those of transformers.
 _UNSUPPORTED_UNLESS = {
-    "bad_words_ids": [],
     "constraints": [],
     "diversity_penalty": 0,
     "dola_layers": None,
@@ -40,6 +40,7 @@ _UNSUPPORTED_UNLESS = {
     "watermarking_config": None,
 }
 _UNSUPPORTED_SAMPLING_UNLESS = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
+_UNSUPPORTED_SAMPLING_UNLESS |= {"mirostat": 0, "xtc_probability": 0}  # A GGUF file may have these.
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class ModelDefaults:
     """What follows the decoder's start token, such as a language tag. None is a slot that the model fills."""
     last_token: int | None = None
     """Forced at the limit."""
-    suppressed: frozenset[int] = frozenset()
+    suppressed: Mapping[tuple[int, ...], frozenset[int]] = field(default_factory=dict)
+    """By the tokens that they must not follow. Those under the empty tuple must not come at all."""
     suppressed_first: frozenset[int] = frozenset()
 
     def opened(self, tags: Sequence[int]) -> list[int]:
@@ -85,6 +87,18 @@ def _opening(config: Mapping[str, Any], token_id: Check) -> tuple[int | None, ..
     return tuple(None if token is None else token_id("a forced token", token) for token in tokens)
 
 
+def _suppressed(config: Mapping[str, Any]) -> dict[tuple[int, ...], frozenset[int]]:
+    """As in transformers, a bad word that is only an end token does not count."""
+    ends = [[token] for token in listed_tokens(config, "eos_token_id")]
+    words = [token_ids("bad_words_ids", word) for word in config.get("bad_words_ids", []) if word not in ends]
+    words += [[token] for token in listed_tokens(config, "suppress_tokens")]
+    endings = defaultdict(set)
+    for *before, last in words:
+        if last >= 0:
+            endings[tuple(before)].add(last)
+    return {before: frozenset(tokens) for before, tokens in endings.items()}
+
+
 def _read(generation_config: Mapping[str, Any], token_id: Check) -> ModelDefaults:
     config = {key: value for key, value in generation_config.items() if value is not None}
     options = {ours: config[theirs] for theirs, ours in _RENAMED.items() if theirs in config}
@@ -96,10 +110,6 @@ def _read(generation_config: Mapping[str, Any], token_id: Check) -> ModelDefault
         unsupported["do_sample"] = False
     if config.get("min_new_tokens"):
         options["min_tokens"] = config["min_new_tokens"] + 1  # Ours counts the end token.
-    suppressed = listed_tokens(config, "suppress_tokens")
-    if all(len(word) == 1 for word in config.get("bad_words_ids", [])):
-        ends = listed_tokens(config, "eos_token_id")
-        suppressed += [word[0] for word in config.pop("bad_words_ids", []) if word[0] not in ends]
     if ignored := [key for key, neutral in unsupported.items() if config.get(key, neutral) != neutral]:
         warn(f"the model's generation config sets {', '.join(ignored)}, which unspool does not apply")
     last_tokens = listed_tokens(config, "forced_eos_token_id")
@@ -109,6 +119,6 @@ def _read(generation_config: Mapping[str, Any], token_id: Check) -> ModelDefault
         min_length=whole(0)("min_length", config.get("min_length", 0)),
         opening=_opening(config, token_id),
         last_token=token_id("forced_eos_token_id", last_tokens[0]) if last_tokens else None,
-        suppressed=frozenset(token for token in suppressed if token >= 0),
+        suppressed=_suppressed(config),
         suppressed_first=frozenset(token for token in listed_tokens(config, "begin_suppress_tokens") if token >= 0),
     )

@@ -138,3 +138,19 @@ def test_inherited_sampling_keeps_the_best_fifty(keys, is_cut):
         results = engine.generate_batch([unspool.Request([1], max_tokens=1, seed=seed) for seed in range(200)])
     drawn = {result.tokens[0] for result in results}
     assert len(drawn) > 30 and (drawn <= best) == is_cut
+
+
+@pytest.mark.parametrize("settings", [{}, {"beams": 3}, {"speculate": 3}])
+def test_bad_words_of_any_length(tmp_path, settings):
+    folder, prompt = write(tmp_path / "model", LLAMA), [5, 6, 7]
+    model, words = AutoModelForCausalLM.from_pretrained(folder), []
+
+    def expected():
+        theirs = {"bad_words_ids": words or None, "num_beams": settings.get("beams", 1), "eos_token_id": None}
+        return model.generate(torch.tensor([prompt]), max_new_tokens=12, **theirs)[0].tolist()
+
+    for start, stop in (1, 4), (5, 6), (6, 8), (8, 12):  # The first word begins in the prompt.
+        words.append(expected()[start:stop])
+    (folder / "generation_config.json").write_text(json.dumps({"bad_words_ids": words}))
+    with unspool.load(folder, precision="exact") as engine:
+        assert prompt + engine.generate(prompt, max_tokens=12, ignore_eos=True, **settings).tokens == expected()

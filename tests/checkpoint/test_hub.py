@@ -1,14 +1,20 @@
 """Names on the Hub, against a stand-in for its client that keeps the same folders."""
 
+import json
+import re
 from fnmatch import fnmatch
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
+from safetensors.numpy import save
 
 import unspool
+from tests.backends.native.checkpoints import all_logits, load, random_tensors, write
+from tests.backends.native.configs import LLAMA
 from tests.checkpoint.test_gguf import written
 from tests.support.gguf_files import tiny_model
 from unspool import InputError
@@ -99,3 +105,21 @@ def test_a_gated_repository_says_how_to_get_in(client, name):
     client.error = GatedRepoError("403 Client Error", response=MagicMock())
     with pytest.raises(InputError, match=r"gated: accept its licence.*log in"):
         unspool.load(name)
+
+
+@pytest.mark.parametrize("name", ["mtp.safetensors", "extra/part[1].safetensors"])
+def test_every_file_that_the_index_names_is_fetched(tmp_path, client, name):
+    tensors = random_tensors(LLAMA)
+    apart = {"model.norm.weight": tensors.pop("model.norm.weight")}
+    places = dict.fromkeys(tensors, "model-00001-of-00001.safetensors") | dict.fromkeys(apart, name)
+    client.files = {
+        "config.json": json.dumps(LLAMA).encode(),
+        "model.safetensors.index.json": json.dumps({"weight_map": places}).encode(),
+        "model-00001-of-00001.safetensors": save(tensors),
+        "consolidated.safetensors": b"",
+    }
+    with pytest.raises(InputError, match=f"names {re.escape(name)}, .* the repository lacks it"):
+        unspool.load("owner/repo")
+    client.files[name] = save(apart)
+    assert np.array_equal(all_logits(load("owner/repo"), [1, 2]), all_logits(load(write(tmp_path / "model")), [1, 2]))
+    assert not list(tmp_path.glob("hub/**/consolidated*"))

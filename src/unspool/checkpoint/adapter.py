@@ -11,7 +11,7 @@ from pathlib import Path
 from unspool.checkpoint.adapter_config import AdapterConfig
 from unspool.checkpoint.locations import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_any, locate
 from unspool.checkpoint.lora import Change, LowRank, Parameter
-from unspool.checkpoint.safetensors_file import FORMER_NAMES, float_tensor, read_header
+from unspool.checkpoint.safetensors_file import EXPERT_ROLES, FORMER_NAMES, float_tensor, read_header
 from unspool.checkpoint.tensors import Tensor
 from unspool.errors import InputError
 
@@ -219,7 +219,10 @@ class _Matching:
 
     def _place(self, name: str) -> tuple[str, int, int, tuple[int, int]]:
         """The parameter, the first row in it, the count of matrices from there on, and their shape."""
-        one = _ONE_EXPERT.fullmatch(name)
+        respelt = name
+        for role, former in EXPERT_ROLES.items():
+            respelt = respelt.replace(f".{former}.weight", f".{role}.weight")
+        one = _ONE_EXPERT.fullmatch(respelt)
         if self._find(name) or not one:
             own = self._own(name)
             experts, outputs, inputs = self._parameters[own].layout

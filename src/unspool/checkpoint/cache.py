@@ -10,7 +10,7 @@ from pathlib import Path
 
 from unspool.files import replacing
 
-VERSION = 4
+VERSION = 5
 """Raise it whenever the same files would give another entry."""
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unspool.checkpoint.cache import CacheEntry, file_stamp
+from unspool.checkpoint.ollama import respell
 from unspool.checkpoint.tensors import TensorInfo, damaged
 from unspool.errors import InputError
 
@@ -29,6 +30,8 @@ _SAMPLING = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+    "mirostat": "mirostat",
+    "xtc_probability": "xtc_probability",
 }
 
 
@@ -100,6 +103,7 @@ class GgufFile:
         if (count := metadata.get("split.tensors.count") or len(tensors)) != len(tensors):
             raise damaged(self.path, f"its parts have {len(tensors)} tensors instead of {count}")
         small = {key: value for key, value in metadata.items() if key not in _VOCABULARY}
+        small, tensors = respell(small, tensors)
         end_tokens = _end_tokens(metadata, _vocabulary(self.path, metadata))
         return json.dumps({"metadata": small, "end_tokens": end_tokens, "tensors": tensors})
 
@@ -120,6 +124,8 @@ def _vocabulary(path: Path, metadata: Mapping[str, Any]) -> dict[str, list[Any]]
 
 def _end_tokens(metadata: Mapping[str, Any], vocabulary: Mapping[str, list[Any]]) -> list[int]:
     listed = [metadata.get(f"{TOKENIZER}{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    if isinstance(more := metadata.get(f"{TOKENIZER}eos_token_ids"), list):  # Only Ollama writes these.
+        listed += more
     named = {text: token for token, text in enumerate(vocabulary.get("tokens", ())) if text in _END_TOKENS}
     tokens = [token for token in (*listed, *named.values()) if type(token) is int]
     if "<|return|>" in named:  # In gpt-oss's format, <|end|> closes a thought, and the answer follows.

@@ -32,6 +32,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The files that hold a checkpoint's weights; none if they are not safetensors."""
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    index = folder / "model.safetensors.index.json"
+    if not index.is_file():
+        return []
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
+        raise InputError(f"{index} must have a weight_map from tensor names to file names")
+    names = sorted(set(shards.values()))
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts or not os.path.isfile(folder / name):
+            raise InputError(f"{index} names {name!r}, which is not a file in {folder}")
+    return [folder / name for name in names]
+
+
 def locate(model: str | os.PathLike[str], revision: str | None, *, weights: bool) -> Path:
     """Return a model's folder or its GGUF file, downloading it if needed. Without `weights`, a tokenizer will do."""
     name = os.fspath(model)
@@ -132,10 +149,20 @@ def _download(name: str, revision: str | None, weights: bool) -> tuple[Path, str
     folder = _fetch(name, name, revision, patterns, ignore_patterns=_IN_SUBFOLDERS)
     if weights and not any(folder.glob("model*.safetensors")):
         folder = _fetch(name, name, revision, ["*.safetensors", "pytorch_model*.bin"], ignore_patterns="*/*")
-    if not _is_enough(folder, weights) and (files := _gguf_models(_hub_listing(name, name, revision))):
+    if missing := _missing_shards(folder) if weights else []:
+        folder = _fetch(name, name, revision, [glob.escape(shard) for shard in missing])
+        missing = _missing_shards(folder)
+    if not missing and (_is_enough(folder, weights) or (weights and weight_files(folder))):
+        return folder, ""
+    if files := _gguf_models(_hub_listing(name, name, revision)):
         return _download_gguf(name, name, revision, None, _choose(name, files, None))
+    if missing:
+        raise InputError(
+            f"the index of {name!r} names {missing[0]}, which is not in {folder}: "
+            "the repository lacks it, or the download is incomplete and the Hub cannot be reached"
+        )
     # Offline, the client returns whatever part of the model another program has left in its cache.
-    if weights and not _has_weights(folder):
+    if weights:
         raise InputError(f"{name!r} has no weights in {folder}; if the download is incomplete, try again online")
     return folder, ""
 
@@ -187,7 +214,11 @@ def _hub_error(name: str, repository: str, error: Exception) -> InputError:
     return InputError(f"unknown model {name!r}: not a folder or file, and the Hub did not give it ({reason})")
 
 
-def _has_weights(folder: Path) -> bool:
-    shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
+def _missing_shards(folder: Path) -> list[str]:
+    """The files that the index names, whatever they are called. A single file of weights comes before any index."""
+    if (folder / "model.safetensors").exists():
+        return []
+    index = read_json(folder / "model.safetensors.index.json") or read_json(folder / "pytorch_model.bin.index.json")
+    shards = index.get("weight_map")
     names = set(map(str, shards.values())) if isinstance(shards, dict) else set()
-    return _is_enough(folder, weights=True) and all((folder / shard).exists() for shard in names)
+    return sorted(shard for shard in names if not (folder / shard).exists())

@@ -20,6 +20,8 @@ FORMER_NAMES = (
     ("block_sparse_moe.router.weight", "block_sparse_moe.router.layer.weight"),
 )
 """The ends of tensors' names, as transformers has them now and as it once saved them."""
+EXPERT_ROLES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+"""What LFM2 calls the matrices of one expert."""
 _MOST_HEADER_BYTES = 100_000_000
 
 

@@ -1,7 +1,7 @@
 """Tensors that are read some rows at a time, whichever format holds them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +37,8 @@ class Tensor:
     """Whether bfloat16 holds all its values exactly."""
     blocks: Blocks | None = None
     transpose_of: "Tensor | None" = None
+    gathered_from: "tuple[Sequence[Tensor], NDArray[np.intp]] | None" = None
+    """The matrices that its rows come from, and the place of each row in them."""
 
     def read_all(self) -> Floats:
         return self.read(0, math.prod(self.shape[:-1]))

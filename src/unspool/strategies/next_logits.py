@@ -8,6 +8,7 @@ from unspool.results import Result, Stats
 from unspool.strategies.hypothesis import Hypothesis, Steps
 from unspool.strategies.plan import Plan
 from unspool.strategies.processing import request_rows
+from unspool.strategies.sequence import not_finite
 from unspool.strategies.strategy import Progress, Strategy
 
 
@@ -22,6 +23,8 @@ class NextLogits(Strategy):
             yield None
         row = self._prompt.sequence.rows.pop(0)
         self._logits = row.ops.take(row.logits, np.arange(self._prompt.plan.backend.vocab_size))
+        if not (self._logits < np.inf).all():  # A model may rule a token out with -inf.
+            raise not_finite(0)
         self.live, self.retired = [], [self._prompt.sequence]
 
     def progress(self) -> Iterator[Progress]:

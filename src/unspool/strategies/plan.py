@@ -49,7 +49,8 @@ class ModelTokens(NamedTuple):
 
     forced: Mapping[int, int] = {}
     """By their position in the output."""
-    suppressed: frozenset[int] = frozenset()
+    suppressed: Mapping[tuple[int, ...], frozenset[int]] = {}
+    """By the tokens that they must not follow."""
     suppressed_first: frozenset[int] = frozenset()
     unranked: int = 0
     """How many opening tokens are tags, such as a language, which beams treat as part of the prompt."""

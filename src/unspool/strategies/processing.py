@@ -141,7 +141,7 @@ def _penalise(hypothesis: Hypothesis, row: Array) -> None:
 
 def _bans(hypothesis: Hypothesis) -> set[int]:
     plan, options = hypothesis.plan, hypothesis.plan.options
-    bans = set(plan.model_tokens.suppressed)
+    bans = _suppressed(hypothesis)
     if plan.model_tokens.suppressed_first and len(hypothesis.output) == _first_free_position(hypothesis):
         bans |= plan.model_tokens.suppressed_first
     if options.logit_bias:
@@ -152,6 +152,17 @@ def _bans(hypothesis: Hypothesis) -> set[int]:
         bans.add((hypothesis.output or plan.branch.prompt)[-1])
     if options.no_repeat_ngram:
         bans.update(_ngram_endings(np.array(hypothesis.history()), options.no_repeat_ngram))
+    return bans
+
+
+def _suppressed(hypothesis: Hypothesis) -> set[int]:
+    """The tokens that the model's generation config rules out here. A bad word may begin in the prompt."""
+    suppressed, prompt = hypothesis.plan.model_tokens.suppressed, hypothesis.plan.branch.prompt
+    bans = set(suppressed.get((), ()))
+    if longest := max(map(len, suppressed), default=0):
+        recent = (*prompt[-longest:], *hypothesis.output[-longest:])
+        for length in range(1, longest + 1):
+            bans.update(suppressed.get(recent[-length:], ()))
     return bans
 
 

@@ -20,7 +20,8 @@ _MOST_ROWS = 64
 
 
 def not_finite(step: int) -> UnspoolError:
-    return UnspoolError(f"the logits hold NaN or infinity at step {step}")
+    advice = 'if a value overflowed float16, as a key in the cache can, load the model with precision="exact"'
+    return UnspoolError(f"the logits hold NaN or infinity at step {step}; {advice}")
 
 
 @dataclass

@@ -2,15 +2,22 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from unspool.checkpoint.gguf_file import CONTROL, TOKENIZER, USER_DEFINED, GgufFile
-from unspool.errors import InputError, warn
+from unspool.errors import InputError
 
 _NORMAL, _UNKNOWN = 1, 2
 _SPACE = "\u2581"
 _PADDING = re.compile(r"\[PAD\d+\]")  # What the converter calls an id that has no token.
+_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_UNIMPLEMENTED = (
+    "normalizer.lowercase",
+    "normalizer.strip_accents",
+    "remove_extra_whitespaces",
+    "precompiled_charsmap",
+)
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _OTHER_TOKENIZER = "pass tokenizer= with the Hub id or folder of the original model"
 
@@ -57,7 +64,6 @@ _BY_NAMES = {
     "deepseek-coder": _PreTokenizer(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}&&\S]+", _ONE_DIGIT)
     ),
-    "default": _PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
 PRE_TOKENIZERS = {name: rules for names, rules in _BY_NAMES.items() for name in names.split()}
 
@@ -70,9 +76,11 @@ def read_vocabulary(file: GgufFile) -> tuple[str, dict[str, str], dict[str, str]
         return None
     if kind not in ("gpt2", "llama", "gemma4"):
         raise InputError(f"{file.path} has the unknown kind of tokenizer {kind!r:.80}; {_OTHER_TOKENIZER}")
-    if kind == "gpt2" and not settings.get("pre"):
-        warn(f"{file.path} does not name its pre-tokenizer, so its tokens may be wrong; {_OTHER_TOKENIZER}")
-        settings["pre"] = "default"
+    if key := next(filter(settings.get, _UNIMPLEMENTED), None):
+        raise InputError(f"{file.path} sets {TOKENIZER}{key}, which is not implemented; {_OTHER_TOKENIZER}")
+    # Converters write "default" when they cannot tell.
+    if kind == "gpt2" and (settings.get("pre") or "default") == "default":
+        raise InputError(f"{file.path} does not name its pre-tokenizer, so its tokens are unknown; {_OTHER_TOKENIZER}")
     if kind == "gpt2" and str(settings["pre"]) not in PRE_TOKENIZERS:
         raise InputError(f"{file.path} has the unknown pre-tokenizer {settings['pre']!r:.80}; {_OTHER_TOKENIZER}")
     named, _, source = file.remembered("tokenizer", lambda: _translate(file, settings)).partition("\n")
@@ -106,6 +114,10 @@ def _translate(file: GgufFile, settings: dict[str, Any]) -> str:
         merges = _merges_by_score(normal, arrays.get("scores") or [0] * len(tokens))
     else:
         merges = _listed_merges(arrays["merges"], vocab)
+    templates = "".join(_templates(file.metadata).values())
+    for marker, kind in _mistyped_markers(templates, named.values(), vocab, merges).items():
+        if types[vocab[marker]] == _NORMAL:
+            types[vocab[marker]] = kind
     # The vocabulary joins the JSON directly, since building the library's model only to write it out would be slow.
     spec = json.loads(_empty_tokenizer(settings, named).to_str())
     spec["model"] |= {"vocab": vocab, "merges": merges}
@@ -113,10 +125,24 @@ def _translate(file: GgufFile, settings: dict[str, Any]) -> str:
     return json.dumps(named) + "\n" + json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
 
 
+def _mistyped_markers(
+    templates: str, named: Collection[str], vocab: Mapping[str, int], merges: list[tuple[str, str]]
+) -> dict[str, int]:
+    """The types of the markers that a chat needs. Some converters type added tokens as words, which no merge makes."""
+    written = {*_MARKER.findall(templates), *filter(_MARKER.fullmatch, named)}
+    # A template may put a marker together from a role's name, so every token of the usual shape counts.
+    markers = {text for text in vocab if text in written or (text.startswith("<|") and text.endswith("|>"))}
+    markers -= {left + right for left, right in merges}
+    # Pairs of tags, such as <think> and </think>, are decoded as text.
+    paired = {text for text in markers if f"</{text.lstrip('</')}" in vocab and text not in named}
+    return {text: USER_DEFINED if text in paired else CONTROL for text in markers}
+
+
 def _empty_tokenizer(settings: Mapping[str, Any], named: Mapping[str, str]) -> Any:
     """Every step of the tokenizer, without its tokens."""
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+    composing = [normalizers.NFC()] if settings.get("normalizer.nfc") else []
     if settings["model"] == "gpt2":
         rules = PRE_TOKENIZERS[settings["pre"]]
         core = Tokenizer(models.BPE(ignore_merges=rules.whole_words))
@@ -124,18 +150,24 @@ def _empty_tokenizer(settings: Mapping[str, Any], named: Mapping[str, str]) -> A
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         core.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
         core.decoder = decoders.ByteLevel()
+        if composing:
+            core.normalizer = composing[0]
         adds_bos = settings.get("add_bos_token", rules.adds_bos)
     else:
         # As in SentencePiece, a mark stands for a space, and a character without a token is spelt in bytes.
         core = Tokenizer(models.BPE(unk_token=named.get("unk_token"), byte_fallback=True))
-        marking = [normalizers.Replace(" ", _SPACE)]
+        marking = [*composing, normalizers.Replace(" ", _SPACE)]
         unmarking = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if settings.get("add_space_prefix"):
+        splits = [pre_tokenizers.Split(Regex(r"\n+"), "isolated")] if settings["model"] == "gemma4" else []
+        if settings.get("metaspace.prepend_scheme") == "first":  # No mark is added after a control token.
+            splits.insert(0, pre_tokenizers.Metaspace(prepend_scheme="first", split=False))
+            unmarking.append(decoders.Strip(" ", left=1))
+        elif settings.get("add_space_prefix"):
             marking.append(normalizers.Prepend(_SPACE))
             unmarking.append(decoders.Strip(" ", left=1))
         core.normalizer, core.decoder = normalizers.Sequence(marking), decoders.Sequence(unmarking)
-        if settings["model"] == "gemma4":
-            core.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+        if splits:
+            core.pre_tokenizer = splits[0] if len(splits) == 1 else pre_tokenizers.Sequence(splits)
         adds_bos = settings.get("add_bos_token", True) or settings["model"] == "gemma4"
     if adds_bos and "bos_token" in named:
         start = {"id": "bos", "ids": [settings["bos_token_id"]], "tokens": [named["bos_token"]]}

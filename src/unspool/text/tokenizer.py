@@ -256,13 +256,30 @@ def read_tokenizer(source: Path | GgufFile, trust_remote_code: bool = False) -> 
     try:
         if isinstance(source, Path):
             return _read_folder(source, trust_remote_code)
-        vocabulary = read_vocabulary(source)
-        return HubTokenizer(*vocabulary) if vocabulary else None
+        return _read_gguf(source)
     except (InputError, ImportError, Warning):
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception.
         where = source if isinstance(source, Path) else source.path
         raise InputError(f"cannot read the tokenizer in {where}: {error}") from error
+
+
+class _TemplateWithStart(ChatTemplate):
+    """llama.cpp puts the start token before a chat, so many GGUF files' templates leave it out."""
+
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **template_args: Any) -> str:
+        text, start = super().render(messages, **template_args), self._named_tokens["bos_token"]
+        return text if text.lstrip().startswith(start) else start + text
+
+
+def _read_gguf(file: GgufFile) -> Tokenizer | None:
+    if (vocabulary := read_vocabulary(file)) is None:
+        return None
+    source, named, templates = vocabulary
+    tokenizer = HubTokenizer(source, named, templates)
+    if templates and tokenizer.encode("", framed=True) == [tokenizer.bos_token]:
+        tokenizer.template = _TemplateWithStart(templates, named, tokenizer.markers)
+    return tokenizer
 
 
 def _read_folder(folder: Path, trust_remote_code: bool) -> Tokenizer | None:

@@ -86,6 +86,24 @@ QWEN3_5_MOE = QWEN3_5 | {
     "shared_expert_intermediate_size": 70,
 }
 LFM2 = BASE | {"model_type": "lfm2", "num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 5}
+LFM2_MOE = BASE | {
+    "model_type": "lfm2_moe",
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", FULL, "conv"],
+    "num_dense_layers": 1,
+    "num_experts": 7,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 30,
+}
+QWEN3_NEXT = QWEN3_5_MOE | {"model_type": "qwen3_next"}
+QWEN3_VL = BASE | {"model_type": "qwen3_vl_text", "head_dim": 12}
+QWEN3_VL_MOE = QWEN3_MOE | {"model_type": "qwen3_vl_moe_text"}
+GEMMA4_UNIFIED = {key: value for key, value in GEMMA4.items() if "per_layer" not in key} | {
+    "model_type": "gemma4_unified_text",
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 0,
+}
 NEMOTRON = BASE | {
     "model_type": "nemotron_h",
     "num_hidden_layers": 5,
@@ -107,8 +125,11 @@ FAMILIES = {
         *(LLAMA, LLAMA | {"model_type": "mistral", "sliding_window": 21}, LLAMA | {"model_type": "qwen2"}, WINDOWED),
         *(GPT2, GRANITE, GEMMA3, GEMMA4_MOE, LONGROPE, SMOLLM3, MINISTRAL3, QWEN3_MOE, GRANITE_MOE, GPT_OSS),
         *(QWEN3_5, QWEN3_5_MOE, LFM2, GRANITE_HYBRID, NEMOTRON),
+        *(GEMMA4_UNIFIED, QWEN3_NEXT, LFM2_MOE, QWEN3_VL, QWEN3_VL_MOE),
     ]
 }
+# transformers has no class for Qwen3-VL's text model with a head, so test_multimodal.py compares those.
+CAUSAL_LMS = [family for family in FAMILIES if not family.startswith("qwen3_vl")]
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -162,6 +183,9 @@ CONFIGS = {
         "hidden_size_per_layer_input": 0,
     },
     "gemma4 experts": GEMMA4_MOE,
+    "gemma4_unified": GEMMA4_UNIFIED,
+    "gemma4_unified shared keys": GEMMA4_UNIFIED
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "attention_k_eq_v": False, "attention_bias": True},
     "phi3": PHI3 | {"sliding_window": 23},
     "phi3 partial": PHI3 | {"partial_rotary_factor": 0.7, "tie_word_embeddings": True},
     "phi3 short": LONGROPE | {"original_max_position_embeddings": 300},
@@ -205,6 +229,13 @@ CONFIGS = {
     "qwen3_5_moe": QWEN3_5_MOE,
     "qwen3_5_moe many": QWEN3_5_MOE
     | {"num_experts": 32, "num_experts_per_tok": 9, "layer_types": [FULL, LINEAR, FULL]},
+    "qwen3_next": QWEN3_NEXT,
+    "qwen3_next mixed": QWEN3_NEXT
+    | {"norm_topk_prob": False, "mlp_only_layers": [1], "linear_num_key_heads": 6, "linear_num_value_heads": 18},
+    "qwen3_next one value head a key": QWEN3_NEXT | {"linear_num_key_heads": 4, "decoder_sparse_step": 2},
+    "lfm2_moe": LFM2_MOE,
+    "lfm2_moe unbiased": LFM2_MOE
+    | {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1.7, "num_dense_layers": 0},
     "lfm2": LFM2,
     "lfm2 biases": LFM2
     | {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False, "tie_embedding": False},

@@ -38,7 +38,9 @@ def run_mtp(model, layer, tokens, hidden):
     """`tokens` is [batch, length], and `hidden` has the state of the token before each."""
     batch, length = tokens.shape
     embeddings, positions = model.model.embed_tokens(tokens), torch.arange(length).expand(batch, -1)
-    angles = model.model.rotary_emb(embeddings, positions.expand(3, -1, -1))
+    angles = model.model.rotary_emb(
+        embeddings, positions if "next" in model.config.model_type else positions.expand(3, -1, -1)
+    )
     mask = torch.full((length, length), -torch.inf).triu(1)[None, None]
     return layer(embeddings, hidden, angles, mask, positions, None)
 

@@ -35,10 +35,12 @@ def write_with_head(folder, config):
 def assistant_config(target=GEMMA4, **changes):
     shared = ("vocab_size", "head_dim", "global_head_dim", "sliding_window", "num_key_value_heads")
     text = {key: target[key] for key in (*shared, "attention_k_eq_v", "num_global_key_value_heads") if key in target}
-    text |= {"model_type": "gemma4_text", "hidden_size": 40, "intermediate_size": 50, "num_attention_heads": 4}
+    text |= {"model_type": target["model_type"], "hidden_size": 40, "intermediate_size": 50, "num_attention_heads": 4}
     text |= {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL], "num_kv_shared_layers": 3}
     text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     config = {"model_type": "gemma4_assistant", "architectures": ["Gemma4AssistantForCausalLM"]}
+    if target["model_type"] == "gemma4_unified_text":
+        config = {"model_type": "gemma4_unified_assistant", "architectures": ["Gemma4UnifiedAssistantForCausalLM"]}
     return config | {"backbone_hidden_size": target["hidden_size"], "text_config": text | changes}
 
 
@@ -54,7 +56,7 @@ def write_assistant(folder, target=GEMMA4, config=None, more_tensors=None):
 
 def write_pair(root, config):
     """A model's folder, and its assistant's if that is the kind of head that it has."""
-    if config["model_type"] == "gemma4_text":
+    if config["model_type"].startswith("gemma4"):
         return write(root / "model", config), write_assistant(root / "assistant", config)
     return write_with_head(root / "model", config), None
 

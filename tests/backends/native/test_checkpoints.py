@@ -72,7 +72,7 @@ def folder(tmp_path):
         (GEMMA4 | {"per_layer_config": {"1": {"intermediate_size": 9}}}, "per_layer_config"),
         (GEMMA4 | {"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input"),
         (LONGROPE | {"partial_rotary_factor": 1}, "rope_scaling.short_factor"),
-        (MINISTRAL3 | {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        (MINISTRAL3 | {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config.quant_method"),
         (QWEN3_MOE | {"num_experts_per_tok": 20}, "num_experts_per_tok"),
         (GPT_OSS | {"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method"),
         (QWEN3_5 | {"linear_num_key_heads": 3}, "linear_num_key_heads"),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from transformers import Gemma4AssistantForCausalLM
+from transformers import Gemma4AssistantForCausalLM, Gemma4UnifiedAssistantForCausalLM
 
 import unspool
 from tests.backends.native.checkpoints import mean_kl, random_tokens, write
@@ -17,7 +17,7 @@ LENGTHS = (1, 2, 15, 40, 254, 256, 300)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5 wide", "qwen3_5 axes", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5 wide", "qwen3_5 axes", "qwen3_5_moe", "qwen3_next"])
 def test_qwen3_5s_head(tmp_path, name):
     folder, _ = write_pair(tmp_path, CONFIGS[name])
     model, text = open_reference(folder), random_tokens(304)
@@ -29,10 +29,11 @@ def test_qwen3_5s_head(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma4", "gemma4 keys as values", "gemma4 experts"])
+@pytest.mark.parametrize("name", ["gemma4", "gemma4 keys as values", "gemma4 experts", "gemma4_unified"])
 def test_gemma_4s_assistant(tmp_path, name):
     folder, small = write_pair(tmp_path, CONFIGS[name])
-    model, assistant = open_reference(folder), open_reference(small, Gemma4AssistantForCausalLM)
+    kind = Gemma4UnifiedAssistantForCausalLM if "unified" in name else Gemma4AssistantForCausalLM
+    model, assistant = open_reference(folder), open_reference(small, kind)
     assistant.save_pretrained(tmp_path / "saved")  # With every key of the config in today's spelling.
     backends, text = [load_pair(folder, small), load_pair(folder, tmp_path / "saved")], random_tokens(304)
     for length in LENGTHS:

@@ -1,9 +1,12 @@
 """Attention in integers over the 8-bit cache, and the calibration that allows it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import unspool
 from tests.backends.native.checkpoints import INSTRUCTION_SETS, all_logits, load, random_tensors, random_tokens, write
 from tests.backends.native.configs import FAMILIES, LLAMA
 from tests.backends.native.test_code_limits import worst_rows
@@ -107,5 +110,13 @@ def test_values_that_overflow_float16_get_8_bits(tmp_path):
     tensors["model.layers.0.self_attn.o_proj.weight"] /= 1e5
     folder = write(tmp_path / "model", LLAMA, tensors)
     assert np.isnan(all_logits(load(folder, "int8", cache="float16"), tokens)).any()
+    with unspool.load(load(folder, "int8", cache="float16")) as engine:
+        for request in (
+            lambda: engine.logits([tokens]),
+            lambda: engine.score(tokens, [[1, 2]]),
+            *(partial(engine.generate, tokens, **options) for options in ({}, {"temperature": 1}, {"beams": 2})),
+        ):
+            with pytest.raises(unspool.UnspoolError, match='precision="exact"'):
+                request()
     expected, logits = (all_logits(load(folder, precision), tokens) for precision in ("exact", "int8"))
     assert np.linalg.norm(logits - expected) < 0.1 * np.linalg.norm(expected)

@@ -8,15 +8,32 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 import unspool
-from tests.backends.native.checkpoints import all_logits, log_softmax, random_tokens, write
-from tests.backends.native.configs import GEMMA3, GEMMA4, GRANITE, LLAMA, MINISTRAL3, PHI3, QWEN3_5, QWEN3_5_MOE
+from tests.backends.native.checkpoints import all_logits, load, log_softmax, random_tokens, write
+from tests.backends.native.configs import (
+    GEMMA3,
+    GEMMA4,
+    GEMMA4_UNIFIED,
+    GRANITE,
+    LLAMA,
+    MINISTRAL3,
+    PHI3,
+    QWEN3_5,
+    QWEN3_5_MOE,
+    QWEN3_VL,
+    QWEN3_VL_MOE,
+)
+from tests.backends.wide_steps import assert_like_transformers, draw, each_field_and_all
+from tests.checkpoint.lora.adapters import our_logprobs, peft_logprobs, write_adapter
 from unspool.cli import main
 
 IMAGE = 202
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 72}
+QWEN_AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2, 1]}}
+DEEPSTACK_VISION = QWEN_VISION | {"patch_size": 2, "temporal_patch_size": 1, "deepstack_visual_indexes": [0]}
 CONFIGS = {
     "gemma3": {
         "text_config": GEMMA3 | {"final_logit_softcapping": 2.0},
@@ -33,6 +50,22 @@ CONFIGS = {
         "tie_word_embeddings": True,
     },
     "qwen3_5_moe": {"text_config": QWEN3_5_MOE, "vision_config": QWEN_VISION},
+    "gemma4_unified": {
+        "text_config": GEMMA4_UNIFIED,
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16},
+        "audio_config": {"audio_embed_dim": 8},
+    },
+    "qwen3_vl": {
+        "text_config": QWEN3_VL | {"attention_bias": True},
+        "vision_config": DEEPSTACK_VISION,
+        "image_token_id": IMAGE,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_vl_moe": {
+        # One stack of experts is square, so its shape does not say whether it is transposed.
+        "text_config": QWEN3_VL_MOE | QWEN_AXES | {"moe_intermediate_size": 36, "mlp_only_layers": [0]},
+        "vision_config": DEEPSTACK_VISION,
+    },
 }
 PROMPT = [5, 6, IMAGE, IMAGE, IMAGE, IMAGE, 7, 8]
 MARKS = torch.tensor([PROMPT]).eq(IMAGE).long()
@@ -73,8 +106,30 @@ def test_the_text_model(tmp_path, kind, published):
         assert np.abs(log_softmax(all_logits(engine.backend, tokens)) - log_softmax(expected)).max() < 1e-3
 
 
+def test_experts_as_qwen3_vl_publishes_them(tmp_path):
+    model, tokens = save(tmp_path / "model", "qwen3_vl_moe"), random_tokens(30, vocab=200)
+    expected = all_logits(load(tmp_path / "model"), tokens)
+    tensors = load_file(tmp_path / "model" / "model.safetensors")
+    for name, values in model.state_dict().items():
+        if ".experts." in name:
+            tensors[name] = values.mT.contiguous().numpy()
+    save_file(tensors, tmp_path / "model" / "model.safetensors")
+    assert np.array_equal(all_logits(load(tmp_path / "model"), tokens), expected)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_vl_moe"])
+def test_qwen3_vl_with_each_field_and_with_an_adapter(tmp_path, kind):
+    model, backend = save(tmp_path / "model", kind), load(tmp_path / "model")
+    three_axes = draw(backend, 30, ["positions"], axes=3)
+    assert_like_transformers(backend, model, [*each_field_and_all(backend, 50), three_axes])
+    adapted = write_adapter(model, tmp_path / "lora", target_modules=["q_proj", "o_proj"])
+    expected = peft_logprobs(adapted)
+    assert np.abs(our_logprobs(tmp_path / "model", adapter=tmp_path / "lora") - expected).max() < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "qwen3_vl"])
 def test_images_and_text_in_one_batch(tmp_path, kind):
     model, context = save(tmp_path / "model", kind), picture(kind)
     settings = {"max_tokens": 8, "ignore_eos": True, "logit_bias": {IMAGE: -100}}

@@ -5,7 +5,18 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.backends.native.checkpoints import INSTRUCTION_SETS, load, write
-from tests.backends.native.configs import FAMILIES, GEMMA3, GEMMA4, GPT2, LLAMA, LONGROPE, NEMOTRON, PHI3, QWEN3_5
+from tests.backends.native.configs import (
+    CAUSAL_LMS,
+    FAMILIES,
+    GEMMA3,
+    GEMMA4,
+    GPT2,
+    LLAMA,
+    LONGROPE,
+    NEMOTRON,
+    PHI3,
+    QWEN3_5,
+)
 from tests.backends.native.test_against_transformers import open_reference
 from tests.backends.wide_steps import (
     BAD_FIELDS,
@@ -25,7 +36,7 @@ LONG_SPANS = ((4, 20), (250, 262), (300, 840), (841, 870))
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CAUSAL_LMS)
 def test_each_field_alone_and_in_a_batch(tmp_path, family):
     folder = write(tmp_path / "model", PHI3 if family == "phi3" else FAMILIES[family])
     backend = load(folder)

@@ -11,6 +11,7 @@ import transformers
 import unspool
 from tests.backends.torch.compare import PROMPTS, assert_same, generated
 from tests.backends.torch.tiny import DEVICE, build, tiny
+from unspool.backends.torch.backend import TorchBackend
 
 REMOTE_CODE = """
 import pathlib
@@ -126,3 +127,24 @@ def test_a_diverged_model_is_named_as_such():
     torch.nn.init.constant_(model.model.norm.weight, torch.nan)
     with pytest.raises(unspool.InputError, match="LlamaForCausalLM gives NaN logits"):
         unspool.load(model)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "name", ["CsmForConditionalGeneration", "MusicgenForCausalLM", "DiaForConditionalGeneration", "BarkCoarseModel"]
+)
+def test_a_model_with_a_loop_of_its_own_is_refused(name):
+    kind = getattr(transformers, name)
+    with torch.device("meta"):
+        model = kind(kind.config_class())
+    with pytest.raises(unspool.InputError, match=f"{name} decodes in a way of its own"):
+        TorchBackend(model)
+
+
+def test_a_users_wrapper_around_generate_is_no_loop_of_its_own():
+    class Wrapped(transformers.LlamaForCausalLM):
+        def generate(self, *arguments, **settings):
+            return super().generate(*arguments, **settings)
+
+    model = Wrapped(tiny("llama").config).eval()
+    assert_same(unspool.load(model).generate(PROMPTS[1], max_tokens=4, logprobs=0), generated(model, PROMPTS[1], 4))

@@ -15,7 +15,7 @@ from safetensors.torch import save_file as save_torch
 import unspool
 from tests.backends.native import test_multimodal as multimodal
 from tests.backends.native.checkpoints import mean_kl, random_tensors, write
-from tests.backends.native.configs import FAMILIES, GPT2, GPT_OSS, LLAMA, NEMOTRON, QWEN3_MOE
+from tests.backends.native.configs import CAUSAL_LMS, FAMILIES, GPT2, GPT_OSS, LLAMA, NEMOTRON, QWEN3_MOE
 from tests.checkpoint.lora.adapters import (
     TOKENS,
     assert_both_match,
@@ -92,7 +92,7 @@ def test_settings(tmp_path, case):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CAUSAL_LMS)
 def test_every_family(tmp_path, family):
     base = write(tmp_path / "base", FAMILIES[family] | EAGER)
     # PEFT refuses Mamba's out_proj.

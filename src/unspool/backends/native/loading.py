@@ -14,9 +14,10 @@ from unspool.backends.native.prediction_head import assistant_head, shipped_head
 from unspool.backends.native.sources import Source
 from unspool.backends.native.sources.adapted import Adapted
 from unspool.backends.native.sources.gguf import GgufSource
-from unspool.backends.native.sources.safetensors import Safetensors, weight_files
+from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.protocol import Backend
 from unspool.checkpoint import Checkpoint
+from unspool.checkpoint.locations import weight_files
 from unspool.errors import InputError
 
 PRECISIONS = ("int8", "int6", "int4", "exact")
@@ -78,7 +79,10 @@ def _open(checkpoint: Checkpoint) -> tuple[Checkpoint, Source, Model]:
         model = read_model(config)
         if not weight_files(checkpoint.folder):
             raise UnsupportedError("it has no model.safetensors or model.safetensors.index.json")
-        source = Safetensors(checkpoint.folder)
+        source = Safetensors(checkpoint.folder, config)
+        is_mxfp4 = config["model_type"] == "gpt_oss" and source.quantisation.values.get("quant_method") == "mxfp4"
+        if source.quantisation.obstacle and not is_mxfp4:
+            raise UnsupportedError(source.quantisation.obstacle)
     if checkpoint.adapter:
         source = Adapted(source, model, checkpoint.adapter)
         if source.vocab != model.vocab:

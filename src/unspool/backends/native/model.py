@@ -3,7 +3,7 @@
 The compiled code gets it as plain data, through `describe`. Each operation here is one file in csrc/ops/.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Self, TypeAlias
 
@@ -15,8 +15,8 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     """As it is stored."""
-    rows: range
-    """In a stack of matrices, these rows of each."""
+    rows: Sequence[int]
+    """They rise. In a stack of matrices, these rows of each."""
     bias: str | None = None
     transposed: bool = False
     """Whether it is stored as [inputs, outputs]."""
@@ -137,6 +137,8 @@ class Router:
     logit_scale: float = 1.0
     gates_shared: bool = False
     """Whether the matrix has a second part, whose sigmoid is the shared expert's weight."""
+    epsilon: float = field(default=1e-20, repr=False)
+    """Added to the sum by which the weights are normalised. Like the last fields of Model, it changes no weight."""
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from unspool.backends.native.families import UnsupportedError, read_assistant, r
 from unspool.backends.native.model import Model, PredictionHead
 from unspool.backends.native.packing import store
 from unspool.backends.native.sources import Source, wanted_tensors
-from unspool.backends.native.sources.safetensors import Safetensors, weight_files
+from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.checkpoint import Checkpoint
+from unspool.checkpoint.locations import weight_files
 from unspool.errors import InputError, warn
 
 
@@ -52,7 +53,10 @@ def assistant_head(assistant: Checkpoint, name: str, model: Model, precision: st
         raise InputError(f"the assistant {assistant.name} has no model.safetensors or model.safetensors.index.json")
     if assistant.adapter is not None:
         raise InputError(f"an adapter cannot be applied to the assistant {assistant.name}; merge it with PEFT")
-    return _pack(assistant, Safetensors(assistant.folder), head, precision, threads)
+    source = Safetensors(assistant.folder, assistant.config)
+    if source.quantisation.obstacle:
+        raise InputError(f"the assistant {assistant.name} cannot draft for {name}: {source.quantisation.obstacle}")
+    return _pack(assistant, source, head, precision, threads)
 
 
 def _pack(checkpoint: Checkpoint, source: Source, head: PredictionHead, precision: str, threads: int) -> PackedHead:

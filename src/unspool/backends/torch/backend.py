@@ -45,6 +45,7 @@ class TorchBackend(Backend):
             raise InputError(
                 f"{type(model).__name__} does not generate tokens: use its class with a language-model head"
             )
+        description.refuse_own_decoding(model)
         check_patches(model)
         self._model = model
         self._patched = set(patched_modules(model))

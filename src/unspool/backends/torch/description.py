@@ -1,12 +1,20 @@
 """Read a transformers model's limits and defaults from its configs."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
+import transformers
+
 from unspool.backends.positions import stretched_length
+from unspool.errors import InputError
 
 _DECODER_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len")
 _ENCODER_LIMITS = ("max_encoder_position_embeddings", "max_position_embeddings")
+# These classes of transformers have a `generate` of their own, which decodes text with the usual loop.
+_USUAL_DECODING = re.compile(
+    r"Whisper|Janus|GraniteSpeech(Plus)?ForCond|CohereAsr|Nemotron3_5Transcribe|Molmo3|SeamlessM4T\w+ToText"
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,21 @@ class RopeSwitch:
 
 def decoder_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
+
+
+def refuse_own_decoding(model: Any) -> None:
+    """Models of speech and music may draw several codes a step, or feed back something other than the token.
+
+    A `generate` in other people's code is taken for a wrapper, as it nearly always is.
+    """
+    for kind in type(model).__mro__:
+        methods = {"_sample", "generate"} if kind.__module__.startswith("transformers.") else {"_sample"}
+        is_usual = kind is transformers.GenerationMixin or _USUAL_DECODING.match(kind.__name__)
+        if methods & vars(kind).keys() and not is_usual:
+            raise InputError(
+                f"{type(model).__name__} decodes in a way of its own, and not one token a step from forward(), "
+                "so unspool cannot give what its generate() gives"
+            )
 
 
 def rope_switch(model: Any) -> RopeSwitch | None:

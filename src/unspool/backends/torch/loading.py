@@ -1,21 +1,27 @@
 """Get a transformers model with the precision and device that the caller asked for."""
 
 import copy
+import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
+from transformers.quantizers import AutoHfQuantizer
 
 from unspool.backends.protocol import Backend
 from unspool.backends.torch.backend import TorchBackend
 from unspool.backends.torch.lora import merge
 from unspool.checkpoint import Checkpoint
 from unspool.checkpoint.adapter import LoraAdapter
-from unspool.checkpoint.locations import ADAPTER_CONFIG
+from unspool.checkpoint.locations import ADAPTER_CONFIG, weight_files
+from unspool.checkpoint.quantisation import FP8, Quantisation, scale_of
+from unspool.checkpoint.safetensors_file import read_header
+from unspool.checkpoint.unread import ACTIVATION_SCALE, refuse_unread
 from unspool.errors import InputError, first_line
 
 _AUTO_CLASSES = {
@@ -42,7 +48,7 @@ def load(
     if isinstance(source, Checkpoint):
         place = place or torch.device("cpu")
         exact = precision == "exact" or place.type == "cpu"
-        model = _read(source, torch.float32 if exact else "auto", trust_remote_code)
+        model = _read(source, torch.float32 if exact else "auto", place, trust_remote_code)
         if source.adapter:
             merge(model, source.adapter, source.name)
         return TorchBackend(model.to(place), threads=threads, watched=False)
@@ -80,7 +86,7 @@ def _find_device(name: str) -> torch.device:
     return device
 
 
-def _read(checkpoint: Checkpoint, dtype: Any, trust_remote_code: bool) -> Any:
+def _read(checkpoint: Checkpoint, dtype: Any, place: torch.device, trust_remote_code: bool) -> Any:
     name, folder = checkpoint.name, checkpoint.folder
     if "auto_map" in checkpoint.config:
         if trust_remote_code:
@@ -94,16 +100,74 @@ def _read(checkpoint: Checkpoint, dtype: Any, trust_remote_code: bool) -> Any:
     try:
         with _quiet(), _without_adapter(folder) as weights:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            model, report = _model_class(config, trust_remote_code).from_pretrained(
-                weights, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
-            )
+            kind = _model_class(config, trust_remote_code)
+            if floats := _dequantised(checkpoint, config, dtype, place):
+                if not issubclass(kind, transformers.PreTrainedModel):  # An auto class can only read a folder.
+                    with torch.device("meta"):
+                        empty = kind.from_config(config, trust_remote_code=trust_remote_code)
+                    kind, config = type(empty), empty.config
+                model, report = kind.from_pretrained(None, config=config, output_loading_info=True, **floats)
+            else:
+                model, report = kind.from_pretrained(
+                    weights, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+                )
     except Exception as error:
         raise InputError(f"cannot load {name!r}: {first_line(error)}") from error
     model.name_or_path = model.config.name_or_path = str(folder)
     if missing := sorted(report["missing_keys"]):
         # transformers fills them with random numbers.
         raise InputError(f"{name!r} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}")
+    refuse_unread(repr(name), (key for key in report["unexpected_keys"] if _belongs_to(model, key)))
+    if "generate" in vars(model):
+        raise InputError(f"{name!r} decodes with its own custom_generate/generate.py, which unspool cannot follow")
     return model
+
+
+def _dequantised(checkpoint: Checkpoint, config: Any, dtype: Any, place: torch.device) -> dict[str, Any]:
+    """Arguments of `from_pretrained` that give FP8 weights as floats. There are none if transformers can read them.
+
+    transformers would skip a quantisation that it does not know, and take the codes for weights.
+    """
+    quantisation = Quantisation(checkpoint.folder, checkpoint.config)
+    is_known = quantisation.where.endswith("quantization_config") and (
+        "quant_algo" not in quantisation.values and AutoHfQuantizer.supports_quant_method(quantisation.values)
+    )
+    if is_known and (quantisation.obstacle or place.type != "cpu"):
+        return {}
+    if quantisation.obstacle:
+        raise InputError(quantisation.obstacle)
+    stored = {name: info for path in weight_files(checkpoint.folder) for name, info in read_header(path).items()}
+    if not any(info.type in FP8 for info in stored.values()):
+        return {}
+
+    dtype = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
+    scales = {scale.name for name in stored if (scale := scale_of(name, stored))}
+    weights = {}
+    for name in stored.keys() - scales:
+        if stored[name].type in FP8:
+            tensor = quantisation.tensor(name, stored)
+            weights[name] = torch.from_numpy(tensor.read_all().reshape(tensor.shape)).to(dtype)
+        elif not ACTIVATION_SCALE.search(name):
+            with safe_open(stored[name].path, "pt") as file:
+                weights[name] = file.get_tensor(name)
+    for section in config, config.get_text_config():
+        vars(section).pop("quantization_config", None)
+    defaults = transformers.GenerationConfig.from_dict(checkpoint.generation_config)
+    return {"state_dict": weights, "dtype": dtype, "generation_config": defaults}
+
+
+def _belongs_to(model: Any, key: str) -> bool:
+    """Whether a tensor lies in a part of the model, and not in a tower or a head that this class leaves out."""
+    text = model.config.get_text_config()
+    layer = re.search(r"\blayers\.(\d+)\.", key)
+    has_heads = getattr(text, "num_nextn_predict_layers", 0)
+    if has_heads and layer and int(layer[1]) >= text.num_hidden_layers:
+        return False  # A prediction head, filed as further layers.
+    part = ".".join(key.split(".")[:-1][:2])
+    for root in model, model.base_model:
+        with suppress(AttributeError):
+            return root.get_submodule(part) is not None
+    return False
 
 
 @contextmanager

@@ -29,13 +29,20 @@ FAMILIES = tuple(found.name for found in iter_modules(__path__) if not found.isp
 _MULTIMODAL = {
     "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text", True),
     "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text", True),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text", True),
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral", True),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text", False),
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", False),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", "qwen3_vl_text", False),
+    "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text", False),
+}
+# The class of each kind of assistant, its text model, and the usual width of the model that it drafts for.
+_ASSISTANTS = {
+    "gemma4_assistant": ("Gemma4AssistantForCausalLM", "gemma4_text", 1536),
+    "gemma4_unified_assistant": ("Gemma4UnifiedAssistantForCausalLM", "gemma4_unified_text", 3840),
 }
 # A family's `HANDLES` names those that it reads itself.
 _UNIMPLEMENTED = {
-    "quantization_config": "only float weights are read",
     "auto_map": "a checkpoint's own code is not run",
     "transformers_weights": "only model.safetensors and its shards are read",
     "configuration_files": "only config.json is read",
@@ -82,10 +89,10 @@ def read_assistant(values: Mapping[str, Any], model: Model) -> PredictionHead:
     """Raise UnsupportedError, naming the key, unless the assistant is implemented and fits the model."""
     from unspool.backends.native.families import gemma4_text
 
-    config = Config(values)
-    config.choice("model_type", ["gemma4_assistant"])
-    _check(config, ("Gemma4AssistantForCausalLM",))
-    return gemma4_text.build_assistant(config, model)
+    architecture, text_type, width = _ASSISTANTS[Config(values).choice("model_type", _ASSISTANTS)]
+    config = Config(values, {"backbone_hidden_size": width})
+    _check(config, (architecture,))
+    return gemma4_text.build_assistant(config, import_module(f"{__name__}.{text_type}").DEFAULTS, model)
 
 
 def read_gguf(file: GgufFile, adapted: Sequence[str] = ()) -> tuple[dict[str, Any], Gguf]:
@@ -101,7 +108,9 @@ def read_gguf(file: GgufFile, adapted: Sequence[str] = ()) -> tuple[dict[str, An
         format: Gguf = getattr(import_module(f"{__name__}.{model_type}"), "GGUF", Gguf(()))
         if architecture in format.architectures:
             metadata = Metadata(file, architecture, adapted)
-            return {"model_type": model_type} | metadata.config() | format.config(metadata), format
+            config = {"model_type": model_type} | metadata.config() | format.config(metadata)
+            metadata.refuse_unread()
+            return config, format
         known += format.architectures
     raise general.refuse("general.architecture", f"only these are implemented: {', '.join(sorted(known))}")
 

@@ -69,7 +69,7 @@ def build(config: Config) -> Model:
     return gemma3_text.model(parts, layers)
 
 
-def build_assistant(config: Config, model: Model) -> PredictionHead:
+def build_assistant(config: Config, text_defaults: Values, model: Model) -> PredictionHead:
     """An assistant for `model`. Each of its layers reads the keys and values of the model's last layer of that kind.
 
     It may also have clusters of the vocabulary. They only choose which logits to compute, so they are not read.
@@ -77,10 +77,10 @@ def build_assistant(config: Config, model: Model) -> PredictionHead:
     attentions = [layer.op for layer in model.layers if isinstance(layer.op, Attention) and layer.op.keys_of is None]
     if not attentions or not all(op.value_norm for op in attentions):
         raise UnsupportedError("it was made for a Gemma 4 model")
-    if config.count("backbone_hidden_size", 1536) != model.width:
+    if config.count("backbone_hidden_size") != model.width:
         raise config.refuse("backbone_hidden_size", f"the model's hidden_size is {model.width}")
     section = config.section("text_config")
-    text = Config(section.values, DEFAULTS, section.prefix)
+    text = Config(section.values, text_defaults, section.prefix)
     parts = Parts(text)
     if parts.vocab != model.vocab:
         raise text.refuse("vocab_size", f"the model's is {model.vocab}")
@@ -128,7 +128,7 @@ def _heads(parts: Parts, index: int, kind: str) -> Heads:
         own["head_dim"] = config.count("global_head_dim", most=MOST_HEAD_SIZE)
         if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads") is not None:
             own["num_key_value_heads"] = config.count("num_global_key_value_heads")
-    return parts.heads(Config({**config.values, **own}, config.defaults, config.prefix))
+    return parts.heads(config.overriding(**own))
 
 
 def _attention(parts: Parts, index: int, kind: str, lender: Attention | None) -> Attention:
@@ -191,6 +191,7 @@ def _per_layer_input(parts: Parts, index: int) -> Layer:
 def _from_gguf(metadata: Metadata) -> Values:
     config, inner = gemma3_text.from_gguf(metadata), metadata.by_layer("feed_forward_length")
     sizes = {FULL: metadata.head_size(), SLIDING: metadata.count("attention.key_length_swa")}
+    metadata.expect("rope.dimension_count_swa", sizes[SLIDING])
     layers = list(enumerate(zip(config["layer_types"], metadata.kv_heads(), strict=True)))
     unfused = [index for index, _ in layers if f"blk.{index}.attn_k.weight" in metadata.tensors]
     return config | {

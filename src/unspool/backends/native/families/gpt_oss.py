@@ -11,7 +11,6 @@ from unspool.backends.native.sources.views import gathered
 from unspool.checkpoint.tensors import Tensor
 
 ARCHITECTURES = ("GptOssForCausalLM",)
-HANDLES = ("quantization_config",)
 DEFAULTS = {
     "vocab_size": 201088,
     "hidden_size": 2880,
@@ -34,7 +33,6 @@ DEFAULTS = {
 
 
 def build(config: Config) -> Model:
-    config.section("quantization_config").choice("quant_method", ["mxfp4"], "mxfp4")
     parts = Parts(config)
     heads, window = parts.heads(), parts.window()
     rope = read_rope(config, heads.size)
@@ -70,12 +68,17 @@ def _experts(parts: Parts, name: str) -> Experts:
 
 def _from_gguf(metadata: Metadata) -> Values:
     rope = {"truncate": False} | metadata.rope()  # Older files do not say.
-    return metadata.windows(2) | {"num_local_experts": metadata.count("expert_count"), "rope_parameters": rope}
+    metadata.expect("rope.freq_base_swa", rope["rope_theta"])
+    return metadata.windows(2) | {
+        "num_local_experts": metadata.count("expert_count"),
+        "rope_parameters": rope,
+        "gate_up_interleaved": metadata.flag("expert_gate_up_interleaved"),
+    }
 
 
 def _interleave(config: Values, name: str, tensor: Tensor) -> Tensor:
-    """A file keeps the gate apart from the up projection, whose rows take turns in transformers."""
-    if "gate_up_proj" in name:
+    """Most files keep the gate apart from the up projection, whose rows take turns in transformers."""
+    if "gate_up_proj" in name and not config["gate_up_interleaved"]:
         return gathered([tensor], np.arange(tensor.shape[-2]).reshape(2, -1).T.ravel())
     return tensor
 

@@ -1,5 +1,6 @@
 """LFM2: most layers mix tokens with a short gated convolution, and a few with attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from unspool.backends.native.families.shared.config import Config
@@ -15,7 +16,7 @@ from unspool.backends.native.families.shared.parts import (
     mlp,
 )
 from unspool.backends.native.families.shared.rope import read_rope
-from unspool.backends.native.model import Layer, Matrix, Model, Op, ShortConv
+from unspool.backends.native.model import Layer, Matrix, Mlp, Model, Op, ShortConv
 
 ARCHITECTURES = ("Lfm2ForCausalLM",)
 DEFAULTS = {
@@ -35,9 +36,18 @@ DEFAULTS = {
 }
 
 
-def build(config: Config) -> Model:
+def dense(parts: Parts, name: str, inner: int) -> Mlp:
+    ups = [linear(f"{name}.{role}", inner, parts.width) for role in ("w1", "w3")]
+    return mlp(name, ups, linear(f"{name}.w2", parts.width, inner), "silu")
+
+
+def _feed_forward(parts: Parts, name: str, index: int) -> Mlp:
+    return dense(parts, name, _inner_size(parts.config))
+
+
+def build(config: Config, feed_forward: Callable[[Parts, str, int], Op] = _feed_forward) -> Model:
     parts = Parts(config, "norm_eps")
-    heads, inner = parts.heads(), _inner_size(config)
+    heads = parts.heads()
     rope = read_rope(config, heads.size)
     attending = config.indices("full_attn_idxs", range(parts.depth))
     usual = [FULL if index in attending else "conv" for index in range(parts.depth)]
@@ -53,12 +63,9 @@ def build(config: Config) -> Model:
             )
         else:
             mixer = _short_conv(parts, f"{block}.conv")
-        name = f"{block}.feed_forward"
-        ups = [linear(f"{name}.{role}", inner, parts.width) for role in ("w1", "w3")]
-        feed_forward = mlp(name, ups, linear(f"{name}.w2", parts.width, inner), "silu")
         layers += [
             Layer(parts.norm(f"{block}.operator_norm"), mixer),
-            Layer(parts.norm(f"{block}.ffn_norm"), feed_forward),
+            Layer(parts.norm(f"{block}.ffn_norm"), feed_forward(parts, f"{block}.feed_forward", index)),
         ]
     tied = config.flag(config.either("tie_embedding", "tie_word_embeddings"))
     return replace(parts.model(layers, norm="embedding_norm"), tied=tied)
@@ -82,9 +89,10 @@ def _inner_size(config: Config) -> int:
     return -(-int(config.number("block_ffn_dim_multiplier", 1) * inner) // unit) * unit
 
 
-def _from_gguf(metadata: Metadata) -> Values:
-    metadata.refuse_if_set("attention.sliding_window", "this family has no sliding window")
+def from_gguf(metadata: Metadata) -> Values:
+    up = metadata.tensors.get("blk.0.ffn_up.weight")  # Some converters write the width before it is adjusted.
     return {
+        "intermediate_size": up and up.shape[0],
         "layer_types": [FULL if heads else "conv" for heads in metadata.kv_heads()],
         "norm_eps": metadata.epsilon(),
         "conv_L_cache": metadata.count("shortconv.l_cache"),
@@ -93,4 +101,4 @@ def _from_gguf(metadata: Metadata) -> Values:
     }
 
 
-GGUF = Gguf(("lfm2",), _from_gguf)
+GGUF = Gguf(("lfm2",), from_gguf)

@@ -32,9 +32,10 @@ def build(config: Config) -> Model:
 
 
 def _from_gguf(metadata: Metadata) -> Values:
-    """Mistral's files also say "llama", and keep no window."""
+    """Mistral's files also say "llama", and seldom keep their window."""
     metadata.refuse_if_set("expert_count", "Mixtral's experts are not implemented")
-    return {}
+    window = metadata.get("attention.sliding_window")
+    return {"model_type": "mistral", "sliding_window": window} if window else {}
 
 
 GGUF = Gguf(("llama",), _from_gguf, split_rotary_pairs)

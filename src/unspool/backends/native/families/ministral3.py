@@ -53,7 +53,9 @@ def _from_gguf(metadata: Metadata) -> Values:
         "llama_4_scaling_beta": metadata.get("attention.temperature_scale", 0),
         "original_max_position_embeddings": metadata.trained_length(),
     }
-    return {"rope_parameters": metadata.rope() | growth}
+    metadata.expect("attention.temperature_length", metadata.trained_length())
+    window = metadata.get("attention.sliding_window") or None
+    return {"rope_parameters": metadata.rope() | growth, "sliding_window": window}
 
 
 GGUF = Gguf(("mistral3",), _from_gguf, split_rotary_pairs)

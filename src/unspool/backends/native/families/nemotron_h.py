@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from unspool.backends.native.families.shared.config import Config
-from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
+from unspool.backends.native.families.shared.gguf import SIGMOID, Gguf, Metadata, Values, split_rotary_pairs
 from unspool.backends.native.families.shared.mamba import MambaShape, mamba2, read_groups, read_step_limits
 from unspool.backends.native.families.shared.parts import (
     FULL,
@@ -139,7 +139,9 @@ def _from_gguf(metadata: Metadata) -> Values:
         for index in range(metadata.depth)
     ]
     widths = [entry.shape[0] for name, entry in metadata.tensors.items() if name.endswith("ffn_up.weight")]
+    latents = [entry.shape[0] for name, entry in metadata.tensors.items() if name.endswith("ffn_latent_down.weight")]
     mamba_heads = metadata.count("ssm.time_step_rank")
+    metadata.expect("expert_gating_func", SIGMOID)
     return {
         "layer_types": kinds,
         "intermediate_size": max(widths, default=None),
@@ -157,7 +159,7 @@ def _from_gguf(metadata: Metadata) -> Values:
         "norm_topk_prob": metadata.flag("expert_weights_norm"),
         "routed_scaling_factor": metadata.get("expert_weights_scale") or 1,
         "moe_shared_expert_intermediate_size": metadata.get("expert_shared_feed_forward_length"),
-        "moe_latent_size": metadata.get("moe_latent_size") or None,
+        "moe_latent_size": max(latents, default=None),
     }
 
 

@@ -21,15 +21,15 @@ DEFAULTS = qwen3_5_text.DEFAULTS | {
 
 
 def build(config: Config) -> Model:
-    return qwen3_5_text.build(config, _experts)
+    return qwen3_5_text.build(config, lambda parts, name, _: experts(parts, name))
 
 
 def build_head(config: Config) -> PredictionHead:
-    return qwen3_5_text.build_head(config, _experts)
+    return qwen3_5_text.build_head(config, lambda parts, name, _: experts(parts, name))
 
 
-def _experts(parts: Parts, name: str) -> Experts:
-    router = parts.router(f"{name}.gate", "num_experts", gates_shared=True)
+def experts(parts: Parts, name: str, normalised: bool = True) -> Experts:
+    router = parts.router(f"{name}.gate", "num_experts", normalised=normalised, gates_shared=True)
     with_gate = (*router.matrix.parts, linear(f"{name}.shared_expert_gate", 1, parts.width))
     return Experts(
         replace(router, matrix=replace(router.matrix, parts=with_gate)),
@@ -38,11 +38,11 @@ def _experts(parts: Parts, name: str) -> Experts:
     )
 
 
-def _from_gguf(metadata: Metadata) -> Values:
+def from_gguf(metadata: Metadata) -> Values:
     return qwen3_5_text.from_gguf(metadata) | {
         "num_experts": metadata.count("expert_count"),
         "shared_expert_intermediate_size": metadata.count("expert_shared_feed_forward_length"),
     }
 
 
-GGUF = Gguf(("qwen35moe",), _from_gguf, qwen3_5_text.group_value_heads)
+GGUF = Gguf(("qwen35moe",), from_gguf, qwen3_5_text.group_value_heads)

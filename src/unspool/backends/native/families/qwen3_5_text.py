@@ -1,6 +1,7 @@
 """Qwen3.5: three layers in four use the gated delta rule, and the fourth gated attention."""
 
 from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from unspool.backends.native.families.shared.parts import (
     vector,
 )
 from unspool.backends.native.families.shared.rope import read_rope
-from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, PredictionHead, Rope
+from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, PredictionHead, Rope, Weight
 from unspool.backends.native.sources.views import columns_gathered, gathered
 from unspool.checkpoint.tensors import Tensor
 
@@ -45,7 +46,30 @@ DEFAULTS = {
 }
 
 
-def build(config: Config, feed_forward: Callable[[Parts, str], Op] = Parts.mlp) -> Model:
+class DeltaShape(NamedTuple):
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+
+
+FeedForward: TypeAlias = Callable[[Parts, str, int], Op]
+"""It also gets the number of its block."""
+DeltaInputs: TypeAlias = Callable[[Parts, str, DeltaShape], list[Weight]]
+"""The rows that give a delta layer's queries, keys, values, gates, steps and rates."""
+
+
+def _dense(parts: Parts, name: str, index: int) -> Op:
+    return parts.mlp(name)
+
+
+def _delta_inputs(parts: Parts, name: str, shape: DeltaShape) -> list[Weight]:
+    gates = linear(f"{name}.in_proj_z", shape.heads * shape.value_size, parts.width).in_heads(shape.value_size)
+    steps, rates = (linear(f"{name}.in_proj_{letter}", shape.heads, parts.width) for letter in "ab")
+    return [*_convolved(parts, name, shape), gates, steps, rates]
+
+
+def build(config: Config, feed_forward: FeedForward = _dense, delta_inputs: DeltaInputs = _delta_inputs) -> Model:
     """The rotary embedding has three axes, but text has the same position on all of them."""
     parts = Parts(config, gain_offset=1)
     rope = read_rope(config, parts.heads().size, partial=True)
@@ -53,17 +77,20 @@ def build(config: Config, feed_forward: Callable[[Parts, str], Op] = Parts.mlp) 
     layers = []
     for index, kind in enumerate(parts.layer_types([FULL, LINEAR], usual)):
         name = f"layers.{index}"
-        mixer = _attention(parts, f"{name}.self_attn", rope) if kind == FULL else _delta(parts, f"{name}.linear_attn")
-        layers += parts.block(name, mixer, feed_forward(parts, f"{name}.mlp"))
+        if kind == FULL:
+            mixer: Op = _attention(parts, f"{name}.self_attn", rope)
+        else:
+            mixer = _delta(parts, f"{name}.linear_attn", delta_inputs)
+        layers += parts.block(name, mixer, feed_forward(parts, f"{name}.mlp", index))
     return parts.model(layers)
 
 
-def build_head(config: Config, feed_forward: Callable[[Parts, str], Op] = Parts.mlp) -> PredictionHead:
+def build_head(config: Config, feed_forward: FeedForward = _dense) -> PredictionHead:
     """Its multi-token-prediction head is one more block with full attention, which transformers does not load."""
     parts, name = Parts(config, gain_offset=1), "mtp.layers.0"
     mixer = _attention(parts, f"{name}.self_attn", read_rope(config, parts.heads().size, partial=True))
     return PredictionHead(
-        **vars(parts.model(parts.block(name, mixer, feed_forward(parts, f"{name}.mlp")), norm="mtp.norm")),
+        **vars(parts.model(parts.block(name, mixer, feed_forward(parts, f"{name}.mlp", 0)), norm="mtp.norm")),
         into=matrix("mtp.fc", parts.width, 2 * parts.width),
         embedding_norm=parts.norm("mtp.pre_fc_norm_embedding"),
         hidden_norm=parts.norm("mtp.pre_fc_norm_hidden"),
@@ -78,23 +105,28 @@ def _attention(parts: Parts, name: str, rope: Rope) -> Attention:
     return attention(name, heads, projections, out, rope=rope, gated=True, **parts.head_norms(name, heads))
 
 
-def _delta(parts: Parts, name: str) -> GatedDelta:
-    config = parts.config
+def delta_shape(config: Config) -> DeltaShape:
     heads, key_heads = config.count("linear_num_value_heads", most=MOST_HEADS), config.count("linear_num_key_heads")
     if heads % key_heads:
         raise config.refuse("linear_num_key_heads", f"it must divide the {heads} value heads")
     key_size = config.count("linear_key_head_dim", most=MOST_HEAD_SIZE)
     value_size = config.count("linear_value_head_dim", most=MOST_HEAD_SIZE)
-    keys, values = key_heads * key_size, heads * value_size
+    return DeltaShape(heads, key_heads, key_size, value_size)
 
-    qkv = linear(f"{name}.in_proj_qkv", 2 * keys + values, parts.width)
-    convolved = [qkv[: 2 * keys].in_heads(key_size), qkv[2 * keys :].in_heads(value_size)]
-    gates = linear(f"{name}.in_proj_z", values, parts.width).in_heads(value_size)
-    steps, rates = (linear(f"{name}.in_proj_{letter}", heads, parts.width) for letter in "ab")
-    taps = config.count("linear_conv_kernel_dim", most=MOST_TAPS)
+
+def _convolved(parts: Parts, name: str, shape: DeltaShape) -> list[Weight]:
+    """The queries and keys, and the values, in the order of the convolution's channels."""
+    keys = shape.key_heads * shape.key_size
+    qkv = linear(f"{name}.in_proj_qkv", 2 * keys + shape.heads * shape.value_size, parts.width)
+    return [qkv[: 2 * keys].in_heads(shape.key_size), qkv[2 * keys :].in_heads(shape.value_size)]
+
+
+def _delta(parts: Parts, name: str, inputs: DeltaInputs) -> GatedDelta:
+    shape = heads, key_heads, key_size, value_size = delta_shape(parts.config)
+    taps = parts.config.count("linear_conv_kernel_dim", most=MOST_TAPS)
     return GatedDelta(
-        into=Matrix(f"{name}.in_proj", (*convolved, gates, steps, rates)),
-        convolution=convolution(f"{name}.conv1d", taps, False, convolved),
+        into=Matrix(f"{name}.in_proj", tuple(inputs(parts, name, shape))),
+        convolution=convolution(f"{name}.conv1d", taps, False, _convolved(parts, name, shape)),
         activation=parts.activation(),
         heads=heads,
         key_heads=key_heads,
@@ -103,7 +135,7 @@ def _delta(parts: Parts, name: str) -> GatedDelta:
         log_decay_rates=vector(f"{name}.A_log", heads),
         step_bias=vector(f"{name}.dt_bias", heads),
         norm=Norm(vector(f"{name}.norm.weight", value_size), parts.epsilon),  # This one has no offset.
-        out=matrix(f"{name}.out_proj", parts.width, values),
+        out=matrix(f"{name}.out_proj", parts.width, heads * value_size),
     )
 
 
@@ -120,6 +152,7 @@ def from_gguf(metadata: Metadata) -> Values:
         "linear_value_head_dim": metadata.count("ssm.inner_size") // heads,
         "linear_num_key_heads": metadata.count("ssm.group_count"),
         "linear_num_value_heads": heads,
+        "value_heads_in_turn": metadata.flag("ssm.v_head_reordered", True),
     }
 
 
@@ -127,7 +160,7 @@ def group_value_heads(config: Values, name: str, tensor: Tensor) -> Tensor:
     """transformers keeps the value heads of one key head together, and llama.cpp deals them out in turn."""
     heads, key_heads = config["linear_num_value_heads"], config["linear_num_key_heads"]
     role = name.partition(".linear_attn.")[2].removesuffix(".weight")
-    if heads == key_heads or role in ("", "norm"):
+    if heads == key_heads or role in ("", "norm") or not config["value_heads_in_turn"]:
         return tensor
     size = 1 if role in ("in_proj_a", "in_proj_b", "A_log", "dt_bias") else config["linear_value_head_dim"]
     order = np.arange(heads * size).reshape(-1, key_heads, size).swapaxes(0, 1).ravel()

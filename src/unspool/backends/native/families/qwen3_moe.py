@@ -2,7 +2,7 @@
 
 from unspool.backends.native.families import qwen2
 from unspool.backends.native.families.shared.config import Config
-from unspool.backends.native.families.shared.gguf import Gguf
+from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.shared.parts import Parts
 from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Experts, Mlp, Model
@@ -18,7 +18,6 @@ DEFAULTS = qwen2.DEFAULTS | {
     "num_experts": 128,
     "num_experts_per_tok": 8,
 }
-GGUF = Gguf(("qwen3moe",), lambda metadata: {"num_experts": metadata.count("expert_count"), "norm_topk_prob": True})
 
 
 def build(config: Config) -> Model:
@@ -38,8 +37,19 @@ def build(config: Config) -> Model:
 def _feed_forward(parts: Parts, name: str, index: int) -> Mlp | Experts:
     config = parts.config
     count_key = config.either("num_local_experts", "num_experts")
-    is_dense = index in config.indices("mlp_only_layers") or (index + 1) % config.count("decoder_sparse_step")
-    if is_dense or not config.count(count_key, least=0):
+    if is_dense(config, count_key, index):
         return parts.mlp(name)
     router = parts.router(f"{name}.gate", count_key, normalised=config.flag("norm_topk_prob"))
     return Experts(router, parts.experts(f"{name}.experts", router.experts, config.count("moe_intermediate_size")))
+
+
+def is_dense(config: Config, count_key: str, index: int) -> bool:
+    is_skipped = index in config.indices("mlp_only_layers") or (index + 1) % config.count("decoder_sparse_step") > 0
+    return is_skipped or not config.count(count_key, least=0)
+
+
+def _from_gguf(metadata: Metadata) -> Values:
+    return {"num_experts": metadata.count("expert_count"), "norm_topk_prob": metadata.flag("expert_weights_norm", True)}
+
+
+GGUF = Gguf(("qwen3moe",), _from_gguf)

@@ -1,8 +1,9 @@
 """Find a model's tensors in a source, and lay out their rows as the compiled operations expect them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -11,13 +12,15 @@ from numpy.typing import NDArray
 
 from unspool.backends.native.model import Matrix, Model, PredictionHead, Vector, Weight, walk
 from unspool.backends.native.sources import Source, wanted_tensors
-from unspool.backends.native.sources.views import transposed
+from unspool.backends.native.sources.views import gathered, transposed
 from unspool.checkpoint.tensors import Blocks, Bytes, Floats, Tensor
 from unspool.errors import InputError
 
 GROUP = 64
 PANEL = 16
-_KEPT_BLOCK_TYPES = ("Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")  # The kernels multiply these as they are.
+REST = ".rest"
+"""Added to the name of a matrix for each later run of its rows that has another format."""
+KEPT_BLOCK_TYPES = ("Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")  # The kernels multiply these as they are.
 _CHUNK_WEIGHTS = 2**19  # Bounds the memory that each thread takes.
 
 
@@ -46,6 +49,8 @@ def plan(source: Source, model: Model) -> list[Matrix | Vector]:
             tensors.pop(embedding.name, None)
     for name, wanted in wanted_tensors(tuple(tensors.values())).items():
         _find(source, name, wanted.shape)
+    if not isinstance(model, PredictionHead):  # Drafts cannot change the output.
+        source.refuse_unread(model)
     return list(tensors.values())
 
 
@@ -56,7 +61,7 @@ def read_vector(source: Source, vector: Vector) -> Floats:
     values = np.zeros((columns, padded(size, GROUP)), np.float32)
     for part, place in zip(vector.parts, places, strict=True):
         whole = _find(source, part.name, part.shape).read_all().reshape(-1, columns)
-        values[:, place] = whole[part.rows].T + np.float32(vector.offset)
+        values[:, place] = whole[list(part.rows)].T + np.float32(vector.offset)
     return values
 
 
@@ -73,7 +78,6 @@ class MatrixRows:
         self.columns = self._tensors[matrix.parts[0].name].shape[-1]
         self.size = matrix.stack * self.rows * self.columns
         self.bfloat = all(self._tensors[part.name].bfloat for part in matrix.parts)
-        self._blocks = {name: tensor.blocks for name, tensor in self._tensors.items() if tensor.blocks}
 
     def chunks(self) -> list[RowRange]:
         step = max(1, _CHUNK_WEIGHTS // self.columns // (2 * GROUP)) * 2 * GROUP
@@ -82,35 +86,54 @@ class MatrixRows:
 
     def read(self, chunk: RowRange) -> Floats:
         """[rows, columns], with zeros in the rows of padding. The caller may change it."""
-        return self._gather(chunk, self._tensors)
+
+        def read_part(part: Weight, low: int, high: int) -> Floats:
+            tensor, rows = self._tensors[part.name], part.rows[low:high]
+            first = chunk.expert * tensor.shape[-2]
+            values = tensor.read(first + rows[0], first + rows[-1] + 1)
+            return values if len(values) == len(rows) else values[np.subtract(rows, rows[0])]
+
+        return self._gather(chunk, read_part)
 
     def read_blocks(self, chunk: RowRange) -> Bytes:
         """[rows, bytes], for a matrix with one block type."""
-        return self._gather(chunk, self._blocks)
 
-    def _gather(self, chunk: RowRange, stored: Mapping[str, Tensor | Blocks]) -> NDArray[Any]:
+        def read_part(part: Weight, low: int, high: int) -> Bytes:
+            first = chunk.expert * len(part.rows)
+            return self._blocks[part].read(first + low, first + high)
+
+        return self._gather(chunk, read_part)
+
+    @cached_property
+    def _blocks(self) -> dict[Weight, Blocks]:
+        """The rows of each part that has a type which the kernels multiply. One tensor may join several types."""
+        found = {}
+        for part in self._matrix.parts:
+            tensor = self._tensors[part.name]
+            blocks = gathered([tensor], np.array(part.rows)).blocks if tensor.blocks or tensor.gathered_from else None
+            if blocks is not None and blocks.type in KEPT_BLOCK_TYPES:
+                found[part] = blocks
+        return found
+
+    def _gather(self, chunk: RowRange, read_part: Callable[[Weight, int, int], NDArray[Any]]) -> NDArray[Any]:
         pieces = []
         for part, places in zip(self._matrix.parts, self._places, strict=True):
-            low, high = np.searchsorted(places, [chunk.start, chunk.stop])
-            if rows := part.rows[low:high]:
-                first = chunk.expert * self._tensors[part.name].shape[-2]
-                piece = stored[part.name].read(first + rows[0], first + rows[-1] + 1)
-                pieces.append((places[low:high] - chunk.start, piece[:: rows.step]))
+            low, high = np.searchsorted(places, [chunk.start, chunk.stop]).tolist()
+            if low < high:
+                pieces.append((places[low:high] - chunk.start, read_part(part, low, high)))
         values = np.zeros((chunk.stop - chunk.start, pieces[0][1].shape[1]), pieces[0][1].dtype)
         for places, piece in pieces:
             values[places] = piece
         return values
 
     def by_block_type(self) -> list[tuple[Matrix, str]]:
-        """The matrix as runs of rows, each in a block type that the kernels multiply. Empty if it cannot be cut so."""
+        """The matrix as runs of rows, each with its own block type if the kernels multiply that, or else "int8"."""
         matrix = self._matrix
-        types = {name: blocks.type for name, blocks in self._blocks.items()}
+        types = {part: blocks.type for part, blocks in self._blocks.items()}
         runs: list[tuple[Matrix, str]] = []
-        for block_type, parts in groupby(matrix.parts, lambda part: types.get(part.name)):
-            if block_type not in _KEPT_BLOCK_TYPES:
-                return []
-            runs.append((replace(matrix, name=matrix.name + ".rest" * len(runs), parts=tuple(parts)), block_type))
-        return [] if len(runs) > 1 and (matrix.interleaved or matrix.stack > 1) else runs
+        for block_type, parts in groupby(matrix.parts, lambda part: types.get(part, "int8")):
+            runs.append((replace(matrix, name=matrix.name + REST * len(runs), parts=tuple(parts)), block_type))
+        return runs
 
     def biases(self) -> Floats | None:
         """[stack, rows], with the rows padded to whole groups."""

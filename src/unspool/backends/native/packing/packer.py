@@ -13,7 +13,16 @@ from unspool import _native
 from unspool.backends.native.model import Attention, Matrix, Model, Vector, describe, walk
 from unspool.backends.native.packing.cache_format import choose_cache_format
 from unspool.backends.native.packing.calibration import covariance_blocks, mean_and_spread, sample_and_observe
-from unspool.backends.native.packing.layout import GROUP, MatrixRows, RowRange, padded, plan, read_vector
+from unspool.backends.native.packing.layout import (
+    GROUP,
+    KEPT_BLOCK_TYPES,
+    REST,
+    MatrixRows,
+    RowRange,
+    padded,
+    plan,
+    read_vector,
+)
 from unspool.backends.native.packing.store import CACHE, Packed
 from unspool.backends.native.sources import Source
 from unspool.checkpoint.tensors import Bytes, Floats
@@ -23,7 +32,7 @@ Piece = tuple[str, str, Bytes]
 T = TypeVar("T")
 
 _SPREAD_FLOORS = {"int8": 0.3, "int6": 0.05, "int4": 0.05}  # int8 has less to gain, so it trusts the calibration less.
-_LEAST_BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int6": 6, "int4": 4, "file": 4}
+_LEAST_BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int6": 6, "int4": 4} | dict.fromkeys(KEPT_BLOCK_TYPES, 4)
 _EXPERT_PRIOR_TOKENS = 16  # An expert may have seen only a few.
 _MOST_THREADS = 16  # Each holds a few chunks, and more would only wait for the disk.
 _MANY_WEIGHTS = 10**9
@@ -34,8 +43,7 @@ class Packer:
         self._name, self._source, self._model, self._threads = name, source, model, threads
         self._tensors = plan(source, model)
         self._matrices = [tensor for tensor in self._tensors if isinstance(tensor, Matrix)]
-        self._sizes = [MatrixRows(source, matrix).size for matrix in self._matrices]
-        self._weights = sum(self._sizes)
+        self._weights = sum(MatrixRows(source, matrix).size for matrix in self._matrices)
         self._sensitive = _sensitive_matrices(model)
         self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._shown = ""
@@ -49,20 +57,20 @@ class Packer:
 
     def least_bytes(self, precision: str) -> int:
         """The size of the matrices without their scales. It errs low, so that a file that would just fit is tried."""
-        bits = [_LEAST_BITS[self._format(matrix, precision)] for matrix in self._matrices]
-        return sum(size * each for size, each in zip(self._sizes, bits, strict=True)) // 8
+        runs = self._all_runs(precision)
+        return sum(MatrixRows(self._source, run).size * _LEAST_BITS[format] for run, format in runs) // 8
 
     def first_precision(self, precision: str) -> str:
         """That of the copy which calibration runs: int8, unless it would take much more memory than the result."""
         return "int8" if precision != "file" and self._weights <= _MANY_WEIGHTS else precision
 
     def needs_calibration(self, precision: str) -> bool:
-        return any(self._format(matrix, precision) in _SPREAD_FLOORS for matrix in self._matrices)
+        return any(format in _SPREAD_FLOORS for _, format in self._all_runs(precision))
 
     def calibrate(self, precision: str, first: Packed) -> None:
         """From a first packing, learn the matrices' inputs as well as `precision` needs."""
         # An expert sees too few tokens for a covariance of its own.
-        narrow = [m for m in self._matrices if m.same_input and self._format(m, precision) in ("int6", "int4")]
+        narrow = [run for run, format in self._all_runs(precision) if run.same_input and format in ("int6", "int4")]
         columns = {matrix.name: MatrixRows(self._source, matrix).columns for matrix in narrow}
         self._observer = _native.Observer(covariance_blocks(columns))
         sequences, length = (8, 48) if not narrow else (48, 96) if self._weights > _MANY_WEIGHTS else (96, 96)
@@ -86,32 +94,36 @@ class Packer:
             if isinstance(tensor, Vector):
                 yield _floats(tensor.name, read_vector(self._source, tensor))
                 continue
-            format = self._format(tensor, precision)
-            for piece, weights in self._blocks(tensor) if format == "file" else self._matrix(tensor, format):
-                yield piece
-                done += weights
-                self._report(stage, done / self._weights)
+            for run, format in self._runs(tensor, precision):
+                pack_run = self._blocks if format in KEPT_BLOCK_TYPES else self._matrix
+                for piece, weights in pack_run(run, format):
+                    yield piece
+                    done += weights
+                    self._report(stage, done / self._weights)
 
     def _compile(self, packed: Packed, pool: _native.Pool, cache_format: str) -> _native.Model:
         tensors = packed.tensors | {CACHE: (0, 0, cache_format)}
         return _native.Model(describe(self._model), packed.data, tensors, _native.instruction_sets()[0], pool)
 
-    def _format(self, matrix: Matrix, precision: str) -> str:
+    def _all_runs(self, precision: str) -> Iterator[tuple[Matrix, str]]:
+        return (run for matrix in self._matrices for run in self._runs(matrix, precision))
+
+    def _runs(self, matrix: Matrix, precision: str) -> list[tuple[Matrix, str]]:
+        """The matrix with its format. Only a GGUF file's own types can cut it into several runs of rows."""
         rows = MatrixRows(self._source, matrix)
         if precision == "exact" or not matrix.quantised:
-            return "bfloat16" if rows.bfloat else "float32"
+            return [(matrix, "bfloat16" if rows.bfloat else "float32")]
         if precision == "file":
-            return "file" if rows.by_block_type() else "int8"
-        return "int6" if precision == "int4" and matrix.name in self._sensitive else precision
+            return rows.by_block_type()
+        return [(matrix, "int6" if precision == "int4" and matrix.name in self._sensitive else precision)]
 
-    def _blocks(self, whole: Matrix) -> Iterator[tuple[Piece, int]]:
+    def _blocks(self, matrix: Matrix, block_type: str) -> Iterator[tuple[Piece, int]]:
         """A GGUF file's own integers, which are only rearranged."""
-        for matrix, block_type in MatrixRows(self._source, whole).by_block_type():
-            rows = MatrixRows(self._source, matrix)
-            for chunk, packed in self._in_order(partial(_pack_blocks, rows, block_type), rows.chunks()):
-                yield (matrix.name, block_type, packed), (chunk.stop - chunk.start) * rows.columns
-            if (biases := rows.biases()) is not None:
-                yield _floats(f"{matrix.name}.bias", biases), 0
+        rows = MatrixRows(self._source, matrix)
+        for chunk, packed in self._in_order(partial(_pack_blocks, rows, block_type), rows.chunks()):
+            yield (matrix.name, block_type, packed), (chunk.stop - chunk.start) * rows.columns
+        if (biases := rows.biases()) is not None:
+            yield _floats(f"{matrix.name}.bias", biases), 0
 
     def _matrix(self, matrix: Matrix, format: str) -> Iterator[tuple[Piece, int]]:
         """W x is computed as (W / scale) ((x - shift) scale) + W shift.
@@ -172,7 +184,7 @@ class Packer:
 
     def _inputs(self, matrix: Matrix, expert: int, columns: int) -> tuple[Floats, Floats] | None:
         """The mean and the spread of what each column is multiplied by, if they are known."""
-        if self._observer is not None and (moments := self._observer.moments(matrix.name, expert)):
+        if self._observer is not None and (moments := self._observer.moments(matrix.name.partition(REST)[0], expert)):
             tokens, sums = moments  # The sums may run past the last column.
             return mean_and_spread(tokens, sums[:, :columns], 0 if matrix.same_input else _EXPERT_PRIOR_TOKENS)
         norm = self._model.norm

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import NamedTuple
 
-from unspool.backends.native.model import Matrix, PredictionHead, Vector, walk
+from unspool.backends.native.model import Attention, Matrix, Model, PredictionHead, Vector, walk
 from unspool.checkpoint.tensors import Tensor
 
 
@@ -22,6 +22,10 @@ class Source(ABC):
     @abstractmethod
     def stored_name(self, name: str) -> str:
         """What to call a tensor that is missing."""
+
+    @abstractmethod
+    def refuse_unread(self, model: Model) -> None:
+        """Raise InputError for a tensor that the model does not ask for, and that would have changed its result."""
 
     def for_head(self, head: PredictionHead) -> "Source":
         """Where the tensors of a prediction head would be, if the model ships one."""
@@ -57,3 +61,9 @@ def wanted_tensors(model: object) -> dict[str, Wanted]:
             if part.bias:
                 wanted[part.bias] = Wanted(wanted[part.name].matrix_shape[:-1], True)
     return wanted
+
+
+def borrowing_layers(model: Model) -> list[str]:
+    """The attention modules that read another's keys and values. Gemma 4's checkpoints still hold weights for them."""
+    attentions = (node for node in walk(model) if isinstance(node, Attention))
+    return [node.qkv.name.removesuffix(".qkv") for node in attentions if node.keys_of]

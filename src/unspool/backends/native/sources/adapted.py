@@ -28,6 +28,9 @@ class Adapted(Source):
     def stored_name(self, name: str) -> str:
         return self._base.stored_name(name)
 
+    def refuse_unread(self, model: Model) -> None:
+        self._base.refuse_unread(model)
+
     def for_head(self, head: PredictionHead) -> Source:
         """PEFT never sees a prediction head. It drafts from the adapted model's hidden states as it is."""
         return self._base.for_head(head)

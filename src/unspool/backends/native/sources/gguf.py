@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from unspool.backends.native.model import Model, PredictionHead
-from unspool.backends.native.sources import Source, Wanted, wanted_tensors
+from unspool.backends.native.sources import Source, Wanted, borrowing_layers, wanted_tensors
 from unspool.backends.native.sources.views import gathered, held, transposed
 from unspool.backends.native.sources.widening import WIDENINGS
 from unspool.checkpoint.gguf_file import GgufFile
@@ -30,6 +30,7 @@ _RENAMED = {
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "e_score_correction_bias": "exp_probs_b.bias",
+    "expert_bias": "exp_probs_b.bias",
     "self_attn.sinks": "attn_sinks.weight",
     "layer_scalar": "layer_output_scale.weight",
     "shared_mlp.input_linear.weight": "ffn_gate_up_shexp.weight",
@@ -48,8 +49,8 @@ _FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
-# Settings, GPT-2's causal masks, and the keys and values of layers that use another layer's.
-_NOT_WEIGHTS = re.compile(r"rope_(freqs|factors_\w+)\.weight|blk\.\d+\.(attn\.\w*bias|attn_(k|v|k_norm)\.weight)")
+# Settings, which were read with the metadata; GPT-2's causal masks; and scales for activations.
+_NOT_WEIGHTS = re.compile(r"rope_\w+\.weight|blk\.\d+\.attn\.\w*bias|.+\.input_scale")
 
 
 class GgufSource(Source):
@@ -61,6 +62,19 @@ class GgufSource(Source):
 
     def stored_name(self, name: str) -> str:
         return self._names.get(name, name)
+
+    def refuse_unread(self, model: Model) -> None:
+        used = {holder for holders in self._pieces.values() for holder in holders}
+        borrowers = [module.split(".")[1] for module in borrowing_layers(model)]
+        unused = tuple(f"blk.{block}.attn_{role}." for block in borrowers for role in ("k", "v", "k_norm"))
+        has_drafter = any(key.endswith(".nextn_predict_layers") for key in self._file.metadata)
+        for name in self._file.tensors:
+            is_drafter = (block := _BLOCK.match(name)) and int(block[1]) >= self._depth and has_drafter
+            if not (name in used or is_drafter or name.startswith(unused) or _NOT_WEIGHTS.fullmatch(name)):
+                raise InputError(
+                    f"{self.name} has the tensor {name}, which the native back end does not implement for this "
+                    "architecture; run the original model with backend='torch'"
+                )
 
     def for_head(self, head: PredictionHead) -> Source:
         return _HeadSource(self._file, head, self._restore, self._depth)
@@ -110,26 +124,14 @@ class GgufSource(Source):
     def _pieces(self) -> dict[str, list[str]]:
         """The file's tensors that hold each of the model's."""
         found = {name: self._holders(self._names[name]) for name in self._wanted}
-        pieces = {name: holders for name, holders in found.items() if holders}
-        self._check_rest({holder for holders in pieces.values() for holder in holders})
-        return pieces
-
-    def _check_rest(self, used: set[str]) -> None:
-        """A tensor that is left over would have changed the result."""
-        has_drafter = any(key.endswith(".nextn_predict_layers") for key in self._file.metadata)
-        for name in self._file.tensors:
-            is_drafter = (block := _BLOCK.match(name)) and int(block[1]) >= self._depth and has_drafter
-            if name not in used and not is_drafter and not _NOT_WEIGHTS.fullmatch(name):
-                raise InputError(
-                    f"{self.name} has the tensor {name}, which the native back end does not implement for this "
-                    "architecture; run the original model with backend='torch'"
-                )
+        return {name: holders for name, holders in found.items() if holders}
 
     def _holders(self, stored: str) -> list[str]:
-        """The tensor itself, its gate and its up projection, or the matrix that it was joined into."""
+        """The tensor itself, the two that it was split into, or the matrix that it was joined into."""
         choices = []
         for name in (stored, stored.replace("_shexp", "")):  # With no others beside it, a shared expert is an MLP.
             choices += [[name], [name.replace("gate_up", half) for half in ("gate", "up")]]
+        choices.append([stored.replace(".ssm_in.", f".{half}.") for half in ("attn_qkv", "attn_gate")])
         for whole, members in _FUSED.items():
             choices += [[stored.replace(f".{member}.", f".{whole}.")] for member in members]
         return next((names for names in choices if all(name in self._file.tensors for name in names)), [])
@@ -138,7 +140,9 @@ class GgufSource(Source):
         wanted, holders = self._wanted[name], self._pieces[name]
         *stack, rows, columns = wanted.matrix_shape
         if len(holders) == 2:
-            halves = [self._stored(holder, (*stack, rows // 2, columns)) for holder in holders]
+            last = self._file.tensors[holders[1]].shape[0] if ".attn_gate." in holders[1] else rows // 2
+            heights = rows - last, last
+            halves = [self._stored(holder, (*stack, n, columns)) for holder, n in zip(holders, heights, strict=True)]
             return gathered(halves, np.arange(rows))
         members = _members(holders[0]) if holders[0] != self._names[name] else []
         if not members:
@@ -174,9 +178,6 @@ class _HeadSource(GgufSource):
         stored = self._translate(in_block.values(), self._block + 1)
         names = {name: stored[renamed] for name, renamed in in_block.items()}
         return names | {name: f"blk.{self._block}.{ending}" for name, ending in _NEXTN.items()}
-
-    def _check_rest(self, used: set[str]) -> None:
-        """The rest is the model's."""
 
 
 def _members(whole: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TypeVar
 
@@ -39,17 +39,23 @@ def stacked(matrices: Sequence[Tensor], experts: int) -> Tensor:
 
 
 def gathered(tensors: Sequence[Tensor], rows: NDArray[np.intp]) -> Tensor:
-    """Chosen rows of some matrices that lie one below the other, or of each matrix of some stacks."""
+    """Chosen rows of some matrices that lie one below the other, or of each matrix of some stacks.
 
-    def gather(readers: Sequence[Callable[[int, int], NDArray[T]]]) -> Callable[[int, int], NDArray[T]]:
+    It has blocks if all the matrices that the rows come from have one type.
+    """
+    if len(tensors) == 1 and tensors[0].gathered_from is not None:
+        inner, places = tensors[0].gathered_from
+        return gathered(inner, places[rows])
+
+    def gather(readers: Mapping[int, Callable[[int, int], NDArray[T]]]) -> Callable[[int, int], NDArray[T]]:
         def of_one_matrix(number: int, low: int, high: int) -> NDArray[T]:
             chosen, pieces, places = rows[low:high], [], []
-            for tensor, read in zip(tensors, readers, strict=True):
+            for index, tensor in enumerate(tensors):
                 height = tensor.shape[-2]
                 own = np.flatnonzero((chosen >= 0) & (chosen < height))
                 if len(own):
                     wanted = number * height + chosen[own]
-                    pieces.append(read(int(wanted.min()), int(wanted.max()) + 1)[wanted - wanted.min()])
+                    pieces.append(readers[index](int(wanted.min()), int(wanted.max()) + 1)[wanted - wanted.min()])
                     places.append(own)
                 chosen = chosen - height
             return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)[np.argsort(np.concatenate(places))]
@@ -57,12 +63,16 @@ def gathered(tensors: Sequence[Tensor], rows: NDArray[np.intp]) -> Tensor:
         return partial(_read_across, of_one_matrix, len(rows))
 
     first, blocks = tensors[0], None
-    quantised = [tensor.blocks for tensor in tensors if tensor.blocks]
-    if len(quantised) == len(tensors) and len({each.type for each in quantised}) == 1:
-        blocks = Blocks(quantised[0].type, gather([each.read for each in quantised]))
+    ends = np.cumsum([tensor.shape[-2] for tensor in tensors])
+    used = {index: tensors[index] for index in np.unique(np.searchsorted(ends, rows, "right")).tolist()}
+    quantised = {index: tensor.blocks for index, tensor in used.items() if tensor.blocks}
+    types = {each.type for each in quantised.values()}
+    if len(quantised) == len(used) and len(types) == 1:
+        blocks = Blocks(types.pop(), gather({index: each.read for index, each in quantised.items()}))
     shape = (*first.shape[:-2], len(rows), first.shape[-1])
-    read = gather([tensor.read for tensor in tensors])
-    return Tensor(first.origin, shape, read, all(tensor.bfloat for tensor in tensors), blocks)
+    read = gather({index: tensor.read for index, tensor in used.items()})
+    bfloat = all(tensor.bfloat for tensor in tensors)
+    return Tensor(first.origin, shape, read, bfloat, blocks, gathered_from=(tensors, rows))
 
 
 def columns_gathered(tensor: Tensor, columns: NDArray[np.intp]) -> Tensor:

@@ -22,6 +22,10 @@ class Config:
             raise self.refuse(key, "it must be an object")
         return Config(values, prefix=f"{self.prefix}{key}.")
 
+    def overriding(self, **values: Any) -> "Config":
+        """For a family that is built as another, whose class in transformers does not read these keys."""
+        return Config({**self.values, **values}, self.defaults, self.prefix)
+
     def either(self, *keys: str) -> str:
         """The first of a key's spellings that is there, or else the last."""
         return next((key for key in keys if self.values.get(key) is not None), keys[-1])

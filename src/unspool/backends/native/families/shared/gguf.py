@@ -3,6 +3,7 @@
 A family that llama.cpp also runs has `GGUF`, which says what is particular to it. What is common is here.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -17,20 +18,68 @@ from unspool.checkpoint.tensors import Tensor
 
 Values: TypeAlias = dict[str, Any]
 
+SOFTMAX, SIGMOID = 1, 2
+"""Values of `expert_gating_func`."""
+_HARMLESS_KEYS = (
+    # Sizes, which the tensors' shapes would contradict.
+    r"vocab_size|attention\.(value_length(_swa)?|head_dim)|expert_(shared_)?(count|feed_forward_length)",
+    r"moe_latent_size|ssm\.(conv_kernel|inner_size|state_size|time_step_rank|group_count)",
+    r"tensor_data_layout|use_parallel_residual",  # Early files of Llama and Qwen have these, to no effect.
+    # These are read wherever they apply.
+    r"attention\.layer_norm_epsilon|rope\.scale_linear|rope\.scaling\.(finetuned|original_context_length|yarn_\w+)",
+    # Pictures, sound, and embeddings of whole texts.
+    r"(vision|audio|mm)[._].+|(image|video)_\w+|spatial_merge_size|n_deepstack_layers|deepstack_mapping|pooling_type",
+    r"rope\.(dimension_sections|mrope_\w+|section_order)|mrope_sections",
+)
+# A key that no family reads changes nothing if it is zero or false, or else has the value here.
+_NEUTRAL = {
+    "rope.scaling.attn_factor": (1,),
+    "expert_weights_norm": (True,),
+    "expert_weights_scale": (0, 1),
+    "expert_gating_func": (0, SOFTMAX),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (0, 1)),
+}
+
 
 class Metadata(Config):
-    """The keys of a file's architecture, less their prefix."""
+    """The keys of a file's architecture, less their prefix. It notes which of them are read."""
 
     def __init__(self, file: GgufFile, architecture: str, adapted: Sequence[str]) -> None:
         prefix = f"{architecture}."
         values = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
         super().__init__(values, prefix=prefix)
+        self._read: set[str] = set()
         self.tensors = file.tensors
         self.adapted = adapted
         """The modules that an adapter changes. Their names tell apart families that the converter files as one."""
         self._blocks = self.count("block_count", most=MOST_LAYERS)
         # The last blocks may only draft tokens.
         self.depth = self._blocks - self.count("nextn_predict_layers", 0, least=0, most=self._blocks - 1)
+
+    def get(self, key: str, fallback: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, fallback)
+
+    def flag(self, key: str, fallback: bool = False) -> bool:
+        self._read.add(key)
+        return super().flag(key, fallback)
+
+    def expect(self, key: str, value: float) -> None:
+        """For a key that may be left out, and that has only one implemented value."""
+        if self.get(key, value) != value:
+            raise self.refuse(key, f"only {value} is implemented")
+
+    def refuse_unread(self) -> None:
+        """A setting that the family has not asked for would have changed the result."""
+        for key, value in self.values.items():
+            is_harmless = value in _NEUTRAL.get(key, (0,)) or re.fullmatch("|".join(_HARMLESS_KEYS), key)
+            if key not in self._read and not is_harmless:
+                raise self.refuse(key, "that key is not implemented for this architecture")
+        for name in self.tensors:
+            if name.startswith("rope_") and name not in self._read:
+                raise UnsupportedError(f"the tensor {name} is not implemented for this architecture")
 
     def has(self, *endings: str) -> bool:
         """Whether some tensor's name has one of these endings."""
@@ -69,6 +118,7 @@ class Metadata(Config):
 
     def floats(self, name: str) -> list[float]:
         """A short tensor that is really a setting."""
+        self._read.add(name)
         entry = self.tensors.get(name)
         if entry is None or entry.type != "F32" or entry.size > 2**16:
             raise UnsupportedError(f"the tensor {name} must be a short list in F32")
@@ -83,7 +133,8 @@ class Metadata(Config):
             rope["partial_rotary_factor"] = (turned + 0.5) / head_size  # The product is rounded down.
         if "rope_freqs.weight" in self.tensors:
             rope["frequency_divisors"] = self.floats("rope_freqs.weight")
-        kind = self.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear")
+        kinds = ("none", "default", "linear", "yarn", "longrope")
+        kind = self.choice("rope.scaling.type", kinds) if self.get("rope.scaling.type") else "linear"
         factor = self.get(self.either("rope.scaling.factor", "rope.scale_linear"))
         if factor and kind in ("linear", "yarn"):
             rope |= {"rope_type": kind, "factor": factor}
@@ -97,7 +148,11 @@ class Metadata(Config):
         names |= {"truncate": "truncate", "log_multiplier": "mscale_all_dim"}
         given = {name: self.get(f"rope.scaling.yarn_{key}") for key, name in names.items()}
         yarn = {name: value for name, value in given.items() if value is not None}
-        return yarn | {"mscale": 1, "original_max_position_embeddings": self.trained_length()}
+        self.expect("rope.scaling.yarn_ext_factor", 1)
+        return yarn | {
+            "mscale": self.get("rope.scaling.mscale", 1),
+            "original_max_position_embeddings": self.trained_length(),
+        }
 
     def config(self) -> Values:
         """What every family has. A family that lacks biases or experts does not read those keys."""
@@ -105,6 +160,8 @@ class Metadata(Config):
             raise self.refuse("attention.causal", "only causal attention is implemented")
         if "token_embd.weight" not in self.tensors:
             raise UnsupportedError("it lacks the tensor token_embd.weight")
+        # Ollama's files may not say how wide an expert is.
+        experts = [entry.shape[-1] for name, entry in self.tensors.items() if name.endswith("ffn_down_exps.weight")]
         return {
             "vocab_size": self.tensors["token_embd.weight"].shape[0],
             "hidden_size": self.count("embedding_length"),
@@ -120,7 +177,7 @@ class Metadata(Config):
             "attention_bias": self.has("attn_output.bias"),
             "mlp_bias": self.has("ffn_down.bias", "ffn_down_shexp.bias"),
             "num_experts_per_tok": max(self.by_layer("expert_used_count", 0)),
-            "moe_intermediate_size": max(self.by_layer("expert_feed_forward_length", 0)),
+            "moe_intermediate_size": max(self.by_layer("expert_feed_forward_length", max(experts, default=0))),
         }
 
 
