@@ -6,6 +6,7 @@ import itertools
 import re
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,8 @@ def server_process(model: str) -> Iterator[int]:
         try:
             for line in process.stderr:
                 if ready := re.search(r"at http://127\.0\.0\.1:(\d+)", line):
+                    # The log goes on, and a full pipe would stop the server.
+                    threading.Thread(target=process.stderr.read, daemon=True).start()
                     yield int(ready[1])
                     return
                 print(line, end="", file=sys.stderr)

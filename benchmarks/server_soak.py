@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 import unspool
+from benchmarks.server_agents import claude_code, codex
 from benchmarks.server_client import post, serving
 from unspool.server import Limits, create_app
 from unspool.wire import CHAT, COMPLETIONS, GENERATIONS, MESSAGES, RESPONSES
@@ -76,6 +77,14 @@ def seeded_request(number: int) -> tuple[str, dict]:
     return path, sampling | prompts.get(path, chat) | fields
 
 
+def agent_requests(tools: int) -> list[tuple[str, dict]]:
+    """Each turn of the two agents' conversations, cut short, and one in which a namespace's tool must be called."""
+    steps = [*codex(tools, terse=True), *claude_code(tools, terse=True)]
+    sampling = {"seed": 0, "temperature": 0.8, "max_tokens": 12, "stream": False}
+    calling = {"tool_choice": {"type": "function", "name": "list_0"}, "max_tokens": 40, "reasoning": False}
+    return [(step.path, step.body | sampling) for step in steps] + [(RESPONSES, steps[0].body | sampling | calling)]
+
+
 def essence(choices: list[dict]) -> dict[int, Any]:
     """Each choice's text, tool calls, log-probabilities and ending, from whole choices or a stream's pieces alike."""
     answers: dict[int, Any] = {}
@@ -90,18 +99,25 @@ def essence(choices: list[dict]) -> dict[int, Any]:
     return answers
 
 
-def message_essence(events: list[dict]) -> tuple[list[Any], str]:
-    """Each block's text or arguments and the ending, from a whole message or its stream alike."""
-    if events[0]["type"] == "message":
-        return [block.get("input", block.get("text")) for block in events[0]["content"]], events[0]["stop_reason"]
-    blocks: list[list[str]] = []
+def message_blocks(events: list[dict]) -> list[dict]:
+    """The content of a streamed message, as a client gathers it."""
+    blocks: list[dict] = []
     for event in events:
         if event["type"] == "content_block_start":
-            blocks.append([event["content_block"]["type"], ""])
+            blocks.append(dict(event["content_block"]))
         elif event["type"] == "content_block_delta":
-            blocks[-1][1] += event["delta"].get("text") or event["delta"]["partial_json"]
-    content = [json.loads(text) if kind == "tool_use" else text for kind, text in blocks]
-    return content, events[-2]["delta"]["stop_reason"]
+            [key] = event["delta"].keys() - {"type"}
+            blocks[-1][key] = blocks[-1].get(key, "") + event["delta"][key]
+        elif event["type"] == "content_block_stop" and "partial_json" in blocks[-1]:
+            blocks[-1]["input"] = json.loads(blocks[-1].pop("partial_json"))
+    return blocks
+
+
+def message_essence(events: list[dict]) -> tuple[list[Any], str]:
+    """Each block's text or arguments and the ending, from a whole message or its stream alike."""
+    is_whole = events[0]["type"] == "message"
+    blocks, ending = (events[0]["content"], events[0]) if is_whole else (message_blocks(events), events[-2]["delta"])
+    return [block.get("input", block.get("text")) for block in blocks], ending["stop_reason"]
 
 
 def comparable(path: str, events: list[dict], report: Report) -> Any:
@@ -112,7 +128,9 @@ def comparable(path: str, events: list[dict], report: Report) -> Any:
     if path == RESPONSES:
         response = events[-1].get("response", events[-1])
         report.response_ids.append(response["id"])
-        return [item.get("arguments") or item["content"] for item in response["output"]], response["status"]
+        return [item.get("arguments", item.get("input", item.get("content"))) for item in response["output"]], response[
+            "status"
+        ]
     return events
 
 
@@ -126,16 +144,17 @@ async def ask(port: int, path: str, body: Any, report: Report) -> Any:
             events = [await connection.json()]
     report.statuses[status] += 1
     if status >= 500:
-        print("server error:", events[-1], "for", body)
+        print("server error:", events[-1], "for", str(body)[-2000:])
     return comparable(path, events, report) if status == 200 else None
 
 
-async def client(port: int, rng: random.Random, deadline: float, solo: list[Any], report: Report) -> None:
+async def client(
+    port: int, rng: random.Random, deadline: float, solo: list[tuple[str, dict, Any]], report: Report
+) -> None:
     while time.monotonic() < deadline:
-        number, roll = rng.randrange(len(solo)), rng.random()
-        path, body = seeded_request(number)
+        (path, body, expected), roll = rng.choice(solo), rng.random()
         if path in GENERATIONS:
-            body["stream"] = rng.random() < 0.5
+            body = body | {"stream": rng.random() < 0.5}
         if roll < 0.1:
             await ask(port, path, rng.choice(BROKEN), report)
         elif roll < 0.25:
@@ -151,15 +170,15 @@ async def client(port: int, rng: random.Random, deadline: float, solo: list[Any]
         else:
             answer = await ask(port, path, body, report)
             report.compared += 1
-            if answer != solo[number]:
+            if answer != expected:
                 report.different += 1
-                print("differs:", json.dumps(body), answer, solo[number])
+                print("differs:", json.dumps(body)[-2000:], answer, expected)
 
 
-async def crowd(port: int, clients: int, seconds: float, requests: int) -> Report:
+async def crowd(port: int, clients: int, seconds: float, requests: list[tuple[str, dict]]) -> Report:
     report = Report()
-    solo = [await ask(port, *seeded_request(number), Report()) for number in range(requests)]
-    assert all(solo)
+    solo = [(path, body, await ask(port, path, body, Report())) for path, body in requests]
+    assert all(answer for _, _, answer in solo)
     deadline = time.monotonic() + seconds
     work = asyncio.gather(*(client(port, random.Random(seed), deadline, solo, report) for seed in range(clients)))
     while not work.done():
@@ -169,9 +188,10 @@ async def crowd(port: int, clients: int, seconds: float, requests: int) -> Repor
     return report
 
 
-def soak(engine: unspool.Engine, clients: int, seconds: float, requests: int) -> Report:
+def soak(engine: unspool.Engine, clients: int, seconds: float, requests: int, tools: int) -> Report:
+    seeded = [*map(seeded_request, range(requests)), *agent_requests(tools)]
     with serving(create_app(engine, limits=Limits(stored_bytes=STORED_BYTES))) as port:
-        report = asyncio.run(crowd(port, clients, seconds, requests))
+        report = asyncio.run(crowd(port, clients, seconds, seeded))
         # Measured while the server is still up, since its shutdown would cancel whatever was left.
         patience = time.monotonic() + 10
         while (load := engine.load_report()).running + load.waiting and time.monotonic() < patience:
@@ -189,10 +209,11 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--requests", type=int, default=3 * len(KINDS), help="different seeded requests")
-    parser.add_argument("--cache-bytes", type=int, default=128 * 2**20)
+    parser.add_argument("--cache-bytes", type=int, default=384 * 2**20)
+    parser.add_argument("--tools", type=int, default=150, help="in the coding agents' requests")
     args = parser.parse_args()
     with unspool.load(args.model, cache_bytes=args.cache_bytes) as engine:
-        report = soak(engine, args.clients, args.seconds, args.requests)
+        report = soak(engine, args.clients, args.seconds, args.requests, args.tools)
     fifth = max(len(report.megabytes) // 5, 1)
     memory = [statistics.median(report.megabytes[at : at + fifth]) for at in range(0, len(report.megabytes), fifth)]
     print(f"statuses: {dict(sorted(report.statuses.items()))}; disconnects: {report.disconnects}")

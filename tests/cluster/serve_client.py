@@ -17,7 +17,8 @@ MESSAGES = [{"role": "user", "content": "Hello"}]
 def main(model, report):
     ray.init()
     serve.start(proxy_location="HeadOnly")
-    serve.run(application({"model": model, "replicas": "2", "threads": "1", "api_key": "key", "max_n": "2"}))
+    settings = {"api_key": "key", "max_n": "2", "allow_origins": "https://a.example,https://b.example"}
+    serve.run(application({"model": model, "replicas": "2", "threads": "1"} | settings))
     client = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="key", max_retries=0)
 
     def chat(client=client, **options):
@@ -30,6 +31,7 @@ def main(model, report):
             return error.status_code
         return 200
 
+    assert [status(extra_headers={"origin": f"https://{name}.example"}) for name in "abc"] == [200, 200, 403]
     with ThreadPoolExecutor(16) as pool:
         answers = list(pool.map(lambda seed: chat(seed=seed).choices[0].message.content, range(32)))
     found = {

@@ -1,6 +1,7 @@
 """Servers on loopback ports."""
 
 import json
+import logging
 import queue
 import time
 import urllib.error
@@ -165,5 +166,7 @@ def serve(hub, monkeypatch):
         return stack.enter_context(connected(engines.get(), port))
 
     monkeypatch.setattr("unspool.server.run.run", run)
+    # The command sets up the log, which must not outlast the test.
+    monkeypatch.setattr("unspool.server.log._log", logging.Logger("unspool.server"))
     with ThreadPoolExecutor() as threads, ExitStack() as stack:
         yield start

@@ -5,7 +5,7 @@ import json
 
 from anthropic.types import ErrorResponse, Message, MessageTokensCount, RawMessageStreamEvent
 from openai.types import ErrorObject
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.chat import ChatCompletion, ChatCompletionChunk, ChatCompletionMessageCustomToolCall
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
@@ -65,6 +65,10 @@ def checked(app, misfits):
 def _validate(path, start, text):
     is_stream = b"event-stream" in dict(start["headers"])[b"content-type"]
     for value in read_events(path, text) if is_stream else [strict_json(text)]:
+        if (path, value) == (MESSAGES, {"type": "ping"}):  # The SDK passes over it, and so has no type for it.
+            continue
+        if is_stream and path == CHAT:
+            _check_custom_calls(value)
         failed = start["status"] != 200 or (is_stream and "error" in value)
         if failed and path in (MESSAGES, COUNT):
             _fits(ErrorResponse, value)
@@ -73,6 +77,15 @@ def _validate(path, start, text):
             _fits(ErrorObject, value["error"])
         if not failed or (is_stream and path == RESPONSES):
             _fits((EVENT if is_stream else WHOLE)[path], value)
+
+
+def _check_custom_calls(chunk):
+    """The SDK's type for a chunk lacks them, so the first delta of each is held to the type of a whole call."""
+    for choice in chunk.get("choices", ()):
+        for call in choice["delta"].get("tool_calls", ()):
+            if call.get("type") == "custom":
+                _fits(ChatCompletionMessageCustomToolCall, call)
+                del call["type"]
 
 
 def _fits(kind, value):

@@ -37,3 +37,27 @@ def test_a_scored_prompt_stays_under_its_salt(server):
     path, body = BODIES["echo"]
     server.post(path, body | {"cache_salt": "a"})
     assert server.engine.generate(TEXT, max_tokens=1).stats.cached_tokens == 0
+
+
+def test_a_stored_response_is_found_only_under_its_salt(server):
+    server.model.line = "Noted."
+    first = server.post("/v1/responses", {"input": TEXT, "cache_salt": "a"})[1]
+    more = {"role": "user", "content": "More"}
+    chained = {"input": [more], "previous_response_id": first["id"]}
+    referring = {"input": [more, {"type": "item_reference", "id": first["output"][0]["id"]}, more]}
+    for body, refused in (chained, 400), (referring, 404):
+        statuses = [server.post("/v1/responses", body | {"cache_salt": salt})[0] for salt in ("b", None, "a")]
+        assert statuses == [refused, refused, 200]
+
+
+@pytest.mark.parametrize("route", ["chat", "messages", "responses", "completions"])
+def test_a_stream_under_another_salt_gets_no_drafts_from_an_earlier_answer(server, route):
+    path, body = BODIES[route]
+    body = {name: value for name, value in body.items() if not name.startswith("max_")} | {"speculate": 4}
+    server.model.line = "Owls hunt mice near quiet barns at dusk."
+    calls = []
+    for salt in "a", "b", None, "a":
+        server.model.calls = 0
+        server.events(path, body | {"cache_salt": salt, "max_tokens": 30})
+        calls.append(server.model.calls)
+    assert calls[3] < min(calls[:3]) - 2

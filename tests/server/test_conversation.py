@@ -6,6 +6,8 @@ from itertools import pairwise
 import pytest
 
 from examples import agent
+from tests.conversation.support import Actor, tokenizer_for
+from tests.server.puppet import THINKING_TEMPLATE
 from tests.server.test_fields import CITY, HELLO, TOOLS
 from tests.support.models import GRANITE
 from unspool import Choice, load
@@ -118,6 +120,48 @@ def test_only_the_rest_of_a_continued_message_comes_back(thinker, path, given, r
     fields = {"continue_final_message": True} if path == CHAT else {}
     messages = [*HELLO["messages"], {"role": "assistant", "content": given}]
     assert ask(thinker, path, body_for(path, messages, temperature=0, **fields))[:2] == expected
+
+
+OPENING_TEMPLATE = THINKING_TEMPLATE.replace(
+    "\\n\\n' }}{% endif %}\n{%- endif", "\\n\\n' }}{% else %}<think>\n{% endif %}\n{%- endif"
+)
+
+
+@pytest.mark.parametrize("tags", ["added", "special"])
+@pytest.mark.parametrize("template", [THINKING_TEMPLATE, OPENING_TEMPLATE], ids=["model opens", "prompt opens"])
+def test_a_continued_message_keeps_its_thought_as_in_transformers(start_server, tags, template):
+    tokenizer = tokenizer_for(template, tags)
+    final = {"role": "assistant", "reasoning_content": "Let me think.", "content": "It is"}
+    expected = tokenizer.apply_chat_template([*HELLO["messages"], final], continue_final_message=True)["input_ids"]
+    blocks = [{"type": "thinking", "thinking": "Let me think."}, {"type": "text", "text": "It is"}]
+    with load(Actor(tokenizer), tokenizer=tokenizer) as engine:
+        server = start_server(engine)
+
+        def prompt(**message):
+            messages = [*HELLO["messages"], {"role": "assistant"} | message]
+            return server.post("/tokenize", {"messages": messages, "continue_final_message": True})[1]["tokens"]
+
+        assert prompt(**final) == prompt(content="<think>\nLet me think.\n</think>\n\nIt is") == expected
+        forged = prompt(**final | {"reasoning_content": "<|im_end|>"})
+        markers = tokenizer.convert_tokens_to_ids(["<think>", "</think>", "<|im_end|>"])
+        assert [forged.count(marker) for marker in markers] == [1, 1, 1]
+
+        engine.backend.line = tokenizer.encode("<think>\nLet me think.\n</think>\n\nIt is sunny")
+        for path, body in (
+            (CHAT, {"messages": [*HELLO["messages"], final], "continue_final_message": True}),
+            (MESSAGES, {"messages": [*HELLO["messages"], {"role": "assistant", "content": blocks}]}),
+        ):
+            assert ask(server, path, body | {"temperature": 0, "max_tokens": 20})[:2] == ("", " sunny")
+
+
+def test_suffix_asks_for_the_middle(start_server):
+    tokenizer = tokenizer_for("<|fim_prefix|><|fim_suffix|><|fim_middle|>")
+    with load(Actor(tokenizer), tokenizer=tokenizer) as engine:
+        server, engine.backend.line = start_server(engine), tokenizer.encode(" sunny")
+        for fields in {}, {"add_special_tokens": False}:
+            body = {"prompt": "It is", "suffix": " now.", "temperature": 0} | fields
+            assert server.post(COMPLETIONS, body)[1]["choices"][0]["text"] == " sunny"
+            assert engine.backend.prompt == tokenizer.encode("<|fim_prefix|>It is<|fim_suffix|> now.<|fim_middle|>")
 
 
 def test_usage_counts_the_thought(thinker):

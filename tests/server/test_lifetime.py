@@ -29,7 +29,8 @@ def send(port, body, receive_buffer=None):
     if receive_buffer:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
     connection.connect(("127.0.0.1", port))
-    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data))
+    head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(data)
+    connection.sendall(head + data)
     return connection
 
 
@@ -126,7 +127,7 @@ def test_a_stopped_engine_gets_503(start_server):
 
 
 def test_a_short_soak(server):
-    report = soak(server.engine, clients=64, seconds=2, requests=len(KINDS))
+    report = soak(server.engine, clients=64, seconds=2, requests=len(KINDS), tools=6)
     assert (report.server_errors, report.different, report.stuck, server.model.open_states) == (0, 0, 0, 0)
     assert min(report.compared, report.disconnects, report.statuses[400]) > 0
 

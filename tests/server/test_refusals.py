@@ -41,7 +41,8 @@ def nested(depth):
         (COMPLETIONS, {"prompt": [10**6], "echo": True, "max_tokens": 0}, "1000000"),
         (COMPLETIONS, TEXT | {"window": 2, "max_tokens": 10**6}, "with window, the limit is 8192"),
         (COMPLETIONS, {"prompt": [5] * 9000, "window": 2, "echo": True, "logprobs": 0}, "with window, the limit"),
-        (COMPLETIONS, TEXT | {"suffix": "end"}, "suffix is not supported"),
+        (COMPLETIONS, TEXT | {"suffix": "end"}, "no markers for that"),
+        (COMPLETIONS, TEXT | {"suffix": "end", "echo": True}, "echo excludes suffix"),
         (COMPLETIONS, TEXT | {"best_of": 3}, "best_of is not supported"),
         (COMPLETIONS, TEXT | {"mirostat": 2}, "mirostat is not supported"),
         (COMPLETIONS, TEXT | {"negative_prompt": "Bye"}, "needs guidance_scale"),
@@ -202,18 +203,18 @@ def test_a_large_body_gets_413_with_or_without_a_length(start_server):
     assert small.post(COMPLETIONS, body.ljust(100))[0] == 200
     assert {small.post(path, body.ljust(101))[0] for path in ROUTES} == {413}
     with socket.create_connection(("127.0.0.1", small.port)) as connection:
-        head = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\n"
+        head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n"
         connection.sendall(head + b"65\r\n" + body.ljust(101) + b"\r\n")
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 
 def test_a_body_that_never_comes_gets_408(start_server):
     with socket.create_connection(("127.0.0.1", start_server(limits=Limits(stall_seconds=0.05)).port)) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
-HEALTH = b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n"
+HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"
 
 
 @pytest.mark.parametrize("pieces", [[], [HEALTH[:25]], [HEALTH, HEALTH[:25]]])

@@ -9,7 +9,7 @@ from tests.server.puppet import Puppet, load_puppet
 from tests.server.test_fields import CITY, TOOLS, TWO_CALLS
 from unspool.server import Limits
 from unspool.wire import RESPONSES
-from unspool.wire.host import ResponseStore
+from unspool.wire.store import ResponseStore
 
 FUNCTIONS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 
@@ -86,7 +86,7 @@ def test_an_earlier_response_is_continued_without_its_instructions(server):
 def test_a_response_that_is_gone_gets_openai_s_error(server, start_server):
     server.model.line = "Yes."
     small = start_server(limits=Limits(stored_bytes=2000))
-    oldest, *_, newest = [create(small, "word " * 100) for _ in range(4)]
+    oldest, *_, newest = [create(small, f"{number} " + "word " * 100) for number in range(4)]
     assert create(small, "More", previous_response_id=newest.id).output_text == "Yes."
     for gone in (oldest.id, create(small, "Hi", store=False).id, "resp_never"):
         with pytest.raises(openai.BadRequestError) as refusal:
@@ -97,11 +97,26 @@ def test_a_response_that_is_gone_gets_openai_s_error(server, start_server):
 def test_the_store_keeps_what_was_used_last_within_its_bytes():
     store = ResponseStore(5000)
     for number in range(200):
-        store.put(str(number), "é" * number)
-        assert store.get("0") == ""
+        store.put(str(number), None, [{"text": "é" * number}, {}])
+        assert store.get("0", None) == [{"text": ""}, {}]
         assert store.entries.currsize <= 5000
-    store.put("huge", "a" * 5000)
-    assert [store.get(key) for key in ("1", "199", "huge")] == [None, "é" * 199, None]
+    store.put("huge", None, [{"text": "a" * 3000}] * 2)
+    assert [store.get(key, None) for key in ("1", "199", "huge")] == [None, [{"text": "é" * 199}, {}], None]
+
+
+@pytest.mark.parametrize("resends", [False, True])
+def test_a_chain_stores_each_turn_once(server, start_server, resends):
+    server.model.line = "Yes."
+    small = start_server(limits=Limits(stored_bytes=60_000))
+    others = create(small, "Another client")
+    items, earlier = [{"role": "user", "content": "word " * 4000}], {}
+    for _ in range(12):
+        last = small.post(RESPONSES, {"input": items} | earlier)[1]
+        items = [*(items + last["output"] if resends else ()), {"role": "user", "content": "More"}]
+        earlier = {} if resends else {"previous_response_id": last["id"]}
+    assert create(small, "More", previous_response_id=last["id"]).usage.input_tokens > 4000
+    assert server.engine.decode(server.model.prompt).count("Yes.") == 12
+    assert create(small, "More", previous_response_id=others.id).output_text == "Yes."
 
 
 def test_the_limit_makes_a_response_incomplete(server):
@@ -138,8 +153,8 @@ def test_logprobs_cover_the_text(server):
     ("fields", "cause"),
     [
         ({"input": None}, "input is required"),
-        ({"tools": [{"type": "web_search"}]}, "web_search is not supported"),
-        ({"tools": [*FUNCTIONS, {"type": "mcp", "server_label": "a"}]}, "mcp is not supported"),
+        ({"tools": [{"type": "fuction", "name": "a"}]}, "fuction is not supported"),
+        ({"tools": FUNCTIONS * 2}, "two tools are named weather"),
         ({"tools": FUNCTIONS, "tool_choice": {"type": "file_search"}}, "file_search is not supported"),
         ({"input": [{"type": "computer_call_output"}]}, "computer_call_output is not supported"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file is not supported"),

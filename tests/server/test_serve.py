@@ -1,6 +1,7 @@
 """The flags of `unspool serve`: which pages may call it, and defaults for requests."""
 
 import json
+import socket
 
 import pytest
 
@@ -41,9 +42,40 @@ def test_an_allowed_page_passes_its_preflight_and_can_read_answers_and_errors(se
         assert (status, headers["access-control-allow-origin"]) == (expected, "https://app.example")
 
 
-def test_create_app_leaves_origins_to_its_caller(server):
-    status, _, headers = server.fetch(CHAT, HELLO, {"origin": "https://other.example"})
-    assert (status, headers["access-control-allow-origin"]) == (200, None)
+def test_create_app_refuses_other_pages_unless_they_were_allowed(server, start_server):
+    other = {"origin": "https://other.example", "content-type": "text/plain"}
+    rebound = {"origin": f"http://other.example:{server.port}", "host": f"other.example:{server.port}"}
+    assert [server.fetch(CHAT, HELLO, page)[0] for page in (other, rebound, {"origin": server.url})] == [403, 403, 200]
+    status, _, headers = start_server(allow_origins=["https://other.example"]).fetch(CHAT, HELLO, other)
+    assert (status, headers["access-control-allow-origin"]) == (200, "https://other.example")
+
+
+def test_on_loopback_with_no_key_a_strangers_name_for_the_server_is_refused(serve, server):
+    for each in serve(), server:
+        for path, body in ("/v1/models", None), ("/metrics", None), ("/", None), (CHAT, HELLO):
+            status, text, _ = each.fetch(path, body, {"host": "other.example:8000"})
+            assert (status, json.loads(text)["error"]["code"]) == (403, "host_not_allowed")
+
+
+@pytest.mark.parametrize(
+    ("listening", "has_key", "host", "known"),
+    [
+        ("127.0.0.1", False, "LOCALHOST:9000", True),
+        ("::1", False, "[::1]:8000", True),
+        ("127.0.0.1", False, "192.168.1.5:8000", True),  # A forwarded port.
+        ("127.0.0.1", False, socket.gethostname(), True),
+        ("127.0.0.1", False, "host.docker.internal:8000", True),
+        ("127.0.0.1", False, "allowed.example", True),
+        ("127.0.0.1", False, "localhost.other.example", False),
+        ("127.0.0.1", False, "127.0.0.1.other.example", False),
+        ("127.0.0.1", False, "other.example@localhost", False),
+        ("::ffff:127.0.0.1", False, "other.example", False),
+        ("127.0.0.1", True, "other.example", True),
+        ("0.0.0.0", False, "other.example", True),
+    ],
+)
+def test_by_which_names_the_server_is_known(listening, has_key, host, known):
+    assert Origins(["https://allowed.example"], (listening, 8000), has_key=has_key).knows(host) is known
 
 
 @pytest.mark.parametrize(

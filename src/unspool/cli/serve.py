@@ -44,6 +44,7 @@ def serve(
     require("uvicorn", "server", "unspool serve")
     from unspool.options import settle
     from unspool.server.app import app_for
+    from unspool.server.log import log_to_stderr
     from unspool.server.origins import Origins
     from unspool.server.run import bind, run, url_of
     from unspool.wire.host import Host
@@ -51,6 +52,7 @@ def serve(
 
     # By default Python remembers every warning that it has shown, and clients can cause ever new ones.
     warnings.simplefilter("always", UnspoolWarning)
+    log_to_stderr()
     limits = Limits(
         body_bytes=max_body_bytes,
         n=max_n,

@@ -13,6 +13,8 @@ from unspool.errors import InputError, UnspoolError
 from unspool.loading import load
 from unspool.options import whole
 from unspool.server import Limits, create_app
+from unspool.server.log import log_to_stderr
+from unspool.server.origins import Origins
 
 _LOADING = tuple(inspect.signature(load).parameters)
 _LIMITS = {f"max_{field.name}": field.name for field in fields(Limits) if field.type is int}
@@ -30,7 +32,10 @@ _DEFAULT_THREADS = 2
 
 
 class Replica:
-    def __init__(self, model: dict[str, Any], name: str | None, api_key: str | None, limits: Limits) -> None:
+    def __init__(
+        self, model: dict[str, Any], name: str | None, api_key: str | None, limits: Limits, origins: list[str]
+    ) -> None:
+        log_to_stderr()
         self._engine = load(**model)
         self._app = create_app(
             self._engine,
@@ -38,6 +43,7 @@ class Replica:
             only_this_model=name is not None,
             api_key=api_key,
             limits=limits,
+            allow_origins=origins,
         )
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -50,7 +56,7 @@ class Replica:
 
 
 def bind(arguments: Mapping[str, Any]) -> Any:
-    known = (*_LOADING, *_LIMITS, "replicas", "name", "api_key")
+    known = (*_LOADING, *_LIMITS, "replicas", "name", "api_key", "allow_origins")
     if unknown := [name for name in arguments if name not in known]:
         raise InputError(f"unknown argument {unknown[0]!r}; the application takes {', '.join(known)}")
     if "model" not in arguments:
@@ -64,6 +70,8 @@ def bind(arguments: Mapping[str, Any]) -> Any:
     if model.get("cache_dir"):
         model["cache_dir"] = os.path.abspath(os.path.expanduser(model["cache_dir"]))
     limits = Limits(**{limit: whole(1)(name, given[name]) for name, limit in _LIMITS.items() if name in given})
+    api_key, origins = given.get("api_key", os.environ.get("UNSPOOL_API_KEY")), list(given.get("allow_origins", ()))
+    Origins(origins, None, has_key=False)  # A bad one is refused here, and not in every replica.
     deployment = serve.deployment(
         name="unspool",
         num_replicas=whole(1)("replicas", given.get("replicas", 1)),
@@ -71,13 +79,15 @@ def bind(arguments: Mapping[str, Any]) -> Any:
         max_ongoing_requests=2 * limits.queue,
         ray_actor_options=reservation(model),
     )(serve.ingress()(Replica))
-    return deployment.bind(model, given.get("name"), given.get("api_key", os.environ.get("UNSPOOL_API_KEY")), limits)
+    return deployment.bind(model, given.get("name"), api_key, limits, origins)
 
 
 def _typed(name: str, value: Any) -> Any:
     """`serve run` gives every value as a string."""
     if name in _NUMBERS and isinstance(value, str) and value.isdecimal():
         return int(value)
+    if name == "allow_origins" and isinstance(value, str):
+        return value.replace(",", " ").split()
     if name == "trust_remote_code" and isinstance(value, str):
         return {"true": True, "false": False}.get(value.lower(), value)
     return value

@@ -2,7 +2,7 @@
 
 import hmac
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import resources
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from unspool import wire
 from unspool.errors import InputError
 from unspool.server.handler import Handler, Service, error_response, json_response
+from unspool.server.log import RequestLog, path_of
 from unspool.server.metrics import CONTENT_TYPE, Metrics
 from unspool.server.origins import OriginGuard, Origins
 from unspool.wire.failures import WireError
@@ -41,17 +42,18 @@ def create_app(
     only_this_model: bool = False,
     api_key: str | None = None,
     limits: Limits | None = None,
+    allow_origins: Iterable[str] = (),
 ) -> FastAPI:
     """An ASGI application that serves `engine` under the name `model`. The caller closes the engine.
 
     With `only_this_model`, a request for another name gets 404. With `api_key`, everything but the playground's files
-    and /health needs it, as a bearer token or as x-api-key.
+    and /health needs it, as a bearer token or as x-api-key. Web pages other than its own and `allow_origins` get 403.
     """
-    return app_for(Host(engine, model, limits or Limits()), only_this_model, api_key)
+    origins = Origins(allow_origins, None, has_key=api_key is not None)
+    return app_for(Host(engine, model, limits or Limits()), only_this_model, api_key, origins)
 
 
-def app_for(host: Host, only_this_model: bool, api_key: str | None, origins: Origins | None = None) -> FastAPI:
-    """Without `origins`, which pages may call the application is left to whoever mounts it."""
+def app_for(host: Host, only_this_model: bool, api_key: str | None, origins: Origins) -> FastAPI:
     if api_key == "":
         raise InputError("the API key is empty")
     engine = host.engine
@@ -100,23 +102,20 @@ def app_for(host: Host, only_this_model: bool, api_key: str | None, origins: Ori
         app.get(path)(_endpoint(partial(Response, content, media_type=media_type, headers=_PAGE_HEADERS)))
 
     def refusal(request: Request, error: Exception) -> Response:
-        headers, path = None, request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        headers, path = None, path_of(request.scope)
         if isinstance(error, HTTPException):
             headers = error.headers
             hint = _hint(path) if error.status_code == 404 else ""
             error = WireError(f"{error.detail}: {request.method} {path}{hint}", status=error.status_code)
-        response = error_response(path, error, headers)
-        if request.method == "POST":
-            service.metrics.count(path if path in wire.ROUTES else "other", response.status_code)
-        return response
+        return error_response(path, error, headers)
 
     @app.exception_handler(WireError)
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: Exception) -> Response:
         return refusal(request, error)
 
-    if origins is not None:
-        app.add_middleware(OriginGuard, origins, refusal)
+    app.add_middleware(OriginGuard, origins, refusal)
+    app.add_middleware(RequestLog, {*wire.ROUTES, *_PAGE_FILES, "/v1/models", "/metrics", "/health"}, service.metrics)
     return app
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import time
 from collections.abc import Mapping
 from contextlib import aclosing, suppress
@@ -18,19 +17,19 @@ from starlette.types import Message, Receive, Scope, Send
 from unspool import wire
 from unspool.errors import InputError
 from unspool.json_values import is_nested_beyond
+from unspool.server.log import CLIENT_LEFT, RECORD, log_failure
 from unspool.server.metrics import Metrics
 from unspool.wire.exchange import Exchange, Generation
 from unspool.wire.failures import WireError
 from unspool.wire.host import Host
 
-CLIENT_LEFT = 499
-"""Counted in the metrics, as nginx does; never sent."""
+SILENT_SECONDS = 3.0
+"""The longest that a stream says nothing. Clients' timeouts for a read start at about five."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_log = logging.getLogger("unspool.server")
 
 
 @dataclass
@@ -72,9 +71,12 @@ class Handler(Response):
         self._url = url
         self._places = 0
         self._limits = service.host.limits
+        self._exchange: Exchange | None = None
         self._streaming: Generation | None = None
         """Set once the status has been sent."""
         self._started = time.perf_counter()
+        self._sending = asyncio.Lock()
+        self._last_sent = 0.0
         self.status_code = CLIENT_LEFT
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -101,7 +103,9 @@ class Handler(Response):
             await self._report(error, scope, receive, send)
         finally:
             self._service.admitted -= self._places
-            self._service.metrics.count(self._url, self.status_code)
+            scope[RECORD].status = self.status_code
+            if self._exchange is not None:
+                scope[RECORD].usage = self._exchange.spent()
 
     async def _read(self, scope: Scope, receive: Receive) -> bytearray:
         limits = self._limits
@@ -124,7 +128,7 @@ class Handler(Response):
         service = self._service
         service.check_engine()
         self._hold(1)
-        exchange = await asyncio.to_thread(self._parse, raw)
+        exchange = self._exchange = await service.host.engine.in_thread(lambda: self._parse(raw))
         service.check_model(exchange.body.model)
         self._hold(exchange.places)
         if isinstance(exchange, Generation) and exchange.body.stream:
@@ -154,26 +158,42 @@ class Handler(Response):
         self._places = places
 
     async def _stream(self, exchange: Generation, send: Send) -> None:
-        async with aclosing(exchange.events()) as events:
-            async for event in events:
-                if self._streaming is None:
-                    self._streaming = exchange
-                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                await self._send_text(exchange.frame(event), send)
+        await exchange.accept(streams=True)
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._streaming, self._last_sent = exchange, time.monotonic()
+        keeping_alive = asyncio.create_task(self._keep_alive(exchange, send))
+        try:
+            async with aclosing(exchange.events()) as events:
+                async for event in events:
+                    await self._send_text(exchange.frame(event), send)
+        finally:
+            keeping_alive.cancel()
         await self._send_text(exchange.stream_ending, send, last=True)
+
+    async def _keep_alive(self, exchange: Generation, send: Send) -> None:
+        """A stream is silent while it waits for a place, during a long prompt, and while a thought or call is held."""
+        with suppress(ClientDisconnect, ConnectionError):
+            while True:
+                last_sent = self._last_sent
+                await asyncio.sleep(last_sent + SILENT_SECONDS - time.monotonic())
+                if self._sending.locked():
+                    self._last_sent = time.monotonic()
+                elif self._last_sent == last_sent:
+                    await self._send_text(exchange.frame(exchange.keep_alive()), send)
 
     async def _send_text(self, text: bytes, send: Send, *, last: bool = False) -> None:
         message: Message = {"type": "http.response.body", "body": text, "more_body": not last}
         try:
             # A client that stays but does not read would hold its place and its memory for ever.
-            async with asyncio.timeout(self._limits.stall_seconds):
+            async with asyncio.timeout(self._limits.stall_seconds), self._sending:
                 await send(message)
+                self._last_sent = time.monotonic()
         except TimeoutError:
             raise ClientDisconnect from None
 
     async def _report(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
         if not isinstance(error, InputError):
-            _log.error("%s failed", self._url, exc_info=error)
+            log_failure(self._url, error)
         response = error_response(self._url, error)
         self.status_code = response.status_code
         if (exchange := self._streaming) is None:

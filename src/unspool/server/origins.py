@@ -1,11 +1,13 @@
 """Which web pages may call the server.
 
-A browser lets any page send a simple POST to any address, loopback included. It names the page in `Origin`.
+A browser lets any page send a simple POST to any address, loopback included. It names the page in `Origin`. Anyone
+can also point a name of their own at 127.0.0.1. Their page then seems to come from this server, and only `Host` tells.
 """
 
 import ipaddress
+import socket
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 
 from starlette.middleware.cors import CORSMiddleware
@@ -18,6 +20,10 @@ from unspool.wire.failures import WireError
 
 ANY = "*"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_NAMES_FROM_CONTAINERS = ("host.docker.internal", "host.containers.internal")
+
+
+_Address: TypeAlias = tuple[str, int | None] | None
 
 
 class Origin(NamedTuple):
@@ -27,31 +33,41 @@ class Origin(NamedTuple):
 
 
 class Origins:
-    def __init__(self, allowed: Iterable[str], address: tuple[str, int], *, has_key: bool) -> None:
-        """`address` is where the server listens."""
+    def __init__(self, allowed: Iterable[str], address: tuple[str, int] | None, *, has_key: bool) -> None:
+        """`address` is where the server listens. If that is unknown, the address that a request reached counts."""
+        self._address = address
+        self._has_key = has_key
         self._any = False
         self._allowed: set[Origin] = set()
-        for url in allowed:
+        for url in [allowed] if isinstance(allowed, str) else allowed:
             if url == ANY:
                 self._any = True
             elif origin := _read(url):
                 self._allowed.add(origin)
             else:
                 raise InputError(f"an origin is a scheme, a name and a port, as in http://localhost:3000, not {url!r}")
-        listening, port = address
-        on_loopback = _is_loopback(listening)
-        self._own = {Origin("http", name, port) for name in (listening, "localhost")} if on_loopback else set()
-        # Anyone can point a name of their own at 127.0.0.1, and their page then seems to come from this server.
-        self._only_loopback_names = on_loopback and not has_key
+        self._names = {socket.gethostname().lower(), *_NAMES_FROM_CONTAINERS, *(each.name for each in self._allowed)}
 
-    def admits(self, origin_header: str, host_header: str) -> bool:
-        origin = _read(origin_header)
-        if self._any or origin in self._allowed or origin in self._own:
+    def knows(self, host_header: str, reached: _Address = None) -> bool:
+        """Whether a client may call the server by this name. No stranger can point an IP address at it."""
+        if self._any or self._has_key or not host_header or not self._loopback_origins(reached):
+            return True
+        host = _read(f"http://{host_header}")
+        return host is not None and (host.name in self._names or _is_loopback(host.name) or _is_address(host.name))
+
+    def admits(self, origin_header: str, host_header: str, reached: _Address = None) -> bool:
+        origin, own = _read(origin_header), self._loopback_origins(reached)
+        if self._any or origin in self._allowed or origin in own:
             return True
         # The scheme is the page's, since a proxy in front may have taken TLS off.
         if origin is None or origin.scheme not in _DEFAULT_PORTS or origin != _read(f"{origin.scheme}://{host_header}"):
             return False
-        return _is_loopback(origin.name) or not self._only_loopback_names
+        return _is_loopback(origin.name) or self._has_key or not own
+
+    def _loopback_origins(self, reached: _Address) -> set[Origin]:
+        """The server's own, or none if it is not on loopback."""
+        name, port = self._address or reached or ("", None)
+        return {Origin("http", each, port) for each in (name, "localhost")} if _is_loopback(name) else set()
 
 
 class OriginGuard:
@@ -71,15 +87,19 @@ class OriginGuard:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope) if scope["type"] == "http" else None
-        if request is None or "origin" not in request.headers:
+        if scope["type"] != "http":
             await self._app(scope, receive, send)
-        elif self._origins.admits(request.headers["origin"], request.headers.get("host", "")):
-            await self._with_cors(scope, receive, send)
-        else:
-            message = f"pages of {request.headers['origin'][:200]} may not call this server; see --allow-origin"
-            refusal = self._refusal(request, WireError(message, status=403, code="origin_not_allowed"))
-            await refusal(scope, receive, send)
+            return
+        request, reached = Request(scope), scope.get("server")
+        origin, host = request.headers.get("origin"), request.headers.get("host", "")
+        app = self._app if origin is None else self._with_cors
+        if origin is not None and not self._origins.admits(origin, host, reached):
+            message = f"pages of {origin[:200]} may not call this server; see --allow-origin, or allow_origins"
+            app = self._refusal(request, WireError(message, status=403, code="origin_not_allowed"))
+        elif not self._origins.knows(host, reached):
+            message = f"this server is not known as {host[:200]}; set an API key, or name it in --allow-origin"
+            app = self._refusal(request, WireError(message, status=403, code="host_not_allowed"))
+        await app(scope, receive, send)
 
 
 def _read(url: str) -> Origin | None:
@@ -94,8 +114,16 @@ def _read(url: str) -> Origin | None:
     return Origin(parts.scheme, parts.hostname, port)
 
 
-def _is_loopback(name: str) -> bool:
+def _is_address(name: str) -> bool:
     try:
-        return ipaddress.ip_address(name).is_loopback
+        ipaddress.ip_address(name)
     except ValueError:
+        return False
+    return True
+
+
+def _is_loopback(name: str) -> bool:
+    if not _is_address(name):
         return name == "localhost" or name.endswith(".localhost")
+    address = ipaddress.ip_address(name)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

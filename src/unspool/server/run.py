@@ -1,6 +1,7 @@
 """Listens on a port until a signal says to stop."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Callable
@@ -91,6 +92,7 @@ def run(app: ASGIApp, listener: socket.socket, drain_seconds: int, on_ready: Cal
     # Uvicorn raises the signal again after draining; with these handlers that ends in a clean exit.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
+    gc.freeze()  # A full collection holds up every stream, and would walk all that the imports and the model made.
     listener.listen(server.config.backlog)
     on_ready()
     server.run([listener])

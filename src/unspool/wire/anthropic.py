@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from unspool.results import Result
 from unspool.wire.anthropic_input import mentions_cache, read_conversation, read_tool_choice, read_tools
@@ -13,7 +13,7 @@ from unspool.wire.bodies import ConversationBody, Effort, Fields, ResponseFormat
 from unspool.wire.conversation import Conversation
 from unspool.wire.exchange import Usage
 from unspool.wire.failures import WireError, anthropic_error_body
-from unspool.wire.items import Json
+from unspool.wire.items import Json, items_of
 from unspool.wire.turn import PartEvent, TurnPart
 
 _DELTAS = {
@@ -24,9 +24,10 @@ _DELTAS = {
 
 
 class ThinkingFields(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=1)
     display: str | None = None
+    block_binding: dict[str, Any] | None = None
 
 
 class OutputFormat(Fields):
@@ -37,6 +38,19 @@ class OutputFormat(Fields):
 class OutputConfig(Fields):
     format: OutputFormat | None = None
     effort: Effort | None = None
+    task_budget: dict[str, Any] | None = None
+    """Advice that only Anthropic's models were trained to follow."""
+
+
+class ContextEdit(Fields):
+    """Leave to clear old thoughts and results. None is used here, since each edit would cost the prefix cache."""
+
+    model_config = ConfigDict(extra="ignore")
+    type: str = Field(pattern="^clear_")
+
+
+class ContextManagement(Fields):
+    edits: list[ContextEdit] = Field(default_factory=list)
 
 
 class MessagesBody(ConversationBody):
@@ -47,6 +61,7 @@ class MessagesBody(ConversationBody):
     output_format: OutputFormat | None = None
     """The earlier name of `output_config.format`."""
     cache_control: dict[str, Any] | None = None
+    context_management: ContextManagement | None = None
 
 
 class Messages(Conversation):
@@ -56,33 +71,37 @@ class Messages(Conversation):
     def read(self) -> None:
         self._read_format()
         self._read_thinking()
-        messages = read_conversation(self.body.system, self.body.messages)
-        tool_choice, parallel = read_tool_choice(self.body.tool_choice)
+        items, tools = items_of(self.body.messages, "messages"), read_tools(self.body.tools)
+        messages = read_conversation(self.body.system, items, tools)
+        for item in items if self.body.reasoning_effort else ():
+            self.update_effort(item, "output_config")
+        tool_choice, parallel = read_tool_choice(self.body.tool_choice, tools)
         self.body.parallel_tool_calls &= parallel
         options = self.one_answer() | {"logprobs": None}
-        continues = messages[-1].role == "assistant"
-        self.converse(messages, read_tools(self.body.tools), tool_choice, options, continues=continues)
+        continues = items[-1].fields["role"] == "assistant"
+        self.converse(messages, tools, tool_choice, options, continues=continues)
 
     async def whole(self) -> Json:
-        result = await self.generate(0)
+        await self.accept(streams=False)
+        [result] = await self.generate()
         content = [self._block(part, finished=True) for part in self.new_turn().read(result)]
         return self._message(content, self.usage()) | self._outcome(result)
 
     async def events(self) -> AsyncGenerator[Json]:
-        turn, started = self.new_turn(), False
-        async with aclosing(self.stream(0)) as chunks:
-            async for chunk in chunks:
-                if not started:
-                    started = True
-                    # The engine reports its counts at the end, but clients read this one from the first event.
-                    usage = Usage(prompt=len(await self.prompt_tokens()))
-                    yield {"type": "message_start", "message": self._message([], usage)}
+        # The engine reports its counts at the end, but clients read this one from the first event.
+        yield {"type": "message_start", "message": self._message([], Usage(prompt=len(self.prompt_tokens())))}
+        turn = self.new_turn()
+        async with aclosing(self.stream()) as chunks:
+            async for _, chunk in chunks:
                 for event in self._spell(turn.add(chunk)):
                     yield event
         for event in self._spell(turn.end()):
             yield event
         yield {"type": "message_delta", "delta": self._outcome(self.results[0]), "usage": self._usage(self.usage())}
         yield {"type": "message_stop"}
+
+    def keep_alive(self) -> Json:
+        return {"type": "ping"}
 
     def _read_format(self) -> None:
         if (wanted := self.body.output_config.format or self.body.output_format) is None:
@@ -95,7 +114,7 @@ class Messages(Conversation):
         if (thinking := self.body.thinking) is None:
             return
         self.body.include_reasoning &= thinking.display != "omitted"
-        if thinking.type == "disabled":
+        if thinking.type in ("disabled", "between_tools"):
             self.body.reasoning = False
         elif thinking.budget_tokens is None and self.body.output_config.effort is not None:
             self.body.reasoning_effort = self.body.output_config.effort
@@ -135,7 +154,7 @@ class Messages(Conversation):
         if part.kind == "thought":
             return {"type": "thinking", "thinking": part.text, "signature": self.part_id(part) if finished else ""}
         arguments = json.loads(part.text) if finished else {}
-        return {"type": "tool_use", "id": "toolu_" + self.part_id(part), "name": part.name, "input": arguments}
+        return {"type": "tool_use", "id": "toolu_" + self.part_id(part), "name": part.tool.name, "input": arguments}
 
     def _spell(self, events: Iterable[PartEvent]) -> Iterator[Json]:
         for step, part, text in events:
@@ -160,4 +179,4 @@ class TokenCount(Messages):
         self.body.stream = False
 
     async def whole(self) -> Json:
-        return {"input_tokens": len(await self.prompt_tokens())}
+        return {"input_tokens": len(await self.engine.in_thread(self.encode))}

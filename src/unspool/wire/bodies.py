@@ -38,6 +38,7 @@ class StreamOptions(Fields):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
     continuous_usage_stats: bool | None = None
+    reasoning_summary_delivery: str | None = None
 
 
 class NamedSchema(Fields):

@@ -1,6 +1,6 @@
 """POST /v1/chat/completions: OpenAI's Chat Completions API."""
 
-from typing import Any
+from typing import Any, cast
 
 from pydantic import Field
 
@@ -9,9 +9,10 @@ from unspool.wire.bodies import MOST_LOGPROBS, ConversationBody
 from unspool.wire.choices import Choices, ChoicesBody, trace_entries
 from unspool.wire.conversation import Conversation
 from unspool.wire.failures import WireError
-from unspool.wire.items import Json
+from unspool.wire.items import Item, Json, items_of
 from unspool.wire.logprobs import alternatives
 from unspool.wire.messages import read_chat
+from unspool.wire.tools import ClientTool, Toolbox, ToolKind
 
 
 class ChatBody(ChoicesBody, ConversationBody):
@@ -33,20 +34,22 @@ class ChatCompletion(Choices, Conversation):
     body: ChatBody
 
     def read(self) -> None:
-        tools, tool_choice = self._read_tools()
+        definitions, choice = self._given_tools()
+        tools = _read_tools(definitions)
+        tool_choice = _read_tool_choice(choice, tools)
         messages = read_chat(self.body.messages)
         self.converse(messages, tools, tool_choice, self._own_options(), continues=self.body.continue_final_message)
 
-    async def choices(self, position: int) -> list["ChatChoice"]:
+    def choices(self, position: int) -> list["ChatChoice"]:
         return [ChatChoice(self, index) for index in self.indices(position)]
 
-    async def preamble(self) -> Json:
-        return await self.prompt_ids(0)
+    def preamble(self) -> Json:
+        return self.prompt_ids(0)
 
     def usage_fields(self) -> Json:
         return super().usage_fields() | {"completion_tokens_details": {"reasoning_tokens": self.usage().thought}}
 
-    def _read_tools(self) -> tuple[list[Json] | None, str | Json | None]:
+    def _given_tools(self) -> tuple[list[Json] | None, str | Json | None]:
         """`functions` is the older spelling, which allows one call in a turn."""
         body = self.body
         if not body.functions and body.function_call is None:
@@ -78,6 +81,32 @@ class ChatCompletion(Choices, Conversation):
         return options | {"template_args": template_args} if template_args else options
 
 
+def _read_tools(definitions: list[Json] | None) -> Toolbox:
+    tools = Toolbox()
+    for definition in items_of(definitions or [], "tools"):
+        if not tools.leaves_out(definition):
+            tool = _named(definition)
+            tools.add(tool, definition.fields[tool.kind])
+    return tools
+
+
+def _read_tool_choice(choice: str | Json | None, tools: Toolbox) -> str | Json | None:
+    if not isinstance(choice, dict):
+        return choice
+    item = Item(choice, "tool_choice")
+    tools.refuse_built_in(item)
+    if choice.get("type") == "allowed_tools":
+        allowed = item.child("allowed_tools")
+        named = [_named(tool) for tool in allowed.children("tools") if not tools.leaves_out(tool)]
+        return tools.allow(allowed.one_of("mode", ("auto", "required")), named)
+    return tools.demand(_named(item)) if choice.get("type") == "custom" else choice
+
+
+def _named(item: Item) -> ClientTool:
+    kind = cast(ToolKind, item.one_of("type", ("function", "custom"), default="function"))
+    return ClientTool(item.child(kind).need("name", str), kind)
+
+
 class ChatChoice:
     def __init__(self, exchange: ChatCompletion, index: int) -> None:
         self._exchange = exchange
@@ -85,6 +114,7 @@ class ChatChoice:
         self._turn = exchange.new_turn()
         self._calls = 0
         self._tokens_seen = 0
+        self._has_opened = False
         self._as_functions = bool(exchange.body.functions)
 
     def whole(self, result: Result) -> Json:
@@ -97,8 +127,13 @@ class ChatChoice:
             message["content"] = None
         return {"index": self._index, "message": message} | self._per_token(result) | self._outcome(result)
 
-    def opening(self) -> Json:
-        delta = {"role": "assistant", "content": ""}
+    def opening(self) -> Json | None:
+        return None if self._has_opened else self.nothing()
+
+    def nothing(self) -> Json:
+        """Clients expect the role in the first delta, and would join it to one in a second."""
+        delta = {} if self._has_opened else {"role": "assistant", "content": ""}
+        self._has_opened = True
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def piece(self, chunk: Chunk) -> Json | None:
@@ -116,13 +151,13 @@ class ChatChoice:
         delta: Json = {}
         calls: dict[int, Json] = {}
         for step, part, text in self._turn.add(news):
+            kind, key = part.tool.kind, "input" if part.tool.kind == "custom" else "arguments"
             if part.kind == "call" and step == "begun":
                 call_id = "call_" + self._exchange.part_id(part, self._index)
-                function = {"name": part.name, "arguments": ""}
-                calls[self._calls] = {"id": call_id, "type": "function", "function": function}
+                calls[self._calls] = {"id": call_id, "type": kind, kind: {"name": part.tool.name, key: ""}}
                 self._calls += 1
             elif part.kind == "call" and step == "grown":
-                calls.setdefault(self._calls - 1, {"function": {"arguments": ""}})["function"]["arguments"] += text
+                calls.setdefault(self._calls - 1, {kind: {key: ""}})[kind][key] += text
             elif step == "grown":
                 name = "content" if part.kind == "content" else "reasoning_content"
                 delta[name] = delta.get(name, "") + text

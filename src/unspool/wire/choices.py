@@ -1,14 +1,12 @@
 """What /v1/completions and /v1/chat/completions share: an answer made of choices, whole or piece by piece."""
 
-import asyncio
 import dataclasses
 import sys
 from abc import abstractmethod
-from collections import deque
-from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from functools import cached_property
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import ClassVar, Protocol
 
 from pydantic import Field
 
@@ -17,8 +15,6 @@ from unspool.wire.bodies import MOST_LOGPROBS, Body
 from unspool.wire.exchange import Generation
 from unspool.wire.items import Json
 from unspool.wire.logprobs import Spelling
-
-T = TypeVar("T")
 
 
 class ChoicesBody(Body):
@@ -42,6 +38,9 @@ class ChoiceWriter(Protocol):
 
     def ending(self, result: Result) -> Json: ...
 
+    def nothing(self) -> Json:
+        """A piece without news."""
+
 
 class Choices(Generation):
     stream_ending = b"data: [DONE]\n\n"
@@ -51,38 +50,47 @@ class Choices(Generation):
     body: ChoicesBody
 
     @abstractmethod
-    async def choices(self, position: int) -> Sequence[ChoiceWriter]:
+    def choices(self, position: int) -> Sequence[ChoiceWriter]:
         """One for each candidate that the prompt at `position` may get."""
 
     def usage_fields(self) -> Json:
         return self.usage().for_openai()
 
-    async def preamble(self) -> Json:
+    def preamble(self) -> Json:
         """Further fields of the whole answer, or of a stream's first event."""
         return {}
 
-    async def whole(self) -> Json:
-        async def answer(position: int) -> list[Json]:
-            choices = await self.choices(position)
-            result = await self.generate(position)
-            return [choice.whole(candidate) for choice, candidate in zip(choices, result.candidates, strict=False)]
+    async def before_answers(self) -> None:
+        """Run what the choices need beside their own results."""
 
-        answers = await _all(answer(position) for position in range(len(self.prompts)))
-        choices = [choice for choices in answers for choice in choices]
-        return self._head(self.whole_object) | await self.preamble() | {"choices": choices} | self._totals()
+    async def accept(self, *, streams: bool) -> None:
+        await super().accept(streams=streams)
+        self._writers = {position: self.choices(position) for position in range(len(self.prompts))}
+        """Those of the prompts that have not ended."""
+        self._opened: set[ChoiceWriter] = set()
+        self._preamble = self.preamble()
+
+    async def whole(self) -> Json:
+        await self.accept(streams=False)
+        await self.before_answers()
+        choices = [
+            writer.whole(candidate)
+            for position, result in enumerate(await self.generate())
+            for writer, candidate in zip(self._writers[position], result.candidates, strict=False)
+        ]
+        return self._head(self.whole_object) | self._preamble | {"choices": choices} | self._totals()
 
     async def events(self) -> AsyncGenerator[Json]:
-        head = self._head(self.chunk_object)
-        with_usage = self.body.stream_options is not None and self.body.stream_options.include_usage
-        no_usage = {"usage": None} if with_usage else {}
-        preamble = await self.preamble()
-        streams = [self._pieces(position) for position in range(len(self.prompts))]
-        async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as pieces:
-            async for piece in pieces:
-                yield {**head, **preamble, "choices": [piece], **no_usage}
-                preamble = {}
-        if with_usage:
-            yield {**head, "choices": []} | self._totals()
+        await self.before_answers()
+        async with aclosing(self.stream()) as chunks:
+            async for position, chunk in chunks:
+                for piece in self._pieces(position, chunk):
+                    yield self._event(piece)
+        if self._with_usage:
+            yield self._head(self.chunk_object) | {"choices": []} | self._totals()
+
+    def keep_alive(self) -> Json:
+        return self._event(next(iter(self._writers.values()))[0].nothing())
 
     def indices(self, position: int) -> range:
         count = self.options["n"]
@@ -106,10 +114,10 @@ class Choices(Generation):
         is_wanted = self.body.include_stop_str_in_output and isinstance(result.stop_reason, str)
         return str(result.stop_reason) if is_wanted else ""
 
-    async def prompt_ids(self, position: int) -> Json:
+    def prompt_ids(self, position: int) -> Json:
         if not self.body.return_token_ids:
             return {}
-        return {"prompt_token_ids": await self.prompt_tokens(position)}
+        return {"prompt_token_ids": self.prompt_tokens(position)}
 
     def outcome(self, result: Result, calls_reason: str = "tool_calls") -> Json:
         """The fields of a choice that say how it ended."""
@@ -122,20 +130,27 @@ class Choices(Generation):
             outcome["weight"] = result.weight
         return outcome
 
-    async def _pieces(self, position: int) -> AsyncGenerator[Json]:
-        choices = await self.choices(position)
-        unopened = dict(enumerate(choices))
-        async with aclosing(self.stream(position)) as chunks:
-            async for chunk in chunks:
-                # Beams may give fewer than n candidates, so a choice opens only when it has something to say.
-                finished = [] if chunk.result is None else chunk.result.candidates
-                for index in (chunk.index, *range(len(finished))):
-                    if index in unopened and (opening := unopened.pop(index).opening()) is not None:
-                        yield opening
-                if (piece := choices[chunk.index].piece(chunk)) is not None:
-                    yield piece
-                for choice, candidate in zip(choices, finished, strict=False):
-                    yield choice.ending(candidate)
+    @property
+    def _with_usage(self) -> bool:
+        return self.body.stream_options is not None and bool(self.body.stream_options.include_usage)
+
+    def _event(self, piece: Json) -> Json:
+        preamble, self._preamble = self._preamble, {}
+        no_usage = {"usage": None} if self._with_usage else {}
+        return {**self._head(self.chunk_object), **preamble, "choices": [piece], **no_usage}
+
+    def _pieces(self, position: int, chunk: Chunk) -> Iterator[Json]:
+        writers = self._writers[position] if chunk.result is None else self._writers.pop(position)
+        finished = [] if chunk.result is None else chunk.result.candidates
+        # Beams may give fewer than n candidates, so a choice opens only when it has something to say.
+        for writer in (writers[chunk.index], *writers[: len(finished)]):
+            if writer not in self._opened and (opening := writer.opening()) is not None:
+                yield opening
+            self._opened.add(writer)
+        if (piece := writers[chunk.index].piece(chunk)) is not None:
+            yield piece
+        for writer, candidate in zip(writers, finished, strict=False):
+            yield writer.ending(candidate)
 
     def _head(self, kind: str) -> Json:
         return {"id": self.id_prefix + self.key, "created": self.created, "model": self.host.model, "object": kind}
@@ -150,37 +165,3 @@ class Choices(Generation):
 def trace_entries(news: Result | Chunk) -> list[Json]:
     entries = to_json(Result(trace=news.trace))["trace"]
     return [{"token": token, **entry} for token, entry in zip(news.tokens, entries, strict=True)]
-
-
-async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `gather`, but the first failure cancels the rest."""
-    tasks = [asyncio.create_task(part) for part in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def _merged(streams: list[AsyncGenerator[Json]]) -> AsyncGenerator[Json]:
-    """Interleave streams once all have begun, so that one bad prompt still gets the request its status."""
-    # Unbounded, since a stream that paused here could hold memory that a later one needs to begin.
-    arrivals: asyncio.Queue[tuple[int, Json] | None] = asyncio.Queue()
-
-    async def pump(position: int) -> None:
-        async with aclosing(streams[position]) as stream:
-            async for piece in stream:
-                arrivals.put_nowait((position, piece))
-
-    pumping = asyncio.create_task(_all(map(pump, range(len(streams)))))
-    pumping.add_done_callback(lambda _: arrivals.put_nowait(None))
-    begun, held = set(), deque[Json]()
-    try:
-        while arrival := await arrivals.get():
-            begun.add(arrival[0])
-            held.append(arrival[1])
-            while held and len(begun) == len(streams):
-                yield held.popleft()
-        await pumping
-    finally:
-        pumping.cancel()

@@ -1,12 +1,13 @@
 """POST /v1/completions: OpenAI's API for continuing text."""
 
-import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import Field
 
 from unspool.results import Chunk, Result
+from unspool.strategies.plan import Plan
 from unspool.wire.bodies import MOST_LOGPROBS
 from unspool.wire.choices import Choices, ChoicesBody, trace_entries
 from unspool.wire.failures import WireError
@@ -38,38 +39,54 @@ class TextCompletion(Choices):
     def read(self) -> None:
         logprobs = self.body.n_probs or self.body.logprobs
         prompts = _read_prompts(self.body.prompt, min(self.host.limits.prompts, self.host.limits.queue))
-        if not self.body.add_special_tokens and (tokenizer := self.engine.tokenizer) is not None:
-            prompts = [tokenizer.encode(each, control=True) if isinstance(each, str) else each for each in prompts]
         self.prepare(prompts, {} if logprobs is None else {"logprobs": logprobs})
         if self.body.best_of not in (None, 1, self.options["n"]):
             raise WireError("best_of is not supported; use beams", param="best_of", code="unsupported_parameter")
         if self.body.echo and self.options.keys() & {"truncate", "max_prompt_tokens"}:
             raise WireError("echo excludes truncate and max_prompt_tokens", param="echo")
+        if self.body.echo and self.options.get("suffix"):
+            raise WireError("echo excludes suffix", param="echo")
         if self.body.echo and self.engine.backend.encoder_decoder:
             raise WireError("echo needs a decoder-only model", param="echo")
+        is_unframed = not self.body.add_special_tokens and not self.options.get("suffix")
+        if is_unframed and (tokenizer := self.engine.tokenizer) is not None:
+            for position, prompt in enumerate(prompts):
+                if isinstance(prompt, str):
+                    text = self.clipped(tokenizer, "the prompt", prompt, self.options.get("truncate"))
+                    self.prompts[position] = tokenizer.encode(text, control=True)
 
-    async def choices(self, position: int) -> list["TextChoice"]:
-        echo = await self._echo(self.prompts[position]) if self.body.echo else None
-        prompt_ids = await self.prompt_ids(position)
-        return [TextChoice(self, index, echo, prompt_ids) for index in self.indices(position)]
+    def plan(self, streams: bool) -> list[Plan]:
+        plans = super().plan(streams)  # This refuses a huge prompt before its echo is tokenized.
+        self._echoes = [self._plan_echo(prompt) for prompt in self.prompts if self.body.echo]
+        return plans
 
-    async def _echo(self, prompt: str | list[int]) -> Json:
-        """The `text` and `logprobs` of a prompt, to be put before its completions."""
-        tokens = await asyncio.to_thread(self.engine.encode, prompt)
-        text = prompt if isinstance(prompt, str) else ""
+    def choices(self, position: int) -> list["TextChoice"]:
+        echo = self._echoes[position] if self.body.echo else None
+        return [TextChoice(self, index, echo, self.prompt_ids(position)) for index in self.indices(position)]
+
+    async def before_answers(self) -> None:
+        if not (self.body.echo and self.with_logprobs):
+            return
+        with self.engine.submission(plan for echo in self._echoes for plan in echo.scoring) as call:
+            results = iter(await call.aresults())
+        for echo in self._echoes:
+            scored = next(results) if echo.scoring else Result()
+            if scored.error is not None:
+                raise scored.error
+            logprobs, best = [None, *(scored.logprobs or ())], [{}, *alternatives(scored)]  # The first token has none.
+            entries = self.spelling.completion_entries(echo.tokens, logprobs, best)
+            echo.logprobs = entries | {"text_offset": self.spelling.offsets(echo.tokens, echo.text)}
+
+    def _plan_echo(self, prompt: str | list[int]) -> "Echo":
+        echo = Echo(prompt if isinstance(prompt, str) else "", self.engine.encode(prompt))
         if not isinstance(prompt, str) and self.engine.tokenizer is not None:
-            text = await asyncio.to_thread(self.engine.decode, tokens)
-        if not self.with_logprobs:
-            return {"text": text, "logprobs": None}
-        scored = Result()
-        if len(tokens) > 1:
+            echo.text = self.engine.decode(echo.tokens)
+        if self.with_logprobs and len(echo.tokens) > 1:
             options = {name: self.options.get(name) for name in ("logprobs", "routing", "window", "cache_salt")}
             if options["window"]:
-                check_window_tokens("prompt", len(tokens), self.host.limits)
-            [scored] = await self.engine.ascore(tokens[:1], [tokens[1:]], **options)
-        logprobs, best = [None, *(scored.logprobs or ())], [{}, *alternatives(scored)]  # The first token has none.
-        entries = self.spelling.completion_entries(tokens, logprobs, best)
-        return {"text": text, "logprobs": entries | {"text_offset": self.spelling.offsets(tokens, text)}}
+                check_window_tokens("prompt", len(echo.tokens), self.host.limits)
+            echo.scoring, _ = self.engine.scoring_plans([(echo.tokens[:1], echo.tokens[1:])], options)
+        return echo
 
 
 def _read_prompts(prompt: str | list[Any], most: int) -> list[Any]:
@@ -86,10 +103,20 @@ def _read_prompts(prompt: str | list[Any], most: int) -> list[Any]:
 
 
 @dataclass
+class Echo:
+    """A prompt, as it is put before its completions."""
+
+    text: str
+    tokens: list[int]
+    scoring: Sequence[Plan] = ()
+    logprobs: Json | None = None
+
+
+@dataclass(eq=False)
 class TextChoice:
     exchange: TextCompletion
     index: int
-    echo: Json | None
+    echo: Echo | None
     prompt_ids: Json
     """Said once, beside the first tokens."""
     offset: int = 0
@@ -107,8 +134,8 @@ class TextChoice:
     def opening(self) -> Json | None:
         if self.echo is None:
             return None
-        self.offset = len(self.echo["text"])
-        return {"index": self.index, **self.echo, "finish_reason": None}
+        self.offset = len(self.echo.text)
+        return {"index": self.index, "text": self.echo.text, "logprobs": self.echo.logprobs, "finish_reason": None}
 
     def piece(self, chunk: Chunk) -> Json | None:
         shows_tokens = self.exchange.shows_tokens or chunk.text is None
@@ -117,6 +144,9 @@ class TextChoice:
     def ending(self, result: Result) -> Json:
         text = self.exchange.stop_text(result)
         return {"index": self.index, "text": text, "logprobs": None} | self.exchange.outcome(result)
+
+    def nothing(self) -> Json:
+        return {"index": self.index, "text": "", "logprobs": None, "finish_reason": None}
 
     def _choice(self, part: Result | Chunk) -> Json:
         choice: Json = {"index": self.index, "text": part.text or "", "logprobs": None, "finish_reason": None}

@@ -1,19 +1,22 @@
 """One request and its answer. Each route is a subclass, which reads its API's body and spells the answer."""
 
-import asyncio
 import inspect
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from pydantic_core import to_json
 
+from unspool.engine.calls import ChunkReader, Submission, concluded
+from unspool.engine.prompts import room
 from unspool.errors import UnfinishedError
-from unspool.results import Chunk, Result
+from unspool.results import Chunk, Result, Stats
+from unspool.strategies.plan import Plan
+from unspool.text.tokenizer import MAX_CHARACTERS, Tokenizer
+from unspool.text.truncation import Clipper
 from unspool.wire.bodies import Addressed, Body, read_body
 from unspool.wire.failures import error_body
 from unspool.wire.host import Host
@@ -49,6 +52,8 @@ class Exchange(ABC):
         """The random part of the answer's ids."""
         self.results: list[Result] = []
         """One for each prompt that has finished."""
+        self.stats: list[Stats] = []
+        """One for each prompt that has been given to the engine."""
         self.body = read_body(inspect.get_annotations(type(self))["body"], body, host.limits.nesting)
         self.read()
 
@@ -62,6 +67,12 @@ class Exchange(ABC):
             output=sum(len(candidate.tokens) for result in self.results for candidate in result.candidates),
         )
 
+    def spent(self) -> Usage:
+        """The usage as far as it is known, also of a request that failed or was cancelled."""
+        if len(self.results) >= max(1, len(self.stats)):
+            return self.usage()
+        return Usage(sum(each.prompt_tokens for each in self.stats), sum(each.cached_tokens for each in self.stats))
+
     @property
     def places(self) -> int:
         """How many places it takes in the server's queue."""
@@ -73,7 +84,7 @@ class Exchange(ABC):
 
 
 class Generation(Exchange):
-    """An exchange that runs the model, and can be streamed. Use `whole` or `events`, once."""
+    """An exchange that runs the model, and can be streamed. Use `whole`, or `accept` and then `events`, once."""
 
     text_max_tokens: ClassVar[int | None] = None
     stream_ending: ClassVar[bytes] = b""
@@ -89,31 +100,60 @@ class Generation(Exchange):
     def places(self) -> int:
         return len(self.prompts)
 
+    async def accept(self, *, streams: bool) -> None:
+        """Plan every prompt. Bad input raises here, before anything has run or been sent."""
+        self.plans = await self.engine.in_thread(lambda: self.plan(streams))
+
+    def plan(self, streams: bool) -> list[Plan]:
+        return [self.engine.plan(prompt, self.options, streams) for prompt in self.prompts]
+
     @abstractmethod
     def events(self) -> AsyncGenerator[Json]:
-        """The events of a streamed answer. Bad input raises before the first, and closing cancels the work."""
+        """The events of a streamed answer. Closing it cancels the work."""
 
-    async def prompt_tokens(self, position: int = 0) -> list[int]:
-        return await asyncio.to_thread(self.engine.encode, self.prompts[position], **self.options)
+    @abstractmethod
+    def keep_alive(self) -> Json:
+        """An event that adds nothing. Many clients give up on a silent stream, and some do not count comments."""
 
-    async def generate(self, position: int) -> Result:
-        """Run the prompt at `position`."""
-        try:
-            return self._keep(await self.engine.agenerate(self.prompts[position], **self.options))
-        except UnfinishedError as error:
-            assert error.result is not None
-            return self._keep(error.result)
+    def prompt_tokens(self, position: int = 0) -> list[int]:
+        return list(self.plans[position].given_prompt)
 
-    async def stream(self, position: int) -> AsyncGenerator[Chunk]:
-        """The chunks of the first `n` candidates of the prompt at `position`."""
-        try:
-            async with aclosing(self.engine.astream(self.prompts[position], **self.options)) as chunks:
-                async for chunk in chunks:
-                    if shown := self._shown(chunk):
-                        yield shown
-        except UnfinishedError as error:
-            for shown in filter(None, map(self._shown, error.last_chunks)):
-                yield shown
+    def clipped(self, tokenizer: Tokenizer, name: str, text: str, keep: str | None = None) -> str:
+        """A text that is tokenized outside the engine. A huge one is first refused or roughly cut, as it is there."""
+        limit = room(self.engine.backend, self.body.window or self.host.defaults.get("window"))
+        return Clipper(tokenizer, limit or MAX_CHARACTERS, keep).text(name, text)
+
+    async def generate(self) -> list[Result]:
+        """The result of each prompt. The first failure cancels the rest."""
+        done: dict[int, Result] = {}
+        with self._submission() as call:
+            while call.jobs:
+                job, result = concluded(await call.areceive())
+                if isinstance(result.error, UnfinishedError) and result.error.result is not None:
+                    result = result.error.result
+                if result.error is not None:
+                    raise result.error
+                done[job.place] = self._keep(result)
+        return [done[place] for place in sorted(done)]
+
+    async def stream(self) -> AsyncGenerator[tuple[int, Chunk]]:
+        """The chunks of each prompt's first `n` candidates, with the position of their prompt."""
+        with self._submission() as call:
+            readers = list(map(ChunkReader, call.jobs))
+            while call.jobs:
+                job, news = await call.areceive()
+                try:
+                    chunks = readers[job.place].chunks(news)
+                except UnfinishedError as error:
+                    chunks = list(error.last_chunks)
+                for shown in filter(None, map(self._shown, chunks)):
+                    yield job.place, shown
+
+    def _submission(self) -> Submission:
+        """All prompts go in as one caller, which takes turns with the others."""
+        call = self.engine.submission(self.plans)
+        self.stats = [job.stats for job in call.jobs]
+        return call
 
     def _shown(self, chunk: Chunk) -> Chunk | None:
         result = chunk.result and self._keep(chunk.result)

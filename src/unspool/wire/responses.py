@@ -1,6 +1,7 @@
 """POST /v1/responses: OpenAI's Responses API."""
 
 import itertools
+import json
 import re
 import time
 from collections.abc import AsyncGenerator, Iterable, Iterator
@@ -10,19 +11,23 @@ from typing import Any, Literal
 from pydantic import Field
 
 from unspool.constraints.json_schema import with_description
+from unspool.conversation.reader import is_whole
 from unspool.results import Chunk, Result
 from unspool.wire.bodies import MOST_LOGPROBS, ConversationBody, Fields, ReasoningFields, ResponseFormat
 from unspool.wire.conversation import Conversation
 from unspool.wire.failures import WireError
 from unspool.wire.items import Item, Json, items_of
 from unspool.wire.logprobs import Spelling, alternatives
-from unspool.wire.response_input import read_input, read_tool_choice, read_tools
+from unspool.wire.response_input import add_tools, read_input, read_tool_choice
+from unspool.wire.tools import Toolbox
 from unspool.wire.turn import PartEvent, TurnPart
 
-_ID_PREFIXES = {"thought": "rs", "content": "msg", "call": "fc"}
+_ID_PREFIXES = {"thought": "rs", "content": "msg", "function": "fc", "custom": "ctc", "tool_search": "tsc"}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})[0-9a-f]+")
 """An item's id holds its response's, so that a reference to it needs no index of its own."""
-_TEXT_EVENTS = {"thought": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
+_TEXT_EVENTS = {"thought": "reasoning_text", "content": "output_text"}
+_CALL_EVENTS = {"function": ("function_call_arguments", "arguments"), "custom": ("custom_tool_call_input", "input")}
+_SUMMARIES = ("auto", "concise", "detailed")
 
 
 class TextFormat(Fields):
@@ -55,13 +60,20 @@ class Responses(Conversation):
 
     def read(self) -> None:
         self._read_format()
+        self._salt = self.body.cache_salt or self.host.defaults.get("cache_salt")
         self._input = self._earlier_items() + self._new_items()
         if not self._input and not self.body.instructions:
             raise WireError("the parameter input is required", param="input", code="missing_required_parameter")
-        messages = read_input(self._input, self.body.instructions)
-        tools, tool_choice = read_tools(self.body.tools), read_tool_choice(self.body.tool_choice)
-        self.converse(messages, tools, tool_choice, self._own_options())
+        tools = Toolbox()
+        add_tools(tools, items_of(self.body.tools or [], "tools"))
+        messages = read_input(self._input, self.body.instructions, tools)
+        self._read_updates()
+        self.converse(messages, tools, read_tool_choice(self.body.tool_choice, tools), self._own_options())
 
+        asked = self.body.reasoning
+        self._summarises = (
+            isinstance(asked, ReasoningFields) and (asked.summary or asked.generate_summary) in _SUMMARIES
+        )
         self._turn = self.new_turn()
         self._spelling = Spelling(self.engine.tokenizer)
         self._logprobs: list[Json] = []
@@ -69,17 +81,17 @@ class Responses(Conversation):
         self._numbers = itertools.count()
 
     async def whole(self) -> Json:
-        result = await self.generate(0)
+        await self.accept(streams=False)
+        [result] = await self.generate()
         self._keep_logprobs(result)
         self._turn.read(result)
         return self._finish(result)
 
     async def events(self) -> AsyncGenerator[Json]:
-        unsent = ["created", "in_progress"]
-        async with aclosing(self.stream(0)) as chunks:
-            async for chunk in chunks:
-                while unsent:
-                    yield self._event(unsent.pop(0), response=self._response("in_progress", []))
+        for name in "created", "in_progress":
+            yield self._event(name, response=self._response("in_progress", []))
+        async with aclosing(self.stream()) as chunks:
+            async for _, chunk in chunks:
                 self._keep_logprobs(chunk)
                 for event in self._spell(self._turn.add(chunk), "completed"):
                     yield event
@@ -87,6 +99,10 @@ class Responses(Conversation):
         for event in self._spell(self._turn.end(), self._status(result)):
             yield event
         yield self._event(self._status(result), response=self._finish(result))
+
+    def keep_alive(self) -> Json:
+        """Clients may replace all that they have gathered with this response, so it holds the output so far."""
+        return self._event("in_progress", response=self._response("in_progress", self._output("in_progress")))
 
     def failure_events(self, error: BaseException) -> list[Json]:
         status, body = self.error_body(error)
@@ -108,10 +124,17 @@ class Responses(Conversation):
         schema = wanted.json_schema and with_description(wanted.json_schema, wanted.description)
         self.body.response_format = ResponseFormat(type=wanted.type, schema=schema)
 
+    def _read_updates(self) -> None:
+        for item in self._input:
+            if item.fields.get("type") == "configuration_update":
+                for name in item.only("text", "tools"):
+                    raise item.wrong(name, "is not supported; set it in the request itself")
+                self.update_effort(item, "reasoning")
+
     def _earlier_items(self) -> list[Item]:
         if (earlier := self.body.previous_response_id) is None:
             return []
-        if (items := self.host.store.get(earlier)) is None:
+        if (items := self.host.store.get(earlier, self._salt)) is None:
             message = f"Previous response with id '{earlier[:80]}' not found."
             raise WireError(message, param="previous_response_id", code="previous_response_not_found")
         return items_of(items, "previous_response_id")
@@ -134,7 +157,7 @@ class Responses(Conversation):
         item_id = reference.need("id", str)
         response_id = "resp_" + (match[1] if (match := _ITEM_ID.fullmatch(item_id)) else "")
         if response_id not in referred:
-            items = self.host.store.get(response_id) or []
+            items = self.host.store.get(response_id, self._salt) or []
             referred[response_id] = {item["id"]: item for item in items if _is_from(item, response_id)}
         if item_id not in referred[response_id]:
             raise WireError(f"Item with id '{item_id[:80]}' not found.", param="input", status=404)
@@ -157,7 +180,7 @@ class Responses(Conversation):
         status, usage = self._status(result), self.usage()
         response = self._response(status, self._output(status))
         if self.body.store:
-            self.host.store.put(response["id"], [item.fields for item in self._input] + response["output"])
+            self.host.store.put(response["id"], self._salt, [item.fields for item in self._input] + response["output"])
         if status == "incomplete":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
@@ -194,7 +217,7 @@ class Responses(Conversation):
             "max_output_tokens": body.max_tokens,
             "temperature": self.options.get("temperature"),
             "top_p": self.options.get("top_p"),
-            "tools": body.tools or [],
+            "tools": [tool | {"parameters": {}} if tool.get("parameters") == [] else tool for tool in body.tools or ()],
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls,
             "text": {"format": wanted.model_dump(include=shown, by_alias=True, exclude_none=True)},
@@ -209,15 +232,26 @@ class Responses(Conversation):
     def _item(self, part: TurnPart, status: str) -> Json:
         item = {"id": self._item_id(part), "status": status}
         if part.kind == "call":
-            call = {"call_id": "call_" + self.part_id(part), "name": part.name, "arguments": part.text}
-            return {"type": "function_call", **item, **call}
-        content = [] if status == "in_progress" else [self._content(part)]
+            return item | self._call(part)
+        content = [] if status == "in_progress" and not part.text else [self._content(part)]
         if part.kind == "thought":
-            return {"type": "reasoning", **item, "summary": [], "content": content}
+            summary = [_summary(part)] if content and self._summarises else []
+            return {"type": "reasoning", **item, "summary": summary, "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
+    def _call(self, part: TurnPart) -> Json:
+        tool, call = part.tool, {"call_id": "call_" + self.part_id(part)}
+        if tool.kind == "tool_search":
+            arguments = json.loads(part.text) if is_whole((tool.name, part.text.encode())) else {}
+            return {"type": "tool_search_call", **call, "execution": "client", "arguments": arguments}
+        call |= {"name": tool.name} | ({} if tool.namespace is None else {"namespace": tool.namespace})
+        if tool.kind == "custom":
+            return {"type": "custom_tool_call", **call, "input": part.text}
+        return {"type": "function_call", **call, "arguments": part.text}
+
     def _item_id(self, part: TurnPart) -> str:
-        return f"{_ID_PREFIXES[part.kind]}_{self.key}{part.position:04x}"
+        prefix = _ID_PREFIXES[part.tool.kind if part.kind == "call" else part.kind]
+        return f"{prefix}_{self.key}{part.position:04x}"
 
     def _content(self, part: TurnPart) -> Json:
         if part.kind == "thought":
@@ -237,31 +271,60 @@ class Responses(Conversation):
 
     def _spell(self, events: Iterable[PartEvent], status: str) -> Iterator[Json]:
         """`status` is that of a part that ends among these events."""
-        for step, part, text in events:
-            # A call has its arguments in the item itself. The others have their text in a content part.
-            name, is_call = _TEXT_EVENTS[part.kind], part.kind == "call"
+        for event in events:
+            step, part, _ = event
             place: Json = {"item_id": self._item_id(part), "output_index": part.position}
-            place |= {} if is_call else {"content_index": 0}
             if step == "begun":
                 yield self._event("output_item.added", output_index=part.position, item=self._item(part, "in_progress"))
-                if not is_call:
-                    yield self._event("content_part.added", **place, part=self._content(part))
-            elif step == "grown":
-                yield self._event(f"{name}.delta", **place, delta=text, **self._unsent_logprobs(part))
-            elif is_call:
-                yield self._event(f"{name}.done", **place, name=part.name, arguments=part.text)
-            else:
-                logprobs = {"logprobs": list(self._logprobs)} if part.kind == "content" else {}
-                yield self._event(f"{name}.done", **place, text=part.text, **logprobs)
-                yield self._event("content_part.done", **place, part=self._content(part))
+            if part.kind == "thought" and self._summarises:
+                yield from self._spell_summary(event, place | {"summary_index": 0})
+            if part.kind != "call":
+                yield from self._spell_content(event, place | {"content_index": 0})
+            elif part.tool.kind in _CALL_EVENTS:
+                yield from self._spell_call(event, place)
             if step == "ended":
                 yield self._event("output_item.done", output_index=part.position, item=self._item(part, status))
+
+    def _spell_content(self, event: PartEvent, place: Json) -> Iterator[Json]:
+        step, part, text = event
+        name = _TEXT_EVENTS[part.kind]
+        if step == "begun":
+            yield self._event("content_part.added", **place, part=self._content(part))
+        elif step == "grown":
+            yield self._event(f"{name}.delta", **place, delta=text, **self._unsent_logprobs(part))
+        else:
+            logprobs = {"logprobs": list(self._logprobs)} if part.kind == "content" else {}
+            yield self._event(f"{name}.done", **place, text=part.text, **logprobs)
+            yield self._event("content_part.done", **place, part=self._content(part))
+
+    def _spell_summary(self, event: PartEvent, place: Json) -> Iterator[Json]:
+        step, part, text = event
+        if step == "begun":
+            yield self._event("reasoning_summary_part.added", **place, part=_summary(part))
+        elif step == "grown":
+            yield self._event("reasoning_summary_text.delta", **place, delta=text)
+        else:
+            yield self._event("reasoning_summary_text.done", **place, text=part.text)
+            yield self._event("reasoning_summary_part.done", **place, part=_summary(part))
+
+    def _spell_call(self, event: PartEvent, place: Json) -> Iterator[Json]:
+        step, part, text = event
+        name, key = _CALL_EVENTS[part.tool.kind]
+        if step == "grown":
+            yield self._event(f"{name}.delta", **place, delta=text)
+        elif step == "ended":
+            yield self._event(f"{name}.done", **place, name=part.tool.name, **{key: part.text})
 
     def _unsent_logprobs(self, part: TurnPart) -> Json:
         if part.kind != "content":
             return {}
         unsent, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
         return {"logprobs": unsent}
+
+
+def _summary(thought: TurnPart) -> Json:
+    """The whole thought, since no model is at hand to shorten it. Codex shows only summaries."""
+    return {"type": "summary_text", "text": thought.text}
 
 
 def _is_from(item: Json, response_id: str) -> bool:

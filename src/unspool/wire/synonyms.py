@@ -22,7 +22,6 @@ IGNORED = frozenset(
 """Fields that cannot change the output."""
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
-    "suffix": ("",),
     "background": (False,),
     "echo": (False,),
     "best_of": (1,),

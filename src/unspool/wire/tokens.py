@@ -1,6 +1,5 @@
 """POST /tokenize and /detokenize, in vLLM's spelling and in llama.cpp's."""
 
-import asyncio
 from typing import TYPE_CHECKING, Any
 
 from unspool.wire.bodies import Addressed
@@ -47,8 +46,7 @@ class Tokenize(Exchange):
     async def whole(self) -> Json:
         if (tokenizer := self.engine.tokenizer) is None:
             raise WireError("this model has no tokenizer")
-        tokens = await self._encode(tokenizer)
-        return await asyncio.to_thread(self._spell, tokens, Spelling(tokenizer))
+        return await self.engine.in_thread(lambda: self._spell(self._encode(tokenizer), Spelling(tokenizer)))
 
     def _spell(self, tokens: list[int], spelling: Spelling) -> Json:
         answer: Json = {"tokens": tokens, "count": len(tokens), "max_model_len": self.engine.info.context_length}
@@ -58,23 +56,22 @@ class Tokenize(Exchange):
             answer["tokens"] = [{"id": token, "piece": _piece(spelling.bytes_of(token))} for token in tokens]
         return answer
 
-    async def _encode(self, tokenizer: "Tokenizer") -> list[int]:
+    def _encode(self, tokenizer: "Tokenizer") -> list[int]:
         body = self.body
         if body.messages is not None:
-            chat = await asyncio.to_thread(ChatCompletion, self.host, body.model_dump(include=_CHAT_FIELDS))
-            return await chat.prompt_tokens()
+            return ChatCompletion(self.host, body.model_dump(include=_CHAT_FIELDS)).encode()
         text = body.content or body.prompt or ""
         framed = body.add_special if body.content is not None else body.add_special_tokens is not False
         if text and framed and body.parse_special:
-            return await asyncio.to_thread(self.engine.encode, text)  # Exactly what a completion would feed.
-        return await asyncio.to_thread(tokenizer.encode, text, control=body.parse_special, framed=framed)
+            return self.engine.encode(text)  # Exactly what a completion would feed.
+        return tokenizer.encode(text, control=body.parse_special, framed=framed)
 
 
 class Detokenize(Exchange):
     body: DetokenizeBody
 
     async def whole(self) -> Json:
-        text = await asyncio.to_thread(self.engine.decode, self.body.tokens, control=True)
+        text = await self.engine.in_thread(lambda: self.engine.decode(self.body.tokens, control=True))
         return {"prompt": text, "content": text}
 
 

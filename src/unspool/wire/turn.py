@@ -1,5 +1,7 @@
 """An assistant's turn as parts that begin, grow and end. The APIs for conversations only spell these events."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -7,8 +9,11 @@ from typing import Literal, NamedTuple
 from unspool.conversation.dialect import Thought
 from unspool.engine.prompts import common_start
 from unspool.results import Chunk, Result
+from unspool.wire.tools import ClientTool, Toolbox
 
 Kind = Literal["thought", "content", "call"]
+_BEFORE_STRING = re.compile(r'[^:]*:\s*"')
+_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\[^u]|\\u[dD][89abAB]..\\u.{4}|\\u(?![dD][89abAB]).{4})*+')
 
 
 @dataclass
@@ -17,8 +22,8 @@ class TurnPart:
     position: int
     """Among all parts of the turn."""
     text: str = ""
-    """For a call, its arguments as JSON."""
-    name: str | None = None
+    """For a call, its arguments as JSON, or the input of a custom tool."""
+    tool: ClientTool = ClientTool("")  # noqa: RUF009 (it is a tuple)
 
 
 class PartEvent(NamedTuple):
@@ -35,6 +40,7 @@ class Prefill:
     text: str = ""
     tokens: Sequence[int] = field(default_factory=list)
     markers: Thought | None = None
+    spells_control: bool = False
 
     def readings(self) -> tuple[list[str], list[str]]:
         """The texts in which the engine may repeat the prefill, as thought and as content.
@@ -70,10 +76,29 @@ class _Echo:
         return text[own:]
 
 
+class _CustomInput:
+    """Takes the string out of the arguments {"input": "..."}, which arrive in pieces."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._has_begun = False
+
+    def text(self, piece: str) -> str:
+        self._held += piece
+        if not self._has_begun and (before := _BEFORE_STRING.match(self._held)):
+            self._held, self._has_begun = self._held[before.end() :], True
+        if not self._has_begun or not (whole := _WHOLE_CHARACTERS.match(self._held)):
+            return ""
+        self._held = self._held[whole.end() :]
+        return str(json.loads(f'"{whole[0]}"'))
+
+
 class Turn:
     """Follows one candidate. A whole result reads as a single chunk."""
 
-    def __init__(self, prefill: Prefill, *, shows_thought: bool) -> None:
+    def __init__(self, prefill: Prefill, tools: Toolbox, *, shows_thought: bool) -> None:
+        self._tools = tools
+        self._input: _CustomInput | None = None
         self._shows_thought = shows_thought
         self.parts: list[TurnPart] = []
         self._thought, self._content = map(_Echo, prefill.readings())
@@ -84,12 +109,15 @@ class Turn:
         yield from self._write("content", self._content.rest(news.content))
         for call in news.tool_calls or ():
             if "id" in call:
-                yield from self._begin("call", call["function"]["name"])
-            yield from self._write("call", call["function"]["arguments"])
+                tool = self._tools[call["function"]["name"]]
+                self._input = _CustomInput() if tool.kind == "custom" else None
+                yield from self._begin(TurnPart("call", len(self.parts), tool=tool))
+            arguments = call["function"]["arguments"]
+            yield from self._write("call", self._input.text(arguments) if self._input else arguments)
 
     def end(self) -> Iterator[PartEvent]:
         if not self.parts:  # Clients index the first part without checking that there is one.
-            yield from self._begin("content")
+            yield from self._begin(TurnPart("content", 0))
         yield PartEvent("ended", self.parts[-1])
 
     def read(self, result: Result) -> list[TurnPart]:
@@ -102,12 +130,12 @@ class Turn:
         if not text:
             return
         if not self.parts or self.parts[-1].kind != kind:
-            yield from self._begin(kind)
+            yield from self._begin(TurnPart(kind, len(self.parts)))
         self.parts[-1].text += text
         yield PartEvent("grown", self.parts[-1], text)
 
-    def _begin(self, kind: Kind, name: str | None = None) -> Iterator[PartEvent]:
+    def _begin(self, part: TurnPart) -> Iterator[PartEvent]:
         if self.parts:
             yield PartEvent("ended", self.parts[-1])
-        self.parts.append(TurnPart(kind, len(self.parts), name=name))
-        yield PartEvent("begun", self.parts[-1])
+        self.parts.append(part)
+        yield PartEvent("begun", part)
