@@ -209,7 +209,9 @@ class _CallSamples:
                 raise _UnreadableError
         with_content = self._samples.turn(_calling(one, content=ANSWER))
         content_follows = 0 <= with_content.find(NAMES[0]) < with_content.find(ANSWER)
-        return CallFormat(opening, middle, between or None, closing, arguments, content_follows=content_follows)
+        form = CallFormat(opening, middle, between or None, closing, arguments, content_follows=content_follows)
+        shared = self._samples.atoms(self._samples.common_start(opening, self._samples.content_trailer()))
+        return replace(form, long_marker="".join(self._samples.atoms(opening)[: len(shared) + 1])) if shared else form
 
     def _keyed(self) -> tuple[str, Keyed, str]:
         """What precedes the arguments, how they are written, and what closes the calls."""

@@ -84,12 +84,16 @@ class CallFormat:
     other_betweens: tuple[str, ...] = ()
     variants: tuple["CallFormat", ...] = ()
     """Other ways in which the model writes calls, with the same `arguments`."""
+    long_marker: str = ""
+    """What announces a call, where its first tag also ends the content."""
     content_follows: bool = False
     """Whether the template puts a turn's content after its calls."""
 
     @cached_property
     def marker(self) -> str:
         """The tag that announces a call, such as <tool_call>. Without one, only an answer's start can be a call."""
+        if self.long_marker:
+            return self.long_marker
         opening = fixed_start(self.opening.lstrip())
         tag = TAG.match(opening)
         return tag[0] if tag else opening if opening.startswith("<") else ""
