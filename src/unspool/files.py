@@ -1,56 +1,12 @@
-"""The one way in which a user's bytes become text, and the ways in which a file is checked, replaced or locked."""
+"""The ways in which a file is checked, replaced or locked."""
 
-import codecs
-import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from unspool.errors import InputError, require, warn
-
-WESTERN = "Windows-1252"
-"""Legacy encodings cannot be told from each other by a few letters, so only the commonest is read."""
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")
-_UNMARKED = ("utf-16-le", "utf-16-be")
-_BLOCK = 4096
-_MOST_DAMAGE = 10
-"""Stray bytes for each character beyond ASCII, in a file that still counts as UTF-8."""
-
-
-def encoding_of(file: IO[bytes]) -> str:
-    """chardet tells the forms of Unicode apart. It cannot be left to choose between UTF-8 and a legacy encoding: it
-    reads only a sample, and one damaged byte would garble every other line."""
-    import chardet
-
-    opening = file.read(_BLOCK)
-    # UTF-16 without a mark shows in its NULs, but a few stray ones would pass for it too.
-    forms = _MARKED + _UNMARKED if 4 * opening.count(0) > len(opening) else _MARKED
-    found = chardet.detect(opening, include_encodings=("utf-8", *forms), no_match_encoding="utf-8")["encoding"]
-    if found and found.lower() in forms:
-        return found.lower()
-    file.seek(0)
-    kept = beyond_ascii = 0
-    for text in codecs.iterdecode(iter(lambda: file.read(_BLOCK), b""), "utf-8", "ignore"):
-        kept += len(text.encode())
-        beyond_ascii += len(text) - len(text.encode("ascii", "ignore"))
-    return "utf-8" if file.tell() - kept <= _MOST_DAMAGE * beyond_ascii else WESTERN
-
-
-def decode_text(data: bytes, name: str, *, only_unicode: bool = False) -> str:
-    """`name` is for messages. `only_unicode` is for text in which a letter that is guessed wrong changes the result."""
-    encoding = encoding_of(io.BytesIO(data))
-    if only_unicode and encoding == WESTERN:
-        encoding = "utf-8"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {line}, is not valid {encoding}: save it as UTF-8") from None
-    if encoding == WESTERN:
-        warn(f"{name} is not UTF-8, so it is read as cp1252")
-    return text
+from unspool.errors import InputError, require
 
 
 @contextmanager

@@ -149,3 +149,17 @@ def test_the_error_of_an_angle_is_measured_round_the_circle(run):
     np.save("yaw.npy", np.tile([3.0, 3.14, -3.14, -3.0, -3.14, 3.14], 9)[:, None])
     report = run("fit yaw.npy -o codec.json --fps 15 --tolerance 0.04 --wrap 0")
     assert float(report.split()[-3]) <= 0.04 and "past the tolerance" not in report
+
+
+def test_a_codec_refuses_columns_with_other_names(run):
+    run(FIT)
+    write_recording(Path("other.csv"), Recording(make_episodes(5), ["gripper_open", "q0", "q1"]))
+    assert "a, b, grip are expected" in run("encode other.csv --codec codec.json --fps 15 -o out.json", status=2)
+
+
+def test_names_are_decoded_as_asked_and_printed_without_their_control_characters(run):
+    body = "".join(f"{number},{number % 3},x\n" for number in range(9))
+    Path("odd.csv").write_text('ось,"a\x1b[2J\nforged",note\x07\n' + body, "cp1251")
+    report = run("fit odd.csv -o codec.json --fps 15 --tolerance 0.5 --encoding cp1251")
+    assert "ось" in report and r"a\x1b[2J\nforged" in report and r"note\x07" in report
+    assert "\x1b" not in report and "\x07" not in report

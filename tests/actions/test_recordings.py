@@ -3,10 +3,11 @@
 import tracemalloc
 
 import numpy as np
+import openpyxl
 import pytest
 
 from unspool.actions.recordings import Recording, read_recording, write_recording
-from unspool.errors import InputError
+from unspool.errors import InputError, UnspoolWarning
 
 VALUES = np.array([[0.5, -1.25, 1], [0.75, -1.5, 1], [1.0, -1.75, 0]])
 BODY = "0.5,-1.25,1\n0.75,-1.5,1\n1.0,-1.75,0\n"
@@ -27,7 +28,9 @@ NAMED = {
     "bom and crlf": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": PLAIN.replace("\n", "\r"),
     "utf-16 tabs": PLAIN.replace(",", "\t").encode("utf-16"),
-    "windows title": ("Déplacements\n\n" + PLAIN).encode("cp1252"),
+    "accented title": "Déplacements\n\n" + PLAIN,
+    "comments": "# run 7, arm 2\n" + PLAIN.replace("\n1.0", "\n# paused, 3 s\n1.0"),
+    "a column named #": prefixed("#", 1, 2, 3),
     "semicolons": "sep=;\n" + PLAIN.replace(",", ";"),
     "decimal commas": PLAIN.replace(",", ";").replace(".", ","),
     "quoted decimal commas": 'a,b,grip\n"0,5","-1,25",1\n"0,75","-1,5",1\n1,"-1,75",0\n',
@@ -93,6 +96,8 @@ def test_tables_without_a_name_for_each_axis(tmp_path, text):
         (PLAIN.replace("-1.5", "-1,5"), "line 3 has 4 columns"),
         ("a;b\n1,250;2\n3,500;4\n", "decimals or thousands"),
         ("a;b\n1,25;2\n3.5;4\n", "mixes decimal marks"),
+        ('a,b\n"1,234.5",2\n3,4\n', "groups thousands"),
+        ('a,b,task\n1,2,"pick\n3,4,pour\n', "line 2: a quote"),
         ("a,b\n1 rad,2\n2 rad,3\n", "'1 rad' is not a number"),
         (prefixed("time", 0, 1, 0), "backwards at line 4"),
         (prefixed("episode", 0, 1, 0), "episode 0 are not together"),
@@ -223,3 +228,35 @@ def test_a_column_with_no_values_is_an_error_unless_it_is_left_out(tmp_path, tex
     with pytest.raises(InputError, match="line 2, column gripper"):
         read_text(tmp_path, text.format(cell))
     assert read_text(tmp_path, text.format(cell), ["a", "b"]).episodes[0].tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_legacy_encoding_is_read_or_asked_for(tmp_path):
+    header = "épaule,coude °,pince\n"
+    with pytest.warns(UnspoolWarning, match="cp1252"):
+        assert read_text(tmp_path, (header + BODY * 20).encode("cp1252")).names == ["épaule", "coude °", "pince"]
+    with pytest.raises(InputError, match="--encoding"):
+        read_text(tmp_path, ("ось,b,c\n" + BODY).encode("cp1251"))
+    assert read_recording([tmp_path / "data.csv"], encoding="cp1251").names == ["ось", "b", "c"]
+
+
+@pytest.mark.parametrize("header", ["gripper_open,x,y", "a,b,gripper_open", "x,,y"])
+@pytest.mark.parametrize("unnamed_first", [False, True])
+def test_columns_with_other_names_are_never_matched_by_position(tmp_path, header, unnamed_first):
+    if unnamed_first:
+        np.save(tmp_path / "0.npy", VALUES)
+    (tmp_path / "1.csv").write_text(PLAIN)
+    (tmp_path / "2.csv").write_text(f"{header}\n{BODY}")
+    with pytest.raises(InputError, match=r"2\.csv: .*a, b, grip are expected"):
+        read_recording([tmp_path])
+
+
+def test_a_workbook_is_read_from_the_sheet_with_the_numbers(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on run", 7])
+    sheet = book.create_sheet("frames")
+    for row in [["My run"], [], ["a", "b", "grip"], *(VALUES / 3).tolist()]:
+        sheet.append([None, *row])
+    book.save(tmp_path / "run.xlsx")
+    recording = read_recording([tmp_path])
+    assert recording.names == ["a", "b", "grip"]
+    np.testing.assert_allclose(recording.episodes, [VALUES / 3], rtol=1e-15)

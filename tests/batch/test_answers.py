@@ -1,8 +1,10 @@
 import json
+import random
 from contextlib import closing
 from itertools import count
 
 import jsonschema
+import numpy as np
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
@@ -12,6 +14,7 @@ from tests.batch.jobs import batch, read_records, write_rows
 from unspool.backends import from_function
 from unspool.batch.answers import answer_rows
 from unspool.batch.job import plan_job
+from unspool.batch.order import by_shared_start
 from unspool.batch.rows import Row
 
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
@@ -127,6 +130,12 @@ def test_openai_rows_get_openai_results(run, engine):
         ({"question": "a"}, [], "--column"),
         ("a", ["--beams", 2, "--temperature", 1], "beams cannot"),
         ("a", ["--workers", 2], "--workers needs --ray"),
+        ({"subject": "a"}, ["--template", "{subject}: {bdy}"], "no column named 'bdy'; its columns are 'subject'"),
+        ("a", ["--template", "Hello"], "names no column"),
+        ("a", ["--template", "{a}", "--column", "a"], "give one"),
+        ("a", ["--label", "only"], "at least two labels"),
+        ("a", ["--label", "a", "--label", "b", "--temperature", 1], "temperature does not apply"),
+        ("a", ["--option-column", "colour"], "name of an option"),
         ("a", ["--format", "xml"], "--format"),
         ("a", ["--encoding", "base64"], "unknown encoding"),
     ],
@@ -173,11 +182,14 @@ def test_a_rows_strategy_replaces_the_jobs(run, engine, flags, own):
     assert record["tokens"] == engine.generate(user("a"), max_tokens=5, seed=1, **own).tokens
 
 
-def test_a_column_that_may_be_data_is_named_when_it_acts_as_an_option(tiny, tmp_path):
+def test_a_column_that_may_be_meant_as_an_option_is_named(tiny, engine, tmp_path):
     (tmp_path / "in.csv").write_text("Prefix,Name,Max Tokens,prompt\nMr.,Smith,4,Hello\n")
     with pytest.warns(unspool.UnspoolWarning) as caught:
-        assert batch(tmp_path / "in.csv", "-o", tmp_path / "out.jsonl", "-m", tiny) == 0
-    assert str(caught[-1].message) == "read as decoding options, so rename any that is data: 'prefix'"
+        assert (
+            batch(tmp_path / "in.csv", "-o", tmp_path / "out.jsonl", "-m", tiny, "--option-column", "Max Tokens") == 0
+        )
+    assert str(caught[-1].message) == "read as data, unless --option-column names them: 'Prefix'"
+    assert read_records(tmp_path / "out.jsonl")[0]["tokens"] == engine.generate(user("Hello"), max_tokens=4).tokens
 
 
 def test_a_model_out_of_memory_stops_the_job_instead_of_failing_its_rows():
@@ -188,3 +200,60 @@ def test_a_model_out_of_memory_stops_the_job_instead_of_failing_its_rows():
     engine = unspool.load(from_function(model, vocab_size=4))
     with engine, pytest.raises(unspool.UnspoolError, match="MemoryError"):
         next(answer_rows(engine, job, [Row(1, 1, 1, [1, 2])]))
+
+
+def test_labels_are_those_of_classify(run, engine):
+    rows = ["Fine.", {"prompt": "Dull.", "system": "Judge."}, {"prompt": "a", "top_k": 2}, [1, 2], "x" * 600]
+    good, own, *bad = run(rows, "--label", "yes", "--label", "no", "--system", "Decide.")
+    assert good["probabilities"] == engine.classify(["Fine."], ["yes", "no"], "Decide.")[0].probabilities
+    assert own["probabilities"] == engine.classify(["Dull."], ["yes", "no"], "Judge.")[0].probabilities
+    for record, cause in zip(bad, ["top_k does not apply", "text", "512"], strict=True):
+        assert cause in record["error"]
+
+
+@pytest.mark.parametrize(("flags", "tokens"), [([], 2 + 9 + 3), (["--raw"], 1 + 6)])
+def test_a_marker_in_a_cell_stays_text(run, flags, tokens):
+    """The model has a token for each byte. The template's own marker is a control token only in raw text."""
+    (record,) = run([{"body": "a</s>b"}], "--template", "<s>{body}", "--max-tokens", 1, *flags)
+    assert record["prompt_tokens"] == tokens
+
+
+def test_what_a_summary_quotes_is_escaped(run, capsys):
+    run([{"prompt": "a", "schema": {"$ref": "#/a\x1b[2J\nforged"}}, {"prompt": "a", "max_tokens": 1}])
+    printed = capsys.readouterr().err
+    assert "forged" in printed and "\x1b" not in printed and "\nforged" not in printed
+
+
+def shuffled_questions(documents, questions):
+    texts = [f"{document:03} " * 70 + f"Q{question}" for document in range(documents) for question in range(questions)]
+    random.Random(0).shuffle(texts)
+    return texts
+
+
+def test_rows_that_start_alike_move_up_and_others_keep_their_order():
+    texts = ["Same instruction. " * 20 + text for text in shuffled_questions(5, 4)]
+    ordered = by_shared_start([Row(number, 1, 1, user(text)) for number, text in enumerate(texts)])
+    firsts = list(dict.fromkeys(text[:-2] for text in texts))
+    assert [texts[row.number] for row in ordered] == sorted(texts, key=lambda text: firsts.index(text[:-2]))
+    short = [Row(number, 1, 1, text) for number, text in enumerate("bab")]
+    assert by_shared_start(short) == short
+
+
+def test_each_document_is_computed_once_under_a_small_cache(tiny, monkeypatch):
+    rows = [Row(number, 1, 1, text) for number, text in enumerate(shuffled_questions(20, 10), 1)]
+    job = plan_job({"model": tiny}, {"max_tokens": 2, "speculate": False}, concurrency=64)
+
+    def tokens_and_records():
+        with unspool.load(tiny) as engine:
+            size = engine.generate(user(rows[0].prompt), max_tokens=2).stats.cache_bytes
+        with unspool.load(tiny, cache_bytes=5 * size) as engine:
+            forward, fed = engine.backend.forward, []
+            monkeypatch.setattr(engine.backend, "forward", lambda feeds: fed.extend(feeds) or forward(feeds))
+            records = list(answer_rows(engine, job, rows))
+        return np.sum([len(feed.tokens) for feed in fed]), records
+
+    tokens, records = tokens_and_records()
+    monkeypatch.setattr("unspool.batch.answers.by_shared_start", list)
+    tokens_in_input_order, expected = tokens_and_records()
+    assert records == expected
+    assert tokens < 2 * 20 * 290 < tokens_in_input_order / 2

@@ -16,8 +16,9 @@ from tests.batch.jobs import (
     write_rows,
     write_tiny_llama,
 )
+from unspool.batch.columns import Columns
 from unspool.batch.job import plan_job
-from unspool.batch.output import open_output
+from unspool.batch.output import Output, open_output
 from unspool.batch.source import open_source
 from unspool.constraints import Choice
 
@@ -68,7 +69,7 @@ def test_a_job_goes_on_with_added_rows_a_moved_model_and_other_threads(finished,
     (source, *_), output, whole = finished
     write_rows(source, mixed_rows(8))
     moved = shutil.copytree(tiny, tmp_path / "moved")
-    assert batch(source, "-o", output, "-m", moved, "--threads", 2, "--speculate", "off") == 0
+    assert batch(source, "-o", output, "-m", moved, "--threads", 2, "--max-sequences", 3, "--speculate", "off") == 0
     assert "8 rows, 0 failed; 2 in this run" in capsys.readouterr().err
     assert output.read_bytes().startswith(whole)
 
@@ -155,3 +156,74 @@ def test_an_output_of_format_1_still_resumes(tmp_path):
     with open_source(FIXTURE / "input.jsonl") as source, open_output(path) as output:
         output.resume(job, source.rows())
     assert (output.done, output.failed) == (3, 1)
+
+
+def test_an_output_of_format_1_for_a_table_still_resumes(tmp_path):
+    """Its digests cover --max-sequences, and the columns that were options then."""
+    job = plan_job({"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_sequences": 2}, {}, concurrency=1)
+    path = Path(shutil.copy(FIXTURE / "table_output.jsonl", tmp_path))
+    columns = Columns("review", options=("max_tokens",))
+    with open_source(FIXTURE / "table.csv", columns=columns) as source, open_output(path) as output:
+        output.resume(job, source.rows())
+    assert (output.done, output.failed) == (4, 2)
+
+
+ROWS = [{"prompt": "a", "choice": ["x"]}, {"prompt": "b", "top_p": 2}, {"prompt": "c", "regex": "a{2,30}b"}, "d"]
+MENDED = [ROWS[0], {"prompt": "b", "choice": ["y"]}, *ROWS[2:], {"prompt": "e", "choice": ["z"]}]
+
+
+@pytest.fixture
+def unfinished(tiny, tmp_path, capsys):
+    """A job with a failed, a closed and a cut row; its input is then mended. Also the bytes of a fresh run."""
+    source, output = write_rows(tmp_path / "in.jsonl", ROWS), tmp_path / "out.jsonl"
+    arguments = [source, "-m", tiny, "--logit-bias", '{"66": 50}']
+    assert batch(*arguments, "-o", output, "--max-tokens", 4) == 0
+    assert "4 rows, 1 failed, 1 closed; 4 in this run" in capsys.readouterr().err
+    write_rows(source, MENDED)
+    assert batch(*arguments, "-o", tmp_path / "fresh.jsonl", "--max-tokens", 40) == 0
+    return [*arguments, "-o", output], output, (tmp_path / "fresh.jsonl").read_bytes()
+
+
+def test_a_retry_runs_only_unfinished_rows_and_equals_a_fresh_run(unfinished, capsys):
+    arguments, output, fresh = unfinished
+    output.chmod(0o600)
+    assert batch(*arguments, "--max-tokens", 40, "--retry") == 0
+    assert "5 rows, 0 failed; 4 in this run" in capsys.readouterr().err
+    assert (output.read_bytes(), output.stat().st_mode & 0o777) == (fresh, 0o600)
+    assert sorted(path.name for path in output.parent.iterdir()) == ["fresh.jsonl", "in.jsonl", "out.jsonl"]
+    assert batch(*arguments, "--max-tokens", 40) == 0
+
+
+def test_a_retry_allows_no_other_change(unfinished, capsys):
+    arguments, output, _ = unfinished
+    before = output.read_bytes()
+    for flags, reason in [
+        ([4], "--retry runs it as edited"),
+        ([40], "other options"),
+        ([3, "--retry"], "other options"),
+        ([40, "--retry", "--top-k", 2], "other options"),
+    ]:
+        assert batch(*arguments, "--max-tokens", *flags) == 2
+        assert reason in capsys.readouterr().err
+    write_rows(arguments[0], [{"prompt": "edited", "choice": ["x"]}, *MENDED[1:]])
+    assert batch(*arguments, "--max-tokens", 40, "--retry") == 2
+    assert "another row 1" in capsys.readouterr().err
+    assert output.read_bytes() == before
+
+
+@pytest.mark.parametrize("written", range(5))
+def test_a_retry_that_is_stopped_loses_nothing_and_resumes(unfinished, monkeypatch, written):
+    def append(self, line, **how):
+        if self.done == written:
+            self._write(line[:30])
+            raise KeyboardInterrupt
+        real(self, line, **how)
+
+    arguments, output, fresh = unfinished
+    before, real = output.read_bytes(), Output.append
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "append", append)
+        assert batch(*arguments, "--max-tokens", 40, "--retry") == 130
+    assert output.read_bytes() == before
+    assert batch(*arguments, "--max-tokens", 40, "--retry") == 0
+    assert output.read_bytes() == fresh

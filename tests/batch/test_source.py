@@ -8,14 +8,15 @@ from pathlib import Path
 import pytest
 
 from unspool import InputError, UnspoolWarning
+from unspool.batch.columns import Columns
 from unspool.batch.source import open_source
 
 
 @pytest.fixture
 def read(tmp_path):
-    def rows(name, content, **how):
+    def rows(name, content, column=None, options=(), template=None, **how):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        with open_source(tmp_path / name, **how) as source:
+        with open_source(tmp_path / name, columns=Columns(column, template, options), **how) as source:
             return list(source.rows())
 
     return rows
@@ -61,11 +62,12 @@ SPELLINGS = {
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_every_spelling_and_encoding_gives_the_same_requests(read, name):
+    options = () if "json" in name or name == "no-suffix" else ("max_tokens", "temperature")
     for newline in ("\n", "\r\n", "\r"):
         text = SPELLINGS[name].replace("\n", newline)
         for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
-            assert requests(read(name, text.encode(encoding))) == EXPECTED
-    assert requests(read(name + ".gz", gzip.compress(text.encode()))) == EXPECTED
+            assert requests(read(name, text.encode(encoding), options=options)) == EXPECTED
+    assert requests(read(name + ".gz", gzip.compress(text.encode()), options=options)) == EXPECTED
 
 
 def test_plain_lines_are_split_only_at_line_ends(read):
@@ -92,7 +94,8 @@ def test_ordinary_data_is_not_mistaken_for_a_header_or_for_openais_format(read):
 
 def test_cells_are_typed_by_their_column(read):
     header = "id,question,stop,choice,ignore_eos,seed,regex,max_tokens,temperature,Note\n"
-    (row,) = read("a.csv", header + '007,12,5,"[""a""]",TRUE,9007199254740993,[1],1.000,"1,125",3\n', column="question")
+    cells = '007,12,5,"[""a""]",TRUE,9007199254740993,[1],1.000,"1,125",3\n'
+    (row,) = read("a.csv", header + cells, column="question", options=tuple(header.split(",")[2:-1]))
     assert (row.id, row.prompt, row.extra) == ("007", "12", {"Note": "3"})
     assert row.options == {
         "stop": "5",
@@ -107,11 +110,12 @@ def test_cells_are_typed_by_their_column(read):
 
 def test_windows_encoding_is_read_with_a_warning_and_other_scripts_are_not_guessed(read):
     with pytest.warns(UnspoolWarning, match="cp1252"):
-        assert requests(read("a.csv", CSV.encode("cp1252"))) == EXPECTED
-    russian = "Привет, мир".encode("cp1251")
+        rows = read("a.csv", (CSV * 5).encode("cp1252"), options=("max_tokens", "temperature"))
+    assert requests(rows) == EXPECTED * 5
+    russian = "Да, мир".encode("cp1251")
     with pytest.raises(InputError, match="--encoding"):
         read("a.txt", russian)
-    assert read("a.txt", russian, encoding="cp1251")[0].prompt == "Привет, мир"
+    assert read("a.txt", russian, encoding="cp1251")[0].prompt == "Да, мир"
 
 
 @pytest.mark.parametrize(
@@ -154,9 +158,12 @@ def test_an_empty_prompt_means_the_same_in_every_format(read, blank):
 
 
 def test_damaged_bytes_leave_the_other_rows_as_they_are(read):
-    rows = read("a.txt", "Café\n".encode() + b"bad \xff\n" + "東京\n".encode())
+    damaged = "Café\n".encode() + b"bad \xff\n" + "東京\n".encode()
+    with pytest.raises(InputError, match="--encoding"):
+        read("a.txt", damaged)
+    rows = read("a.txt", damaged, encoding="utf-8")
     assert [row.prompt for row in rows] == ["Café", "bad \udcff", "東京"]
-    rows = read("a.txt", b"bad \xff\nplain\n" + "Café\n".encode())
+    rows = read("a.txt", b"bad \xff\nplain\n" + "Café\n".encode(), encoding="utf-8")
     assert [row.prompt for row in rows] == ["bad \udcff", "plain", "Café"]
 
 
@@ -171,10 +178,20 @@ def test_an_unquoted_separator_is_a_fault_not_a_shorter_prompt(read):
         ("a.csv", "id,question\n1,a\n", "no column named 'prompt'.*--column"),
         ("a.csv", "prompt,Prompt\na,b\n", "more than one column"),
         ("a.csv", 'id,prompt\n1,a\n2,"open\n3,b\n', "line 3: a quote"),
-        ("a.json", '[\n{"prompt": "a"},\n', "ends before its array"),
-        ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "row 2, near line 3"),
+        ("a.json", '[\n{"prompt": "a"},\n', "line 2, is not valid JSON.*EOF"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3, is not valid JSON"),
+        ("a.csv", "id,kind,note\n1,Query,a\n2,Prompt,b\n3,Other,c\n", "columns are 'id', 'kind', 'note'"),
+        ("a.csv", ",kind,note\n0,prompt,a\n1,Other,b\n", "no column named 'prompt'"),
+        ("a.csv", "kind\nQuery\nPrompt\nOther\n", "no column named 'prompt'"),
+        ("a.csv", "a,b\n\n1,x\n\n2,prompt\n\n3,y\n", "no column named 'prompt'"),
+        ("a.tsv", "id\tnote\n1\tfast, prompt, kind\n2\tslow, late\n", "no column named 'prompt'"),
+        ("a.tsv", 'prompt\tid\n"Great kettle\t1\nFine\t2\n12"\t3\nshort row\n', "line 2: a quote"),
+        ("a.csv", 'id,prompt\n1,"Great kettle\n2,Fine\n3,12"\n', "line 2: a quote"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "LFS"),
+        ("a.parquet", b"PAR1\x15rest", "damaged"),
+        ("a.xls", b"\xd0\xcf\x11\xe0rest", "save it as .xlsx"),
         ("a.xlsx", b"PK\x03\x04rest", "workbook"),
-        ("a.bin", bytes(range(4)) * 100 + bytes(100), "not a text file"),
+        ("a.bin", bytes(range(4)) * 100 + bytes(100), "neither text"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged gzip"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
@@ -189,14 +206,14 @@ def test_a_long_array_is_read_across_its_blocks(read):
     objects = [{"prompt": '],{"' * choose.choice([1, 50, 30_000]), "seed": i} for i in range(60)]
     rows = read("a.json", json.dumps(objects, indent=1))
     assert [{"prompt": row.prompt, **row.options} for row in rows] == objects
-    assert [row.line for row in rows] == list(range(2, 242, 4))
+    assert [row.line for row in rows] == list(range(5, 245, 4))
 
 
 def test_standard_input_can_be_read_twice(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(JSONL.encode())))
     with open_source(Path("-")) as source:
         assert requests(list(source.rows())) == requests(list(source.rows())) == EXPECTED
-    assert not source.path.exists()
+    assert not source.file.path.exists()
 
 
 @pytest.mark.slow
@@ -223,7 +240,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name, opening, line, closi
 
 @pytest.mark.parametrize("block", range(8, 24))
 def test_an_array_on_one_line_may_be_cut_into_pieces_anywhere(read, monkeypatch, block):
-    monkeypatch.setattr("unspool.batch.json_rows.BLOCK", block)
+    monkeypatch.setattr("unspool.batch.source._PIECE", block)
     values = ["a]", "# b // c", "\ufeff" * 30, " " * 30, 1234567890123456789012345, [1, 2], "]" * 30]
     text = "// a comment that is longer than a piece\n" + json.dumps(values, ensure_ascii=False)
     assert [(row.line, row.prompt) for row in read("a.json", text)] == [(2, value) for value in values]
@@ -235,3 +252,51 @@ def test_an_array_of_rows_is_not_mistaken_for_one_conversation(read):
     chat = [{"content": "a", "role": "user"}, {"content": "b", "role": "user"}]
     assert [row.prompt for row in read("a.json", json.dumps(chat), column="content")] == ["a", "b"]
     assert [row.prompt for row in read("a.json", json.dumps(chat))] == [chat]
+
+
+def test_a_tables_columns_are_data_unless_a_flag_names_them(read):
+    data = {"System": "CRM", "Temperature": "21", "Prefix": "Mr.", "N": "3", "Window": "9", "max_token": "4"}
+    data |= {"messages": "12", "options": "none"}
+    table = f"{','.join(data)},prompt\n{','.join(data.values())},Hello\n"
+    (row,) = read("a.csv", table)
+    assert (row.prompt, row.options, row.extra, row.fault) == ("Hello", {}, data, None)
+    assert read("a.csv", table, options=("n", "system"))[0].options == {"n": 3, "system": "CRM"}
+    with pytest.raises(InputError, match="no column named 'seed'"):
+        read("a.csv", table, options=("seed",))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a", "a.dat"])
+def test_a_named_column_means_a_table(read, name):
+    table = "E-mail address of the person\tReview\nann@example.org\tGood, mostly\n"
+    assert [row.prompt for row in read(name, table, column="review")] == ["Good, mostly"]
+    with pytest.raises(InputError, match=r"no column named 'reveiw'; its columns are 'E-mail .*', 'Review'"):
+        read(name, table, column="reveiw")
+    with pytest.raises(InputError, match="no columns"):
+        read(name, table, column="review", format="lines")
+
+
+@pytest.mark.parametrize(
+    ("table", "prompts"),
+    [
+        ('id\tprompt\n1\t"Great kettle\n2\tFine\n3\t12"\n', ['"Great kettle', "Fine", '12"']),
+        ('Title\nid\tprompt\n1\t"Great" kettle\n2\t"A ""B"""\n', ['"Great" kettle', 'A "B"']),
+        ('id\tprompt\n1\t"def f():\n\tpass\n"\n2\tb\n', ["def f():\n\tpass\n", "b"]),
+        ('id,prompt\n1,"Hello\nBest, Ann"\n', ["Hello\nBest, Ann"]),
+        ('id;prompt\n1;"a, b\nc, d\ne, f"\n', ["a, b\nc, d\ne, f"]),
+        ("Prompt\nid,prompt\n1,a\n", ["a"]),
+        ("Exported,today\nBy,Ann\n\nid,prompt\n1,a\n", ["a"]),
+        ("note,Note,prompt\nx,y,a\n", ["a"]),
+    ],
+)
+def test_quotes_titles_and_separators_are_told_from_text(read, table, prompts):
+    assert [prompt for _, prompt, _ in requests(read("a.csv", table))] == prompts
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_template_inserts_cells_as_text(read, name):
+    cells = {"System": "{Body.text} {0} {{x}}", "Body.text": r"\1 $& {System!r}", "id": "7", "temperature": ""}
+    table = f"{','.join(cells)}\n{','.join(cells.values())}\n,,8,\n"
+    lines = json.dumps(cells) + "\n" + json.dumps(dict.fromkeys(cells) | {"id": "8"})
+    row, empty = read(name, table if name == "a.csv" else lines, template="{{{system}}} {body.text}{temperature} }")
+    assert (row.id, row.prompt, row.options) == ("7", r"{{Body.text} {0} {{x}}} \1 $& {System!r} }", {})
+    assert "missing or empty" in empty.fault

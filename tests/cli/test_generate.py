@@ -2,15 +2,19 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from tests.batch.jobs import shared_model
 from tests.support.models import GPT2, SMOL
-from unspool import Chunk, Result
+from unspool import Chunk, Engine, Result, UnspoolWarning
 from unspool.cli import main
 from unspool.cli.display import show_stream
+from unspool.cli.generate import _is_piped
 
 QUESTION = "What is the capital of France?"
 
@@ -91,3 +95,56 @@ def test_each_token_of_a_chunk_has_the_colour_of_its_edits(gpt2, capsys):
         [Chunk(0, " Wednesday, Thursday", [3583, 11, 3635], trace=trace, result=result)], colour_with=gpt2.tokenizer
     )
     assert capsys.readouterr().out == " Wednesday\x1b[36m,\x1b[0m\x1b[31m Thursday\x1b[0m\n"
+
+
+@pytest.fixture
+def echo(monkeypatch, tmp_path_factory):
+    """The flags of a tiny model, and the last message of each prompt that it gets."""
+    stream, asked = Engine.stream, []
+
+    def recorded(engine, prompt, **options):
+        content = prompt[-1]["content"]
+        asked.append(content if isinstance(content, str) else content[0]["text"])
+        return stream(engine, prompt, **options)
+
+    monkeypatch.setattr(Engine, "stream", recorded)
+    return ["-m", shared_model(tmp_path_factory.getbasetemp()), "--max-tokens", 1], asked
+
+
+def test_piped_text_comes_before_the_prompt(run, echo):
+    flags, asked = echo
+    for stdin in (b"The code is 4471.\r\n", b"", b"\n"):
+        assert run("generate", "What is it?", *flags, stdin=stdin)[0] == 0
+    assert asked == ["The code is 4471.\n\nWhat is it?", "What is it?", "What is it?"]
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="only Linux tells whose pipe it is")
+def test_only_a_pipe_that_was_made_for_the_command_is_awaited(monkeypatch):
+    monkeypatch.setattr("unspool.cli.generate._IDLE_SECONDS", 0)
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "wb", buffering=0) as writer:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert _is_piped()
+        monkeypatch.setattr("os.path.samestat", lambda *_: True)
+        monkeypatch.setattr("os.getppid", os.getpid)
+        with pytest.warns(UnspoolWarning, match="left unread"):
+            assert not _is_piped()
+        writer.write(b"text")
+        assert _is_piped()
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+@pytest.mark.parametrize(("text", "encoding"), [("Да", "cp1251"), ("谢谢", "gbk"), ("café", "mac_roman")])
+def test_standard_input_in_an_unsure_encoding(run, echo, command, text, encoding):
+    flags, asked = echo
+    status, _, error = run(command, *flags, stdin=text.encode(encoding))
+    assert (status, asked) == (2, []) and "--encoding" in error
+    assert run(command, *flags, "--encoding", encoding, stdin=text.encode(encoding))[0] == 0
+    assert asked == [text]
+
+
+def test_commands_in_a_chat_never_reach_the_model(run, echo):
+    flags, asked = echo
+    _, output, error = run("chat", *flags, stdin=b"/help\n/rest\n/image\n/etc/hosts is what?\n")
+    assert "/reset" in output and "/rest is no command" in error
+    assert asked == ["/etc/hosts is what?"]

@@ -41,6 +41,22 @@ def test_a_job_survives_a_killed_worker_and_equals_the_local_run(cluster, tiny, 
     assert output.read_bytes() == expected
 
 
+def test_a_table_is_labelled_and_retried_as_on_one_machine(cluster, tiny, tmp_path):
+    """Rows that start alike travel together, and so out of order."""
+    source, lines = tmp_path / "in.csv", [f"{str(number % 5) * 200};Q{number}\n" for number in range(40)]
+    command = [source, "-m", tiny, "--template", "{text} {question}", "--label", "yes", "--label", "no"]
+    source.write_text(
+        "text;question\n" + "".join(line if at % 3 else "x" * 600 + line for at, line in enumerate(lines))
+    )
+    assert jobs.batch(*command, "-o", tmp_path / "ray.csv") == 0
+    source.write_text("text;question\n" + "".join(lines * 2))
+    assert "80 rows, 0 failed; 54 in" in cluster.run(
+        *COMMAND, *command, "-o", tmp_path / "ray.csv", "--retry", "--ray", ADDRESS
+    )
+    assert jobs.batch(*command, "-o", tmp_path / "local.csv") == 0
+    assert (tmp_path / "ray.csv").read_bytes() == (tmp_path / "local.csv").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

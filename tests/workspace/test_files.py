@@ -112,12 +112,19 @@ def test_ordinary_text_files_read_alike(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [("é\n".encode() + b"Caf\xe9\n", "line 2"), ("abc".encode("utf-16-le"), "NUL")]
+    ("content", "cause"), [("é\n".encode() + b"Caf\xe9\n", "--encoding"), ("abc".encode("utf-16-le"), "NUL")]
 )
 def test_what_is_not_text_is_refused(tmp_path, content, cause):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(unspool.InputError, match=cause):
         read_text(tmp_path / "text")
+
+
+def test_a_text_in_a_legacy_encoding_is_read_right_or_refused(tmp_path):
+    (tmp_path / "text").write_text("Да\n", "cp1251")
+    with pytest.raises(unspool.InputError, match="--encoding"):
+        read_text(tmp_path / "text")
+    assert read_text(tmp_path / "text", "cp1251") == "Да\n"
 
 
 def test_windows_predict_each_token_once_and_fit_the_context():

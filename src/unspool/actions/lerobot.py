@@ -1,7 +1,5 @@
 """Reads LeRobot data sets: Parquet files with a row for each frame, and `meta/info.json` above them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,8 @@ from numpy.typing import NDArray
 
 from unspool.actions import checks
 from unspool.actions.storage import read_json
-from unspool.errors import InputError, require
+from unspool.errors import InputError
+from unspool.tables import DataFile
 
 INFO = Path("meta", "info.json")
 _DEPTH = 3
@@ -21,11 +20,9 @@ class FrameFile:
     """Columns are read one by one, as others may hold camera frames."""
 
     def __init__(self, path: Path) -> None:
-        self._arrow = require("pyarrow", "parquet", "a Parquet file")
-        self._parquet = require("pyarrow.parquet", "parquet", "a Parquet file")
-        self._path = path
-        with self._reading():
-            self.columns: list[str] = self._parquet.read_schema(path).names
+        self._file = DataFile(path, "it", "parquet")
+        with self._file.parquet() as file:
+            self.columns: list[str] = file.schema_arrow.names
         # Not resolved: in the Hub's cache, the file is a link that leads out of its data set.
         infos = (folder / INFO for folder in path.absolute().parents[:_DEPTH])
         self._info = next((read_json(info) for info in infos if info.is_file()), None)
@@ -45,7 +42,7 @@ class FrameFile:
 
     def read(self, column: str) -> NDArray[Any]:
         """(rows, axes) for a column of lists, else (rows,). A missing number becomes NaN."""
-        with self._reading(), self._parquet.ParquetFile(self._path) as file:
+        with self._file.parquet() as file:
             cells = file.read([column]).column(0).combine_chunks()
         if cells.null_count:
             row = cells.is_null().to_pylist().index(True)
@@ -56,13 +53,6 @@ class FrameFile:
         if len(uneven := np.flatnonzero(lengths != lengths[:1])):
             raise InputError(f"row {uneven[0]}, column {column}: {lengths[uneven[0]]} numbers, not {lengths[0]}")
         return np.reshape(cells.flatten().to_numpy(zero_copy_only=False), (len(lengths), lengths.max(initial=0)))
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (self._arrow.ArrowException, OSError) as error:
-            raise InputError(f"it is damaged, or is only a Git LFS pointer: {error}") from error
 
 
 def _lookup(document: Any, *keys: str) -> Any:

@@ -1,4 +1,4 @@
-"""Reads and writes episodes as .npy, .npz and CSV files, and reads them from Parquet."""
+"""Reads and writes episodes as .npy, .npz and CSV files, and reads them from workbooks and Parquet."""
 
 import csv
 import io
@@ -19,8 +19,9 @@ from unspool.actions.checks import Floats
 from unspool.actions.tables import Table, read_table
 from unspool.errors import InputError
 from unspool.files import write_whole
+from unspool.tables import DataFile
 
-_SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".txt")
+_SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".txt", ".xlsx")
 # These match names as `_plain` gives them.
 _EPISODE = re.compile(r"(episode|ep|demo|traj|trajectory)( ?(index|idx|id|number|no))?")
 _CLOCK = re.compile(
@@ -45,30 +46,27 @@ class Recording:
     notes: list[str] = field(default_factory=list)
 
     def ordered_as(self, names: Sequence[str] | None) -> "Recording":
-        """The named axes in that order, if this has them all. With other names altogether, the order stands."""
+        """The named axes in that order. Only axes without names are matched by position."""
         if names is None or self.names is None or list(names) == self.names:
             return self
         have, want = [_plain(name) for name in self.names], [_plain(name) for name in names]
-        if len(set(want)) == len(want) and all(have.count(name) == 1 for name in want):
-            order = [have.index(name) for name in want]
-            extra = [name for index, name in enumerate(self.names) if index not in order]
-            notes = self.notes + ([f"left out, as not among the axes: {', '.join(extra)}"] if extra else [])
-            return Recording([episode[:, order] for episode in self.episodes], list(names), self.fps, notes)
-        if len(have) != len(want) or any(name in want and name != want[i] for i, name in enumerate(have)):
+        if len(set(want)) < len(want) or any(have.count(name) != 1 for name in want):
             raise InputError(
                 f"the data has the {len(have)} axes {', '.join(self.names)}, but the {len(want)} axes "
-                f"{', '.join(names)} are expected"
+                f"{', '.join(names)} are expected; rename its columns to match"
             )
-        note = f"took {', '.join(self.names)} for {', '.join(names)}"
-        return Recording(self.episodes, list(names), self.fps, [*self.notes, note])
+        order = [have.index(name) for name in want]
+        extra = [name for index, name in enumerate(self.names) if index not in order]
+        notes = self.notes + ([f"left out, as not among the axes: {', '.join(extra)}"] if extra else [])
+        return Recording([episode[:, order] for episode in self.episodes], list(names), self.fps, notes)
 
 
-def read_recording(paths: Sequence[Path], columns: Sequence[str] = ()) -> Recording:
+def read_recording(paths: Sequence[Path], columns: Sequence[str] = (), encoding: str | None = None) -> Recording:
     """The episodes of all files, and of the files in folders. `columns` are names, or numbers from 0."""
     whole: Recording | None = None
     for path in itertools.chain.from_iterable(map(data_files, paths)):
         try:
-            part = _read_file(path, columns)
+            part = _read_file(path, columns, encoding)
             if whole is not None:
                 part = part.ordered_as(whole.names)
                 checks.frames(part.episodes[0], "its episodes", whole.episodes[0].shape[1])
@@ -81,7 +79,7 @@ def read_recording(paths: Sequence[Path], columns: Sequence[str] = ()) -> Record
         else:
             whole.episodes += part.episodes
             whole.notes += [note for note in part.notes if note not in whole.notes]
-            whole.fps = whole.fps or part.fps
+            whole.fps, whole.names = whole.fps or part.fps, whole.names or part.names
     if whole is None:
         raise InputError("no data file was given")
     return whole
@@ -125,9 +123,7 @@ def load_arrays(data: bytes) -> NDArray[Any] | dict[str, NDArray[Any] | None] | 
             return array
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]
-            if not members:
-                raise InputError("it is an archive with no NumPy arrays; save a spreadsheet as CSV")
-            return {name.removesuffix(".npy"): _member(archive, name) for name in members}
+            return {name.removesuffix(".npy"): _member(archive, name) for name in members} or None
     except InputError:
         raise
     except (ValueError, EOFError, SyntaxError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
@@ -163,11 +159,11 @@ def data_files(path: Path) -> list[Path]:
         raise InputError(f"there is no file {path}")
     if not path.is_dir():
         return [path]
-    files = [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")]
+    files = [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and file.name[0] not in ".~"]
     if (path / lerobot.INFO).is_file():
         files = list(path.glob("data/**/[!.]*.parquet"))
     if not (files := files or list(path.glob("[!.]*.parquet"))):
-        raise InputError(f"{path} has no .npy, .npz, .csv or .parquet files")
+        raise InputError(f"{path} has no .npy, .npz, .csv, .xlsx or .parquet files")
     return sorted(files, key=lambda file: _natural(str(file)))
 
 
@@ -179,11 +175,11 @@ def _plain(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", name.casefold()))
 
 
-def _read_file(path: Path, columns: Sequence[str]) -> Recording:
+def _read_file(path: Path, columns: Sequence[str], encoding: str | None) -> Recording:
     if path.suffix.lower() == ".parquet":
         recording = _from_parquet(lerobot.FrameFile(path), columns)
-    elif (arrays := load_arrays(data := path.read_bytes())) is None:
-        recording = _from_table(read_table(data), columns)
+    elif (arrays := load_arrays(path.read_bytes())) is None:
+        recording = _from_table(read_table(DataFile.open(path, "the file", encoding)), columns)
     elif isinstance(arrays, dict):
         recording = _from_archive(arrays, columns)
     elif arrays.dtype.names:
@@ -329,7 +325,8 @@ def _from_table(table: Table, columns: Sequence[str]) -> Recording:
         if not chosen:
             raise InputError("none of its columns looks like actions; choose with --columns")
     parts = table.numbers(chosen)
-    names = [name for index, part in zip(chosen, parts, strict=True) for name in _axis_names(header[index], part)]
+    titles = [header[index] or f"axis{index}" for index in chosen]
+    names = [name for title, part in zip(titles, parts, strict=True) for name in _axis_names(title, part)]
     unused = [(index, _plain(name)) for index, name in enumerate(header) if index not in chosen]
     labels: list[str] = next((table.text(index) for index, name in unused if _EPISODE.fullmatch(name)), [])
     # Where cells were merged in a spreadsheet, only an episode's first row has its label.
@@ -340,7 +337,7 @@ def _from_table(table: Table, columns: Sequence[str]) -> Recording:
     for index, name in unused:
         if _CLOCK.fullmatch(name):
             _check_order(table, index, cuts)
-    is_named = table.names is not None and all(names) and not all(name.isdigit() for name in names)
+    is_named = any(header[index] and not header[index].isdigit() for index in chosen)
     return Recording(np.split(np.hstack(parts), cuts), names if is_named else None, None, notes)
 
 

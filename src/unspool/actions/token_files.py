@@ -14,7 +14,8 @@ from unspool.actions.checks import Floats
 from unspool.actions.codec import Codec
 from unspool.actions.recordings import load_arrays
 from unspool.actions.storage import read_document, write_document
-from unspool.actions.tables import MISSING, table_text
+from unspool.actions.tables import MISSING
+from unspool.encoding import decode_text
 from unspool.errors import InputError
 
 _FORMAT = "unspool action tokens"
@@ -89,7 +90,7 @@ class Encoded:
         return [np.concatenate([frames(chunk) for chunk in episode]) for episode in self.episodes]
 
 
-def read_tokens(path: Path) -> Encoded | list[int]:
+def read_tokens(path: Path, encoding: str | None = None) -> Encoded | list[int]:
     """A file that `Encoded.save` wrote, or one chunk's bare ids as .npy, .npz, JSON or text."""
     if not path.is_file():
         raise InputError(f"there is no file {path}")
@@ -98,7 +99,7 @@ def read_tokens(path: Path) -> Encoded | list[int]:
         arrays = load_arrays(data)
         if arrays is not None:
             return _ids_of_array(arrays)
-        text = table_text(data).strip()
+        text = decode_text(data, "the file", encoding).rstrip("\x1a").strip()
         if not text.startswith("{"):
             return _ids_of_text(text)
     except InputError as error:

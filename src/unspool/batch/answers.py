@@ -2,17 +2,19 @@
 
 import asyncio
 import json
+import re
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import TYPE_CHECKING, Any
 
 from unspool.batch.job import BatchJob
+from unspool.batch.order import LOOKAHEAD, by_shared_start
 from unspool.batch.output import encode_record
-from unspool.batch.rows import CONSTRAINT_FIELDS, Row
-from unspool.batch.source import UNDECODED, InputFile
+from unspool.batch.rows import CONSTRAINT_FIELDS, LABEL_OPTIONS, Row
+from unspool.batch.source import InputFile
 from unspool.errors import InputError, MissingExtraError, UnspoolError, as_unspool_error
 from unspool.json_values import levels
 from unspool.options import Request
@@ -22,21 +24,26 @@ from unspool.text.chat import frame_prompt
 if TYPE_CHECKING:
     from unspool import Constraint, Engine
 
-_LOOKAHEAD = 16
-"""Rows that may wait behind a slow one, for each that runs. It bounds memory, and the work that a kill loses."""
+_UNDECODED = re.compile("[\udc80-\udcff]")
+"""What the error handler "surrogateescape" puts in place of bytes that it cannot read."""
 _ALWAYS = ("text", "tokens", "finish_reason", "error")
 _VARYING = ("stats", "trace", "candidates")
 """These tell of timing, the cache and speculation, and would make two runs of one job differ."""
 
 
-def answer_here(job: BatchJob, source: InputFile, positions: range) -> Generator[bytes]:
+def answer_here(job: BatchJob, source: InputFile, wanted: bytes) -> Generator[bytes]:
     with ExitStack() as stack:
-        yield from answer_rows(job.open_engine(stack), job, islice(source.rows(), positions.start, positions.stop))
+        yield from answer_rows(job.open_engine(stack), job, compress(source.rows(), wanted))
 
 
 def answer_rows(engine: "Engine", job: BatchJob, rows: Iterable[Row]) -> Generator[bytes]:
     """Yield one line for each row. A row's failure is its answer; only the engine's own failure raises."""
     slots = asyncio.Semaphore(job.concurrency)
+    unread, held = iter(rows), job.concurrency * LOOKAHEAD
+    if "labels" in job.options:  # This calibrates the labels once, and stops the job if the model cannot score them.
+        engine.classify(
+            [""], job.options["labels"], job.options.get("system"), cache_salt=job.options.get("cache_salt")
+        )
 
     async def answer(row: Row) -> bytes:
         async with slots:
@@ -51,9 +58,11 @@ def answer_rows(engine: "Engine", job: BatchJob, rows: Iterable[Row]) -> Generat
             return task.result() if task.done() else runner.run(asyncio.wait_for(task, None))
 
         try:
-            for row in rows:
-                pending.append(runner.get_loop().create_task(answer(row)))
-                if len(pending) >= job.concurrency * _LOOKAHEAD:
+            # Rows are read many at a time, so that those which start alike can be found and started together.
+            while fresh := list(islice(unread, held - len(pending))):
+                tasks = {row.number: runner.get_loop().create_task(answer(row)) for row in by_shared_start(fresh)}
+                pending.extend(tasks.pop(row.number) for row in fresh)
+                while len(pending) > held // 2:
                     yield oldest()
             while pending:
                 yield oldest()
@@ -65,8 +74,7 @@ def answer_rows(engine: "Engine", job: BatchJob, rows: Iterable[Row]) -> Generat
 async def _answer_ours(engine: "Engine", job: BatchJob, row: Row) -> dict[str, Any]:
     try:
         _check(row)
-        request, defaults = await asyncio.to_thread(_request, engine, job, row)
-        result = await engine.agenerate(request, **defaults)
+        result = await (_classify if "labels" in job.options else _generate)(engine, job, row)
         answer = _result_fields(result) | {"prompt_tokens": result.stats.prompt_tokens}
         if len(result.candidates) > 1:
             answer["candidates"] = [_result_fields(candidate) for candidate in result.candidates]
@@ -74,6 +82,27 @@ async def _answer_ours(engine: "Engine", job: BatchJob, row: Row) -> dict[str, A
         answer = _result_fields(Result(finish_reason="error", error=_own_failure(engine, error)))
         answer["line"] = row.line
     return {"id": row.id, **answer, **({"extra": row.extra} if row.extra else {})}
+
+
+async def _generate(engine: "Engine", job: BatchJob, row: Row) -> Result:
+    if row.options.keys().isdisjoint(CONSTRAINT_FIELDS):
+        request, defaults = _request(engine, job, row)
+    else:  # Reading a constraint can take a while.
+        request, defaults = await asyncio.to_thread(_request, engine, job, row)
+    return await engine.agenerate(request, **defaults)
+
+
+async def _classify(engine: "Engine", job: BatchJob, row: Row) -> Result:
+    if unused := row.options.keys() - LABEL_OPTIONS:
+        raise InputError(f"--label decodes nothing, so {min(unused)} does not apply")
+    if not isinstance(row.prompt, str):
+        raise InputError("--label needs a prompt that is text")
+    options = job.options | row.options
+    labels, instruction = options["labels"], options.get("system")
+    [result] = await engine.aclassify([row.prompt], labels, instruction, cache_salt=options.get("cache_salt"))
+    if result.error is not None:
+        raise result.error
+    return result
 
 
 async def _answer_openai(engine: "Engine", job: BatchJob, row: Row) -> dict[str, Any]:
@@ -101,7 +130,7 @@ def _check(row: Row) -> None:
     if row.fault:
         raise InputError(row.fault)
     for value in chain.from_iterable(levels([row.id, row.prompt, row.options, row.extra])):
-        if isinstance(value, str) and not value.isascii() and UNDECODED.search(value):
+        if isinstance(value, str) and not value.isascii() and _UNDECODED.search(value):
             raise InputError("the row holds bytes that are not text in the file's encoding")
 
 
@@ -129,7 +158,22 @@ def _request(engine: "Engine", job: BatchJob, row: Row) -> tuple[Request, dict[s
     if "negative_prompt" in options:
         options["negative_prompt"] = frame_prompt(options["negative_prompt"], system, chats)
     own = {name: options.pop(name) for name in row.options if name in options}
-    return Request(frame_prompt(row.prompt, system, chats), **own), options
+    prompt = row.prompt if chats else _raw_prompt(engine, row)
+    return Request(frame_prompt(prompt, system, chats), **own), options
+
+
+def _raw_prompt(engine: "Engine", row: Row) -> Any:
+    """In raw text a marker is a control token. That holds for the template's own text, but not for a cell's."""
+    tokenizer, cells = engine.tokenizer, "".join(row.pieces[1::2])
+    if tokenizer is None or not cells or not any(marker in cells for marker in tokenizer.markers):
+        return row.prompt
+    tokens: list[int] = []
+    for at, piece in enumerate(row.pieces):
+        tokens += tokenizer.encode_plainly(piece) if at % 2 else tokenizer.encode_continuation(piece, control=True)
+    start = tokenizer.encode("", framed=True)
+    end = [start.pop()] if tokenizer.appends_end else []
+    start = [] if tokens[: len(start)] == start else start
+    return start + tokens + (end if engine.backend.encoder_decoder else [])
 
 
 @lru_cache(64)

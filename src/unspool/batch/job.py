@@ -3,18 +3,20 @@
 import hashlib
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unspool.batch.rows import digest
 from unspool.checkpoint.gguf_file import part_names
 from unspool.checkpoint.locations import tagged_file
+from unspool.options import ANSWER_MAX_TOKENS
 
 if TYPE_CHECKING:
     from unspool import Engine
 
 _SAME_RESULTS = (
-    *("threads", "draft_model", "trust_remote_code", "speculate"),
+    *("threads", "draft_model", "trust_remote_code", "speculate", "max_sequences"),
     *("cache_bytes", "cache_dir", "cache_dir_bytes", "cache_salt"),
 )
 """Settings that do not change a result, and so may differ when a job is resumed."""
@@ -22,6 +24,7 @@ _MODEL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", "tokenizer*", "chat_template*"),
     *("*.safetensors", "*.bin"),
 )
+_MOST_TRIED = 2**16 + 1
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096
 
@@ -31,11 +34,30 @@ class BatchJob:
     model: dict[str, Any]
     """The arguments of `unspool.load`."""
     options: dict[str, Any]
-    """Defaults for every row, with `system` and `raw`."""
+    """Defaults for every row, with `system`, `raw` and `labels`."""
     workspace: Path | None
     concurrency: int
-    model_digest: str
-    options_digest: str
+    identity: dict[str, Any]
+    """As `model`, with a digest of its content in place of each path."""
+
+    @cached_property
+    def model_digest(self) -> str:
+        return _settings_digest(self.identity)
+
+    @cached_property
+    def options_digest(self) -> str:
+        return _settings_digest(self.options)
+
+    def has_model(self, theirs: str) -> bool:
+        """Some outputs of format 1 have `max_sequences` in their digest, which only trying each value reveals."""
+        others = (_settings_digest(self.identity, max_sequences=count) for count in range(1, _MOST_TRIED))
+        return theirs == self.model_digest or theirs in others
+
+    def loosens(self, theirs: str) -> bool:
+        """Whether options with that digest differ from ours only in a lower `max_tokens`, or in having none."""
+        rest = {name: value for name, value in self.options.items() if name != "max_tokens"}
+        limits = range(min(self.options.get("max_tokens", ANSWER_MAX_TOKENS) + 1, _MOST_TRIED))
+        return theirs == _settings_digest(rest) or theirs in (_settings_digest(rest, max_tokens=n) for n in limits)
 
     def open_engine(self, stack: ExitStack) -> "Engine":
         from unspool.loading import load
@@ -62,11 +84,12 @@ def plan_job(
     if workspace is not None:
         workspace = workspace.absolute()
         identity["workspace"] = _content_digest(_files(workspace, ("*.json", "*.safetensors", "*.npz")))
-    return BatchJob(model, options, workspace, concurrency, _settings_digest(identity), _settings_digest(options))
+    return BatchJob(model, options, workspace, concurrency, identity)
 
 
-def _settings_digest(settings: dict[str, Any]) -> str:
-    return digest({name: settings[name] for name in sorted(settings) if name not in _SAME_RESULTS})
+def _settings_digest(settings: dict[str, Any], **more: Any) -> str:
+    kept = {name: value for name, value in settings.items() if name not in _SAME_RESULTS}
+    return digest(dict(sorted((kept | more).items())))
 
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:

@@ -2,10 +2,12 @@
 
 Line n answers row n, and opens with a stamp of the format's version and digests of the model, the options and that row.
 So a resumed job can tell, line by line, that the work is its own, and there is no second file to fall out of step.
+Where the results are exported as a table, a further line holds the digest of each table that was written.
 """
 
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -21,11 +23,16 @@ from unspool.files import naming, try_lock
 FORMAT_VERSION = 1
 _OPENING = b'{"unspool_batch": '
 _SYNC_SECONDS = 5.0
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".gz")
+_TABLE_NOTE = b'{"unspool_batch": 1, "table": "'
 
 
 def encode_record(job: BatchJob, row: Row, answer: dict[str, Any]) -> bytes:
-    record = {"unspool_batch": FORMAT_VERSION, "stamp": "-".join(_stamp(job, row)), "row": row.number, **answer}
+    record = {
+        "unspool_batch": FORMAT_VERSION,
+        "stamp": f"{job.model_digest}-{job.options_digest}-{row.digest()}",
+        "row": row.number,
+        **answer,
+    }
     try:
         text = json.dumps(record, ensure_ascii=False, allow_nan=False)
     except ValueError:  # A copied field such as 1e999 has no spelling in strict JSON, so it becomes null.
@@ -35,22 +42,25 @@ def encode_record(job: BatchJob, row: Row, answer: dict[str, Any]) -> bytes:
     return text.encode(errors="replace") + b"\n"
 
 
-def _stamp(job: BatchJob, row: Row) -> list[str]:
-    return [job.model_digest, job.options_digest, row.digest()]
-
-
 class Output:
     def __init__(self, file: IO[bytes], name: str, *, stored: bool) -> None:
-        self.done = self.resumed = 0
-        self.failed = 0
+        self.done = self.new = self.failed = self.closed = 0
         self.cut = 0
         """The rows that ran into the token limit, whether or not their value was closed."""
+        self.unfinished = bytearray()
+        """For each row, 1 if it failed or was cut off."""
         self.first_failure: str | None = None
+        self.tables: set[str] = set()
+        self._fitting: set[tuple[str, str]] = set()
+        """Digests of a model and of options that are known to be this job's."""
         self._file, self._name, self._stored = file, name, stored
         self._synced = time.monotonic()
 
-    def resume(self, job: BatchJob, rows: Iterator[Row]) -> None:
-        """Count the finished rows, and drop a last line that was cut short. A refusal changes nothing."""
+    def resume(self, job: BatchJob, rows: Iterator[Row], *, retry: bool = False) -> None:
+        """Count the finished rows, and drop a last line that was cut short. A refusal changes nothing.
+
+        For a `retry`, unfinished rows may have been edited, and `max_tokens` raised.
+        """
         if not self._stored:
             return
         self._file.seek(0)
@@ -61,13 +71,33 @@ class Output:
                 if not (torn.startswith(_OPENING) or _OPENING.startswith(torn)):
                     raise self._foreign(f"its line {self.done + 1} is not a result of unspool batch")
                 break
-            self._count(self._check(line, job, next(rows, None)))
+            if line.startswith(_TABLE_NOTE):
+                self.tables.add(line[len(_TABLE_NOTE) : -3].decode(errors="replace"))
+            else:
+                self._count(self._check(line, job, next(rows, None), retry))
             end += len(line)
         self._file.seek(end)
         self._file.truncate()
-        self.resumed = self.done
 
-    def _check(self, line: bytes, job: BatchJob, row: Row | None) -> dict[str, Any]:
+    def records(self) -> Iterator[dict[str, Any]]:
+        return map(json.loads, self._lines())
+
+    def restamped(self, job: BatchJob) -> Iterator[bytes]:
+        """The lines, as if the job's present options had made them."""
+        stamp = f'"stamp": "{job.model_digest}-{job.options_digest}-'.encode()
+        return (re.sub(rb'"stamp": ?"\w+-\w+-', stamp, line, count=1) for line in self._lines())
+
+    def note_table(self, digest: str) -> None:
+        if digest not in self.tables:
+            self.tables.add(digest)
+            self._write(_TABLE_NOTE + digest.encode() + b'"}\n')
+            self.sync()
+
+    def _lines(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        yield from (line for line in self._file if not line.startswith(_TABLE_NOTE))
+
+    def _check(self, line: bytes, job: BatchJob, row: Row | None, retry: bool) -> dict[str, Any]:
         number = self.done + 1
         try:
             record: dict[str, Any] = json.loads(line)
@@ -80,20 +110,34 @@ class Output:
             raise self._foreign("it has more results than the input has rows")
         if record.get("row") != number:
             raise self._foreign(f"its line {number} answers row {record.get('row')}, so lines were moved or removed")
-        causes = ["was made with another model", "was made with other options", f"answers another row {number}"]
-        for cause, ours, theirs in zip(causes, _stamp(job, row), f"{record.get('stamp')}--".split("-"), strict=False):
-            if ours != theirs:
-                raise self._foreign(f"it {cause}")
+        model, options, content, *_ = f"{record.get('stamp')}--".split("-")
+        if (model, options) not in self._fitting:
+            if not job.has_model(model):
+                raise self._foreign("it was made with another model")
+            if options != job.options_digest and not (retry and job.loosens(options)):
+                raise self._foreign(
+                    "it was made with other options (only --retry allows one change: more --max-tokens)"
+                )
+            self._fitting.add((model, options))
+        is_unfinished = bool(record.get("error")) or _is_cut(record)
+        # A row that could not be read, and still cannot, has the same result whatever it holds.
+        if content != row.digest() and not (retry and is_unfinished) and not (row.fault and record.get("error")):
+            hint = "--retry runs it as edited" if is_unfinished else "or other columns make its prompt and options"
+            raise self._foreign(f"it answers another row {number} ({hint})")
         return record
 
     def _foreign(self, reason: str) -> InputError:
         return InputError(f"cannot resume onto {self._name}: {reason}; choose another output, or delete this one")
 
-    def append(self, line: bytes) -> None:
+    def _write(self, line: bytes) -> None:
         with naming(self._name):
             self._file.write(line)
             self._file.flush()
+
+    def append(self, line: bytes, *, is_new: bool = True) -> None:
+        self._write(line)
         self._count(json.loads(line))
+        self.new += is_new
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self.sync()
 
@@ -103,26 +147,39 @@ class Output:
                 os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 
-    def summary(self, seconds: float) -> str:
-        new = self.done - self.resumed
-        line = f"{self.done:,} rows, {self.failed:,} failed; {new:,} in this run of {seconds:.1f} s."
+    def summary(self, seconds: float) -> list[str]:
+        closed = f", {self.closed:,} closed" if self.closed else ""
+        lines = [f"{self.done:,} rows, {self.failed:,} failed{closed}; {self.new:,} in this run of {seconds:.1f} s."]
         if self.cut:
-            line += f"\nThe token limit cut off {self.cut:,} of them; their finish_reason is 'length' or 'closed'."
-        return line if self.first_failure is None else f"{line}\nThe first failure is {self.first_failure}"
+            lines.append(f"The token limit cut off {self.cut:,} of them; their finish_reason is 'length' or 'closed'.")
+        if self.first_failure is not None:
+            lines.append(f"The first failure is {self.first_failure}")
+        if self._stored and (self.cut or self.failed):
+            lines.append("--retry runs those rows again, also after an edit or with a larger --max-tokens.")
+        return lines
 
     def _count(self, record: dict[str, Any]) -> None:
         self.done += 1
-        self.cut += _is_cut(record)
+        self.cut += (is_cut := _is_cut(record))
+        self.closed += any(
+            answer.get("finish_reason") == "closed" or answer.get("closed") for answer in _answers(record)
+        )
+        self.unfinished.append(is_cut or bool(record.get("error")))
         if error := record.get("error"):
             self.failed += 1
             message = error["message"] if isinstance(error, dict) else error
             self.first_failure = self.first_failure or f"row {self.done}: {message}"
 
 
-def _is_cut(record: dict[str, Any]) -> bool:
-    """A row in OpenAI's batch format holds an API's whole answer, and each API says so in its own way."""
+def _answers(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """A row in OpenAI's batch format holds an API's whole answer. That comes first, and then its candidates."""
     body = record.get("response", {}).get("body", record)
-    answers = [body, *body.get("choices", ()), *body.get("candidates", ())]
+    return [body, *body.get("choices", ()), *body.get("candidates", ())]
+
+
+def _is_cut(record: dict[str, Any]) -> bool:
+    """Each API says so in its own way."""
+    body, *_ = answers = _answers(record)
     if any(answer.get("finish_reason") in ("length", "closed") or answer.get("closed") for answer in answers):
         return True
     return "response" in record and (body.get("stop_reason") == "max_tokens" or body.get("status") == "incomplete")
@@ -131,8 +188,6 @@ def _is_cut(record: dict[str, Any]) -> bool:
 @contextmanager
 def open_output(path: Path) -> Iterator[Output]:
     """`-` is standard output which, like any pipe, cannot be resumed."""
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        raise InputError(f"results are written as plain JSON Lines, so {path} would be misnamed; use .jsonl")
     if str(path) == "-":
         yield Output(sys.stdout.buffer, "standard output", stored=False)
         return

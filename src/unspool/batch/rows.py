@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
+from unspool.batch.columns import Columns
 from unspool.errors import InputError
 from unspool.json_values import is_nested_beyond, whole_as_int
 from unspool.options import OTHER_NAMES, Options
@@ -16,6 +17,8 @@ _PYTHON_ONLY = {"constraint", "logits_processors", "context", "negative_context"
 _DEEPEST = 100
 """Far more would overflow the stack when a row is digested or written."""
 FRAMING_FIELDS = ("system", "raw")
+LABEL_OPTIONS = {"system", "cache_salt"}
+"""The options that apply when rows are classified."""
 OPTION_FIELDS = {*(option.name for option in fields(Options)), *CONSTRAINT_FIELDS, *FRAMING_FIELDS} - _PYTHON_ONLY
 _OTHER_SPELLINGS = OTHER_NAMES | {
     "max_completion_tokens": "max_tokens",
@@ -39,6 +42,8 @@ class Row:
     """Set in OpenAI's batch format, where `prompt` is the request's body."""
     fault: str | None = None
     """Why the row cannot run."""
+    pieces: tuple[str, ...] = ()
+    """Under a template, the prompt's parts: the template's own text and the cells, in turns."""
 
     def digest(self) -> str:
         """Independent of the file's encoding and layout. No fault goes in, as messages get reworded."""
@@ -50,44 +55,68 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, default=repr).encode()).hexdigest()[:12]
 
 
-def row_from_fields(number: int, line: int, given: Any, column: str) -> Row:
+def row_from_fields(number: int, line: int, given: Any, columns: Columns, *, is_table: bool = False) -> Row:
     """Read a JSON value, or a table's row as a mapping."""
     if is_nested_beyond(given, _DEEPEST):
         row_id = given.get("id", given.get("custom_id")) if isinstance(given, dict) else None
         reason = f"the row is nested more than {_DEEPEST} deep"
         return Row(number, line, row_id if isinstance(row_id, str | int) else number, fault=reason)
+    column = columns.wanted[0]
     empty = f"the row's {column!r} is missing or empty"
-    if isinstance(given, str | list):
+    if isinstance(given, str | list) and columns.template is None:
         return Row(number, line, number, given, fault=empty if _is_blank(given) else None)
     if not isinstance(given, dict):
-        return Row(number, line, number, given, fault="a row must be an object, a string or a list")
-    if "url" in given and isinstance(given.get("body"), dict) and column not in given:
+        return Row(
+            number, line, number, given, fault="a row must be an object or, with no template, a string or a list"
+        )
+    if not is_table and "url" in given and isinstance(given.get("body"), dict) and column not in given:
         fault = None if given.get("method", "POST") == "POST" else "the method must be POST"
         return Row(number, line, given.get("custom_id", number), given["body"], url=str(given["url"]), fault=fault)
 
     rest = {name: value for name, value in given.items() if value is not None}
     row_id = rest.pop("id" if "id" in rest else "custom_id", number)
+    pieces: tuple[str, ...] = ()
     try:
-        prompts = [rest.pop(name) for name in (column, "messages") if name in rest]
-        prompts = [prompt for prompt in prompts if not _is_blank(prompt)] or prompts[:1]
-        if not prompts:
-            raise InputError(empty)
-        if len(prompts) > 1:
-            raise InputError(f"the row has both {column!r} and 'messages'; remove or rename one")
-        nested = rest.pop("options") if isinstance(rest.get("options"), dict) else {}
-        for name in nested:
-            if name not in OPTION_FIELDS:
-                _refuse_misspelling(name)
-                raise InputError(f"unknown option {name!r}")
-        options = {name: rest.pop(name) for name in list(rest) if name in OPTION_FIELDS}
-        options |= {name: value for name, value in nested.items() if value is not None}
-        for name in rest:
-            _refuse_misspelling(name)
+        if columns.template is not None:
+            if not is_table and not columns.are_in(given):
+                raise columns.refusal("the row", given)
+            pieces = tuple(columns.fill(given))
+            prompt = "".join(pieces) if any(map(str.strip, pieces[1::2])) else ""
+        else:
+            chats = not is_table or (columns.takes_messages and isinstance(rest.get("messages"), list))
+            prompt = _take_prompt(rest, [column, "messages"] if chats else [column])
+        if is_table:
+            options = {name: rest.pop(name) for name in columns.options if name in rest}
+        else:
+            options = _take_options(rest, columns)
     except InputError as error:
         return Row(number, line, row_id, given, fault=str(error))
     options = {name: whole_as_int(value) for name, value in sorted(options.items())}
-    fault = empty if _is_blank(prompts[0]) else None
-    return Row(number, line, row_id, prompts[0], options, dict(sorted(rest.items())), fault=fault)
+    fault = empty if _is_blank(prompt) else None
+    return Row(number, line, row_id, prompt, options, dict(sorted(rest.items())), fault=fault, pieces=pieces)
+
+
+def _take_prompt(fields: dict[str, Any], names: list[str]) -> Any:
+    prompts = [fields.pop(name) for name in names if name in fields]
+    prompts = [prompt for prompt in prompts if not _is_blank(prompt)]
+    if len(prompts) > 1:
+        raise InputError(f"the row has both {names[0]!r} and 'messages'; remove or rename one")
+    return prompts[0] if prompts else ""
+
+
+def _take_options(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    """A field that the template shows to the model is data, whatever its name."""
+    nested = fields.pop("options") if isinstance(fields.get("options"), dict) else {}
+    for name in nested:
+        if name not in OPTION_FIELDS:
+            _refuse_misspelling(name)
+            raise InputError(f"unknown option {name!r}")
+    names = [name for name in fields if columns.template is None or not columns.uses(name)]
+    for name in names:
+        if name not in OPTION_FIELDS:
+            _refuse_misspelling(name)
+    options = {name: fields.pop(name) for name in names if name in OPTION_FIELDS}
+    return options | {name: value for name, value in nested.items() if value is not None}
 
 
 def _is_blank(prompt: Any) -> bool:

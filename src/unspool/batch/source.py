@@ -1,122 +1,192 @@
-"""A job's input file, which can be read any number of times in bounded memory."""
+"""A job's input file as rows: a table, JSON, or plain lines."""
 
-import codecs
-import gzip
-import io
+import json
 import re
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import IO, cast
+from typing import Any
 
-from unspool.batch.json_rows import BLOCK, read_json_rows
-from unspool.batch.rows import Row
-from unspool.batch.table import read_table
-from unspool.errors import InputError, warn
-from unspool.files import WESTERN, encoding_of, naming
+from unspool.batch.columns import Columns, plain_name
+from unspool.batch.rows import Row, row_from_fields
+from unspool.errors import InputError, first_line, warn
+from unspool.files import naming
+from unspool.tables import DataFile, Record, cell_text, width_of
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_OTHER_FILES = {b"PK\x03\x04": "a zip archive or workbook", b"\xd0\xcf\x11\xe0": "a workbook", b"PAR1\x15": "Parquet"}
-_GARBLED = re.compile("[\x80-\xff]{4}")
-"""Western text has single accents. Whole words of them are another script, read in the wrong encoding."""
-UNDECODED = re.compile("[\udc80-\udcff]")
-"""What the error handler "surrogateescape" puts in place of bytes that it cannot read."""
+_NO_ROW = re.compile(r"\s*($|//|#|```)")
+_ID = re.compile(r'"(?:custom_)?id"\s*:\s*("[^"\\\x00-\x1f]*"|-?[1-9]\d{0,29}(?=\s*[,}]))')
+_PIECE = 2**16
 
 
 @dataclass(frozen=True)
 class InputFile:
-    path: Path
-    name: str
+    file: DataFile
+    columns: Columns
     format: str
-    encoding: str
-    column: str
+    """csv for any table, jsonl or lines."""
+    header: Record | None = None
+    copies_data: bool = True
+    """Whether rows carry the fields that the model does not see. A table as output takes them from the file."""
 
     def rows(self) -> Iterator[Row]:
-        if self.format == "jsonl":
-            return read_json_rows(self._lines, self.column, self.name)
-        if self.format == "csv":
-            return read_table(self._lines(), self.column, self.name)
-        lines = ((line, text.removesuffix("\n")) for line, text in enumerate(self._lines(), 1) if text.strip())
-        return (Row(number, line, number, text) for number, (line, text) in enumerate(lines, 1))
+        names = self.header and self.columns.field_names(self.header.cells, self.file.name)
+        for number, (line, given) in enumerate(self.entries(), 1):
+            if isinstance(given, _Broken):
+                row_id = json.loads(match[1]) if (match := _ID.search(given)) else number
+                yield Row(number, line, row_id, str(given), fault=f"not valid JSON ({given.reason})")
+                continue
+            fields = self.columns.fields(names, given) if names else given
+            row = row_from_fields(number, line, fields, self.columns, is_table=bool(names))
+            if names and self.file.kind == "text" and any(map(str.strip, given[len(names) :])):
+                advice = f"quote text that holds {self.file.separator!r}"
+                row = replace(row, fault=f"the row has more cells than the header has names; {advice}")
+            yield row if self.copies_data else replace(row, extra={})
 
-    def _lines(self, longest: int = -1) -> Iterator[str]:
-        """A line of more than `longest` characters comes in pieces."""
-        with _open_bytes(self.path, self.name) as file:
-            text, starts_line = io.TextIOWrapper(file, self.encoding, "surrogateescape"), True
-            try:
-                while piece := text.readline(longest):
-                    # Files that were joined have a mark at each start, and DOS ends a file with Ctrl-Z.
-                    yield (piece.lstrip("\ufeff") if starts_line else piece).removesuffix("\x1a")
-                    starts_line = piece.endswith("\n")
-            except UnicodeError as error:
-                raise InputError(f"{self.name} is not valid {self.encoding}: {error}") from error
+    def entries(self) -> Iterator[tuple[int, Any]]:
+        """Each row's line, with its cells, its JSON value or its text."""
+        if self.header is not None:
+            start, header = self.header
+            is_pasted = self.file.kind != "parquet" and len(header) > 1  # Joined files repeat their header.
+            return (row for row in self.file.records() if row.line > start and not (is_pasted and row.cells == header))
+        if self.format == "jsonl":
+            return _json_entries(self.file, self.columns)
+        lines = self.file.lines() if self.format == "lines" else ()  # A table without a header is empty.
+        return ((line, text.removesuffix("\n")) for line, text in enumerate(lines, 1) if text.strip())
 
 
 @contextmanager
 def open_source(
-    path: Path, format: str | None = None, encoding: str | None = None, column: str = "prompt"
+    path: Path, format: str | None = None, encoding: str | None = None, columns: Columns | None = None
 ) -> Iterator[InputFile]:
     """`-` is standard input. It is copied to a temporary file, as is any pipe, since a job reads its input again."""
-    name = "standard input" if str(path) == "-" else str(path)
-    format = format or _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    name, columns = "standard input" if str(path) == "-" else str(path), columns or Columns()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with ExitStack() as stack:
         if str(path) == "-" or not path.is_file():
             pipe = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="unspool-")), "input")
             with naming(path), path.open("wb") as copy:
                 shutil.copyfileobj(pipe, copy)
-        is_named = encoding is not None
-        if encoding is None:
-            with _open_bytes(path, name) as file:
-                encoding = encoding_of(file)
-        try:
-            "".encode(codecs.lookup(encoding).name)  # The second step refuses codecs that are not for text.
-        except LookupError:
-            raise InputError(f"unknown encoding {encoding!r}") from None
-        source = InputFile(path.absolute(), name, format or "lines", encoding, column)
-        if not is_named:
-            _check_is_text(source)
-        yield source if format else _guess_format(source)
+        file = DataFile.open(path.absolute(), name, encoding)
+        if file.kind == "text" and suffix in (".xlsx", ".parquet") and format is None:
+            raise InputError(f"{name} is no {suffix} file, or only a Git LFS pointer; --format reads it as text")
+        format = "csv" if file.kind != "text" else format or _FORMATS.get(suffix) or _guess_format(file, columns)
+        if format == "lines" and columns != Columns():
+            raise InputError("plain lines have no columns for --column, --template or --option-column")
+        yield _find_table(file, columns) if format == "csv" else InputFile(file, columns, format)
 
 
-def _check_is_text(source: InputFile) -> None:
-    """Refuse a file whose rows would be answered as nonsense."""
-    with _open_bytes(source.path, source.name) as file:
-        head = file.read(4096)
-    for mark, kind in _OTHER_FILES.items():
-        if head.startswith(mark):
-            raise InputError(f"{source.name} is {kind}; save it as CSV, JSONL or plain text")
-    if head.decode(source.encoding, "replace").count("\0") > len(head) / 100:
-        raise InputError(f"{source.name} is not a text file; give CSV, JSONL or plain lines")
-    if source.encoding == WESTERN:
-        if any(map(_GARBLED.search, source._lines(BLOCK))):
-            raise InputError(f"{source.name} is not UTF-8; name its encoding, as in --encoding cp1251")
-        warn(f"{source.name} is not UTF-8, so it is read as cp1252; --encoding names another")
-
-
-def _guess_format(source: InputFile) -> InputFile:
-    """Without a telling suffix, a file is plain lines unless it starts like JSON or with the header of a table."""
-    first = next((line.removesuffix("\n") for line in source._lines(BLOCK) if line.strip()), "")
+def _guess_format(file: DataFile, columns: Columns) -> str:
+    """A file is plain lines unless it starts like JSON or with a header, or a flag names a column."""
+    first = next((line for line in file.lines(_PIECE) if line.strip()), "")
     if re.match(r'\s*(\{\s*"|\[\s*\{|[\[{]\s*$)', first):
-        return replace(source, format="jsonl")
-    cells = [cell.strip(' "').lower() for cell in re.split(r"[,;\t|]", first)]
-    is_header = source.column.lower() in cells and not any(cell.count(" ") > 2 for cell in cells)
-    return replace(source, format="csv") if is_header else source
+        return "jsonl"
+    cells = [plain_name(cell) for cell in re.split(r"[,;\t|]", first)]
+    is_header = "prompt" in cells and not any(cell.count("_") > 2 for cell in cells)
+    return "csv" if is_header or columns != Columns() else "lines"
 
 
-@contextmanager
-def _open_bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
-    with path.open("rb") as file:
-        if not file.peek(2).startswith(b"\x1f\x8b"):
-            yield file
-            return
+def _find_table(file: DataFile, columns: Columns) -> InputFile:
+    readings = file.readings()[: 1 if file.kind == "text" else None]
+    heads = {reading: head for reading in readings if (head := reading.head())}
+    if not heads and file.kind == "text":
+        return InputFile(file, columns, "csv")
+    found = {reading: header for reading, head in heads.items() if (header := _find_header(head, columns))}
+    if not found:
+        candidates = [record.cells for head in heads.values() for record in head[:5]]
+        raise columns.refusal(file.name, max(candidates, key=width_of, default=[]))
+    (file, header), *others = found.items()
+    if others:
+        warn(f"only the sheet {file.sheet!r} is read, not {', '.join(repr(other.sheet) for other, _ in others)}")
+    if file.kind == "text":
+        # With one column, nothing marks the separator, and a comma in a prompt is just a comma.
+        separator = file.separator if len(header.cells) > 1 else ""
+        file = replace(file, separator=separator, spaced=any(cell.startswith(" ") for cell in header.cells[1:]))
+        header = next((record for record in file.records() if record.line >= header.line), header)
+    return InputFile(file, columns, "csv", header)
+
+
+def _find_header(head: list[Record], columns: Columns) -> Record | None:
+    """The first record that names the wanted columns, if only titles stand above it. Any other is a row of data."""
+    for at, (line, cells) in enumerate(head):
+        below = head[at + 1 : at + 2]
+        is_title = width_of(cells) == 1 and any(width_of(row.cells) > 1 and columns.are_in(row.cells) for row in below)
+        if is_title or not columns.are_in(cells):
+            continue
+        if all(width_of(title.cells) < width_of(cells) for title in head[:at]):
+            return head[at]
+        # Notes as wide as the table are set off by an empty row.
+        is_set_off = line > head[at - 1].line + 1 + "".join(map(cell_text, head[at - 1].cells)).count("\n")
+        if is_set_off and columns.are_in(cells, exactly=True) and all(row.line == line + 1 for row in below):
+            return head[at]
+    return None
+
+
+class _Broken(str):
+    """A line that is not JSON."""
+
+    reason: str
+
+
+def _json_entries(file: DataFile, columns: Columns) -> Iterator[tuple[int, Any]]:
+    first, *more = [text.strip() for _, text in islice(_json_pieces(file, _PIECE), 2)] or [""]
+    # A row of JSON Lines may be a list too: of token ids, or of messages.
+    is_chat = re.match(r'\[\s*\{\s*"(role|content)"', first) and not columns.are_in(re.findall(r'"([^"]*)"\s*:', first))
+    is_row = is_chat or re.match(r"\[\s*\d", first) or (more and first.endswith("]") and len(first) < _PIECE - 1)
+    if first == "{" or (first.startswith("[") and not is_row):
+        yield from _json_document(file, "" if first == "{" else "item")
+        return
+    for line, text in _json_pieces(file, -1):
         try:
-            with gzip.GzipFile(fileobj=file) as unpacked:
-                yield cast(IO[bytes], unpacked)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InputError(f"{name} is a damaged gzip file: {error}") from error
+            yield line, _DECODER.decode(text.strip().removesuffix(","))
+        except (ValueError, RecursionError) as error:
+            broken = _Broken(text.strip())
+            broken.reason = str(error).replace("line 1 ", "")
+            yield line, broken
+
+
+def _json_document(file: DataFile, prefix: str) -> Iterator[tuple[int, Any]]:
+    """One array, or values that span lines. Each comes with the line on which it ends."""
+    import ijson
+
+    line = 0
+
+    def blocks() -> Iterator[bytes]:
+        nonlocal line
+        held = ""
+        for line, piece in _json_pieces(file, _PIECE):  # noqa: B007
+            text = held + piece
+            if sent := text.rstrip("], \t\n"):
+                yield sent.encode(errors="surrogateescape")
+            held = text[len(sent) :]
+        yield re.sub(r",\s*\]\s*$", "]", held).encode()  # The last row may have a comma too, which JSON forbids.
+
+    try:
+        for value in ijson.items(ijson.from_iter(blocks()), prefix, multiple_values=True, buf_size=8 * _PIECE):
+            yield line, json.loads(json.dumps(value, default=float))  # ijson's own floats refuse the largest seeds.
+    except (ijson.JSONError, ValueError, RecursionError) as error:
+        raise InputError(f"{file.name}, line {line}, is not valid JSON ({first_line(error)})") from error
+
+
+def _json_pieces(file: DataFile, longest: int) -> Iterator[tuple[int, str]]:
+    """Leave out blank lines and comments. An array is often one line of any length, so it comes in pieces."""
+    line, starts_line, skipping = 0, True, False
+    for piece in file.lines(longest):
+        if starts_line:
+            line, skipping = line + 1, bool(_NO_ROW.match(piece))
+        if not skipping:
+            yield line, piece
+        starts_line, skipping = piece.endswith("\n"), skipping and not piece.isspace()
+
+
+def _refuse_constant(word: str) -> None:
+    raise ValueError(f"{word} is not a JSON number")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)

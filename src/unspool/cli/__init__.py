@@ -11,6 +11,7 @@ from typing import Any
 import typer
 
 from unspool import __version__
+from unspool.cli.display import escaped, say
 from unspool.errors import UnspoolError
 
 _COMMANDS = ("generate", "chat", "batch", "serve", "probe", "cache", "actions", "workspace")
@@ -61,15 +62,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             raise
         if message.strip():
-            print("error:", *message.split(), file=sys.stderr)
+            say(f"error: {' '.join(message.split())}")
         status = 2
     sys.exit(status if isinstance(status, int) else 0)
 
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"note: {record.getMessage()}", file=sys.stderr)
+        say(f"note: {record.getMessage()}")
 
 
 def _one_line(message: Warning | str, *origin: Any, **more: Any) -> str:
-    return f"warning: {message}\n"
+    return f"warning: {escaped(str(message))}\n"

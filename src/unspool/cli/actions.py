@@ -1,11 +1,13 @@
 """`unspool actions fit|encode|decode`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from unspool.cli.flags import read_numbers
+from unspool.cli.display import escaped, say
+from unspool.cli.flags import Encoding, read_numbers
 from unspool.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,7 +20,8 @@ _MOST_REFUSALS_SHOWN = 5
 app = typer.Typer(help="Turn robot actions into tokens and back.", no_args_is_help=True)
 
 Data = Annotated[
-    list[Path], typer.Argument(help="Episodes: .npy, .npz, CSV or Parquet files, folders, or a LeRobot data set.")
+    list[Path],
+    typer.Argument(help="Episodes: .npy, .npz, CSV, Excel or Parquet files, folders, or a LeRobot data set."),
 ]
 Columns = Annotated[
     str | None, typer.Option(help="The axes: CSV columns or .npz arrays by name, or columns by number (q,grip or 1-7).")
@@ -48,6 +51,7 @@ def fit(
         float, typer.Option(min=0, max=0.9, help="The share of episodes to leave out of the fit and report on.")
     ] = 0.0,
     plot: Plot = None,
+    encoding: Encoding = None,
 ) -> None:
     """Learn a codec from episodes, and report its error and compression."""
     from unspool.actions import ActionCodec
@@ -55,7 +59,7 @@ def fit(
     from unspool.actions.token_files import Encoded
 
     _check_outputs(output, plot, data)
-    recording = _read(data, columns)
+    recording = _read(data, columns, encoding)
     fps = _fps(fps, recording.fps)
     episodes, names = recording.episodes, recording.names
     held = [int((index + 1) * holdout + 1e-9) > int(index * holdout + 1e-9) for index in range(len(episodes))]
@@ -73,9 +77,9 @@ def fit(
         names=names,
     )
     codec.save(output)
-    _say(f"wrote {output}: {codec.vocab_size:,} ids at {codec.rate:g} Hz")
+    say(f"wrote {output}: {codec.vocab_size:,} ids at {codec.rate:g} Hz")
     judged = _within_limits(codec, {index: episodes[index] for index in range(len(held)) if held[index]}, fps)
-    _say("on the held-out episodes:" if judged else "on the episodes that it was fitted on (see --holdout):")
+    say("on the held-out episodes:" if judged else "on the episodes that it was fitted on (see --holdout):")
     judged = judged or [episode for episode, is_held in zip(episodes, held, strict=True) if not is_held]
     encoded = Encoded.of(codec, judged, fps, names, None)
     _show(Report(encoded.decode(codec), encoded.token_count, names, fps, judged, codec), plot)
@@ -92,6 +96,7 @@ def encode(
     low: Low = None,
     high: High = None,
     plot: Plot = None,
+    encoding: Encoding = None,
 ) -> None:
     """Turn episodes into tokens, and report the error and compression."""
     from unspool.actions.report import Report
@@ -101,7 +106,7 @@ def encode(
     if output.suffix.lower() in (".npy", ".npz", ".csv"):
         raise InputError(f"tokens are written as JSON, with their chunks' starts and horizons: rename {output}")
     codec = _load_codec(codec_name, low, high)
-    recording = _read(data, columns, getattr(codec, "names", None))
+    recording = _read(data, columns, encoding, getattr(codec, "names", None))
     fps = _fps(fps, recording.fps, required=hasattr(codec, "rate"))
     names = recording.names or getattr(codec, "names", None)
     encoded = Encoded.of(codec, recording.episodes, fps, names, horizon)
@@ -123,6 +128,7 @@ def decode(
     low: Low = None,
     high: High = None,
     plot: Plot = None,
+    encoding: Encoding = None,
 ) -> None:
     """Turn tokens back into actions."""
     from unspool.actions.recordings import Recording, write_recording
@@ -131,7 +137,7 @@ def decode(
 
     _check_outputs(output, plot, [tokens, *([reference] if reference else [])], codec_name)
     codec = _load_codec(codec_name, low, high)
-    content = read_tokens(tokens)
+    content = read_tokens(tokens, encoding)
     if isinstance(content, Encoded):
         if (start, horizon, dims) != (None, None, None):
             raise InputError(f"--start, --horizon and --dims are for bare ids, and {tokens} has its own")
@@ -142,18 +148,18 @@ def decode(
         state = None if start is None else read_numbers(start, "--start")
         episodes = [codec.decode(content, fps=fps, start=state, horizon=horizon, dims=dims)]
         count, names = len(content), getattr(codec, "names", None)
-    original = None if reference is None else _read([reference], columns, names).episodes
+    original = None if reference is None else _read([reference], columns, encoding, names).episodes
     report = Report(episodes, count, names, fps, original, codec)
     write_recording(output, Recording(episodes, names, fps))
     _show(report, plot)
 
 
-def _read(paths: list[Path], columns: str | None, names: list[str] | None = None) -> "Recording":
+def _read(paths: list[Path], columns: str | None, encoding: str | None, names: list[str] | None = None) -> "Recording":
     from unspool.actions.recordings import read_recording
 
-    recording = read_recording(paths, _items(columns)).ordered_as(names)
+    recording = read_recording(paths, _items(columns), encoding).ordered_as(names)
     for note in recording.notes:
-        _say(note)
+        say(note)
     return recording
 
 
@@ -167,8 +173,8 @@ def _within_limits(codec: "Codec", held_out: dict[int, Any], fps: float | None) 
         except InputError as error:
             refusals.append(f"  episode {index}: {error}")
     if refusals:
-        _say(f"{len(refusals)} of {len(held_out)} held-out episodes are past the codec's limits, and are not counted:")
-        _say("\n".join(refusals[:_MOST_REFUSALS_SHOWN]))
+        say(f"{len(refusals)} of {len(held_out)} held-out episodes are past the codec's limits, and are not counted:")
+        say(*refusals[:_MOST_REFUSALS_SHOWN])
     return fitting
 
 
@@ -229,10 +235,7 @@ def _check_outputs(output: Path, plot: Path | None, data: list[Path], codec_name
 
 
 def _show(report: "Report", plot: Path | None) -> None:
-    _say(str(report))
+    names = report.names and [escaped(name) for name in report.names]
+    say(*str(replace(report, names=names)).splitlines())
     if plot is not None:
         report.plot(plot)
-
-
-def _say(text: str) -> None:
-    typer.echo(text, err=True)

@@ -3,13 +3,17 @@
 import time
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from unspool.cli.flags import Budget, Workspace, model_flags, option_flags
+from unspool.cli.display import say
+from unspool.cli.flags import Budget, Encoding, Workspace, model_flags, option_flags
 from unspool.cli.progress import progress_bars
 from unspool.errors import InputError, require
+
+if TYPE_CHECKING:
+    from unspool.batch.columns import Columns
 
 
 @model_flags
@@ -17,12 +21,30 @@ from unspool.errors import InputError, require
 def batch(
     model: dict[str, Any],
     options: dict[str, Any],
-    path: Annotated[Path, typer.Argument(metavar="INPUT", help="JSONL, CSV or plain lines; - is standard input.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A JSONL file, to start or to resume.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="CSV, Excel, Parquet, JSONL or plain lines; - is standard input.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A .csv, .tsv, .xlsx, .parquet or JSONL file, to start or to resume.")
+    ],
     format: Annotated[str | None, typer.Option(help="jsonl, csv or lines; by default, as the suffix says.")] = None,
-    column: Annotated[str, typer.Option(help="The column or field that holds the prompt.")] = "prompt",
-    encoding: Annotated[str | None, typer.Option(help="The input's encoding, where it cannot be told.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system message for every row.")] = None,
+    column: Annotated[
+        str | None, typer.Option(help="The column or field that holds the prompt; 'prompt' by default.")
+    ] = None,
+    template: Annotated[
+        str | None, typer.Option(help=r"Builds each prompt from columns: '{subject}: {body}'. \n and \t are escapes.")
+    ] = None,
+    labels: Annotated[
+        list[str] | None, typer.Option("--label", help="Classify each row; repeat for each label.")
+    ] = None,
+    option_columns: Annotated[
+        list[str] | None, typer.Option("--option-column", help="Let this column act as the option of its name.")
+    ] = None,
+    retry: Annotated[bool, typer.Option("--retry", help="Run the rows that failed or were cut off again.")] = False,
+    encoding: Encoding = None,
+    system: Annotated[
+        str | None, typer.Option(help="A system message for every row, or --label's instruction.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue each text, without the chat template.")] = False,
     workspace: Workspace = None,
     budget: Budget = None,
@@ -48,6 +70,10 @@ def batch(
         raise InputError("--system needs the chat template, which --raw turns off")
     more = {"system": system, "raw": raw or None, "routing": None if budget is None else {"budget": budget}}
     options |= {name: value for name, value in more.items() if value is not None}
+    if labels:
+        _check_labels(labels, options)
+        options["labels"] = list(labels)
+    columns = _columns(column, template, option_columns or [])
     job = plan_job(model, options, concurrency, workspace)
 
     answer: Answerer = answer_here
@@ -57,8 +83,35 @@ def batch(
 
         answer = partial(answer_on_ray, address=ray, workers=workers)
     started = time.monotonic()
-    with open_source(path, format, encoding, column) as source, progress_bars(log_seconds=10) as report:
-        results = run_job(job, source, output, answer, report)
-    typer.echo(results.summary(time.monotonic() - started), err=True)
+    with open_source(path, format, encoding, columns) as source, progress_bars(log_seconds=10) as report:
+        results = run_job(job, source, output, answer, report, retry=retry)
+    say(*results.summary(time.monotonic() - started))
     if results.failed and results.failed == results.done:
         raise typer.Exit(1)
+
+
+def _check_labels(labels: list[str], options: dict[str, Any]) -> None:
+    from unspool.batch.rows import LABEL_OPTIONS
+    from unspool.engine.classify import read_labels
+
+    read_labels(labels)
+    if unused := options.keys() - LABEL_OPTIONS:
+        raise InputError(f"--label decodes nothing, so {min(unused)} does not apply")
+
+
+def _columns(column: str | None, template: str | None, option_columns: list[str]) -> "Columns":
+    from unspool.batch.columns import Columns, plain_name
+    from unspool.batch.rows import OPTION_FIELDS
+
+    if column is not None and template is not None:
+        raise InputError("--column and --template both say where the prompt is; give one")
+    if unknown := [name for name in option_columns if plain_name(name) not in OPTION_FIELDS]:
+        raise InputError(f"--option-column takes the name of an option, such as max_tokens, not {unknown[0]!r}")
+    if template is not None:
+        template = template.replace("\\n", "\n").replace("\\t", "\t")
+    columns = Columns(column, template, tuple(map(plain_name, option_columns)))
+    if template is not None and len(columns.pieces) == 1:
+        raise InputError("--template names no column, so every prompt would be the same; write one as {name}")
+    if not all(map(str.strip, columns.wanted)):
+        raise InputError("a column's name cannot be empty; in --template, {{ and }} are plain braces")
+    return columns

@@ -1,14 +1,23 @@
 """`unspool chat`: a conversation in the terminal."""
 
+import io
+import re
 import sys
 from contextlib import suppress
 from typing import Any
 
-from unspool.cli.display import open_engine, show_figures, show_stream
-from unspool.cli.flags import Budget, Workspace, model_flags, option_flags
+from unspool.cli.display import open_engine, say, show_figures, show_stream
+from unspool.cli.flags import Budget, Encoding, Workspace, model_flags, option_flags
 from unspool.cli.generate import Images, System, user_message
+from unspool.encoding import decode_text, encoding_of
 from unspool.errors import InputError
 from unspool.text.chat import frame_prompt
+
+_COMMANDS = """\
+/help        List these commands.
+/image FILE  Add an image to the next message.
+/reset       Forget the conversation.
+/exit        Leave, as Ctrl-D does. Ctrl-C stops an answer."""
 
 
 @model_flags
@@ -20,11 +29,11 @@ def chat(
     workspace: Workspace = None,
     budget: Budget = None,
     images: Images = None,
+    encoding: Encoding = None,
 ) -> None:
-    """Talk to a model. /reset forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.
-
-    /image FILE adds an image to the next message.
-    """
+    """Talk to a model. /help lists the commands, Ctrl-C stops an answer, and Ctrl-D leaves."""
+    if encoding is not None and isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding=encoding_of(sys.stdin.buffer, "standard input", encoding), errors="strict")
     with open_engine(model, workspace, budget, options) as engine:
         if engine.tokenizer is None or engine.tokenizer.template is None:
             raise InputError("this model has no chat template; use `unspool generate`")
@@ -32,11 +41,15 @@ def chat(
         if "negative_prompt" in options:
             options["negative_prompt"] = frame_prompt(options["negative_prompt"], system, chats=True)
         messages, attached = opening, list(images or ())
-        while (line := _next_line()) not in (None, "/exit", "/quit"):
+        while (line := _next_line(encoding)) not in (None, "/exit", "/quit"):
             if line == "/reset":
                 messages, attached = opening, []
             elif line.startswith("/image "):
                 attached.append(line.removeprefix("/image ").strip(" '\""))  # A terminal quotes a dropped file.
+            elif line == "/help":
+                print(_COMMANDS)
+            elif re.fullmatch(r"/(\?|[A-Za-z]+)", line):  # A path, or a sentence, is a message.
+                say(f"{line} is no command, or lacks its argument.", *_COMMANDS.splitlines())
             elif line:
                 names, attached = attached, []
                 try:
@@ -49,20 +62,23 @@ def chat(
                 except InputError as error:
                     if not sys.stdin.isatty():
                         raise
-                    print(f"error: {error} (/reset starts afresh)", file=sys.stderr)
+                    say(f"error: {error} (/reset starts afresh)")
                     continue
                 messages = [*asked, {"role": "assistant", "content": result.content, "reasoning": result.reasoning}]
                 show_figures(engine, result, options)
 
 
-def _next_line() -> str | None:
+def _next_line(encoding: str | None) -> str | None:
     is_typed = sys.stdin.isatty()
     if is_typed:
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives input() line editing)
+    elif encoding is None:  # Each line is answered before the next is read, since a program may be talking.
+        data = sys.stdin.buffer.readline()
+        return decode_text(data, "standard input").strip() if data else None
     try:
         return input("> " if is_typed and sys.stdout.isatty() else "").strip().lstrip("\ufeff")
     except EOFError:
         return None
     except UnicodeDecodeError as error:
-        raise InputError(f"standard input is not text: {error}") from None
+        raise InputError(f"standard input is not text ({error}); name its encoding with --encoding") from None

@@ -15,7 +15,18 @@ if TYPE_CHECKING:
     from unspool.text.tokenizer import Tokenizer
 
 _EDIT_COLOURS = (None, 36, 32, 33, 31)
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def escaped(text: str) -> str:
+    """A name or a value from a file must not be able to drive the terminal, or to forge a line of a log."""
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(escaped(line), file=sys.stderr)
 
 
 def open_engine(model: dict[str, Any], workspace: Path | None, budget: int | None, options: dict[str, Any]) -> "Engine":

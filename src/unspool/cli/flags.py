@@ -15,6 +15,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Command = Callable[..., Any]
 Workspace = Annotated[Path | None, typer.Option(metavar="DIR", help="A trained workspace to decode with.")]
 Budget = Annotated[int | None, typer.Option(min=0, help="The most workspace rounds a token.")]
+Encoding = Annotated[str | None, typer.Option(help="The input's encoding, such as cp1251, where it is unsure.")]
 
 
 class _Flag(NamedTuple):

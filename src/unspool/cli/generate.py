@@ -1,19 +1,24 @@
 """`unspool generate`: one prompt, one answer."""
 
 import json
+import os
+import select
 import sys
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
 from unspool.cli.display import open_engine, show_figures, show_stream
-from unspool.cli.flags import Budget, Workspace, model_flags, option_flags
-from unspool.errors import InputError
-from unspool.files import decode_text
+from unspool.cli.flags import Budget, Encoding, Workspace, model_flags, option_flags
+from unspool.encoding import decode_text
+from unspool.errors import InputError, warn
 from unspool.results import to_json
 from unspool.text.chat import frame_prompt
 from unspool.text.images import Picture
 from unspool.text.messages import read_messages
+
+_IDLE_SECONDS = 3
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Images = Annotated[list[str] | None, typer.Option("--image", help="An image file, for a vision model. Repeatable.")]
@@ -24,7 +29,9 @@ Images = Annotated[list[str] | None, typer.Option("--image", help="An image file
 def generate(
     model: dict[str, Any],
     options: dict[str, Any],
-    prompt: Annotated[str | None, typer.Argument(help="Read from standard input if left out.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="Text that is piped in comes before it, or stands alone.")
+    ] = None,
     system: System = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as one JSON object.")] = False,
@@ -32,11 +39,18 @@ def generate(
     budget: Budget = None,
     colour: Annotated[bool, typer.Option("--colour", "--color", help="Colour tokens by their edits.")] = False,
     images: Images = None,
+    encoding: Encoding = None,
 ) -> None:
     """Answer one prompt."""
     if colour and workspace is None:
         raise InputError("--colour needs --workspace")
-    text = _standard_input() if prompt is None or prompt == "-" else prompt
+    if prompt is None or prompt == "-":
+        text = _standard_input(encoding)
+        if not text:
+            raise InputError("the prompt is empty: give a PROMPT, or pipe one in")
+    else:
+        piped = _standard_input(encoding) if _is_piped() else ""
+        text = f"{piped}\n\n{prompt}" if piped.strip() else prompt
     message = user_message(text, images or [])
     with open_engine(model, workspace, budget, options) as engine:
         chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None
@@ -64,15 +78,26 @@ def user_message(text: str, images: list[str]) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
-def _standard_input() -> str:
-    if sys.stdin is None:
-        raise InputError("give a PROMPT, or pipe one in")
-    if sys.stdin.isatty():
+def _standard_input(encoding: str | None) -> str:
+    if sys.stdin is not None and sys.stdin.isatty():
         print("Type the prompt, then Ctrl-D.", file=sys.stderr)
-    text = decode_text(sys.stdin.buffer.read(), "standard input").replace("\r\n", "\n").removesuffix("\n")
-    if not text:
-        raise InputError("the prompt is empty: give a PROMPT, or pipe one in")
-    return text
+    try:
+        data = sys.stdin.buffer.read()
+    except (AttributeError, OSError):  # It is closed, as under nohup.
+        return ""
+    return decode_text(data, "standard input", encoding).replace("\r\n", "\n").removesuffix("\n")
+
+
+def _is_piped() -> bool:
+    """A pipe that was made for this command is awaited. One that its parent has too may never be written or closed."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return False
+    with suppress(OSError):  # Only Linux tells.
+        is_inherited = os.path.samestat(os.fstat(sys.stdin.fileno()), os.stat(f"/proc/{os.getppid()}/fd/0"))
+        if is_inherited and not select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
+            warn(f"standard input gave nothing in {_IDLE_SECONDS} s and is left unread; </dev/null skips the wait")
+            return False
+    return True
 
 
 def read_ids(text: str) -> list[int]:

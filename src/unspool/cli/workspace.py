@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import unspool
-from unspool.cli.flags import model_flags, read_numbers
+from unspool.cli.display import say
+from unspool.cli.flags import Encoding, model_flags, read_numbers
 from unspool.cli.progress import progress_bars
 from unspool.errors import require
 
@@ -34,6 +35,7 @@ def train(
     seed: Annotated[int, typer.Option(help="The seed of all randomness.")] = 0,
     adapter: Annotated[bool, typer.Option(help="Also train the plain adapter that `eval` compares with.")] = True,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start afresh in a folder with another run.")] = False,
+    encoding: Encoding = None,
 ) -> None:
     """Train a workspace and its controller for a frozen model."""
     from unspool import workspace
@@ -56,6 +58,7 @@ def train(
             adapter=adapter,
             name=model["model"],
             overwrite=overwrite,
+            encoding=encoding,
             progress=progress,
         )
     seconds, cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started
@@ -76,6 +79,7 @@ def evaluate(
     max_tokens: MaxTokens = None,
     seed: Annotated[int, typer.Option(help="The seed of random routing and of the bootstrap.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the table.")] = False,
+    encoding: Encoding = None,
 ) -> None:
     """Print held-out loss against mean cost: fixed budgets, the controller, random routing and a plain adapter."""
     import dataclasses
@@ -101,9 +105,10 @@ def evaluate(
             window=window,
             max_tokens=max_tokens,
             seed=seed,
+            encoding=encoding,
             progress=progress,
         )
-    typer.echo(f"{result.model}: loss in nats over {result.tokens:,} tokens", err=True)
+    say(f"{result.model}: loss in nats over {result.tokens:,} tokens")
     typer.echo(json.dumps(dataclasses.asdict(result)) if as_json else str(result))
     if plot is not None:
         result.plot(plot)

@@ -1,7 +1,7 @@
 """Answer a batch job's rows on Ray Data, with one engine in each actor.
 
 Only the machine that runs the command touches the job's files. A task there reads the input into chunks, actors
-anywhere answer them, and the records come back in order, so the output and its resumption are those of a local job.
+anywhere answer them, and the records are put back in order, so the output and its resumption are those of a local job.
 """
 
 import logging
@@ -11,7 +11,7 @@ import socket
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, count, islice
 from typing import Any
 
 import ray
@@ -19,6 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unspool.batch.answers import answer_rows
 from unspool.batch.job import BatchJob
+from unspool.batch.order import LOOKAHEAD, by_shared_start
 from unspool.batch.source import InputFile
 from unspool.cluster.resources import reservation
 from unspool.errors import InputError, UnspoolError, as_unspool_error, first_line, warn
@@ -43,9 +44,9 @@ class Worker:
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         if self._failure:
-            return {"chunk": _packed((self._failure, None, []))}
+            return {"chunk": _packed((self._failure, None, {}))}
         rows = [row for chunk in batch["chunk"] for row in pickle.loads(chunk)]
-        records = list(answer_rows(self._engine, self._job, rows))
+        records = dict(zip((row.number for row in rows), answer_rows(self._engine, self._job, rows), strict=True))
         return {"chunk": _packed((None, self._engine.info.instruction_set, records))}
 
 
@@ -53,38 +54,48 @@ def _packed(value: Any) -> list[bytes]:
     return [pickle.dumps(value)]
 
 
-def _read_chunks(_: Any, source: InputFile, positions: range, size: int) -> Iterator[dict[str, Any]]:
-    rows = islice(source.rows(), positions.start, positions.stop)
-    while chunk := list(islice(rows, size)):
-        yield {"chunk": _packed(chunk)}
+def _read_chunks(_: Any, source: InputFile, wanted: bytes, held: int, size: int) -> Iterator[dict[str, Any]]:
+    """Rows that start alike go into one chunk, since each worker has a prefix cache of its own."""
+    rows = compress(source.rows(), wanted)
+    while ordered := by_shared_start(list(islice(rows, held))):
+        for start in range(0, len(ordered), size):
+            yield {"chunk": _packed(ordered[start : start + size])}
 
 
 def answer_on_ray(
-    job: BatchJob, source: InputFile, positions: range, *, address: str, workers: int | None = None
+    job: BatchJob, source: InputFile, wanted: bytes, *, address: str, workers: int | None = None
 ) -> Generator[bytes]:
     with _connection(address):
         job, workers = _fit(job, workers)
-        size = max(1, min(job.concurrency * _BATCHES_A_CHUNK, len(positions) // (2 * workers)))
+        total = wanted.count(1)
+        size = max(1, min(job.concurrency * _BATCHES_A_CHUNK, total // (2 * workers)))
+        reading = (source, wanted, job.concurrency * LOOKAHEAD, size)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         chunks = ray.data.from_items([0]).map_batches(
-            _read_chunks, fn_args=(source, positions, size), batch_size=None, num_cpus=0, scheduling_strategy=here
+            _read_chunks, fn_args=reading, batch_size=None, num_cpus=0, scheduling_strategy=here
         )
         answers = chunks.map_batches(
             Worker,
             fn_constructor_args=(job,),
             batch_size=None,
-            compute=ray.data.ActorPoolStrategy(size=min(workers, len(positions)), max_tasks_in_flight_per_actor=2),
+            compute=ray.data.ActorPoolStrategy(size=min(workers, total), max_tasks_in_flight_per_actor=2),
             max_restarts=-1,
             max_task_retries=_RETRIES,
             **reservation(job.model),
         )
         instruction_sets = set()
+        numbers = compress(count(1), wanted)
+        due = next(numbers)
+        early: dict[int, bytes] = {}
         for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
             for failure, instruction_set, records in map(pickle.loads, batch["chunk"]):
                 if failure:
                     raise InputError(failure)
                 instruction_sets.add(str(instruction_set))
-                yield from records
+                early |= records
+                while due in early:
+                    yield early.pop(due)
+                    due = next(numbers, 0)
         if len(instruction_sets) > 1:
             kinds = ", ".join(sorted(instruction_sets))
             warn(f"the workers' CPUs differ ({kinds}), so a second run may differ")

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from unspool.encoding import decode_text, unicode_form
 from unspool.errors import InputError
-from unspool.files import decode_text
 
 MAX_FILE_BYTES = 8_000_000
 
@@ -17,7 +17,8 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
         raise InputError(f"cannot read the {what} file {path}: {getattr(error, 'strerror', error)}") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"the {what} file {path} exceeds the limit of {MAX_FILE_BYTES:,} bytes")
-    text = decode_text(data, f"the {what} file {path}", only_unicode=True)
+    # One letter that is guessed wrong would change what the constraint allows.
+    text = decode_text(data, f"the {what} file {path}", unicode_form(data[:4096]))
     if not text.strip():
         raise InputError(f"the {what} file {path} is empty")
     return text

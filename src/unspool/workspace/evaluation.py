@@ -32,6 +32,7 @@ def evaluate(
     window: int | None = None,
     max_tokens: int | None = None,
     seed: int = 0,
+    encoding: str | None = None,
     progress: Callable[[str, int, int], object] | None = None,
 ) -> Report:
     """Compare budget 0, each fixed budget, the controller, random routing and the plain adapter.
@@ -48,7 +49,7 @@ def evaluate(
     with engine.borrow_backend() as backend:
         saved.backbone.check(backend)
     window = saved.training.get("window", 512) if window is None else window
-    windows = read_windows(engine, text, window, max_tokens)
+    windows = read_windows(engine, text, window, max_tokens, encoding)
     if len(windows) < 2:
         raise InputError(f"the text must be longer than one window of {window} tokens, for the bootstrap to resample")
     if digest(windows[:1]) == saved.training.get("opening"):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from unspool.encoding import decode_text
 from unspool.errors import InputError, whole_number
-from unspool.files import decode_text
 
 if TYPE_CHECKING:
     from unspool.engine.engine import Engine
@@ -19,25 +19,27 @@ Text: TypeAlias = str | os.PathLike[str] | Sequence[int]
 """The path of a text file, or token ids."""
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
     try:
         content = Path(path).expanduser().read_bytes()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read the text file {os.fspath(path)[:200]!r}: {reason}") from error
-    text = decode_text(content, os.fspath(path))
+    text = decode_text(content, os.fspath(path), encoding)
     if "\0" in text:
-        raise InputError(f"{os.fspath(path)} holds NUL characters, so it is not UTF-8 text: save the file as UTF-8")
+        raise InputError(f"{os.fspath(path)} holds NUL characters, so it is not text, or needs --encoding")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_windows(engine: "Engine", text: Text, window: int, max_tokens: int | None) -> list[list[int]]:
+def read_windows(
+    engine: "Engine", text: Text, window: int, max_tokens: int | None, encoding: str | None = None
+) -> list[list[int]]:
     """Each window is at most `window` tokens to feed, and one more as the last target. Every target appears once."""
     whole_number("window", window, 2)
     if max_tokens is not None:
         whole_number("max_tokens", max_tokens, 1)
     window = min(window, engine.backend.context_length or window)
-    lead, tokens = _tokens(engine, text)
+    lead, tokens = _tokens(engine, text, encoding)
     tokens = tokens[:max_tokens]
     if tokens and not 0 <= min(tokens) <= max(tokens) < engine.backend.vocab_size:
         raise InputError(f"the text holds token ids outside the model's {engine.backend.vocab_size}")
@@ -50,7 +52,7 @@ def digest(windows: Sequence[list[int]]) -> str:
     return hashlib.sha256(json.dumps(windows).encode()).hexdigest()
 
 
-def _tokens(engine: "Engine", text: Text) -> tuple[list[int], list[int]]:
+def _tokens(engine: "Engine", text: Text, encoding: str | None) -> tuple[list[int], list[int]]:
     """The start token, for a model whose prompts have one, and the text's tokens."""
     if not isinstance(text, str | os.PathLike):
         ids = np.asarray(text)
@@ -60,7 +62,7 @@ def _tokens(engine: "Engine", text: Text) -> tuple[list[int], list[int]]:
     tokenizer = engine.tokenizer
     if tokenizer is None:
         raise InputError("this model has no tokenizer: give token ids instead of a text file")
-    tokens = tokenizer.encode(read_text(text))
+    tokens = tokenizer.encode(read_text(text, encoding))
     first = tokenizer.decode(tokens[:1])
     lead = tokenizer.encode(first, framed=True)[:1]
     return (lead if lead == [tokenizer.bos_token] else []), tokens

@@ -33,6 +33,7 @@ def train(
     adapter: bool = True,
     name: str | None = None,
     overwrite: bool = False,
+    encoding: str | None = None,
     progress: Callable[[str, int, int], object] | None = None,
 ) -> Path:
     """Train a workspace for the engine's model on a text file or token ids, and return the folder that holds it.
@@ -50,7 +51,7 @@ def train(
     path = Path(folder).expanduser()
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file, and a workspace needs a folder")
-    windows = read_windows(engine, text, window, max_tokens)
+    windows = read_windows(engine, text, window, max_tokens, encoding)
     if len(windows) < 2 or len(windows[1]) < len(windows[0]):
         count = sum(len(tokens) - 1 for tokens in windows)
         raise InputError(f"the text has {count} tokens to predict, and training needs two windows of {window}")
