@@ -1,7 +1,7 @@
 """`unspool batch`: rows that share a document, memory over many rows, and a workbook past the limit.
 
 python -m benchmarks.batch sharing TEXT_FILE
-python -m benchmarks.batch memory [--rows 50000 1000000]
+python -m benchmarks.batch memory [--rows 20000 1000000]
 python -m benchmarks.batch workbook
 """
 
@@ -11,7 +11,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 import zipfile
 from pathlib import Path
 from unittest import mock
@@ -26,12 +25,12 @@ from unspool.batch.rows import Row
 
 DOCUMENTS, QUESTIONS, CACHED_DOCUMENTS = 20, 10, 5
 COMMAND = """
-import atexit, resource, sys
+import atexit, resource, sys, time
 from benchmarks.timing import status_bytes
 from unspool.cli import main
 if cap := int(sys.argv[1]):
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-atexit.register(lambda: print(status_bytes("VmHWM")))
+atexit.register(lambda: print(time.process_time(), status_bytes("VmHWM") / 1e6))
 main(["batch", *sys.argv[2:]])
 """
 
@@ -67,11 +66,11 @@ def sharing(arguments: argparse.Namespace) -> str:
 
 
 def run_command(*arguments: object, cap: int = 0) -> tuple[float, float, subprocess.CompletedProcess[str]]:
-    """Its seconds, and its peak resident memory in MB."""
-    started = time.perf_counter()
+    """Its CPU seconds, and its peak resident memory in MB."""
     command = [sys.executable, "-c", COMMAND, str(cap), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
-    return time.perf_counter() - started, int(done.stdout) / 1e6, done
+    took, peak = map(float, done.stdout.split())
+    return took, peak, done
 
 
 def memory(arguments: argparse.Namespace) -> str:
@@ -85,6 +84,7 @@ def memory(arguments: argparse.Namespace) -> str:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         flags = ["-m", write_tiny_llama(folder / "toy"), "--threads", 1, "--cache-bytes", 2**23, "--max-tokens", 1]
+        flags += ["--raw", "--speculate", "off"]
         for suffix in arguments.formats:
             write = {"csv": pyarrow.csv.write_csv, "parquet": pyarrow.parquet.write_table}[suffix]
             for count in arguments.rows:
@@ -102,7 +102,7 @@ def memory(arguments: argparse.Namespace) -> str:
                 assert read(output)["text"].to_pylist() == columns["text"]
                 lines.append([suffix, f"{count:,}", took, peak])
                 print(json.dumps(lines[-1]), file=sys.stderr)
-    return table(["In and out", "Rows", "Seconds", "Peak, MB"], lines)
+    return table(["In and out", "Rows", "CPU seconds", "Peak, MB"], lines)
 
 
 def _read_csv(path: Path) -> object:
@@ -132,7 +132,7 @@ def workbook(_: argparse.Namespace) -> str:
         took, peak, done = run_command(path, "-o", Path(name, "out.csv"), cap=512 * 10**6)
         assert done.returncode == 2 and "over the limit" in done.stderr, done.stderr
         return table(
-            ["File, MB", "Refused in, s", "Peak under a cap of 512 MB"], [[path.stat().st_size / 1e6, took, peak]]
+            ["File, MB", "CPU seconds", "Peak under a cap of 512 MB"], [[path.stat().st_size / 1e6, took, peak]]
         )
 
 
@@ -146,7 +146,7 @@ def main() -> None:
     parsers[sharing].add_argument("--model", default=SMALL_MODEL)
     parsers[sharing].add_argument("--words", type=int, default=300, help="in a document")
     parsers[sharing].add_argument("--repeats", type=int, default=1)
-    parsers[memory].add_argument("--rows", type=int, nargs="+", default=[50_000, 1_000_000])
+    parsers[memory].add_argument("--rows", type=int, nargs="+", default=[20_000, 1_000_000])
     parsers[memory].add_argument("--formats", nargs="+", default=["csv", "parquet"])
     arguments = parser.parse_args()
     print(f"{arguments.measure(arguments)}\n\n{hardware()}")

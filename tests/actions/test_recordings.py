@@ -96,7 +96,6 @@ def test_tables_without_a_name_for_each_axis(tmp_path, text):
         (PLAIN.replace("-1.5", "-1,5"), "line 3 has 4 columns"),
         ("a;b\n1,250;2\n3,500;4\n", "decimals or thousands"),
         ("a;b\n1,25;2\n3.5;4\n", "mixes decimal marks"),
-        ('a,b\n"1,234.5",2\n3,4\n', "groups thousands"),
         ('a,b,task\n1,2,"pick\n3,4,pour\n', "line 2: a quote"),
         ("a,b\n1 rad,2\n2 rad,3\n", "'1 rad' is not a number"),
         (prefixed("time", 0, 1, 0), "backwards at line 4"),

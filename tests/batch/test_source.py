@@ -285,6 +285,7 @@ def test_a_named_column_means_a_table(read, name):
         ('id;prompt\n1;"a, b\nc, d\ne, f"\n', ["a, b\nc, d\ne, f"]),
         ("Prompt\nid,prompt\n1,a\n", ["a"]),
         ("Exported,today\nBy,Ann\n\nid,prompt\n1,a\n", ["a"]),
+        ("Ticket,,,,Text\nid,day,team,note,prompt\n1,,,,a\n", ["a"]),
         ("note,Note,prompt\nx,y,a\n", ["a"]),
     ],
 )

@@ -215,14 +215,27 @@ def test_a_job_that_is_stopped_as_it_writes_its_table_keeps_the_old_one(tiny, tm
 
 @pytest.mark.slow
 def test_a_killed_job_gives_the_same_table(tiny, tmp_path):
-    source = save(pd.DataFrame({"prompt": [f"Row {number}" for number in range(3000)]}), tmp_path / "in.parquet")
-    arguments = [source, "-m", tiny, "--max-tokens", "3", "--temperature", "1", "--threads", "1", "-o"]
+    source = save(pd.DataFrame({"prompt": [f"Row {number}" for number in range(1500)]}), tmp_path / "in.parquet")
+    arguments = [
+        source,
+        "-m",
+        tiny,
+        "--max-tokens",
+        "2",
+        "--concurrency",
+        "8",
+        "--temperature",
+        "1",
+        "--threads",
+        "1",
+        "-o",
+    ]
     with subprocess.Popen([*COMMAND, *arguments, tmp_path / "out.csv"]) as process:
         try:
             wait_for_lines(process, tmp_path / "out.csv.progress", 100)
         finally:
             process.kill()
-    assert count_lines(tmp_path / "out.csv.progress") < 3000 and not (tmp_path / "out.csv").exists()
+    assert count_lines(tmp_path / "out.csv.progress") < 1500 and not (tmp_path / "out.csv").exists()
     assert batch(*arguments, tmp_path / "out.csv") == batch(*arguments, tmp_path / "whole.csv") == 0
     assert (tmp_path / "out.csv").read_bytes() == (tmp_path / "whole.csv").read_bytes()
 
@@ -255,3 +268,9 @@ def test_libreoffice_finds_no_formula(with_formulas, tmp_path):
         assert [[cell.data_type for cell in row] for row in sheet.rows][1:] == [["s", "n", "s", "s"]] * len(FORMULAS)
         assert {cell.data_type for cell in sheet[1]} == {"s"}
         assert [json.loads(row[2])["choice"] for row in list(sheet.values)[1:]] == [[text] for text in FORMULAS]
+
+
+def test_a_column_of_formulas_that_were_never_computed_is_named(tiny, tmp_path):
+    source = save(FRAME.assign(Body="=A2"), tmp_path / "in.xlsx")
+    with pytest.warns(unspool.UnspoolWarning, match="empty in every row.*: 'body'$"):
+        assert batch(source, "-o", tmp_path / "out.csv", "-m", tiny, "--template", "{subject} {body}", *LABELS) == 0

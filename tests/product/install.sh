@@ -81,6 +81,12 @@ names_extra plot "${fit[@]}"
 names_extra torch "${translate[@]}"
 names_extra torch "${train[@]}"
 names_extra ray batch prompts.txt -o answers.jsonl --model "$small" --ray auto
+names_extra parquet batch prompts.txt -o answers.parquet --model "$small"
+
+step "a workbook, with no extra"
+wheel/bin/unspool batch prompts.txt -o labels.xlsx --model "$small" --label colours --label animals
+wheel/bin/unspool batch labels.xlsx -o answers.csv --model "$small" --max-tokens 4
+grep -q '^Name a colour.,' answers.csv
 
 [[ -z ${CORE:-} ]] || exit 0
 
@@ -112,6 +118,10 @@ step "the plot extra"
 follow_advice plot
 wheel/bin/unspool "${fit[@]}"
 test -s fit.png
+
+step "the parquet extra"
+follow_advice parquet
+wheel/bin/unspool batch prompts.txt -o answers.parquet --model "$small" --max-tokens 4
 
 step "the torch extra"
 follow_advice torch torch==2.13.0

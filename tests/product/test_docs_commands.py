@@ -9,6 +9,7 @@ from pathlib import Path
 from string import Template
 
 import numpy as np
+import pandas as pd
 import pytest
 import transformers
 import typer
@@ -18,6 +19,7 @@ import unspool
 from tests.actions import test_lerobot as lerobot
 from tests.backends.native.checkpoints import write
 from tests.backends.native.configs import LLAMA
+from tests.batch.test_tables import as_libreoffice_opens
 from tests.checkpoint.lora.adapters import read_base, write_adapter
 from tests.product.test_docs import ROOT, blocks, pages_with, serve_once
 from tests.support.models import SMOL
@@ -47,6 +49,8 @@ def model(hub, tmp_path_factory):
 def write_files(model):
     """What the commands expect their reader to have."""
     Path("reviews.csv").write_text("review\nA fine film.\nDull.\n")
+    tickets = pd.DataFrame({"Subject": ["Café card", "Größe"], "Body": ["I was charged twice.", "It crashes: 東京"]})
+    tickets.to_excel("tickets.xlsx", index=False, engine="openpyxl")
     for name, numbers in {"train.txt": range(100, 230), "test.txt": range(300, 430)}.items():
         Path(name).write_text("".join(f"Crate {number} holds figs .\n" for number in numbers))
     frames = np.concatenate(lerobot.EPISODES)
@@ -97,3 +101,12 @@ def test_the_batch_rows_give_lines_like_the_one_shown(run):
     lines = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
     assert [(line["id"], line["error"]) for line in lines] == [("a", None), ("b", None), ("c", None)]
     assert lines[1].keys() == json.loads(shown).keys()
+
+
+def test_the_first_batch_example_labels_a_spreadsheet(run, tmp_path):
+    run(next(commands(ROOT / "docs/batch.md")))
+    given, table = pd.read_excel("tickets.xlsx"), pd.read_excel("labelled.xlsx")
+    assert list(table) == [*given, "label", "probability"] and table[list(given)].equals(given)
+    assert set(table.label) <= {"billing", "bug report", "shipping"} and table.probability.between(1 / 3, 1).all()
+    (sheet,) = as_libreoffice_opens([tmp_path / "labelled.xlsx"], tmp_path)
+    assert list(sheet.values) == [tuple(table), *((*row[:3], pytest.approx(row[3])) for row in table.values)]

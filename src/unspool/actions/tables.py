@@ -13,10 +13,11 @@ from unspool.tables import SEPARATORS, DataFile, Record, cell_text, width_of
 
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER_LIKE = re.compile(r"[\[(]?\s*[-+\u2212]?([.,]?\d|(nan|inf|infinity|true|false)$)", re.IGNORECASE)
-_WHOLE_CELL = re.compile(r"[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|\[[^\]]*\]")
+_WHOLE_CELL = re.compile(r"[-+\u2212]?(\d{1,3}([.,]\d{3})+|\d*)([.,]\d*)?([eE][-+]?\d+)?|\[[^\]]*\]")
 MISSING = re.compile(r"nan|inf|n/?a|null|none|#(n/a|div/0!|value!|ref!|name\?|num!|null!)|#{2,}", re.IGNORECASE)
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
+_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+") for mark in ",."}
+_SPACED_GROUP = re.compile(r"(?<=\d)['\u2019\u00a0\u202f](?=\d{3}(?!\d))")
 
 
 @dataclass
@@ -51,15 +52,17 @@ class Table:
     def numbers(self, columns: Sequence[int]) -> list[Floats]:
         """(rows, n) for each column: n is 1, unless its cells are lists such as `[0.1, 0.2]`."""
         texts = [self.text(column) for column in columns]
-        _check_decimal_marks([cell for cells in texts for cell in cells if not cell.startswith("[")])
-        return [self._column(column, cells) for column, cells in zip(columns, texts, strict=True)]
+        decimal = _decimal_mark([cell for cells in texts for cell in cells if not cell.startswith("[")])
+        return [self._column(column, cells, decimal) for column, cells in zip(columns, texts, strict=True)]
 
-    def _column(self, column: int, cells: list[str]) -> Floats:
+    def _column(self, column: int, cells: list[str], decimal: str) -> Floats:
         values: list[list[float]] = []
         for row, cell in zip(self.rows, cells, strict=True):
             try:
-                is_list = cell.startswith("[") and cell.endswith("]")
-                values.append(list(map(_number, re.split(r"[,\s]+", cell[1:-1].strip()) if is_list else [cell])))
+                if cell.startswith("[") and cell.endswith("]"):
+                    values.append([_number(part, ".") for part in re.split(r"[,\s]+", cell[1:-1].strip())])
+                else:
+                    values.append([_number(cell, decimal)])
             except ValueError:
                 problem = f"{cell!r} is not a number" if cell else "the cell is empty"
                 if not any(cells):
@@ -164,13 +167,32 @@ def _rectangle(names: list[str] | None, rows: list[Record], notes: list[str]) ->
     return Table(names[:width] if names else None, padded, notes)
 
 
-def _check_decimal_marks(cells: list[str]) -> None:
-    commas = [cell for cell in cells if "," in cell and _NUMBER_LIKE.match(cell)]
-    if commas and (point := next((cell for cell in cells if "." in cell and _NUMBER_LIKE.match(cell)), None)):
-        raise InputError(f"it mixes decimal marks, or groups thousands, as in {point!r} and {commas[0]!r}")
-    if commas and all(map(_THOUSANDS.fullmatch, commas)):
+def _decimal_mark(cells: list[str]) -> str:
+    commas = [cell for cell in cells if "," in cell]
+    if not commas:
+        return "."
+    # The last mark in a number is its decimal mark, unless it could just as well group thousands.
+    witnesses = {}
+    for cell in cells:
+        mark = max(",.", key=cell.rfind)
+        if mark in cell and _WHOLE_CELL.fullmatch(cell) and not _GROUPED[mark].fullmatch(cell):
+            witnesses[mark] = cell
+    if len(witnesses) == 2:
+        raise InputError(f"it mixes decimal marks, as in {witnesses['.']!r} and {witnesses[',']!r}")
+    if not witnesses and any(_GROUPED[","].fullmatch(cell) for cell in commas):
         raise InputError(f"the comma in {commas[0]!r} may mark decimals or thousands: save it with decimal points")
+    return next(iter(witnesses), ".")
 
 
-def _number(cell: str) -> float:
-    return float(_TRUTH.get(cell.lower(), cell).replace("\u2212", "-").replace(",", "."))
+def _number(cell: str, decimal: str) -> float:
+    if decimal == ".":
+        try:
+            return float(cell)
+        except ValueError:
+            pass
+    text = _SPACED_GROUP.sub("", _TRUTH.get(cell.lower(), cell).replace("\u2212", "-"))
+    group = "," if decimal == "." else "."
+    whole, mark, fraction = text.partition(decimal)
+    if group in fraction or (group in whole and not _GROUPED[group].fullmatch(whole)):
+        raise ValueError(cell)
+    return float(whole.replace(group, "") + ("." if mark else "") + fraction)

@@ -60,11 +60,7 @@ class Columns:
             column for column in (*self.wanted, *self.options) if plain_name(column) not in map(plain_name, names)
         ]
         shown = ", ".join(repr(text[:40]) for text in names[:50]) or "none"
-        advice = (
-            "--column or --template names the prompts' columns" if self.takes_messages else "the header comes first"
-        )
-        if self.template is not None:
-            advice = "in --template, {{ and }} are plain braces"
+        advice = "--column or --template chooses" if self.template is None else "in --template, {{ is a plain brace"
         return InputError(
             f"{name} has no column named {(absent or self.wanted)[0]!r}; its columns are {shown} ({advice})"
         )

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain, islice, repeat
+from itertools import chain, compress, islice, repeat
 from pathlib import Path
 from typing import TypeAlias
 
@@ -100,6 +100,7 @@ def _survey(job: BatchJob, source: InputFile) -> int:
     total = usable = 0
     copied: dict[str, None] = {}
     obeyed: set[str] = set()
+    never_filled = set(source.columns.pieces[1::2])
     first_fault = None
     for row in source.rows():
         total += 1
@@ -107,6 +108,8 @@ def _survey(job: BatchJob, source: InputFile) -> int:
         first_fault = first_fault or (row.fault and f"line {row.line}: {row.fault}")
         if len(copied) < _FIELDS_NAMED:
             copied |= dict.fromkeys(field for field in row.extra if not source.columns.uses(field))
+        if never_filled and row.pieces:
+            never_filled -= set(compress(source.columns.wanted, row.pieces[1::2]))
         obeyed.update(option for option in row.options if "_" not in option)
         if row.url is not None and job.options:
             flags = ", ".join(job.options)
@@ -117,6 +120,8 @@ def _survey(job: BatchJob, source: InputFile) -> int:
             raise InputError(f"{name} is in OpenAI's batch format, whose results are JSON Lines; write .jsonl")
     if total and not usable:
         raise InputError(f"no row of {name} can run; {first_fault} (see --column and --format)")
+    if total and never_filled:
+        warn(f"empty in every row, as a formula is until a spreadsheet has saved it: {_listed(sorted(never_filled))}")
     if copied:
         warn(f"copied to each result's 'extra', and not shown to the model: {_listed(list(copied))}")
     if source.header is not None:

@@ -99,8 +99,12 @@ def _find_table(file: DataFile, columns: Columns) -> InputFile:
         return InputFile(file, columns, "csv")
     found = {reading: header for reading, head in heads.items() if (header := _find_header(head, columns))}
     if not found:
-        candidates = [record.cells for head in heads.values() for record in head[:5]]
-        raise columns.refusal(file.name, max(candidates, key=width_of, default=[]))
+        records = [record for head in heads.values() for record in head]
+        if late := next((record.line for record in records if columns.are_in(record.cells)), None):
+            refusal = columns.refusal(file.name, records[0].cells)
+            raise InputError(f"{refusal}; if line {late} is the header, remove the rows above it")
+        tops = (record.cells for head in heads.values() for record in head[:5])
+        raise columns.refusal(file.name, max(tops, key=_filled, default=[]))
     (file, header), *others = found.items()
     if others:
         warn(f"only the sheet {file.sheet!r} is read, not {', '.join(repr(other.sheet) for other, _ in others)}")
@@ -119,13 +123,18 @@ def _find_header(head: list[Record], columns: Columns) -> Record | None:
         is_title = width_of(cells) == 1 and any(width_of(row.cells) > 1 and columns.are_in(row.cells) for row in below)
         if is_title or not columns.are_in(cells):
             continue
-        if all(width_of(title.cells) < width_of(cells) for title in head[:at]):
+        # A title is narrower than the table, and a row that names groups of columns is mostly empty.
+        if all(width_of(row.cells) < width_of(cells) or 2 * _filled(row.cells) < _filled(cells) for row in head[:at]):
             return head[at]
         # Notes as wide as the table are set off by an empty row.
         is_set_off = line > head[at - 1].line + 1 + "".join(map(cell_text, head[at - 1].cells)).count("\n")
         if is_set_off and columns.are_in(cells, exactly=True) and all(row.line == line + 1 for row in below):
             return head[at]
     return None
+
+
+def _filled(cells: list[Any]) -> int:
+    return sum(bool(cell_text(cell).strip()) for cell in cells)
 
 
 class _Broken(str):
