@@ -286,6 +286,7 @@ def test_a_named_column_means_a_table(read, name):
         ("Prompt\nid,prompt\n1,a\n", ["a"]),
         ("Exported,today\nBy,Ann\n\nid,prompt\n1,a\n", ["a"]),
         ("Ticket,,,,Text\nid,day,team,note,prompt\n1,,,,a\n", ["a"]),
+        ("My list\n\nPrompt\na, b\n", ["a, b"]),
         ("note,Note,prompt\nx,y,a\n", ["a"]),
     ],
 )

@@ -57,3 +57,11 @@ def test_a_mistake_gives_one_line(command, tmp_path, arguments, cause):
     status, out, err = command("workspace", *(item.format(tmp_path) for item in arguments), "--text", tmp_path / "none")
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert cause in err
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(("flags", "cause"), [([], "--encoding"), (["--encoding", "cp1251"], "needs two windows")])
+def test_a_text_in_an_unsure_encoding_is_read_only_once_it_is_named(command, tmp_path, flags, cause):
+    (tmp_path / "text").write_text("Да", "cp1251")
+    status, _, err = command("workspace", "train", "--text", tmp_path / "text", "-o", tmp_path / "out", *flags)
+    assert status == 2 and cause in err

@@ -3,7 +3,6 @@
 import hashlib
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,14 +38,8 @@ class BatchJob:
     concurrency: int
     identity: dict[str, Any]
     """As `model`, with a digest of its content in place of each path."""
-
-    @cached_property
-    def model_digest(self) -> str:
-        return _settings_digest(self.identity)
-
-    @cached_property
-    def options_digest(self) -> str:
-        return _settings_digest(self.options)
+    model_digest: str
+    options_digest: str
 
     def has_model(self, theirs: str) -> bool:
         """Some outputs of format 1 have `max_sequences` in their digest, which only trying each value reveals."""
@@ -84,7 +77,8 @@ def plan_job(
     if workspace is not None:
         workspace = workspace.absolute()
         identity["workspace"] = _content_digest(_files(workspace, ("*.json", "*.safetensors", "*.npz")))
-    return BatchJob(model, options, workspace, concurrency, identity)
+    digests = _settings_digest(identity), _settings_digest(options)
+    return BatchJob(model, options, workspace, concurrency, identity, *digests)
 
 
 def _settings_digest(settings: dict[str, Any], **more: Any) -> str:

@@ -128,7 +128,8 @@ def _find_header(head: list[Record], columns: Columns) -> Record | None:
             return head[at]
         # Notes as wide as the table are set off by an empty row.
         is_set_off = line > head[at - 1].line + 1 + "".join(map(cell_text, head[at - 1].cells)).count("\n")
-        if is_set_off and columns.are_in(cells, exactly=True) and all(row.line == line + 1 for row in below):
+        is_named = width_of(cells) == 1 or columns.are_in(cells, exactly=True)
+        if is_set_off and is_named and all(row.line == line + 1 for row in below):
             return head[at]
     return None
 

@@ -11,8 +11,8 @@ from typing import Any
 import typer
 
 from unspool import __version__
-from unspool.cli.display import escaped, say
-from unspool.errors import UnspoolError
+from unspool.cli.display import say
+from unspool.errors import UnspoolError, escaped
 
 _COMMANDS = ("generate", "chat", "batch", "serve", "probe", "cache", "actions", "workspace")
 

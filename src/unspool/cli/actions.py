@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from unspool.cli.display import escaped, say
+from unspool.cli.display import say
 from unspool.cli.flags import Encoding, read_numbers
-from unspool.errors import InputError
+from unspool.errors import InputError, escaped
 
 if TYPE_CHECKING:
     from unspool.actions.codec import Codec

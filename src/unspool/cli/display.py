@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import unspool
-from unspool.errors import InputError
+from unspool.errors import InputError, escaped
 
 if TYPE_CHECKING:
     from unspool.engine.engine import Engine
@@ -15,16 +15,11 @@ if TYPE_CHECKING:
     from unspool.text.tokenizer import Tokenizer
 
 _EDIT_COLOURS = (None, 36, 32, 33, 31)
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def escaped(text: str) -> str:
-    """A name or a value from a file must not be able to drive the terminal, or to forge a line of a log."""
-    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
-
-
 def say(*lines: str) -> None:
+    """A name or a value from a file must not be able to drive the terminal, or to forge a line of a log."""
     for line in lines:
         print(escaped(line), file=sys.stderr)
 
