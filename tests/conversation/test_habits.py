@@ -175,7 +175,8 @@ def test_a_function_tag_that_names_no_tool_stays_text(qwen):
         *[
             (
                 source,
-                '<tool_call>\n{"name": "get", "arguments": %s}\n</tool_call>\n<tool_call>\n{"name": "get_all", "arguments": {}}\n</tool_call>',
+                '<tool_call>\n{"name": "get", "arguments": %s}\n</tool_call>\n'
+                '<tool_call>\n{"name": "get_all", "arguments": {}}\n</tool_call>',
             )
             for source in (SMOLLM3, HERMES)
         ],

@@ -71,6 +71,10 @@ class Feed:
     """Which hidden states are wanted: indices of transformers' `hidden_states`, or `HEAD_INPUT`."""
     hidden_states: dict[LayerId, Array] = field(default_factory=dict)
     """`forward` puts an array [len(tokens), width] here for each of `layers`."""
+    steer: Mapping[int, Array] | None = None
+    """By the index of a decoder block, from 0, a vector [width] to add to that block's output."""
+    steered: int = 0
+    """How many trailing tokens `steer` applies to."""
 
     def optional_fields(self) -> list[str]:
         """The names of those that are set."""

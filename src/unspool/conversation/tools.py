@@ -16,7 +16,7 @@ from unspool.conversation.custom_tools import InputState, input_constraint, read
 from unspool.conversation.dialect import GAP, CallFormat, Json, Keyed
 from unspool.conversation.syntax import call_syntax
 from unspool.conversation.transducer import ArgumentsState, Reading, Transducer, Written
-from unspool.errors import InputError
+from unspool.errors import InputError, stop_if_abandoned
 from unspool.text.messages import function_of
 
 MOST_TOOLS = 1024
@@ -92,6 +92,7 @@ class Toolset:
         return [{"name": tool, "arguments": schemas[tool]._value(text.decode(), setup)} for tool, text in calls]
 
     def _started(self, tool: Tool, alphabet: Alphabet, setup: Setup) -> _Started:
+        stop_if_abandoned()
         # Only a quote depends on the prompt. Without that, a tool starts alike in every request.
         is_shared = '"x-quote"' not in tool.text
         start = _shared_starts(alphabet) if is_shared else _start

@@ -3,7 +3,7 @@
 import time
 
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES
-from unspool.errors import InputError
+from unspool.errors import InputError, stop_if_abandoned
 
 MAX_DEPTH = 64
 MAX_DISTINCT = 128
@@ -24,6 +24,7 @@ class Effort:
         if self.steps > MAX_STEPS:
             raise InputError(f"the schema is too complex: compiling it exceeds the limit of {MAX_STEPS:,} steps")
         if before >> 6 != self.steps >> 6:
+            stop_if_abandoned()
             time.sleep(0)  # Hands the GIL to the decode loop, which would otherwise wait 5 ms for it at every call.
 
     def note(self, keyword: str, path: str, what: str) -> None:
