@@ -59,6 +59,8 @@ class Report:
     different: int = 0
     megabytes: list[float] = field(default_factory=list)
     """The process's resident memory, once a second."""
+    cache_megabytes: list[float] = field(default_factory=list)
+    """The part of that which the prefix cache may hold, as it fills."""
     response_ids: deque = field(default_factory=lambda: deque(maxlen=1000))
     leaked_bytes: int = 0
     stuck: int = 0
@@ -175,7 +177,9 @@ async def client(
                 print("differs:", json.dumps(body)[-2000:], answer, expected)
 
 
-async def crowd(port: int, clients: int, seconds: float, requests: list[tuple[str, dict]]) -> Report:
+async def crowd(
+    engine: unspool.Engine, port: int, clients: int, seconds: float, requests: list[tuple[str, dict]]
+) -> Report:
     report = Report()
     solo = [(path, body, await ask(port, path, body, Report())) for path, body in requests]
     assert all(answer for _, _, answer in solo)
@@ -183,6 +187,7 @@ async def crowd(port: int, clients: int, seconds: float, requests: list[tuple[st
     work = asyncio.gather(*(client(port, random.Random(seed), deadline, solo, report) for seed in range(clients)))
     while not work.done():
         report.megabytes.append(psutil.Process().memory_info().rss / 2**20)
+        report.cache_megabytes.append(engine.load_report().used_bytes / 2**20)
         await asyncio.wait([work], timeout=1)
     await work
     return report
@@ -191,7 +196,7 @@ async def crowd(port: int, clients: int, seconds: float, requests: list[tuple[st
 def soak(engine: unspool.Engine, clients: int, seconds: float, requests: int, tools: int) -> Report:
     seeded = [*map(seeded_request, range(requests)), *agent_requests(tools)]
     with serving(create_app(engine, limits=Limits(stored_bytes=STORED_BYTES))) as port:
-        report = asyncio.run(crowd(port, clients, seconds, seeded))
+        report = asyncio.run(crowd(engine, port, clients, seconds, seeded))
         # Measured while the server is still up, since its shutdown would cancel whatever was left.
         patience = time.monotonic() + 10
         while (load := engine.load_report()).running + load.waiting and time.monotonic() < patience:
@@ -209,16 +214,17 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--requests", type=int, default=3 * len(KINDS), help="different seeded requests")
-    parser.add_argument("--cache-bytes", type=int, default=384 * 2**20)
+    parser.add_argument("--cache-bytes", type=int, default=288 * 2**20)
     parser.add_argument("--tools", type=int, default=150, help="in the coding agents' requests")
     args = parser.parse_args()
     with unspool.load(args.model, cache_bytes=args.cache_bytes) as engine:
         report = soak(engine, args.clients, args.seconds, args.requests, args.tools)
     fifth = max(len(report.megabytes) // 5, 1)
-    memory = [statistics.median(report.megabytes[at : at + fifth]) for at in range(0, len(report.megabytes), fifth)]
     print(f"statuses: {dict(sorted(report.statuses.items()))}; disconnects: {report.disconnects}")
     print(f"seeded answers: {report.compared}, of which {report.different} differ from their solo run")
-    print(f"resident MiB, by fifth of the run: {', '.join(f'{value:.0f}' for value in memory[:5])}")
+    for name, megabytes in ("resident", report.megabytes), ("cache", report.cache_megabytes):
+        medians = [statistics.median(megabytes[at : at + fifth]) for at in range(0, len(megabytes), fifth)]
+        print(f"{name} MiB, by fifth of the run: {', '.join(f'{value:.0f}' for value in medians[:5])}")
     print(f"afterwards: {report.stuck} requests and {report.leaked_bytes} bytes of cache pages held")
     raise SystemExit(bool(report.server_errors or report.different or report.stuck or report.leaked_bytes))
 
