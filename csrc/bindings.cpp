@@ -56,6 +56,15 @@ int read_integer(nb::handle source, int least, int most, const std::string& refu
   return static_cast<int>(value);
 }
 
+// A copy, padded with zeros to a multiple of 16.
+std::vector<float> read_vector(nb::object source, size_t size, const std::string& refusal) {
+  nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu> vector;
+  check(nb::try_cast(source, vector) && vector.size() == size, refusal.c_str());
+  std::vector<float> copy(padded(size, 16));
+  std::memcpy(copy.data(), static_cast<const void*>(vector.data()), size * sizeof(float));
+  return copy;
+}
+
 // Runs `work` without the GIL.
 template <class Work>
 void released(const Work& work) {
@@ -245,6 +254,7 @@ class Model {
       read_embeddings(field("embeddings"), feed);
       read_positions(field("positions"), feed);
       read_spans(field("spans"), feed);
+      read_steering(field("steer"), field("steered"), feed);
       for (nb::handle layer : items_of(field("layers"), "a feed's layers must be a list")) {
         const Results rows(feed.tokens.size() * network_.width);
         feed.outputs.push_back({read_layer(layer), rows.data()});
@@ -399,14 +409,22 @@ class Model {
         "a feed's embeddings must map indices of its tokens to vectors of " + std::to_string(network_.width);
     check(nb::hasattr(source, "keys"), refusal.c_str());
     for (nb::handle index : items_of(source, refusal.c_str())) {
-      const nb::object given = source[index];
-      nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu> vector;
-      check(nb::try_cast(given, vector) && vector.size() == size_t(network_.width), refusal.c_str());
       feed.embeddings.resize(size);
-      std::vector<float>& copy = feed.embeddings[read_integer(index, 0, size - 1, refusal)];
-      copy.resize(network_.width);
-      std::memcpy(copy.data(), static_cast<const void*>(vector.data()), copy.size() * sizeof(float));
+      feed.embeddings[read_integer(index, 0, size - 1, refusal)] = read_vector(source[index], network_.width, refusal);
     }
+  }
+
+  void read_steering(nb::handle source, nb::handle steered, Feed& feed) const {
+    if (source.is_none()) return;
+    const int last = network_.last_layer() - 1;
+    const std::string refusal = "a feed's steer must map layers from 0 to " + std::to_string(last) + " to vectors of " +
+                                std::to_string(network_.width);
+    check(nb::hasattr(source, "keys"), refusal.c_str());
+    for (nb::handle block : items_of(source, refusal.c_str())) {
+      feed.steering[read_integer(block, 0, last, refusal)] = read_vector(source[block], network_.width, refusal);
+    }
+    feed.steered = read_integer(steered, 0, static_cast<int>(feed.tokens.size()),
+                                "a feed's steered must be from 0 to its count of tokens");
   }
 
   void read_positions(nb::handle source, Feed& feed) const {

@@ -8,6 +8,12 @@
 namespace unspool {
 namespace {
 
+bool start_alike(const Feed& one, const Feed& other) {
+  const Steering *ours = one.steering_of(0), *theirs = other.steering_of(0);
+  const bool steered_alike = ours && theirs ? *ours == *theirs : ours == theirs;
+  return one.tokens[0] == other.tokens[0] && steered_alike && one.sequence->same_prefix_as(*other.sequence);
+}
+
 // For each feed that branches off a tree of drafts, the earlier feed that computes their common first token; else -1.
 std::vector<int> find_trunks(const std::vector<Feed>& feeds) {
   std::vector<int> trunks(feeds.size(), -1);
@@ -20,10 +26,7 @@ std::vector<int> find_trunks(const std::vector<Feed>& feeds) {
     const Feed& feed = feeds[index];
     if (feed.rows == 0 || size_t(feed.rows) == feed.tokens.size() || !feed.plain()) continue;
     for (size_t other = 0; other < index && trunks[index] < 0; ++other) {
-      const Feed& trunk = feeds[other];
-      const bool same =
-          trunk.plain() && trunk.tokens[0] == feed.tokens[0] && feed.sequence->same_prefix_as(*trunk.sequence);
-      if (same) trunks[index] = static_cast<int>(other);
+      if (feeds[other].plain() && start_alike(feed, feeds[other])) trunks[index] = static_cast<int>(other);
     }
   }
   return trunks;
@@ -130,6 +133,7 @@ void Network::add_run(Pass& pass, const Feed& feed, int first, int count, bool b
     Token token{feed.tokens[index], slot, feed_start + feed.visible_end(index), {slot, slot, slot}, nullptr, nullptr};
     if (!feed.coordinates.empty()) token.coordinates = feed.coordinates[index];
     if (!feed.embeddings.empty() && !feed.embeddings[index].empty()) token.embedding = feed.embeddings[index].data();
+    token.steering = feed.steering_of(index);
     pass.tokens.push_back(token);
   }
   pass.runs.push_back(std::move(run));
@@ -144,6 +148,8 @@ void Network::run_pass(Pass& pass) const {
     if (block < last_layer() && block_starts_[block] == index) write_outputs(pass, block++);
     pass.last_writer = index == last_writer_;
     layers_[index].run(pass, pass.residual, pass.residual);
+    const bool ends_block = index + 1 == (block < last_layer() ? block_starts_[block] : double(layers_.size()));
+    if (ends_block) steer(pass, block - 1);
     pass.end_layer();
   }
   write_outputs(pass, last_layer());
@@ -155,6 +161,14 @@ void Network::run_pass(Pass& pass) const {
   pass.end_layer();
   pass.runs.clear();
   pass.tokens.clear();
+}
+
+void Network::steer(Pass& pass, int block) const {
+  for (int row = 0; row < pass.rows(); ++row) {
+    const Steering* steering = pass.tokens[row].steering;
+    if (!steering || !steering->count(block)) continue;
+    pass.kernels.scale_add(steering->at(block).data(), 1, pass.residual[row], width, pass.residual[row]);
+  }
 }
 
 // Gives the residual stream, as it is now, to the runs that asked for this layer.

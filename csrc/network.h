@@ -17,8 +17,13 @@ struct Feed {
   std::vector<std::array<int, 3>> coordinates = {};
   std::vector<int> visible_ends = {};  // The index past the last token that it attends to.
   std::vector<LayerOutput> outputs = {};
+  Steering steering = {};
+  int steered = 0;  // How many trailing tokens it applies to.
 
   bool plain() const { return embeddings.empty() && coordinates.empty() && visible_ends.empty() && outputs.empty(); }
+  const Steering* steering_of(int index) const {
+    return index + size_t(steered) >= tokens.size() ? &steering : nullptr;
+  }
   int visible_end(int index) const { return visible_ends.empty() ? index + 1 : visible_ends[index]; }
 };
 
@@ -48,6 +53,7 @@ class Network {
   void run_pass(Pass& pass) const;
   void embed(Pass& pass) const;
   int axis_of(size_t pair) const;
+  void steer(Pass& pass, int block) const;
   void write_outputs(Pass& pass, int layer) const;
   void write_head_inputs(Pass& pass, int first_row, int rows, float* output) const;
 

@@ -36,6 +36,9 @@ struct Run {
   std::vector<const Sequence*> branches;  // They take the keys and values of its first token too.
 };
 
+// By block, a vector to add to its output. Each is padded to a multiple of 16.
+using Steering = std::map<int, std::vector<float>>;
+
 struct Token {
   int id;
   int position;     // Its slot in the cache.
@@ -43,6 +46,7 @@ struct Token {
   std::array<int, 3> coordinates;  // What the position embedding reads: time, height and width under M-RoPE.
   const float* embedding;          // If it is not null, it replaces the id's row of the embedding table.
   const Run* run;
+  const Steering* steering = nullptr;
 };
 
 // What an operation reads: a row for each token, which goes through `norm` first unless that is null.

@@ -195,8 +195,8 @@ def _trimmable_length(model: Model) -> int | None:
 
 def _supported_fields(model: Model) -> set[str]:
     if model.long_rope is not None:
-        return {"layers"}  # A sequence that grows long is computed again from its tokens alone.
-    fields = {"layers", "embeddings"}
+        return {"layers", "steer"}  # A sequence that grows long is computed again from its tokens alone.
+    fields = {"layers", "steer", "embeddings"}
     if model.positions or any(op.rope for op in _attention_ops(model)):
         fields.add("positions")
     if not _is_recurrent(model):

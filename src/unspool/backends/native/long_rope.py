@@ -4,15 +4,16 @@ Each row of logits is what transformers gives for that row's own prefix, so it d
 that crosses the length is computed again from its tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool import _native
-from unspool.backends.protocol import Feed
+from unspool.backends.protocol import Array, Feed
 from unspool.errors import InputError
 
 
@@ -21,6 +22,8 @@ class LongRopeState:
     model: _native.Model
     inner: _native.State
     tokens: list[int] = field(default_factory=list)
+    steering: dict[int, Mapping[int, Array]] = field(default_factory=dict)
+    """By position, for the tokens that were steered."""
 
     @property
     def length(self) -> int:
@@ -47,7 +50,8 @@ class LongRopeModel:
         # A fork near the start of a long sequence will most likely stay short, so the long model's keys are useless.
         is_useless = state.model is self._long and length < self._longest_short <= state.length
         inner = state.model.fork(state.inner, min(length, 0) if is_useless else length)
-        return LongRopeState(state.model, inner, state.tokens[: inner.length])
+        steering = {position: steer for position, steer in state.steering.items() if position < inner.length}
+        return LongRopeState(state.model, inner, state.tokens[: inner.length], steering)
 
     def close(self, state: LongRopeState) -> None:
         state.model.close(state.inner)
@@ -73,6 +77,9 @@ class LongRopeModel:
             rows = model.forward([replace(piece, state=piece.state.inner) for piece in own.values()])
             for (index, piece), values in zip(own.items(), rows, strict=True):
                 piece.state.tokens += map(int, piece.tokens)
+                if piece.steer:
+                    end = piece.state.length
+                    piece.state.steering |= dict.fromkeys(range(end - piece.steered, end), piece.steer)
                 results[index].append(values)
         for feed, (first, rest) in zip(feeds, pieces, strict=True):
             if first and rest:
@@ -92,11 +99,16 @@ class LongRopeModel:
         if not long:
             return feed, None
         first = replace(feed, tokens=feed.tokens[:short], rows=short_rows, tentative=0, hidden_states={})
-        rows, tentative = min(feed.rows, long), min(feed.tentative, long)
-        return first, replace(feed, tokens=feed.tokens[short:], rows=rows, tentative=tentative)
+        first.steered = max(0, feed.steered - long)
+        rows, tentative, steered = min(feed.rows, long), min(feed.tentative, long), min(feed.steered, long)
+        return first, replace(feed, tokens=feed.tokens[short:], rows=rows, tentative=tentative, steered=steered)
 
     def _move(self, state: Any, model: _native.Model) -> None:
         if state.model is not model:
             state.model.close(state.inner)
             state.model, state.inner = model, model.open()
-            model.forward([Feed(state.inner, state.tokens, rows=0)])
+            for _, run in groupby(range(len(state.tokens)), lambda position: id(state.steering.get(position))):
+                tokens = [state.tokens[position] for position in run]
+                model.forward(
+                    [Feed(state.inner, tokens, 0, steer=state.steering.get(state.length), steered=len(tokens))]
+                )
