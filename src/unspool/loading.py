@@ -44,7 +44,7 @@ def load(
     defaults: Literal["model", "none"] = "model",
     trust_remote_code: bool = False,
 ) -> Engine:
-    """Load a Hub id, a folder, a GGUF file, a transformers model or a `Backend`. docs/api.md has the arguments."""
+    """Load a Hub id, a folder, a GGUF file, a torch module or a `Backend`. docs/api.md has the arguments."""
     one_of("auto", "native", "torch")("backend", backend)
     one_of("int8", "int6", "int4", "exact", None)("precision", precision)
     one_of("model", "none")("defaults", defaults)
@@ -126,13 +126,13 @@ def _source(model: Any, revision: str | None, adapter: LoraAdapter | None = None
     if isinstance(model, Backend):
         whole(1)("a Backend's vocab_size, the width of its logits,", getattr(model, "vocab_size", None))
         return model
-    if hasattr(model, "config") and hasattr(model, "parameters"):
-        if str(getattr(model.config, "model_type", "")).endswith("_assistant"):
+    if hasattr(model, "forward") and hasattr(model, "parameters"):
+        if str(getattr(getattr(model, "config", None), "model_type", "")).endswith("_assistant"):
             raise InputError("an assistant runs only natively: pass its Hub id or its folder as draft_model")
         return model
     raise InputError(
-        f"cannot load a {type(model).__name__}: pass a Hub id, a folder, a transformers model or a Backend "
-        "(unspool.backends.from_function, from_recurrent and from_stateful wrap a model of your own)"
+        f"cannot load a {type(model).__name__}: pass a Hub id, a folder, a torch module or a Backend "
+        "(unspool.backends.from_cached, from_function, from_recurrent and from_stateful wrap a model of your own)"
     )
 
 
@@ -233,7 +233,9 @@ def _tokenizer(
 def _own_tokenizer(source: Any, trust_remote_code: bool) -> Tokenizer | None:
     if isinstance(source, Checkpoint):
         return read_tokenizer(source.gguf or source.folder, trust_remote_code)
-    if not isinstance(source, Backend) and (origin := getattr(source, "name_or_path", None)):
+    if isinstance(source, Backend):
+        return source.default_tokenizer
+    if origin := getattr(source, "name_or_path", None):
         with suppress(InputError, MissingExtraError):  # A model in memory may come from anywhere; then it works on ids.
             return load_tokenizer(origin, trust_remote_code=trust_remote_code)
     return None

@@ -18,6 +18,7 @@ from unspool.errors import InputError, UnspoolError
 
 if TYPE_CHECKING:
     from unspool.backends.state_codec import StateCodec
+    from unspool.text.tokenizer import Tokenizer
 
 Array: TypeAlias = Any
 """A float32 NumPy array, or a tensor where the back end has `RowOps` of its own."""
@@ -156,6 +157,8 @@ class Backend(ABC):
     config: Mapping[str, Any] = {}
     generation_config: Mapping[str, Any] = {}
     """With `config`, in transformers' keys: the source of end tokens and of default options."""
+    default_tokenizer: "Tokenizer | None" = None
+    """What `load` uses if it is given none."""
 
     supports_vocab: bool = False
     """Whether `forward` honours `Feed.vocab`."""
