@@ -214,7 +214,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--requests", type=int, default=3 * len(KINDS), help="different seeded requests")
-    parser.add_argument("--cache-bytes", type=int, default=152 * 2**20, help="so few that the cache is soon full")
+    parser.add_argument("--cache-bytes", type=int, default=288 * 2**20, help="it must hold the prompts of both agents")
     parser.add_argument("--tools", type=int, default=150, help="in the coding agents' requests")
     args = parser.parse_args()
     with unspool.load(args.model, cache_bytes=args.cache_bytes) as engine:
