@@ -200,7 +200,8 @@ def _unquoted(cell: str) -> str:
 
 def _swallows_rows(cells: list[str], separator: str) -> bool:
     """Whether each line of a record is a row in itself, as between an opening quote and an inch mark further on."""
-    start = r"[^\t]+\t" if separator == "\t" else rf"\d+{re.escape(separator)}"
+    # Other separators are common in text, so there each line must also start with an id or a date.
+    start = r"[^\t]+\t" if separator == "\t" else rf"[\w/.-]{{0,40}}\d{re.escape(separator)}(?! )"
     lines = [line for line in separator.join(cells).split("\n") if line]
     is_row = (re.match(start, line) and line.count(separator) >= len(cells) - 1 for line in lines)
     return bool(separator) and len(lines) > 1 and all(is_row)
