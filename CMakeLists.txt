@@ -28,8 +28,8 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(unspool_core STATIC
-  csrc/head.cpp csrc/moments.cpp csrc/network.cpp csrc/pass.cpp csrc/pool.cpp csrc/prediction_head.cpp
-  csrc/weights.cpp
+  csrc/encoder.cpp csrc/head.cpp csrc/moments.cpp csrc/network.cpp csrc/pass.cpp csrc/pool.cpp
+  csrc/prediction_head.cpp csrc/weights.cpp
   csrc/pack/feedback.cpp csrc/pack/gguf.cpp csrc/pack/pack.cpp csrc/pack/panel.cpp csrc/pack/rounding.cpp
   csrc/cache/cache.cpp csrc/cache/pages.cpp csrc/cache/sequence.cpp csrc/cache/transfer.cpp csrc/kernels/dispatch.cpp
   csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/gated_delta.cpp csrc/ops/mamba2.cpp csrc/ops/mlp.cpp
@@ -88,7 +88,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native csrc/bindings.cpp)
+nanobind_add_module(_native csrc/bindings.cpp csrc/encoder_bindings.cpp)
 target_link_libraries(_native PRIVATE unspool_core)
 install(TARGETS _native LIBRARY DESTINATION unspool)
 

@@ -1,42 +1,15 @@
 // The module unspool._native. Everything that comes from Python is checked here.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/unique_ptr.h>
-#include <nanobind/stl/vector.h>
-
-#include <chrono>
-#include <optional>
-#include <stdexcept>
+#include "bindings.h"
 
 #include "cache/transfer.h"
 #include "kernels/dispatch.h"
 #include "network.h"
-#include "pack/pack.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace unspool {
 namespace {
 
-using ByteArray = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using ByteBuffer = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using ByteRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using FloatRows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using TensorTable = std::map<std::string, std::tuple<size_t, size_t, std::string>>;
 // A prediction head's description, data and tensors.
 using PackedHead = std::optional<std::tuple<nb::object, ByteArray, TensorTable>>;
-
-constexpr size_t kMostRows = size_t{1} << 24;
-
-void check(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
 
 // The items of a collection, in a tuple, because converting one may run code that changes a list. None has no items.
 nb::tuple items_of(nb::handle collection, const char* refusal) {
@@ -56,119 +29,15 @@ int read_integer(nb::handle source, int least, int most, const std::string& refu
   return static_cast<int>(value);
 }
 
-// A copy, padded with zeros to a multiple of 16.
-std::vector<float> read_vector(nb::object source, size_t size, const std::string& refusal) {
+// A copy of one vector of `width`, or of up to `most` that follow each other.
+std::vector<float> read_vectors(nb::object source, size_t width, size_t most, const std::string& refusal) {
   nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu> vector;
-  check(nb::try_cast(source, vector) && vector.size() == size, refusal.c_str());
-  std::vector<float> copy(padded(size, 16));
-  std::memcpy(copy.data(), static_cast<const void*>(vector.data()), size * sizeof(float));
+  check(nb::try_cast(source, vector), refusal.c_str());
+  check(vector.size() % width == 0 && vector.size() >= width && vector.size() <= most * width, refusal.c_str());
+  std::vector<float> copy(vector.size());
+  std::memcpy(copy.data(), static_cast<const void*>(vector.data()), copy.size() * sizeof(float));
   return copy;
 }
-
-// Runs `work` without the GIL.
-template <class Work>
-void released(const Work& work) {
-  // At exit, Python ends a daemon thread that asks for the GIL by unwinding it. Our frames hold Python objects and
-  // nanobind's may not be unwound, so such a thread waits for the process to end instead.
-  struct Park {
-    bool armed = true;
-    ~Park() {
-      while (armed) std::this_thread::sleep_for(std::chrono::hours(1));
-    }
-  };
-  PyThreadState* state = PyEval_SaveThread();
-  std::exception_ptr error;
-  try {
-    work();
-  } catch (...) {
-    error = std::current_exception();
-  }
-  {
-    Park park;
-    PyEval_RestoreThread(state);
-    park.armed = false;
-  }
-  if (error) std::rethrow_exception(error);
-}
-
-// Fresh memory for results, which lives as long as any NumPy array over it.
-class Results {
- public:
-  explicit Results(size_t floats) {
-    std::unique_ptr<float[]> memory(new float[floats + 16]);
-    owner_ = nb::capsule(memory.get(), [](void* p) noexcept { delete[] static_cast<float*>(p); });
-    data_ = reinterpret_cast<float*>(padded(reinterpret_cast<uintptr_t>(memory.release()), 64));
-  }
-  float* data() const { return data_; }
-  nb::object view(const float* first, size_t rows, size_t columns) const {
-    return nb::ndarray<nb::numpy, float>(const_cast<float*>(first), {rows, columns}, owner_).cast();
-  }
-
- private:
-  nb::capsule owner_;
-  float* data_;
-};
-
-Spec read_spec(nb::handle source, int depth = 0) {
-  check(depth < 32, "the model's description is nested too deeply");
-  Spec spec;
-  if (nb::isinstance<nb::dict>(source)) {
-    for (auto [key, value] : nb::borrow<nb::dict>(source)) {
-      spec.keys.push_back(nb::cast<std::string>(key));
-      spec.items.push_back(read_spec(value, depth + 1));
-    }
-  } else if (nb::isinstance<nb::list>(source)) {
-    for (nb::handle item : source) spec.items.push_back(read_spec(item, depth + 1));
-  } else if (!nb::try_cast(source, spec.text)) {
-    check(nb::try_cast(source, spec.value), "a model's description holds only records, lists, texts and numbers");
-  }
-  return spec;
-}
-
-// Its threads end when Python and every model have let go of it.
-struct PoolHandle {
-  explicit PoolHandle(int threads) {
-    check(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
-    pool = std::make_shared<SharedPool>(threads);
-  }
-  std::shared_ptr<SharedPool> pool;
-};
-
-// What calibration has seen. Only one thread may use it.
-struct Observer {
-  // `blocks` names the matrices whose inputs' covariance is wanted, with the size of its blocks.
-  explicit Observer(const std::map<std::string, int>& blocks) {
-    for (const auto& [name, block] : blocks) {
-      check(block > 0 && block <= kMostWidth && block % kGroup == 0, "a block must be whole groups");
-      observations[{name, 0}].block = block;
-    }
-  }
-
-  // The weight of the tokens; and their sums and sums of squares, [2][columns].
-  nb::object moments(const std::string& name, int index) const {
-    const auto found = observations.find({name, index});
-    if (found == observations.end() || found->second.sums.empty()) return nb::none();
-    const Moments& moments = found->second;
-    const size_t columns = moments.sums.size();
-    const Results sums(4 * columns);
-    std::memcpy(sums.data(), moments.sums.data(), columns * sizeof(double));
-    std::memcpy(sums.data() + 2 * columns, moments.squares.data(), columns * sizeof(double));
-    return nb::make_tuple(moments.weight, sums.view(sums.data(), 2, 2 * columns).attr("view")("float64"));
-  }
-
-  // Null unless the covariance was gathered. It is freed here.
-  std::unique_ptr<Feedback> take_feedback(const std::string& name, FloatRows scale) {
-    Moments& moments = observations[{name, 0}];
-    if (moments.products.empty()) return nullptr;
-    check(scale.size() == moments.sums.size(), "there must be a scale for each column");
-    std::unique_ptr<Feedback> feedback;
-    released([&] { feedback = std::make_unique<Feedback>(moments, scale.data()); });
-    moments.products = std::vector<float>();
-    return feedback;
-  }
-
-  Observations observations;
-};
 
 // A network with its cache. The cache's mutex guards the rest too. Its holder never waits for the GIL, so it may be
 // taken with or without.
@@ -348,13 +217,6 @@ class Model {
     nb::object target, layer, rows;
   };
 
-  static std::map<std::string, Tensor> read_tensors(const TensorTable& table) {
-    std::map<std::string, Tensor> tensors;
-    for (const auto& [name, entry] : table)
-      tensors[name] = {std::get<0>(entry), std::get<1>(entry), std::get<2>(entry)};
-    return tensors;
-  }
-
   static Network build(nb::handle spec, const ByteArray& data, const TensorTable& table, const PackedHead& head) {
     const auto tensors = read_tensors(table);
     const Weights weights(data.data(), data.size(), tensors);
@@ -410,7 +272,8 @@ class Model {
     check(nb::hasattr(source, "keys"), refusal.c_str());
     for (nb::handle index : items_of(source, refusal.c_str())) {
       feed.embeddings.resize(size);
-      feed.embeddings[read_integer(index, 0, size - 1, refusal)] = read_vector(source[index], network_.width, refusal);
+      feed.embeddings[read_integer(index, 0, size - 1, refusal)] =
+          read_vectors(source[index], network_.width, 1 + network_.last_layer(), refusal);
     }
   }
 
@@ -421,7 +284,7 @@ class Model {
                                 std::to_string(network_.width);
     check(nb::hasattr(source, "keys"), refusal.c_str());
     for (nb::handle block : items_of(source, refusal.c_str())) {
-      feed.steering[read_integer(block, 0, last, refusal)] = read_vector(source[block], network_.width, refusal);
+      feed.steering[read_integer(block, 0, last, refusal)] = read_vectors(source[block], network_.width, 1, refusal);
     }
     feed.steered = read_integer(steered, 0, static_cast<int>(feed.tokens.size()),
                                 "a feed's steered must be from 0 to its count of tokens");
@@ -628,4 +491,5 @@ NB_MODULE(_native, module) {
       .def("observe", &Model::observe, "sequences"_a, "observer"_a)
       .def("head_weights", &Model::head_weights)
       .def("shutdown", &Model::shutdown);
+  bind_encoder(module);
 }

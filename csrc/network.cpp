@@ -2,6 +2,7 @@
 #include "network.h"
 
 #include <cmath>
+#include <functional>
 
 #include "pack/panel.h"
 
@@ -132,7 +133,10 @@ void Network::add_run(Pass& pass, const Feed& feed, int first, int count, bool b
     const int slot = feed_start + index;
     Token token{feed.tokens[index], slot, feed_start + feed.visible_end(index), {slot, slot, slot}, nullptr, nullptr};
     if (!feed.coordinates.empty()) token.coordinates = feed.coordinates[index];
-    if (!feed.embeddings.empty() && !feed.embeddings[index].empty()) token.embedding = feed.embeddings[index].data();
+    if (!feed.embeddings.empty() && !feed.embeddings[index].empty()) {
+      token.embedding = feed.embeddings[index].data();
+      token.additions = static_cast<int>(feed.embeddings[index].size() / width) - 1;
+    }
     token.steering = feed.steering_of(index);
     pass.tokens.push_back(token);
   }
@@ -149,7 +153,7 @@ void Network::run_pass(Pass& pass) const {
     pass.last_writer = index == last_writer_;
     layers_[index].run(pass, pass.residual, pass.residual);
     const bool ends_block = index + 1 == (block < last_layer() ? block_starts_[block] : double(layers_.size()));
-    if (ends_block) steer(pass, block - 1);
+    if (ends_block) add_to_block(pass, block - 1);
     pass.end_layer();
   }
   write_outputs(pass, last_layer());
@@ -163,11 +167,14 @@ void Network::run_pass(Pass& pass) const {
   pass.tokens.clear();
 }
 
-void Network::steer(Pass& pass, int block) const {
+void Network::add_to_block(Pass& pass, int block) const {
   for (int row = 0; row < pass.rows(); ++row) {
-    const Steering* steering = pass.tokens[row].steering;
-    if (!steering || !steering->count(block)) continue;
-    pass.kernels.scale_add(steering->at(block).data(), 1, pass.residual[row], width, pass.residual[row]);
+    const Token& token = pass.tokens[row];
+    const auto add = [&](const float* vector) {
+      std::transform(vector, vector + width, pass.residual[row], pass.residual[row], std::plus<>());
+    };
+    if (block < token.additions) add(token.embedding + size_t(block + 1) * width);
+    if (token.steering && token.steering->count(block)) add(token.steering->at(block).data());
   }
 }
 

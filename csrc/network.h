@@ -53,7 +53,7 @@ class Network {
   void run_pass(Pass& pass) const;
   void embed(Pass& pass) const;
   int axis_of(size_t pair) const;
-  void steer(Pass& pass, int block) const;
+  void add_to_block(Pass& pass, int block) const;
   void write_outputs(Pass& pass, int layer) const;
   void write_head_inputs(Pass& pass, int first_row, int rows, float* output) const;
 

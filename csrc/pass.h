@@ -34,9 +34,12 @@ struct Run {
   StateUpdate update;
   std::vector<LayerOutput> outputs;
   std::vector<const Sequence*> branches;  // They take the keys and values of its first token too.
+  uint8_t* const* own_pages;              // An encoder's run has these, and no sequence.
+
+  uint8_t* const* pages(int group) const { return sequence ? sequence->pages(group) : own_pages; }
 };
 
-// By block, a vector to add to its output. Each is padded to a multiple of 16.
+// By block, a vector to add to its output.
 using Steering = std::map<int, std::vector<float>>;
 
 struct Token {
@@ -47,6 +50,7 @@ struct Token {
   const float* embedding;          // If it is not null, it replaces the id's row of the embedding table.
   const Run* run;
   const Steering* steering = nullptr;
+  int additions = 0;  // So many more vectors follow `embedding`. They are added to the first blocks' outputs.
 };
 
 // What an operation reads: a row for each token, which goes through `norm` first unless that is null.
@@ -109,6 +113,7 @@ class Pass {
   void begin();
   // A table that lasts for the whole pass.
   Table carry(int width);
+  uint8_t* carry_bytes(size_t size) { return workspace_.for_pass.array<uint8_t>(size); }
   // Drops the tokens whose hidden states are not wanted. They are of no more use once they are in the cache.
   void keep_wanted();
   // Frees all that the methods below have given.

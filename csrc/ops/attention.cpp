@@ -139,16 +139,16 @@ class Attention : public Op {
     };
     for (int head = 0; writes_ && head < kv_heads_; ++head) {
       float *key = qkv + (heads_ + head) * width_, *value = key + kv_heads_ * width_;
-      const auto store = [&](const Sequence* sequence) {
-        uint8_t* page = sequence->pages(cache_.place.group)[token.position / kPage];
+      const auto store = [&](uint8_t* const* pages) {
+        uint8_t* page = pages[token.position / kPage];
         pass.kernels.store_key_value(key, value, width_, cache_.format, token.position % kPage,
                                      page + head_offset(head));
       };
       finish(key, key_norm_);
       if (value_norm_) pass.normalise(*value_norm_, value, size_, value);
-      store(token.run->sequence);
+      store(token.run->pages(cache_.place.group));
       if (token.position != token.run->position) continue;
-      for (const Sequence* branch : token.run->branches) store(branch);
+      for (const Sequence* branch : token.run->branches) store(branch->pages(cache_.place.group));
     }
     float scale = scale_;
     if (growth_ != 0) scale *= 1 + growth_ * static_cast<float>(std::log1p(token.coordinates[0] / growth_period_));
@@ -198,8 +198,8 @@ class Attention : public Op {
       for (int first = 0; first < run.count; first += task_tokens_) {
         const int count = std::min(task_tokens_, run.count - first), position = run.position + first;
         const Token* tokens = &pass.tokens[run.row + first];
-        plan.pieces.push_back({run.sequence->pages(cache_.place.group), tokens, position, count,
-                               query_rows[index] + first, run.row + first, first_seen(position, window_) / kSegment,
+        plan.pieces.push_back({run.pages(cache_.place.group), tokens, position, count, query_rows[index] + first,
+                               run.row + first, first_seen(position, window_) / kSegment,
                                count_of(tokens[count - 1].visible_end, kSegment),
                                run.count <= task_tokens_ && 2 * count <= shared_tokens_});
         ++readers[shareable(plan.pieces.back(), 0)];

@@ -36,6 +36,7 @@ Layer::Layer(const Spec& spec, Builder& builder)
     : width_(builder.width),
       norm_(builder.weights.optional_norm(spec.find("norm"), width_)),
       output_norm_(builder.weights.optional_norm(spec.find("output_norm"), width_)),
+      sum_norm_(builder.weights.optional_norm(spec.find("sum_norm"), width_)),
       scale_(spec.number("scale")),
       sum_scale_(builder.weights.optional_vector(spec.find("sum_scale"), 1)) {
   const size_t cache_before = builder.cache.total_bytes();
@@ -55,6 +56,8 @@ void Layer::run(Pass& pass, const Table& input, const Table& sum) const {
   } else {
     op_->run(pass, source, {sum, true, scale_});
   }
+  if (sum_norm_)
+    pass.each_row(pass.rows(), [&](int row, int) { pass.normalise(*sum_norm_, sum[row], width_, sum[row]); });
   if (sum_scale_ && *sum_scale_ != 1) {
     pass.each_row(pass.rows(),
                   [&](int row, int) { pass.kernels.scale_add(sum[row], *sum_scale_, nullptr, width_, sum[row]); });

@@ -60,7 +60,7 @@ class Layer {
 
  private:
   int width_;
-  std::optional<Norm> norm_, output_norm_;
+  std::optional<Norm> norm_, output_norm_, sum_norm_;
   float scale_;
   const float* sum_scale_;
   std::unique_ptr<Op> op_;

@@ -36,6 +36,30 @@ class Observer:
 class Pool:
     def __init__(self, threads: int) -> None: ...
 
+class Encoder:
+    def __init__(
+        self,
+        spec: Any,
+        data: NDArray[np.uint8],
+        tensors: Mapping[str, tuple[int, int, str]],
+        instruction_set: str,
+        pool: Pool,
+        observer: Observer | None = None,
+    ) -> None: ...
+    def page_bytes(self, tokens: int) -> int: ...
+    def add_rows(self, table: int, ids: NDArray[np.int32], rows: NDArray[np.float32]) -> None: ...
+    def project(self, projection: int, rows: NDArray[np.float32]) -> NDArray[np.float32]: ...
+    def run(
+        self,
+        rows: NDArray[np.float32],
+        lengths: list[int],
+        first: int,
+        end: int,
+        angles: NDArray[np.float32] | None = None,
+        part: tuple[NDArray[np.uint8], int, int, bool] | None = None,
+    ) -> None: ...
+    def shutdown(self) -> None: ...
+
 class Model:
     def __init__(
         self,

@@ -4,12 +4,15 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+from unspool.backends.pooled import PooledBackend
 from unspool.backends.protocol import Backend
 from unspool.checkpoint import Checkpoint, locate, open_checkpoint
 from unspool.checkpoint.adapter import LoraAdapter, open_adapter
+from unspool.checkpoint.pooling import read_pooling
 from unspool.defaults import ModelDefaults, listed_tokens, read_defaults
 from unspool.engine.engine import Engine
 from unspool.engine.images import ImageReader, Processor
@@ -84,11 +87,15 @@ def load(
         raise InputError(f"{source.name} is an assistant: load the model that it was made for, with it as draft_model")
     draft_source = _source(draft_model, None) if has_draft else None
     try:
+        target: Backend
         text = _tokenizer(source, tokenizer, trust_remote_code, lora)
         draft_text = _tokenizer(draft_source, None, trust_remote_code) if has_draft else None
         if text is not None and draft_text is not None and not same_vocabulary(text, draft_text):
             raise InputError("draft_model has another vocabulary than the model")
-        if isinstance(draft_source, Checkpoint) and draft_source.is_assistant:
+        if pooled := _open_pooled(source, backend, precision, device, threads, has_draft or cache_dir):
+            owned.append(pooled.inner)
+            target, draft = pooled, None
+        elif isinstance(draft_source, Checkpoint) and draft_source.is_assistant:
             target, draft = open_backend(source, lora, head=draft_source), None
         elif has_draft:
             target, draft = open_backend(source, lora), open_backend(draft_source)
@@ -99,7 +106,7 @@ def load(
         images = ImageReader(processor, target.context_length)
         planner = Planner(
             PromptEncoder(target, text, _start_token(target, text, bos_token), images),
-            _end_tokens(target, text, eos_tokens),
+            () if pooled else _end_tokens(target, text, eos_tokens),
             read_defaults(target.generation_config, target.vocab_size) if defaults == "model" else ModelDefaults(),
             cache_bytes or _default_cache_bytes(target),
             draft,
@@ -134,6 +141,33 @@ def _source(model: Any, revision: str | None, adapter: LoraAdapter | None = None
         f"cannot load a {type(model).__name__}: pass a Hub id, a folder, a torch module or a Backend "
         "(unspool.backends.from_cached, from_function, from_recurrent and from_stateful wrap a model of your own)"
     )
+
+
+def _open_pooled(
+    source: Any, kind: str, precision: str | None, device: str | None, threads: int | None, needs_decoding: object
+) -> PooledBackend | None:
+    """The model, if it is one that embeds or reranks."""
+    if not isinstance(source, Checkpoint) or source.gguf:
+        return None
+    from unspool.backends.native.encoders.backend import is_encoder, load_encoder
+
+    pooling = read_pooling(source.folder, source.config, is_encoder=is_encoder(source))
+    if pooling is None:
+        return None
+    if needs_decoding:
+        raise InputError(f"{source.name} is made to {pooling.task}, so draft_model and cache_dir do not apply to it")
+    if kind == "torch" or device not in (None, "cpu"):
+        raise InputError(f"{source.name} is made to {pooling.task}, which runs only natively, on the CPU")
+    if is_encoder(source):
+        return load_encoder(source, pooling, precision, threads)
+    from unspool.backends import native
+
+    # A pooled decoder is saved as any class, and mostly without a head, which it does not use.
+    config = source.config | {"architectures": None, "tie_word_embeddings": True}
+    source = replace(source, config=config, generation_config={})
+    if obstacle := native.unsupported(source):
+        raise InputError(f"cannot embed with {source.name}: {obstacle}")
+    return PooledBackend(native.load(source, precision, threads, head=False), pooling)
 
 
 def _check_gguf(checkpoint: Checkpoint) -> None:

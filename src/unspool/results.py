@@ -96,6 +96,7 @@ class EngineInfo:
     vocab_size: int
     cache_bytes: int
     cache_precision: str | None
+    task: Literal["generate", "embed", "rerank"] = "generate"
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,20 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
+def module_folders(folder: Path) -> list[tuple[str, Path]]:
+    """The class and the folder of each of a model's sentence-transformers modules."""
+    path = folder / "modules.json"
+    try:
+        modules = [(each["type"].rpartition(".")[2], Path(each["path"])) for each in json.loads(path.read_bytes())]
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+        raise InputError(f"{path} must list each module's type and path: {error}") from error
+    if any(place.is_absolute() or ".." in place.parts for _, place in modules):
+        raise InputError(f"{path} names a module outside {folder}")
+    return [(kind, folder / place) for kind, place in modules]
+
+
 def locate(model: str | os.PathLike[str], revision: str | None, *, weights: bool) -> Path:
     """Return a model's folder or its GGUF file, downloading it if needed. Without `weights`, a tokenizer will do."""
     name = os.fspath(model)
@@ -149,6 +163,9 @@ def _download(name: str, revision: str | None, weights: bool) -> tuple[Path, str
     folder = _fetch(name, name, revision, patterns, ignore_patterns=_IN_SUBFOLDERS)
     if weights and not any(folder.glob("model*.safetensors")):
         folder = _fetch(name, name, revision, ["*.safetensors", "pytorch_model*.bin"], ignore_patterns="*/*")
+    if weights and (modules := [place.name for _, place in module_folders(folder) if place != folder]):
+        files = [f"{glob.escape(module)}/{file}" for module in modules for file in ("config.json", "model.safetensors")]
+        folder = _fetch(name, name, revision, files)
     if missing := _missing_shards(folder) if weights else []:
         folder = _fetch(name, name, revision, [glob.escape(shard) for shard in missing])
         missing = _missing_shards(folder)

@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from unspool.backends.pooled import PooledBackend
 from unspool.backends.protocol import Backend
 from unspool.engine.calls import ChunkReader, Stream, Submission, failed
 from unspool.engine.classify import Classifier, Rounds, read_labels, read_texts
+from unspool.engine.embedding import PooledCall
 from unspool.engine.loop import Loop
 from unspool.engine.planner import Planner
 from unspool.engine.prompts import check_range
@@ -23,7 +25,7 @@ from unspool.engine.runner import Runner
 from unspool.engine.scoring import plan_pairs
 from unspool.errors import CALLER_LEFT, InputError, UnspoolError, as_unspool_error, stop_if_abandoned, warn
 from unspool.options import SCORE_OPTIONS, Options, Request, check_options, overlay, token_ids
-from unspool.results import Chunk, EngineInfo, LoadReport, Result
+from unspool.results import Chunk, EngineInfo, LoadReport, Result, Stats
 from unspool.strategies.plan import Plan
 from unspool.text.chat import is_chat
 
@@ -34,6 +36,11 @@ T = TypeVar("T")
 _MOST_CLASSIFIERS = 16
 _PLANNING_THREADS = 64
 """They start on demand. With asyncio's few, some requests that are slow to plan would keep all others waiting."""
+_MODELS_FOR = {
+    "generate": "Text comes from a language model",
+    "embed": "Embeddings come from an encoder, or from a model with sentence-transformers files",
+    "rerank": "Scores come from a cross-encoder",
+}
 
 
 class Engine:
@@ -56,9 +63,10 @@ class Engine:
             backend.threads,
             backend.context_length,
             planner.eos_tokens,
-            backend.vocab_size,
+            planner.encoder.input_size if isinstance(backend, PooledBackend) else backend.vocab_size,
             planner.cache_bytes,
             backend.cache_precision,
+            backend.pooling.task if isinstance(backend, PooledBackend) else "generate",
         )
         self.default_options = planner.defaults.options
         self._planner = planner
@@ -79,7 +87,7 @@ class Engine:
 
     def generate_batch(self, prompts: Iterable[Any], **options: Any) -> list[Result]:
         """Results in input order. An item that fails has `finish_reason == "error"`, and the rest finish."""
-        self._check_usable()
+        self._check_task("generate")
         check_options(options)
         items = _several(prompts, "generate_batch takes a list of prompts; for one prompt use generate")
         refusals: list[Result | None] = []
@@ -165,15 +173,53 @@ class Engine:
 
         The prompts are batched, and each stays in the prefix cache, so one that extends it costs only its new tokens.
         """
-        self._check_usable()
+        self._check_task("generate")
         given = check_options({"context": context, "cache_salt": cache_salt})
         items = _several(prompts, "logits takes a list of prompts; for one prompt pass [prompt]")
         results = self._run(self._planner.next_logits(prompt, given) for prompt in items)
         rows = [_successful(result).value for result in results]
         return np.array(rows, dtype=np.float32).reshape(len(rows), self.info.vocab_size)
 
+    def embed(
+        self,
+        texts: Iterable[Any],
+        *,
+        dimensions: int | None = None,
+        truncate: str | None = None,
+        prompt_name: str | None = None,
+        stats: Stats | None = None,
+    ) -> NDArray[np.float32]:
+        """A vector for each text or list of ids, [texts, width]. The count of tokens is added to `stats`."""
+        return self._pooled(self._pooled_call("embed", truncate, stats).add_texts(texts, dimensions, prompt_name))
+
+    async def aembed(
+        self,
+        texts: Iterable[Any],
+        *,
+        dimensions: int | None = None,
+        truncate: str | None = None,
+        prompt_name: str | None = None,
+        stats: Stats | None = None,
+    ) -> NDArray[np.float32]:
+        call = self._pooled_call("embed", truncate, stats)
+        return await self._apooled(await self.in_thread(partial(call.add_texts, texts, dimensions, prompt_name)))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: str | None = None, stats: Stats | None = None
+    ) -> NDArray[np.float32]:
+        """A score for each document, in their order. The higher it is, the better the document fits the query."""
+        return self._pooled(self._pooled_call("rerank", truncate, stats).add_pairs(query, documents))
+
+    async def arerank(
+        self, query: str, documents: Iterable[str], *, truncate: str | None = None, stats: Stats | None = None
+    ) -> NDArray[np.float32]:
+        call = self._pooled_call("rerank", truncate, stats)
+        return await self._apooled(await self.in_thread(partial(call.add_pairs, query, documents)))
+
     def encode(self, prompt: Any, **options: Any) -> list[int]:
         """The ids that `generate` would feed. Without `truncate`, a prompt that is too long comes back whole."""
+        if self.info.task != "generate" and isinstance(prompt, str):
+            return self._planner.encoder.needs_tokenizer("a text").encode(prompt, control=True, framed=True)
         return self._planner.encode(prompt, check_options(options))
 
     def decode(self, tokens: Any, *, control: bool = False) -> str:
@@ -234,7 +280,7 @@ class Engine:
     # The steps of a request, for the server, which checks all of a body's prompts before it runs them as one caller.
 
     def plan(self, prompt: Any, options: Mapping[str, Any], streams: bool = False) -> Plan:
-        self._check_usable()
+        self._check_task("generate")
         stop_if_abandoned()
         if isinstance(prompt, Request):
             shared = {name: value for name, value in options.items() if name not in prompt.options}
@@ -243,7 +289,7 @@ class Engine:
         return self._planner.generation(prompt, check_options(options), streams)
 
     def scoring_plans(self, pairs: Iterable[Any], options: Mapping[str, Any]) -> tuple[list[Plan], list[int]]:
-        self._check_usable()
+        self._check_task("generate")
         pairs = list(pairs) if isinstance(pairs, Iterable) else [pairs]
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
             raise InputError("score_batch takes pairs of a prompt and a continuation")
@@ -272,8 +318,28 @@ class Engine:
         if not self._close.alive:
             raise UnspoolError("the engine was closed")
 
-    def _classification(self, texts: Any, labels: Any, instruction: Any, salt: Any, results: list[Result]) -> Rounds:
+    def _check_task(self, task: str) -> None:
         self._check_usable()
+        if task != self.info.task:
+            raise InputError(f"this model cannot {task}: it is made to {self.info.task}. {_MODELS_FOR[task]}")
+
+    def _pooled_call(self, task: str, truncate: Any, stats: Stats | None) -> PooledCall:
+        self._check_task(task)
+        return PooledCall(self._planner.encoder, truncate, stats)
+
+    def _pooled(self, call: PooledCall) -> NDArray[np.float32]:
+        for plans in call.rounds():
+            call.receive(self._run(plans))
+        return call.finish()
+
+    async def _apooled(self, call: PooledCall) -> NDArray[np.float32]:
+        for plans in call.rounds():
+            with self.submission(plans) as submission:
+                call.receive(await submission.aresults())
+        return call.finish()
+
+    def _classification(self, texts: Any, labels: Any, instruction: Any, salt: Any, results: list[Result]) -> Rounds:
+        self._check_task("generate")
         if not isinstance(instruction, str | None):
             raise InputError(f"the instruction must be a string, not {type(instruction).__name__}")
         texts, labels = read_texts(texts), read_labels(labels)

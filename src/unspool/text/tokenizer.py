@@ -7,7 +7,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,21 @@ class Tokenizer(ABC):
             return self._encode(text, control, framed)
         except Exception as error:  # `tokenizers` raises a bare Exception, and a user's own may raise anything.
             raise InputError(f"the tokenizer cannot encode this text: {type(error).__name__}: {error}") from error
+
+    def encode_each(self, texts: Sequence[str], *, control: bool) -> list[list[int]]:
+        return [self.encode(text, control=control) for text in texts]
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that `framed` puts before a text, and after it."""
+        bare, framed = self.encode("a"), self.encode("a", framed=True)
+        start = framed.index(bare[0])
+        return framed[:start], framed[start + len(bare) :]
+
+    @cached_property
+    def pair_frame(self) -> tuple[list[int], list[int], list[int], bool]:
+        """The tokens before, between and after two texts, and whether the second text has a token type of its own."""
+        raise InputError("a pair of texts needs a tokenizer with a tokenizer.json")
 
     @abstractmethod
     def _encode(self, text: str, control: bool, framed: bool) -> list[int]: ...
@@ -153,6 +168,21 @@ class HubTokenizer(Tokenizer):
         if control or not text or self.special_ids.isdisjoint(tokens):
             return tokens
         return self._encode_with(self._core_without_control, text, framed)
+
+    def encode_each(self, texts: Sequence[str], *, control: bool) -> list[list[int]]:
+        """On all cores, and without the GIL."""
+        core = self._core if control else self._core_without_control
+        if len(texts) > 1 and sum(map(len, texts)) <= MAX_CHARACTERS:
+            with suppress(Exception):  # One by one, they give an error that names the cause.
+                return [each.ids for each in core.encode_batch_fast(texts, add_special_tokens=False)]
+        return super().encode_each(texts, control=control)
+
+    @cached_property
+    def pair_frame(self) -> tuple[list[int], list[int], list[int], bool]:
+        pair, size = self._core.encode("a", "a"), len(self.encode("a"))
+        own = [place for place, is_marker in enumerate(pair.special_tokens_mask) if not is_marker]
+        first, second = own[0], own[size]
+        return pair.ids[:first], pair.ids[first + size : second], pair.ids[second + size :], pair.type_ids[second] == 1
 
     @cached_property
     def _core_without_control(self) -> Any:

@@ -233,13 +233,14 @@ Op: TypeAlias = Attention | Mlp | Experts | ShortConv | GatedDelta | Mamba2 | Pe
 
 @dataclass(frozen=True)
 class Layer:
-    """x = (x + scale * output_norm(op(norm(x)))) * sum_scale. A transformer's block is two of these."""
+    """x = sum_norm(x + scale * output_norm(op(norm(x)))) * sum_scale. A transformer's block is two of these."""
 
     norm: Norm | None
     op: Op
     output_norm: Norm | None = None
     scale: float = 1.0
     sum_scale: Vector | None = None
+    sum_norm: Norm | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -297,6 +298,35 @@ class PredictionHead(Model):
         """Its parts, without those that are the other model's."""
         own = self.embedding_norm, self.hidden_norm, self.into, self.layers, self.norm
         return own if self.out is None else (*own, self.out, self.head)
+
+
+@dataclass(frozen=True)
+class Table:
+    """A vector for each id."""
+
+    matrix: Matrix
+    rows: int
+
+
+@dataclass(frozen=True)
+class Projection:
+    """activation(matrix(norm(x)))"""
+
+    inputs: int
+    outputs: int
+    norm: Norm | None = None
+    matrix: Matrix | None = None
+    activation: str | None = None
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Layers in which every token sees all the others. Its family calls the tables and projections by their index."""
+
+    width: int
+    layers: tuple[Layer, ...]
+    tables: tuple[Table, ...]
+    projections: tuple[Projection, ...]
 
 
 def walk(node: Any) -> Iterator[Any]:

@@ -11,9 +11,9 @@ from unspool.backends.native.families.shared.parts import (
     Heads,
     Parts,
     attention,
+    layer_norm,
     matrix,
     mlp,
-    vector,
 )
 from unspool.backends.native.model import Layer, Model, Norm, Weight
 
@@ -33,7 +33,7 @@ DEFAULTS = {
 
 class _Parts(Parts):
     def norm(self, name: str, size: int | None = None) -> Norm:
-        return replace(super().norm(name), bias=vector(f"{name}.bias", self.width), centred=True)
+        return layer_norm(name, self.width, self.epsilon)
 
 
 def build(config: Config) -> Model:

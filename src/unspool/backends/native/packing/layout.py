@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.backends.native.model import Matrix, Model, PredictionHead, Vector, Weight, walk
+from unspool.backends.native.model import Encoder, Matrix, Model, PredictionHead, Vector, Weight, walk
 from unspool.backends.native.sources import Source, wanted_tensors
 from unspool.backends.native.sources.views import gathered, transposed
 from unspool.checkpoint.tensors import Blocks, Bytes, Floats, Tensor
@@ -36,19 +36,19 @@ def padded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def plan(source: Source, model: Model) -> list[Matrix | Vector]:
+def plan(source: Source, model: Model | Encoder) -> list[Matrix | Vector]:
     """Check the source against the model, and list each tensor once, in about the order in which a step reads them."""
     own = model.own_tensors() if isinstance(model, PredictionHead) else model
     tensors = {node.name: node for node in walk(own) if isinstance(node, Matrix | Vector)}
-    head, embedding = model.head.matrix, model.embedding
-    if model.tied and head.name in tensors:
+    if isinstance(model, Model) and model.tied and model.head.matrix.name in tensors:
+        head, embedding = model.head.matrix, model.embedding
         stored = [matrix for matrix in (embedding, head) if source.find(matrix.parts[0].name)] or [embedding]
         # Where both are stored and they differ, transformers uses both.
         if len(stored) == 1 or MatrixRows(source, head).equals(MatrixRows(source, embedding)):
             tensors[head.name] = replace(head, parts=stored[0].parts)
             tensors.pop(embedding.name, None)
     for name, wanted in wanted_tensors(tuple(tensors.values())).items():
-        _find(source, name, wanted.shape)
+        find_tensor(source, name, wanted.shape)
     if not isinstance(model, PredictionHead):  # Drafts cannot change the output.
         source.refuse_unread(model)
     return list(tensors.values())
@@ -60,7 +60,7 @@ def read_vector(source: Source, vector: Vector) -> Floats:
     columns = math.prod(vector.parts[0].shape[1:])
     values = np.zeros((columns, padded(size, GROUP)), np.float32)
     for part, place in zip(vector.parts, places, strict=True):
-        whole = _find(source, part.name, part.shape).read_all().reshape(-1, columns)
+        whole = find_tensor(source, part.name, part.shape).read_all().reshape(-1, columns)
         values[:, place] = whole[list(part.rows)].T + np.float32(vector.offset)
     return values
 
@@ -73,7 +73,7 @@ class MatrixRows:
         self._places, self.rows = _places(matrix.parts, matrix.interleaved)
         self._tensors: dict[str, Tensor] = {}
         for name, wanted in wanted_tensors(matrix).items():
-            tensor = _find(source, name, wanted.shape)
+            tensor = find_tensor(source, name, wanted.shape)
             self._tensors[name] = transposed(tensor) if wanted.transposed else tensor
         self.columns = self._tensors[matrix.parts[0].name].shape[-1]
         self.size = matrix.stack * self.rows * self.columns
@@ -164,7 +164,7 @@ def _places(parts: tuple[Weight, ...], interleaved: bool) -> tuple[list[NDArray[
     return places, size
 
 
-def _find(source: Source, name: str, shape: tuple[int, ...]) -> Tensor:
+def find_tensor(source: Source, name: str, shape: tuple[int, ...]) -> Tensor:
     tensor = source.find(name)
     if tensor is None:
         raise InputError(f"the weights in {source.name} lack the tensor {source.stored_name(name)}")

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from unspool import _native
-from unspool.backends.native.model import Attention, Matrix, Model, Vector, describe, walk
+from unspool.backends.native.model import Attention, Encoder, Matrix, Model, Vector, describe, walk
 from unspool.backends.native.packing.cache_format import choose_cache_format
 from unspool.backends.native.packing.calibration import covariance_blocks, mean_and_spread, sample_and_observe
 from unspool.backends.native.packing.layout import (
@@ -39,12 +39,12 @@ _MANY_WEIGHTS = 10**9
 
 
 class Packer:
-    def __init__(self, name: str, source: Source, model: Model, threads: int) -> None:
+    def __init__(self, name: str, source: Source, model: Model | Encoder, threads: int) -> None:
         self._name, self._source, self._model, self._threads = name, source, model, threads
         self._tensors = plan(source, model)
         self._matrices = [tensor for tensor in self._tensors if isinstance(tensor, Matrix)]
         self._weights = sum(MatrixRows(source, matrix).size for matrix in self._matrices)
-        self._sensitive = _sensitive_matrices(model)
+        self._sensitive = _sensitive_matrices(model) if isinstance(model, Model) else set()
         self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._shown = ""
         self._observer: _native.Observer | None = None
@@ -75,14 +75,15 @@ class Packer:
         self._observer = _native.Observer(covariance_blocks(columns))
         sequences, length = (8, 48) if not narrow else (48, 96) if self._weights > _MANY_WEIGHTS else (96, 96)
         compiled = self._compile(first, _native.Pool(self._threads), "float32")
-        sample_and_observe(
-            compiled, self._model, self._observer, sequences, length, partial(self._report, "Calibrating")
-        )
+        assert isinstance(self._model, Model)
+        report = partial(self._report, "Calibrating")
+        sample_and_observe(compiled, self._model, self._observer, sequences, length, report)
 
     def cache_format(self, packed: Packed) -> str:
         """This needs the final weights: the rounding noise of an uncalibrated copy would drown the cache's."""
         compile_with = partial(self._compile, packed, _native.Pool(self._threads))
         report = partial(self._report, "Checking")
+        assert isinstance(self._model, Model)
         return choose_cache_format(
             compile_with, sample_and_observe(compile_with("float32"), self._model, None, 8, 48, report)
         )
@@ -161,7 +162,11 @@ class Packer:
             yield _floats(f"{matrix.name}.shift", conditioning[0]), 0
             yield _floats(f"{matrix.name}.scale", conditioning[1]), 0
         if biases is not None:
-            yield _floats(f"{matrix.name}.bias", biases), 0
+            yield _floats(f"{matrix.name}.bias", biases if conditioning is None else self._centred(matrix, biases)), 0
+
+    def _centred(self, matrix: Matrix, means: Floats) -> Floats:
+        """The biases of a conditioned matrix, which are the means of its outputs."""
+        return means
 
     @np.errstate(all="ignore")
     def _conditioning(self, matrix: Matrix, columns: int, floor: float) -> Floats | None:
@@ -187,8 +192,10 @@ class Packer:
         if self._observer is not None and (moments := self._observer.moments(matrix.name.partition(REST)[0], expert)):
             tokens, sums = moments  # The sums may run past the last column.
             return mean_and_spread(tokens, sums[:, :columns], 0 if matrix.same_input else _EXPERT_PRIOR_TOKENS)
+        if not isinstance(self._model, Model) or matrix.name != self._model.head.matrix.name:
+            return None
         norm = self._model.norm
-        if matrix.name == self._model.head.matrix.name and norm.bias and norm.gain:
+        if norm.bias and norm.gain:
             # GPT-2's last norm has a few huge gains, which would spoil the text that calibration samples.
             bias, gain = (read_vector(self._source, vector)[0, :columns] for vector in (norm.bias, norm.gain))
             return bias, np.abs(gain)

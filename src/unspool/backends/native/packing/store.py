@@ -22,11 +22,11 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from unspool import _native
-from unspool.backends.native.model import Model, PredictionHead
+from unspool.backends.native.model import Encoder, Model, PredictionHead
 from unspool.backends.native.packing.checksums import checksums
 from unspool.backends.native.sources import Source
 from unspool.checkpoint import Checkpoint, cache_folder
-from unspool.checkpoint.tensors import Bytes
+from unspool.checkpoint.tensors import Bytes, Floats
 from unspool.errors import InputError, warn
 from unspool.files import replacing, try_lock
 
@@ -52,14 +52,22 @@ class Packed(NamedTuple):
     """Each one's offset, size and format."""
 
 
-def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precision: str, threads: int) -> Packed:
-    """Open the cached file, or make it if it is missing, stale or damaged."""
+def packed_weights(
+    checkpoint: Checkpoint,
+    source: Source,
+    model: Model | Encoder,
+    precision: str,
+    threads: int,
+    sample: Callable[[_native.Encoder], Floats] | None = None,
+) -> Packed:
+    """Open the cached file, or make it if it is missing, stale or damaged. `sample` calibrates an encoder."""
     contents = checksums(source.files)
     # The Hub's files are links into a store of blobs, so only their folders are resolved.
     files = [str(file.parent.resolve() / file.name) for file in source.files]
     fingerprint = _digest(contents, model, precision)
     is_head = isinstance(model, PredictionHead)  # It may lie in its model's files, and cannot run alone.
-    path = packed_folder() / f"{_digest(files)}-{precision}{'_head' if is_head else ''}.v{VERSION}"
+    kind = "_head" if is_head else "_encoder" if sample else ""
+    path = packed_folder() / f"{_digest(files)}-{precision}{kind}.v{VERSION}"
     # The same weights may have been packed under another path, as where a container mounts them elsewhere.
     for candidate in [path, *_same_precision(path)]:
         if packed := _open(candidate, fingerprint):
@@ -68,7 +76,12 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
                     candidate.replace(path)
             return packed
 
-    from unspool.backends.native.packing import packer
+    from unspool.backends.native.packing import encoders, packer
+
+    def new_packer() -> packer.Packer:
+        if isinstance(model, Encoder) and sample is not None:
+            return encoders.EncoderPacker(checkpoint.name, source, model, threads, sample)
+        return packer.Packer(checkpoint.name, source, model, threads)
 
     def unless_changed(pieces: Pieces) -> Pieces:
         """A checkpoint that is saved again meanwhile would give some old tensors and some new ones."""
@@ -77,7 +90,7 @@ def packed_weights(checkpoint: Checkpoint, source: Source, model: Model, precisi
             raise InputError(f"the weights in {source.name} changed while they were being read; load them again")
 
     def build(on_disk: bool) -> Packed:
-        with contextlib.closing(packer.Packer(checkpoint.name, source, model, threads)) as packing:
+        with contextlib.closing(new_packer()) as packing:
             if on_disk:
                 _make_room(path, packing.least_bytes(precision))
             if packing.needs_calibration(precision) and not is_head:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import NamedTuple
 
-from unspool.backends.native.model import Attention, Matrix, Model, PredictionHead, Vector, walk
+from unspool.backends.native.model import Attention, Encoder, Matrix, Model, PredictionHead, Vector, walk
 from unspool.checkpoint.tensors import Tensor
 
 
@@ -24,7 +24,7 @@ class Source(ABC):
         """What to call a tensor that is missing."""
 
     @abstractmethod
-    def refuse_unread(self, model: Model) -> None:
+    def refuse_unread(self, model: Model | Encoder) -> None:
         """Raise InputError for a tensor that the model does not ask for, and that would have changed its result."""
 
     def for_head(self, head: PredictionHead) -> "Source":
@@ -63,7 +63,7 @@ def wanted_tensors(model: object) -> dict[str, Wanted]:
     return wanted
 
 
-def borrowing_layers(model: Model) -> list[str]:
+def borrowing_layers(model: Model | Encoder) -> list[str]:
     """The attention modules that read another's keys and values. Gemma 4's checkpoints still hold weights for them."""
     attentions = (node for node in walk(model) if isinstance(node, Attention))
     return [node.qkv.name.removesuffix(".qkv") for node in attentions if node.keys_of]

@@ -1,6 +1,6 @@
 """A source with a LoRA adapter merged into its tensors as they are read."""
 
-from unspool.backends.native.model import Model, PredictionHead
+from unspool.backends.native.model import Encoder, Model, PredictionHead
 from unspool.backends.native.sources import Source, wanted_tensors
 from unspool.backends.native.sources.views import transposed
 from unspool.checkpoint.adapter import LoraAdapter
@@ -28,7 +28,7 @@ class Adapted(Source):
     def stored_name(self, name: str) -> str:
         return self._base.stored_name(name)
 
-    def refuse_unread(self, model: Model) -> None:
+    def refuse_unread(self, model: Model | Encoder) -> None:
         self._base.refuse_unread(model)
 
     def for_head(self, head: PredictionHead) -> Source:

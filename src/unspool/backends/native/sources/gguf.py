@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from unspool.backends.native.model import Model, PredictionHead
+from unspool.backends.native.model import Encoder, Model, PredictionHead
 from unspool.backends.native.sources import Source, Wanted, borrowing_layers, wanted_tensors
 from unspool.backends.native.sources.views import gathered, held, transposed
 from unspool.backends.native.sources.widening import WIDENINGS
@@ -63,7 +63,7 @@ class GgufSource(Source):
     def stored_name(self, name: str) -> str:
         return self._names.get(name, name)
 
-    def refuse_unread(self, model: Model) -> None:
+    def refuse_unread(self, model: Model | Encoder) -> None:
         used = {holder for holders in self._pieces.values() for holder in holders}
         borrowers = [module.split(".")[1] for module in borrowing_layers(model)]
         unused = tuple(f"blk.{block}.attn_{role}." for block in borrowers for role in ("k", "v", "k_norm"))

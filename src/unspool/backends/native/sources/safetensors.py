@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from unspool.backends.native.model import Model
+from unspool.backends.native.model import Encoder, Model
 from unspool.backends.native.sources import Source, borrowing_layers, wanted_tensors
 from unspool.backends.native.sources.views import mxfp4, stacked, transposed
 from unspool.checkpoint.locations import weight_files
@@ -50,7 +50,7 @@ class Safetensors(Source):
                 return transposed(tensor) if self._is_transposed(spelling) else tensor
         return self._mxfp4(name) or self._stacked(name)
 
-    def refuse_unread(self, model: Model) -> None:
+    def refuse_unread(self, model: Model | Encoder) -> None:
         for name in wanted_tensors(model):
             self.find(name)
         roles = ("k_proj", "v_proj", "k_norm", "v_norm")

@@ -59,6 +59,10 @@ def vector(name: str, size: int, head_size: int | None = None, offset: float = 0
     return Vector(name, (Weight(name, (size,), range(size), head_size=head_size),), offset)
 
 
+def layer_norm(name: str, size: int, epsilon: float) -> Norm:
+    return Norm(vector(f"{name}.weight", size), epsilon, vector(f"{name}.bias", size), centred=True)
+
+
 def attention(name: str, heads: Heads, projections: Iterable[Weight], out: Weight, **more: Any) -> Attention:
     """`more` gives further fields of Attention."""
     qkv = Matrix(f"{name}.qkv", tuple(part.in_heads(heads.size) for part in projections))
