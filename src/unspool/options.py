@@ -33,6 +33,8 @@ SCORE_OPTIONS = (
     "max_prompt_tokens",
     "template_args",
     "cache_salt",
+    "hidden_states",
+    "steer",
 )
 
 Check = Callable[[str, Any], Any]
@@ -168,6 +170,41 @@ def _bias(name: str, value: Any) -> dict[int, float]:
     return bias
 
 
+def _layers(name: str, value: Any) -> tuple[int, ...]:
+    layers = list(value) if isinstance(value, range) else value.tolist() if hasattr(value, "tolist") else value
+    return tuple(dict.fromkeys(map(int, _several(_is_integer, "a list of layers' numbers")(name, layers))))
+
+
+def _steer(name: str, value: Any) -> dict[int, Any]:
+    import numpy as np
+
+    vectors = {}
+    for key, given in _instance(Mapping, "a mapping from layers' numbers to vectors")(name, value).items():
+        is_digits = isinstance(key, str) and key.removeprefix("-").isdecimal() and len(key) < 12
+        layer = whole(-(2**31))(f"a key of {name}", int(key) if is_digits else key)
+        try:
+            with np.errstate(over="ignore"):
+                vector = np.array(given.tolist() if hasattr(given, "tolist") else given, np.float32)
+        except (TypeError, ValueError, OverflowError):
+            vector = np.empty(())
+        if not vector.ndim or vector.size != vector.shape[-1] or not np.isfinite(vector).all():
+            raise _wrong(f"{name}[{layer}]", "one vector of finite numbers", given)
+        vectors[layer] = vector.ravel()
+    return vectors
+
+
+def _processors(name: str, value: Any) -> tuple[Any, ...]:
+    """transformers' `LogitsProcessorList` is a list, which may stand inside another."""
+    items = _several(callable, "callables (tokens, logits) -> logits")(name, value)
+    return tuple(each for item in items for each in (item if isinstance(item, list) else [item]))
+
+
+def _stop_when(name: str, value: Any) -> Any:
+    if not callable(value) or isinstance(value, list):
+        raise _wrong(name, "one callable (tokens) -> bool", value)
+    return value
+
+
 def _named_values(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise _wrong(name, "a mapping from names to values", value)
@@ -242,7 +279,8 @@ _REASONING = Kind(_reasoning, flag=str, from_flag=_word_flag)
 _EARLY_STOPPING = replace(one_of(True, False, "never"), wire=bool | Literal["never"])
 _LOGPROBS = replace(whole(0), wire=None)
 _TEMPLATE_ARGS = Kind(_named_values, flag=str, from_flag=_json_flag)
-_PROCESSORS = Kind(_several(callable, "callables (tokens, logits) -> logits"))
+_LAYERS = Kind(_layers, wire=list[int], flag=list[int])
+_STEER = Kind(_steer, wire=dict[str, list[float]], flag=str, from_flag=_json_flag)
 
 
 @dataclass(frozen=True)
@@ -281,15 +319,20 @@ class Options:
     skip_best_first: Annotated[bool, _SWITCH, "Ban the best token at the first step."] = False
     no_repeat_token: Annotated[bool, _SWITCH, "Ban the token just before."] = False
     ban: Annotated[Sequence[str], _BANS, "Never write this string; repeat for more."] = ()
-    logits_processors: Annotated[Sequence[Callable[[list[int], Any], Any]], _PROCESSORS] = ()
+    logits_processors: Annotated[Sequence[Callable[..., Any]], Kind(_processors)] = ()
+    steer: Annotated[Mapping[int, Any], _STEER, "A JSON object from layers to vectors to add to their outputs."] = (
+        field(default_factory=dict)
+    )
 
     stop: Annotated[Sequence[str], _STOPS, r"Stop at this string; \n and \t are escapes. Repeat for more."] = ()
     stop_tokens: Annotated[Sequence[int], _IDS, "Stop at this id; repeat for more."] = ()
+    stop_when: Annotated[Callable[[list[int]], bool] | None, Kind(_stop_when)] = None
     ignore_eos: Annotated[bool, _SWITCH, "Write on past end tokens."] = False
     prefix: Annotated[str | Sequence[int], _PREFIX, "Text that the output must start with."] = ()
     suffix: Annotated[str, _TEXT, "Fill in the text between the prompt and this."] = ""
     heal: Annotated[bool | None, _SWITCH, "Let a token span the end of the prompt, as one may that of a prefix."] = None
     logprobs: Annotated[int | None, _LOGPROBS, "Report log-probabilities, with this many alternatives."] = None
+    hidden_states: Annotated[Sequence[int], _LAYERS, "Put this layer's states in the trace; repeat for more."] = ()
 
     constraint: Annotated["Constraint | None", Kind(_constraint)] = None
     show_schema: Annotated[
@@ -339,6 +382,9 @@ OTHER_NAMES = {
     "schema": "constraint",
     "regex": "constraint",
     "grammar": "constraint",
+    "logits_processor": "logits_processors",
+    "stopping_criteria": "stop_when",
+    "output_hidden_states": "hidden_states",
 }
 
 
@@ -388,6 +434,9 @@ def settle(given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Options:
         raise InputError(f"n={options.n} is more than particles={options.particles}")
     if options.n > options.beams > 1:
         raise InputError(f"n={options.n} is more than beams={options.beams}")
+    has_negative = options.negative_prompt is not None or options.negative_context is not None
+    if has_negative and "guidance_scale" not in values:
+        raise InputError("a negative_prompt or negative_context needs a guidance_scale, such as 1.5")
     if "min_tokens" in given and options.min_tokens > given.get("max_tokens", math.inf):
         raise InputError(f"min_tokens={options.min_tokens} is more than max_tokens={options.max_tokens}")
     return options

@@ -1,11 +1,15 @@
-"""Feeds with embeddings, positions, spans and layers, and what transformers computes for them."""
+"""Feeds with embeddings, positions, spans, layers and steering, and what transformers computes for them."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from unspool.backends import Feed
+from unspool.backends.protocol import OPTIONAL_FIELDS
+
+STEERED_FROM = 3
 
 
 @dataclass
@@ -17,6 +21,8 @@ class Wide:
     positions: np.ndarray | None = None
     spans: tuple = ()
     layers: tuple = ()
+    steer: dict | None = None
+    """It applies from `STEERED_FROM` on."""
 
     def feed(self, state, end=None, rows=None):
         start, end = state.length, end or len(self.tokens)
@@ -28,6 +34,8 @@ class Wide:
             positions=None if self.positions is None else self.positions[..., start:end],
             spans=[(low - start, high - start) for low, high in self.spans if start <= low < end],
             layers=self.layers,
+            steer=self.steer,
+            steered=max(0, end - max(start, STEERED_FROM)),
         )
 
 
@@ -42,6 +50,7 @@ def draw(backend, length, names, seed=0, spans=None, axes=1):
         "positions": random.integers(0, 100, length if axes == 1 else (axes, length)),
         "spans": spans or ((1, 4), (4, length // 2), (length - 3, length)),
         "layers": (0, 1, -2, -1),
+        "steer": {0: np.random.default_rng(seed).normal(0, 1, backend.hidden_size).astype(np.float32)},
     }
     return Wide(random.integers(3, 90, length).tolist(), **{name: values[name] for name in names})
 
@@ -74,7 +83,16 @@ def reference(model, wide):
         inputs["position_ids"] = torch.tensor(wide.positions, device=model.device).unsqueeze(-2)
     if getattr(model.config, "hidden_size_per_layer_input", 0):
         inputs["per_layer_inputs"] = model.model.get_per_layer_inputs(ids, None)
-    output = model(**inputs, use_cache=False, output_hidden_states=True)
+    with ExitStack() as hooks:
+        for layer, vector in (wide.steer or {}).items():
+
+            def add(_, __, output, vector=vector):
+                hidden = output if isinstance(output, torch.Tensor) else output[0]
+                hidden[:, STEERED_FROM:] += torch.tensor(vector, device=model.device)
+
+            blocks = next(each for each in model.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
+            hooks.enter_context(blocks[layer].register_forward_hook(add, prepend=True))
+        output = model(**inputs, use_cache=False, output_hidden_states=True)
     return output.logits[0].cpu().numpy(), [states[0].cpu().numpy() for states in output.hidden_states]
 
 
@@ -108,7 +126,7 @@ def assert_like_transformers(backend, model, sequences, cut=4):
 
 def each_field_and_all(backend, length, **settings):
     """A plain sequence, one for each supported field, and one with all of them."""
-    names = [name for name in ("embeddings", "positions", "spans", "layers") if backend.supports_field(name)]
+    names = [name for name in OPTIONAL_FIELDS if backend.supports_field(name)]
     choices = [[], *([name] for name in names), names]
     return [draw(backend, length + seed % 2, chosen, seed, **settings) for seed, chosen in enumerate(choices)]
 
@@ -129,6 +147,8 @@ BAD_FIELDS = [
     {"spans": [(2, 2)]},
     {"spans": [(0, 2), (1, 3)]},
     {"spans": [(0, 3)], "tentative": 1},
+    {"steer": {2: np.zeros(32, np.float32)}},
+    {"steer": {0: np.zeros(31, np.float32)}},
     {"layers": [3]},
     {"layers": [-4]},
     {"layers": ["last"]},

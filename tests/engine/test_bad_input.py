@@ -187,9 +187,9 @@ def test_truncation_leaves_room_and_treats_continuations_alike(engine):
     assert short.logprobs[0] == long.logprobs[0]
 
 
-def test_a_negative_prompt_without_a_scale_warns_at_the_callers_line(engine):
-    with pytest.warns(unspool.UnspoolWarning, match="guidance_scale") as caught:
-        engine.generate("a", negative_prompt="b", max_tokens=1)
+def test_a_warning_names_the_callers_line(engine):
+    with pytest.warns(unspool.UnspoolWarning, match="equal prompts") as caught:
+        engine.generate_batch(["a", "a"], temperature=1, seed=0, max_tokens=1)
     assert caught[0].filename == __file__
 
 

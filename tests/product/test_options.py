@@ -12,7 +12,7 @@ from unspool.cli import build
 from unspool.options import OPTIONS, Options, check_options
 from unspool.wire.chat import ChatBody
 
-PYTHON_OBJECTS = {"constraint", "logits_processors", "context", "negative_context"}
+PYTHON_OBJECTS = {"constraint", "logits_processors", "stop_when", "context", "negative_context"}
 COMMANDS = typer.main.get_command(build()).commands
 
 

@@ -7,6 +7,7 @@ methods that touch states. `prepare` runs on callers' threads.
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, TypeAlias
 
@@ -28,7 +29,7 @@ LayerId: TypeAlias = int | Literal["head"]
 
 HEAD_INPUT: Final = "head"
 """The hidden state that `Backend.head` takes. It is layer -1 unless the model transforms that state once more."""
-OPTIONAL_FIELDS = ("embeddings", "positions", "spans", "layers")
+OPTIONAL_FIELDS = ("embeddings", "positions", "spans", "layers", "steer")
 """The fields of a feed that only some back ends support."""
 NOT_FINITE = -2
 """What `RowOps.draw` returns for a row that holds NaN or +inf."""
@@ -79,7 +80,7 @@ class Feed:
 
     def optional_fields(self) -> list[str]:
         """The names of those that are set."""
-        is_set = (self.embeddings, self.positions is not None, self.spans, self.layers)
+        is_set = (self.embeddings, self.positions is not None, self.spans, self.layers, self.steer)
         return list(compress(OPTIONAL_FIELDS, is_set)) if any(is_set) else []
 
 
@@ -166,6 +167,10 @@ class Backend(ABC):
     """Whether logits are bit for bit independent of the batch and of how the tokens were cut."""
     speculates: bool = False
     """Whether a few more tokens in a feed cost much less than a call each, and can be taken back."""
+    batches_by_length: bool = False
+    """Whether only sequences of one length share a call, so that those that arrive together must start together."""
+    traces_tokens: bool = False
+    """Whether even a forced token is worth a row, for what `forward` puts into `Feed.trace`."""
     draft_bytes: int = 0
     """What a tentative token holds beyond `bytes_needed`, so that it can be taken back."""
     step_tokens: int = 512
@@ -178,6 +183,20 @@ class Backend(ABC):
     row_ops: RowOps = RowOps()
     prediction_head: "Backend | None" = None
     """Drafts for this model. Its `fork` takes one of the model's states, and its `forward` guesses on from there."""
+
+    @cached_property
+    def block_count(self) -> int | None:
+        """How many decoder blocks `Feed.steer` and `Feed.layers` can name, if that is known."""
+        return self._size("num_hidden_layers", "n_layer")
+
+    @cached_property
+    def hidden_size(self) -> int | None:
+        """The width of a block's output."""
+        return self._size("hidden_size", "n_embd") or self.embedding_size
+
+    def _size(self, *keys: str) -> int | None:
+        config = self.config.get("text_config") or self.config
+        return next((config[key] for key in keys if isinstance(config.get(key), int)), None)
 
     @abstractmethod
     def open(self, context: Context | None) -> Any:

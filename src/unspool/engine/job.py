@@ -174,7 +174,7 @@ class Job:
 
         new = slice(first, tokens)
         chunk = Chunk(index, text and text[given_characters:], hypothesis.output[new], trace=hypothesis.trace[new])
-        if hypothesis.logprobs is not None:
+        if hypothesis.logprobs is not None and self.plan.wants_logprobs:
             chunk.logprobs = hypothesis.logprobs.values[new]
             chunk.top_logprobs = hypothesis.logprobs.top[new] if self.plan.options.logprobs else None
         latest = hypothesis.partial

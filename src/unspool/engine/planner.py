@@ -2,13 +2,14 @@
 
 import secrets
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import takewhile
 from typing import Any
 
-from unspool.backends.protocol import Backend
+from unspool.backends.context import content_key, private_copy, salted
+from unspool.backends.protocol import Array, Backend
 from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Constraint, Setup
 from unspool.constraints.source import QuoteSource
@@ -17,10 +18,9 @@ from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.conversation.answer import Answer
 from unspool.conversation.dialects import dialect_of
 from unspool.defaults import ModelDefaults
-from unspool.engine.context import content_key, private_copy, salted
 from unspool.engine.prompts import Chat, Content, Prompt, PromptEncoder, check_range, prompt_limit, room
 from unspool.engine.snapshots import snapshot_positions
-from unspool.errors import BudgetError, InputError, PromptTooLongError, as_unspool_error, warn
+from unspool.errors import BudgetError, InputError, PromptTooLongError, as_unspool_error
 from unspool.options import ANSWER_MAX_TOKENS, DEFAULT_MAX_TOKENS, Options, settle
 from unspool.strategies.ban import Ban, ban_for
 from unspool.strategies.healing import Healing, open_end, spanning_tokens, with_lead
@@ -51,8 +51,6 @@ class Planner:
         options = self._settled(given_prompt, given)
         content = self.encoder.read(given_prompt, options)
         self.check_options(options)
-        if "guidance_scale" not in given and (options.negative_prompt is not None or options.negative_context):
-            warn("a negative prompt or context does nothing without guidance_scale")
         prompt = self.encoder.fit(self.encoder.render(content, options), options)
         prompt, open_tokens = self._healed(prompt, options)
 
@@ -111,6 +109,7 @@ class Planner:
     def branch(self, prompt: Prompt, options: Options) -> Branch:
         """What the back end makes of a prompt and the request's further inputs."""
         settings = {} if options.routing is None else options.routing.settings_for(self.backend)
+        new_branch = partial(Branch, settings=settings, layers=options.hidden_states, steer=self._steering(options))
         if prompt.tokens and isinstance(prompt.content, Chat) and prompt.content.has_images:
             if options.context or options.window:
                 raise InputError("messages with images cannot have a context or a window")
@@ -118,14 +117,14 @@ class Planner:
             self.backend.prepare(prompt.tokens, images)
             cuts = self.backend.cuts(images)
             key = salted(images.key, options.cache_salt)
-            return Branch(prompt.tokens, images, key, cuts, settings, images.end(prompt.tokens))
+            return new_branch(prompt.tokens, images, key, cuts, images_end=images.end(prompt.tokens))
 
         context = private_copy(options.context) if options.context else None
         tokens, context = self.backend.prepare(prompt.tokens, context)
         if not tokens:
             raise InputError("the model needs a prompt")
         key = salted(b"" if context is None else content_key(context), options.cache_salt)
-        return Branch(list(tokens), context, key, self.backend.cuts(context), settings)
+        return new_branch(list(tokens), context, key, self.backend.cuts(context))
 
     def with_snapshots(self, branch: Branch, content: Content, budget: int) -> Branch:
         limit = self.backend.trimmable_length
@@ -152,6 +151,10 @@ class Planner:
             self.encoder.needs_tokenizer("stop")
         if options.ban:
             self.encoder.needs_tokenizer("ban")
+        if options.hidden_states:
+            self._check_layers("hidden_states", "layers", options.hidden_states, beyond_blocks=1)
+        if options.steer:
+            self._check_layers("steer", "steer", options.steer, beyond_blocks=0)
         if options.routing is not None and not hasattr(options.routing, "settings_for"):
             raise InputError(f"routing must be an unspool.workspace.Routing, not {type(options.routing).__name__}")
         context = self.backend.context_length
@@ -171,6 +174,27 @@ class Planner:
                 f"{len(plan.branch.prompt) + output_length} tokens), but cache_bytes is {self.cache_bytes}; "
                 "raise it, or shorten the prompt, or lower n, beams or particles"
             )
+
+    def _check_layers(self, option: str, field: str, layers: Iterable[int], beyond_blocks: int) -> None:
+        if not self.backend.supports_field(field):
+            raise InputError(f"the {self.backend.name} back end does not support {option} for this model")
+        if self.backend.block_count is None:
+            return
+        count = self.backend.block_count + beyond_blocks
+        for layer in layers:
+            if not -count <= layer < count:
+                raise InputError(f"{option} names the layer {layer}, but the model has only {-count} to {count - 1}")
+
+    def _steering(self, options: Options) -> dict[int, Array] | None:
+        """The vectors by their block, counted from the first."""
+        count, width = self.backend.block_count, self.backend.hidden_size
+        vectors: dict[int, Array] = {}
+        for layer, vector in options.steer.items():
+            if width not in (None, len(vector)):
+                raise InputError(f"steer[{layer}] has {len(vector)} numbers, but the layer's output has {width}")
+            block = layer % count if count else layer
+            vectors[block] = vectors.get(block, 0) + vector
+        return vectors or None
 
     def _settled(self, given_prompt: Any, given: Mapping[str, Any]) -> Options:
         """A model's own length is for plain text. It would cut an answer, which has an end of its own."""
@@ -313,7 +337,7 @@ class Planner:
             tokens = list(suffix) or plan.branch.prompt[-1:]
 
         context = options.context if options.negative_context is None else options.negative_context
-        branch = self.branch(Prompt(content, tokens), replace(options, context=context))
+        branch = self.branch(Prompt(content, tokens), replace(options, context=context, hidden_states=()))
         if self.backend.encoder_decoder:
             branch = replace(branch, prompt=plan.branch.prompt)
         if self.output_room(branch, options) < 1:

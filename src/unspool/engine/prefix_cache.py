@@ -162,10 +162,14 @@ class PrefixCache:
         """Take over a sequence's state, or a fork of it where the sequence still needs its own."""
         if self.version is None or not sequence.cacheable or sequence.state is None or not sequence.state.length:
             return
-        if sequence_goes_on:
-            state = self._backend.fork(sequence.state, sequence.state.length)
+        length = min(sequence.state.length, sequence.shareable_length)
+        if sequence_goes_on or length < sequence.state.length:
+            state = self._backend.fork(sequence.state, length)
         else:
             state, sequence.state = sequence.state, None
+        if not state.length:
+            self._backend.close(state)
+            return
         entry = _Entry(state, sequence.branch.context_key, state.length >= max(sequence.snapshots, default=0))
         entry.has_images = isinstance(sequence.branch.context, ImageContext)
         node = self._add(entry, sequence.tokens[: state.length])
@@ -200,7 +204,8 @@ class PrefixCache:
 
     def _find(self, sequence: Sequence) -> tuple[Node | None, int]:
         root = self._roots.get(sequence.branch.context_key) if sequence.cacheable else None
-        return (None, 0) if root is None else root.find(sequence.tokens[: sequence.reusable_length])
+        length = min(sequence.reusable_length, sequence.shareable_length)
+        return (None, 0) if root is None else root.find(sequence.tokens[:length])
 
     def _longest_fork(self, node: Node, shared: int) -> tuple[Node, Any]:
         """Cut back a state that holds the shared tokens. If it restores too few, fork the longest that they hold."""

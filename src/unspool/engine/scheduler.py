@@ -143,7 +143,7 @@ class Scheduler:
 
     def defers(self, job: Job, batch: list[ScheduledFeed]) -> bool:
         """Whether a new request should wait one step, after which the cache will hold much more of its prompt."""
-        if job.stats.model_calls or job.was_deferred or self.cache.version is None:
+        if job.stats.model_calls or job.was_deferred or self.cache.version is None or self.backend.batches_by_length:
             return False
         sequence = job.live[0].sequence
         if sequence.state is not None or not sequence.cacheable or sequence.reusable_length < _WORTH_A_STEP:

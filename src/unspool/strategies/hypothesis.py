@@ -14,6 +14,7 @@ from unspool.errors import UnspoolError
 from unspool.results import FinishReason, Result, Stats, TraceEntry
 from unspool.strategies.logprobs import Logprobs, log_mass
 from unspool.strategies.plan import Plan, shallow_copy
+from unspool.strategies.processors import Processors
 from unspool.strategies.rules import TokenRules
 from unspool.strategies.sequence import Row, Sequence
 from unspool.text.detokenizer import Detokenizer
@@ -46,7 +47,9 @@ class Hypothesis:
         """One, or two under guidance."""
         self.sequence = self.sequences[0]
         self.draft_sequence: Sequence | None = None
-        self.logprobs = Logprobs(plan) if plan.wants_logprobs else None
+        self.logprobs = Logprobs(plan) if plan.wants_every_row else None
+        has_processors = plan.options.logits_processors or plan.options.stop_when is not None
+        self.processors = Processors(plan.options) if has_processors else None
         self.detokenizer = copy.copy(plan.empty_detokenizer)
         self.partial: Partial | None = None
         self.at_first_choice = True
@@ -109,6 +112,8 @@ class Hypothesis:
             self.finish("stop", token)
         elif self.detokenizer is not None and (self.plan.text_tokens is None or token in self.plan.text_tokens):
             yield from self._add_text(self.detokenizer, token, prefix, had_value)
+        if self.finish_reason is None and self._caller_stops(prefix):
+            self.finish("stop")
         if self.finish_reason is None:
             self.finish(rules.finish_reason())
             self._keep_partial()
@@ -169,6 +174,7 @@ class Hypothesis:
         clone.sequence = clone.sequences[0]
         clone.draft_sequence = None
         clone.logprobs = self.logprobs and self.logprobs.fork()
+        clone.processors = self.processors and self.processors.fork()
         clone.detokenizer = self.detokenizer and shallow_copy(self.detokenizer)
         return clone
 
@@ -184,7 +190,7 @@ class Hypothesis:
         result = Result(None, self.output.copy(), self.finish_reason, self.stop_reason, seed=self.plan.seed)
         result.text = self.detokenizer.text if self.detokenizer else None
         result.stats, result.trace = self.stats, self.trace.copy()
-        if self.logprobs is not None:
+        if self.logprobs is not None and self.plan.wants_logprobs:
             result.logprobs, result.score = self.logprobs.values.copy(), sum(self.logprobs.values, 0.0)
             result.top_logprobs = self.logprobs.top.copy() if self.plan.options.logprobs else None
             result.is_greedy = self.logprobs.is_greedy if self.plan.task == "score" else None
@@ -202,6 +208,14 @@ class Hypothesis:
         self.output.append(token)
         self.trace.append(entry)
         self.read_rows()
+
+    def _caller_stops(self, prefix: list[int]) -> bool:
+        """`stop_when` sees every token, since it may keep state, but it ends an output only where a stop string may."""
+        if self.processors is None or not self.processors.stops(self.history):
+            return False
+        is_long_enough = len(self.output) > len(prefix) and len(self.output) >= self.plan.options.min_tokens
+        guide = self.rules.guide
+        return is_long_enough and (guide is None or (guide.complete and not guide.state.ignores_stops))
 
     def _add_text(self, detokenizer: Detokenizer, token: int, prefix: list[int], had_value: bool) -> Steps[None]:
         """No stop string may begin in the prefix, or where the constraint ignores stops."""

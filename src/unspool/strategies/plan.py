@@ -3,11 +3,11 @@
 import hashlib
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from unspool.backends.protocol import Backend, Context, Cuts, Sampling
+from unspool.backends.protocol import Array, Backend, Context, Cuts, Sampling
 from unspool.constraints.guide import Guide
 from unspool.constraints.token_set import TokenSet
 from unspool.options import Options
@@ -42,6 +42,15 @@ class Branch:
     """Where the first feed may end at the earliest, whatever `cuts` says."""
     snapshots: frozenset[int] = frozenset()
     """Where to leave a fork in the prefix cache, for a state that cannot be cut back."""
+    layers: Sequence[int] = ()
+    """The hidden states that go into the trace."""
+    steer: Mapping[int, Array] | None = None
+    """It applies from the prompt's last token on, since that one predicts the first new token."""
+
+    @cached_property
+    def for_drafts(self) -> "Branch":
+        """A draft model has other layers than the model."""
+        return replace(self, layers=(), steer=None)
 
 
 class ModelTokens(NamedTuple):
@@ -93,6 +102,12 @@ class Plan:
     def wants_logprobs(self) -> bool:
         options = self.options
         return self.task == "score" or options.logprobs is not None or options.beams > 1 or bool(options.particles)
+
+    @cached_property
+    def wants_every_row(self) -> bool:
+        """Whether forced tokens need their rows too, for their log-probabilities or their traces."""
+        may_force = self.guide is not None or any(self.prefixes)
+        return self.wants_logprobs or bool(self.branch.layers) or (may_force and self.backend.traces_tokens)
 
     @cached_property
     def empty_detokenizer(self) -> Detokenizer | None:

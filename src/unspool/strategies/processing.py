@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from unspool.backends.protocol import Array
 from unspool.constraints.token_set import TokenSet
-from unspool.errors import InputError, UnspoolError, as_unspool_error
+from unspool.errors import InputError, UnspoolError
 from unspool.options import Options
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.plan import Plan
@@ -53,18 +53,14 @@ def process_logits(hypothesis: Hypothesis, legal: TokenSet | None) -> Array:
         _add(plan, row, bias.keys(), list(bias.values()))
     if skips_best:
         bans.update(ops.top(row, 1)[0])
-    if legal is not None and len(legal) <= len(bans) and bans.issuperset(legal.ids.tolist()):
+    # Processors run once a step, so what they get must not depend on whether this call has a mask.
+    allowed = hypothesis.rules.legal() if bans and options.logits_processors else legal
+    if allowed is not None and len(allowed) <= len(bans) and bans.issuperset(allowed.ids.tolist()):
         bans.clear()
     if bans:
         ops.put(row, _columns([token for token in bans if token < len(row)]), -math.inf)
-    for processor in options.logits_processors:
-        try:
-            row = ops.adopt(processor(hypothesis.history(), row), logits)
-        except Exception as error:
-            raise as_unspool_error(error, f"at step {len(hypothesis.output)}, a logits processor") from error
-        if tuple(row.shape) != tuple(logits.shape):
-            shapes = f"got shape {tuple(row.shape)}, expected {tuple(logits.shape)}"
-            raise InputError(f"a logits processor must return the logits: {shapes}")
+    if hypothesis.processors is not None and options.logits_processors:
+        row = hypothesis.processors.process(hypothesis.history, hypothesis.row, row)
     if legal is not None:
         ops.keep(row, legal.bits)
     return row
@@ -97,7 +93,7 @@ def _normalises(hypothesis: Hypothesis) -> bool:
 
 def _reads_illegal_logits(hypothesis: Hypothesis) -> bool:
     plan, options = hypothesis.plan, hypothesis.plan.options
-    if plan.wants_logprobs or options.logits_processors or _normalises(hypothesis) or hypothesis.is_scout:
+    if plan.wants_every_row or options.logits_processors or _normalises(hypothesis) or hypothesis.is_scout:
         return True
     skips_best = options.skip_best_first and hypothesis.at_first_choice
     return skips_best or hypothesis.rules.poor_substitutes(None) is not None

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unspool.backends.adapters.arrays import to_float32
 from unspool.backends.protocol import Array, Backend, Feed, RowOps
 from unspool.errors import InputError, UnspoolError
 from unspool.strategies.plan import Branch, shallow_copy
@@ -89,6 +90,11 @@ class Sequence:
     def cacheable(self) -> bool:
         return self.window is None and self.branch.cuts == "anywhere" and self.branch.context_key is not None
 
+    @property
+    def shareable_length(self) -> int:
+        """How many of the tokens have the same state in another request. Steered ones do not."""
+        return self.base - 1 if self.branch.steer else len(self.tokens)
+
     def want(self, first: int, end: int) -> None:
         self.next_row = max(self.next_row, first)
         self.end_row = max(self.end_row, end)
@@ -157,9 +163,14 @@ class Sequence:
         tentative = min(end - start, max(0, end - len(self.tokens) + self.drafts))
         vocab = self.vocab if rows == 1 and stop is None else None
         prompt_end = self.base if self.branch.cuts == "anywhere" else first_cut
-        return Feed(
+        feed = Feed(
             self.state, self.tokens[start:end], rows, vocab, tentative, prompt_end - self._offset, self.branch.settings
         )
+        if rows:
+            feed.layers = self.branch.layers
+        if self.branch.steer and end >= self.base:
+            feed.steer, feed.steered = self.branch.steer, end - max(start, self.base - 1)
+        return feed
 
     def receive(self, feed: Feed, logits: Array) -> None:
         width = self.backend.vocab_size if feed.vocab is None else len(feed.vocab)
@@ -172,6 +183,9 @@ class Sequence:
             logits[0, feed.vocab] = columns[0]
         for number in range(feed.rows):
             trace = feed.trace[number] if feed.trace else None
+            if feed.layers:
+                states = {layer: to_float32(feed.hidden_states[layer][number - feed.rows]) for layer in feed.layers}
+                trace = {**(trace or {}), "hidden_states": states}
             self.rows[self.next_row] = Row(logits[number], self.next_row, self.backend.row_ops, trace)
             self.next_row += 1
 

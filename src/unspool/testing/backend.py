@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.backends.adapters.base import to_float32
+from unspool.backends.adapters.arrays import to_float32
 from unspool.backends.protocol import OPTIONAL_FIELDS, Backend, Context, Feed
 from unspool.errors import InputError
 
@@ -311,13 +311,19 @@ class _Checker:
         case = replace(case, prompt_length=end)
         vector = np.random.default_rng(0).standard_normal(self._backend.embedding_size or 0, np.float32)
         values = {"embeddings": {1: vector}, "positions": np.arange(end)[::-1], "spans": [(0, end)], "layers": (0, -1)}
+        fields: dict[str, Any] = {name: values.get(name)}
+        if name == "steer":
+            direction = np.random.default_rng(0).standard_normal(self._backend.hidden_size or 0, np.float32)
+            fields = {"steer": {0: direction}, "steered": 1}
         plain = self._feed(self._open(case), case, end, rows=end)
-        alone, batched = (self._feed(self._open(case), case, end, end, **{name: values[name]}) for _ in range(2))
+        alone, batched = (self._feed(self._open(case), case, end, end, **fields) for _ in range(2))
         (usual,), (logits,) = self._forward(plain), self._forward(alone)
         if name == "layers":
             self._compare(logits, usual, "when hidden states are asked for")
         elif np.array_equal(logits, usual):
             raise _FaultError(f"forward() ignores them, though supports_field({name!r}) is true")
+        if name == "steer":
+            self._compare(logits[:-1], usual[:-1], "in the tokens before those that are steered")
         neighbour, together = self._forward(self._next(self._open(other), other), batched)
         self._compare(together, logits, "between a feed alone and in a batch")
         self._compare(neighbour, other.after(other.prompt_length), "in the feed beside it")

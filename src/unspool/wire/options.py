@@ -23,6 +23,8 @@ NO_LIMIT = -1
 MOST_TOKENS = 2**31 - 1
 MOST_STOPS = 64
 """Each is looked for after every token, on the thread that all requests share."""
+MOST_HIDDEN_VALUES = 2**23
+"""In one answer. As JSON, they take about 170 MB."""
 _PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
@@ -44,6 +46,8 @@ def read_options(host: Host, body: Body, own: dict[str, Any], text_max_tokens: i
             check_window_tokens(name, asked.get(name) or 0, host.limits)
         if options.get("max_tokens", ANSWER_MAX_TOKENS) > host.limits.window_tokens:
             options["max_tokens"] = host.limits.window_tokens
+    if options.get("hidden_states"):
+        _bound_hidden_states(host.engine, body, options, asked)
     if "template_args" in host.defaults:
         options["template_args"] = {**host.defaults["template_args"], **asked.get("template_args", {})}
     if "min_tokens" not in asked and options.get("max_tokens", MOST_TOKENS) < options.get("min_tokens", 0):
@@ -53,7 +57,7 @@ def read_options(host: Host, body: Body, own: dict[str, Any], text_max_tokens: i
     # OpenAI's default temperature of 1 suits prose. It makes a small model's calls and values worse.
     if not is_structured and options.get("beams", 1) == 1 and not _has_own_strategy(host.engine):
         options.setdefault("temperature", 1.0)
-    if body.negative_prompt is not None and "guidance_scale" not in options:  # The library's warning reaches no client.
+    if body.negative_prompt is not None and "guidance_scale" not in options:
         raise WireError("negative_prompt needs guidance_scale", param="negative_prompt")
     if body.repeat_last_n != NO_LIMIT:
         _narrow_penalties(options, body.repeat_last_n)
@@ -100,6 +104,19 @@ def _check_limits(options: dict[str, Any], limits: Limits) -> None:
             raise WireError(f"{name} is {options[name]}; the limit is {most}", param=name)
     if len(options.get("stop", ())) > MOST_STOPS:
         raise WireError(f"stop has {len(options['stop'])} strings; the limit is {MOST_STOPS}", param="stop")
+
+
+def _bound_hidden_states(engine: "Engine", body: Body, options: dict[str, Any], asked: dict[str, Any]) -> None:
+    if not getattr(body, "trace", False):
+        message = 'hidden_states come in the trace, so they need "trace": true, on a route for completions'
+        raise WireError(message, param="hidden_states")
+    prompts = getattr(body, "prompt", None)
+    count = len(prompts) if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int) else 1
+    count *= max(1, *(options.get(name) or 1 for name in ("n", "beams", "particles")))
+    most = MOST_HIDDEN_VALUES // (count * len(set(options["hidden_states"])) * (engine.backend.hidden_size or 1))
+    if not most or asked.get("max_tokens", NO_LIMIT) > most:
+        raise WireError(f"with these hidden_states, max_tokens may be at most {most}", param="hidden_states")
+    options["max_tokens"] = min(most, options.get("max_tokens", ANSWER_MAX_TOKENS))
 
 
 def _spare_the_prompt(engine: "Engine", options: dict[str, Any]) -> None:

@@ -24,6 +24,7 @@ _INHERITED = (
     *("vocab_size", "input_vocab_size", "embedding_size", "context_length", "trimmable_length", "step_tokens"),
     *("precision", "cache_precision", "instruction_set", "threads", "config", "generation_config", "draft_bytes"),
     *("supports_vocab", "supports_field", "same_bits", "speculates", "row_ops"),
+    *("block_count", "hidden_size", "batches_by_length"),
     *("prepare", "cuts", "weights_version", "relative_reads", "rest"),
 )
 """The backbone's attributes and methods that a workspace leaves as they are."""

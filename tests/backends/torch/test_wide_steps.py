@@ -14,8 +14,8 @@ from unspool.errors import InputError
 
 SUPPORTED = {
     **dict.fromkeys(["llama", "gpt2", "mistral", "gemma3_text", "granite", "gpt_oss"], OPTIONAL_FIELDS),
-    **dict.fromkeys(["gpt_neo", "gemma4_text", "lfm2", "qwen3_5_text"], ("embeddings", "positions", "layers")),
-    **dict.fromkeys(["bloom", "mamba", "jamba", "rwkv"], ("embeddings", "layers")),
+    **dict.fromkeys(["gpt_neo", "gemma4_text", "lfm2", "qwen3_5_text"], ("embeddings", "positions", "layers", "steer")),
+    **dict.fromkeys(["bloom", "mamba", "jamba", "rwkv"], ("embeddings", "layers", "steer")),
 }
 
 

@@ -13,6 +13,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unspool.errors import InputError
 
@@ -34,6 +35,11 @@ def is_module(value: Any) -> bool:
 
 def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def to_float32(values: Any) -> NDArray[np.float32]:
+    """A private copy in host memory."""
+    return np.array(values.detach().float().cpu().numpy() if is_tensor(values) else values, np.float32, order="C")
 
 
 def without_gradients() -> AbstractContextManager[Any]:

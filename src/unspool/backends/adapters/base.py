@@ -5,9 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from unspool.backends.adapters.arrays import is_array, is_module, is_tensor, modules_behind
+from unspool.backends.adapters.arrays import is_array, is_module, is_tensor, modules_behind, to_float32
 from unspool.backends.openmp import dismiss_idle_workers
 from unspool.backends.protocol import Array, Backend, Context
 from unspool.errors import InputError, warn, whole_number
@@ -163,8 +162,3 @@ def _trains_differently(module: Any) -> bool:
     name = type(module).__name__
     rate = getattr(module, "p" if "Dropout" in name else "dropout", 0)
     return bool(module.training) and ("BatchNorm" in name or (isinstance(rate, float) and rate > 0))
-
-
-def to_float32(values: Any) -> NDArray[np.float32]:
-    """A private copy in host memory."""
-    return np.array(values.detach().float().cpu().numpy() if is_tensor(values) else values, np.float32, order="C")

@@ -1,7 +1,7 @@
 """The back end over a transformers model: it picks a driver for each request and hands logits to the loop."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -25,9 +25,8 @@ from unspool.backends.torch.view import (
     View,
     check_patches,
     fingerprint,
-    has_owners_hooks,
     output_head,
-    patched_modules,
+    runs_owners_code,
 )
 from unspool.errors import InputError, UnspoolError
 
@@ -48,7 +47,7 @@ class TorchBackend(Backend):
         description.refuse_own_decoding(model)
         check_patches(model)
         self._model = model
-        self._patched = set(patched_modules(model))
+        self._runs_owners_code = runs_owners_code(model)
         self._watched = watched
         self._on_cuda = model.device.type == "cuda"
         self._rope = description.rope_switch(model)
@@ -58,7 +57,7 @@ class TorchBackend(Backend):
         self._head: HeadAlone | None = None
         # The loop's thread has no autocast, so what is tried and recorded here must have none either.
         with self._computing(), torch.autocast(model.device.type, enabled=False):
-            self._first = self._plain = self._choose_driver()
+            self._first = self._choose_driver()
             self._version = 0
             self._rebuild()
         recurrent = self._resident is not None and self._resident.recurrent
@@ -66,7 +65,8 @@ class TorchBackend(Backend):
         self.source_length = description.source_length(model)
         self.input_vocab_size = description.input_vocab_size(model, self.vocab_size)
         self.embedding_size = getattr(description.embedding_table(model), "embedding_dim", None)
-        self._depth: int = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 0)
+        self.block_count = getattr(description.decoder_config(model), "num_hidden_layers", None)
+        self.hidden_size = getattr(description.decoder_config(model), "hidden_size", self.embedding_size)
         self._has_mrope = any(hasattr(module, "mrope_section") for module in model.modules())
         self.precision = "exact" if model.dtype == torch.float32 else str(model.dtype).removeprefix("torch.")
         self.config = description.decoder_config(model).to_dict() | {
@@ -113,16 +113,17 @@ class TorchBackend(Backend):
         self._version += 1
         self._fingerprint = fingerprint(self._model) if self._watched else None
 
-    def _follow_patches(self) -> None:
-        """A replaced `forward` may go round our attention function."""
-        before, self._patched = self._patched, set(patched_modules(self._model))
-        if self._patched != before and self._first is not self._resident:
-            with suppress(UnspoolError):  # A model that no longer runs fails its requests, not the loop.
-                probe = CapabilityProbe(self._model)
-                if probe.packed():
-                    self._plain = self._first
-                else:
-                    self._plain = self._resident = self._resident or probe.resident()
+    def _resident_driver(self) -> ResidentDriver:
+        if self._resident is None:
+            with self._computing():
+                self._resident = CapabilityProbe(self._model).resident()
+                self._resident.view = View(self._model)
+        return self._resident
+
+    @property
+    def _plain(self) -> Driver:
+        """The driver of requests without a context. Only the resident one gives each sequence a row of its own."""
+        return (self._resident or self._first) if self._runs_owners_code else self._first
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -145,9 +146,9 @@ class TorchBackend(Backend):
     def weights_version(self) -> Hashable | None:
         if self._watched and fingerprint(self._model) != self._fingerprint:
             with self._computing():
-                self._follow_patches()
                 self._rebuild()
-        return None if has_owners_hooks(self._model) else self._version
+        self._runs_owners_code = runs_owners_code(self._model)
+        return None if self._runs_owners_code else self._version
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         dismiss_idle_workers()  # The caller is about to wait for the loop.
@@ -158,19 +159,17 @@ class TorchBackend(Backend):
     def cuts(self, context: Context | None) -> Cuts:
         if self._rope and (self._rope.keeps_changing or self._plain is self._resident):
             return "fixed"
+        # The owner may have added a hook since the last step.
+        if runs_owners_code(self._model) if self._watched else self._runs_owners_code:
+            return "fixed"
         # An image may be attended to in both directions, and its features cannot be split.
         two_way = isinstance(self._plain, ResidentDriver) and self._plain.abilities.two_way_prompt
         images_end = isinstance(context, ImageContext) and self._rope is None
         return "after_prompt" if two_way or (context and not self.encoder_decoder and not images_end) else "anywhere"
 
     def open(self, context: Context | None) -> Any:
-        if not context:
-            return self._plain.open(None)
-        if self._resident is None:
-            with self._computing():
-                self._resident = CapabilityProbe(self._model).resident()
-                self._resident.view = View(self._model)
-        return self._resident.open(context)
+        driver = self._resident_driver() if context or self._runs_owners_code else self._first
+        return driver.open(context or None)
 
     def _driver_of(self, state: Any) -> Any:
         return self._first if isinstance(state, PackedState) else self._resident
@@ -199,6 +198,8 @@ class TorchBackend(Backend):
     def supports_field(self, name: str) -> bool:
         if not self._plain.supports_field(name):
             return False
+        if name == "steer":
+            return bool(self._plain.view.blocks)
         if name == "embeddings":
             return self.embedding_size is not None
         return name != "positions" or self._reads_positions
@@ -211,7 +212,7 @@ class TorchBackend(Backend):
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
         check_fields(self, feeds)
         for feed in feeds:
-            fields.check_values(feed, self, self._has_mrope, self._depth)
+            fields.check_values(feed, self, self._has_mrope, self.block_count or 0)
         results: dict[int, Array] = {}
         with self._computing():
             for driver in self._drivers():

@@ -33,6 +33,13 @@ def check_values(feed: Feed, backend: Backend, has_mrope: bool, depth: int) -> N
                 "a feed's spans must be pairs (start, end), in order and apart, before its tentative tokens"
             )
         last_end = end
+    for block, vector in (feed.steer or {}).items():
+        if not isinstance(block, Integral) or block not in range(depth) or np.shape(vector) != (backend.hidden_size,):
+            raise InputError(
+                f"a feed's steer must map layers from 0 to {depth - 1} to vectors of {backend.hidden_size}"
+            )
+    if feed.steer and (not isinstance(feed.steered, Integral) or feed.steered not in range(size + 1)):
+        raise InputError("a feed's steered must be from 0 to its count of tokens")
     for layer in feed.layers:
         if layer != HEAD_INPUT and (not isinstance(layer, Integral) or layer not in range(-depth - 1, depth + 1)):
             raise InputError(f"a feed's layers must be from {-depth - 1} to {depth}")

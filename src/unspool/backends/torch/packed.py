@@ -15,7 +15,7 @@ from unspool.backends.protocol import Context, Feed, LayerId
 from unspool.backends.torch import attention, fields, graphs
 from unspool.backends.torch.description import rope_switch
 from unspool.backends.torch.store import Layout, PackedState, Store, capacity_for
-from unspool.backends.torch.view import Embeddings, Outputs, View
+from unspool.backends.torch.view import Embeddings, Outputs, Steering, View
 from unspool.errors import UnspoolError
 
 _MOST_REREADS = 2**20
@@ -135,8 +135,13 @@ class PackedDriver:
             outputs = _call_fused(view, self._layout, torch.from_numpy(table).to(view.device), kept, layers)
         else:
             positions, embeddings = _own_inputs(feeds, slots, ends) if used_fields else ([slots], None)
+            steering = [
+                Steering(feed.steer, 0, slice(end - feed.steered, end))
+                for feed, end in zip(feeds, ends, strict=True)
+                if feed.steer
+            ]
             step = attention.Step(runs)
-            outputs = _call(view, step, view.ids([tokens]), view.ids(positions), kept, layers, embeddings)
+            outputs = _call(view, step, view.ids([tokens]), view.ids(positions), kept, layers, embeddings, steering)
             self._learn(runs[0].buffer.layout)
         for feed, end in zip(feeds, ends, strict=True):
             for layer in feed.layers:

@@ -17,7 +17,7 @@ from unspool.backends.torch import attention, caches
 from unspool.backends.torch.description import decoder_config, input_vocab_size, rope_switch
 from unspool.backends.torch.packed import PackedDriver
 from unspool.backends.torch.resident import Abilities, ResidentDriver
-from unspool.backends.torch.view import View
+from unspool.backends.torch.view import View, runs_owners_code
 from unspool.errors import InputError, warn
 
 Driver: TypeAlias = PackedDriver | ResidentDriver
@@ -130,6 +130,9 @@ class CapabilityProbe:
         choices = [driver, driver.with_abilities(takes_positions=False)]
         passing = (each for slack in (1, _SLACK) for each in choices if self._passes(each, _APART, slack))
         if (chosen := next(passing, None)) is None:
+            if runs_owners_code(self._view.model):
+                # A patch that treats the last position apart fails any comparison, so it gets `generate()`'s own calls.
+                return driver
             looks_ahead = getattr(decoder_config(self._model), "use_bidirectional_attention", False)
             if self._two_way or not looks_ahead or "token_type_ids" not in self._view.parameters:
                 return self._without_cache()

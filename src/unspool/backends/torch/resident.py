@@ -19,7 +19,7 @@ from unspool.backends.protocol import Array, Context, Feed, LayerId
 from unspool.backends.torch import caches, fields
 from unspool.backends.torch.conditions import EncoderOutput, Extras, TextAfterImages
 from unspool.backends.torch.description import decoder_config, rope_switch
-from unspool.backends.torch.view import View
+from unspool.backends.torch.view import Steering, View
 from unspool.errors import InputError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -93,6 +93,10 @@ class _Work:
     @property
     def rows(self) -> int:
         return min(max(self.done + self.size - len(self.feed.tokens) + self.feed.rows, 0), self.size)
+
+    @property
+    def first_steered(self) -> int:
+        return max(0, len(self.feed.tokens) - self.feed.steered - self.done)
 
     @property
     def positions(self) -> Array:
@@ -190,7 +194,8 @@ class ResidentDriver:
     def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
         works = [_Work(feed) for feed in feeds]
         for feed in feeds:
-            if feed.state.context and (refused := [name for name in feed.optional_fields() if name != "layers"]):
+            refused = [name for name in feed.optional_fields() if name not in ("layers", "steer")]
+            if feed.state.context and refused:
                 raise InputError(f"a state with a context cannot take a feed's {refused[0]}")
             self._forget_drafts(feed.state)
             source = feed.state.source
@@ -239,7 +244,8 @@ class ResidentDriver:
             work.inputs = state.extras.inputs(self.view, state.tokens + work.tokens, work.size, cache)
 
     def _parts_images_from_text(self, state: ResidentState) -> bool:
-        return isinstance(state.context, ImageContext) and not (self._rope or self.abilities.two_way_prompt)
+        needs_whole_prompt = self._rope or self.abilities.two_way_prompt or self.view.runs_owners_code
+        return isinstance(state.context, ImageContext) and not needs_whole_prompt
 
     def _batch_key(self, work: _Work) -> Hashable:
         state: ResidentState = work.feed.state
@@ -269,7 +275,14 @@ class ResidentDriver:
             for index, vector in (work.feed.embeddings or {}).items()
             if work.done <= index < work.done + work.size
         }
-        logits, hidden, output = self.view.run(inputs, max(1, *(work.rows for work in group)), layers, embeddings)
+        # Some images lengthen a row at its start, so the places count from its end.
+        steering = [
+            Steering(work.feed.steer, row, slice(work.first_steered - work.size, None))
+            for row, work in enumerate(group)
+            if work.feed.steer and work.first_steered < work.size
+        ]
+        keep = max(1, *(work.rows for work in group))
+        logits, hidden, output = self.view.run(inputs, keep, layers, embeddings, steering)
         for row, (state, work) in enumerate(zip(states, group, strict=True)):
             work.logits.append(logits[row, logits.shape[1] - work.rows :])
             work.hidden_states.append({layer: hidden[layer][row, -work.size :] for layer in work.feed.layers})

@@ -2,8 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from numbers import Integral
 from types import MethodType
 from typing import Any, NamedTuple, TypeAlias
@@ -22,6 +23,16 @@ Embeddings: TypeAlias = Mapping[tuple[int, int], Array]
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _SAMPLES = 16
 _SCALARS = (int, float, str)
+_LIBRARIES = ("torch", "transformers", "transformers_modules", "accelerate", "peft", "compressed_tensors", "unspool")
+"""Their wrappers and patches treat all positions alike."""
+
+
+class Steering(NamedTuple):
+    """Vectors by block, for some places in one row of the batch."""
+
+    vectors: Mapping[int, Array]
+    row: int
+    places: slice
 
 
 def structural_copy(model: Any, attention: str | None = None, *, hooks: bool = True) -> Any:
@@ -110,6 +121,25 @@ def has_owners_hooks(model: Any) -> bool:
     return any(origin.partition(".")[0] not in ("torch", "transformers") for origin in origins)
 
 
+def runs_owners_code(model: Any) -> bool:
+    """Whether a hook, a patch or a wrapper of the owner's sees the activations.
+
+    Such code is written for `generate()`: it takes a row for a sequence, and a row's last position for its new token.
+    """
+
+    def is_owners(code: Any) -> bool:
+        module = str(getattr(getattr(code, "func", code), "__module__", ""))
+        return module.partition(".")[0] not in _LIBRARIES
+
+    def is_wrapper(module: nn.Module) -> bool:
+        is_added = not isinstance(module, transformers.PreTrainedModel) and is_owners(type(module))
+        return is_added and any(type(child).__module__.startswith("transformers.") for child in module.children())
+
+    patches = [vars(module)["forward"] for module in model.modules() if "forward" in vars(module)]
+    has_wrappers = not is_owners(type(model)) and any(map(is_wrapper, model.modules()))
+    return has_owners_hooks(model) or any(map(is_owners, patches)) or has_wrappers
+
+
 def patched_modules(model: Any) -> dict[str, Any]:
     """Those whose `forward` was replaced by a function, which calls the owner's modules and not their copies."""
     patches = ((name, module, vars(module).get("forward")) for name, module in model.named_modules())
@@ -141,6 +171,7 @@ class View:
         use_onednn(self.model)
         self.device: torch.device = model.device
         self.parameters = set(inspect.signature(type(model).forward).parameters)
+        self.runs_owners_code = hooks and runs_owners_code(model)
         self._growing_ropes = [each for each in self.model.modules() if hasattr(each, "original_max_seq_len")]
 
     def ids(self, values: Any) -> Tensor:
@@ -161,23 +192,27 @@ class View:
         keep: int | Tensor,
         layers: Collection[LayerId] = (),
         embeddings: Embeddings | None = None,
+        steering: Sequence[Steering] = (),
     ) -> Outputs:
         """Call the model. `keep` is a positive count of trailing positions that need logits, or their indices."""
         inputs = {**inputs, "return_dict": True}
         kept = slice(-keep, None) if isinstance(keep, int) else keep
-        # Some models run their last layers only on `logits_to_keep`, so with `layers` the head's hook selects the rows.
-        if "logits_to_keep" in self.parameters and not layers:
+        # Some models run their last layers only on `logits_to_keep`. Where that matters, the head's hook selects rows.
+        selects_at_head = bool(layers or steering)
+        if "logits_to_keep" in self.parameters and not selects_at_head:
             inputs["logits_to_keep"] = keep
         if any(layer != HEAD_INPUT for layer in layers):
             inputs["output_hidden_states"] = True
         with ExitStack() as hooks:
             if embeddings:
                 hooks.enter_context(self._replacing(embeddings))
-            head_inputs = hooks.enter_context(self._capturing_head_input(kept)) if layers else []
+            for block in {block for each in steering for block in each.vectors}:
+                hooks.enter_context(self._steering(block, steering))
+            head_inputs = hooks.enter_context(self._capturing_head_input(kept)) if selects_at_head else []
             output = self.model(**inputs)
         if output.logits.ndim != 3:
             raise UnspoolError(f"logits must have shape [batch, tokens, vocabulary], not {list(output.logits.shape)}")
-        is_selected = not isinstance(keep, int) and (layers or "logits_to_keep" in inputs)
+        is_selected = not isinstance(keep, int) and (selects_at_head or "logits_to_keep" in inputs)
         hidden = {layer: head_inputs[0] if layer == HEAD_INPUT else _hidden_state(output, layer) for layer in layers}
         return Outputs(output.logits if is_selected else output.logits[:, kept], hidden, output)
 
@@ -197,6 +232,33 @@ class View:
             yield
         if calls != 1:
             raise InputError(f"{type(self.model).__name__} cannot take a feed's embeddings: it needs one lookup a step")
+
+    @cached_property
+    def blocks(self) -> Sequence[nn.Module]:
+        """The decoder's blocks, or none if they cannot be found."""
+        depth = getattr(self.model.config.get_text_config(decoder=True), "num_hidden_layers", None)
+        lists = (module for module in self.model.get_decoder().modules() if isinstance(module, nn.ModuleList))
+        return next((list(blocks) for blocks in lists if len(blocks) == depth), [])
+
+    @contextmanager
+    def _steering(self, block: int, steering: Sequence[Steering]) -> Iterator[None]:
+        name, calls = type(self.model).__name__, []
+
+        def add(_: nn.Module, __: Any, output: Any) -> Any:
+            hidden = (output if isinstance(output, Tensor) else output[0]).clone()
+            if hidden.ndim != 3:
+                raise InputError(f"{name} cannot be steered: a block's output has shape {list(hidden.shape)}")
+            for vectors, row, places in steering:
+                if block in vectors:
+                    hidden[row, places] += torch.asarray(vectors[block], copy=True).to(hidden)
+            calls.append(block)
+            return hidden if isinstance(output, Tensor) else type(output)([hidden, *output[1:]])
+
+        # It comes before the hook with which transformers records hidden states.
+        with self.blocks[block].register_forward_hook(add, prepend=True):
+            yield
+        if len(calls) != 1:
+            raise InputError(f"{name} cannot be steered: it runs block {block} {len(calls)} times in a step")
 
     @contextmanager
     def _capturing_head_input(self, kept: slice | Tensor) -> Iterator[list[Tensor]]:

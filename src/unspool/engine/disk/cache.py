@@ -152,7 +152,7 @@ class DiskCache:
         self.close_written()
 
     def _save(self, sequence: Sequence, state: Any) -> None:
-        if state.length < _SHORTEST or len(self._writes) >= _MOST_PENDING_WRITES:
+        if not _SHORTEST <= state.length <= sequence.shareable_length or len(self._writes) >= _MOST_PENDING_WRITES:
             return
         if (transfer := self._codec.saving(state)) is not None:
             tokens = sequence.tokens[: transfer.length]

@@ -36,7 +36,7 @@ class HeadDrafter(DraftModel):
 
     def _catch_up(self, hypothesis: Hypothesis) -> Sequence:
         sequence = hypothesis.draft_sequence = hypothesis.sequence.fork()
-        sequence.backend, sequence.snapshots = self.backend, frozenset()
+        sequence.backend, sequence.branch, sequence.snapshots = self.backend, sequence.branch.for_drafts, frozenset()
         sequence.state = self.backend.fork(hypothesis.sequence.state, hypothesis.sequence.computed)
         sequence.rewind_to_row(len(hypothesis.output))
         sequence.vocab = shortlist(sequence.tokens, self.backend.vocab_size) if self.backend.supports_vocab else None

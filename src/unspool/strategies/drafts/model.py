@@ -83,7 +83,7 @@ class DraftModel:
 
     def _catch_up(self, hypothesis: Hypothesis) -> Sequence:
         if hypothesis.draft_sequence is None:
-            hypothesis.draft_sequence = Sequence(self.backend, hypothesis.plan.branch)
+            hypothesis.draft_sequence = Sequence(self.backend, hypothesis.plan.branch.for_drafts)
             hypothesis.draft_sequence.state = self.backend.open(None)
         sequence, step = hypothesis.draft_sequence, len(hypothesis.output)
         for token in hypothesis.output[len(sequence.tokens) - sequence.drafts - sequence.base :]:

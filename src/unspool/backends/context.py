@@ -1,6 +1,7 @@
 """A request's further model inputs: a private copy, and a key for their content."""
 
 import copy
+import dataclasses
 import hashlib
 import sys
 from collections.abc import Mapping
@@ -38,6 +39,9 @@ def salted(key: bytes | None, salt: str | None) -> bytes | None:
 
 
 def _absorb(value: Any, digest: "hashlib.blake2b") -> bool:
+    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
+        digest.update(f"class {id(type(value))};".encode())
+        value = vars(value)
     if isinstance(value, Mapping):
         digest.update(b"mapping")
         value = sorted(value.items(), key=lambda item: repr(item[0]))
