@@ -132,6 +132,8 @@ def test_gpt_oss_may_say_something_before_its_call(stage):
         assert (result.content, calls_of(result)) == ("Let me look.", OSLO)
     result = stage("gptoss").say(words + "<|channel|>final<|message|>Sunny.<|return|>", tools=GET)
     assert (result.content, result.tool_calls) == ("Let me look.\n\nSunny.", None)
+    assert stage("gptoss").say(words + call, tools=GET, stop=" look").content == "Let me"
+    assert calls_of(stage("gptoss").say(call.replace("commentary", "analysis"), tools=GET)) == OSLO
 
 
 @pytest.mark.parametrize("marker", ["", "<|python_tag|>"])
@@ -162,9 +164,34 @@ def test_qwen_coder_may_leave_out_the_tag_around_a_call(qwen, words, line):
     assert (result.content, calls_of(result)) == (words.strip(), OSLO * line.count("Oslo"))
 
 
-def test_a_function_tag_that_names_no_tool_stays_text(qwen):
-    line = "Like this:\n<function=other>\n</function>"
-    assert qwen.say(line, tools=GET, reasoning=False).content == line
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Like this:\n<function=other>\n</function>",
+        f"Write `{FUNCTION}`",
+        f"```\n{FUNCTION}\n```",
+        f"{FUNCTION}\nNot yet.",
+    ],
+)
+def test_a_bare_call_that_is_only_an_example_stays_text(qwen, line):
+    result = qwen.say(line, tools=GET, reasoning=False)
+    assert (result.content, result.tool_calls) == (line, None)
+
+
+@pytest.mark.parametrize(("start", "options"), [(f"Perhaps\n{CALL}", {}), (FUNCTION, {"reasoning": False})])
+def test_a_draft_is_no_call_where_the_limit_ends_the_turn(qwen, start, options):
+    limit = len(qwen.reference.encode(start, add_special_tokens=False))
+    for max_tokens in (limit, limit + 1):
+        result = qwen.say(start + "\nNo, that is dangerous.", tools=GET, max_tokens=max_tokens, **options)
+        assert (result.tool_calls, result.finish_reason) == (None, "length")
+
+
+@pytest.mark.parametrize("words", ["", "Let me look."])
+@pytest.mark.parametrize("form", ["{0}", "\n{0}", "{0}; {0}"])
+def test_llama_s_marker_may_follow_words_and_lead_several_calls(stage, words, form):
+    line = words + "<|python_tag|>" + form.format('{"name": "get", "parameters": {"city": "Oslo"}}') + "<|eom_id|>"
+    result = stage("llama3_1").say(line, tools=GET)
+    assert (result.content, calls_of(result)) == (words, OSLO * line.count("Oslo"))
 
 
 @pytest.mark.parametrize(

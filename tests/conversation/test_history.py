@@ -42,6 +42,31 @@ def test_results_stand_in_the_order_of_their_calls(data_folder, name):
     assert stage.prompt([*HELLO, *map(asking, items), *map(result, items[::-1]), reminder], tools=PRICE) == expected
 
 
+def test_a_late_result_goes_back_to_its_own_call():
+    stage = Stage(OURS["tagged"])
+    for later, expected in [
+        ([result("jam"), asking("egg"), result("tea"), result("egg")], ["It is TEA.", "It is JAM.", "It is EGG."]),
+        ([*HELLO, asking("egg"), result("tea")], ["It is TEA.", "No result."]),
+        ([result("tea"), result("tea")], ["It is TEA.\n\nIt is TEA."]),
+        ([said("tool", "A"), said("tool", "B", tool_call_id="unknown")], ["A", "B"]),
+    ]:
+        prompt = stage.prompt([*HELLO, asking("tea", "jam"), *later], tools=PRICE)
+        assert re.findall(r"tool:([^<]*)", prompt) == expected
+
+
+def test_an_answer_that_mentions_the_closing_marker_comes_back_whole(data_folder):
+    text = "Split the text at </think> and keep the rest."
+    assert text in sample(data_folder, "qwen3_5_think").prompt([*HELLO, said("assistant", text), *HELLO])
+
+
+def test_gpt_oss_s_own_text_comes_back_without_its_thought(data_folder):
+    stage = sample(data_folder, "gptoss")
+    line = "<|channel|>analysis<|message|>Easy.<|end|><|start|>assistant<|channel|>final<|message|>Four."
+    for text in (line, stage.say(line).text):
+        prompts = [stage.prompt([*HELLO, said("assistant", each), *HELLO]) for each in (text, "Four.")]
+        assert prompts[0] == prompts[1]
+
+
 def test_a_missing_result_does_not_shift_the_others():
     prompt = Stage(OURS["tagged"]).prompt([*HELLO, asking("tea", "jam"), result("jam")], tools=PRICE)
     assert re.findall(r"tool:(.*?)<", prompt) == ["No result.", "It is JAM."]
@@ -160,6 +185,33 @@ def test_fields_and_choices_behind_references_are_shown(data_folder, name):
         assert prompt.count("street_name") >= 2
     elif name != "deepseekv3":  # That one lists no tools.
         assert prompt == stage.reference.apply_chat_template(HELLO, tools, add_generation_prompt=True, tokenize=False)
+
+
+class Not(pydantic.BaseModel):
+    negated: "Not | Either | Both | Cat"
+
+
+class Either(pydantic.BaseModel):
+    any_of_these: list["Not | Either | Both | Cat"]
+
+
+class Both(pydantic.BaseModel):
+    all_of_these: list["Not | Either | Both | Cat"]
+
+
+class Search(pydantic.BaseModel):
+    where: Not | Either | Both | Cat
+    by_name: dict[str, Address]
+    pair: tuple[Dog, int]
+
+
+@pytest.mark.parametrize("name", ["gptoss", "diffusion_gemma"])
+def test_recursive_unions_maps_and_tuples_are_shown_at_a_modest_length(data_folder, name):
+    schema = Search.model_json_schema()
+    prompt = sample(data_folder, name).prompt(tools=[{"function": {"name": "find", "parameters": schema}}])
+    for word in ("negated", "any_of_these", "all_of_these", "lives_left", "street_name", "bark_volume"):
+        assert word in prompt
+    assert len(prompt) < 4 * len(json.dumps(schema))
 
 
 def test_references_that_double_at_each_level_are_not_written_out_in_full(data_folder):

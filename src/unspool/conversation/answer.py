@@ -155,8 +155,10 @@ class _Builder:
         trims = after_thought or self._answer.content_header.isspace()
         markup = [self._alphabet.encode(each) for each in (omitted, self._answer.content_trailer) if each]
         text = Content(alphabet=self._alphabet, trims=trims, calls=within_text, omitted=markup)
+        if calls is not None:
+            text.drafts, text.draft_markers = calls, calls.rules.draft_markers
         content = self._marked(self._header, [text], decides=True, may_end=True)
-        if calls is None or (within_text and not self._header):
+        if calls is None or (calls.rules.needs_marker and not self._header):
             return content
         return [calls, *self._preamble(calls, text), *content]
 
@@ -214,6 +216,7 @@ class _Builder:
         if limit > len(tokenize(CLOSING_SENTENCE)):
             cut = tokenize(CLOSING_SENTENCE + space + marker)
             limit -= len(tokenize(CLOSING_SENTENCE))
+        drafts = self._calls if thinking.markers.opening else None
         # A model whose thought was cut often goes on to close it itself.
         after_cut = self._reply(after_thought=True, omitted=marker + further + self._header if marker.strip() else "")
         return Reasoning(
@@ -225,7 +228,8 @@ class _Builder:
             then=self._marked(further, self._reply(after_thought=True), may_end=thinking.may_use_all),
             after_cut=self._marked(further, after_cut, may_end=thinking.may_use_all),
             given=len(self._setup.prefix),
-            drafts=self._calls if thinking.markers.opening else None,
+            drafts=drafts,
+            draft_markers=[*drafts.markers, *drafts.rules.draft_markers] if drafts else (),
             may_end=thinking.may_use_all,
         )
 

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Self
@@ -41,8 +41,11 @@ class CallRules:
 
     alphabet: Alphabet
     transducer: Transducer
-    markers: Mapping[bytes, bool]
-    """What announces a call in free text, and whether that is a tag of its own, which leaves no doubt."""
+    markers: Sequence[bytes]
+    """What announces a call in free text."""
+    draft_markers: Sequence[bytes]
+    needs_marker: bool
+    """Whether the format's usual calls start with a marker. Otherwise any answer's start may be one."""
     after_json: tuple[bytes, ...]
     """What may follow arguments that are JSON."""
     content_follows: bool
@@ -69,7 +72,7 @@ class Calls(ConstraintState):
         since_complete: bytes = b"",
     ) -> None:
         self.rules = rules
-        self.markers = list(rules.markers)
+        self.markers = rules.markers
         self.overflow: bytes | None = None
         """Once the calls are over, where content may follow them: the text that it starts with."""
         self._readings = readings
@@ -92,15 +95,9 @@ class Calls(ConstraintState):
             after.overflow = self._since_complete + piece if self.rules.content_follows else None
         self.__dict__ = vars(after).copy()  # This also forgets the cached properties.
 
-    def find_marker(self, text: bytes, searched: int) -> tuple[int, bytes] | None:
-        """The first marker that ends after the `searched` start of a text, and its position."""
-        found = ((text.find(marker, max(0, searched - len(marker) + 1)), marker) for marker in self.markers)
-        return min((each for each in found if each[0] >= 0), default=None)
-
-    def begun(self, marker: bytes, text: bytes) -> "Calls | None":
-        """The state after a text that starts with the marker, which has interrupted free text."""
-        bytes_to_decide = len(marker) + 1 if self.rules.markers[marker] else math.inf
-        return Calls(self.rules, self._readings, bytes_to_decide).after(text)
+    def begun(self, text: bytes, marker: bytes = b"") -> "Calls | None":
+        """The state after a text that starts with a marker, which has interrupted free text."""
+        return Calls(self.rules, self._readings, bytes_to_decide=len(marker) + 1).after(text)
 
     def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
         calls = self.copy()

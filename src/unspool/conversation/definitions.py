@@ -1,12 +1,18 @@
 """The tools as a template is to show them. Calls are held to the schemas that were given, whatever is shown."""
 
 import json
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
+from weakref import WeakKeyDictionary, proxy
+
+from cachetools import LRUCache, cached
 
 from unspool.conversation.tools import Tool
+from unspool.errors import stop_if_abandoned
 from unspool.json_values import levels
 from unspool.text.chat import ChatTemplate
 from unspool.text.messages import to_json_text
@@ -14,43 +20,43 @@ from unspool.text.messages import to_json_text
 Schema = dict[str, Any]
 
 _INDIRECT = frozenset({"$ref", "anyOf", "oneOf", "allOf", "const"})
-_MOST_REFERENCES = 200
-"""In one tool. A few references that each hold the next twice would otherwise write out as gigabytes."""
+_MOST_GROWTH = 4
+"""References are followed until their targets have this many times the schema's size. They can double at each level."""
 _MOST_DEPTH = 24
+_CACHED_CHARACTERS = 2**23
+_SHOWN: WeakKeyDictionary[ChatTemplate, Callable[[str], Schema]] = WeakKeyDictionary()
 
 
 def definitions(tools: Sequence[Tool], template: ChatTemplate) -> list[dict[str, Any]]:
     """Each tool as it was given, unless the template would fail on it or leave out its fields and choices."""
-    return [_as_tool(_shown(tool.text, template)) for tool in tools]
+    if template not in _SHOWN:
+        sized = LRUCache[Any, Schema](_CACHED_CHARACTERS, getsizeof=lambda function: len(json.dumps(function)))
+        _SHOWN[template] = cached(sized, lock=threading.Lock())(partial(_shown, proxy(template)))
+    return [{"type": "function", "function": _SHOWN[template](tool.text)} for tool in tools]
 
 
-def _as_tool(function: Schema) -> dict[str, Any]:
-    return {"type": "function", "function": function}
-
-
-@lru_cache(maxsize=2048)
-def _shown(text: str, template: ChatTemplate) -> Schema:
+def _shown(template: ChatTemplate, text: str) -> Schema:
+    stop_if_abandoned()
     function: Schema = json.loads(text)
-    show = template.capabilities.show_tool
     if _is_indirect(function.get("parameters")) and not template.capabilities.follows_references:
         return _written_out(function, template)
     mended = _mended(function)
-    return function if function == mended or show(function) else mended
+    return function if function == mended or template.capabilities.show_tool(function) else mended
 
 
 def _written_out(function: Schema, template: ChatTemplate) -> Schema:
     given = function["parameters"]
-    parameters = _Inliner(given).inline(given)
-    mended = _mended(function | {"parameters": parameters})
-    # A template has no syntax for some plain schemas either, such as a list of large objects.
+    inliner = _Inliner(given)
+    mended = _mended(function | {"parameters": inliner.inline(given)})
+    # A template has no syntax for some plain schemas either, such as a map or a list of large objects.
     for name, schema in mended["parameters"]["properties"].items():
-        if not _is_indirect(_properties(given).get(name, given)):
+        parts = inliner.parts[name]
+        if not any(_INDIRECT & part.keys() for part in parts):
             continue
         alone = {"type": "object", "properties": {name: schema}}
         shown = template.capabilities.show_tool({"name": mended["name"], "description": "", "parameters": alone})
-        if not all(word in shown for word in _words(schema)):
-            plain = {key: value for key, value in parameters["properties"][name].items() if key != "description"}
-            schema["description"] = f"{schema['description']} JSON Schema: {to_json_text(plain)}".lstrip()
+        if not all(word in shown for part in parts for word in _words(part)):
+            schema["description"] = f"{schema['description']} {inliner.as_text(name)}".lstrip()
     return mended
 
 
@@ -58,41 +64,72 @@ class _Inliner:
     """Rewrites a schema with only `type`, `properties`, `items`, `enum` and `nullable` for its structure."""
 
     def __init__(self, root: Schema) -> None:
+        self.parts: dict[str, list[Schema]] = defaultdict(list)
+        """For each parameter, the given schemas that it is made of, its own first."""
         self._root = root
-        self._references_left = _MOST_REFERENCES
+        self._name = ""
+        self._characters_left = _MOST_GROWTH * len(json.dumps(root))
+        self._written: set[str] = set()
 
     def inline(self, schema: Any, within: tuple[str, ...] = (), depth: int = 0) -> Schema:
-        if not isinstance(schema, dict) or depth > _MOST_DEPTH:
+        """At `depth` 0, the schema describes the arguments as a whole."""
+        if not isinstance(schema, dict) or depth + len(within) > _MOST_DEPTH:
             return {}
+        if depth:
+            self.parts[self._name].append(schema)
         plain = {key: value for key, value in schema.items() if key not in {*_INDIRECT, "$defs", "definitions"}}
-        if isinstance(properties := schema.get("properties"), dict):
-            plain["properties"] = {name: self.inline(each, within, depth + 1) for name, each in properties.items()}
-        if isinstance(schema.get("items"), dict):
-            plain["items"] = self.inline(schema["items"], within, depth + 1)
+        for keyword in ("properties", "patternProperties"):
+            if isinstance(schema.get(keyword), dict):
+                plain[keyword] = {}
+                for name, each in schema[keyword].items():
+                    self._name = self._name if depth else name
+                    plain[keyword][name] = self.inline(each, within, depth + 1)
+        for keyword in ("items", "prefixItems", "additionalProperties"):
+            if isinstance(schema.get(keyword), dict):
+                plain[keyword] = self.inline(schema[keyword], within, depth + 1)
+            elif listed := _listed(schema, keyword):
+                plain[keyword] = [self.inline(each, within, depth + 1) for each in listed]
         if "const" in schema:
             plain["enum"] = [schema["const"]]
         if _listed(plain, "enum") and all(isinstance(value, str) for value in plain["enum"]):
             plain.setdefault("type", "string")
 
-        parts = [self.inline(each, within, depth + 1) for each in _listed(schema, "allOf")]
+        parts = [self.inline(each, (*within, ""), depth) for each in _listed(schema, "allOf")]
         if isinstance(reference := schema.get("$ref"), str):
             parts.append(self._followed(reference, within, depth))
         if options := _listed(schema, "anyOf") + _listed(schema, "oneOf"):
-            parts.append(_union([self.inline(each, within, depth + 1) for each in options]))
+            parts.append(_union([self.inline(each, (*within, ""), depth) for each in options]))
         return _intersection([*parts, plain])
 
+    def as_text(self, name: str) -> str:
+        """A parameter's own schema, and the definitions that it needs, unless an earlier text has them."""
+        parts = self.parts[name]
+        texts = ["JSON Schema: " + to_json_text({key: each for key, each in parts[0].items() if key != "description"})]
+        for reference in (part.get("$ref") for part in parts):
+            if isinstance(reference, str) and reference not in self._written and reference != "#":
+                self._written.add(reference)
+                texts.append(f"{reference} is {to_json_text(self._target(reference))}")
+        return "; ".join(texts)
+
     def _followed(self, reference: str, within: tuple[str, ...], depth: int) -> Schema:
-        self._references_left -= 1
-        if reference in within or self._references_left < 0:
+        """A definition is written out at most twice in one parameter."""
+        target = self._target(reference)
+        uses = sum(part is target for part in self.parts[self._name]) if self._characters_left > 0 else 2
+        if reference in within or uses >= 2:
             return {"type": "object", "description": f"Another {reference.rpartition('/')[2]}."}
+        self._characters_left -= len(json.dumps(target))
+        return self.inline(target, (*within, reference), depth)
+
+    def _target(self, reference: str) -> Any:
         target: Any = self._root
         for step in reference.split("/")[1:]:
             key = unquote(step).replace("~1", "/").replace("~0", "~")
             target = target.get(key) if isinstance(target, dict) else None
-        return self.inline(target, (*within, reference), depth + 1)
+        return target
 
 
 def _union(options: list[Schema]) -> Schema:
+    """One schema with the fields and choices of all the options."""
     values = [option for option in options if option.get("type") != "null"]
     union: Schema = {"nullable": True} if len(values) < len(options) else {}
     if len(values) == 1:
@@ -102,14 +139,12 @@ def _union(options: list[Schema]) -> Schema:
         union["type"] = types[0] if len(types) == 1 else types
     if values and all(_listed(option, "enum") for option in values):
         union["enum"] = [value for option in values for value in option["enum"]]
-    elif any(option.keys() & {"enum", "properties", "items"} for option in values):
-        union["description"] = "One of: " + " or ".join(map(to_json_text, values))
     if types == ["object"]:
-        union["properties"] = _intersection(values).get("properties", {})
-        for name in union["properties"]:  # Such as the field that tells the options apart.
-            versions = [option["properties"][name] for option in values if name in _properties(option)]
-            if len(versions) > 1 and all(_listed(version, "enum") for version in versions):
-                union["properties"][name] = _union(versions)
+        versions = defaultdict(list)
+        for option in values:
+            for name, each in _properties(option).items():
+                versions[name].append(each)
+        union["properties"] = {name: _union(each) for name, each in versions.items()}
     return union
 
 
@@ -125,11 +160,9 @@ def _intersection(parts: list[Schema]) -> Schema:
 
 
 def _words(schema: Schema) -> list[str]:
-    """The names of its fields and its choices, at any depth."""
-    words = [value if isinstance(value, str) else json.dumps(value) for value in _listed(schema, "enum")]
-    for name, each in _properties(schema).items():
-        words += [name, *_words(each)]
-    return words + _words(schema["items"]) if isinstance(schema.get("items"), dict) else words
+    """The names of its own fields and choices."""
+    choices = _listed(schema, "enum") + ([schema["const"]] if "const" in schema else [])
+    return [*_properties(schema), *(value if isinstance(value, str) else json.dumps(value) for value in choices)]
 
 
 def _is_indirect(parameters: Any) -> bool:

@@ -258,7 +258,8 @@ class _CallSamples:
         if not keyed.other[0]:
             return ()
         openers = []
-        for value in (True, None, [], {}):
+        values: list[Any] = [True, None, [], {}]
+        for value in values:
             after_key = self._text({_KEYS[0]: value}).partition(_KEYS[0] + keyed.after_key)[2]
             opener, found, _ = after_key.partition(keyed.other[1])[0].rpartition(json.dumps(value))
             openers += [opener] if found and opener != keyed.other[0] else []

@@ -84,6 +84,10 @@ class CallFormat:
     other_betweens: tuple[str, ...] = ()
     variants: tuple["CallFormat", ...] = ()
     """Other ways in which the model writes calls, with the same `arguments`."""
+    other_markers: tuple[str, ...] = ()
+    """Further tags that announce a call, and so start one of the variants."""
+    draft_markers: tuple[str, ...] = ()
+    """Starts of variants that a text may also quote. Such a call counts only if it ends the turn."""
     long_marker: str = ""
     """What announces a call, where its first tag also ends the content."""
     content_follows: bool = False
@@ -97,11 +101,6 @@ class CallFormat:
         opening = fixed_start(self.opening.lstrip())
         tag = TAG.match(opening)
         return tag[0] if tag else opening if opening.startswith("<") else ""
-
-    @property
-    def markers(self) -> list[str]:
-        """Those of the variants too."""
-        return list(dict.fromkeys(form.marker for form in (self, *self.variants) if self.marker and form.marker))
 
     def single(self) -> "CallFormat":
         """The same format, for one call at most."""

@@ -1,13 +1,15 @@
 """A chat's earlier thoughts, calls and results, in a form that its template shows in full."""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import groupby, takewhile
 
 from unspool.conversation.dialect import OWN_FORMAT, CallFormat, Dialect, Json, Thought
-from unspool.text.capabilities import TemplateCapabilities
+from unspool.errors import stop_if_abandoned
+from unspool.text.chat import ChatTemplate
 from unspool.text.messages import Call, Marked, Message, to_json_text
 from unspool.text.turns import merged
 
@@ -16,19 +18,20 @@ _AFTER_RESULTS = "If you can now answer my question, do so in plain words."
 """Without this, a model that was not trained on tools repeats its last call."""
 
 
-def shown_history(messages: list[Message], dialect: Dialect, capabilities: TemplateCapabilities) -> list[Message]:
+def shown_history(messages: list[Message], dialect: Dialect, template: ChatTemplate) -> list[Message]:
     if dialect.thought is not None:
-        messages = [_thought_apart(message, dialect.thought) for message in messages]
+        spellings = _spellings(dialect.thought, dialect.content_header, template)
+        messages = [_thought_apart(message, spellings) for message in messages]
     if not any(message.calls or message.role == "tool" for message in messages):
         return messages
-    messages = list(_results_in_order(messages))
+    messages = _results_in_order(messages)
     if dialect.calls is None:
         return _results_as_questions(messages)
     if dialect.calls.between is None:
         messages = list(_one_call_a_turn(messages))
     if not dialect.prints_calls:
         return [_calls_as_content(message, dialect.calls) for message in messages]
-    if capabilities.needs_words_apart:
+    if template.capabilities.needs_words_apart:
         messages = [each for message in messages for each in _words_apart(message)]
     return messages if dialect.rewrite is None else dialect.rewrite(messages)
 
@@ -43,56 +46,85 @@ def write_calls(calls: Sequence[Call], form: CallFormat) -> Marked:
     return Marked([*pieces, (form.closing, True)])
 
 
-def _thought_apart(message: Message, markers: Thought) -> Message:
+def _thought_apart(message: Message, spellings: Sequence[Thought]) -> Message:
     """A client may send back all that the model wrote. Left in the content, its markers would be mere text."""
-    if message.role != "assistant":
-        return message
-    opening, text = markers.opening.strip(), message.text.lstrip()
-    thought, closed, content = text.removeprefix(opening).partition(markers.closing.strip())
-    # Where the prompt opens the thought, the model writes only its end.
-    is_opened = text.startswith(opening) or (markers.opens_in_prompt and opening not in thought)
-    if not (closed and is_opened) or (message.reasoning or thought).strip() != thought.strip():
-        return message
-    return replace(message, parts=(content.lstrip(),), reasoning=thought.strip() or None)
+    text = message.text.lstrip()
+    for markers in spellings if message.role == "assistant" else ():
+        opening, closing = markers.opening.strip(), markers.closing.strip()
+        thought, closed, content = text.removeprefix(opening).partition(closing)
+        # Where the prompt opens the thought, the model writes only its end. Within a line, that may be a mention.
+        ends_line = closing == markers.closing or not thought or "\n" in thought[-1:] + content[:1]
+        is_opened = text.startswith(opening) or (markers.opens_in_prompt and ends_line and opening not in thought)
+        if closed and is_opened and (message.reasoning or thought).strip() == thought.strip():
+            return replace(message, parts=(content.lstrip(),), reasoning=thought.strip() or None)
+    return message
 
 
-def _results_in_order(messages: Sequence[Message]) -> Iterator[Message]:
+def _spellings(thought: Thought, header: str, template: ChatTemplate) -> list[Thought]:
+    """The markers as they are written, and what a result's text keeps of them where they hold control tokens."""
+    written = replace(thought, closing=thought.closing + header) if header.strip() else thought
+    words = Thought(template.markers.sub("", written.opening), template.markers.sub("", written.closing))
+    return [written, thought, words] if words.opening.strip() and words.closing.strip() else [written, thought]
+
+
+@dataclass
+class _Round:
+    """A message, with the results of its calls."""
+
+    message: Message
+    results: dict[int, Message] = field(default_factory=dict)
+    strays: list[Message] = field(default_factory=list)
+    """Results that follow it, and whose ids name no call."""
+
+    def shown(self, must_end_in_result: bool) -> list[Message]:
+        calls, results = self.message.calls, self.results
+        by_name = sorted(self.strays, key=lambda stray: "name" not in stray.extra)
+        free, surplus = [at for at in range(len(calls)) if at not in results], []
+        for stray in by_name:
+            place = next((at for at in free if calls[at].name == stray.extra.get("name")), free[0] if free else None)
+            if place is None:
+                surplus.append(stray)
+            else:
+                free.remove(place)
+                results[place] = stray
+            stop_if_abandoned()
+        # A gap would make each later result seem to answer the call before its own.
+        count = max(results, default=0 if must_end_in_result and calls else -1) + 1
+        filled = [results.get(at) or Message("tool", (_NO_RESULT,), call_id=calls[at].id) for at in range(count)]
+        return [self.message, *filled, *surplus]
+
+
+def _results_in_order(messages: Sequence[Message]) -> list[Message]:
     """Most templates show no ids, so a result must stand where its call does, before anything else that is said."""
-    calls: tuple[Call, ...] = ()
-    for is_assistant, group in groupby(messages, lambda message: message.role == "assistant"):
+    rounds: list[_Round] = []
+    places: dict[str | None, tuple[_Round, deque[int]]] = {}
+    latest: _Round | None = None
+    for message in _with_whole_turns(messages):
+        if message.role == "tool" and message.call_id is not None and message.call_id in places:
+            owner, waiting = places[message.call_id]
+            at = waiting.popleft() if len(waiting) > 1 else waiting[0]
+            owner.results[at] = merged(owner.results[at], message) if at in owner.results else message
+        elif message.role == "tool" and latest is not None:
+            latest.strays.append(message)
+        else:
+            rounds.append(_Round(message))
+        if message.role == "assistant":
+            latest = rounds[-1] if message.calls else None
+            places |= {call.id: (rounds[-1], deque()) for call in message.calls}
+            for at, call in enumerate(message.calls):
+                places[call.id][1].append(at)
+    ends_in_result = messages[-1].role == "tool"
+    return [message for each in rounds for message in each.shown(ends_in_result and each is rounds[-1])]
+
+
+def _with_whole_turns(messages: Sequence[Message]) -> Iterator[Message]:
+    """Some clients send each call of one turn as a message of its own."""
+    for _, group in groupby(messages, lambda message: message.role == "assistant"):
         run = list(group)
-        if not is_assistant:
-            yield from _ordered(calls, [message for message in run if message.role == "tool"]) if calls else ()
-            yield from (message for message in run if message.role != "tool" or not calls)
-            continue
         words = list(takewhile(lambda message: not message.calls, run))
         yield from words
-        calls = ()
-        if len(words) < len(run):  # Some clients send each call of one turn as a message of its own.
-            turn = reduce(merged, run[len(words) :])
-            calls = turn.calls
-            yield turn
-
-
-def _ordered(calls: Sequence[Call], results: list[Message]) -> list[Message]:
-    """A result finds its call by its id, else by the tool's name, else by its place."""
-    places: list[Message | None] = [None] * len(calls)
-    for matches in (
-        lambda call, result: call.id is not None and call.id == result.call_id,
-        lambda call, result: call.name == result.extra.get("name"),
-        lambda call, result: True,
-    ):
-        for at, call in enumerate(calls):
-            found = next((number for number, result in enumerate(results) if matches(call, result)), None)
-            if places[at] is None and found is not None:
-                places[at] = results.pop(found)
-    while places and places[-1] is None:
-        places.pop()
-    # A gap would make each later result seem to answer the call before its own.
-    filled = [
-        place or Message("tool", (_NO_RESULT,), call_id=call.id) for call, place in zip(calls, places, strict=False)
-    ]
-    return filled + results
+        if len(words) < len(run):
+            yield reduce(merged, run[len(words) :])
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:

@@ -33,6 +33,11 @@ class Part(ConstraintState):
     """Whether the output may end within this part."""
     overflow: bytes | None = None
     """Once the part is over: what of its last token belongs to the next."""
+    drafts: Calls | None = None
+    """Calls that may follow one of `draft_markers`. They count only if the model ends its turn with them."""
+    draft_markers: Sequence[bytes] = ()
+    draft: Calls | None = None
+    draft_start: int = 0
 
     def copy(self) -> Self:
         return copy.copy(self)
@@ -60,7 +65,30 @@ class Part(ConstraintState):
 
     @property
     def _call_markers(self) -> list[bytes]:
-        return [] if self.calls is None else self.calls.markers
+        return [*(self.calls.markers if self.calls else ()), *self.draft_markers]
+
+    def _follow_draft(self, piece: bytes) -> None:
+        """The text has just gained this piece."""
+        if self.draft is not None:
+            before, self.draft = self.draft, self.draft.after(piece)
+            if self.draft is None and piece.isspace() and before.complete:
+                self.draft = before
+        if self.draft is not None or self.drafts is None:
+            return
+        if found := find_marker(self.text, len(self.text) - len(piece), self.draft_markers):
+            self.draft_start = found[0]
+            self.draft = self.drafts.begun(self.text[self.draft_start :])
+
+    def _text_and_calls(self, final: bool, markers: Sequence[bytes]) -> tuple[bytes, Said]:
+        if self.draft is not None and (self.draft.complete or not final):
+            return self.text[: self.draft_start].rstrip(), self.draft.read(final=True) if final else Said()
+        return self.text if final else self._before([*self._call_markers, *markers]), Said()
+
+
+def find_marker(text: bytes, searched: int, markers: Sequence[bytes]) -> tuple[int, bytes] | None:
+    """The first marker that ends after the `searched` start of a text, and its position."""
+    found = ((text.find(marker, max(0, searched - len(marker) + 1)), marker) for marker in markers)
+    return min((each for each in found if each[0] >= 0), default=None)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -105,11 +133,7 @@ class Reasoning(Part):
     """What follows in place of `then`, if the thought is cut."""
     given: int = 0
     """How many tokens the caller's prefix may have written."""
-    drafts: Calls | None = None
-    """Calls that the thought may hold. They are the answer if the output ends with them, and else mere thought."""
     count: int = 0
-    draft: Calls | None = None
-    draft_start: int = 0
 
     def permits(self, token: int, setup: Setup) -> bool:
         piece = self.alphabet.piece(token)
@@ -133,7 +157,9 @@ class Reasoning(Part):
         elif self.left <= 0:
             self.cut = self.cut[1:] if token == self.cut[0] else self.finish()
         self.left -= 1
-        self.draft = self._drafted(piece) if self.left > 0 and self.overflow is None else None
+        self._follow_draft(piece)
+        if self.left <= 0 or self.overflow is not None:
+            self.draft = None
 
     @property
     def complete(self) -> bool:
@@ -155,18 +181,11 @@ class Reasoning(Part):
 
     def neutral(self) -> TokenSet | None:
         is_free = self.left > 0 and not self._is_near_limit and self.draft is None
-        return self._far_from(self._markers) if is_free else None
+        return self._far_from([*self._call_markers, self.marker]) if is_free else None
 
     def read(self, final: bool) -> Said:
-        text, calls = self.text if final else self._before(self._markers), Said()
-        if self.draft is not None and (self.draft.complete or not final):
-            text = self.text[: self.draft_start]
-            calls = self.draft.read(final=True) if final else calls
+        text, calls = self._text_and_calls(final, [self.marker])
         return Said(thought=unmarked(text).strip(), thought_tokens=self.count).then(calls)
-
-    @property
-    def _markers(self) -> list[bytes]:
-        return [*self._call_markers, *(self.drafts.markers if self.drafts else ()), self.marker]
 
     @property
     def _is_near_limit(self) -> bool:
@@ -178,19 +197,6 @@ class Reasoning(Part):
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         decoder.decode(self.text[-_LONGEST_CHARACTER:])
         return decoder.getstate()[0]
-
-    def _drafted(self, piece: bytes) -> Calls | None:
-        if self.drafts is None:
-            return None
-        if self.draft is not None:
-            if (draft := self.draft.after(piece)) is not None:
-                return draft
-            if piece.isspace() and self.draft.complete:
-                return self.draft
-        if (found := self.drafts.find_marker(self.text, len(self.text) - len(piece))) is None:
-            return None
-        self.draft_start, marker = found
-        return self.drafts.begun(marker, self.text[self.draft_start :])
 
 
 class Preamble(Reasoning):
@@ -222,17 +228,19 @@ class Content(Part):
     in_free_text = True
 
     def advance(self, token: int) -> None:
-        self.text += self.alphabet.piece(token)
+        piece = self.alphabet.piece(token)
+        self.text += piece
+        self._follow_draft(piece)
 
     def allowed(self) -> TokenSet:
         return self.alphabet.everything
 
     def neutral(self) -> TokenSet | None:
-        return self._far_from(self._call_markers)
+        return self._far_from(self._call_markers) if self.draft is None else None
 
     def read(self, final: bool) -> Said:
-        content = self.text if final else self._before([*self._call_markers, *self.omitted])
+        content, calls = self._text_and_calls(final, self.omitted)
         for markup in self.omitted:
             content = content.replace(markup, b"")
         content = unmarked(content) if final or self.calls is None else unmarked(content).rstrip()
-        return Said(content=content.lstrip() if self.trims else content)
+        return Said(content=content.lstrip() if self.trims else content).then(calls)

@@ -36,7 +36,7 @@ class ChatRequest:
         # A thought comes before the content, so once that has begun there is no place for one.
         self._reasoning = False if self._is_prefilled else _asked_reasoning(options)
 
-        messages = shown_history(messages, dialect, template.capabilities)
+        messages = shown_history(messages, dialect, template)
         self.messages, self.template_args = _with_tools(messages, choice, dialect, template)
         if self._reasoning is not None:
             self.template_args |= {name: bool(self._reasoning) for name in SWITCHES if name in template.source}

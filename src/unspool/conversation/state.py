@@ -14,7 +14,7 @@ from unspool.constraints.schema.spelling import normalised
 from unspool.constraints.token_set import TokenSet
 from unspool.conversation.alphabet import MARK, Alphabet, common_start
 from unspool.conversation.calls import Calls
-from unspool.conversation.parts import Content, Marker, Part, Reasoning
+from unspool.conversation.parts import Content, Marker, Part, Preamble, Reasoning, find_marker
 from unspool.conversation.reader import Said
 
 _BEFORE_A_MENTION = b" `'\"(*"
@@ -52,13 +52,19 @@ class AnswerState(ConstraintState):
         self.keeps_budget = value is not None and value.state.keeps_budget
         self._alphabet = alphabet
         self._setup = setup
+        self._left = setup.budget
         self._enter([Path(part) for part in first])
 
     def copy(self) -> Self:
         return copy.copy(self)
 
     def advance(self, token: int) -> None:
-        self._enter(self._step(self._paths, token))
+        paths = self._step(self._paths, token)
+        self._left -= 1
+        for path in paths if self._left == 0 else ():
+            if isinstance(path.part, Part) and path.part.may_end:
+                path.part.draft = None  # The limit has ended the turn, and the model might have gone on.
+        self._enter(paths)
 
     def permits(self, token: int, setup: Setup) -> bool:
         return 0 <= token < self._alphabet.size and bool(self._step(self._paths, token))
@@ -131,6 +137,8 @@ class AnswerState(ConstraintState):
         self.in_free_text = part.complete if path.in_prelude else part.in_free_text
         if isinstance(part, Content):
             self.ignores_stops = part.trims and not part.text.strip()
+        elif isinstance(part, Preamble):
+            self.ignores_stops = not part.text
         elif isinstance(part, Calls):
             self.ignores_stops = not part.has_begun
         else:
@@ -182,14 +190,14 @@ class AnswerState(ConstraintState):
     def _find_call(self, before: Part, part: Part, said: Said) -> list[Path]:
         """Free text goes on as it is, unless its last token has finished the marker of a call."""
         as_prose = Path(part, said)
-        if part.calls is None or (found := part.calls.find_marker(part.text, len(before.text))) is None:
+        if part.calls is None or (found := find_marker(part.text, len(before.text), part.calls.markers)) is None:
             return [as_prose]
         start, marker = found
 
         # Within a sentence, a marker that is plain text may only be mentioned. What follows it will tell.
         may_be_prose = start > 0 and part.text[start - 1] in _BEFORE_A_MENTION and not MARK.match(marker)
-        paths = [as_prose] if may_be_prose or not part.calls.rules.markers[marker] else []
-        if (calls := part.calls.begun(marker, part.text[start:])) is not None:
+        paths = [as_prose] if may_be_prose else []
+        if (calls := part.calls.begun(part.text[start:], marker)) is not None:
             earlier = replace(before, text=part.text[:start]).read(final=True)
             earlier = earlier._replace(content=earlier.content.rstrip())
             paths.insert(0, Path(calls, said.then(earlier), is_decided=calls.is_decided))

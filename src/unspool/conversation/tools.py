@@ -2,10 +2,13 @@
 
 import json
 import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache, cached
 
 from unspool.constraints.json_schema import JsonSchema, schema_text
 from unspool.constraints.matcher import TextState
@@ -21,6 +24,7 @@ from unspool.text.messages import function_of
 
 MOST_TOOLS = 1024
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_CHARACTERS_A_SLOT = 2000
 _KNOWN_KEYS = frozenset({"name", "description", "strict", "return", "returns", "response"})
 _MAY_ADD_PROPERTIES = frozenset(
     {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties", "$ref", "if"}
@@ -57,6 +61,7 @@ class _Started(NamedTuple):
     schema: JsonSchema
     state: ArgumentsState
     shortest: bytes
+    cache_slots: int
 
 
 class Toolset:
@@ -79,7 +84,9 @@ class Toolset:
         rules = CallRules(
             alphabet,
             Transducer(cache(lambda name: started[name].state.copy()), shortest),
-            {alphabet.encode(marker): marker == form.marker or marker.endswith(">") for marker in form.markers},
+            markers=[alphabet.encode(marker) for marker in (form.marker, *form.other_markers) if marker],
+            draft_markers=[alphabet.encode(marker) for marker in form.draft_markers],
+            needs_marker=bool(form.marker),
             after_json=tuple({alphabet.encode(seam.replace(GAP, "")) for seam in seams}),
             content_follows=form.content_follows,
         )
@@ -106,7 +113,8 @@ class Toolset:
 @lru_cache(maxsize=4)
 def _shared_starts(alphabet: Alphabet) -> Callable[[Tool, Json | Keyed, Setup], _Started]:
     """A cache for each vocabulary, so that few of those are kept alive. It holds all the tools of one request."""
-    return lru_cache(maxsize=MOST_TOOLS + 256)(_start)
+    slots = LRUCache[Any, _Started](4 * MOST_TOOLS, getsizeof=lambda started: started.cache_slots)
+    return cached(slots, lock=threading.Lock())(_start)
 
 
 def _start(tool: Tool, notation: Json | Keyed, setup: Setup) -> _Started:
@@ -122,7 +130,7 @@ def _start(tool: Tool, notation: Json | Keyed, setup: Setup) -> _Started:
         state = InputState(state, text)
     if (tokens := state.shortest_completion(setup, 0, ())) is None:
         raise InputError("found no arguments that satisfy them")
-    return _Started(schema, state, state.vocabulary.join(tokens))
+    return _Started(schema, state, state.vocabulary.join(tokens), 2 + len(tool.text) // _CHARACTERS_A_SLOT)
 
 
 def read_tool_choice(tools: Any, tool_choice: Any) -> ToolChoice:

@@ -21,4 +21,5 @@ def recognises(source: str) -> bool:
 
 
 def dialect(derived: Dialect) -> Dialect:
-    return derived if derived.calls else replace(derived, calls=replace(_CALLS, variants=_VARIANTS), prints_calls=False)
+    calls = replace(_CALLS, variants=_VARIANTS, other_markers=("<tool_call>",))
+    return derived if derived.calls else replace(derived, calls=calls, prints_calls=False)

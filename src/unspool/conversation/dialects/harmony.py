@@ -20,11 +20,15 @@ def _rewrite(messages: list[Message]) -> list[Message]:
     ]
 
 
-_OPENINGS = {" to=functions.": "<|channel|>commentary", "<|channel|>commentary to=functions.": ""}
+_OPENINGS = [
+    header
+    for channel in ("<|channel|>commentary", "<|channel|>analysis")
+    for header in ((" to=functions.", channel), (f"{channel} to=functions.", ""))
+]
 _CONTENT_TYPES = (" json", " <|constrain|>json", " <|constrain|> json", "<|constrain|>json", "")
 _FORMATS = [
     CallFormat(opening, f"{channel}{kind}<|message|>", between=None, closing="")
-    for opening, channel in _OPENINGS.items()
+    for opening, channel in _OPENINGS
     for kind in _CONTENT_TYPES
 ]
 _NEXT_MESSAGE = "<|end|><|start|>assistant"

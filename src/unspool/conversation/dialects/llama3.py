@@ -4,13 +4,20 @@ from dataclasses import replace
 
 from unspool.conversation.dialect import GAP, CallFormat, Dialect
 
+_MARKER = "<|python_tag|>"
 _TYPE = f'"type":{GAP}"function",{GAP}'
 _OPENINGS = [
     f'{marker}{{{GAP}{kind}"{key}":{GAP}"'
-    for marker in ("", "<|python_tag|>")
+    for marker in ("", _MARKER + GAP)
     for kind, key in (("", "name"), (_TYPE, "name"), (_TYPE, "function"))
 ]
 _MIDDLES = [f'",{GAP}"{key}":{GAP}' for key in ("parameters", "arguments")]
+_CLOSING = GAP + "}"
+_BETWEENS = tuple(
+    f'{_CLOSING}{separator}{{{kind}"name": "'
+    for separator in ("; ", ";", "\n")
+    for kind in ("", '"type": "function", ')
+)
 
 
 def recognises(source: str) -> bool:
@@ -20,6 +27,10 @@ def recognises(source: str) -> bool:
 def dialect(derived: Dialect) -> Dialect:
     if derived.calls is None:
         return derived
-    variants = [CallFormat(opening, middle, None, GAP + "}") for opening in _OPENINGS for middle in _MIDDLES]
-    calls = replace(derived.calls, variants=tuple(variants))
+    variants = tuple(
+        CallFormat(opening, middle, _BETWEENS[0], _CLOSING, other_betweens=_BETWEENS[1:])
+        for opening in _OPENINGS
+        for middle in _MIDDLES
+    )
+    calls = replace(derived.calls, variants=variants, other_markers=(_MARKER,))
     return replace(derived, calls=calls, ends=(*derived.ends, "<|eom_id|>"))

@@ -17,4 +17,5 @@ def dialect(derived: Dialect) -> Dialect:
         return derived
     unopened, unclosed = calls.between.replace(_WRAPPER, ""), "</function>\n" + _FUNCTION
     bare = replace(calls, opening=_FUNCTION, closing="</function>", other_betweens=(unopened, unclosed))
-    return replace(derived, calls=replace(calls, other_betweens=(unopened,), variants=(bare,)))
+    calls = replace(calls, other_betweens=(unopened,), variants=(bare,), draft_markers=(_FUNCTION,))
+    return replace(derived, calls=calls)
