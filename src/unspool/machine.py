@@ -1,9 +1,22 @@
 """What this process may use of its machine, within the limits of a container."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+SHARED_POOLS: ContextVar[dict[int, Any]] = ContextVar("shared_pools")
+"""By their count of threads. Models that are loaded under one such table take turns on its pools."""
+
+
+def thread_pool(make: Callable[[int], T], threads: int) -> T:
+    """A pool for a model that is being loaded: its own, unless it is one of a server's several."""
+    pools = SHARED_POOLS.get({})
+    pool: T = pools.get(threads) or pools.setdefault(threads, make(threads))
+    return pool
 
 
 def usable_cores(root: Path = Path("/")) -> int:

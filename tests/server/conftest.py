@@ -150,7 +150,8 @@ def serve(hub, monkeypatch):
         started.put((server, listener.getsockname()[1]))
         server.run([listener])
 
-    def start(*flags, model=None):
+    def start(*flags, model=None, several=False):
+        """With `several`, the flags name real checkpoints."""
         engines = queue.SimpleQueue()
 
         def load(**flags):
@@ -158,15 +159,32 @@ def serve(hub, monkeypatch):
             engines.put(engine := load_puppet(model=model, **settings))
             return engine
 
-        monkeypatch.setattr("unspool.load", load)
+        if not several:
+            monkeypatch.setattr("unspool.load", load)
         command = threads.submit(cli.build(), ["serve", "--port", "0", *flags], standalone_mode=False)
         command.add_done_callback(lambda done: done.exception() and started.put(None))
         server, port = started.get() or command.result()
         stack.callback(setattr, server, "should_exit", True)
-        return stack.enter_context(connected(engines.get(), port))
+        return stack.enter_context(connected(None if several else engines.get(), port))
 
     monkeypatch.setattr("unspool.server.run.run", run)
     # The command sets up the log, which must not outlast the test.
     monkeypatch.setattr("unspool.server.log._log", logging.Logger("unspool.server"))
     with ThreadPoolExecutor() as threads, ExitStack() as stack:
         yield start
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    from tests.server.checkpoints import write_all  # It imports torch, which most of these tests do not need.
+
+    return write_all(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def serve_several(serve, folders, monkeypatch):
+    """Serves some of the tiny checkpoints under their names."""
+    from tests.server.checkpoints import flags_for
+
+    monkeypatch.setenv("UNSPOOL_CACHE", str(folders["a"].parent / "cache"))
+    return lambda names, *flags: serve(*flags_for(folders, *names.split()), *map(str, flags), several=True)

@@ -223,3 +223,21 @@ def test_a_page_of_another_origin_gets_an_answer_only_if_allowed(page, server, s
     page.fill("#max-tokens", "2")
     generate(page)
     expect(page.locator(".candidate h2")).to_contain_text("cut off")
+
+
+def test_the_models_that_write_text_can_be_chosen(page, serve_several):
+    expect(page.locator("#model")).to_contain_text("puppet")
+    expect(page.locator("#models")).to_be_hidden()
+    several = serve_several("embed a b base")
+    page.goto(several.url)
+    expect(page.locator("#models option")).to_have_text(["a", "b", "base"])
+    page.fill("#max-tokens", "3")
+    page.select_option("#models", "b")
+    generate(page)
+    expect(page.locator("#model")).to_have_text("b · native · int8")
+    assert [card.id for card in several.client.models.list() if card.status == "loaded"] == ["b"]
+    page.select_option("#models", "base")
+    generate(page)
+    expect(page.locator("#chat")).to_be_disabled()
+    page.select_option("#models", "b")
+    expect(page.locator("#chat")).to_be_checked()

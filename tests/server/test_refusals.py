@@ -166,7 +166,7 @@ def test_junk_anywhere_never_gets_500(server):
 
 
 def test_unknown_routes_and_methods(server):
-    assert server.post("/v1/embeddings", {})[0] == 404
+    assert server.post("/v1/moderations", {})[0] == 404
     status, text, headers = server.fetch(CHAT)
     assert (status, headers["allow"], "invalid_request_error" in text) == (405, "POST", True)
 

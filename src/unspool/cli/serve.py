@@ -1,15 +1,42 @@
 """`unspool serve`: OpenAI's and Anthropic's APIs and a playground, over HTTP."""
 
+import inspect
+import os
 import warnings
-from typing import Annotated, Any
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from unspool.cli.display import open_engine
-from unspool.cli.flags import Workspace, model_flags, option_flags
-from unspool.errors import UnspoolWarning, require
+from unspool.cli.flags import DEFAULT_MODEL, Command, Workspace, model_flags, option_flags
+from unspool.errors import InputError, UnspoolWarning, require
+from unspool.machine import usable_memory
+
+if TYPE_CHECKING:
+    from unspool.server.models import Models
+    from unspool.wire.host import Host
+
+_FOR_ONE_MODEL = (
+    *("adapter", "draft_model", "tokenizer", "revision", "workspace"),
+    *("eos_tokens", "bos_token", "stop_tokens", "logit_bias"),  # An id means something else in each vocabulary.
+)
 
 
+def _repeatable_model(command: Command) -> Command:
+    """Make `--model`, which the commands share, a list in this one."""
+    meaning = "A Hub id, a folder, a GGUF file, or owner/repo:Q4_K_M; repeat for more."
+    option = typer.Option([DEFAULT_MODEL], "--model", "-m", help=meaning, rich_help_panel="Model")
+    parameters = dict(inspect.signature(command).parameters)
+    parameters["model"] = parameters["model"].replace(default=option, annotation=list[str])
+    command.__dict__["__signature__"] = inspect.Signature(list(parameters.values()))
+    command.__annotations__["model"] = list[str]
+    return command
+
+
+@_repeatable_model
 @model_flags
 @option_flags
 def serve(
@@ -17,7 +44,9 @@ def serve(
     options: dict[str, Any],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = 8000,
-    name: Annotated[str | None, typer.Option(help="Serve the model under this name, and refuse any other.")] = None,
+    name: Annotated[
+        list[str] | None, typer.Option(help="Serve the model under this name, and refuse any other; one for each.")
+    ] = None,
     api_key: Annotated[
         str | None, typer.Option(envvar="UNSPOOL_API_KEY", help="Require this key.", show_default=False)
     ] = None,
@@ -32,12 +61,16 @@ def serve(
     max_n: Annotated[int, typer.Option(min=1, help="The most candidates a request may ask for.")] = 16,
     max_beams: Annotated[int, typer.Option(min=1, help="The most beams a request may ask for.")] = 16,
     max_prompts: Annotated[int, typer.Option(min=1, help="The most prompts in one request.")] = 64,
+    max_texts: Annotated[int, typer.Option(min=1, help="The most texts to embed or rerank in one request.")] = 2048,
     max_queue: Annotated[int, typer.Option(min=1, help="Prompts that may run or wait; more get 429.")] = 256,
     max_window_tokens: Annotated[int, typer.Option(min=1, help="The largest window, and output with one.")] = 8192,
     max_stored_bytes: Annotated[int, typer.Option(min=1, help="Memory for previous_response_id.")] = 64 * 2**20,
+    max_memory_bytes: Annotated[
+        int | None, typer.Option(min=1, help="For the weights and caches of several models; 3/4 of memory by default.")
+    ] = None,
     drain_seconds: Annotated[int, typer.Option(min=0, help="How long requests may go on after SIGTERM.")] = 60,
 ) -> None:
-    """Serve a model with OpenAI's and Anthropic's APIs, and a playground at /.
+    """Serve one model or several with OpenAI's and Anthropic's APIs, and a playground at /.
 
     The flags for decoding and constraints are defaults, for requests that leave them out.
     """
@@ -45,10 +78,12 @@ def serve(
     from unspool.options import settle
     from unspool.server.app import app_for
     from unspool.server.log import log_to_stderr
+    from unspool.server.models import Models
     from unspool.server.origins import Origins
     from unspool.server.run import bind, run, url_of
     from unspool.wire.host import Host
     from unspool.wire.limits import Limits
+    from unspool.wire.store import ResponseStore
 
     # By default Python remembers every warning that it has shown, and clients can cause ever new ones.
     warnings.simplefilter("always", UnspoolWarning)
@@ -61,11 +96,58 @@ def serve(
         queue=max_queue,
         stored_bytes=max_stored_bytes,
         window_tokens=max_window_tokens,
+        texts=max_texts,
     )
     settle(options, {})  # Defaults that clash would fail every request.
+    sources = list(model.pop("model"))
+    names = name or sources
+    _check_flags(sources, names, model | options | {"workspace": workspace}, max_memory_bytes)
+    store = ResponseStore(limits.stored_bytes)
+    host_for = partial(Host, limits=limits, defaults=options, closed_as_length=closed_as_length, store=store)
     with bind(host, port) as listener:
         origins = Origins(allow_origin or [], listener.getsockname()[:2], has_key=api_key is not None)
-        with open_engine(model, workspace, None, options) as engine:
-            served = name or str(model["model"])
-            app = app_for(Host(engine, served, limits, options, closed_as_length), name is not None, api_key, origins)
-            run(app, listener, drain_seconds, lambda: typer.echo(f"Serving {served} at {url_of(listener)}", err=True))
+        if len(sources) == 1:
+            engine = open_engine(model | {"model": sources[0]}, workspace, None, options)
+            models = Models.one(host_for(engine, names[0]), takes_any_name=not name)
+        else:
+            models = _several(dict(zip(names, sources, strict=True)), model, max_memory_bytes, host_for)
+        with closing(models):
+            ready = partial(typer.echo, f"Serving {', '.join(names)} at {url_of(listener)}", err=True)
+            run(app_for(models, limits, api_key, origins), listener, drain_seconds, ready)
+    if any(each.is_loading for each in models.all):
+        os._exit(0)  # A load cannot be stopped, and may take minutes. The next one removes what it leaves.
+
+
+def _check_flags(sources: list[str], names: list[str], given: dict[str, Any], most_bytes: int | None) -> None:
+    if len(names) != len(sources):
+        raise InputError(f"give one --name for each --model, in their order: there are {len(names)} for {len(sources)}")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"two models are named {twice[0]!r}; give each its own --name")
+    if len(sources) == 1:
+        if most_bytes is not None:
+            raise InputError("--max-memory-bytes is for several models; with one, set --cache-bytes")
+        return
+    for flag in _FOR_ONE_MODEL:
+        if given.get(flag) is not None and (flag, given[flag]) != ("draft_model", "none"):
+            advice = "; an adapter's folder or id can be a --model of its own" if flag == "adapter" else ""
+            raise InputError(f"--{flag.replace('_', '-')} suits only one model, but there are {len(sources)}{advice}")
+
+
+def _several(
+    sources: dict[str, str], flags: dict[str, Any], most_bytes: int | None, host_for: Callable[..., "Host"]
+) -> "Models":
+    """By default the caches share half of the bound equally."""
+    from unspool.server.loader import Loader
+    from unspool.server.models import Model, Models
+
+    most_bytes = most_bytes or (usable_memory() or 0) * 3 // 4
+    if not most_bytes:
+        raise InputError("the size of this machine's memory is unknown, so several models need --max-memory-bytes")
+    flags = {"cache_bytes": max(1, most_bytes // (2 * len(sources)))} | flags
+    if flags["cache_bytes"] >= most_bytes:
+        raise InputError(f"--cache-bytes is for each model, and must be less than --max-memory-bytes, {most_bytes}")
+    pools: dict[int, Any] = {}
+    loaders = {name: Loader(source, flags, pools, partial(host_for, model=name)) for name, source in sources.items()}
+    models = Models([Model(name, loader) for name, loader in loaders.items()], most_bytes)
+    models.survey()
+    return models

@@ -15,10 +15,12 @@ from unspool.errors import InputError
 from unspool.server.handler import Handler, Service, error_response, json_response
 from unspool.server.log import RequestLog, path_of
 from unspool.server.metrics import CONTENT_TYPE, Metrics
+from unspool.server.models import Model, Models
 from unspool.server.origins import OriginGuard, Origins
 from unspool.wire.failures import WireError
 from unspool.wire.host import Host
 from unspool.wire.limits import Limits
+from unspool.wire.store import ResponseStore
 
 if TYPE_CHECKING:
     from unspool import Engine
@@ -50,14 +52,15 @@ def create_app(
     and /health needs it, as a bearer token or as x-api-key. Web pages other than its own and `allow_origins` get 403.
     """
     origins = Origins(allow_origins, None, has_key=api_key is not None)
-    return app_for(Host(engine, model, limits or Limits()), only_this_model, api_key, origins)
+    limits = limits or Limits()
+    host = Host(engine, model, limits, store=ResponseStore(limits.stored_bytes))
+    return app_for(Models.one(host, takes_any_name=not only_this_model), limits, api_key, origins)
 
 
-def app_for(host: Host, only_this_model: bool, api_key: str | None, origins: Origins) -> FastAPI:
+def app_for(models: Models, limits: Limits, api_key: str | None, origins: Origins) -> FastAPI:
     if api_key == "":
         raise InputError("the API key is empty")
-    engine = host.engine
-    service = Service(host, only_this_model, Metrics(engine))
+    service = Service(models, limits, Metrics(models))
     app = FastAPI(title="unspool", openapi_url=None)
     created = int(time.time())
 
@@ -65,13 +68,17 @@ def app_for(host: Host, only_this_model: bool, api_key: str | None, origins: Ori
         if api_key is not None and not _holds_key(request, api_key):
             raise WireError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
-    def card() -> dict[str, Any]:
-        info, tokenizer = engine.info, engine.tokenizer
-        return {"id": host.model, "object": "model", "created": created, "owned_by": "unspool"} | {
+    def card(model: Model) -> dict[str, Any]:
+        known = {"id": model.name, "object": "model", "created": created, "owned_by": "unspool"}
+        known |= {"task": model.task, "status": model.status}
+        if model.host is None:
+            return known
+        info, tokenizer = model.host.engine.info, model.host.engine.tokenizer
+        return known | {
             "context_length": info.context_length,
             "backend": info.backend,
             "precision": info.precision,
-            "chat": tokenizer is not None and tokenizer.template is not None,
+            "chat": model.task == "generate" and tokenizer is not None and tokenizer.template is not None,
         }
 
     guarded = [Depends(check_key)]
@@ -80,13 +87,12 @@ def app_for(host: Host, only_this_model: bool, api_key: str | None, origins: Ori
         app.post(path, dependencies=guarded)(_endpoint(partial(Handler, service, path)))
 
     @app.get("/v1/models", dependencies=guarded)
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card()]})
+    async def all_models() -> Response:
+        return json_response({"object": "list", "data": [card(model) for model in models.all]})
 
     @app.get("/v1/models/{name:path}", dependencies=guarded)
     async def one_model(name: str) -> Response:
-        service.check_model(name)
-        return json_response(card())
+        return json_response(card(models.find(name)))
 
     @app.get("/metrics", dependencies=guarded)
     async def metrics() -> Response:
@@ -94,7 +100,7 @@ def app_for(host: Host, only_this_model: bool, api_key: str | None, origins: Ori
 
     @app.get("/health")
     async def health() -> Response:
-        service.check_engine()
+        models.check_health()
         return json_response({"status": "ok"})
 
     for path, (name, media_type) in _PAGE_FILES.items():

@@ -19,9 +19,10 @@ from unspool.errors import InputError
 from unspool.json_values import is_nested_beyond
 from unspool.server.log import CLIENT_LEFT, RECORD, log_failure
 from unspool.server.metrics import Metrics
+from unspool.server.models import Models
 from unspool.wire.exchange import Exchange, Generation
 from unspool.wire.failures import WireError
-from unspool.wire.host import Host
+from unspool.wire.limits import Limits
 
 SILENT_SECONDS = 3.0
 """The longest that a stream says nothing. Clients' timeouts for a read start at about five."""
@@ -36,19 +37,10 @@ _STREAM_HEADERS = [
 class Service:
     """What all exchanges share. Only the event loop's thread touches it."""
 
-    host: Host
-    only_this_model: bool
+    models: Models
+    limits: Limits
     metrics: Metrics
     admitted: int = 0
-
-    def check_model(self, name: str | None) -> None:
-        if self.only_this_model and name not in (None, self.host.model):
-            message = f"the model {name!r} does not exist; this server has {self.host.model!r}"
-            raise WireError(message, param="model", status=404, code="model_not_found")
-
-    def check_engine(self) -> None:
-        if self.host.engine.closed:
-            raise WireError("the engine has stopped", status=503)
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -70,7 +62,7 @@ class Handler(Response):
         self._service = service
         self._url = url
         self._places = 0
-        self._limits = service.host.limits
+        self._limits = service.limits
         self._exchange: Exchange | None = None
         self._streaming: Generation | None = None
         """Set once the status has been sent."""
@@ -125,28 +117,33 @@ class Handler(Response):
         return raw
 
     async def _answer(self, raw: bytearray, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
-        service.check_engine()
+        models, route = self._service.models, wire.ROUTES[self._url]
         self._hold(1)
-        exchange = self._exchange = await service.host.engine.in_thread(lambda: self._parse(raw))
-        service.check_model(exchange.body.model)
-        self._hold(exchange.places)
-        if isinstance(exchange, Generation) and exchange.body.stream:
-            await self._stream(exchange, send)
-        else:
-            await json_response(await exchange.whole())(scope, receive, send)
+        body = await asyncio.to_thread(self._parse, raw)
+        model = models.find(body.get("model"), route.task)
+        scope[RECORD].model = model.name
+        models.check_task(model, route.task)
+        async with models.using(model) as host:
+            models.check_task(model, route.task)  # It was unknown if the model's files could not be read before.
+            exchange = self._exchange = await host.engine.in_thread(lambda: route(host, body))
+            self._hold(exchange.places)
+            if isinstance(exchange, Generation) and exchange.body.stream:
+                await self._stream(exchange, send)
+            else:
+                await json_response(await exchange.whole())(scope, receive, send)
         self.status_code = 200
-        if exchange.results:
-            service.metrics.observe(exchange.results, time.perf_counter() - self._started)
+        self._service.metrics.observe(exchange, time.perf_counter() - self._started)
 
-    def _parse(self, raw: bytearray) -> Exchange:
+    def _parse(self, raw: bytearray) -> dict[str, Any]:
         try:
             body = from_json(bytes(raw).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
             if _is_too_deep(raw, self._limits.nesting):
                 raise WireError(f"the body is nested more than {self._limits.nesting} deep") from None
             raise WireError(f"the body is not valid JSON: {error}") from None
-        return wire.ROUTES[self._url](self._service.host, body)
+        if not isinstance(body, dict):
+            raise WireError("the body must be a JSON object")
+        return body
 
     def _hold(self, places: int) -> None:
         """Hold this many places in the queue, in all."""

@@ -26,6 +26,8 @@ _log = logging.getLogger("unspool.server")
 class Record:
     status: int = CLIENT_LEFT
     usage: Usage = field(default_factory=Usage)
+    model: str = ""
+    """The name of the model that was chosen, which is never the client's own text."""
 
 
 class RequestLog:
@@ -54,15 +56,21 @@ class RequestLog:
             route = path if path in self._routes else "other"
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER"
             if method == "POST":
-                self._metrics.count(route if route in wire.ROUTES else "other", record.status)
+                self._metrics.count(route if route in wire.ROUTES else "other", record.status, record.model)
             level = logging.DEBUG if route in _PROBES and record.status == 200 else logging.INFO
-            line = "%s %s %d prompt_tokens=%d cached_tokens=%d completion_tokens=%d seconds=%.3f"
-            _log.log(level, line, method, route, record.status, *record.usage[:3], time.perf_counter() - started)
+            line = "%s %s %d prompt_tokens=%d cached_tokens=%d completion_tokens=%d seconds=%.3f%s"
+            seconds = time.perf_counter() - started
+            model = f" model={escaped(record.model)}" if record.model and self._metrics.is_by_model else ""
+            _log.log(level, line, method, route, record.status, *record.usage[:3], seconds, model)
 
 
 def path_of(scope: Scope) -> str:
     """Without the prefix under which the application is mounted."""
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
+def log_event(text: str) -> None:
+    _log.info("%s", escaped(text))
 
 
 def log_failure(route: str, error: BaseException) -> None:

@@ -6,6 +6,7 @@ from unspool.wire.classify import Classify
 from unspool.wire.completions import TextCompletion
 from unspool.wire.exchange import Exchange, Generation
 from unspool.wire.responses import Responses
+from unspool.wire.retrieval import Embeddings, Rerank
 from unspool.wire.tokens import Detokenize, Tokenize
 
 CHAT = "/v1/chat/completions"
@@ -22,6 +23,9 @@ ROUTES: dict[str, type[Exchange]] = {
     **GENERATIONS,
     f"{MESSAGES}/count_tokens": TokenCount,
     "/v1/classify": Classify,
+    "/v1/embeddings": Embeddings,
+    "/v1/rerank": Rerank,
+    "/v2/rerank": Rerank,
     "/tokenize": Tokenize,
     "/detokenize": Detokenize,
 }

@@ -42,6 +42,8 @@ class Exchange(ABC):
     """Making one checks the body or raises `InputError`. That may compile a schema, so it may block."""
 
     error_body = staticmethod(error_body)
+    task: ClassVar[str | None] = "generate"
+    """What the model must be made for, or None if any will do."""
     body: Addressed
     """Each route annotates it with its own model, against which the body is checked."""
 

@@ -20,6 +20,5 @@ class Host:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The library's options, for requests that leave them out."""
     closed_as_length: bool = True
-
-    def __post_init__(self) -> None:
-        self.store = ResponseStore(self.limits.stored_bytes)
+    store: ResponseStore = field(default_factory=lambda: ResponseStore(Limits.stored_bytes))
+    """A server's models share one, so a conversation outlasts its model's unloading, and can go on with another."""

@@ -22,6 +22,8 @@ class Limits:
     """The conversations that are kept for `previous_response_id`."""
     window_tokens: int = 8192
     """With `window`, which outruns the model's context: its size, the output, and a prompt that is scored."""
+    texts: int = 2048
+    """Texts to embed, or documents to rerank, in one request."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

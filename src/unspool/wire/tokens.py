@@ -37,6 +37,7 @@ class DetokenizeBody(Addressed):
 
 
 class Tokenize(Exchange):
+    task = None
     body: TokenizeBody
 
     def read(self) -> None:
@@ -68,6 +69,7 @@ class Tokenize(Exchange):
 
 
 class Detokenize(Exchange):
+    task = None
     body: DetokenizeBody
 
     async def whole(self) -> Json:

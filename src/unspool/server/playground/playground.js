@@ -24,6 +24,7 @@ const EXAMPLES = {
 };
 
 const $ = (id) => document.getElementById(id);
+let models = [];
 let turns = [];
 let picture = null;
 let running = null;
@@ -79,6 +80,7 @@ function settings() {
   const number = (id) => ($(id).value === "" ? null : Number($(id).value));
   const sampling = { temperature: number("temperature"), seed: number("seed") };
   return {
+    model: $("models").value || null,
     stream: true,
     stream_options: { include_usage: true },
     trace: true,
@@ -137,13 +139,25 @@ async function attach(file) {
   if (!picture) $("picture").value = "";
 }
 
-async function showModel() {
-  const response = await fetch("v1/models", { headers: headers() });
-  if (response.status === 401) $("key-field").hidden = false;
-  if (!response.ok) return;
-  const [model] = (await response.json()).data;
-  $("model").textContent = [model.id, model.backend, model.precision].filter(Boolean).join(" · ");
-  if (!model.chat) Object.assign($("chat"), { checked: false, disabled: true });
+async function listModels() {
+  const response = await fetch("v1/models", { headers: headers() }).catch(() => null);
+  if (response?.status === 401) $("key-field").hidden = false;
+  if (!response?.ok) return;
+  models = (await response.json()).data.filter(({ task }) => task !== "embed" && task !== "rerank");
+  const chosen = $("models").value || models.find(({ status }) => status !== "failed")?.id;
+  $("models").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
+  $("model-field").hidden = models.length < 2;
+  showModel();
+}
+
+function showModel() {
+  const model = models[$("models").selectedIndex];
+  if (!model) return showError("This server has no model that writes text.");
+  const details = model.status === "loaded" ? [model.backend, model.precision] : [model.status];
+  $("model").textContent = [model.id, ...details].filter(Boolean).join(" · ");
+  // Whether a model has a chat template is known only once it is loaded.
+  const isRaw = model.chat === false;
+  if (isRaw !== $("chat").disabled) Object.assign($("chat"), { checked: !isRaw, disabled: isRaw });
   showMode();
 }
 
@@ -297,6 +311,7 @@ async function run(earlier, question) {
   }
   running = null;
   showButtons();
+  if (models.length > 1) listModels();
 }
 
 $("request").addEventListener("submit", (event) => {
@@ -323,11 +338,12 @@ $("tool-choice").addEventListener("change", showMode);
 $("strategy").addEventListener("change", showStrategy);
 $("kind").addEventListener("change", showConstraint);
 $("constraint").addEventListener("input", () => (EXAMPLES[$("kind").value] = $("constraint").value));
-$("key").addEventListener("change", showModel);
+$("key").addEventListener("change", listModels);
+$("models").addEventListener("change", showModel);
 for (const kind of ["mouseover", "focusin"]) {
   document.addEventListener(kind, ({ target }) => showAlternatives($("alternatives"), target));
 }
 showStrategy();
 showConstraint();
 showMode();
-showModel();
+listModels();
