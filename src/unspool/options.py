@@ -186,7 +186,7 @@ def _steer(name: str, value: Any) -> dict[int, Any]:
             with np.errstate(over="ignore"):
                 vector = np.array(given.tolist() if hasattr(given, "tolist") else given, np.float32)
         except (TypeError, ValueError, OverflowError):
-            vector = np.empty(())
+            vector = np.empty((), np.float32)
         if not vector.ndim or vector.size != vector.shape[-1] or not np.isfinite(vector).all():
             raise _wrong(f"{name}[{layer}]", "one vector of finite numbers", given)
         vectors[layer] = vector.ravel()

@@ -85,10 +85,11 @@ def test_a_codec_may_run_at_another_rate_than_its_episodes():
     assert codec.max_tokens_for_horizon(30, fps=30) == 10 * 3
 
 
-def test_an_ambiguous_horizon_warns(codec):
+def test_an_ambiguous_horizon_is_refused(codec):
     tokens = codec.encode(np.tile(START, (10, 1)), fps=20, start=START)
-    with pytest.warns(UnspoolWarning, match="horizon="):
-        assert len(codec.decode(tokens, fps=20, start=START)) == 11
+    with pytest.raises(InputError, match="pass horizon="):
+        codec.decode(tokens, fps=20, start=START)
+    assert len(codec.decode(tokens, fps=20, start=START, horizon=10)) == 10
     with warnings.catch_warnings(action="error"):
         assert len(codec.decode(tokens, fps=15, start=START)) == 8
 

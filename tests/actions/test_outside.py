@@ -198,13 +198,17 @@ def test_frames_keep_their_times_where_the_codec_miscounts_them(horizon, fps):
     assert np.array_equal(value, [own[min(frame, len(own) - 1)] for frame in range(horizon)])
 
 
-def test_moves_that_come_a_frame_short_still_add_up():
+@pytest.mark.parametrize("start", [None, [5, 6]])
+@pytest.mark.parametrize(("horizon", "fps"), [(11, 50), (10, 20), (1, 100), (5, 30), (7, 10)])
+def test_moves_end_where_the_codecs_do_though_it_miscounts_the_frames(horizon, fps, start):
     class Moves(FifteenHertz):
-        def decode(self, rows, *, fps):
+        def decode(self, rows, *, fps, current_state=None):
             return np.diff(super().decode(rows, fps=fps, current_state=np.zeros((1, 2))), axis=1, prepend=0)
 
-    value = ActionChunk(Moves(), 11, fps=50, token_offset=0).parse([1] * 6)
-    assert value.shape == (11, 2) and np.allclose(value.sum(axis=0), 3)
+    tokens = [1] * Moves().max_tokens_for_horizon(horizon, fps=fps)
+    value = ActionChunk(Moves(), horizon, fps=fps, start=start, token_offset=0).parse(tokens)
+    assert value.shape == (horizon, 2)
+    assert np.allclose(value.sum(axis=0), Moves().decode([tokens], fps=15)[0].sum(axis=0))
 
 
 def test_many_missing_frames_are_not_made_up():

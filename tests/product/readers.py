@@ -15,6 +15,7 @@ import transformers
 
 import unspool
 from tests.actions.support import write_fast
+from tests.backends.adapters.home_made import Preallocated, Transformer
 from tests.backends.torch.tiny import build, randomise, tiny_config
 from tests.media.tiny import tiny_janus
 from tests.support.gguf_files import tiny_model
@@ -86,14 +87,24 @@ def models():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision = transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
     config = transformers.LlavaConfig(vision_config=vision, text_config=tiny_config("llama"), image_token_index=90)
-    llava, thinker, random = randomise(transformers.LlavaForConditionalGeneration(config)), Thinker(), np.random
+    llava = randomise(transformers.LlavaForConditionalGeneration(config))
     inputs = {"input_ids": torch.tensor([[1, *[90] * 4, 7]]), "pixel_values": torch.zeros(1, 3, 8, 8)}
-    embed, mix, head = (random.default_rng(0).normal(0, 0.1, size) for size in ((256, 64), (64, 64), (64, 256)))
     PIL.Image.new("RGB", (80, 20), "red").save("photo.png")  # A wide image has few tiles.
     return {
         "t5-small": {"unspool": unspool, "model": build("llama")},
         "whisper-tiny": {"extractor": transformers.WhisperFeatureExtractor(), "audio": np.zeros(16_000, np.float32)},
         "processor(": {"model": llava, "processor": lambda **_: inputs, "image": None, "text": None},
+    }
+
+
+def own_models():
+    thinker, transformer = Thinker(), Transformer()
+    embed, mix, head = (np.random.default_rng(0).normal(0, 0.1, size) for size in ((256, 64), (64, 64), (64, 256)))
+    engine, amateur = (unspool.load(build("llama", num_hidden_layers=depth)) for depth in (6, 1))
+    return {
+        "from_cached(": {"model": transformer, "Cache": Preallocated},
+        "sharpness": {"model": transformer},
+        "def dola(": {"engine": engine, "amateur": amateur, "prompts": [[1, 5], [7]]},
         "from_function(": {"torch": torch, "model": thinker},
         "from_recurrent(": {
             "np": np,
@@ -110,4 +121,6 @@ def workspace():
     return {}
 
 
-PRELUDES = {f"{prelude.__name__}.md": prelude for prelude in (actions, constraints, media, models, workspace)}
+PRELUDES = {
+    f"{prelude.__name__}.md": prelude for prelude in (actions, constraints, media, models, own_models, workspace)
+}

@@ -20,7 +20,7 @@ from tests.support.gguf_files import llama, write_gguf
 from tests.support.models import ToyBackend
 from tests.support.reference import Reference
 from tests.support.toys import Letters, Listed, assert_no_leak, assert_stream_joins, toy_engine
-from unspool.backends import from_function, from_recurrent
+from unspool.backends import from_cached, from_function, from_recurrent
 
 ROUNDS = int(os.environ.get("UNSPOOL_TEST_ROUNDS", "25"))
 SIZE = Letters.vocab_size
@@ -46,7 +46,7 @@ CHECKPOINTS = {
     "native hybrid": QWEN3_5 | SMALL | {"num_hidden_layers": 2},
     "native experts and windows": GPT_OSS | SMALL | {"sliding_window": 5},
 }
-KINDS = [*TOYS, "from_function", "from_recurrent", *CHECKPOINTS]
+KINDS = [*TOYS, "from_function", "from_cached", "from_recurrent", *CHECKPOINTS]
 
 
 def open_checkpoint(folder, kind):
@@ -70,6 +70,15 @@ def open_model(kind, chance, checkpoint):
         return toy, toy.logits
     if kind == "from_function":
         return from_function(lambda tokens: toy.logits([int(token) for token in tokens]), vocab_size=SIZE), toy.logits
+    if kind == "from_cached":
+
+        def extend(ids, cache):
+            cache["ids"] = np.hstack([cache["ids"], ids])
+            ends = range(cache["ids"].shape[1] - ids.shape[1] + 1, cache["ids"].shape[1] + 1)
+            return np.array([[toy.logits(row[:end]) for end in ends] for row in cache["ids"].tolist()])
+
+        backend = from_cached(extend, lambda rows: {"ids": np.zeros((rows, 0), int)}, SIZE, prefix_cache=toy.seed % 2)
+        return backend, toy.logits
     if kind == "from_recurrent":
         table = np.random.default_rng(toy.seed).normal(size=(2, SIZE, SIZE)).astype(np.float32)
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -19,7 +18,7 @@ from unspool.actions.grid import Axis, Grid, resample, unwrapped, wrapped
 from unspool.actions.merges import MAX_BASE_TOKENS, Speller, learn_merges
 from unspool.actions.storage import read_document, write_document
 from unspool.actions.tiling import Tiling
-from unspool.errors import InputError, UnspoolWarning, warn, whole_number
+from unspool.errors import InputError, warn, whole_number
 
 _FORMAT = "unspool action codec"
 _FILE_IN_FOLDER = "action_codec.json"
@@ -185,11 +184,9 @@ class ActionCodec(Codec):
         fps = checks.frame_rate(fps)
         horizon = _step_count(steps, self.rate, fps)
         if any(other > 0 and self._steps(other, fps) == steps for other in (horizon - 1, horizon + 1)):
-            warnings.warn(
-                f"more than one horizon at {fps:g} Hz makes {steps} steps at {self.rate:g} Hz; decoding {horizon} "
-                "frames. Pass horizon= to choose",
-                UnspoolWarning,
-                stacklevel=3,
+            raise InputError(
+                f"more than one horizon at {fps:g} Hz makes {steps} steps at {self.rate:g} Hz, so the tokens do not "
+                "say how many frames they hold; pass horizon="
             )
         return horizon
 

@@ -12,6 +12,7 @@ from unspool.actions import checks
 from unspool.actions.checks import Floats
 from unspool.actions.decoders import SegmentDecoder
 from unspool.actions.tiling import NEVER
+from unspool.backends.adapters.arrays import is_array
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, whole_number
 
@@ -99,18 +100,25 @@ class OutsideDecoder(SegmentDecoder):
         if not self.done:
             return self._frames(self.codec.decode_prefix, self.fps, horizon=self.horizon, steps=self.frames_ready)
         # Rounding to the codec's steps and back can gain frames, which lie past the horizon, or lose some.
-        values = self._frames(self.codec.decode, self.fps)[: self.horizon]
+        values = self._frames(self.codec.decode, self.fps)
         missing = self.horizon - len(values)
-        if not missing:
-            return values
-        holds_positions = self.start is not None or "current_state" in self._codec_args
-        if holds_positions and missing <= math.ceil(self.fps / self._rate):
-            return np.pad(values, ((0, missing), (0, 0)), mode="edge")
+        is_rounding = abs(missing) <= math.ceil(self.fps / self._rate)
+        if not missing or (missing < 0 and not is_rounding):
+            return values[: self.horizon]
+        if is_rounding and self._holds_positions(values):
+            return np.pad(values, ((0, max(0, missing)), (0, 0)), mode="edge")[: self.horizon]
         return self._spread_over_horizon(len(values))
 
+    def _holds_positions(self, values: Floats) -> bool:
+        """Positions follow the state before the first frame, and moves do not."""
+        arguments = self._arguments(self.codec.decode)
+        shifted = {name: arguments[name] + 1 for name in ("start", "current_state") if is_array(arguments.get(name))}
+        return bool(shifted) and not np.array_equal(values, self._frames(self.codec.decode, self.fps, **shifted))
+
     def _spread_over_horizon(self, count: int) -> Floats:
-        """The axes may be moves, and repeating one would overshoot. So the codec resamples, at a higher rate."""
-        fps, slowest, fastest, found = self.fps, self.fps, self.fps * 4, count
+        """Repeating or dropping a move would change where the chunk ends. So the codec resamples, at another rate."""
+        fps, found = self.fps, count
+        slowest, fastest = (fps, fps * 4) if count < self.horizon else (0.0, fps)
         for _ in range(_MAX_RATES_TRIED):
             guess = fps * self.horizon / found
             fps = guess if slowest < guess < fastest else (slowest + fastest) / 2
@@ -120,7 +128,7 @@ class OutsideDecoder(SegmentDecoder):
             slowest, fastest = (fps, fastest) if found < self.horizon else (slowest, fps)
         raise InputError(f"the codec decoded {count} frames from a complete chunk of {self.horizon}")
 
-    def _frames(self, method: Any, fps: float, **more: int) -> Floats:
+    def _frames(self, method: Any, fps: float, **more: Any) -> Floats:
         decoded = method([self.codes.copy()], fps=fps, **(self._arguments(method) | more))
         batch = checks.floats(decoded, "the decoded actions")
         return checks.frames(batch[0] if batch.ndim == 3 else batch, "the decoded actions", self.dims)

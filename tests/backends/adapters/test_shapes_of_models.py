@@ -1,9 +1,9 @@
 """Models as people write them: where they keep their state, what they return, and how they name things."""
 
+import functools
 import threading
 import time
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -24,7 +24,6 @@ from tests.backends.adapters.test_adapters import (
     last_row,
 )
 from unspool.backends import from_function, from_recurrent, from_stateful
-from unspool.errors import UnspoolWarning
 
 
 def assert_like_plain_loops(backend):
@@ -182,12 +181,14 @@ def test_batched_states_may_start_empty_count_and_grow():
     assert calls[0] == 3
 
 
-def test_a_batched_state_that_cannot_be_split_is_refused():
+def test_a_batched_state_may_be_an_object_but_needs_its_batch_axis():
     def step(tokens, state):
-        return np.zeros((len(tokens), VOCAB)), types.SimpleNamespace(hidden=np.zeros((len(tokens), WIDTH)))
+        hidden = cell(tokens, state.hidden if state else np.zeros(WIDTH))
+        return hidden @ HEAD, types.SimpleNamespace(hidden=hidden)
 
-    with pytest.raises(unspool.InputError, match="SimpleNamespace"):
-        unspool.load(from_recurrent(step, None, VOCAB, batch_axis=0)).generate([1])
+    assert_like_plain_loops(from_recurrent(step, None, VOCAB, batch_axis=0))
+    with pytest.raises(unspool.InputError, match="needs size 1 on batch_axis 1"):
+        unspool.load(from_recurrent(step, None, VOCAB, batch_axis=1)).generate([1])
 
 
 def test_a_torch_step_with_no_initial_state_gets_tensors():
@@ -198,18 +199,27 @@ def test_a_torch_step_with_no_initial_state_gets_tensors():
     assert [result.tokens for result in results] == expected
 
 
+class Holder:
+    def __init__(self, models):
+        self.models = models
+
+    def next_logits(self, tokens):
+        return self.models["policy"](torch.tensor(tokens))
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda model: from_function(model, VOCAB),
         lambda model: from_function(lambda tokens: model(torch.tensor(tokens)), VOCAB),
         lambda model: from_recurrent(lambda token, state: (model(torch.tensor(token)), state), None, VOCAB),
+        lambda model: from_function(functools.partial(lambda tokens, net: net(torch.tensor(tokens)), net=model), VOCAB),
+        lambda model: from_function(Holder({"policy": model}).next_logits, VOCAB),
     ],
 )
-def test_dropout_that_is_still_on_gives_a_warning(make):
-    model = torch.nn.Sequential(torch.nn.Embedding(VOCAB, VOCAB), torch.nn.Dropout(0.1))
-    with pytest.warns(UnspoolWarning, match=r"training mode.*eval\(\)"):
-        unspool.load(make(model)).generate([1], max_tokens=1)
-    with warnings.catch_warnings(action="error"):
-        unspool.load(make(model.eval())).generate([1], max_tokens=1)
-        unspool.load(make(model[:1].train())).generate([1], max_tokens=1)
+def test_a_module_in_training_mode_gives_one_output_and_stays_in_that_mode(make):
+    model = torch.nn.Sequential(torch.nn.Embedding(VOCAB, VOCAB), torch.nn.Dropout(0.5), torch.nn.Identity().eval())
+    with unspool.load(make(model)) as engine:
+        outputs = [engine.generate([1], max_tokens=12).tokens for _ in range(4)]
+    assert outputs == [greedy(lambda tokens: model[0].weight[tokens[-1]], [1], 12)] * 4
+    assert [module.training for module in model.modules()] == [True, True, True, False]

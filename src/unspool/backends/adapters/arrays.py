@@ -4,18 +4,15 @@ import copy
 import dataclasses
 import enum
 import functools
-import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from unspool.errors import InputError
 
 CODE = (type, enum.Enum, ModuleType, FunctionType, BuiltinFunctionType, MethodType, functools.partial)
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, frozenset, np.number, np.bool_, *CODE)
@@ -46,16 +43,6 @@ def without_gradients() -> AbstractContextManager[Any]:
     return torch.no_grad() if (torch := _torch()) else nullcontext()
 
 
-def modules_behind(function: Any) -> list[Any]:
-    """The torch modules that a callable is, belongs to or names."""
-    found = [function, getattr(function, "__self__", None)]
-    if isinstance(function, FunctionType | MethodType):
-        with suppress(TypeError, ValueError):  # Not Python code, or a name that has no value yet.
-            names = inspect.getclosurevars(function)
-            found += [*names.nonlocals.values(), *names.globals.values()]
-    return [value for value in found if is_module(value)]
-
-
 def ids_like(ids: Sequence[Any], example: Any) -> Any:
     """An int64 tensor on the device of `example`, a tensor or module; otherwise a NumPy array."""
     if is_module(example):
@@ -67,11 +54,6 @@ def ids_like(ids: Sequence[Any], example: Any) -> Any:
 
 def concatenate(arrays: Sequence[Any], axis: int) -> Any:
     return _torch().cat(list(arrays), axis) if is_tensor(arrays[0]) else np.concatenate(arrays, axis)
-
-
-def row_of(array: Any, axis: int, row: int) -> Any:
-    """A view that keeps the axis, with size 1."""
-    return array[(slice(None),) * (axis % array.ndim) + (slice(row, row + 1),)]
 
 
 def is_container(value: Any) -> bool:
@@ -112,33 +94,6 @@ def arrays_in(value: Any) -> Iterator[Any]:
             yield from arrays_in(child)
 
 
-def size_of(value: Any) -> int:
-    """The bytes that a copy takes."""
-    return sum(array.nbytes for array in arrays_in(value) if is_tensor(array) or not _is_constant(array))
-
-
-def map_arrays(function: Callable[..., Any], *trees: Any) -> Any:
-    """Apply `function` to the matching arrays of nestings that have one shape."""
-    first = trees[0]
-    if is_array(first):
-        return function(*trees)
-    if children(first):
-        return with_children(first, [map_arrays(function, *group) for group in zip(*map(children, trees), strict=True)])
-    return first
-
-
-def layout(value: Any) -> Hashable:
-    """Equal for nestings that differ only in the values of their arrays."""
-    if is_array(value):
-        return value.shape, value.dtype
-    if is_container(value) or children(value):
-        return id(type(value)), tuple(value) if isinstance(value, dict) else (), *map(layout, children(value))
-    if not isinstance(value, IMMUTABLE):
-        kind = type(value).__name__
-        raise InputError(f"with batch_axis, keep the state in tuples, lists, dicts or dataclasses, not in a {kind}")
-    return value
-
-
 def checksum(value: Any) -> Hashable:
     """Almost surely changes with the contents of a nesting."""
     if is_array(value):
@@ -150,7 +105,7 @@ def checksum(value: Any) -> Hashable:
 
 def content_hash(array: Any) -> int:
     """Unlike a sum, it tells one-hot arrays apart. Weights, which all copies share, count by their identity."""
-    if isinstance(array, _torch().nn.Parameter) if is_tensor(array) else _is_constant(array):
+    if is_constant(array):
         return id(array)
     if is_tensor(array):
         array = array.detach().cpu().contiguous().flatten().view(_torch().uint8).numpy()
@@ -191,15 +146,17 @@ def _same_view(view: Any, base: Any, new_base: Any) -> Any:
     return duplicate(view)
 
 
-def _is_constant(array: Any) -> bool:
-    return not array.flags.writeable and (not isinstance(array.base, np.ndarray) or _is_constant(array.base))
+def is_constant(array: Any) -> bool:
+    if is_tensor(array):
+        return isinstance(array, _torch().nn.Parameter)
+    return not array.flags.writeable and (not isinstance(array.base, np.ndarray) or is_constant(array.base))
 
 
 def _duplicate(value: Any, copies: dict[int, Any]) -> Any:
     if is_tensor(value):
         return value.detach().clone()
     if isinstance(value, np.ndarray):
-        return value if _is_constant(value) else value.copy()
+        return value if is_constant(value) else value.copy()
     if is_container(value):
         return with_children(value, [duplicate(child, copies) for child in children(value)])
     if callable(value) and not hasattr(value, "__dict__"):
@@ -207,7 +164,7 @@ def _duplicate(value: Any, copies: dict[int, Any]) -> Any:
     if is_module(value):
         copies.update({id(parameter): parameter for parameter in value.parameters()})
     try:
-        result = copy.copy(value) if hasattr(value, "__dict__") else copy.deepcopy(value)
+        result = copy.copy(value) if hasattr(value, "__dict__") else copy.deepcopy(value, copies)
     except TypeError:
         return value  # A lock or an open file holds nothing of a sequence.
     if result is not value and hasattr(value, "__dict__"):

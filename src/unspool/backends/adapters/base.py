@@ -1,82 +1,124 @@
-"""What the adapters share: checking arguments, passing context and reading the logits that a user's code returns."""
+"""The one mechanism behind every adapter: each sequence is a row of a cache, which a user's code advances.
 
-import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+Sequences that step together stay in one cache between calls. It is copied only when its members change, or when a fork
+still needs it as it was.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 
-from unspool.backends.adapters.arrays import is_array, is_module, is_tensor, modules_behind, to_float32
+from unspool.backends.adapters import arrays, calls
+from unspool.backends.adapters.calls import UserCall
+from unspool.backends.adapters.rows import CacheRows, Leaves, UnseenError, describe, layout
 from unspool.backends.openmp import dismiss_idle_workers
-from unspool.backends.protocol import Array, Backend, Context
+from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
 from unspool.errors import InputError, warn, whole_number
 
+T = TypeVar("T")
+WHOLE_PROMPTS = 2**24
+"""As `step_tokens`. Prompts that the loop fed in different steps would never have one length again."""
+_MOST_LOGITS = 2**28
+"""In one call. More prompts than that are computed in several calls, and joined afterwards."""
+_LEARNING_ROWS = 3
+_MEASURE_EVERY = 16
 
-class UserCall:
-    """A user's callable. It gets a request's context as `context=` if it has that parameter, or else entry by entry."""
 
-    def __init__(self, function: Callable[..., Any], name: str, *parameters: str) -> None:
-        self.function = function
-        self.usage = f"{name}({', '.join(parameters)})"
-        self._parameters = parameters
-        if not callable(function):
-            raise InputError(f"{name} must be callable as {self.usage}, but it is a {type(function).__name__}")
-        try:
-            self._signature: inspect.Signature | None = inspect.signature(
-                getattr(function, "forward") if is_module(function) else function  # noqa: B009
-            )
-        except ValueError:
-            self._signature = None
-        self._wants_mapping = False
-        if self._signature is not None:
-            try:
-                taken = self._signature.bind_partial(*parameters).arguments
-            except TypeError as error:
-                raise InputError(f"{name} must be callable as {self.usage}: {error}") from None
-            # Users often name the tokens `context`, so only a further parameter of that name gets the mapping.
-            self._wants_mapping = "context" in self._signature.parameters.keys() - taken.keys()
+@dataclass(eq=False)
+class Batch:
+    cache: Any
+    rows: int
+    holders: set["RowState"] = field(default_factory=set)
+    size: int = 0
+    steps: int = 0
 
-    def keywords(self, context: Context | None) -> dict[str, Any]:
-        """The part of `context` that this callable takes."""
-        if self._wants_mapping:
-            return {"context": context}
-        if not context or self._signature is None:
-            return {}
-        known = self._signature.parameters
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-            return dict(context)
-        return {name: value for name, value in context.items() if name in known}
 
-    def context_key(self, context: Context | None) -> int:
-        """Equal for sequences that may share a call."""
-        is_passed = context is not None and any(value is not None for value in self.keywords(context).values())
-        return id(context) if is_passed else 0
+@dataclass(eq=False)
+class RowState:
+    context: Context | None
+    context_keys: tuple[Hashable, ...]
+    """For each of the user's callables. The step's comes first."""
+    tokens: list[int] = field(default_factory=list)
+    """During `forward` they run ahead of `length`."""
+    length: int = 0
+    prompt_length: int = 0
+    batch: Batch | None = None
+    row: int = 0
+    before_drafts: "RowState | None" = None
 
-    def unused(self, context: Context) -> set[str]:
-        return set() if self._wants_mapping else set(context) - set(self.keywords(context))
 
-    def check(self, context: Context | None) -> None:
-        try:
-            if self._signature is not None:
-                self._signature.bind(*self._parameters, **self.keywords(context))
-        except TypeError as error:
-            raise InputError(
-                f"cannot call {self.usage}: {error}; give it in a lambda or in the request's context"
-            ) from None
+@dataclass(eq=False)
+class Work:
+    """A feed on its way through one or more calls."""
 
-    def __call__(self, context: Context | None, *arguments: Any) -> Any:
-        return self.function(*arguments, **self.keywords(context))
+    feed: Feed
+    state: RowState
+    end: int = 0
+    """The state's length after the next call."""
+    logits: list[Array] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return self.end - self.state.length
+
+    @property
+    def first_row(self) -> int:
+        """The position whose logits are the first to be wanted."""
+        return len(self.state.tokens) - self.feed.rows
+
+    @property
+    def rows(self) -> int:
+        return max(0, self.end - max(self.first_row, self.state.length))
 
 
 class Adapter(Backend):
-    def __init__(self, calls: list[UserCall], vocab_size: int, context_length: int | None) -> None:
+    traces_tokens = True
+    """Until a call shows that the step returns no traces."""
+    _starts_alone = False
+    """Whether `_new_cache` makes only one row, so that new sequences are joined like any others."""
+
+    def __init__(
+        self, user_calls: list[UserCall], vocab_size: int, context_length: int | None, *, batched: bool
+    ) -> None:
+        """`user_calls` begins with the step."""
         self.vocab_size = whole_number("vocab_size", vocab_size, 1)
         self.context_length = None if context_length is None else whole_number("context_length", context_length, 1)
-        self._calls = calls
-        self._mode_is_checked = False
+        self.cache_rows = CacheRows()
+        self.behind: list[Any] = []
+        """The torch modules and tensors that the user's code refers to."""
+        self._calls, self._step, self._batched = user_calls, user_calls[0], batched
+        self._modules: list[Any] | None = None
+        self._is_checked = self._gave_several_rows = self._has_traced = self._has_warned = False
         self._used = 0
         self._state_bytes = 0
-        """The size of the state that was measured last."""
+        """The size of a row of the cache that was measured last."""
+
+    @abstractmethod
+    def _new_cache(self, context: Context | None, rows: int) -> Any: ...
+
+    @abstractmethod
+    def _call(self, batch: Batch, ids: list[list[int]], context: Context | None) -> Any:
+        """Advance the batch's cache, and return the step's output."""
+
+    def _check(self, feed: Feed) -> None:
+        """Try the model out before the first feed."""
+
+    def _longest_piece(self, work: Work) -> int:
+        """How many tokens one call may take: by default, the whole prompt and then one."""
+        state = work.state
+        return 1 if state.length else state.prompt_length if state.prompt_length > 0 else len(state.tokens)
+
+    def _call_key(self, work: Work) -> Hashable:
+        """Equal for sequences that may share the next call, if their caches can be joined."""
+        return work.size, work.state.context_keys[0]
+
+    def _ids(self, group: list[Work]) -> list[list[int]]:
+        return [work.state.tokens[work.state.length : work.end] for work in group]
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         if context and (unused := set.intersection(*(call.unused(context) for call in self._calls))):
@@ -84,17 +126,9 @@ class Adapter(Backend):
             raise InputError(f"context has {sorted(unused)}: give {usages} parameters of those names, or `context`")
         for call in self._calls:
             call.check(context)
-        if not self._mode_is_checked:
-            self._mode_is_checked = True
-            self._check_mode()
+        self._modules = None  # A name in the user's code may stand for another model by now.
         dismiss_idle_workers()  # The caller is about to wait for the loop.
         return prompt, context
-
-    def _check_mode(self) -> None:
-        for model in (model for call in self._calls for model in modules_behind(call.function)):
-            if any(map(_trains_differently, model.modules())):
-                warn(f"{type(model).__name__} is in training mode, so dropout or batch statistics apply; call eval()")
-                return
 
     def rest(self) -> None:
         dismiss_idle_workers()
@@ -108,57 +142,224 @@ class Adapter(Backend):
     def bytes_needed(self, length: int, shared: int = 0) -> int:
         return self._state_bytes
 
-    def resize(self, state: Any, size: int) -> None:
-        """Record how many bytes a state holds."""
-        self._used += size - state.size
-        state.size = size
+    def bytes_to_feed(self, feed: Feed) -> int:
+        batch = feed.state.batch
+        return 0 if batch and len(batch.holders) == batch.rows else self._state_bytes
 
-    def read_logits(self, output: Any, call: UserCall, length: int, rows: int, batch: int | None = None) -> Array:
-        """Copy the last `rows` of the logits for `length` tokens, of one sequence or of a batch.
+    def open(self, context: Context | None) -> RowState:
+        return RowState(context, tuple(call.context_key(context) if self._batched else 0 for call in self._calls))
 
-        The result is [sequences, rows, vocab_size], with one row where only the last was given.
-        """
-        logits, width, count = _logits_in(output), self.vocab_size, batch or 1
+    def fork(self, state: RowState, length: int) -> RowState:
+        for source in state, state.before_drafts:
+            if source is not None and source.length <= length:
+                child = replace(source, tokens=source.tokens[: source.length], batch=None, before_drafts=None)
+                self._move(child, source.batch, source.row)
+                return child
+        return RowState(state.context, state.context_keys)
+
+    def close(self, state: RowState) -> None:
+        self._move(state, None)
+        self._forget_drafts(state)
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Array]:
+        check_fields(self, feeds)
+        with self._computing():
+            if feeds and not self._is_checked:
+                self._check(feeds[0])
+                self._is_checked = True
+            return self.run(feeds)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        if (modules := self._modules) is None:
+            self.behind = self._find_torch_objects()
+            modules = self._modules = [
+                each for model in filter(arrays.is_module, self.behind) for each in model.modules()
+            ]
+        with arrays.without_gradients(), calls.evaluating(modules):
+            yield
+
+    def _find_torch_objects(self) -> list[Any]:
+        return calls.torch_objects_behind(call.function for call in self._calls)
+
+    def run(self, feeds: Sequence[Feed]) -> list[Array]:
+        """`forward`, without its checks."""
+        works = [Work(feed, feed.state) for feed in feeds]
+        for feed in feeds:
+            self._forget_drafts(feed.state)
+            feed.state.tokens += map(int, feed.tokens)
+            feed.state.prompt_length = feed.prompt_length
+            feed.trace.clear()
+        earlier = {work.state.batch for work in works}
+        while waiting := [work for work in works if work.state.length < len(work.state.tokens)]:
+            for work in waiting:
+                self._cut(work)
+            for group in self._groups(waiting):
+                self._advance(sorted(group, key=lambda work: work.state.row))
+        for batch in filter(None, earlier):
+            self._shrink(batch)
+        nothing = np.empty((0, self.vocab_size), np.float32)
+        return [work.logits[0] if len(work.logits) == 1 else np.concatenate([nothing, *work.logits]) for work in works]
+
+    @contextmanager
+    def scratch(self, context: Context | None, count: int) -> Iterator[list[RowState]]:
+        """States for trying the model out. Those that the caller adds to the list are closed too."""
+        states = [self.open(context) for _ in range(count)]
         try:
-            logits = logits if is_tensor(logits) else np.asarray(logits)
-            shape = tuple(logits.shape)
-        except (ValueError, TypeError):
-            shape = ()
-        allowed = {(count, width), (count, 1, width), (count, length, width)}
-        expected = f"[{count}, {width}]" if length == 1 else f"[{count}, {length}, {width}]"
-        if batch is None:
-            allowed |= {(width,), (length, width)}
-            expected = f"[{width}]" if length == 1 else f"[{width}], [{length}, {width}] or {expected}"
-        if shape not in allowed:
-            given = f"shape {list(shape)}" if shape else f"a {type(output).__name__}"
-            raise InputError(f"{call.usage} must return logits of shape {expected}, but it returned {given}")
-        logits = logits.reshape(count, -1, width)
-        return to_float32(logits[:, max(logits.shape[1] - rows, 0) :])
+            yield states
+        finally:
+            for state in states:
+                self.close(state)
+
+    def learn_axes(self, like: RowState) -> None:
+        """Run a state's tokens again, alone and as several equal sequences, and see what grows with the batch."""
+        with self.scratch(like.context, 1 + _LEARNING_ROWS) as (alone, *several):
+            for states in [alone], several:
+                self.run(
+                    [Feed(state, like.tokens[: like.length], prompt_length=like.prompt_length) for state in states]
+                )
+            assert alone.batch is not None and several[0].batch is not None
+            self.cache_rows.learn(alone.batch.cache, several[0].batch.cache, several[0].batch.rows)
+
+    def _cut(self, work: Work) -> None:
+        """Decide which of a feed's tokens go into the next call."""
+        state = work.state
+        piece = self._longest_piece(work)
+        work.end = min(len(state.tokens), state.length + piece)
+        # A trace belongs to a call's last position, so with traces each row needs a call of its own.
+        if self._has_traced or not self._gave_several_rows:
+            work.end = min(work.end, max(state.length, work.first_row) + 1)
+        if work.feed.tentative:
+            self._mark_drafts(work, len(state.tokens) - work.feed.tentative)
+        if state.batch is None and self._starts_alone:
+            self._move(state, Batch(self._new_cache(state.context, 1), 1))
+
+    def _mark_drafts(self, work: Work, start: int) -> None:
+        """A cache cannot be cut back, so a fork from before the drafts is kept."""
+        if work.state.length < start:
+            work.end = min(work.end, start)
+        elif work.state.length == start:
+            work.state.before_drafts = self.fork(work.state, start)
+
+    def _forget_drafts(self, state: RowState) -> None:
+        if state.before_drafts is not None:
+            self.close(state.before_drafts)
+            state.before_drafts = None
+
+    def _groups(self, works: list[Work]) -> Iterator[list[Work]]:
+        """Those that share a call."""
+        if not self._batched:
+            yield from ([work] for work in works)
+            return
+        for alike in _grouped(works, self._call_key):
+            for group in self._joinable(alike):
+                longest = max(work.size for work in group)
+                most = len(group) if longest == 1 else max(_LEARNING_ROWS, _MOST_LOGITS // (longest * self.vocab_size))
+                yield from (group[start : start + most] for start in range(0, len(group), most))
+
+    def _joinable(self, works: list[Work]) -> list[list[Work]]:
+        batches = {work.state.batch for work in works}
+        if len(batches) == 1:
+            return [works]
+        layouts = {batch: layout(self._leaves(batch)) if batch else {} for batch in batches}
+        keys = {batch: frozenset(marks.items()) for batch, marks in layouts.items()}
+        groups = _grouped(works, lambda work: keys[work.state.batch])
+        apart = [group[0].state for group in groups if group[0].state.length]
+        if len(apart) > 1 and apart[0].context_keys == apart[1].context_keys and not self._has_warned:
+            self._has_warned = True
+            names = ", ".join(sorted({describe(path) for path, _ in keys[apart[0].batch] ^ keys[apart[1].batch]})[:3])
+            with suppress(Warning):  # Even where warnings are errors, this one must not fail a request.
+                warn(
+                    f"some sequences cannot share a call of {self._step.usage}, since their states differ in {names}: "
+                    "in its shape, as a growing cache does between lengths, or in a value without a batch axis"
+                )
+        return groups
+
+    def _advance(self, group: list[Work]) -> None:
+        """Make one call."""
+        batch, ids = self._gather([work.state for work in group]), self._ids(group)
+        output, traces = calls.split_traces(self._call(batch, ids, group[0].state.context))
+        usage, length, rows = self._step.usage, len(ids[0]), max(work.rows for work in group)
+        logits = calls.read_logits(output, usage, (len(ids), length, self.vocab_size), batched=self._batched)
+        given = logits.shape[1]
+        if given < rows:
+            raise InputError(f"{usage} returned logits for every position before, but now only for the last")
+        self.traces_tokens = self._has_traced = self._has_traced or bool(traces)
+        if length > 1:
+            self._gave_several_rows = given > 1
+        logits = arrays.to_float32(logits[:, given - rows :])
+        entries = calls.read_traces(traces, usage, len(ids), batched=self._batched)
+        for work, own, entry in zip(group, logits, entries, strict=True):
+            if work.rows:
+                work.logits.append(own[rows - work.rows :])
+                work.feed.trace += [*({} for _ in range(work.rows - 1)), entry]
+            work.state.length = work.end
+        if batch.steps % _MEASURE_EVERY == 0:
+            self._measure(batch)
+        batch.steps += 1
+
+    def _gather(self, states: list[RowState]) -> Batch:
+        """A batch of exactly these states, in this order, which the user's code may change."""
+        old = states[0].batch
+        if old is None:
+            batch = Batch(self._new_cache(states[0].context, len(states)), len(states))
+        elif old.holders == set(states) and [state.row for state in states] == list(range(old.rows)):
+            return old
+        else:
+            batch = Batch(self._select(old, states), len(states))
+        for row, state in enumerate(states):
+            self._move(state, batch, row)
+        return batch
+
+    def _select(self, first: Batch, states: list[RowState]) -> Any:
+        """A new cache with the rows of these states. `first` is the first one's batch."""
+        if first.rows == len(states) == 1:
+            return self.cache_rows.copy(first.cache)
+        leaves = cache(self._leaves)
+        return self.cache_rows.gather(first.cache, [(leaves(state.batch), state.row) for state in states])
+
+    def _leaves(self, batch: Batch) -> Leaves:
+        with suppress(UnseenError):
+            return self.cache_rows.leaves(batch.cache, batch.rows)
+        self.learn_axes(next(iter(batch.holders)))
+        try:
+            return self.cache_rows.leaves(batch.cache, batch.rows)
+        except UnseenError as part:
+            raise InputError(f"cannot find the batch axis of {part} in the cache; pass select(cache, rows)") from None
+
+    def _shrink(self, batch: Batch) -> None:
+        """The states that stay behind, as in the prefix cache, must not keep the rows of many others alive."""
+        by_row = _grouped(batch.holders, lambda state: state.row)
+        if 0 < 2 * len(by_row) <= batch.rows:
+            smaller = Batch(self._select(batch, [states[0] for states in by_row]), len(by_row))
+            for row, states in enumerate(by_row):
+                for state in states:
+                    self._move(state, smaller, row)
+            self._measure(smaller)
+
+    def _move(self, state: RowState, batch: Batch | None, row: int = 0) -> None:
+        if state.batch is not None:
+            state.batch.holders.remove(state)
+            if not state.batch.holders:
+                self._used -= state.batch.size
+        state.batch, state.row = batch, row
+        if batch is not None:
+            batch.holders.add(state)
+
+    def _measure(self, batch: Batch) -> None:
+        size = sum(array.nbytes for array in self.cache_rows.own_arrays(batch.cache))
+        self._used += size - batch.size
+        batch.size, self._state_bytes = size, size // batch.rows
 
 
-def positions_by_key(keys: Iterable[Hashable]) -> Iterable[list[int]]:
-    """For each distinct key, the positions at which it stands."""
-    groups: dict[Hashable, list[int]] = {}
-    for position, key in enumerate(keys):
-        groups.setdefault(key, []).append(position)
-    return groups.values()
+def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
 
 
 def check_batch_axis(axis: Any) -> int | None:
     if axis is None or (isinstance(axis, int) and not isinstance(axis, bool)):
         return axis
     raise InputError(f"batch_axis must be an integer or None, not {axis!r}")
-
-
-def _logits_in(output: Any) -> Any:
-    if isinstance(output, Mapping):
-        return output.get("logits")
-    if type(output) is tuple and output and is_array(output[0]) and output[0].ndim == 3:
-        return output[0]  # As in `return logits, loss`.
-    return getattr(output, "logits", output)
-
-
-def _trains_differently(module: Any) -> bool:
-    name = type(module).__name__
-    rate = getattr(module, "p" if "Dropout" in name else "dropout", 0)
-    return bool(module.training) and ("BatchNorm" in name or (isinstance(rate, float) and rate > 0))

@@ -1,63 +1,83 @@
 """A back end from a function of all the tokens so far."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
+from unspool.backends.adapters import calls, probe
+from unspool.backends.adapters.arrays import ids_like, is_module
+from unspool.backends.adapters.base import WHOLE_PROMPTS, Adapter, Batch, RowState, Work
+from unspool.backends.protocol import Backend, Context, Feed
 
-from unspool.backends.adapters.arrays import ids_like, is_module, without_gradients
-from unspool.backends.adapters.base import Adapter, UserCall
-from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
 
-
-def from_function(fn: Callable[..., Any], vocab_size: int, *, context_length: int | None = None) -> Backend:
+def from_function(
+    fn: Callable[..., Any], vocab_size: int, *, batched: bool = False, context_length: int | None = None
+) -> Backend:
     """Wrap `fn(tokens) -> logits`, which sees the whole sequence at every step.
 
     `tokens` is a list of ids, or a tensor [1, T] where `fn` is a torch module. The logits are those of the next token,
-    [vocab_size], or those after every token, [T, vocab_size] or [1, T, vocab_size].
+    [vocab_size], or those after every token, [T, vocab_size] or [1, T, vocab_size]. If `batched`, it takes ids [B, T]
+    and returns [B, vocab_size] or [B, T, vocab_size].
     """
-    return FunctionBackend(UserCall(fn, "fn", "tokens"), vocab_size, context_length)
-
-
-@dataclass
-class _History:
-    context: Context | None
-    tokens: list[int]
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
+    return FunctionBackend([calls.UserCall(fn, "fn", "tokens")], vocab_size, context_length, batched=bool(batched))
 
 
 class FunctionBackend(Adapter):
+    """It has no cache, so a state is only its tokens, and can be cut back."""
+
     name = "function"
+    step_tokens = WHOLE_PROMPTS
+    _gives_positions = False
 
-    def __init__(self, call: UserCall, vocab_size: int, context_length: int | None) -> None:
-        super().__init__([call], vocab_size, context_length)
-        self._call = call
+    def fork(self, state: RowState, length: int) -> RowState:
+        tokens = state.tokens[:length]
+        return RowState(state.context, state.context_keys, tokens, len(tokens))
 
-    def open(self, context: Context | None) -> _History:
-        return _History(context, [])
+    def _check(self, feed: Feed) -> None:
+        if self._batched:
+            probe.check_batching(self, feed, "fn must treat the rows of ids[B, T] apart", has_cache=False)
 
-    def fork(self, state: _History, length: int) -> _History:
-        return _History(state.context, state.tokens[:length])
+    def _new_cache(self, context: Context | None, rows: int) -> None:
+        return None
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Array]:
-        check_fields(self, feeds)
-        with without_gradients():
-            return [self._advance(feed) for feed in feeds]
+    def _longest_piece(self, work: Work) -> int:
+        return len(work.state.tokens)
 
-    def _advance(self, feed: Feed) -> Array:
-        state: _History = feed.state
-        state.tokens.extend(feed.tokens)
-        logits = np.empty((feed.rows, self.vocab_size), np.float32)
-        missing = feed.rows
-        while missing:
-            tokens = state.tokens[: state.length - feed.rows + missing]
-            function = self._call.function
-            output = self._call(state.context, ids_like([tokens], function) if is_module(function) else tokens)
-            [rows] = self.read_logits(output, self._call, len(tokens), missing)
-            logits[missing - len(rows) : missing] = rows
-            missing -= len(rows)
-        return logits
+    def _mark_drafts(self, work: Work, start: int) -> None:
+        pass
+
+    def _call_key(self, work: Work) -> Hashable:
+        return work.end, work.state.context_keys
+
+    def _joinable(self, works: list[Work]) -> list[list[Work]]:
+        return [works]
+
+    def _gather(self, states: list[RowState]) -> Batch:
+        return Batch(None, len(states))
+
+    def _ids(self, group: list[Work]) -> list[list[int]]:
+        return [work.state.tokens[: work.end] for work in group]
+
+    def _call(self, batch: Batch, ids: list[list[int]], context: Context | None) -> Any:
+        takes_array = self._batched or is_module(self._step.function)
+        return self._step(context, ids_like(ids, next(iter(self.behind), None)) if takes_array else ids[0])
+
+    def _advance(self, group: list[Work]) -> None:
+        if not any(work.rows for work in group):
+            for work in group:
+                work.state.length = work.end
+            return
+        super()._advance(group)
+        if self._gave_several_rows and not self._gives_positions:
+            self._confirm_positions(group[0].state)
+
+    def _confirm_positions(self, state: RowState) -> None:
+        """Logits [K, V] for K codebooks look like those of K positions, until the tokens have another length."""
+        tokens = state.tokens[: state.length]
+        tokens = tokens[:-1] if len(tokens) > 2 else [*tokens, tokens[-1]]
+        output = None
+        with suppress(Exception):  # A model may take only one length.
+            output, _ = calls.split_traces(self._call(Batch(None, 1), [tokens], state.context))
+        if output is not None:
+            calls.read_logits(output, self._step.usage, (1, len(tokens), self.vocab_size), batched=self._batched)
+        self._gives_positions = True

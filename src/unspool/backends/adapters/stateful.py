@@ -1,27 +1,24 @@
-"""A back end from a module that keeps its state in its own attributes."""
+"""A back end from a module that keeps its state in its own attributes. To the adapter, they are its cache."""
 
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from unspool.backends.adapters import arrays
-from unspool.backends.adapters.attributes import Attributes, Copier, StateBatch, can_hold_state, has_own_attributes
-from unspool.backends.adapters.base import Adapter, UserCall, check_batch_axis, positions_by_key
-from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed, check_fields
+from unspool.backends.adapters import arrays, probe
+from unspool.backends.adapters.base import WHOLE_PROMPTS, Adapter, Batch, Work, check_batch_axis
+from unspool.backends.adapters.calls import UserCall
+from unspool.backends.adapters.rows import CacheRows, Path, can_hold_state, has_own_attributes
+from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 from unspool.errors import InputError
 
-_MEASURE_EVERY = 16
-_NOT_BEGUN = StateBatch([])
-_BATCH_TOLERANCE = 0.03
-"""Of the largest logit. In bfloat16, the kernels for a batch round that differently."""
-_FLOOR = -1e4
+Attributes: TypeAlias = list[tuple[Any, dict[str, Any]]]
+"""Each object inside the module, with the attributes that it has for some sequences."""
 _locks: "weakref.WeakValueDictionary[tuple[int, int], threading.RLock]" = weakref.WeakValueDictionary()
 """By process and module, since two back ends may wrap one module."""
 
@@ -48,17 +45,41 @@ def from_stateful(
     return StatefulBackend(module, step, reset, vocab_size, shared, batch_axis, context_length)
 
 
-@dataclass
-class _Swapped:
-    context: Context | None
-    length: int = 0
-    batch: StateBatch = _NOT_BEGUN
-    row: int = 0
-    size: int = 0
+class _AttributeRows(CacheRows):
+    """The objects themselves, their parameters and the attributes named in `shared` belong to no sequence."""
+
+    def __init__(self, shared: set[str], axis: int | None) -> None:
+        super().__init__(axis)
+        self._shared = shared
+        self._part_ids: set[int] = set()
+
+    def copy(self, cache: Attributes, replacements: dict[int, Any] | None = None) -> Attributes:
+        copies = {id(part): part for part, _ in cache} | (replacements or {})
+        for _, own in cache:
+            named = [*own.items(), *own.get("_buffers", {}).items()]
+            copies.update({id(item): item for name, item in named if name in self._shared})
+            copies.update({id(item): item for item in own.get("_parameters", {}).values()})
+        owns = arrays.duplicate_with_views([own for _, own in cache], copies)
+        return [(part, own) for (part, _), own in zip(cache, owns, strict=True)]
+
+    def checksums(self, cache: Attributes) -> tuple[Hashable, Hashable]:
+        """Of the attributes, and of the parameters."""
+        values = [value for _, value in self._walk(cache) if not arrays.is_container(value)]
+        return arrays.checksum(values), arrays.checksum([own.get("_parameters") for _, own in cache])
+
+    def _root(self, cache: Attributes | None) -> Any:
+        self._part_ids = {id(part) for part, _ in cache or ()}
+        return tuple(own for _, own in cache or ())
+
+    def _is_shared(self, path: Path, value: Any) -> bool:
+        is_attribute = len(path) == 2 or (len(path) == 3 and path[1] == "_buffers")
+        return id(value) in self._part_ids or (is_attribute and path[-1] in self._shared)
 
 
 class StatefulBackend(Adapter):
     name = "stateful"
+    cache_rows: _AttributeRows
+    _starts_alone = True
 
     def __init__(
         self,
@@ -74,9 +95,9 @@ class StatefulBackend(Adapter):
             raise InputError(
                 f"module must be an instance of your class, with attributes of its own, not a {type(module).__name__}"
             )
-        self._step = UserCall(step, "step", "ids")
         self._reset = UserCall(reset, "reset")
-        super().__init__([self._step, self._reset], vocab_size, context_length)
+        user_calls = [UserCall(step, "step", "ids"), self._reset]
+        super().__init__(user_calls, vocab_size, context_length, batched=batch_axis is not None)
         self._module = module
         self._shared = {shared} if isinstance(shared, str) else set(shared)
         self._lock = _locks.setdefault((os.getpid(), id(module)), threading.RLock())
@@ -92,166 +113,71 @@ class StatefulBackend(Adapter):
         tensors = (item for part in parts for item in vars(part).values() if arrays.is_tensor(item))
         self._example = modules[0] if modules else next(tensors, None)
         self._batch_axis = check_batch_axis(batch_axis)
-        self._copier = Copier(self._shared, batch_axis)
-        self._is_checked = False
-
-    def _check_mode(self) -> None:
-        """Each sequence's attributes are in evaluation mode."""
+        self.cache_rows = _AttributeRows(self._shared, batch_axis)
+        self._is_watched = False
+        if self._batched:
+            self.step_tokens = WHOLE_PROMPTS
 
     def cuts(self, context: Context | None) -> Cuts:
         return "fixed"
 
-    def open(self, context: Context | None) -> _Swapped:
-        return _Swapped(context)
-
-    def fork(self, state: _Swapped, length: int) -> _Swapped:
-        if length < state.length:
-            return _Swapped(state.context)
-        self._used += state.size
-        return _Swapped(state.context, state.length, self._copier.gather([(state.batch, state.row)]), 0, state.size)
-
-    def close(self, state: _Swapped) -> None:
-        self.resize(state, 0)
-        state.batch = _NOT_BEGUN
-
-    def forward(self, feeds: Sequence[Feed]) -> list[Array]:
-        check_fields(self, feeds)
-        with self._lock, arrays.without_gradients():
-            if self._batch_axis is not None and not self._is_checked:
-                self._check_batching(feeds[0])
-                self._is_checked = True
-            if self._batch_axis is not None:
-                return self._advance_in_batches(feeds)
-            logits = [] if self._is_checked else [self._advance_watching(feeds[0])]
-            self._is_checked = True
-            return logits + [self._advance(feed) for feed in feeds[len(logits) :]]
-
-    def _advance_in_batches(self, feeds: Sequence[Feed]) -> list[Array]:
-        """Sequences stay joined between calls, so nothing is copied while the same ones go on together."""
-        for feed in feeds:
-            self._begin(feed.state)
-        join_keys = self._copier.join_keys([feed.state.batch for feed in feeds])
-        contexts = [self._step.context_key(feed.state.context) for feed in feeds]
-        lengths = [len(feed.tokens) for feed in feeds]
-        logits: dict[int, Array] = {}
-        for positions in positions_by_key(zip(lengths, contexts, join_keys, strict=True)):
-            group = [feeds[position] for position in positions]
-            self._join(group)
-            group.sort(key=lambda feed: feed.state.row)
-            logits.update(zip(map(id, group), self._step_together(group), strict=True))
-        return [logits[id(feed)] for feed in feeds]
-
-    def _join(self, feeds: list[Feed]) -> None:
-        states, batch = [feed.state for feed in feeds], feeds[0].state.batch
-        if batch.rows != len(states) or any(state.batch is not batch for state in states):
-            batch = self._copier.gather([(state.batch, state.row) for state in states])
-            for row, state in enumerate(states):
-                state.batch, state.row = batch, row
-
-    def _check_batching(self, feed: Feed) -> None:
-        """A sequence that starts in a batch and goes on alone must give what it gives alone throughout."""
-        tokens = [feed.tokens[0], feed.tokens[-1]]
-        others = [(token + 1) % self.vocab_size for token in tokens]
-
-        def second_step(start: Callable[[Feed], object]) -> Array:
-            with self._scratch(feed) as state:
-                start(Feed(state, tokens))
-                self._join([Feed(state, ())])
-                return _finite(self._advance(Feed(state, tokens[-1:])))
-
-        def start_alone(own: Feed) -> None:
-            self._advance_watching(own)
-            self._copier.learn_constants(own.state.batch)
-
-        def start_in_batch(own: Feed) -> None:
-            with self._scratch(feed) as other:
-                self._advance_in_batches([Feed(other, others), own])
-
-        advice = (
-            f"with batch_axis={self._batch_axis}, reset() must leave each array of the state with size 1 on that axis, "
-            "and step must treat the rows of ids[B, T] apart"
-        )
-        alone = second_step(start_alone)
-        try:
-            batched = second_step(start_in_batch)
-        except Exception as error:
-            raise InputError(f"{advice}; a batch of 2 gave {type(error).__name__}: {error}") from error
-        differs = np.abs(alone - batched).max() > _BATCH_TOLERANCE * np.abs(alone[alone > _FLOOR]).max(initial=0)
-        if differs and np.array_equal(alone, second_step(self._advance)):
-            raise InputError(f"{advice}; in a batch of 2, a sequence got other logits than alone")
-
     @contextmanager
-    def _scratch(self, like: Feed) -> Iterator[_Swapped]:
-        state = self.open(like.state.context)
-        try:
-            yield state
-        finally:
-            self.close(state)
+    def _computing(self) -> Iterator[None]:
+        with self._lock, super()._computing():
+            yield
 
-    def _advance_watching(self, feed: Feed) -> Array:
+    def _check(self, feed: Feed) -> None:
+        if self._batched:
+            advice = (
+                f"with batch_axis={self._batch_axis}, reset() must leave each array of the state with size 1 on that "
+                "axis, and step must treat the rows of ids[B, T] apart"
+            )
+            probe.check_batching(self, feed, advice)
+
+    def _new_cache(self, context: Context | None, rows: int) -> Attributes:
+        cache = self.cache_rows.copy([(part, vars(part)) for part in self._parts()])
+        for part, attributes in cache:
+            if arrays.is_module(part):
+                attributes["training"] = False
+        with _swapped_in(cache):
+            self._reset(context)
+        return cache
+
+    def _call(self, batch: Batch, ids: list[list[int]], context: Context | None) -> Any:
+        with _swapped_in(batch.cache):
+            return self._step(context, arrays.ids_like(ids, self._example))
+
+    def _advance(self, group: list[Work]) -> None:
         """A first step that changes parameters, or no attribute, may keep its state where it cannot be swapped."""
-        self._begin(feed.state)
-        attributes, parameters = self._checksums(feed.state)
-        logits = self._advance(feed)
-        new_attributes, new_parameters = self._checksums(feed.state)
-        if attributes == new_attributes or parameters != new_parameters:
-            self._check_isolation(feed)
-        return logits
-
-    def _checksums(self, state: _Swapped) -> tuple[Hashable, Hashable]:
-        parameters = [own.get("_parameters") for _, own in state.batch.attributes]
-        return arrays.checksum(self._copier.own(state.batch)), arrays.checksum(parameters)
-
-    def _check_isolation(self, feed: Feed) -> None:
-        """Run a sequence alone, and with another one in between its steps."""
-        tokens = list(feed.tokens)
-        others = [(tokens[-1] + 1) % self.vocab_size]
-
-        def second_step(*between: list[int]) -> Array:
-            with self._scratch(feed) as own, self._scratch(feed) as other:
-                for state, ids in [(own, tokens), *((other, ids) for ids in between)]:
-                    self._advance(Feed(state, ids))
-                return _finite(self._advance(Feed(own, tokens[-1:])))
-
-        alone, disturbed, again = second_step(), second_step(tokens, others), second_step()
-        # A model that does not repeat itself draws random numbers, and cannot be judged.
-        if np.array_equal(alone, again) and not np.allclose(alone, disturbed, rtol=1e-5, atol=1e-6):
+        if self._is_watched:
+            super()._advance(group)
+            return
+        cache = self._gather([work.state for work in group]).cache
+        attributes, parameters = self.cache_rows.checksums(cache)
+        super()._advance(group)
+        new_attributes, new_parameters = self.cache_rows.checksums(cache)
+        self._is_watched = True
+        if (attributes == new_attributes or parameters != new_parameters) and self._leaks(group[0].feed):
+            self._is_watched = False
             raise InputError(
                 f"step keeps state outside the attributes of this {type(self._module).__name__}, so sequences would "
                 "leak into each other: move it out of torch parameters, globals and closures into a buffer or attribute"
             )
 
-    def _begin(self, state: _Swapped) -> None:
-        if state.batch is not _NOT_BEGUN:
-            return
-        state.batch = StateBatch(self._copier.copy([(part, vars(part)) for part in self._parts()]))
-        for part, attributes in state.batch.attributes:
-            if arrays.is_module(part):
-                attributes["training"] = False
-        with _swapped_in(state.batch.attributes):
-            self._reset(state.context)
+    def _leaks(self, feed: Feed) -> bool:
+        """Run a sequence alone, and with another one in between its steps."""
+        tokens = list(feed.tokens)
+        others = [(tokens[-1] + 1) % self.vocab_size]
 
-    def _advance(self, feed: Feed) -> Array:
-        self._begin(feed.state)
-        return self._step_together([feed])[0]
+        def second_step(*between: list[int]) -> Array:
+            with self.scratch(feed.state.context, 2) as (own, other):
+                for step in [(own, tokens), *((other, ids) for ids in between)]:
+                    probe.last_logits(self, step)
+                return probe.last_logits(self, (own, tokens[-1:]))
 
-    def _step_together(self, feeds: list[Feed]) -> list[Array]:
-        """The feeds are all the rows of one batch, in order."""
-        first: _Swapped = feeds[0].state
-        length, rows = len(feeds[0].tokens), max(feed.rows for feed in feeds)
-        with _swapped_in(first.batch.attributes):
-            output = self._step(first.context, arrays.ids_like([list(feed.tokens) for feed in feeds], self._example))
-        is_measured = not first.length or (first.length + length) % _MEASURE_EVERY == 0
-        if is_measured:
-            self._state_bytes = arrays.size_of(self._copier.own(first.batch)) // len(feeds)
-        for feed in feeds:
-            feed.state.length += length
-            if is_measured:
-                self.resize(feed.state, self._state_bytes)
-        logits = self.read_logits(output, self._step, length, rows, len(feeds) if len(feeds) > 1 else None)
-        if logits.shape[1] < rows:
-            raise InputError(f"scoring needs step(ids) to return logits of shape [1, T, {self.vocab_size}]")
-        return [own[rows - feed.rows :] for feed, own in zip(feeds, logits, strict=True)]
+        alone, disturbed, again = second_step(), second_step(tokens, others), second_step()
+        # A model that does not repeat itself draws random numbers, and cannot be judged.
+        return np.array_equal(alone, again) and probe.difference(disturbed, alone) > 1e-5
 
     def _parts(self) -> list[Any]:
         """The module and the objects inside it. They keep their identity, since `step` may refer to any of them."""
@@ -267,10 +193,6 @@ class StatefulBackend(Adapter):
             elif arrays.is_container(value):
                 waiting += arrays.children(value)
         return parts
-
-
-def _finite(logits: Array) -> Array:
-    return np.nan_to_num(logits, posinf=0, neginf=0).clip(_FLOOR)
 
 
 @contextmanager

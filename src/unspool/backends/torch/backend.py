@@ -34,6 +34,18 @@ _WHOLE_PROMPT_TOKENS = 4096
 """The step of a model that takes the rest of a cut prompt one token at a time."""
 
 
+@contextmanager
+def using_threads(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if before != threads:
+        torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        if before != threads:
+            torch.set_num_threads(before)
+
+
 class TorchBackend(Backend):
     name = "torch"
     threads: int
@@ -128,20 +140,15 @@ class TorchBackend(Backend):
     @contextmanager
     def _computing(self) -> Iterator[None]:
         """The calling thread may be the owner's, so every setting is put back."""
-        before = torch.get_num_threads()
-        if before != self.threads:
-            torch.set_num_threads(self.threads)
         # cuDNN's attention takes 50 ms to plan for each new length, and every step has one.
         if had_cudnn := self._on_cuda and torch.backends.cuda.cudnn_sdp_enabled():  # type: ignore[no-untyped-call]
             torch.backends.cuda.enable_cudnn_sdp(False)
         try:
-            with torch.inference_mode():
+            with using_threads(self.threads), torch.inference_mode():
                 yield
         finally:
             if had_cudnn:
                 torch.backends.cuda.enable_cudnn_sdp(True)
-            if before != self.threads:
-                torch.set_num_threads(before)
 
     def weights_version(self) -> Hashable | None:
         if self._watched and fingerprint(self._model) != self._fingerprint:

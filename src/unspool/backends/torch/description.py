@@ -10,6 +10,7 @@ from unspool.backends.positions import stretched_length
 from unspool.errors import InputError
 
 _DECODER_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len")
+_MODULE_LIMITS = (*_DECODER_LIMITS, "n_positions", "block_size")
 _ENCODER_LIMITS = ("max_encoder_position_embeddings", "max_position_embeddings")
 # These classes of transformers have a `generate` of their own, which decodes text with the usual loop.
 _USUAL_DECODING = re.compile(
@@ -69,6 +70,10 @@ def context_length(model: Any) -> int | None:
     if limit and switch:
         return int(limit * switch.factor)
     return limit and stretched_length(vars(decoder_config(model)), limit)
+
+
+def module_context_length(module: Any) -> int | None:
+    return _limit(getattr(module, "config", None), _MODULE_LIMITS)
 
 
 def source_length(model: Any) -> int | None:

@@ -16,6 +16,7 @@ from transformers.quantizers import AutoHfQuantizer
 from unspool.backends.protocol import Backend
 from unspool.backends.torch.backend import TorchBackend
 from unspool.backends.torch.lora import merge
+from unspool.backends.torch.module import ModuleBackend, has_usual_forward
 from unspool.checkpoint import Checkpoint
 from unspool.checkpoint.adapter import LoraAdapter
 from unspool.checkpoint.locations import ADAPTER_CONFIG, weight_files
@@ -52,7 +53,17 @@ def load(
         if source.adapter:
             merge(model, source.adapter, source.name)
         return TorchBackend(model.to(place), threads=threads, watched=False)
-    if not isinstance(source, transformers.PreTrainedModel):
+    is_transformers = isinstance(source, transformers.PreTrainedModel)
+    is_stock = type(source).__module__.startswith(("transformers.", "peft."))
+    if has_usual_forward(source) and not is_stock and not isinstance(source, transformers.GenerationMixin):
+        if adapter:
+            raise InputError(f"an adapter needs a transformers model, which this {type(source).__name__} is not")
+        widens = precision == "exact" and any(each.element_size() < 4 for each in source.parameters())
+        moves = any(place not in (None, each.device) for each in source.parameters())
+        if widens or moves:  # The owner's module must stay as it is.
+            source = copy.deepcopy(source).to(place, torch.float32 if widens else None)
+        return ModuleBackend(source, threads)
+    if not is_transformers:
         for name, inner in source.named_modules() if isinstance(source, torch.nn.Module) else ():
             if isinstance(inner, transformers.PreTrainedModel) and inner.can_generate():
                 raise InputError(
@@ -60,8 +71,9 @@ def load(
                     "nothing to its forward(), or else use unspool.backends.from_function"
                 )
         raise InputError(
-            f"{type(source).__name__} is not a transformers model: wrap it with from_function, from_recurrent or "
-            "from_stateful of unspool.backends"
+            f"{type(source).__name__} is not a transformers model, and its forward() does not take input_ids, "
+            "attention_mask, position_ids and past_key_values: wrap it with from_cached, from_function, "
+            "from_recurrent or from_stateful of unspool.backends"
         )
     if source.device.type == "meta":
         raise InputError(f"this {type(source).__name__} has no weights: it is on the meta device")

@@ -235,8 +235,11 @@ class View:
 
     @cached_property
     def blocks(self) -> Sequence[nn.Module]:
-        """The decoder's blocks, or none if they cannot be found."""
-        depth = getattr(self.model.config.get_text_config(decoder=True), "num_hidden_layers", None)
+        """The decoder's blocks, or none if they cannot be found or pass on several residual streams."""
+        config = self.model.config.get_text_config(decoder=True)
+        if any(hasattr(config, key) for key in ("altup_num_inputs", "hc_mult")):
+            return []
+        depth = getattr(config, "num_hidden_layers", None)
         lists = (module for module in self.model.get_decoder().modules() if isinstance(module, nn.ModuleList))
         return next((list(blocks) for blocks in lists if len(blocks) == depth), [])
 
