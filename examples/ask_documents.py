@@ -1,7 +1,7 @@
 """Answers a question with a verbatim quote from your text files, using three models on one server.
 
 unspool serve --name embed --model sentence-transformers/all-MiniLM-L6-v2 \
-    --name rerank --model cross-encoder/ms-marco-MiniLM-L6-v2 --name chat --model HuggingFaceTB/SmolLM2-360M-Instruct
+    --name rerank --model cross-encoder/ms-marco-MiniLM-L6-v2 --name chat --model HuggingFaceTB/SmolLM2-135M-Instruct
 python examples/ask_documents.py "Which port does the server listen on?" docs/*.md
 """
 
