@@ -110,7 +110,9 @@ def test_a_global_hook_sees_every_step():
         unspool.load(model) as engine,
         torch.nn.modules.module.register_module_forward_hook(lambda module, *_: steps.append(type(module))),
     ):
-        engine.generate(PROMPTS[1], max_tokens=5, ignore_eos=True, speculate=False)
+        engine.generate(PROMPTS[1], max_tokens=1)  # The hook also sees the probe of the driver that it needs.
+        steps.clear()
+        engine.generate(PROMPTS[1], max_tokens=5, ignore_eos=True)
     assert steps.count(type(model)) == 5
 
 
