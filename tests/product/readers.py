@@ -102,8 +102,7 @@ def own_models():
     embed, mix, head = (np.random.default_rng(0).normal(0, 0.1, size) for size in ((256, 64), (64, 64), (64, 256)))
     engine, amateur = (unspool.load(build("llama", num_hidden_layers=depth)) for depth in (6, 1))
     return {
-        "from_cached(": {"model": transformer, "Cache": Preallocated},
-        "sharpness": {"model": transformer},
+        "from_cached(": {"transformer": transformer, "Cache": Preallocated},
         "def dola(": {"engine": engine, "amateur": amateur, "prompts": [[1, 5], [7]]},
         "from_function(": {"torch": torch, "model": thinker},
         "from_recurrent(": {
