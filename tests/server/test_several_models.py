@@ -256,6 +256,17 @@ def test_a_client_that_leaves_while_it_waits_for_room_unloads_nothing():
     run_toys(scenario, 1500, ToyLoader(1000), ToyLoader(1000))
 
 
+def test_weights_that_a_model_adds_later_are_counted():
+    async def scenario(models, first, growing):
+        await use(models, first)
+        async with models.using(growing) as host:
+            host.engine.backend.weight_bytes += 500
+        await use(models, growing)
+        assert [first.status, growing.status] == ["unloaded", "loaded"]
+
+    run_toys(scenario, 1500, ToyLoader(600), ToyLoader(600))
+
+
 def test_only_its_real_size_refuses_a_model():
     async def scenario(models, overestimated, huge):
         for _ in range(2):

@@ -143,6 +143,7 @@ class Models:
         finally:
             model.waiting.discard(request)
             model.users.discard(request)
+            self._count_growth(model)
             self._changed.set()
 
     def close(self) -> None:
@@ -150,6 +151,13 @@ class Models:
             if model.host is not None:
                 model.host.engine.close()
         self._threads.shutdown(wait=False)
+
+    def _count_growth(self, model: Model) -> None:
+        """A vision tower loads at the first picture. The model's next request then makes room for it."""
+        if model.loader is not None and model.host is not None:
+            size = min(getattr(model.host.engine.backend, "weight_bytes", 0), self._most_bytes - model.cache_bytes)
+            if size > model.weight_bytes:
+                model.weight_bytes, model.is_open = size, False
 
     async def _open(self, model: Model) -> WireError | None:
         """Let the waiting requests in. It takes a second round if the model proves larger than was estimated."""
