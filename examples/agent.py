@@ -37,10 +37,11 @@ def get_current_weather(city: str) -> str:
     return json.dumps(WEATHER.get(city))
 
 
-async def solve(url: str, question: str) -> RunResult:
+async def solve(url: str, question: str, instructions: str | None) -> RunResult:
     async with AsyncOpenAI(base_url=url, api_key="none") as client:
         agent = Agent(
             name="Support",
+            instructions=instructions,
             model=OpenAIResponsesModel("local", client),
             # A small model that may make several calls at once guesses the second one's argument.
             model_settings=ModelSettings(temperature=0, tool_choice="auto", parallel_tool_calls=False),
@@ -53,10 +54,11 @@ async def solve(url: str, question: str) -> RunResult:
 def main(arguments: list[str] | None = None) -> RunResult:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("question", nargs="?", default=QUESTION)
+    parser.add_argument("--instructions", help="a system prompt")
     parser.add_argument("--url", default="http://127.0.0.1:8000/v1")
     args = parser.parse_args(arguments)
 
-    result = asyncio.run(solve(args.url, args.question))
+    result = asyncio.run(solve(args.url, args.question, args.instructions))
     for step in result.raw_responses:
         prompt, cached = step.usage.input_tokens, step.usage.input_tokens_details.cached_tokens
         calls = [item.name + item.arguments for item in step.output if item.type == "function_call"]

@@ -114,6 +114,7 @@ def test_the_model_s_own_closing_of_a_thought_that_was_cut_is_no_content(stage, 
         chunks = list(qwen.engine.stream(HELLO, reasoning=40))
         assert "".join(chunk.content or "" for chunk in chunks) == chunks[-1].result.content == content
     assert qwen.say("Hm.\n</think>\n\nWrite </think>.").content == "Write </think>."
+    assert qwen.say("Hm.\n</think>\n</think>\nFour.").content == "Four."
 
 
 @pytest.mark.parametrize("options", [{}, {"template_args": {"enable_thinking": False}}])

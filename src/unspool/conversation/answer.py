@@ -155,6 +155,8 @@ class _Builder:
         trims = after_thought or self._answer.content_header.isspace()
         markup = [self._alphabet.encode(each) for each in (omitted, self._answer.content_trailer) if each]
         text = Content(alphabet=self._alphabet, trims=trims, calls=within_text, omitted=markup)
+        if after_thought and self._answer.thinking is not None and self._answer.thinking.markers.opening:
+            text.repeated = self._alphabet.encode(_split(self._answer.thinking.markers.closing)[1])
         if calls is not None:
             text.drafts, text.draft_markers = calls, calls.rules.draft_markers
         content = self._marked(self._header, [text], decides=True, may_end=True)

@@ -224,6 +224,8 @@ class Content(Part):
     """Whether white space at its start belongs to the markers before it."""
     omitted: Sequence[bytes] = ()
     """Markup that the model may write here, and that is not for the reader."""
+    repeated: bytes = b""
+    """The marker that has ended the thought. Some models write it twice."""
     may_end: bool = True
     in_free_text = True
 
@@ -240,6 +242,10 @@ class Content(Part):
 
     def read(self, final: bool) -> Said:
         content, calls = self._text_and_calls(final, self.omitted)
+        if self.repeated and content.lstrip().startswith(self.repeated):
+            content = content.lstrip().removeprefix(self.repeated)
+        elif not final and self.repeated and self.repeated.startswith(content.lstrip()):
+            content = b""
         for markup in self.omitted:
             content = content.replace(markup, b"")
         content = unmarked(content) if final or self.calls is None else unmarked(content).rstrip()
