@@ -154,6 +154,16 @@ def test_a_continued_message_keeps_its_thought_as_in_transformers(start_server, 
             assert ask(server, path, body | {"temperature": 0, "max_tokens": 20})[:2] == ("", " sunny")
 
 
+def test_a_message_with_a_thought_is_continued_past_the_header_of_its_content(start_server, data_folder):
+    tokenizer = tokenizer_for((data_folder / "templates/gptoss.jinja").read_text())
+    line = "<|channel|>analysis<|message|>Easy.<|end|><|start|>assistant<|channel|>final<|message|>It is sunny"
+    final = {"role": "assistant", "reasoning_content": "Easy.", "content": "It is"}
+    with load(Actor(tokenizer), tokenizer=tokenizer) as engine:
+        engine.backend.line = tokenizer.encode(line)
+        body = {"messages": [*HELLO["messages"], final], "continue_final_message": True, "temperature": 0}
+        assert ask(start_server(engine), CHAT, body)[:2] == ("", " sunny")
+
+
 def test_suffix_asks_for_the_middle(start_server):
     tokenizer = tokenizer_for("<|fim_prefix|><|fim_suffix|><|fim_middle|>")
     with load(Actor(tokenizer), tokenizer=tokenizer) as engine:

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -170,7 +171,9 @@ class Vocabulary(PieceIndex):
                 tokens = [*self.pieces, _CONTROL_MARK + b"<end of constraint>"]
                 for token, name in self._control_names.items():
                     tokens[token] = _CONTROL_MARK + (name or f"<control {token}>").encode()
-                self._compiled = LLTokenizer(TokenizerWrapper(_TokenizerView(tokens, self.tokenize)))
+                # The garbage collector cannot see a cycle that passes through llguidance, so this reference is weak.
+                view = _TokenizerView(tokens, weakref.proxy(self.tokenize))
+                self._compiled = LLTokenizer(TokenizerWrapper(view))
             return self._compiled
 
     def join(self, tokens: Iterable[int]) -> bytes:

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
 from unspool.constraints.schema.spelling import JSON_ESCAPES
@@ -34,12 +34,22 @@ _ID_CHARACTERS = string.digits + string.ascii_letters + "_-"
 _MOST_INDENT = 24
 
 
-@lru_cache(maxsize=16)
 def call_syntax(
     form: CallFormat, alphabet: Alphabet, tools: Sequence[str], spaces: Sequence[str], looks_ahead: bool
 ) -> Stack:
     """One or more calls of these tools, the cheapest of which comes first. One of `spaces` may lead."""
-    return push([_Syntax(form, alphabet, tools, looks_ahead).calls(spaces)], None)
+    return _syntaxes(alphabet)(form, tools, spaces, looks_ahead)
+
+
+@lru_cache(maxsize=4)
+def _syntaxes(alphabet: Alphabet) -> Callable[..., Stack]:
+    """A cache for each alphabet, so that few vocabularies are kept alive."""
+
+    @lru_cache(maxsize=16)
+    def syntax(form: CallFormat, tools: Sequence[str], spaces: Sequence[str], looks_ahead: bool) -> Stack:
+        return push([_Syntax(form, alphabet, tools, looks_ahead).calls(spaces)], None)
+
+    return syntax
 
 
 def _gap() -> Alternatives:

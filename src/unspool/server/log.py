@@ -51,6 +51,9 @@ class RequestLog:
 
         try:
             await self._app({**scope, RECORD: record}, receive, noting)
+        except Exception:
+            record.status = 500
+            raise
         finally:
             # An unknown path or method is the client's own text.
             route = path if path in self._routes else "other"

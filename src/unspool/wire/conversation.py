@@ -1,6 +1,7 @@
 """The exchange that Chat Completions, Responses and Messages each spell in their own way."""
 
 import hashlib
+from dataclasses import replace
 from typing import Any, cast
 
 from unspool.conversation.dialect import Thought
@@ -115,7 +116,10 @@ class Conversation(Generation):
             raise WireError("prefix excludes a final message that is continued", param="prefix")
         if (tokenizer := self.engine.tokenizer) is None or tokenizer.template is None:
             raise WireError("a chat prompt needs a tokenizer with a chat template", param="messages")
-        markers = dialect_of(tokenizer.template).thought
+        dialect = dialect_of(tokenizer.template)
+        markers = dialect.thought
+        if markers is not None and dialect.content_header.strip():
+            markers = replace(markers, closing=markers.closing + dialect.content_header)
         pieces = _with_thought(message, markers)
         text = self.clipped(tokenizer, "the last message", "".join(piece for piece, _ in pieces))
         if not any(tokenizer.template.has_control_token(piece) for piece, is_markup in pieces if not is_markup):

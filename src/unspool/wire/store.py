@@ -30,16 +30,16 @@ class ResponseStore:
         key, entries = _START, {}
         for item in items:
             entry = key + to_json(item)
-            key = _key(salt, entry)
+            key = _key(salt, entry, "item")
             entries[key] = entry
-        entries[_key(salt, response_id.encode())] = key
+        entries[_key(salt, response_id.encode(), "response")] = key
         if sum(map(_size, entries.values())) <= self.entries.maxsize:  # A larger one would only evict all others.
             with self._lock:
                 self.entries.update(entries)
 
     def get(self, response_id: str, salt: str | None) -> list[Json] | None:
         """A copy of the items, unless any of them is gone."""
-        key, entries = _key(salt, response_id.encode()), []
+        key, entries = _key(salt, response_id.encode(), "response"), []
         with self._lock:
             while key != _START:
                 if (entry := self.entries.get(key)) is None:
@@ -49,8 +49,9 @@ class ResponseStore:
         return [from_json(entry[_KEY_BYTES:], cache_strings=False) for entry in entries[:0:-1]]
 
 
-def _key(salt: str | None, content: bytes) -> bytes:
-    return hashlib.sha256(to_json([salt]) + content).digest()[:_KEY_BYTES]
+def _key(salt: str | None, content: bytes, kind: str) -> bytes:
+    """The kind keeps a made-up id from finding an item."""
+    return hashlib.sha256(to_json([salt, kind]) + content).digest()[:_KEY_BYTES]
 
 
 def _size(entry: bytes) -> int:
