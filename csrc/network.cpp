@@ -140,6 +140,7 @@ void Network::add_run(Pass& pass, const Feed& feed, int first, int count, bool b
     token.steering = feed.steering_of(index);
     pass.tokens.push_back(token);
   }
+  feed.sequence->position_shift = has_mrope() ? pass.tokens.back().coordinates[0] - pass.tokens.back().position : 0;
   pass.runs.push_back(std::move(run));
 }
 

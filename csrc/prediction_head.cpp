@@ -52,7 +52,8 @@ float* PredictionHead::hidden_state(const Sequence& sequence, int slot) const {
 // A head without keys of its own stays at the first position that the model has not computed, and sees all before it.
 Token PredictionHead::next_token(const Sequence& sequence, int id) const {
   const int position = sequence.length() - (has_own_keys() ? 0 : sequence.guessed);
-  return {id, position, position + has_own_keys(), {position, position, position}, nullptr, nullptr};
+  const int rotary = std::clamp(position + sequence.position_shift, 0, position);
+  return {id, position, position + has_own_keys(), {rotary, rotary, rotary}, nullptr, nullptr};
 }
 
 int PredictionHead::slot_of(const Token& token) const {

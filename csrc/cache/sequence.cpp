@@ -50,6 +50,7 @@ void Sequence::inherit(const Sequence& parent, int length) {
   if (state_) Pages::share(state_);
   sure_length_ = sure_length;
   guessed = std::max(0, parent.guessed - (parent.length_ - length));
+  position_shift = parent.position_shift;
   length_ = length;
 }
 

@@ -52,6 +52,8 @@ class Sequence {
 
   // How many trailing tokens only a prediction head has seen. The model cannot go on from such a sequence.
   int guessed = 0;
+  // The last token's rotary position less its slot. A picture under M-RoPE lowers it, and drafts count on from there.
+  int position_shift = 0;
 
  private:
   friend class Transfer;

@@ -11,11 +11,11 @@ constexpr int kWeightBlock = 2 * kPage;
 constexpr float kStrandSum = 250;
 
 // The Hadamard rotation of each power of two that divides the head. Doing it twice multiplies by that size.
-void rotate_head(float* head, int width) {
+UNSPOOL_INLINE void rotate_into(const float* input, int width, float* head) {
   for (int i = 0; i < width; i += 16) {
-    butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(Vector::at(head + i))))).put(head + i);
+    butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(Vector::at(input + i))))).put(head + i);
   }
-  for (int half = 16; width % (2 * half) == 0; half *= 2) {
+  for (int half = 16; !(width & half); half *= 2) {
     for (int i = 0; i < width; i += 16) {
       if (i & half) continue;
       const Vector a = Vector::at(head + i), b = Vector::at(head + i + half);
@@ -25,15 +25,15 @@ void rotate_head(float* head, int width) {
   }
 }
 
+void rotate_head(float* head, int width) { rotate_into(head, width, head); }
+
 UNSPOOL_INLINE float rotation_gain(int width) { return static_cast<float>(width & -width); }
 
 // Rotates a head and rounds it. Returns the scale of its codes, which is NaN unless the head is finite.
 template <Limits Kind>
 float round_head(const float* head, int width, int8_t* codes) {
   Vector rotated[kMostHeadSize / 16];
-  float* values = reinterpret_cast<float*>(rotated);
-  memcpy(values, head, width * sizeof(float));
-  rotate_head(values, width);
+  rotate_into(head, width, reinterpret_cast<float*>(rotated));
   const float reach = reach_of<Kind>(rotated, width / 16), inverse = inverse_of(reach);
   Vector sum = 0.0f;
   for (int i = 0; i < width; i += 16) sum = sum + round_run(rotated[i / 16], inverse, codes + i);
@@ -44,13 +44,23 @@ float round_head(const float* head, int width, int8_t* codes) {
 void store_int8(const float* key, const float* value, int width, int slot, uint8_t* head) {
   float* scales = reinterpret_cast<float*>(head);
   uint8_t *keys = head + kPageScaleBytes, *values = keys + kPage * width;
-  int8_t codes[kMostHeadSize];
+  int8_t key_codes[kMostHeadSize], value_codes[kMostHeadSize];
+  scales[slot] = round_head<Limits::kWeights>(key, width, key_codes);
+  const float scale = round_head<Limits::kNone>(value, width, value_codes) / rotation_gain(width);
 
-  scales[slot] = round_head<Limits::kWeights>(key, width, codes);
-  for (int i = 0; i < width; ++i) keys[i / 4 * 64 + slot * 4 + i % 4] = static_cast<uint8_t>(codes[i] + 128);
-
-  const float scale = round_head<Limits::kNone>(value, width, codes) / rotation_gain(width);
-  for (int i = 0; i < width; ++i) values[i / 16 * 256 + slot / 4 * 64 + i % 16 * 4 + slot % 4] = codes[i];
+  keys += slot * 4;
+  values += slot / 4 * 64 + slot % 4;
+  for (int run = 0; run < width; run += 16, keys += 256, values += 256) {
+    UNSPOOL_UNROLL
+    for (int i = 0; i < 16; i += 4) {
+      uint32_t quad;
+      memcpy(&quad, key_codes + run + i, 4);
+      quad ^= 0x80808080;  // Adds 128 to each byte.
+      memcpy(keys + 16 * i, &quad, 4);
+    }
+    UNSPOOL_UNROLL
+    for (int i = 0; i < 16; ++i) values[4 * i] = value_codes[run + i];
+  }
   // Rows that cannot see a position multiply its value's scale by zero. So a NaN moves to the key, which they mask.
   scales[kPage + slot] = scale == scale ? scale : 0;
   if (scale != scale) scales[slot] = scale;
@@ -72,8 +82,8 @@ void store_query(const float* query, float scale, int width, CacheFormat format,
   scale_add(query, scale / rotation_gain(width), nullptr, width, output);
   const float step = round_head<Limits::kInputs>(output, width, codes);
   output[width - 1] = step == 0 ? 1 : step;  // Zero would turn a masked score into NaN.
-  memcpy(output, codes, width);
   for (int run = 0; run < width / 16; ++run) {
+    memcpy(output + 4 * run, codes + 16 * run, 16);
     const int32_t start = start_of_run(codes + 16 * run);
     memcpy(output + width / 4 + run, &start, sizeof start);
   }

@@ -26,15 +26,33 @@ void rotate_row(const float* source, int columns, std::vector<float>& values) {
   rotate(values.data(), static_cast<int>(values.size()));
 }
 
-void pack_int8(const float* source, int rows, int columns, uint8_t* packed) {
+void pack_int8(const float* source, int rows, int columns, const Feedback* feedback, uint8_t* packed) {
   const int width = padded(columns, kGroup);
+  const auto place_of = [&](int row) { return Place(Format::kInt8, panel_bytes(Format::kInt8, width), row, 0); };
   std::vector<float> values(width);
   std::vector<uint8_t> codes(width);
+  std::vector<Lanes<float>> weights(feedback ? width : 0), levels(weights.size());
+  const auto put = [&](int row) {
+    uint8_t* quads = packed + place_of(row).quads;
+    for (size_t i = 0; i < size_t(width); i += 4) std::memcpy(quads + i * kPanel, &codes[i], 4);
+  };
   for (int row = 0; row < rows; ++row, source += columns) {
-    const Place place(Format::kInt8, panel_bytes(Format::kInt8, width), row, 0);
     rotate_row(source, columns, values);
-    write(packed + place.header + place.lane * 4, round_to_bytes(values.data(), width, codes.data()));
-    for (size_t i = 0; i < size_t(width); i += 4) std::memcpy(packed + place.quads + i * kPanel, &codes[i], 4);
+    const float scale = round_to_bytes(values.data(), width, codes.data());
+    write(packed + place_of(row).header + place_of(row).lane * 4, scale);
+    put(row);
+    if (!feedback) continue;
+    const int lane = row % kRoundedRows;
+    for (int i = 0; i < width; ++i) {
+      weights[i][lane] = scale > 0 ? values[i] / scale : 0;
+      levels[i][lane] = static_cast<float>(codes[i] - 128);
+    }
+    if (lane + 1 < kRoundedRows && row + 1 < rows) continue;
+    improve_bytes(weights, levels, *feedback);
+    for (int each = 0; each <= lane; ++each) {
+      for (int i = 0; i < width; ++i) codes[i] = static_cast<uint8_t>(levels[i][each] + 128);
+      put(row - lane + each);
+    }
   }
 }
 
@@ -65,7 +83,7 @@ void pack_narrow(Format format, const float* source, int rows, int columns, cons
 void pack(Format format, const float* source, int rows, int columns, const Feedback* feedback, uint8_t* packed) {
   std::memset(packed, 0, packed_bytes(format, rows, columns));
   if (!quantised(format)) return pack_floats(format, source, rows, columns, packed);
-  if (format == Format::kInt8) return pack_int8(source, rows, columns, packed);
+  if (format == Format::kInt8) return pack_int8(source, rows, columns, feedback, packed);
   pack_narrow(format, source, rows, columns, feedback, packed);
 }
 

@@ -112,6 +112,25 @@ float round_to_bytes(const float* row, int columns, uint8_t* codes) {
   return reach / 127;
 }
 
+void improve_bytes(std::vector<Lanes<float>>& weights, std::vector<Lanes<float>>& codes, const Feedback& feedback) {
+  for (int column = 0; column < feedback.columns; ++column) {
+    const int earlier = column % feedback.block, strand = column / 16 * 16 + (column & 2);
+    Lanes<float> wanted = weights[column], energies{};
+    feed_back(feedback, column, 1, column - earlier, earlier, &weights[column - earlier], &wanted);
+    for (int member = 0; member < 8; ++member) {
+      const int other = strand + member / 2 * 4 + member % 2;
+      for (int i = 0; other != column && i < kRoundedRows; ++i) energies[i] += codes[other][i] * codes[other][i];
+    }
+    // The plain codes keep to the limits on pairs and strands, so one stays wherever a better one would not.
+    for (int i = 0; i < kRoundedRows; ++i) {
+      const float code = nearest(wanted[i]);
+      const bool fits = std::abs(code) <= 127 && code + codes[column ^ 1][i] <= kPairSum;
+      if (fits && energies[i] + code * code <= 181 * 181) codes[column][i] = code;
+      weights[column][i] -= codes[column][i];  // From here on, it holds the error.
+    }
+  }
+}
+
 RoundedGroup round_group(Format format, Lanes<float>* columns, int group, const Feedback* feedback) {
   const int start = group * kGroup;
   Lanes<float> weights[kGroup], targets[kGroup], peaks{}, least_losses;

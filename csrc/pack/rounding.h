@@ -15,6 +15,10 @@ constexpr int kRoundedRows = 64;
 template <class T>
 using Lanes = std::array<T, kRoundedRows>;
 
+// Chooses some rows' 8-bit codes again, so that each makes up for the errors of those before it. `weights` are in units
+// of each row's scale, and `codes` come from `round_to_bytes`, less 128.
+void improve_bytes(std::vector<Lanes<float>>& weights, std::vector<Lanes<float>>& codes, const Feedback& feedback);
+
 struct RoundedGroup {
   Lanes<uint16_t> scales;  // As bfloat16.
   uint8_t codes[kRoundedRows][kGroup];

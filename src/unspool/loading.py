@@ -1,5 +1,6 @@
 """`unspool.load`: from a name, a folder, a model or a back end to an engine."""
 
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+from unspool.backends.images import Vision
 from unspool.backends.pooled import PooledBackend
 from unspool.backends.protocol import Backend
 from unspool.checkpoint import Checkpoint, locate, open_checkpoint
@@ -92,7 +94,7 @@ def load(
         draft_text = _tokenizer(draft_source, None, trust_remote_code) if has_draft else None
         if text is not None and draft_text is not None and not same_vocabulary(text, draft_text):
             raise InputError("draft_model has another vocabulary than the model")
-        if pooled := _open_pooled(source, backend, precision, device, threads, has_draft or cache_dir):
+        if pooled := _open_pooled(source, text, backend, precision, device, threads, has_draft or cache_dir):
             owned.append(pooled.inner)
             target, draft = pooled, None
         elif isinstance(draft_source, Checkpoint) and draft_source.is_assistant:
@@ -102,7 +104,7 @@ def load(
             _check_draft(target, draft, same_words=text is not None and draft_text is not None)
         else:
             target, draft = open_backend(source, lora, head=draft_model is None), None
-        processor = partial(_processor, target, _processor_source(source, tokenizer), trust_remote_code)
+        processor = partial(_vision, target, text, _processor_source(source, tokenizer), trust_remote_code)
         images = ImageReader(processor, target.context_length)
         planner = Planner(
             PromptEncoder(target, text, _start_token(target, text, bos_token), images),
@@ -144,7 +146,13 @@ def _source(model: Any, revision: str | None, adapter: LoraAdapter | None = None
 
 
 def _open_pooled(
-    source: Any, kind: str, precision: str | None, device: str | None, threads: int | None, needs_decoding: object
+    source: Any,
+    tokenizer: Tokenizer | None,
+    kind: str,
+    precision: str | None,
+    device: str | None,
+    threads: int | None,
+    needs_decoding: object,
 ) -> PooledBackend | None:
     """The model, if it is one that embeds or reranks."""
     if not isinstance(source, Checkpoint) or source.gguf:
@@ -159,7 +167,7 @@ def _open_pooled(
     if kind == "torch" or device not in (None, "cpu"):
         raise InputError(f"{source.name} is made to {pooling.task}, which runs only natively, on the CPU")
     if is_encoder(source):
-        return load_encoder(source, pooling, precision, threads)
+        return load_encoder(source, tokenizer, pooling, precision, threads)
     from unspool.backends import native
 
     # A pooled decoder is saved as any class, and mostly without a head, which it does not use.
@@ -281,13 +289,35 @@ def _processor_source(source: Any, tokenizer: Any) -> Any:
     return source.folder if isinstance(source, Checkpoint) else getattr(source, "name_or_path", None)
 
 
+def _vision(backend: Backend, tokenizer: Tokenizer | None, source: Any, trust_remote_code: bool) -> Vision | Processor:
+    """Called at the first image, so that text needs neither a vision tower nor a processor."""
+    from unspool.backends.native.backend import NativeBackend
+    from unspool.backends.native.context import ContextBackend
+    from unspool.backends.native.families import UnsupportedError
+    from unspool.backends.native.vision import NativeVision
+
+    if (
+        isinstance(backend, NativeBackend)
+        and tokenizer
+        and (backend.checkpoint.gguf or "vision_config" in backend.config)
+    ):
+        name = backend.checkpoint.name
+        settings = json.loads(source.image_processor.to_json_string()) if is_processor(source) else None
+        try:
+            return NativeVision(backend, tokenizer, settings)
+        except UnsupportedError as reason:
+            if not isinstance(backend, ContextBackend):
+                raise InputError(f"the native back end cannot show images to {name}: {reason}") from None
+            logging.getLogger(__name__).info("%s sees images on torch, not natively: %s", name, reason)
+    return _processor(backend, source, trust_remote_code)
+
+
 def _processor(backend: Backend, source: Any, trust_remote_code: bool) -> Processor:
-    """Called at the first image, so that text needs neither torch nor a processor."""
     if backend.encoder_decoder or not any("vision" in key or "image" in key for key in backend.config):
         raise InputError("this model takes no images: it is not a vision model that continues a chat")
     if not source:
         raise InputError("this model has no image processor; pass a transformers processor as load(tokenizer=)")
-    for module in ("torch", "transformers", "PIL"):
+    for module in ("torch", "transformers"):
         require(module, "torch", "an image")
     from unspool.backends import torch
 

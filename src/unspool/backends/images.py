@@ -1,8 +1,16 @@
-"""The context of a chat with images."""
+"""How a chat's images reach a model: as the context of one that has its own tower, or as tiles of features."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.backends.protocol import Feed
+from unspool.checkpoint.tensors import Bytes, Floats
 
 
 @dataclass(eq=False)
@@ -41,3 +49,102 @@ class ImageContext(Mapping[str, Any]):
     def inputs(self, tokens: Sequence[int]) -> dict[str, Any]:
         """All further arguments of the model's first call."""
         return self.tensors | {name: [[types.get(token, 0) for token in tokens]] for name, types in self.types.items()}
+
+
+@dataclass(eq=False)
+class Tile:
+    """A part of a picture that goes through the vision tower alone, and becomes a run of tokens."""
+
+    key: bytes
+    """A hash of its content."""
+    grid: tuple[int, int]
+    """The rows and columns of its tokens."""
+    encode: Callable[[], Generator[None, None, Floats]]
+    features: Floats | None = None
+    _pieces: Generator[None, None, Floats] | None = None
+
+    @property
+    def size(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    def work(self) -> None:
+        """Compute one short piece of its features. After an exception, the next call starts afresh."""
+        pieces, self._pieces = self._pieces or self.encode(), None
+        try:
+            next(pieces)
+        except StopIteration as end:
+            self.features = end.value
+        else:
+            self._pieces = pieces
+
+
+class Vision(ABC):
+    """A vision tower whose features reach the language model as a feed's embeddings."""
+
+    placeholder: str
+    """What the chat template writes for a picture."""
+    token: int
+    """The id whose embedding the features replace."""
+    two_way: bool
+    """Whether the tokens of a tile attend to each other both ways."""
+    has_axes: bool
+    """Whether their rotary positions follow the tile's rows and columns."""
+
+    @abstractmethod
+    def cut(self, image: Any) -> tuple[str, list[Bytes]]:
+        """The text that stands for a PIL image, and the pixels of its tiles."""
+
+    @abstractmethod
+    def tile(self, pixels: Bytes, key: bytes) -> Tile: ...
+
+
+class Pictures:
+    """The tiles of one prompt. They are computed only when a feed reaches them, so never where the cache has them."""
+
+    def __init__(self, vision: Vision, tiles: Sequence[Tile], prompt: Sequence[int]) -> None:
+        places = np.flatnonzero(np.equal(prompt, vision.token)).tolist()
+        starts = (places[before] for before in accumulate((tile.size for tile in tiles[:-1]), initial=0))
+        self._tiles = list(zip(starts, tiles, strict=True))
+        self._two_way = vision.two_way
+        self._positions = self._axes(len(prompt)) if vision.has_axes else None
+
+    def identified(self, tokens: list[int]) -> list[int]:
+        """With a negative number that stands for its content in place of each tile's first token, for the cache."""
+        tokens = tokens.copy()
+        for start, tile in self._tiles:
+            if start < len(tokens):
+                tokens[start] = -1 - (int.from_bytes(tile.key[:8]) >> 1)
+        return tokens
+
+    def cut(self, end: int) -> int:
+        """The first place from `end` on at which a feed may end."""
+        cut_tiles = (start + tile.size for start, tile in self._tiles if start < end < start + tile.size)
+        return next(cut_tiles, end) if self._two_way else end
+
+    def fill(self, feed: Feed) -> Tile | None:
+        """Give a feed its embeddings, spans and positions, or return a tile that must be computed first."""
+        first, end = feed.state.length, feed.state.length + len(feed.tokens)
+        embeddings: dict[int, Floats] = {}
+        spans = []
+        for start, tile in self._tiles:
+            low, high = max(start, first), min(start + tile.size, end)
+            if low >= high:
+                continue
+            if tile.features is None:
+                return tile
+            embeddings.update(enumerate(tile.features[low - start : high - start], low - first))
+            spans.append((low - first, high - first))
+        feed.embeddings, feed.spans = embeddings or None, spans if self._two_way else ()
+        if self._positions is not None:
+            slots, last = np.arange(first, end), self._positions.shape[1] - 1
+            feed.positions = self._positions[:, np.minimum(slots, last)] + np.maximum(slots - last, 0)
+        return None
+
+    def _axes(self, length: int) -> NDArray[np.int_]:
+        """Time, row and column, for the prompt and one token more. Text counts on from a tile's longer side."""
+        positions = np.tile(np.arange(length + 1), (3, 1))
+        for start, tile in self._tiles:
+            end = start + tile.size
+            positions[:, start:end] = positions[0, start] + np.indices((1, *tile.grid)).reshape(3, -1)
+            positions[:, end:] -= tile.size - max(tile.grid)
+        return positions

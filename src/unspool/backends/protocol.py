@@ -61,7 +61,10 @@ class Feed:
     trace: list[dict[str, Any]] = field(default_factory=list)
     """The back end may append one entry a row; it joins the `trace` of the token that the row predicts."""
     embeddings: Mapping[int, Array] | None = None
-    """By index in `tokens`, vectors [embedding_size] that replace the embedding table's output, as `inputs_embeds`."""
+    """By index in `tokens`, vectors [embedding_size] that replace the embedding table's output, as `inputs_embeds`.
+
+    Natively a vector may be several times as long. Its further parts are added to the outputs of the first blocks.
+    """
     positions: Array | None = None
     """Integers [len(tokens)], or [3, len(tokens)] under M-RoPE, as `position_ids`. By default, the cache slots."""
     spans: Sequence[tuple[int, int]] = ()

@@ -27,7 +27,7 @@ _ROLES = {
 }
 _TRAINED = re.compile(rf"(?P<module>.+)\.(?P<role>{'|'.join(map(re.escape, _ROLES))})")
 _WRAPPERS = re.compile(r"^base_model\.model\.|\b(base_layer|modules_to_save|token_adapter|_orig_mod)\.")
-_PREFIXES = re.compile(r"^((model|language_model|transformer|backbone)\.)*")
+_PREFIXES = re.compile(r"^((model|language_model|text_model|transformer|backbone)\.)*")
 _ONE_EXPERT = re.compile(r"(?P<stack>.+\.experts)\.(?P<expert>\d+)\.(?P<role>gate_proj|up_proj|down_proj)\.weight")
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")  # In the order in which PEFT wraps them.
 

@@ -17,6 +17,8 @@ _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 _IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]  # Named templates are wanted from there.
 _HUB_NAME = re.compile(r"(?P<repository>[^/:]+/[^/:]+)(?::(?P<tag>[^:]+)|/(?P<file>.+\.gguf))", re.IGNORECASE)
 _NOT_MODELS = re.compile(r"(^|[-_./])mmproj|(^|[./])imatrix[^/]*$|(^|/)\.", re.IGNORECASE)
+_GENERIC_WORD = re.compile(r"|mmproj|model|gguf|b?fp?(16|32)|q\d|[0k]")
+"""The words in a projector's name that do not say which model it is for."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -78,6 +80,28 @@ def locate(model: str | os.PathLike[str], revision: str | None, *, weights: bool
     if is_file or name.startswith((".", "/", "~")) or not isinstance(model, str):
         raise InputError(f"unknown model {name!r}: there is no such folder or file")
     return _from_hub(name, revision, weights)
+
+
+def projector_files(name: str, model: Path) -> list[Path]:
+    """The `mmproj` files that may belong to a GGUF model, the best first. For a model from the Hub, one is fetched."""
+    folders = [model.parent, model.parent.parent] if PART.search(model.name) else [model.parent]
+    found = _projectors([str(path) for folder in folders for path in folder.glob("*mmproj*")], model)
+    snapshot = next((folder for folder in model.parents if folder.parent.name == "snapshots"), None)
+    if found or snapshot is None or not snapshot.parent.parent.name.startswith("models--"):
+        return list(map(Path, found))
+    repository = snapshot.parent.parent.name.removeprefix("models--").replace("--", "/")
+    best = _projectors(_hub_listing(name, repository, snapshot.name), model)[:1]
+    return [_fetch(name, repository, snapshot.name, [glob.escape(file)]) / file for file in best]
+
+
+def _projectors(files: list[str], model: Path) -> list[str]:
+    """A folder may hold several models, so a projector that is named after another one is left out."""
+
+    def words(file: str | Path) -> set[str]:
+        return {word for word in re.split(r"[-_.]", Path(file).name.lower()) if not _GENERIC_WORD.fullmatch(word)}
+
+    fitting = [file for file in files if re.search(r"mmproj[^/]*\.gguf$", file) and words(file) <= words(model)]
+    return sorted(fitting, key=lambda file: (-len(words(file)), "16" not in Path(file).name[-8:], file))
 
 
 def tagged_file(name: str) -> Path | None:

@@ -9,7 +9,7 @@ ACTIVATION_SCALE = re.compile(r"[._](input|activation)_scale(_inv|_ub)?$|\.(q|k|
 """The scales with which a GPU would round activations and the cache to FP8."""
 _HARMLESS = (
     # Encoders of pictures and sound, and what joins them to the language model.
-    r"(^|\.)(visual|(vision|audio|image|video|mm|multi_modal)_\w+|embed_(vision|audio))\.",
+    r"(^|\.)(visual|connector|(vision|audio|image|video|mm|multi_modal)_\w+|embed_(vision|audio))\.",
     # Prediction heads, and heads for other tasks.
     r"(^|\.)(mtp(_\w+)?|medusa_head|v_head|value_head|score|multiple_choice_head)\.",
     # Buffers that follow from the config, which older versions of transformers saved.

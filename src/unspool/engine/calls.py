@@ -218,7 +218,7 @@ class Stream(Iterator[Chunk]):
 
 
 def _holds_inputs(plan: Plan) -> bool:
-    has_images = any(isinstance(branch.context, ImageContext) for branch in plan.branches)
+    has_images = any(branch.pictures or isinstance(branch.context, ImageContext) for branch in plan.branches)
     return has_images or bool(plan.options.context or plan.options.negative_context)
 
 

@@ -375,7 +375,10 @@ def _warning_of_equal_samples(plans: Iterable[Plan]) -> Iterator[Plan]:
     has_warned = False
     for plan in plans:
         if plan.options.temperature and not has_warned:
-            key, options = (plan.seed, plan.branch.context_key, *plan.given_prompt), replace(plan.options, context=None)
+            key, options = (
+                (plan.seed, plan.branch.context_key, *plan.branch.identified(list(plan.given_prompt))),
+                replace(plan.options, context=None),
+            )
             if key in first and _same_options(first[key], options):
                 warn(
                     "equal prompts with one seed give equal samples; pass the prompt once, with n=, for different ones"

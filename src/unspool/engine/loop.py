@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from unspool.backends.images import Tile
 from unspool.backends.protocol import Array, Backend
 from unspool.engine.job import Job
 from unspool.engine.prefix_cache import PrefixCache
@@ -40,6 +41,7 @@ class Loop:
         self.report = LoadReport()
         """Replaced whole, so that other threads may read it."""
         self.disk = disk
+        self._tile_pieces = 0
         if disk is not None:
             self.scheduler.release_transfer = disk.release
             disk.start(self)
@@ -57,8 +59,12 @@ class Loop:
         suspect = next((job for job in active if job.suspect and job.task is None), None)
         if suspect is None and active:
             self._drafter.propose([hypothesis for job in active for hypothesis in job.live])
-        if batch := self._schedule(active, suspect):
+        batch, tiles = self._schedule(active, suspect)
+        if batch:
             self._run(batch)
+        if tiles:
+            self._encode(tiles)
+        if batch or tiles:
             return True
         # The worker wakes the loop when a late task is done, and so do the disk's threads.
         return (
@@ -126,11 +132,13 @@ class Loop:
                 self.disk.admit(job)
         return admitted > 0
 
-    def _schedule(self, active: list[Job], suspect: Job | None) -> list[ScheduledFeed]:
+    def _schedule(self, active: list[Job], suspect: Job | None) -> tuple[list[ScheduledFeed], dict[Job, Tile]]:
+        """The feeds of the next model call, and the requests that instead wait for a tile of a picture."""
         jobs = active if suspect is None else [suspect]
         needs = {job: self.scheduler.need(job) for job in jobs if not job.awaits_disk}
         shares, spare = share_out(needs, self.backend.step_tokens)
         batch: list[ScheduledFeed] = []
+        tiles: dict[Job, Tile] = {}
         growth = 0
         # Oldest first, since memory is taken from the younger. A share that goes unused passes to the next.
         for place, job in enumerate(active):
@@ -146,12 +154,25 @@ class Loop:
             except Exception as error:
                 self._end(job, as_unspool_error(error, "the model"))
                 continue
+            if (tile := _fill_pictures(entries)) is not None:
+                tiles[job], spare = tile, budget
+                continue
             growth += self.scheduler.growth(entries)
             if not self.scheduler.make_room(job, active, growth):
                 break
             batch += entries
             spare = max(0, budget - sum(len(entry.feed.tokens) for entry in entries))
-        return batch
+        return batch, tiles
+
+    def _encode(self, tiles: dict[Job, Tile]) -> None:
+        """Do one short piece of a picture, so that other requests go on. Callers take turns, each with its oldest."""
+        oldest = list({job.caller: job for job in reversed(tiles)}.values())
+        self._tile_pieces += 1
+        job = oldest[self._tile_pieces % len(oldest)]
+        try:
+            tiles[job].work()
+        except Exception as error:
+            self._end(job, as_unspool_error(error, "the vision tower"))
 
     def _run(self, batch: list[ScheduledFeed]) -> None:
         by_job: dict[Job, list[tuple[ScheduledFeed, int, Array]]] = {entry.job: [] for entry in batch}
@@ -235,3 +256,12 @@ class Loop:
         job.release()
         job.finish(error)
         self.scheduler.remove(job)
+
+
+def _fill_pictures(entries: list[ScheduledFeed]) -> Tile | None:
+    """Give the feeds the features of their pictures, or return a tile that has none yet."""
+    for entry in entries:
+        pictures = entry.sequence.branch.pictures
+        if pictures is not None and (tile := pictures.fill(entry.feed)) is not None:
+            return tile
+    return None

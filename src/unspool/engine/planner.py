@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from unspool.backends.context import content_key, private_copy, salted
+from unspool.backends.images import Pictures
 from unspool.backends.protocol import Array, Backend
 from unspool.constraints.guide import Guide
 from unspool.constraints.protocol import Constraint, Setup
@@ -113,7 +114,12 @@ class Planner:
         if prompt.tokens and isinstance(prompt.content, Chat) and prompt.content.has_images:
             if options.context or options.window:
                 raise InputError("messages with images cannot have a context or a window")
-            images = self.encoder.images.context(prompt.content.messages, prompt.tokens)
+            images = self.encoder.images.context(prompt.content.messages, prompt.tokens, options.cache_salt)
+            if isinstance(images, Pictures):
+                if not self.backend.supports_field("embeddings"):
+                    raise InputError(f"the {self.backend.name} back end cannot take images for this model")
+                key = salted(b"", options.cache_salt)
+                return new_branch(prompt.tokens, None, key, self.backend.cuts(None), pictures=images)
             self.backend.prepare(prompt.tokens, images)
             cuts = self.backend.cuts(images)
             key = salted(images.key, options.cache_salt)

@@ -15,7 +15,8 @@ _MOST_UNMEASURED = 128
 """How many states are kept for a back end that does not report its memory."""
 _LEAST_INDEX_BYTES = 2**26
 _LEAST_PICTURED_CHATS = 8
-_TOKEN_BYTES = 4
+_TOKEN_BYTES = 8
+"""A picture is known by a hash in place of one token, and nobody can find another picture with 63 given bits."""
 
 
 @dataclass(slots=True, eq=False)
@@ -172,7 +173,7 @@ class PrefixCache:
             return
         entry = _Entry(state, sequence.branch.context_key, state.length >= max(sequence.snapshots, default=0))
         entry.has_images = isinstance(sequence.branch.context, ImageContext)
-        node = self._add(entry, sequence.tokens[: state.length])
+        node = self._add(entry, sequence.branch.identified(sequence.tokens[: state.length]))
         self._drop_superseded(node)
         if sequence_goes_on and entry.ends_turn:
             self._demote_earlier_turn(node)
@@ -205,7 +206,7 @@ class PrefixCache:
     def _find(self, sequence: Sequence) -> tuple[Node | None, int]:
         root = self._roots.get(sequence.branch.context_key) if sequence.cacheable else None
         length = min(sequence.reusable_length, sequence.shareable_length)
-        return (None, 0) if root is None else root.find(sequence.tokens[:length])
+        return (None, 0) if root is None else root.find(sequence.branch.identified(sequence.tokens[:length]))
 
     def _longest_fork(self, node: Node, shared: int) -> tuple[Node, Any]:
         """Cut back a state that holds the shared tokens. If it restores too few, fork the longest that they hold."""
@@ -283,7 +284,7 @@ def _index_bytes(node: Node) -> int:
 
 
 def _packed(tokens: list[int]) -> bytes:
-    return array("i", tokens).tobytes()
+    return array("q", tokens).tobytes()
 
 
 def _common_length(first: bytes, second: bytes) -> int:

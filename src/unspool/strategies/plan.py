@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from unspool.backends.images import Pictures
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Sampling
 from unspool.constraints.guide import Guide
 from unspool.constraints.token_set import TokenSet
@@ -46,11 +47,17 @@ class Branch:
     """The hidden states that go into the trace."""
     steer: Mapping[int, Array] | None = None
     """It applies from the prompt's last token on, since that one predicts the first new token."""
+    pictures: Pictures | None = None
+    """Those whose features the loop computes and feeds. Others are in `context`."""
 
     @cached_property
     def for_drafts(self) -> "Branch":
-        """A draft model has other layers than the model."""
-        return replace(self, layers=(), steer=None)
+        """A draft model has other layers than the model, and sees no pictures."""
+        return replace(self, layers=(), steer=None, pictures=None)
+
+    def identified(self, tokens: list[int]) -> list[int]:
+        """Tokens from the start of the prompt, as the prefix cache knows them. Pictures of one size have equal ids."""
+        return tokens if self.pictures is None else self.pictures.identified(tokens)
 
 
 class ModelTokens(NamedTuple):

@@ -154,7 +154,7 @@ class Sequence:
         start = self.computed
         end = min(goal, start + budget, self.reusable_length + _MOST_ROWS, stop or goal)
         end = min([end, *(position for position in self.snapshots if position > start)])
-        end = max(end, self.branch.images_end)
+        end = max(end, self.branch.images_end) if self.branch.pictures is None else self.branch.pictures.cut(end)
         if self.branch.cuts != "anywhere" and start < first_cut:
             end = first_cut
         elif self.branch.cuts == "fixed":

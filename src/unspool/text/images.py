@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from unspool.errors import InputError, require
+from unspool.errors import InputError
 from unspool.text.messages import Image
 
 MOST_BYTES = 32 * 2**20
@@ -41,15 +41,17 @@ class Picture:
         """An upright PIL image in RGB."""
         if not isinstance(self._content, bytes):
             return self._content
-        pillow = require("PIL.Image", "torch", "an image")
+        from PIL import Image as Pillow
+        from PIL import UnidentifiedImageError
+
         try:
-            with pillow.open(io.BytesIO(self._content), formats=_FORMATS) as opened:
+            with Pillow.open(io.BytesIO(self._content), formats=_FORMATS) as opened:
                 return self._as_shown(opened)
         except InputError:
             raise
-        except pillow.DecompressionBombError:
+        except Pillow.DecompressionBombError:
             raise InputError(f"{self.name} has more than {MOST_PIXELS:,} pixels; scale it down") from None
-        except pillow.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise InputError(f"{self.name} is broken, or is none of {', '.join(_FORMATS)}") from None
         except Exception as error:  # Each of Pillow's decoders has errors of its own.
             raise InputError(f"{self.name} is broken: {error}") from error

@@ -50,6 +50,11 @@ class Tokenizer(ABC):
     template: ChatTemplate | None = None
     _named: Mapping[str, str] = {}
 
+    @property
+    def named(self) -> Mapping[str, str]:
+        """The texts of `eos_token` and of others like it."""
+        return self._named
+
     def take_template(self, source: Path | ChatTemplate) -> None:
         """Use another tokenizer's chat template, or the one in a folder if it has one."""
         if isinstance(source, ChatTemplate):

@@ -5,18 +5,24 @@ Usage: python -m tests.backends.native.export_cases FOLDER
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from tests.backends.native.checkpoints import CACHES, INSTRUCTION_SETS, PRECISIONS, packed_with_head, write
-from tests.backends.native.configs import FAMILIES
+from tests.backends.native.configs import FAMILIES, LLAMA
 from tests.backends.native.test_blocks import SCALES, random_blocks
 from unspool import _native
+from unspool.backends.native.encoders.bert import Bert
+from unspool.backends.native.encoders.qwen3_vl import Qwen3Vl
 from unspool.backends.native.families import read_model
+from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.model import describe
 from unspool.backends.native.packing.store import CACHE, packed_weights
+from unspool.backends.native.sources import wanted_tensors
+from unspool.backends.native.sources.encoders import EncoderSafetensors
 from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.protocol import Feed
 from unspool.checkpoint import open_checkpoint
@@ -62,6 +68,29 @@ def save(case, spec, data, tensors, count):
     print(case)
 
 
+def pattern(rows, width):
+    return ((np.arange(rows * width) ** 2 % 19 - 9) / 8).astype(np.float32).reshape(rows, width)
+
+
+def save_encoder(case, encoder, sample, precision):
+    """As `encode` in self_test.cpp."""
+    generator = np.random.RandomState(0)
+    values = {name: generator.normal(0, 0.3, each.shape) for name, each in wanted_tensors(encoder).items()}
+    folder = write(case, {"model_type": "encoder"}, values)
+    data, tensors = packed_weights(open_checkpoint(folder), EncoderSafetensors(folder), encoder, precision, 1, sample)
+    spec, tensors = describe(encoder), tensors | {CACHE: (0, 0, CACHES[precision])}
+    data.tofile(f"{case}.weights")
+    Path(f"{case}.txt").write_text(f"{words(spec)} {words(tensors)}")
+    rope = encoder.layers[0].op.rope
+    for suffix, name in [("tuned", INSTRUCTION_SETS[0]), ("portable", "portable")]:
+        compiled, rows = _native.Encoder(spec, data, tensors, name, _native.Pool(1)), pattern(275, encoder.width)
+        compiled.add_rows(0, np.arange(275, dtype=np.int32) % encoder.tables[0].rows, rows)
+        compiled.run(rows, [5, 270], 0, len(encoder.layers), rope and pattern(275, 2 * len(rope.frequencies)))
+        projected = [compiled.project(n, pattern(3, each.inputs)) for n, each in enumerate(encoder.projections)]
+        np.concatenate([rows, *projected], axis=None).tofile(f"{case}.{suffix}")
+    print(case)
+
+
 def export(root):
     assert len(INSTRUCTION_SETS) > 1, "the host needs a tuned instruction set to compare with"
     root.mkdir(parents=True, exist_ok=True)
@@ -79,6 +108,12 @@ def export(root):
                 tensors | {CACHE: (0, 0, CACHES[precision])},
                 count,
             )
+    bert = Bert(LLAMA | {"model_type": "bert", "num_key_value_heads": 6})
+    vision = {"depth": 2, "hidden_size": 40, "intermediate_size": 70, "num_heads": 2, "patch_size": 2}
+    tower = Qwen3Vl(Config({"vision_config": vision | {"num_position_embeddings": 25}}), Config({}), 72)
+    for precision in ("exact", "int8"):
+        save_encoder(root / f"bert-{precision}", bert.encoder, partial(bert.sample, ([], [])), precision)
+        save_encoder(root / f"tower-{precision}", tower.encoder, tower.sample, precision)
     for block_type in SCALES:
         head = _native.pack_blocks(block_type, random_blocks(block_type, 40, 256))
         save(root / block_type, *packed_with_head(root / "head", (40, 256), block_type, head), 12)

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <fstream>
 
+#include "encoder.h"
 #include "kernels/dispatch.h"
 #include "network.h"
 
@@ -56,6 +57,31 @@ std::vector<float> run(const Network& network, const Kernels& kernels, int token
   return logits;
 }
 
+std::vector<float> pattern(size_t size) {
+  std::vector<float> values(size);
+  for (size_t i = 0; i < size; ++i) values[i] = (static_cast<float>(i * i % 19) - 9) / 8;
+  return values;
+}
+
+// The outputs of the layers for two inputs, and then those of each projection.
+std::vector<float> encode(const Encoder& encoder, const Kernels& kernels) {
+  constexpr int kRows = 275;
+  Pool pool(2);
+  Workspace workspace;
+  Pass pass(kernels, pool, workspace);
+  std::vector<float> outputs = pattern(kRows * encoder.width), angles = pattern(kRows * encoder.angle_count);
+  std::vector<int32_t> ids(kRows);
+  for (int i = 0; i < kRows; ++i) ids[i] = i % encoder.tables[0].rows;
+  encoder.add_rows(pass, encoder.tables[0], ids.data(), kRows, outputs.data());
+  encoder.run(pass, {outputs.data(), {5, kRows - 5}, angles.data()}, 0, static_cast<int>(encoder.layers.size()));
+  for (const Encoder::Projection& projection : encoder.projections) {
+    outputs.resize(outputs.size() + 3 * projection.outputs);
+    encoder.project(pass, projection, pattern(3 * projection.inputs).data(), 3,
+                    &*(outputs.end() - 3 * projection.outputs));
+  }
+  return outputs;
+}
+
 void check(const std::string& path, const Family& family) {
   std::ifstream words(path + ".txt");
   const Spec spec = read_spec(words), table = read_spec(words);
@@ -65,11 +91,14 @@ void check(const std::string& path, const Family& family) {
     tensors[table.keys[i]] = {size_t(entry[0].value), size_t(entry[1].value), entry[2].text};
   }
   const auto data = read_file<uint8_t>(path + ".weights");
-  const Network network(spec, Weights(data.data(), data.size(), tensors));
+  const Weights weights(data.data(), data.size(), tensors);
   const auto expected = read_file<float>(path + (family.name == "portable" ? ".portable" : ".tuned"));
+  const std::string claim = path + " gives the host's bits on " + family.name;
+  if (spec["class"].text == "Encoder")
+    return expect(encode(Encoder(spec, weights), *family.kernels) == expected, claim);
+  const Network network(spec, weights);
   const int tokens = static_cast<int>(expected.size()) / network.vocab;
-  expect(tokens > 0 && run(network, *family.kernels, tokens, 2, 3) == expected,
-         path + " gives the host's bits on " + family.name);
+  expect(tokens > 0 && run(network, *family.kernels, tokens, 2, 3) == expected, claim);
 }
 
 }  // namespace

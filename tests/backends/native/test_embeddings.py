@@ -220,3 +220,26 @@ def test_real_models_embed_and_rerank():
         assert_allclose(
             engine.rerank(query, documents), CLASSIFIER.from_pretrained(name)(**inputs).logits[:, 0], atol=0.15
         )
+
+
+def test_the_compiled_encoder_checks_its_arguments(tmp_path):
+    save(tmp_path)
+    with unspool.load(tmp_path) as engine:
+        compiled, rows = engine.backend.inner._compiled, np.zeros((4, 72), np.float32)
+        pages = np.zeros(compiled.page_bytes(20), np.uint8)
+        for call in [
+            lambda: compiled.add_rows(3, np.zeros(4, np.int32), rows),
+            lambda: compiled.add_rows(0, np.zeros(3, np.int32), rows),
+            lambda: compiled.add_rows(1, np.full(4, 2, np.int32), rows),
+            lambda: compiled.project(1, rows),
+            lambda: compiled.project(0, rows[:, :9]),
+            lambda: compiled.run(rows, [3], 0, 1),
+            lambda: compiled.run(rows, [5, -1], 0, 1),
+            lambda: compiled.run(rows, [4], 0, 5),
+            lambda: compiled.run(rows, [4], 0, 1, None, (pages, 17, 20, False)),
+            lambda: compiled.run(rows, [4], 0, 1, None, (pages, 0, 40, False)),
+        ]:
+            with pytest.raises(InputError):
+                call()
+    with pytest.raises(InputError, match="shut down"):
+        compiled.run(rows, [4], 0, 1)

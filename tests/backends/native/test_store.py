@@ -252,7 +252,7 @@ def test_packing_under_a_stand_in_for_stderr(folder, monkeypatch):
 
 def test_a_new_config_is_noticed(folder, tmp_path):
     logits(folder)
-    config = LLAMA | {"num_hidden_layers": 1}
+    config = LLAMA | {"num_attention_heads": 3, "num_key_value_heads": 1}
     (folder / "config.json").write_text(json.dumps(config))
     assert_array_equal(logits(folder), logits(write(tmp_path / "fresh", config, random_tensors(LLAMA))))
 

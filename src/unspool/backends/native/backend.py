@@ -26,6 +26,7 @@ from unspool.backends.native.sources import Source
 from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
 from unspool.checkpoint import Checkpoint
 from unspool.errors import InputError
+from unspool.machine import thread_pool
 
 if TYPE_CHECKING:
     from unspool.backends.state_codec import StateCodec
@@ -59,11 +60,14 @@ class NativeBackend(Backend):
         head: PackedHead | None = None,
     ) -> None:
         packed = store.packed_weights(checkpoint, source, model, precision, threads)
-        pool = pool or _native.Pool(threads)
+        pool = pool or thread_pool(_native.Pool, threads)
         self.pool: _native.Pool | None = pool
         head_arguments = None if head is None else (describe(head.model), *head.packed)
         self._model: Any = _native.Model(describe(model), *packed, instruction_set, pool, head_arguments)
         self.draft_bytes = self._model.draft_bytes
+        self.checkpoint = checkpoint
+        self.towers: list[_native.Encoder] = []
+        """Vision towers that run on its threads, and that end with it."""
         if model.long_rope is not None:
             longest_short, rope = model.long_rope
             long = _native.Model(describe(model.with_rope(rope)), *packed, instruction_set, pool)
@@ -89,7 +93,7 @@ class NativeBackend(Backend):
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         if isinstance(context, ImageContext):
-            raise InputError("the native back end takes no images: load with backend='auto' or 'torch'")
+            raise InputError("the native back end cannot take this model's images: load with backend='auto' or 'torch'")
         if context:
             keys = ", ".join(map(repr, context))
             raise InputError(f"the native back end takes no context, but got {keys}: load with backend='torch'")
@@ -115,7 +119,8 @@ class NativeBackend(Backend):
 
     def shutdown(self) -> None:
         self.pool, self._sources = None, []
-        self._model.shutdown()
+        for model in (self._model, *self.towers):
+            model.shutdown()
 
     def state_codec(self) -> "StateCodec | None":
         from unspool.backends.native.state_codec import LongRopeCodec, NativeCodec, identity

@@ -327,6 +327,8 @@ class Encoder:
     layers: tuple[Layer, ...]
     tables: tuple[Table, ...]
     projections: tuple[Projection, ...]
+    pooled: bool = False
+    """Pooling averages out every rounding error but those of the weights, so packing then takes more care of them."""
 
 
 def walk(node: Any) -> Iterator[Any]:

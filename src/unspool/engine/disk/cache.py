@@ -234,8 +234,8 @@ class DiskCache:
 
 
 def _is_savable(sequence: Sequence) -> bool:
-    """A request with a context runs on another back end."""
-    return sequence.cacheable and sequence.branch.context is None
+    """A request with a context runs on another back end, and a file's name does not say which tower saw a picture."""
+    return sequence.cacheable and sequence.branch.context is None and sequence.branch.pictures is None
 
 
 def _result(task: Future[Any]) -> _Waiting:

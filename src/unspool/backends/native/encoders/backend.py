@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,13 +21,17 @@ from unspool.checkpoint import Checkpoint
 from unspool.checkpoint.locations import weight_files
 from unspool.checkpoint.pooling import Dense, Pooling
 from unspool.errors import InputError
+from unspool.machine import thread_pool
+from unspool.text.tokenizer import Tokenizer
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
     return checkpoint.config.get("model_type") in MODEL_TYPES and not checkpoint.config.get("is_decoder")
 
 
-def load_encoder(checkpoint: Checkpoint, pooling: Pooling, precision: str | None, threads: int | None) -> PooledBackend:
+def load_encoder(
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, pooling: Pooling, precision: str | None, threads: int | None
+) -> PooledBackend:
     try:
         if checkpoint.adapter is not None:
             raise UnsupportedError("an adapter cannot be applied to an encoder; merge it with PEFT")
@@ -38,7 +43,11 @@ def load_encoder(checkpoint: Checkpoint, pooling: Pooling, precision: str | None
             pooling = replace(pooling, dense=(_dense(source, first, "Tanh"), _dense(source, second, "Identity")))
     except UnsupportedError as reason:
         raise InputError(f"cannot run {checkpoint.name}: {reason}") from None
-    return PooledBackend(EncoderBackend(checkpoint, source, model, precision, cpu.thread_count(threads)), pooling)
+    # An encoder waits for arithmetic and not for memory, so narrower weights would only lose quality.
+    precision, threads = "exact" if precision == "exact" else "int8", cpu.thread_count(threads)
+    sample = partial(model.sample, tokenizer.frame if tokenizer else ([], []))
+    packed = store.packed_weights(checkpoint, source, model.encoder, precision, threads, sample)
+    return PooledBackend(EncoderBackend(checkpoint, model, packed, precision, threads), pooling)
 
 
 def _dense(source: Source, weight: Weight, activation: str) -> Dense:
@@ -50,15 +59,11 @@ class EncoderBackend(Backend):
     name = "native"
     same_bits = True
 
-    def __init__(
-        self, checkpoint: Checkpoint, source: Source, model: Bert, precision: str | None, threads: int
-    ) -> None:
-        # An encoder waits for arithmetic and not for memory, so narrower weights would only lose quality.
-        self.precision = "exact" if precision == "exact" else "int8"
-        self.instruction_set, self.threads = cpu.instruction_set(), threads
-        packed = store.packed_weights(checkpoint, source, model.encoder, self.precision, threads, model.sample)
+    def __init__(self, checkpoint: Checkpoint, model: Bert, packed: store.Packed, precision: str, threads: int) -> None:
+        self.precision, self.instruction_set, self.threads = precision, cpu.instruction_set(), threads
         self._model = model
-        self._compiled = _native.Encoder(describe(model.encoder), *packed, self.instruction_set, _native.Pool(threads))
+        pool = thread_pool(_native.Pool, threads)
+        self._compiled = _native.Encoder(describe(model.encoder), *packed, self.instruction_set, pool)
         self.cache_precision = packed.tensors[store.CACHE][2]
         self.weight_bytes = len(packed.data)
         self.vocab_size, self.embedding_size, self.context_length = model.vocab, model.encoder.width, model.context

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,9 @@ class Bert:
             mixer = attention(name, heads, qkv, linear(f"{name}.attention.output.dense", width, width, True))
             up = linear(f"{name}.intermediate.dense", inner, width, True)
             feed_forward = mlp(name, [up], linear(f"{name}.output.dense", width, inner, True), parts.activation())
+            if index == 0:  # Every later block magnifies its errors, most of all in a language that the model lacks.
+                first, second = (replace(each, quantised=False) for each in (feed_forward.up, feed_forward.down))
+                feed_forward = replace(feed_forward, up=first, down=second)
             for op, output in ((mixer, "attention.output"), (feed_forward, "output")):
                 layers.append(Layer(None, op, sum_norm=layer_norm(f"{name}.{output}.LayerNorm", width, parts.epsilon)))
 
@@ -53,7 +57,7 @@ class Bert:
             for kind, rows in sizes.items()
         ]
         norm = Projection(width, width, layer_norm("embeddings.LayerNorm", width, parts.epsilon))
-        self.encoder = Encoder(width, tuple(layers), tuple(tables), (norm,))
+        self.encoder = Encoder(width, tuple(layers), tuple(tables), (norm,), pooled=True)
         self.vocab = parts.vocab
         # RoBERTa counts positions on from the id of its padding token, which itself does not count.
         self._padding = -1 if values["model_type"] == "bert" else config.count("pad_token_id", least=0)
@@ -84,8 +88,14 @@ class Bert:
         compiled.run(rows, lengths, 0, len(self.encoder.layers))
         return rows
 
-    def sample(self, compiled: _native.Encoder) -> Floats:
-        """Run on random tokens, for calibration."""
-        length = min(48, self.context)
-        texts = (np.random.PCG64(0).random_raw((8, length)) % self.vocab).tolist()
-        return self.hidden_states(compiled, [(tokens, length) for tokens in texts])
+    def sample(self, frame: tuple[list[int], list[int]], compiled: _native.Encoder) -> Floats:
+        """Run on random tokens between the tokenizer's markers, for calibration.
+
+        Low ids are single characters and common words, so each text draws from a range of its own.
+        """
+        generator, (before, after), texts = np.random.PCG64(0), frame, []
+        for halvings, length in product(range(8), (8, 12, 16, 24, 32, 48, 64, 128)):
+            drawn = generator.random_raw(length) % max(2, self.vocab >> halvings)
+            tokens = [token for token in before + drawn.tolist() + after if token < self.vocab][: self.context]
+            texts.append((tokens, len(tokens)))
+        return self.hidden_states(compiled, texts)

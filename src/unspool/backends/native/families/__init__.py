@@ -30,6 +30,8 @@ _MULTIMODAL = {
     "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text", True),
     "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text", True),
     "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text", True),
+    "idefics3": ("Idefics3ForConditionalGeneration", "llama", False),
+    "smolvlm": ("SmolVLMForConditionalGeneration", "llama", False),
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral", True),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text", False),
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", False),
@@ -119,9 +121,6 @@ def _read_text_model(config: Config, model_type: str, *, whole: bool) -> Model:
     family = import_module(f"{__name__}.{model_type}")
     _check(config, family.ARCHITECTURES if whole else (), getattr(family, "HANDLES", ()))
     model: Model = family.build(Config(config.values, family.DEFAULTS, config.prefix))
-    match config.get("rope_scaling") or config.get("rope_parameters"):
-        case {"mrope_interleaved": True, "mrope_section": [int(time), int(height), int(width)]}:
-            model = replace(model, mrope_section=(time, height, width))
     context = min(stretched_length(config.values, model.context), MOST_POSITIONS)
     return replace(model, context=context, block_starts=_block_starts(model))
 

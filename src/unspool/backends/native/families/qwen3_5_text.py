@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from unspool.backends.native.families.qwen3_vl_text import with_axes
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.shared.parts import (
@@ -82,7 +83,7 @@ def build(config: Config, feed_forward: FeedForward = _dense, delta_inputs: Delt
         else:
             mixer = _delta(parts, f"{name}.linear_attn", delta_inputs)
         layers += parts.block(name, mixer, feed_forward(parts, f"{name}.mlp", index))
-    return parts.model(layers)
+    return with_axes(config, parts.model(layers), (11, 11, 10))
 
 
 def build_head(config: Config, feed_forward: FeedForward = _dense) -> PredictionHead:

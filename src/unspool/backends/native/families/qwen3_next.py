@@ -26,7 +26,7 @@ DEFAULTS = qwen3_5_moe_text.DEFAULTS | {
 
 
 def build(config: Config) -> Model:
-    return qwen3_5_text.build(config, _feed_forward, _delta_inputs)
+    return replace(qwen3_5_text.build(config, _feed_forward, _delta_inputs), mrope_section=())
 
 
 def build_head(config: Config) -> PredictionHead:

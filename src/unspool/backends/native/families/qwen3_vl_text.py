@@ -17,10 +17,10 @@ def build(config: Config) -> Model:
     return with_axes(config, qwen3.build(config.overriding(use_sliding_window=False, layer_types=None)))
 
 
-def with_axes(config: Config, model: Model) -> Model:
+def with_axes(config: Config, model: Model, usual: tuple[int, ...] = (24, 20, 20)) -> Model:
     """The axes take turns in this family, whatever `mrope_interleaved` says."""
     rope = rope_section(config)
-    pairs = rope.indices("mrope_section", [24, 20, 20])
+    pairs = rope.indices("mrope_section", usual)
     if len(pairs) != 3:
         raise rope.refuse("mrope_section", "it must give the pairs of time, height and width")
     return replace(model, mrope_section=tuple(pairs))

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from unspool import _native
-from unspool.backends.native.model import Attention, Encoder, Matrix, describe
-from unspool.backends.native.packing.layout import PANEL, padded
+from unspool.backends.native.model import Attention, Encoder, Matrix, describe, walk
+from unspool.backends.native.packing.calibration import covariance_blocks
+from unspool.backends.native.packing.layout import PANEL, MatrixRows, padded
 from unspool.backends.native.packing.packer import Packer
 from unspool.backends.native.packing.store import CACHE, Packed
 from unspool.backends.native.sources import Source
@@ -21,11 +22,13 @@ class EncoderPacker(Packer):
         self, name: str, source: Source, model: Encoder, threads: int, sample: Callable[[_native.Encoder], Floats]
     ) -> None:
         super().__init__(name, source, model, threads)
-        self._sample = sample
+        self._encoder, self._sample = model, sample
 
     def calibrate(self, precision: str, first: Packed) -> None:
         self._report("Calibrating", 0)
-        self._observer = _native.Observer({})
+        matrices = [node for node in walk(self._model.layers) if isinstance(node, Matrix) and self._encoder.pooled]
+        columns = {matrix.name: MatrixRows(self._source, matrix).columns for matrix in matrices if matrix.quantised}
+        self._observer = _native.Observer(covariance_blocks(columns))
         self._run(first, "float16", self._observer)
 
     @np.errstate(all="ignore")

@@ -8,7 +8,11 @@ from unspool.checkpoint.lora import Change, Parameter
 from unspool.checkpoint.tensors import Tensor
 
 # Text never passes through these. A request with an image goes to torch, which merges them.
-_NOT_TEXT = ("vision_", "visual.", "audio_", "multi_modal_projector.", "embed_vision.", "embed_audio.")
+_NOT_TEXT = ("vision_", "visual.", "connector.", "audio_", "multi_modal_projector.", "embed_vision.", "embed_audio.")
+
+
+def changes_vision(adapter: LoraAdapter) -> bool:
+    return any(f".{part}" in f".{name}" for name in adapter.names for part in _NOT_TEXT)
 
 
 class Adapted(Source):

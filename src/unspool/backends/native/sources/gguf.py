@@ -159,8 +159,8 @@ class GgufSource(Source):
         if not (is_same or is_flattened):
             raise InputError(f"{entry.origin} is {list(entry.shape)}, but the file's metadata implies {list(shape)}")
         if shape[-1] == entry.shape[-1]:
-            return _open(entry._replace(shape=shape))
-        return held(entry.origin, _open(entry).read_all().reshape(shape))
+            return open_tensor(entry._replace(shape=shape))
+        return held(entry.origin, open_tensor(entry).read_all().reshape(shape))
 
 
 class _HeadSource(GgufSource):
@@ -186,7 +186,7 @@ def _members(whole: str) -> list[str]:
     return [f"{block}.{member}.{suffix}" for member in _FUSED.get(kind, ())]
 
 
-def _open(entry: TensorInfo) -> Tensor:
+def open_tensor(entry: TensorInfo) -> Tensor:
     row_bytes = entry.size // math.prod(entry.shape[:-1])
 
     def read_bytes(start: int, stop: int) -> Bytes:

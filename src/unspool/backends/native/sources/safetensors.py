@@ -17,7 +17,7 @@ from unspool.errors import InputError
 
 _PREFIXES = (
     *("model.language_model.", "language_model.model.", "model.language_model.model.", "language_model."),
-    *("model.", "transformer.", "backbone."),
+    *("model.text_model.", "model.", "transformer.", "backbone."),
 )
 _HEAD = "lm_head.weight"
 _HEADS = (_HEAD, f"language_model.{_HEAD}")

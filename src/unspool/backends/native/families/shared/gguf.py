@@ -131,6 +131,8 @@ class Metadata(Config):
         head_size = self.head_size()
         if (turned := self.count("rope.dimension_count", head_size)) != head_size:
             rope["partial_rotary_factor"] = (turned + 0.5) / head_size  # The product is rounded down.
+        if sections := self.indices(self.either("rope.mrope_section", "mrope_sections", "rope.dimension_sections")):
+            rope["mrope_section"] = sections[:3]
         if "rope_freqs.weight" in self.tensors:
             rope["frequency_divisors"] = self.floats("rope_freqs.weight")
         kinds = ("none", "default", "linear", "yarn", "longrope")
