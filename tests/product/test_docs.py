@@ -15,7 +15,9 @@ from tests.support.models import SMOL
 from unspool.server import create_app
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+"""test_guides.py runs these on the real models, since they show their output."""
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *GUIDES]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 ADDRESS = "127.0.0.1:8000"
 
@@ -46,7 +48,7 @@ def serve_once(app):
         assert json.load(response)["data"]
 
 
-@pages_with(lambda page: blocks(page, "python"))
+@pages_with(lambda page: page not in GUIDES and blocks(page, "python"))
 def test_the_python_runs(page, tmp_path, monkeypatch, smol):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")

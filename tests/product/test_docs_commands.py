@@ -21,7 +21,7 @@ from tests.backends.native.checkpoints import write
 from tests.backends.native.configs import LLAMA
 from tests.batch.test_tables import as_libreoffice_opens
 from tests.checkpoint.lora.adapters import read_base, write_adapter
-from tests.product.test_docs import ROOT, blocks, pages_with, serve_once
+from tests.product.test_docs import GUIDES, ROOT, blocks, pages_with, serve_once
 from tests.support.models import SMOL
 from unspool import cli
 
@@ -84,7 +84,7 @@ def run(model, tmp_path, monkeypatch, capsys):
     return run
 
 
-@pages_with(lambda page: list(commands(page)))
+@pages_with(lambda page: page not in GUIDES and list(commands(page)))
 def test_the_commands_run(page, run):
     for words in commands(page):
         if "--ray" in words or "--image" in words:
