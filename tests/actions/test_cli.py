@@ -85,7 +85,8 @@ def test_bare_ids(run, text):
 @pytest.mark.parametrize("first", ["NaN", "#N/A", "4.5"])
 def test_a_faulty_first_id_is_not_taken_for_a_header(run, first):
     Path("ids.csv").write_text(f"token\n{first}\n6\n")
-    assert "not a token id" in run("decode ids.csv --codec bins --dims 1 -o back.npy", status=2)
+    error = run("decode ids.csv --codec bins --dims 1 -o back.npy", status=2)
+    assert "4.5 is not a token id" in error if first == "4.5" else f"line 2, column token: {first!r}" in error
 
 
 @pytest.mark.parametrize(

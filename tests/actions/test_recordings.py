@@ -41,8 +41,6 @@ NAMED = {
     "units row": PLAIN.replace("grip\n", "grip\nrad,rad,-\n"),
     "empty rows and columns": PLAIN.replace("\n", ",,\n,,,,\n"),
     "repeated header": PLAIN.replace("\n1.0", "\na,b,grip\n1.0"),
-    "footer": PLAIN + "Exported by the logger\n",
-    "total": prefixed("time", 0, 1, 2) + "Total,2.25,-4.5,2\n",
     "pandas index": prefixed("", 0, 1, 2),
     "clock": prefixed("Time (s)", 0, 0.1, 0.2),
     "dates": prefixed("timestamp", *(f"2024-05-01 10:00:0{i}" for i in range(3))),
@@ -100,6 +98,10 @@ def test_tables_without_a_name_for_each_axis(tmp_path, text):
         ("a,b\n1 rad,2\n2 rad,3\n", "'1 rad' is not a number"),
         (prefixed("time", 0, 1, 0), "backwards at line 4"),
         (prefixed("episode", 0, 1, 0), "episode 0 are not together"),
+        (PLAIN + "Exported by the logger\n", "line 5, column a: 'Exported by the logger' is not a number"),
+        (prefixed("time", 0, 1, 2) + "Total,2.25,-4.5,2\n", "line 5 is a summary"),
+        (prefixed("time", 0, "Subtotal", 2), "line 3 is a summary"),
+        ("a;b\n1.250,5;2\n3,5;4\n", "groups thousands"),
         ("a,b\n", "no rows"),
         ("", "no rows"),
         (b"\x89HDF\0\0", "neither"),
@@ -156,8 +158,9 @@ def test_archives(tmp_path, arrays, columns):
     assert recording.fps == arrays.get("fps")
 
 
-def test_camera_frames_in_an_archive_are_not_loaded(tmp_path):
-    np.savez_compressed(tmp_path / "data.npz", q=VALUES, camera=np.zeros((3, 1000, 1000, 3), np.uint8))
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_camera_frames_in_an_archive_are_not_loaded(tmp_path, save):
+    save(tmp_path / "data.npz", q=VALUES, camera=np.zeros((3, 1000, 1000, 3), np.uint8))
     tracemalloc.start()
     episodes = read_recording([tmp_path / "data.npz"]).episodes
     peak = tracemalloc.get_traced_memory()[1]
@@ -179,7 +182,6 @@ def test_a_done_column_ends_episodes(tmp_path, off, on):
         (TWO, TWO),
         (np.asfortranarray(VALUES, dtype=np.float16), [VALUES]),
         (VALUES[:, 0], [VALUES[:, :1]]),
-        (np.rec.fromarrays([np.arange(3), *VALUES.T], names="time,a,b,grip"), [VALUES]),
     ],
 )
 def test_arrays(tmp_path, array, expected):
@@ -194,6 +196,8 @@ def test_faulty_arrays_and_archives(tmp_path):
 
     np.save(tmp_path / "ragged.npy", np.array([VALUES, VALUES[:2]], dtype=object))
     refused("ragged.npy", "pickled")
+    np.save(tmp_path / "records.npy", np.rec.fromarrays(VALUES.T, names="a,b,grip"))
+    refused("records.npy", "no plain array of numbers")
     np.savez(tmp_path / "several.npz", q=VALUES, dq=VALUES)
     refused("several.npz", r"--columns: q \(3, 3\), dq")
     np.savez(tmp_path / "offsets.npz", q=VALUES, episode_ends=[2, 5])

@@ -7,9 +7,9 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,8 +32,10 @@ _COUNTER = re.compile(r"|index|idx|id|row|no|unnamed \d+|task (index|id)|(field 
 _LAST_FRAME = re.compile(r"(next |is )?(dones?|terminals?|terminated|truncated|timeouts?)|is last")
 _SET = re.compile(r"true|1([.,]0*)?(e\+0+)?", re.IGNORECASE)
 _OUTCOME = re.compile(r"(next |is )?(rewards?|success)|is first")
+_NUMBERED = re.compile(r"(arr|episode|ep|demo|traj|trajectory)?[ _-]?\d+")
 _SPAN = re.compile(r"(\d+)(?:-(\d+))?")
 _BOUNDARIES = ("episode_offsets", "episode_ends", "episode_lengths")
+_PICKLED = np.empty(0, object)
 
 
 @dataclass
@@ -59,6 +61,14 @@ class Recording:
         extra = [name for index, name in enumerate(self.names) if index not in order]
         notes = self.notes + ([f"left out, as not among the axes: {', '.join(extra)}"] if extra else [])
         return Recording([episode[:, order] for episode in self.episodes], list(names), self.fps, notes)
+
+    def with_axes(self, columns: Sequence[str]) -> "Recording":
+        """Only the axes of those names or numbers, if there are any."""
+        if not columns or not self.episodes:
+            return self
+        axes = _find(columns, self.names or [""] * min(episode.shape[1] for episode in self.episodes))
+        names = self.names and [self.names[axis] for axis in axes]
+        return replace(self, episodes=[episode[:, axes] for episode in self.episodes], names=names)
 
 
 def read_recording(paths: Sequence[Path], columns: Sequence[str] = (), encoding: str | None = None) -> Recording:
@@ -112,45 +122,28 @@ def write_recording(path: Path, recording: Recording) -> None:
     write_whole(path, buffer.getvalue())
 
 
-def load_arrays(data: bytes) -> NDArray[Any] | dict[str, NDArray[Any] | None] | None:
-    """An .npy's array, an .npz's arrays (None for the pickled), or None if the data is neither."""
-    if not data.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")):
-        return None
-    try:
-        if data.startswith(b"\x93NUMPY"):
-            if (array := _unless_pickled(data)) is None:
-                raise _pickled("it")
-            return array
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    """An .npz's arrays, or an .npy's under the name `actions`. Any other file has none."""
+    with path.open("rb") as file:
+        try:
+            if file.peek().startswith(b"\x93NUMPY"):
+                return {"actions": _read_array(file)}
+            if not file.peek().startswith(b"PK\x03\x04"):
+                return {}
+            archive = zipfile.ZipFile(file)
             members = [name for name in archive.namelist() if name.endswith(".npy")]
-            return {name.removesuffix(".npy"): _member(archive, name) for name in members} or None
-    except InputError:
-        raise
-    except (ValueError, EOFError, SyntaxError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"it is damaged: {error}") from error
+            return {name.removesuffix(".npy"): _read_array(archive.open(name)) for name in members}
+        except (ValueError, EOFError, SyntaxError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(f"it is damaged: {error}") from error
 
 
-def _member(archive: zipfile.ZipFile, name: str) -> NDArray[Any] | None:
-    """Camera frames can fill gigabytes and are never actions, so only their shape is read."""
-    with archive.open(name) as member:
-        header = member.readline(1 << 16)
+def _read_array(file: IO[bytes]) -> NDArray[Any]:
+    """Camera frames can fill gigabytes, and pickles can run code, so for both there is only a stand-in."""
+    header = file.readline(1 << 16)
     if shape := re.search(rb"'shape': \(((?:\d+, ){3,}\d+)\)", header):
         return np.broadcast_to(np.uint8(0), [int(size) for size in shape[1].split(b",")])
-    return _unless_pickled(archive.read(name))
-
-
-def _unless_pickled(data: bytes) -> NDArray[Any] | None:
-    if re.search(rb"'\|O\d*'", data.partition(b"\n")[0]):
-        return None
-    array: NDArray[Any] = np.load(io.BytesIO(data), allow_pickle=False)
-    return array
-
-
-def _pickled(what: str) -> InputError:
-    return InputError(
-        f"{what} holds pickled objects, which could run code and are not read. Save episodes of different lengths "
-        "with np.savez(file, *episodes)"
-    )
+    file.seek(0)
+    return _PICKLED if re.search(rb"'\|O\d*'", header) else np.lib.format.read_array(file, allow_pickle=False)
 
 
 def data_files(path: Path) -> list[Path]:
@@ -178,14 +171,10 @@ def _plain(name: str) -> str:
 def _read_file(path: Path, columns: Sequence[str], encoding: str | None) -> Recording:
     if path.suffix.lower() == ".parquet":
         recording = _from_parquet(lerobot.FrameFile(path), columns)
-    elif (arrays := load_arrays(path.read_bytes())) is None:
-        recording = _from_table(read_table(DataFile.open(path, "the file", encoding)), columns)
-    elif isinstance(arrays, dict):
+    elif arrays := load_arrays(path):
         recording = _from_archive(arrays, columns)
-    elif arrays.dtype.names:
-        recording = _from_archive({name: arrays[name] for name in arrays.dtype.names}, columns, take_all=True)
     else:
-        recording = _from_episodes(list(arrays) if arrays.ndim == 3 else [arrays], columns)
+        recording = _from_table(read_table(DataFile.open(path, "the file", encoding)), columns)
     if not recording.episodes:
         raise InputError("it has no episodes")
     width = recording.episodes[0].shape[1]
@@ -195,91 +184,69 @@ def _read_file(path: Path, columns: Sequence[str], encoding: str | None) -> Reco
     return recording
 
 
-def _from_episodes(arrays: Sequence[Any], columns: Sequence[str]) -> Recording:
-    episodes = [_as_columns(array, f"episode {i}") for i, array in enumerate(arrays)]
-    return Recording([e[:, _find(columns, [""] * e.shape[1])] if columns else e for e in episodes])
-
-
-def _as_columns(array: Any, name: str) -> Floats:
-    if array is None:
-        raise _pickled(name)
-    if array.ndim not in (1, 2):
-        raise InputError(f"{name} must have the shape (frames, axes), not {array.shape}")
-    values = checks.floats(array, name)
-    return values[:, None] if values.ndim == 1 else values
+def _as_axes(array: NDArray[Any], name: str, ndim: int = 2) -> Floats:
+    """(frames, axes), or with an `ndim` of 3, (episodes, frames, axes). A single axis may lack the last dimension."""
+    if array is _PICKLED:
+        advice = "Save episodes of different lengths with np.savez(file, *episodes)"
+        raise InputError(f"{name} holds pickled objects, which could run code and are not read. {advice}")
+    if array.ndim not in (ndim - 1, ndim):
+        raise InputError(f"{name} must have the shape ({'episodes, ' * (ndim - 2)}frames, axes), not {array.shape}")
+    return checks.floats(array if array.ndim == ndim else array[..., None], name)
 
 
 def _from_parquet(file: lerobot.FrameFile, columns: Sequence[str]) -> Recording:
     """`columns` are the file's own, or else axes of its actions."""
-    is_whole = bool(columns) and columns[0] in file.columns
-    actions = [name for name in ("action", "actions") if name in file.columns][:1]
-    chosen = [file.columns[index] for index in _find(columns, file.columns, by_number=False)] if is_whole else actions
+    by_name = bool(columns) and columns[0] in file.columns
+    chosen = _named(columns, file.columns) if by_name else _actions(file.columns)
     if not chosen:
         raise InputError(f"it has no column named action; choose with --columns among {', '.join(file.columns)}")
-    parts, names = [_as_columns(file.read(column), f"column {column}") for column in chosen], []
-    for column, part in zip(chosen, parts, strict=True):
-        given = file.axis_names(column)
-        names += given if len(given) == part.shape[1] else _axis_names(column, part)
-    frames = np.hstack(parts)
-    if columns and not is_whole:
-        axes = _find(columns, names)
-        frames, names = frames[:, axes], [names[axis] for axis in axes]
+    parts = {column: _as_axes(file.read(column), f"column {column}") for column in chosen}
+    names = [name for column, part in parts.items() for name in _axis_names(column, part, file.axis_names(column))]
+    frames = np.hstack(list(parts.values()))
     labels = file.read("episode_index") if "episode_index" in file.columns else np.zeros(len(frames))
     clock = file.read("frame_index") if "frame_index" in file.columns else np.arange(len(frames))
     order = np.lexsort((clock.ravel(), labels.ravel()))
-    return Recording(np.split(frames[order], _cuts(labels[order].ravel().tolist())), names, file.fps)
+    episodes = np.split(frames[order], _cuts(labels[order].ravel().tolist()))
+    return Recording(episodes, names, file.fps).with_axes(() if by_name else columns)
 
 
-def _from_archive(arrays: dict[str, Any], columns: Sequence[str], *, take_all: bool = False) -> Recording:
+def _from_archive(arrays: dict[str, NDArray[Any]], columns: Sequence[str]) -> Recording:
+    """`columns` name arrays, or else number the axes of the array that is taken anyway."""
     fps = _archive_fps(arrays.get("fps"))
-    labels = next((array for name, array in arrays.items() if _EPISODE.fullmatch(_plain(name))), None)
-    keys = [
-        name
-        for name, array in arrays.items()
-        if (array is None or (1 <= array.ndim <= 3 and array.dtype.kind in "biuf"))
-        and name not in ("fps", *_BOUNDARIES)
-        and not _is_bookkeeping(name)
-    ]
-    numbered = all(re.fullmatch(r"(arr|episode|ep|demo|traj|trajectory)?[ _-]?\d+", key) for key in keys)
-    if keys and numbered and not take_all and all(arrays[key] is None or arrays[key].ndim < 3 for key in keys):
-        recording = _from_episodes([arrays[key] for key in sorted(keys, key=_natural)], columns)
-        recording.fps = fps
-        return recording
-    # Numbers choose among the axes of the array that would be taken anyway.
-    by_axis = not take_all and all(_SPAN.fullmatch(column) and column not in arrays for column in columns)
-    if columns and not by_axis:
-        chosen = [list(arrays)[index] for index in _find(columns, list(arrays), by_number=take_all)]
-    elif keys and (take_all or len(keys) == 1):
-        chosen = keys
-    elif not (chosen := [key for key in keys if key.lower() in ("actions", "action")][:1]):
-        shapes = ", ".join(f"{key} {'(pickled)' if arrays[key] is None else arrays[key].shape}" for key in keys)
-        raise InputError(f"choose among its arrays with --columns: {shapes}" if keys else "it has no array of actions")
-    names: list[str] = []
-    parts = [arrays[key] for key in chosen]
-    if any(part is not None and part.ndim == 3 for part in parts):
-        if len({None if part is None else part.shape[:2] for part in parts}) > 1:
-            raise InputError(f"{', '.join(chosen)} differ in their numbers of episodes or frames")
-        cuts = np.arange(1, len(parts[0])) * parts[0].shape[1]
-        parts = [part.reshape(len(part) * part.shape[1], *part.shape[2:]) for part in parts]
-    else:
-        cuts = None
-    parts = [_as_columns(part, key) for key, part in zip(chosen, parts, strict=True)]
-    if len({len(part) for part in parts}) > 1:
-        raise InputError(
-            f"{', '.join(chosen)} differ in their numbers of frames; arrays that are episodes must be numbered, as by "
-            "np.savez(file, *episodes)"
-        )
-    for key, part in zip(chosen, parts, strict=True):
-        names += _axis_names(key, part)
-    frames = np.hstack(parts)
-    if cuts is None:
-        cuts = _archive_cuts(arrays, labels, len(frames))
-    if columns and by_axis:
-        frames = frames[:, _find(columns, [""] * frames.shape[1])]
-    unused = [] if columns and not by_axis else [key for key in keys if key not in chosen]
-    notes = [f"took {chosen[0]} and left out {', '.join(unused)}"] if unused else []
-    is_named = take_all or len(chosen) > 1
-    return Recording(np.split(frames, cuts), names if is_named else None, fps, notes)
+    keys = [key for key, array in arrays.items() if 1 <= array.ndim <= 3 and array.dtype.kind in "biufO"]
+    keys = [key for key in keys if key not in ("fps", *_BOUNDARIES) and not _is_bookkeeping(key)]
+    if keys and all(_NUMBERED.fullmatch(key) and arrays[key].ndim < 3 for key in keys):
+        episodes = [_as_axes(arrays[key], key) for key in sorted(keys, key=_natural)]
+        return Recording(episodes, None, fps).with_axes(columns)
+    by_name = any(column in arrays or not _SPAN.fullmatch(column) for column in columns)
+    chosen = _named(columns, list(arrays)) if by_name else _actions(keys) or keys
+    if not chosen:
+        raise InputError("it has no plain array of numbers in the shape (frames, axes) or (episodes, frames, axes)")
+    if len(chosen) > 1 and not by_name:
+        shapes = ", ".join(f"{key} {'(pickled)' if arrays[key] is _PICKLED else arrays[key].shape}" for key in keys)
+        raise InputError(f"choose among its arrays with --columns: {shapes}")
+    ndim = 3 if any(arrays[key].ndim == 3 for key in chosen) else 2
+    parts = {key: _as_axes(arrays[key], key, ndim) for key in chosen}
+    if len({part.shape[:-1] for part in parts.values()}) > 1:
+        advice = "arrays that are episodes must be numbered, as by np.savez(file, *episodes)"
+        raise InputError(f"{', '.join(chosen)} differ in their numbers of episodes or frames; {advice}")
+    frames = np.concatenate(list(parts.values()), axis=-1)
+    episodes = list(frames) if ndim == 3 else np.split(frames, _archive_cuts(arrays, len(frames)))
+    if by_name:
+        names = [name for key, part in parts.items() for name in _axis_names(key, part)]
+        return Recording(episodes, names if len(chosen) > 1 else None, fps)
+    unused = ", ".join(key for key in keys if key not in chosen)
+    return Recording(episodes, None, fps, [f"took {chosen[0]} and left out {unused}"] if unused else []).with_axes(
+        columns
+    )
+
+
+def _actions(names: list[str]) -> list[str]:
+    return [name for name in names if name.lower() in ("action", "actions")][:1]
+
+
+def _named(columns: Sequence[str], names: list[str]) -> list[str]:
+    return [names[index] for index in _find(columns, names, by_number=False)]
 
 
 def _archive_fps(stored: Any) -> float | None:
@@ -292,7 +259,7 @@ def _archive_fps(stored: Any) -> float | None:
     return None if rates.max() > rates.min() else checks.frame_rate(rates.flat[0])
 
 
-def _archive_cuts(arrays: dict[str, Any], labels: Any, frames: int) -> Any:
+def _archive_cuts(arrays: dict[str, Any], frames: int) -> Any:
     for name in _BOUNDARIES:
         if name in arrays:
             marks = checks.token_list(arrays[name], name)
@@ -301,23 +268,23 @@ def _archive_cuts(arrays: dict[str, Any], labels: Any, frames: int) -> Any:
             if not len(marks) or (np.diff(marks) <= 0).any() or not (marks[-1] == frames or starts_only):
                 raise InputError(f"{name} does not divide the {frames} frames into episodes")
             return marks[(marks > 0) & (marks < frames)]
+    labels = next((array for name, array in arrays.items() if _EPISODE.fullmatch(_plain(name))), None)
     if labels is None or labels.ndim == 0:
         flags = [array for name, array in arrays.items() if _LAST_FRAME.fullmatch(_plain(name))]
-        return _cuts_after([flag.ravel().tolist() for flag in flags if flag is not None and flag.size == frames])
+        return _cuts_after([flag.ravel().tolist() for flag in flags if flag.size == frames])
     if labels.size != frames:
         raise InputError(f"it has {labels.size} episode numbers for {frames} frames")
     return _cuts(labels.ravel().tolist())
 
 
 def _from_table(table: Table, columns: Sequence[str]) -> Recording:
-    header = table.names or [""] * table.width
-    notes = table.notes
+    header, notes = table.names, table.notes
     if columns:
         chosen = _find(columns, header)
     else:
         # Only the first column of a header goes unnamed for being an index.
-        kept = [not table.names or (i > 0 and not name) or not _is_bookkeeping(name) for i, name in enumerate(header)]
-        chosen = [index for index in range(table.width) if kept[index] and table.holds_numbers(index)]
+        kept = [not any(header) or (i > 0 and not name) or not _is_bookkeeping(name) for i, name in enumerate(header)]
+        chosen = [index for index in table.number_columns() if kept[index]]
         skipped = [
             name or f"column {i}" for i, name in enumerate(header) if i not in chosen and (name or any(table.text(i)))
         ]
@@ -373,8 +340,10 @@ def _is_bookkeeping(name: str) -> bool:
     return any(pattern.fullmatch(_plain(name)) for pattern in (_EPISODE, _CLOCK, _COUNTER, _LAST_FRAME, _OUTCOME))
 
 
-def _axis_names(name: str, values: Floats) -> list[str]:
-    return [name] if values.shape[1] == 1 else [f"{name}{index}" for index in range(values.shape[1])]
+def _axis_names(name: str, values: Floats, given: Sequence[str] = ()) -> list[str]:
+    if len(given) == values.shape[-1]:
+        return list(given)
+    return [name] if values.shape[-1] == 1 else [f"{name}{index}" for index in range(values.shape[-1])]
 
 
 def _find(columns: Sequence[str], names: list[str], *, by_number: bool = True) -> list[int]:

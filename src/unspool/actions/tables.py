@@ -1,5 +1,6 @@
 """Finds the frames and their header in a table of numbers, as spreadsheets, pandas and NumPy write it."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -14,69 +15,56 @@ from unspool.tables import SEPARATORS, DataFile, Record, cell_text, width_of
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER_LIKE = re.compile(r"[\[(]?\s*[-+\u2212]?([.,]?\d|(nan|inf|infinity|true|false)$)", re.IGNORECASE)
 _WHOLE_CELL = re.compile(r"[-+\u2212]?(\d{1,3}([.,]\d{3})+|\d*)([.,]\d*)?([eE][-+]?\d+)?|\[[^\]]*\]")
-MISSING = re.compile(r"nan|inf|n/?a|null|none|#(n/a|div/0!|value!|ref!|name\?|num!|null!)|#{2,}", re.IGNORECASE)
+_MISSING = re.compile(r"nan|inf|n/?a|null|none|#(n/a|div/0!|value!|ref!|name\?|num!|null!)|#{2,}", re.IGNORECASE)
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
-_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+") for mark in ",."}
-_SPACED_GROUP = re.compile(r"(?<=\d)['\u2019\u00a0\u202f](?=\d{3}(?!\d))")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass
 class Table:
-    """Rows of one width. `names` is None without a header."""
+    """Rows of one width. Without a header, the names are empty."""
 
-    names: list[str] | None
+    names: list[str]
     rows: list[Record]
     notes: list[str]
-
-    @property
-    def width(self) -> int:
-        return len(self.rows[0].cells)
 
     def text(self, column: int) -> list[str]:
         return [row.cells[column] for row in self.rows]
 
-    def holds_numbers(self, column: int) -> bool:
-        """Even faulty ones: a column of actions must raise, not be skipped as text."""
-        if not all(not cell or MISSING.fullmatch(cell) for cell in self.text(column)):
-            return self._has_numbers(column)
-        if (self.names and self.names[column]) or self._has_numbers(column):
-            return True
+    def number_columns(self) -> list[int]:
+        """Even faulty or empty ones: a column of actions must raise, not be skipped as text."""
+        texts = [self.text(column) for column in range(len(self.names))]
+        found = [column for column, cells in enumerate(texts) if _are_numbers(cells)]
+        empty = [column for column, cells in enumerate(texts) if all(map(_MISSING.fullmatch, filter(None, cells)))]
         # Without a name, an empty column at the edge is only a margin.
-        before, after = range(column), range(column + 1, self.width)
-        return any(map(self._has_numbers, before)) and any(map(self._has_numbers, after))
-
-    def _has_numbers(self, column: int) -> bool:
-        cells = [cell for cell in self.text(column) if cell and _NUMBER_LIKE.match(cell)]
-        return 2 * len(cells) > len(self.rows) or any(_WHOLE_CELL.fullmatch(cell) for cell in cells)
+        inner = range(min(found, default=0), max(found, default=0))
+        return sorted({*found, *(column for column in empty if self.names[column] or column in inner)})
 
     def numbers(self, columns: Sequence[int]) -> list[Floats]:
         """(rows, n) for each column: n is 1, unless its cells are lists such as `[0.1, 0.2]`."""
-        texts = [self.text(column) for column in columns]
-        decimal = _decimal_mark([cell for cells in texts for cell in cells if not cell.startswith("[")])
-        return [self._column(column, cells, decimal) for column, cells in zip(columns, texts, strict=True)]
+        _check_commas([cell for column in columns for cell in self.text(column) if not cell.startswith("[")])
+        return [self._column(column) for column in columns]
 
-    def _column(self, column: int, cells: list[str], decimal: str) -> Floats:
+    def _column(self, column: int) -> Floats:
+        cells = self.text(column)
         values: list[list[float]] = []
         for row, cell in zip(self.rows, cells, strict=True):
+            where = f"line {row.line}, column {self.names[column] or column}"
+            is_list = cell.startswith("[") and cell.endswith("]")
             try:
-                if cell.startswith("[") and cell.endswith("]"):
-                    values.append([_number(part, ".") for part in re.split(r"[,\s]+", cell[1:-1].strip())])
-                else:
-                    values.append([_number(cell, decimal)])
+                values.append(
+                    [_number(part) for part in (re.split(r"[,\s]+", cell[1:-1].strip()) if is_list else [cell])]
+                )
             except ValueError:
                 problem = f"{cell!r} is not a number" if cell else "the cell is empty"
                 if not any(cells):
                     problem += ", as is the whole column; choose the others with --columns if it is no axis"
-                raise InputError(f"{self._where(row, column)}: {problem}") from None
+                raise InputError(f"{where}: {problem}") from None
             if len(values[-1]) != len(values[0]):
-                raise InputError(f"{self._where(row, column)}: {len(values[-1])} numbers, not {len(values[0])}")
-        array = np.array(values)
-        if len(bad := np.flatnonzero(~np.isfinite(array).all(axis=1))):
-            raise InputError(f"{self._where(self.rows[bad[0]], column)}: {cells[bad[0]]!r} is NaN or infinite")
-        return array
-
-    def _where(self, row: Record, column: int) -> str:
-        return f"line {row.line}, column {self.names[column] if self.names and self.names[column] else column}"
+                raise InputError(f"{where}: {len(values[-1])} numbers, not {len(values[0])}")
+            if not all(map(math.isfinite, values[-1])):
+                raise InputError(f"{where}: {cell!r} is NaN or infinite")
+        return np.array(values)
 
 
 def read_table(file: DataFile) -> Table:
@@ -87,7 +75,7 @@ def read_table(file: DataFile) -> Table:
         cells = [cell_text(cell).strip() for cell in given]
         # A header's first column may be named #, and a spreadsheet's errors start with one.
         names_a_column = cells[0] == "#" and file.separator != " "
-        if cells[0].startswith("#") and not names_a_column and not MISSING.fullmatch(cells[0]):
+        if cells[0].startswith("#") and not names_a_column and not _MISSING.fullmatch(cells[0]):
             comments.append(Record(line, list(filter(None, [cells[0].lstrip("# "), *cells[1:]]))))
         else:
             rows.append(Record(line, cells))
@@ -99,23 +87,19 @@ def read_table(file: DataFile) -> Table:
     width = len(rows[first_whole].cells)
     # The first frame may itself be faulty, so only a header makes the rows with numbers above it into titles.
     headers = [index for index in range(first_whole) if not counts[index] and _could_head(rows[index], usual)]
-    begin = next(index for index in range(headers[0] if headers else 0, len(counts)) if counts[index])
-    names, notes = None, []
+    # A second header row holds units or groups, whose cells repeat.
+    best = max(reversed(headers) if usual == 1 else headers, key=lambda i: len(set(rows[i].cells) - {""}), default=0)
+    begin = next(index for index in range(best, len(counts)) if counts[index])
+    names, notes = [], []
     if headers:
-        # A second header row holds units or groups, whose cells repeat.
-        best = max(reversed(headers) if usual == 1 else headers, key=lambda i: len(set(rows[i].cells) - {""}))
         names = rows[best].cells
-        begin = next(index for index in range(best, len(counts)) if counts[index])
         notes += [f"skipped line {row.line}, which is not a frame" for row in rows[best + 1 : begin]]
     elif _is_numbering(rows[begin:]):
         names, begin = rows[begin].cells, begin + 1
         notes.append(f"took line {rows[begin - 1].line} for a header: it numbers the columns")
     elif above := [row for row in comments if row.line < rows[begin].line and len(row.cells) == width]:
-        names = above[-1].cells if not _count_numbers(above[-1]) else None
-    body = [row for row in rows[begin:] if row.cells != names]
-    while len(body) > 1 and _is_footer(body[-1], usual):
-        notes.append(f"skipped line {body.pop().line}, which is not a frame")
-    return _rectangle(names, body, notes)
+        names = above[-1].cells if not _count_numbers(above[-1]) else []
+    return _rectangle(names, [row for row in rows[begin:] if row.cells != names], notes)
 
 
 def _digits_in_numbers(file: DataFile) -> int:
@@ -129,7 +113,7 @@ def _digits_in_numbers(file: DataFile) -> int:
 
 def _count_numbers(row: Record) -> int:
     """A row of missing values counts too: it is a faulty frame, and must not pass for a title."""
-    if all(MISSING.fullmatch(cell) for cell in row.cells if cell):
+    if all(_MISSING.fullmatch(cell) for cell in row.cells if cell):
         return _filled(row)
     return sum(_NUMBER_LIKE.match(cell) is not None for cell in row.cells)
 
@@ -151,48 +135,30 @@ def _is_numbering(rows: list[Record]) -> bool:
     return len(cells) >= 3 or rows[0].cells[0] == "" or all(re.search(r"[.,]", cell) for cell in rows[1].cells)
 
 
-def _is_footer(row: Record, usual: int) -> bool:
-    first = next(cell for cell in row.cells if cell)
-    return bool(_SUMMARY.fullmatch(first)) or (
-        usual > 1 and _filled(row) == 1 and re.search(r"[^\W\d]{3}", first) is not None
-    )
+def _rectangle(names: list[str], rows: list[Record], notes: list[str]) -> Table:
+    width = width_of(names) or Counter(width_of(row.cells) for row in rows).most_common(1)[0][0]
+    for line, cells in rows:
+        if width_of(cells) > width:
+            raise InputError(f"line {line} has {width_of(cells)} columns, but the table has {width}")
+        if _SUMMARY.fullmatch(label := next(filter(None, cells), "")):
+            raise InputError(f"line {line} is a summary ({label!r}), not a frame; remove it")
+    padded = [Record(line, (cells + [""] * width)[:width]) for line, cells in rows]
+    return Table((names + [""] * width)[:width], padded, notes)
 
 
-def _rectangle(names: list[str] | None, rows: list[Record], notes: list[str]) -> Table:
-    width = width_of(names) if names else Counter(width_of(row.cells) for row in rows).most_common(1)[0][0]
-    for row in rows:
-        if width_of(row.cells) > width:
-            raise InputError(f"line {row.line} has {width_of(row.cells)} columns, but the table has {width}")
-    padded = [Record(row.line, (row.cells + [""] * width)[:width]) for row in rows]
-    return Table(names[:width] if names else None, padded, notes)
+def _are_numbers(cells: list[str]) -> bool:
+    numbers = [cell for cell in cells if _NUMBER_LIKE.match(cell)]
+    return 2 * len(numbers) > len(cells) or any(map(_WHOLE_CELL.fullmatch, numbers))
 
 
-def _decimal_mark(cells: list[str]) -> str:
+def _check_commas(cells: list[str]) -> None:
+    """A comma is read as a decimal mark, so it must be the only kind, and must not group thousands."""
     commas = [cell for cell in cells if "," in cell]
-    if not commas:
-        return "."
-    # The last mark in a number is its decimal mark, unless it could just as well group thousands.
-    witnesses = {}
-    for cell in cells:
-        mark = max(",.", key=cell.rfind)
-        if mark in cell and _WHOLE_CELL.fullmatch(cell) and not _GROUPED[mark].fullmatch(cell):
-            witnesses[mark] = cell
-    if len(witnesses) == 2:
-        raise InputError(f"it mixes decimal marks, as in {witnesses['.']!r} and {witnesses[',']!r}")
-    if not witnesses and any(_GROUPED[","].fullmatch(cell) for cell in commas):
+    if commas and (point := next((cell for cell in cells if "." in cell), None)):
+        raise InputError(f"it mixes decimal marks or groups thousands, as in {point!r} and {commas[0]!r}")
+    if commas and all(map(_THOUSANDS.fullmatch, commas)):
         raise InputError(f"the comma in {commas[0]!r} may mark decimals or thousands: save it with decimal points")
-    return next(iter(witnesses), ".")
 
 
-def _number(cell: str, decimal: str) -> float:
-    if decimal == ".":
-        try:
-            return float(cell)
-        except ValueError:
-            pass
-    text = _SPACED_GROUP.sub("", _TRUTH.get(cell.lower(), cell).replace("\u2212", "-"))
-    group = "," if decimal == "." else "."
-    whole, mark, fraction = text.partition(decimal)
-    if group in fraction or (group in whole and not _GROUPED[group].fullmatch(whole)):
-        raise ValueError(cell)
-    return float(whole.replace(group, "") + ("." if mark else "") + fraction)
+def _number(text: str) -> float:
+    return float(_TRUTH.get(text.lower(), text).replace("\u2212", "-").replace(",", "."))

@@ -1,7 +1,6 @@
 """Encoded episodes, and the files that hold them."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,9 +13,9 @@ from unspool.actions.checks import Floats
 from unspool.actions.codec import Codec
 from unspool.actions.recordings import load_arrays
 from unspool.actions.storage import read_document, write_document
-from unspool.actions.tables import MISSING
-from unspool.encoding import decode_text
+from unspool.actions.tables import read_table
 from unspool.errors import InputError
+from unspool.tables import DataFile
 
 _FORMAT = "unspool action tokens"
 
@@ -94,51 +93,29 @@ def read_tokens(path: Path, encoding: str | None = None) -> Encoded | list[int]:
     """A file that `Encoded.save` wrote, or one chunk's bare ids as .npy, .npz, JSON or text."""
     if not path.is_file():
         raise InputError(f"there is no file {path}")
-    data = path.read_bytes()
     try:
-        arrays = load_arrays(data)
-        if arrays is not None:
-            return _ids_of_array(arrays)
-        text = decode_text(data, "the file", encoding).rstrip("\x1a").strip()
+        if arrays := load_arrays(path):
+            if len(arrays) > 1 and "tokens" not in arrays:
+                raise InputError("it has several arrays, and none is named tokens")
+            return _ids(arrays.get("tokens", next(iter(arrays.values()))))
+        file = DataFile.open(path, "the file", encoding)
+        text = "".join(file.lines()).strip() if file.kind == "text" else ""
+        if text.startswith("["):
+            return _ids(json.loads(text))
         if not text.startswith("{"):
-            return _ids_of_text(text)
+            table = read_table(file)
+            return _ids(np.hstack(table.numbers(range(len(table.names)))))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not a JSON list: {error}") from error
     return Encoded.load(path)
 
 
-def _ids_of_array(arrays: Any) -> list[int]:
-    if isinstance(arrays, dict):
-        if len(arrays) > 1 and "tokens" not in arrays:
-            raise InputError("it has several arrays, and none is named tokens")
-        arrays = arrays.get("tokens", next(iter(arrays.values())))
-    values = np.atleast_1d(checks.floats(arrays, "its array").squeeze())
-    if values.ndim != 1 or not (np.isfinite(values) & (values == np.floor(values))).all():
-        raise InputError("it must hold one chunk's ids, as a flat array of whole numbers")
-    return [int(value) for value in values]
-
-
-def _ids_of_text(text: str) -> list[int]:
-    lines = [line for line in text.splitlines() if not line.startswith("# ")]
-    rows = [words for line in lines if (words := re.findall(r"[^\s,;|\[\]\"]+", line))]
-    while rows and not any(MISSING.fullmatch(word) or re.match(r"[-+]?\d", word) for word in rows[0]):
-        del rows[0]  # A title or a header.
-    # A list in brackets may wrap over lines, but a table's columns are not all ids.
-    if (
-        len(rows) > 1
-        and max(map(len, rows)) > 1
-        and not (text.startswith("[") and not re.search(r"\].*\[", text, re.S))
-    ):
+def _ids(given: Any) -> list[int]:
+    values = np.atleast_1d(checks.floats(given, "its ids").squeeze())
+    if values.ndim != 1 or not values.size:
         raise InputError("it must hold one chunk's ids, in one row or one column")
-    ids = []
-    for word in (word for row in rows for word in row):
-        try:
-            value = float(word)
-        except ValueError:
-            value = 0.5
-        if not value.is_integer():
-            raise InputError(f"{json.dumps(word, ensure_ascii=False)} is not a token id")
-        ids.append(int(value))
-    if not ids:
-        raise InputError("it has no token ids")
-    return ids
+    if wrong := [value for value in values.tolist() if not value.is_integer()]:
+        raise InputError(f"{wrong[0]} is not a token id")
+    return [int(value) for value in values]
