@@ -57,9 +57,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("/usr/share/locale"))
     parser.add_argument("--files", type=int, default=40, help="for each language and kind")
+    parser.add_argument("--seed", type=int, default=10)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    choose, english = random.Random(7), messages(arguments.folder, "en_GB", "ascii")
+    choose, english = random.Random(arguments.seed), messages(arguments.folder, "en_GB", "ascii")
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for encoding, languages in LANGUAGES.items():
         for language in languages.split():

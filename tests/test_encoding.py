@@ -105,3 +105,26 @@ def test_utf_8_among_other_bytes_is_never_garbled(word, good, bad):
 def test_damage_is_named_by_its_line():
     with pytest.raises(InputError, match="it, line 3, is not valid utf-8"):
         decode_text("Café\n\n".encode() + b"\xff", "it", "utf-8")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp1250", "Kovač Petrović Dvořák Počet Gdańsk Błąd Odstęp doteků Betűcsalád"),
+        ("mac_roman", "Zähler tamaño vídeo Núm CARÁCTER TAMAÑO Árabe"),
+    ],
+)
+def test_a_stray_word_from_another_code_page_does_not_pass_for_cp1252(encoding, words):
+    for word in words.split():
+        with pytest.raises(InputError, match="--encoding"):
+            decode_text(("An ordinary English line.\n" * 50 + f"Ask {word} about it.\n").encode(encoding), "it")
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["José", "jalapeño", "crème", "crêpe", "São", "naïve", "Müller", "Søren", "l’arrêt", "cœur", "più", "cost–benefit"],
+)
+def test_a_stray_western_word_is_read(word):
+    text = "An ordinary English line.\n" * 50 + f"Ask {word} about it.\n"
+    with pytest.warns(UnspoolWarning, match="cp1252"):
+        assert decode_text(text.encode("cp1252"), "it") == text
