@@ -257,3 +257,23 @@ def test_each_document_is_computed_once_under_a_small_cache(tiny, monkeypatch):
     tokens_in_input_order, expected = tokens_and_records()
     assert records == expected
     assert tokens < 2 * 20 * 290 < tokens_in_input_order / 2
+
+
+def test_rows_are_steered_and_give_their_hidden_states(run, engine, tiny, tmp_path):
+    steer = {"0": [3.0] * 64}
+    plain, steered = run(["a", {"prompt": "a", "steer": steer}], "--hidden-states", -1, "--max-tokens", 3)
+    for record, options in [(plain, {}), (steered, {"steer": steer})]:
+        trace = engine.generate(user("a"), max_tokens=3, hidden_states=[-1], **options).trace
+        assert record["hidden_states"] == [{"-1": entry["hidden_states"][-1].tolist()} for entry in trace]
+    assert plain["hidden_states"] != steered["hidden_states"]
+    assert (
+        batch(tmp_path / "in.jsonl", "-o", tmp_path / "out.csv", "-m", tiny, "--hidden-states", -1, "--max-tokens", 3)
+        == 0
+    )
+    assert json.dumps(plain["hidden_states"]).replace('"', '""') in (tmp_path / "out.csv").read_text("utf-8")
+
+
+def test_options_that_a_row_cannot_use_are_refused_by_name(run):
+    rows = [{"prompt": "a", "stop_when": "done"}, {"prompt": "a", "suffix": "Jr."}, "a"]
+    stopping, suffixed, _ = run(rows, "--max-tokens", 1)
+    assert "stop_when" in stopping["error"] and "suffix fills in plain text" in suffixed["error"]

@@ -43,6 +43,7 @@ SPELLINGS = {
     "indented-array.json": json.dumps(OBJECTS, indent=2),
     "array-in-lines.json": "[" + ",\n".join(map(json.dumps, OBJECTS)) + "]",
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
+    "indented-with-commas.json": "".join(json.dumps(row, indent=2) + ",\n" for row in OBJECTS),
     "plain.csv": CSV,
     "export.txt": CSV,
     "semicolons.csv": SEMICOLONS,
@@ -289,6 +290,8 @@ def test_a_named_column_means_a_table(read, name):
         ("Ticket,,,,Text\nid,day,team,note,prompt\n1,,,,a\n", ["a"]),
         ('id,prompt\n1,"Flat\nB12, Main Street"\n', ["Flat\nB12, Main Street"]),
         ("My list\n\nPrompt\na, b\n", ["a, b"]),
+        ("prompt\nPrompt, polite service\nSlow, rude\n", ["Prompt, polite service", "Slow, rude"]),
+        ("prompt\nprompt,late\nFine\n", ["prompt,late", "Fine"]),
         ("note,Note,prompt\nx,y,a\n", ["a"]),
     ],
 )
@@ -304,3 +307,16 @@ def test_a_template_inserts_cells_as_text(read, name):
     row, empty = read(name, table if name == "a.csv" else lines, template="{{{system}}} {body.text}{temperature} }")
     assert (row.id, row.prompt, row.options) == ("7", r"{{Body.text} {0} {{x}}} \1 $& {System!r} }", {})
     assert "missing or empty" in empty.fault
+
+
+def test_a_template_prefers_the_field_of_its_exact_name(read):
+    assert read("a.jsonl", '{"name": "a", "Name": "b"}', template="{name} {Name}")[0].prompt == "a b"
+
+
+@pytest.mark.parametrize("text", ["12", "\n    return [1]"])
+def test_a_suffix_in_a_cell_is_text(read, text):
+    assert read("a.csv", f'prompt,suffix\na,"{text}"\n', options=("suffix",))[0].options == {"suffix": text}
+
+
+def test_a_column_in_the_template_still_gives_the_id(read):
+    assert requests(read("a.csv", "ID,Body\nT7,a\n", template="{ID}: {Body}")) == [("T7", "T7: a", {})]

@@ -26,7 +26,7 @@ FRAME = pd.DataFrame(
 )
 PROMPTS = [f"{subject}: {body}" for subject, body in zip(FRAME.Subject, FRAME.Body, strict=True)]
 LABELS = ["--label", "très bien", "--label", "no"]
-FORMULAS = ["=1+1", "+1+1", "-1+1", "@SUM(1,1)", "\t=1+1", " =1+1", "a;=1+1", "a\t=1+1", "#N/A", "<r><t>a</t></r>"]
+FORMULAS = ["=1+1", "+E2", "-1+1", "@SUM(1,1)", "\t=1+1", " =1+1", "a;=1+1", "a\t=1+1", "#N/A", "<r><t>a</t></r>"]
 
 
 def save(frame, path):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.batch.jobs import shared_model
+from tests.batch.jobs import shared_model, write_rows, write_tiny_llama
 from tests.support.models import GPT2, SMOL
 from unspool import Chunk, Engine, Result, UnspoolWarning
 from unspool.cli import main
@@ -148,3 +148,24 @@ def test_commands_in_a_chat_never_reach_the_model(run, echo):
     _, output, error = run("chat", *flags, stdin=b"/help\n/rest\n/image\n/etc/hosts is what?\n")
     assert "/reset" in output and "/rest is no command" in error
     assert asked == ["/etc/hosts is what?"]
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_hidden_states_that_would_not_be_shown_are_refused(run, command):
+    status, _, error = run(command, "-m", "./nowhere", "--hidden-states", 0, stdin=b"Hi")
+    assert status == 2 and "--json" in error
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "batch"])
+def test_a_model_that_embeds_is_refused(run, tmp_path, command):
+    folder = write_tiny_llama(tmp_path / "model")
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text('{"pooling_mode_lasttoken": true}')
+    output = tmp_path / "out.jsonl"
+    files = [write_rows(tmp_path / "in.jsonl", ["a"]), "-o", output] if command == "batch" else []
+    status, _, error = run(command, *files, "-m", folder, stdin=b"Hi")
+    assert status == 2 and "made to embed" in error and "needs a language model" in error
+    assert not (output.exists() and output.read_bytes())

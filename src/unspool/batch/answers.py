@@ -155,6 +155,8 @@ def _request(engine: "Engine", job: BatchJob, row: Row) -> tuple[Request, dict[s
         raise InputError(f"raw must be true or false, not {raw!r}")
     system = options.pop("system", None)
     chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None
+    if chats and options.get("suffix"):
+        raise InputError("suffix fills in plain text, so the row needs raw; if it is data, rename it")
     if "negative_prompt" in options:
         options["negative_prompt"] = frame_prompt(options["negative_prompt"], system, chats)
     own = {name: options.pop(name) for name in row.options if name in options}
@@ -186,6 +188,8 @@ def _constraint(fields: str) -> "Constraint | None":
 
 def _result_fields(result: Result) -> dict[str, Any]:
     record = to_json(Result(**{name: value for name, value in vars(result).items() if name not in _VARYING}))
+    if any("hidden_states" in entry for entry in result.trace):
+        record["hidden_states"] = [entry.get("hidden_states") for entry in to_json(Result(trace=result.trace))["trace"]]
     if result.content == result.text:  # Only an answer with a thought or calls needs both.
         del record["content"]
     return {k: v for k, v in record.items() if k in _ALWAYS or (v is not None and k not in _VARYING)}

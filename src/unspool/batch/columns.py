@@ -16,7 +16,7 @@ _PLACE = re.compile(r"(\{\{|\}\}|\{[^{}]*\})")
 _DECIMAL = re.compile(r"[+-]?(\d*[.,]\d+|\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _FRACTIONAL_OPTIONS = {name for name, default in vars(Options()).items() if isinstance(default, float)}
-_TEXT_OPTIONS = ("prefix", "negative_prompt", "regex", "grammar", "system", "cache_salt")
+_TEXT_OPTIONS = ("prefix", "suffix", "negative_prompt", "regex", "grammar", "system", "cache_salt")
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ class Columns:
     def field_names(self, header: list[Any], name: str) -> list[str]:
         """A name that we look for is recognised in any case and spacing. Other names stay as they are."""
         ours = {plain_name(field): field for field in ("id", "custom_id", "messages", *self.wanted, *self.options)}
+        if self.template is not None:
+            ours["id"] = "id"  # However the template spells it, the column still gives each result its id.
         written = [cell_text(cell).strip() for cell in header]
         names = [ours.get(plain_name(text), text) for text in written]
         if not set(names).issuperset(self.options):
@@ -86,7 +88,9 @@ class Columns:
     def fill(self, fields: Mapping[str, Any]) -> list[str]:
         """The template's pieces, with a cell's text in place of each name. It is never read as a template again."""
         cells = {plain_name(name): value for name, value in fields.items()}
-        return [cell_text(cells.get(plain_name(piece))) if at % 2 else piece for at, piece in enumerate(self.pieces)]
+        pieces = self.pieces.copy()
+        pieces[1::2] = [cell_text(fields.get(name, cells.get(plain_name(name)))) for name in pieces[1::2]]
+        return pieces
 
     def _value(self, name: str, cell: Any) -> Any:
         text = cell_text(cell)

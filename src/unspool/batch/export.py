@@ -25,7 +25,7 @@ _LONGEST_CELL = 32_767
 _MOST_COLUMNS = 2**14
 _ROW_GROUP = 8192
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"\s*[+-]?[\d.,]*([eE][+-]?\d+)?\s*", re.ASCII)
+_NUMBER = re.compile(r"\s*[+-]?([\d.,]*\d[eE][+-]?\d+|[\d.,]*)\s*", re.ASCII)
 _FORMULA_AFTER_SEPARATOR = re.compile(r"[,;\t|]\s*[=+\-@]")
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -149,8 +149,7 @@ def _answer(record: dict[str, Any]) -> Cells:
             own = value
         else:
             own = {"answer": result["tokens"] if result["text"] is None else value}
-        if result.get("tool_calls"):
-            own = own | {"tool_calls": result["tool_calls"]}
+        own = own | {name: result[name] for name in ("tool_calls", "hidden_states") if result.get(name)}
         cells |= {name if rank == 1 else f"{name}_{rank}": cell for name, cell in own.items()}
     if record["error"]:
         cells["error",] = record["error"]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from unspool.batch.rows import digest
 from unspool.checkpoint.gguf_file import part_names
 from unspool.checkpoint.locations import tagged_file
+from unspool.errors import InputError
 from unspool.options import ANSWER_MAX_TOKENS
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ class BatchJob:
         from unspool.loading import load
 
         engine = stack.enter_context(load(**self.model))
+        if engine.info.task != "generate":  # Otherwise this would be stored as the failure of every row.
+            raise InputError(f"this model is made to {engine.info.task}, and a batch job needs a language model")
         if self.workspace is not None:
             from unspool.workspace import attach
 

@@ -121,6 +121,8 @@ def _find_header(head: list[Record], columns: Columns) -> Record | None:
     for at, (line, cells) in enumerate(head):
         below = head[at + 1 : at + 2]
         is_title = width_of(cells) == 1 and any(width_of(row.cells) > 1 and columns.are_in(row.cells) for row in below)
+        if is_title and len(cells) == 1:  # Or it heads a list whose first row is like "Prompt, polite service".
+            is_title = all(len(row.cells) > 1 for row in head[at + 1 :]) and not str(below[0].cells[1]).startswith(" ")
         if is_title or not columns.are_in(cells):
             continue
         # A title is narrower than the table, and a row that names groups of columns is mostly empty.
@@ -171,11 +173,12 @@ def _json_document(file: DataFile, prefix: str) -> Iterator[tuple[int, Any]]:
         nonlocal line
         held = ""
         for line, piece in _json_pieces(file, _PIECE):  # noqa: B007
-            text = held + piece
+            # Objects that stand in no array may have commas between them all the same.
+            text = (held.replace(",", "") if piece == "{\n" and not prefix else held) + piece
             if sent := text.rstrip("], \t\n"):
                 yield sent.encode(errors="surrogateescape")
             held = text[len(sent) :]
-        yield re.sub(r",\s*\]\s*$", "]", held).encode()  # The last row may have a comma too, which JSON forbids.
+        yield re.sub(r",\s*(\]?)\s*$", r"\1", held).encode()  # The last row may have a comma too, which JSON forbids.
 
     try:
         for value in ijson.items(ijson.from_iter(blocks()), prefix, multiple_values=True, buf_size=8 * _PIECE):

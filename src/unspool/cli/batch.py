@@ -66,8 +66,9 @@ def batch(
         raise InputError("--budget needs --workspace")
     if workers is not None and ray is None:
         raise InputError("--workers needs --ray")
+    raw = raw or "suffix" in options
     if system is not None and raw:
-        raise InputError("--system needs the chat template, which --raw turns off")
+        raise InputError("--system needs the chat template, which --raw and --suffix turn off")
     more = {"system": system, "raw": raw or None, "routing": None if budget is None else {"budget": budget}}
     options |= {name: value for name, value in more.items() if value is not None}
     if labels:

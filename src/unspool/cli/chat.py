@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from unspool.cli.display import open_engine, say, show_figures, show_stream
+from unspool.cli.display import check_generates, open_engine, say, show_figures, show_stream
 from unspool.cli.flags import Budget, Encoding, Workspace, model_flags, option_flags
 from unspool.cli.generate import Images, System, user_message
 from unspool.encoding import decode_text, encoding_of
@@ -34,7 +34,12 @@ def chat(
     """Talk to a model. /help lists the commands, Ctrl-C stops an answer, and Ctrl-D leaves."""
     if encoding is not None and isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding=encoding_of(sys.stdin.buffer, "standard input", encoding), errors="strict")
+    elif isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")  # Each line keeps its bytes, to be decoded.
+    if "hidden_states" in options:
+        raise InputError("a chat does not show --hidden-states; use `unspool generate --json`")
     with open_engine(model, workspace, budget, options) as engine:
+        check_generates(engine)
         if engine.tokenizer is None or engine.tokenizer.template is None:
             raise InputError("this model has no chat template; use `unspool generate`")
         opening = [] if system is None else [{"role": "system", "content": system}]
@@ -73,12 +78,12 @@ def _next_line(encoding: str | None) -> str | None:
     if is_typed:
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives input() line editing)
-    elif encoding is None:  # Each line is answered before the next is read, since a program may be talking.
-        data = sys.stdin.buffer.readline()
-        return decode_text(data, "standard input").strip() if data else None
     try:
-        return input("> " if is_typed and sys.stdout.isatty() else "").strip().lstrip("\ufeff")
+        line = input("> " if is_typed and sys.stdout.isatty() else "")
     except EOFError:
         return None
     except UnicodeDecodeError as error:
         raise InputError(f"standard input is not text ({error}); name its encoding with --encoding") from None
+    if encoding is None and not is_typed:  # Each line is answered before the next is read, as a program may be talking.
+        line = decode_text(line.encode(errors="surrogateescape"), "standard input")
+    return line.strip().lstrip("\ufeff")

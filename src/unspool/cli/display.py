@@ -41,6 +41,11 @@ def open_engine(model: dict[str, Any], workspace: Path | None, budget: int | Non
     return attach(engine, workspace)
 
 
+def check_generates(engine: "Engine") -> None:
+    if engine.info.task != "generate":
+        raise InputError(f"this model is made to {engine.info.task}, and this command needs a language model")
+
+
 def show_stream(chunks: Iterable["Chunk"], *, colour_with: "Tokenizer | None" = None) -> "Result":
     """Print the first candidate as it comes, and any others after it. Of particles, the first is the answer."""
     result, is_thinking = None, False

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from unspool.cli.display import open_engine, show_figures, show_stream
+from unspool.cli.display import check_generates, open_engine, show_figures, show_stream
 from unspool.cli.flags import Budget, Encoding, Workspace, model_flags, option_flags
 from unspool.encoding import decode_text
 from unspool.errors import InputError, warn
@@ -44,6 +44,8 @@ def generate(
     """Answer one prompt."""
     if colour and workspace is None:
         raise InputError("--colour needs --workspace")
+    if "hidden_states" in options and not as_json:
+        raise InputError("--hidden-states needs --json, which prints them in the trace")
     if prompt is None or prompt == "-":
         text = _standard_input(encoding)
         if not text:
@@ -51,8 +53,10 @@ def generate(
     else:
         piped = _standard_input(encoding) if _is_piped() else ""
         text = f"{piped}\n\n{prompt}" if piped.strip() else prompt
+    raw = raw or "suffix" in options
     message = user_message(text, images or [])
     with open_engine(model, workspace, budget, options) as engine:
+        check_generates(engine)
         chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None
 
         def framed(content: str) -> Any:

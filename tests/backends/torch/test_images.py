@@ -235,7 +235,7 @@ def test_an_image_is_never_dropped_silently():
 def test_the_command_line(folders, tmp_path, capsys, monkeypatch):
     path = tmp_path / "my noise.png"
     picture(0).save(path)
-    flags = ["--model", str(folders / "idefics3"), "--max-tokens", "5"]
+    flags = ["--model", str(folders / "idefics3"), "--precision", "exact", "--max-tokens", "5"]
     ((tokens, _, _),) = reference("idefics3", [user(picture(0), "What?")])[1]
     with pytest.raises(SystemExit, match="0"):
         main(["generate", "What?", "--image", str(path), "--json", *flags])
