@@ -123,7 +123,6 @@ class Usual(Transformer):
     def __init__(self, style="object", reads_mask=True):
         super().__init__()
         self.style, self.reads_mask, self.config = style, reads_mask, SimpleNamespace(max_position_embeddings=ROOM)
-        self.shapes = type("Log", (), {"calls": [], "append": lambda log, shape: log.calls.append(shape)})()
 
     def forward(self, input_ids, attention_mask=None, position_ids=None, past_key_values=None):
         assert attention_mask.shape[1] <= ROOM

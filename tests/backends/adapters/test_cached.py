@@ -105,9 +105,9 @@ def test_a_module_runs_prompts_of_any_length_together_and_is_watched():
     with unspool.load(module) as engine:
         engine.generate([1], max_tokens=1)
         for prompts in PROMPTS, [prompt + [1] * index for index, prompt in enumerate(PROMPTS, 1)]:
-            module.shapes.calls.clear()
+            module.shapes.clear()
             engine.generate_batch(prompts, max_tokens=3)
-            assert module.shapes.calls == [(3, len(prompts[2])), (3, 1), (3, 1)]
+            assert module.shapes == [(3, len(prompts[2])), (3, 1), (3, 1)]
         # The short prompt's padding would pass the end of the context.
         short, _ = engine.generate_batch([[3], [4] * (ROOM - 3)], max_tokens=9)
         assert short.tokens == greedy(uncached, [3], 9)
@@ -116,6 +116,60 @@ def test_a_module_runs_prompts_of_any_length_together_and_is_watched():
             module.head.bias[7] += 99
         result = engine.generate(PROMPTS[1] + [9, 9], max_tokens=1)
     assert (result.tokens, result.stats.cached_tokens) == ([7], 0)
+
+
+def test_prompts_that_extend_one_cached_prompt_stay_together():
+    module, prompts = Usual(), [[1, 2, 3] + [4] * length for length in (1, 2, 3)]
+    with unspool.load(module) as engine:
+        engine.generate([1, 2, 3], max_tokens=1)
+        module.shapes.clear()
+        results = engine.generate_batch(prompts, max_tokens=2)
+        assert module.shapes == [(3, 6), (3, 1)]
+        assert [result.tokens for result in results] == [greedy(uncached, prompt, 2) for prompt in prompts]
+        results = engine.generate_batch([[1, 2, 3, 5], [1, 2, 3, 6]], max_tokens=1)
+        assert module.shapes[2:] == [(2, 1)] and [result.stats.cached_tokens for result in results] == [3, 3]
+
+
+def test_a_forward_replaced_after_loading_gets_the_calls_of_generate():
+    module = Usual()
+    with unspool.load(module) as engine:
+        engine.generate([1, 2, 3], max_tokens=1)
+        forward = module.head.forward
+        module.head.forward = lambda hidden: forward(hidden)
+        for prompt in [1, 2, 3], [1, 2, 3, 4]:
+            engine.score(prompt, [[5, 6, 7]])
+            assert module.shapes[-3:] == [(1, len(prompt)), (1, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("kind", [dict, lambda **values: type("Config", (), values)()])
+def test_a_modules_config_may_be_a_dict_or_a_class(kind):
+    module = Usual()
+    module.config = kind(eos_token_id=3, block_size=ROOM)
+    with unspool.load(module) as engine:
+        assert (engine.info.eos_tokens, engine.info.context_length) == ((3,), ROOM)
+
+
+def test_load_says_why_a_module_has_no_prefix_cache():
+    cut, opaque = Usual(), Usual()
+    cut.masks_chunks, opaque.noise = False, torch.Generator()
+    for module, cause in (cut, "cut into other calls"), (opaque, "would go unseen"):
+        with pytest.warns(UnspoolWarning, match=cause), unspool.load(module) as engine:
+            engine.generate([1, 2, 3], max_tokens=1)
+            result = engine.generate([1, 2, 3, 4, 5], max_tokens=2)
+        assert (result.tokens, result.stats.cached_tokens) == (greedy(uncached, [1, 2, 3, 4, 5], 2), 0)
+
+
+def test_a_state_that_starts_with_one_array_twice_joins_running_ones_unharmed():
+    zeros, embed = np.zeros((1, VOCAB)), np.random.default_rng(0).normal(size=(VOCAB, VOCAB))
+
+    def step(token, state):
+        cell = state[1] + embed[token] * (1 + state[0])
+        return np.tanh(cell), (np.tanh(cell), cell)
+
+    requests = [Request([1 + index, 2], max_tokens=length) for index, length in enumerate([2, 12, 5])]
+    backends = (from_recurrent(step, (zeros, zeros), VOCAB, batch_axis=axis) for axis in (0, None))
+    joined, alone = (unspool.load(each, max_sequences=2).generate_batch(requests, logprobs=0) for each in backends)
+    assert outputs(joined)[1] == pytest.approx(outputs(alone)[1], abs=1e-5)
 
 
 def test_a_module_that_ignores_its_mask_is_not_padded():
@@ -139,6 +193,15 @@ def faulty(fault):
         return from_function(lambda ids: steps["mixes rows"](ids, None), VOCAB, batched=True)
     if fault == "state outside":
         return from_cached(steps[fault], lambda rows: outside.update(cache=Preallocated(rows)), VOCAB)
+    if fault == "counter outside":
+
+        def step(ids, cache):
+            outside["position"] += ids.shape[1]
+            return model(ids) + model.position.weight[outside["position"], 0]
+
+        return from_cached(step, lambda rows: outside.update(position=0), VOCAB)
+    if fault == "noted size":
+        return from_cached(lambda ids, shape: model(ids).view(*shape, -1, VOCAB), lambda rows: (rows,), VOCAB)
     if fault == "wrong select":
         return from_cached(model, Hidden, VOCAB, select=lambda cache, rows: cache.select([0] * len(rows)))
     return from_cached(steps.get(fault, model), Preallocated if fault in steps else Hidden, VOCAB, prefix_cache=True)
@@ -153,6 +216,8 @@ def faulty(fault):
         ("returns a cache", "change the cache in place"),
         ("depends on cuts", "prefix_cache=True needs"),
         ("state outside", "keep all its state in the cache"),
+        ("counter outside", "keep all its state in the cache"),
+        ("noted size", "selecting rows of the cache gave"),
         ("wrong select", "after its row was selected"),
         ("no select", r"pass select\(cache, rows\)"),
     ],

@@ -1,6 +1,8 @@
 """A back end from a step that takes a batch of ids and a cache of the model's own."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +10,14 @@ import numpy as np
 from unspool.backends.adapters import arrays, probe
 from unspool.backends.adapters.base import WHOLE_PROMPTS, Adapter, Batch, RowState, Work
 from unspool.backends.adapters.calls import UserCall
+from unspool.backends.adapters.watch import Watch
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 from unspool.errors import InputError
 
 _MOST_SINGLE_STEPS = 16
 """Where the cache takes only single tokens, a longer run is computed from the start, in one call."""
 _TRIAL_TOKENS = 6
+_BFLOAT16_STEP = 2**-7
 
 
 def from_cached(
@@ -22,13 +26,14 @@ def from_cached(
     vocab_size: int,
     *,
     select: Callable[..., Any] | None = None,
-    prefix_cache: bool = False,
+    prefix_cache: bool | None = None,
     context_length: int | None = None,
 ) -> Backend:
     """Wrap `step(ids[B, T], cache) -> logits[B, T, V]`, which advances `cache` in place.
 
     `new_cache(B)` makes an empty cache, which may be any object. `select(cache, rows)` returns a cache of those rows,
-    and is needed only where the batch axes cannot be found. Set `prefix_cache` only if the weights no longer change.
+    and is needed only where the batch axes cannot be found. The prefix cache is on where it is known to be safe.
+    `prefix_cache=True` turns it on in any case, so set that only if the weights no longer change.
     """
     return CachedBackend(step, new_cache, vocab_size, select, prefix_cache, context_length)
 
@@ -57,7 +62,7 @@ class CachedBackend(Adapter):
         new_cache: Callable[..., Any],
         vocab_size: int,
         select: Callable[..., Any] | None,
-        prefix_cache: bool,
+        prefix_cache: bool | None,
         context_length: int | None,
     ) -> None:
         self._make_cache = UserCall(new_cache, "new_cache", "batch_size")
@@ -65,17 +70,43 @@ class CachedBackend(Adapter):
         super().__init__(user_calls, vocab_size, context_length, batched=True)
         self._select_rows = None if select is None else UserCall(select, "select", "cache", "rows")
         self._prefix_cache = prefix_cache
-        self._cutting: Cutting | None = None
+        self._watch = Watch(step, new_cache) if prefix_cache is None else None
+        self._version: int | None = None
+        self._cuttings: dict[Hashable, Cutting] = {}
+        """By context, since a setting may decide whether the step depends on its cuts."""
         self._example: Any = None
 
     def cuts(self, context: Context | None) -> Cuts:
         return "anywhere" if self._prefix_cache else "after_prompt"
 
     def weights_version(self) -> Hashable | None:
-        return 0 if self._prefix_cache else None
+        if self._watch is None:
+            return 0 if self._prefix_cache else None
+        if (version := self._watch.version()) != self._version:
+            self._version = version
+            self._cuttings.clear()
+        is_safe = not self._has_traced and all(cutting.any_chunk for cutting in self._cuttings.values())
+        return version if is_safe else None
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Array]:
+        # The cuts are tried only when a state from the prefix cache comes, which spares most users those calls.
+        for feed in filter(_resumes, feeds) if self._watch else ():
+            with self._computing():
+                if self._has_traced or not self._find_cutting(feed).any_chunk:
+                    self._restart(feed)
+        starting = [feed for feed in feeds if feed.state.length < feed.prompt_length]
+        if len(set(map(self._start_key, starting))) > 1:
+            for feed in starting:  # What the prefix cache saves them once, running apart would cost in every step.
+                self._restart(feed)
+        return super().forward(feeds)
+
+    def _start_key(self, feed: Feed) -> Hashable:
+        """Prompts that differ in it could never share a call again."""
+        return feed.state.batch if self._select_rows and self._watch else None
 
     def _check(self, feed: Feed) -> None:
-        probe.check_batching(self, feed, self._advice, learns=self._select_rows is None)
+        with self._watch.trial() if self._watch else nullcontext():
+            probe.check_batching(self, feed, self._advice, learns=self._select_rows is None)
         if self._prefix_cache and not self._find_cutting(feed).any_start:
             raise InputError(
                 "prefix_cache=True needs a step whose logits do not depend on how a sequence is cut into calls, but a "
@@ -119,38 +150,48 @@ class CachedBackend(Adapter):
             return usual
         cutting = self._find_cutting(work.feed)
         if cutting.any_start and not cutting.any_chunk and work.first_row - state.length > _MOST_SINGLE_STEPS:
-            self._restart(state)
+            self._restart(work.feed)
         return len(state.tokens) if (cutting.any_chunk if state.length else cutting.any_start) else usual
 
-    def _restart(self, state: RowState) -> None:
-        self._move(state, None)
-        state.length = 0
+    def _restart(self, feed: Feed) -> None:
+        self._move(feed.state, None)
+        feed.state.length = 0
 
     def _find_cutting(self, feed: Feed) -> Cutting:
         """Many models mask or shift several tokens as if the cache were empty, since their own loop needs no more."""
-        if self._cutting is not None:
-            return self._cutting
+        key = feed.state.context_keys
+        if key in self._cuttings:
+            return self._cuttings[key]
         tokens = [(feed.tokens[0] + offset) % self.vocab_size for offset in range(_TRIAL_TOKENS)]
         tokens = tokens[: self.context_length]
 
         def logits(first: int, cutting: Cutting) -> Array:
             """The rows from the end of the first call on. The last token comes alone, and so reads the whole cache."""
-            self._cutting = cutting
+            self._cuttings[key] = cutting
             with self.scratch(feed.state.context, 1) as (state,):
                 pieces = [(tokens[:first], 1), (tokens[first:-1], len(tokens[first:-1])), (tokens[-1:], 1)]
                 return np.concatenate([self.run([Feed(state, *each, prompt_length=first)])[0] for each in pieces])
 
-        def agrees(first: int, cutting: Cutting, tolerance: float) -> bool:
+        def difference(first: int, cutting: Cutting) -> float:
             try:
-                return probe.difference(logits(first, cutting), expected[first - 1 :]) <= tolerance
+                return probe.difference(logits(first, cutting), expected[first - 1 :])
             except Exception:
-                return False
+                return math.inf
 
-        found = None
         try:
             expected = logits(1, Cutting())
-            any_start = agrees(len(tokens) - 1, Cutting(), probe.tolerance_for(self, expected))
-            found = Cutting(any_start, any_start and agrees(2, Cutting(any_chunk=True), probe.STRICT))
-            return found
+            tolerance, rounding = probe.tolerance_for(self, expected), difference(len(tokens) - 1, Cutting())
+            any_start = rounding <= tolerance
+            # A wrong mask may change little, so a chunk gets no more room than rounding needs.
+            room = max(2 * rounding, _BFLOAT16_STEP) if tolerance == probe.NARROW_TOLERANCE else probe.STRICT
+            found = Cutting(any_start, any_start and difference(2, Cutting(any_chunk=True)) <= min(room, tolerance))
         finally:
-            self._cutting = found
+            self._cuttings.pop(key, None)
+        self._cuttings[key] = found
+        return found
+
+
+def _resumes(feed: Feed) -> bool:
+    """Whether the state holds a part of the prompt, or was cut for another request's."""
+    length = feed.state.length
+    return bool(length) and (length < feed.prompt_length or feed.state.prompt_length != feed.prompt_length)

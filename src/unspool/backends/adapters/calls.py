@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -91,11 +92,18 @@ def torch_objects_behind(functions: Iterable[Any]) -> list[Any]:
         fresh = {id(value): value for value in level[:_MOST_OBJECTS] if id(value) not in seen}
         seen.update(fresh)
         found += [value for value in fresh.values() if is_module(value) or is_tensor(value)]
-        level = [each for value in fresh.values() if not is_module(value) for each in _named_by(value)]
+        level = [each for value in fresh.values() if not is_module(value) for each in named_by(value)]
     return sorted(found, key=is_tensor)
 
 
-def _named_by(value: Any) -> list[Any]:
+def is_installed(module: str) -> bool:
+    """Whether the module of this name is Python's or an installed package's, and so not the user's work."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    package = module.partition(".")[0]
+    return package == "unspool" or package in sys.stdlib_module_names or "-packages" in file
+
+
+def named_by(value: Any, *, in_packages: bool = True) -> list[Any]:
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, functools.partial):
@@ -111,11 +119,15 @@ def _named_by(value: Any) -> list[Any]:
     for cell in value.__closure__ or ():
         with suppress(ValueError):  # A name may have no value yet.
             named.append(cell.cell_contents)
+    if not in_packages and is_installed(value.__globals__.get("__name__", "")):
+        return named
     codes = [value.__code__, *(each for each in value.__code__.co_consts if isinstance(each, CodeType))]
     names = [name for code in codes for name in code.co_names]
     named += map(value.__globals__.get, names)
-    attributes = [vars(each).get(name) for each in named if isinstance(each, ModuleType | type) for name in names]
-    return named + [each for each in attributes if is_module(each)]
+    for owner in [each for each in named if isinstance(each, ModuleType | type)]:
+        is_users = not is_installed(owner.__module__ if isinstance(owner, type) else owner.__name__)
+        named += [each for each in map(vars(owner).get, names) if is_users or is_module(each)]
+    return named
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from unspool.errors import InputError
 
 STRICT = 1e-4
 """A tolerance, as a share of the largest logit, for where failing costs only speed."""
-_TOLERANCE, _NARROW_TOLERANCE = 2e-3, 0.03
+_TOLERANCE, NARROW_TOLERANCE = 2e-3, 0.03
 """In 16 bits, the kernels for a batch round much more differently."""
 _FLOOR = -1e4
 _PROMPT_TOKENS = 8
@@ -42,16 +42,21 @@ def check_batching(adapter: Adapter, feed: Feed, advice: str, *, has_cache: bool
 
     with adapter.scratch(context, 4) as states:
         single, again, other, own = states
-        expected = alone(single)
-        with _blamed(advice, "a batch of 2"):
-            pair = [Feed(state, ids, prompt_length=len(ids)) for state, ids in [(other, other_prompt), (own, prompt)]]
-            given = adapter.run(pair)[1:]
+        pair = [Feed(state, ids, prompt_length=len(ids)) for state, ids in [(other, other_prompt), (own, prompt)]]
+        try:
+            with _blamed(advice, "a batch of 2"):
+                given = adapter.run(pair)[1:]
+                if has_cache and learns:
+                    adapter.learn_axes(own)
+        finally:
+            # Between the batch's calls, it disturbs any state outside the cache. Its own error is the better one.
+            expected = alone(single)
         if has_cache:
             with _blamed(advice, "selecting rows of the cache"):
-                if learns:
-                    adapter.learn_axes(own)
-                states.append(adapter.fork(own, own.length))
-                given.append(last_logits(adapter, (own, [token]), (states[-1], [other_token])))
+                # The batch grows, which shows a size that the cache has noted where it cannot be kept up.
+                forks = [adapter.fork(own, own.length) for _ in range(2)]
+                states += forks
+                given.append(last_logits(adapter, (own, [token]), *((fork, [other_token]) for fork in forks)))
         tolerance = tolerance_for(adapter, expected[0], single.batch and single.batch.cache)
         for when, ours, theirs in zip(("its prompt", "its row was selected"), given, expected, strict=False):
             if difference(ours, theirs) > tolerance:
@@ -59,7 +64,7 @@ def check_batching(adapter: Adapter, feed: Feed, advice: str, *, has_cache: bool
                 if max(map(difference, alone(again), expected)) > STRICT:
                     return
                 raise InputError(
-                    f"{advice}; in a batch of 2, a sequence got other logits than alone after {when}: they differ by "
+                    f"{advice}; in a batch, a sequence got other logits than alone after {when}: they differ by "
                     f"{difference(ours, theirs):.1%} of the largest"
                 )
 
@@ -77,4 +82,4 @@ def tolerance_for(adapter: Adapter, logits: Array, cache: Any = None) -> float:
     held = adapter.cache_rows.own_arrays(cache)
     held += [each for model in filter(arrays.is_module, adapter.behind) for each in model.parameters()]
     is_narrow = any("16" in str(each.dtype) for each in held) or not (logits.view(np.uint32) & 0x1FFF).any()
-    return _NARROW_TOLERANCE if is_narrow else _TOLERANCE
+    return NARROW_TOLERANCE if is_narrow else _TOLERANCE

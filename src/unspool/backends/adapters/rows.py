@@ -79,7 +79,7 @@ class CacheRows:
         result = self.copy(cache, joined)
         for path in self._batch_sizes:
             with suppress(LookupError, TypeError, AttributeError):  # A tuple cannot be changed.
-                owner = reduce(lambda value, key: dict(_children(value))[key], path[:-1], self._root(result))
+                owner = reduce(lambda value, key: dict(children(value))[key], path[:-1], self._root(result))
                 if isinstance(owner, dict | list):
                     owner[path[-1]] = len(sources)  # type: ignore[call-overload]
                 else:
@@ -109,7 +109,7 @@ class CacheRows:
                 return
             yield path, value
             above.add(id(value))
-            for key, child in _children(value):
+            for key, child in children(value):
                 yield from walk((*path, key), child)
             above.remove(id(value))
 
@@ -143,7 +143,9 @@ def layout(leaves: Leaves) -> dict[Path, Hashable]:
             return value.shape, value.dtype, arrays.content_hash(value)
         return value.shape[: axis.axis], axis, value.shape[axis.axis + 1 :], value.dtype
 
-    return {path: mark(*leaf) for path, leaf in leaves.items()}
+    # `gather` keeps two names for one array, as in `h = c = zeros`, so they must be one array in every cache.
+    names = {id(value): path for path, (value, axis) in leaves.items() if axis}
+    return {path: (mark(value, axis), names.get(id(value))) for path, (value, axis) in leaves.items()}
 
 
 def describe(path: Path) -> str:
@@ -171,7 +173,7 @@ def _any_index(path: Path) -> Path:
     return tuple(... if isinstance(key, int) else key for key in path)
 
 
-def _children(value: Any) -> list[tuple[Hashable, Any]]:
+def children(value: Any) -> list[tuple[Hashable, Any]]:
     if arrays.is_array(value) or isinstance(value, arrays.IMMUTABLE):
         return []
     if isinstance(value, dict):
@@ -182,4 +184,4 @@ def _children(value: Any) -> list[tuple[Hashable, Any]]:
         return list(enumerate(value))
     if can_hold_state(value) or isinstance(value, SimpleNamespace):
         return list(vars(value).items())
-    return [(name, getattr(value, name, None)) for name in getattr(value, "__slots__", ())]
+    return [(name, getattr(value, name, None)) for name in getattr(type(value), "__slots__", ())]

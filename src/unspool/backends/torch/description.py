@@ -1,7 +1,9 @@
 """Read a transformers model's limits and defaults from its configs."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import transformers
@@ -11,6 +13,7 @@ from unspool.errors import InputError
 
 _DECODER_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len")
 _MODULE_LIMITS = (*_DECODER_LIMITS, "n_positions", "block_size")
+_MODULE_KEYS = (*_MODULE_LIMITS, "bos_token_id", "eos_token_id")
 _ENCODER_LIMITS = ("max_encoder_position_embeddings", "max_position_embeddings")
 # These classes of transformers have a `generate` of their own, which decodes text with the usual loop.
 _USUAL_DECODING = re.compile(
@@ -72,8 +75,17 @@ def context_length(model: Any) -> int | None:
     return limit and stretched_length(vars(decoder_config(model)), limit)
 
 
-def module_context_length(module: Any) -> int | None:
-    return _limit(getattr(module, "config", None), _MODULE_LIMITS)
+def module_config(module: Any) -> dict[str, Any]:
+    """A user's config may be a dict, or keep its values in its class or in slots."""
+    config = getattr(module, "config", None)
+    if isinstance(config, Mapping):
+        return dict(config)
+    values = {name: getattr(config, name, None) for name in dir(type(config)) if name in _MODULE_KEYS}
+    return values | getattr(config, "__dict__", {})
+
+
+def module_context_length(config: Mapping[str, Any]) -> int | None:
+    return _limit(SimpleNamespace(**{name: config.get(name) for name in _MODULE_LIMITS}), _MODULE_LIMITS)
 
 
 def source_length(model: Any) -> int | None:
@@ -102,8 +114,8 @@ def input_vocab_size(model: Any, vocab_size: int) -> int:
 
 def generation_config(model: Any) -> dict[str, Any]:
     """The keys that the model really sets."""
-    config = getattr(model, "generation_config", None)
-    values = config.to_diff_dict() if config else {}
+    config: Any = getattr(model, "generation_config", None)
+    values = config.to_diff_dict() if hasattr(config, "to_diff_dict") else {}
     return {key: value for key, value in values.items() if value is not None and not key.startswith("_")}
 
 

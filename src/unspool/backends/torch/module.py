@@ -1,7 +1,7 @@
 """A back end from any torch module whose `forward` has transformers' usual arguments. Its cache is its own."""
 
 import inspect
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from unspool.backends.adapters import probe
 from unspool.backends.adapters.arrays import ids_like
-from unspool.backends.adapters.base import Work
+from unspool.backends.adapters.base import RowState, Work
 from unspool.backends.adapters.cached import CachedBackend, Cutting
-from unspool.backends.protocol import Array, Context, Cuts, Feed
+from unspool.backends.adapters.watch import Watch
+from unspool.backends.protocol import Context, Cuts, Feed
 from unspool.backends.torch.backend import using_threads
-from unspool.backends.torch.description import module_context_length
-from unspool.backends.torch.view import fingerprint, has_owners_hooks
+from unspool.backends.torch.description import generation_config, module_config, module_context_length
+from unspool.backends.torch.view import runs_owners_code
 from unspool.errors import InputError, warn
 
 _CACHE_NAMES = ("past_key_values", "cache")
@@ -44,19 +45,27 @@ class ModuleBackend(CachedBackend):
         self._module = module
         self._parameters = inspect.signature(module.forward).parameters
         self._cache_name = next(name for name in _CACHE_NAMES if name in self._parameters)
-        self._needs_cache_object = self._pads = self._is_hooked = False
-        self._fingerprint: list[Any] = []
-        self._version = 0
+        self._needs_cache_object = self._pads = self._cuts_anywhere = False
+        self._is_hooked = runs_owners_code(module)
         self.threads = threads or torch.get_num_threads()
-        self.config = dict(getattr(getattr(module, "config", None), "__dict__", {}))
-        super().__init__(self._forward, self._empty, 1, None, False, module_context_length(module))
+        self.config, self.generation_config = module_config(module), generation_config(module)
+        super().__init__(self._forward, self._empty, 1, None, None, module_context_length(self.config))
+        self._watch = Watch(module)
+        is_watched = super().weights_version() is not None
         try:
-            with self._computing():
+            with self._computing(), self._watch.trial():
                 self._try_out()
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"cannot run {type(module).__name__} on tokens: {error!r}") from error
+        name = type(module).__name__
+        if not is_watched:
+            warn(f"{name} holds compiled objects or data in which a change would go unseen, so the prefix cache is off")
+        elif not self._cuts_anywhere and not self._is_hooked:
+            warn(f"{name} gives other logits when its input is cut into other calls, so the prefix cache is off")
+        if not self._pads:
+            warn(f"{name} gives other logits after padding on the left, so only sequences of one length share a call")
 
     def _try_out(self) -> None:
         ids, cache = ids_like([[0]], self._module), self._empty(1)
@@ -66,12 +75,9 @@ class ModuleBackend(CachedBackend):
             self._needs_cache_object = True
             logits = self._forward(ids, self._empty(1))
         self.vocab_size = logits.shape[-1]
-        self._prefix_cache = self._find_cutting(Feed(self.open(None), [0])).any_start
         self._pads = True
         self._pads = self._padding_is_ignored()
-        if not self._pads:
-            name = type(self._module).__name__
-            warn(f"{name} gives other logits after padding on the left, so only sequences of one length share a call")
+        self._cuts_anywhere = self._find_cutting(Feed(self.open(None), [0])).any_chunk
 
     def _padding_is_ignored(self) -> bool:
         tokens = [token % self.vocab_size for token in range(1, 6)]
@@ -115,45 +121,40 @@ class ModuleBackend(CachedBackend):
         return [self._module]
 
     def weights_version(self) -> Hashable | None:
-        config = getattr(getattr(self._module, "config", None), "__dict__", None)
-        if (marks := fingerprint(self._module) + fingerprint(config)) != self._fingerprint:
-            self._fingerprint, self._version = marks, self._version + 1
-        self._is_hooked = has_owners_hooks(self._module)
-        return self._version if self._prefix_cache and not self._is_hooked else None
+        self._is_hooked = runs_owners_code(self._module)
+        return None if self._is_hooked else super().weights_version()
 
     def cuts(self, context: Context | None) -> Cuts:
         # A hook takes the last position for the new token, and a context may have an entry for each of the prompt's.
-        return "fixed" if context or has_owners_hooks(self._module) else super().cuts(context)
+        if context or runs_owners_code(self._module):
+            return "fixed"
+        return "anywhere" if self._cuts_anywhere else "after_prompt"
 
-    def run(self, feeds: Sequence[Feed]) -> list[Array]:
-        starting = [feed.state for feed in feeds if feed.state.length < feed.prompt_length]
-        if self._pads and len({(state.batch, state.row) if state.batch else state for state in starting}) > 1:
-            for state in starting:  # What the prefix cache saves them once, running apart would cost in every step.
-                self._restart(state)
-        return super().run(feeds)
+    def _start_key(self, feed: Feed) -> Hashable:
+        return (_width(feed.state), len(feed.tokens)) if self._pads and feed.state.length else None
 
     def _find_cutting(self, feed: Feed) -> Cutting:
         return Cutting() if self._is_hooked else super()._find_cutting(feed)
 
     def _longest_piece(self, work: Work) -> int:
         state = work.state
-        padded_length = _width(work) + len(state.tokens) - state.length
+        padded_length = _width(state) + len(state.tokens) - state.length
         if state.length and len(state.tokens) <= (self.context_length or padded_length) < padded_length:
-            self._restart(state)  # Padding takes room in the context too.
+            self._restart(work.feed)  # Padding takes room in the context too.
         return super()._longest_piece(work)
 
     def _call_key(self, work: Work) -> Hashable:
         is_padded = self._pads and not work.state.length and not work.state.context
-        return _width(work), None if is_padded else work.size, work.state.context_keys
+        return _width(work.state), None if is_padded else work.size, work.state.context_keys
 
     def _ids(self, group: list[Work]) -> list[list[int]]:
         longest = max(work.size for work in group)
         return [[_PADDING] * (longest - len(ids)) + ids for ids in super()._ids(group)]
 
 
-def _width(work: Work) -> int:
+def _width(state: RowState) -> int:
     """The length of a sequence's cache, with its padding."""
-    return 0 if work.state.batch is None else int(work.state.batch.cache["attention_mask"].shape[1])
+    return 0 if state.batch is None else int(state.batch.cache["attention_mask"].shape[1])
 
 
 def _logits_and_cache(output: Any) -> tuple[Any, Any]:
