@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from unspool.checkpoint import locate
 
 Embed = Callable[[list[str]], np.ndarray]
 ONNX = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}
-"""Where a model's ONNX file is, if not in its own repository."""
+"""Where a model's ONNX file is published."""
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
@@ -67,16 +68,70 @@ def quality(engine: unspool.Engine, model: str, work: Path) -> None:
     print(table(header, [[model, *row, np.array_equal(alone, ours[::25])]]))
 
 
+def fused_graph(model: str) -> Any:
+    """The graph that ONNX Runtime's optimiser makes of a BERT, for a model without a published ONNX file."""
+    from onnx import TensorProto, helper, numpy_helper
+    from safetensors.numpy import load_file
+
+    folder = locate(model, None, weights=True)
+    config, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    nodes, constants, epsilon = [], [], config["layer_norm_eps"]
+
+    def node(kind: str, *inputs: str | np.ndarray, outputs: int = 1, **attributes: Any) -> list[str]:
+        names = [each if isinstance(each, str) else f"{len(nodes)}.{n}" for n, each in enumerate(inputs)]
+        constants.extend(numpy_helper.from_array(a, n) for a, n in zip(inputs, names, strict=True) if a is not n)
+        results = [f"output {len(nodes)}.{n}" for n in range(outputs)]
+        nodes.append(
+            helper.make_node(
+                kind, names, results, domain="" if kind in ("MatMul", "Cast") else "com.microsoft", **attributes
+            )
+        )
+        return results
+
+    def pair(name: str) -> tuple[np.ndarray, np.ndarray]:
+        return weights[f"{name}.weight"].T, weights[f"{name}.bias"]
+
+    def add_and_norm(name: str, inner: str, residual: str) -> str:
+        (matrix, bias), norm = pair(f"{name}.dense"), pair(f"{name}.LayerNorm")
+        return node("SkipLayerNormalization", *node("MatMul", inner, matrix), residual, *norm, bias, epsilon=epsilon)[0]
+
+    tables = [weights[f"embeddings.{kind}_embeddings.weight"] for kind in ("word", "position", "token_type")]
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    ids, types, mask = (node("Cast", name, to=TensorProto.INT32)[0] for name in inputs)
+    states, lengths = node(
+        "EmbedLayerNormalization", ids, types, *tables, *pair("embeddings.LayerNorm"), mask, outputs=2, epsilon=epsilon
+    )
+    for name in (f"encoder.layer.{index}" for index in range(config["num_hidden_layers"])):
+        parts = zip(*(pair(f"{name}.attention.self.{role}") for role in ("query", "key", "value")), strict=True)
+        (attended,) = node(
+            "Attention", states, *map(np.hstack, parts), lengths, num_heads=config["num_attention_heads"]
+        )
+        states = add_and_norm(f"{name}.attention.output", attended, states)
+        matrix, bias = pair(f"{name}.intermediate.dense")
+        states = add_and_norm(f"{name}.output", *node("BiasGelu", *node("MatMul", states, matrix), bias), states)
+    given = [helper.make_tensor_value_info(name, TensorProto.INT64, ["texts", "tokens"]) for name in inputs]
+    graph = helper.make_graph(
+        nodes, model, given, [helper.make_tensor_value_info(states, TensorProto.FLOAT, None)], constants
+    )
+    return helper.make_model(
+        graph, ir_version=9, opset_imports=[helper.make_opsetid("", 14), helper.make_opsetid("com.microsoft", 1)]
+    )
+
+
 def onnx_files(model: str, work: Path) -> dict[str, Path]:
-    """The published graph with ONNX Runtime's fusions for BERT, and that with 8-bit weights of either sign."""
+    """The graph with ONNX Runtime's fusions for BERT, and that with 8-bit weights of either sign."""
     from huggingface_hub import hf_hub_download
     from onnxruntime.quantization import QuantType, quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
     files = {name: work / f"{name}.onnx" for name in ("float32", "int8", "uint8")}
     if not files["uint8"].exists():
-        published = hf_hub_download(ONNX.get(model, model), "onnx/model.onnx")
-        optimize_model(published, "bert").save_model_to_file(str(files["float32"]))
+        if model in ONNX:
+            optimize_model(hf_hub_download(ONNX[model], "onnx/model.onnx"), "bert").save_model_to_file(
+                str(files["float32"])
+            )
+        else:
+            files["float32"].write_bytes(fused_graph(model).SerializeToString())
         settings = {"per_channel": True, "extra_options": {"DefaultTensorType": 1}}
         quantise = partial(quantize_dynamic, files["float32"], op_types_to_quantize=["MatMul", "Attention"], **settings)
         quantise(files["int8"], weight_type=QuantType.QInt8, reduce_range=True)

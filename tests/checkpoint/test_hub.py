@@ -19,6 +19,7 @@ from tests.checkpoint.test_gguf import written
 from tests.support.gguf_files import tiny_model
 from unspool import InputError
 from unspool.checkpoint import locate
+from unspool.checkpoint.locations import projector_files
 
 
 class Hub:
@@ -123,3 +124,20 @@ def test_every_file_that_the_index_names_is_fetched(tmp_path, client, name):
     client.files[name] = save(apart)
     assert np.array_equal(all_logits(load("owner/repo"), [1, 2]), all_logits(load(write(tmp_path / "model")), [1, 2]))
     assert not list(tmp_path.glob("hub/**/consolidated*"))
+
+
+def test_one_projector_is_fetched_on_demand(tmp_path, client):
+    client.files = {"m-Q4_K_M.gguf": b"", "mmproj-F32.gguf": b"", "mmproj-F16.gguf": b"", "mmproj-other-F16.gguf": b""}
+    model = locate("owner/repo", None, weights=True)
+    assert projector_files("owner/repo", model) == [model.with_name("mmproj-F16.gguf")]
+    client.error = ConnectionError()
+    assert projector_files("owner/repo", model) == list(model.parent.glob("mmproj*"))
+
+
+def test_the_folders_of_sentence_transformers_modules_are_fetched(client):
+    modules = [{"path": "", "type": "Transformer"}, {"path": "1_Pooling", "type": "Pooling"}]
+    client.files = dict.fromkeys(
+        ["config.json", "model.safetensors", "1_Pooling/config.json", "onnx/config.json"], b"{}"
+    )
+    client.files["modules.json"] = json.dumps(modules).encode()
+    assert [path.parent.name for path in locate("owner/repo", None, weights=True).glob("*/*")] == ["1_Pooling"]

@@ -105,6 +105,8 @@ class Pictures:
         places = np.flatnonzero(np.equal(prompt, vision.token)).tolist()
         starts = (places[before] for before in accumulate((tile.size for tile in tiles[:-1]), initial=0))
         self._tiles = list(zip(starts, tiles, strict=True))
+        self.end = places[-1] + 1
+        """Where the last tile ends."""
         self._two_way = vision.two_way
         self._positions = self._axes(len(prompt)) if vision.has_axes else None
 

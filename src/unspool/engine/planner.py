@@ -136,7 +136,10 @@ class Planner:
         limit = self.backend.trimmable_length
         if limit is None or len(branch.prompt) + budget <= limit or branch.cuts != "anywhere":
             return branch
-        return replace(branch, snapshots=snapshot_positions(self.encoder, content, branch.prompt))
+        snapshots = snapshot_positions(self.encoder, content, branch.prompt)
+        if branch.pictures is not None and branch.pictures.end < len(branch.prompt):
+            snapshots |= {branch.pictures.end}  # The next request may ask something else about the same picture.
+        return replace(branch, snapshots=snapshots)
 
     def output_room(self, branch: Branch, options: Options) -> int:
         tokens = room(self.backend, options.window, len(branch.prompt))

@@ -35,3 +35,16 @@ def test_the_worst_weights_times_the_worst_inputs(tmp_path, format, most, size):
     assert (abs(portable / size - rows @ rows.T) < most * np.outer(lengths, lengths)).all()
     for logits in tuned:  # `portable` sums in 32 bits. One unit off in the largest sum is 2e-6 of it.
         assert_allclose(logits, portable, rtol=1e-6)
+
+
+def test_bytes_that_make_up_for_each_others_errors_keep_to_the_limits_too(tmp_path):
+    generator = np.random.RandomState(0)
+    rows = worst_rows() + generator.normal(0, 0.05, (ROWS, 64)).astype(np.float32)
+    plain = _native.pack("int8", rows)
+    (model, *_), observer = with_head(tmp_path, rows.shape, "int8", plain), _native.Observer({"lm_head": 64})
+    model.observe([[token % 3] * 8 for token in range(200)], observer)  # Inputs of low rank make large corrections.
+    improved = _native.pack("int8", rows, observer.take_feedback("lm_head", np.ones((1, 64), np.float32)))
+    assert (improved != plain).mean() > 0.05
+    *tuned, portable = (model.head(rows, None) for model in with_head(tmp_path, rows.shape, "int8", improved))
+    for logits in tuned:
+        assert_allclose(logits, portable, rtol=1e-6)

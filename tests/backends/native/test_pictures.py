@@ -90,6 +90,8 @@ def test_a_new_picture_keeps_the_cache_before_it(tmp_path, kind, pieces):
         first = engine.generate(FIRST, **SETTINGS)
         earlier = set(pieces)
         pieces.clear()
+        engine.generate([turn(FIRST[0]["content"][0]["text"], picture(31, 20), "Why?")], **SETTINGS)
+        assert not pieces
         second = engine.generate(SECOND, **SETTINGS)
         assert second.stats.cached_tokens >= first.stats.prompt_tokens - 4
         assert pieces

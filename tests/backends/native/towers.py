@@ -6,6 +6,7 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 from tests.backends.native.configs import GEMMA3, LLAMA, QWEN3_5, QWEN3_VL
 from tests.backends.torch.vision import IMAGE, OPENING, VOCAB, vision_processor
@@ -38,6 +39,10 @@ def save(folder, kind, **how):
         for parameter in model.parameters():
             parameter.normal_(0, 0.2).add_(parameter.ndim == 1)
     model.save_pretrained(folder, **how)
+    if kind == "gemma3" and how.get("save_original_format", True):  # The published files have one more level.
+        tensors = load_file(folder / "model.safetensors")
+        renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in tensors.items()}
+        save_file(renamed, folder / "model.safetensors", {"format": "pt"})
     processor = vision_processor(
         {"gemma3": "gemma3", "idefics3": "idefics3", "smolvlm": "idefics3"}.get(kind, "qwen2_vl")
     )

@@ -13,6 +13,7 @@ import unspool
 from tests.backends.torch.compare import assert_same, generated
 from tests.backends.torch.tiny import tiny
 from tests.backends.torch.vision import IMAGE, vision_model, vision_processor
+from unspool.backends.native import vision as native_vision
 from unspool.cli import main
 
 KINDS = ["llava", "idefics3", "qwen2_vl", "gemma3"]
@@ -109,11 +110,12 @@ def test_a_second_question_reuses_the_image(kind):
 
 
 @pytest.mark.slow
-def test_a_native_model_hands_images_to_torch(folders):
+def test_a_native_model_hands_images_to_torch_if_it_lacks_their_tower(folders, monkeypatch):
+    monkeypatch.delitem(native_vision._TOWERS, "gemma3")
     with unspool.load(folders / "gemma3", precision="exact") as engine:
         assert engine.info.backend == "native"
         assert_reuses_the_image(engine, "gemma3")
-    with pytest.raises(unspool.InputError, match="native back end takes no images"):
+    with pytest.raises(unspool.InputError, match="native back end cannot show images"):
         unspool.load(folders / "gemma3", backend="native").generate([user(picture(0), "What?")])
 
 
@@ -265,7 +267,7 @@ def test_a_chat_keeps_an_image_whose_file_is_gone(folders, tmp_path, monkeypatch
 
 def test_a_thought_and_a_constraint_follow_an_image(folders):
     chat = [user(picture(0), "What?")]
-    with unspool.load(folders / "idefics3") as engine:
+    with unspool.load(folders / "idefics3", precision="exact") as engine:
         result = engine.generate(chat, reasoning=4, constraint=unspool.Choice(["cat", "dog"]), max_tokens=100)
     assert result.reasoning
     ((tokens, _, _),) = reference("idefics3", chat, 2)[1]

@@ -3,10 +3,10 @@
 import re
 
 from unspool.backends.native.model import Encoder, Model
-from unspool.backends.native.sources import wanted_tensors
 from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.native.sources.views import held
 from unspool.checkpoint.tensors import Tensor
+from unspool.checkpoint.unread import ACTIVATION_SCALE
 from unspool.errors import InputError
 
 _PREFIXES = ("", "model.", "bert.", "roberta.")
@@ -30,9 +30,9 @@ class EncoderSafetensors(Safetensors):
 
     def refuse_unread(self, model: Model | Encoder) -> None:
         """Only the lists of layers count, since the files may hold other models and heads too."""
-        read = set(map(self.stored_name, wanted_tensors(model)))
-        lists = tuple({layer[1] for name in read if (layer := _LAYER.match(name))})
-        if unread := sorted(name for name in self._stored.keys() - read if name.startswith(lists)):
+        lists = tuple({layer[1] for name in self._found if (layer := _LAYER.match(name))})
+        others = (name for name in self._stored.keys() - self._found if not ACTIVATION_SCALE.search(name))
+        if unread := sorted(name for name in others if name.startswith(lists)):
             raise InputError(f"{self.name} has the tensor {unread[0]}, which its config.json gives no use")
 
 

@@ -42,8 +42,7 @@ class ProjectorFile:
     def config(self) -> dict[str, Any]:
         metadata = self.metadata
         model_type = _MODEL_TYPES[metadata.choice("projector_type", _MODEL_TYPES)]
-        if not metadata.flag("use_gelu"):
-            raise metadata.refuse("use_gelu", "only GELU is implemented")
+        metadata.refuse_if_set("use_silu", "only GELU is implemented")
         side = metadata.count("image_size") // metadata.count("patch_size")
         merge = metadata.count("projector.scale_factor", 4 if model_type == "gemma3" else 2)
         vision = {key: metadata.count(key) for key in ("image_size", "patch_size")} | {
