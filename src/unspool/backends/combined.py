@@ -153,6 +153,7 @@ class CombinedBackend(Backend):
             with self._borrowed(number) as backend:
                 outputs.append([to_float32(logits)[:, : self.vocab_size] for logits in backend.forward(own)])
             for feed, member in zip(feeds, own, strict=True):
+                feed.recomputed |= member.recomputed
                 for row, entry in enumerate(member.trace):
                     feed.trace[row] = entry | feed.trace[row]
         self.step_tokens = min(backend.step_tokens for backend in self._backends)  # It may shrink with depth.

@@ -80,6 +80,10 @@ class Feed:
     """By the index of a decoder block, from 0, a vector [width] to add to that block's output."""
     steered: int = 0
     """How many trailing tokens `steer` applies to."""
+    is_last: bool = False
+    """Whether the sequence has asked for the last row that its budget allows."""
+    recomputed: bool = False
+    """`forward` sets it if it computed the state's earlier tokens again, so that they do not count as cached."""
 
     def optional_fields(self) -> list[str]:
         """The names of those that are set."""
@@ -172,6 +176,8 @@ class Backend(ABC):
     """Whether a few more tokens in a feed cost much less than a call each, and can be taken back."""
     batches_by_length: bool = False
     """Whether only sequences of one length share a call, so that those that arrive together must start together."""
+    resumes_prompts: bool = False
+    """Whether a state from the prefix cache can take the rest of a prompt even under the cuts "after_prompt"."""
     traces_tokens: bool = False
     """Whether even a forced token is worth a row, for what `forward` puts into `Feed.trace`."""
     draft_bytes: int = 0
@@ -242,7 +248,7 @@ class Backend(ABC):
         return prompt, context
 
     def cuts(self, context: Context | None) -> Cuts:
-        """Say where the input may be cut, also on replay. Only "anywhere" uses the prefix cache.
+        """Say where the input may be cut, also on replay. The prefix cache needs "anywhere", or `resumes_prompts`.
 
         "after_prompt": the prompt comes whole in the first feed. "fixed": likewise, and then one token a feed.
         """

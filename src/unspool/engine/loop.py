@@ -222,6 +222,8 @@ class Loop:
         job, sequence, feed, followers = entry
         if feed.state.length != length:
             raise InputError(f"after forward, the back end's state.length is {feed.state.length}; expected {length}")
+        if feed.recomputed and job.stats.model_calls == 1 and sequence.branch is job.plan.branch:
+            job.stats.cached_tokens = 0
         if feed.rows:
             sequence.receive(feed, logits)
             job.suspect = False

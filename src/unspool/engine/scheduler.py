@@ -174,6 +174,7 @@ class Scheduler:
             for sequence in [*sequences, *_draft_branches(sequences)]:
                 if sequence.state is not None and budget > 0:
                     feed = sequence.feed(budget, stop if sequence is leader else None)
+                    feed.is_last = sequence.end_row >= job.plan.budget
                     budget -= len(feed.tokens)
                     entries.append(ScheduledFeed(job, sequence, feed, followers if sequence is leader else []))
         return entries

@@ -88,7 +88,8 @@ class Sequence:
 
     @property
     def cacheable(self) -> bool:
-        return self.window is None and self.branch.cuts == "anywhere" and self.branch.context_key is not None
+        resumes = self.branch.cuts == "anywhere" or (self.branch.cuts != "fixed" and self.backend.resumes_prompts)
+        return self.window is None and resumes and self.branch.context_key is not None
 
     @property
     def shareable_length(self) -> int:

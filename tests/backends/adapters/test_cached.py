@@ -80,24 +80,79 @@ def test_it_makes_the_calls_of_a_loop_written_by_hand():
 
         assert len(calls(EIGHT)) == 4 + 6  # The first request checks the model.
         assert calls(EIGHT) == [(8, 3), *[(8, 1)] * 3]
-        assert all(cache is caches[-1] for cache in caches[-4:])
-        assert calls([prompt * 14 for prompt in EIGHT] * 2) == [(16, 42), *[(16, 1)] * 3]
+        assert all(cache is caches[-1] for cache in caches[-3:])
+        assert calls([[9, *prompt * 14] for prompt in EIGHT] * 2) == [(16, 43), *[(16, 1)] * 3]
         assert calls(EIGHT[:1], n=8) == [(1, 3), *[(8, 1)] * 3]
         assert calls(EIGHT[:2], beams=4) == [(2, 3), *[(8, 1)] * 3]
         assert calls(EIGHT[:1], guidance_scale=2, negative_prompt=[5, 5, 5]) == [(2, 3), *[(2, 1)] * 3]
+        # The first prompts that the prefix cache serves have the model's cuts tried.
+        assert calls([[*prompt, 19, 19] for prompt in EIGHT])[11:] == [(8, 2), *[(8, 1)] * 3]
+        assert calls([[*prompt, 18, 18] for prompt in EIGHT]) == [(8, 2), *[(8, 1)] * 3]
         calls(EIGHT, function)
         assert calls(EIGHT, function) == [(8, length) for length in range(3, 7)]
     assert model.training
 
 
-def test_a_longer_prompt_reuses_a_row_only_when_asked():
-    for prefix_cache, fed in (True, 9), (False, 12):
+def test_a_longer_prompt_reuses_a_row_unless_told_not_to():
+    for prefix_cache, fed in (None, 9), (True, 9), (False, 12):
         model = Transformer()
         with unspool.load(from_cached(model, Preallocated, VOCAB, prefix_cache=prefix_cache)) as engine:
             engine.generate_batch(EIGHT, max_tokens=1)
             result = engine.generate(EIGHT[5] + PROMPTS[2], max_tokens=2)
         assert model.shapes[-2:] == [(1, fed), (1, 1)] and result.stats.cached_tokens == 12 - fed
         assert result.tokens == greedy(uncached, EIGHT[5] + PROMPTS[2], 2)
+
+
+SCALE = 1.0
+
+
+class NumpyModel:
+    shift = 0.0
+
+    def __init__(self):
+        self.embed, self.calls = np.random.default_rng(0).normal(size=(VOCAB, VOCAB)), 0
+
+    def step(self, ids, cache):
+        self.calls += 1
+        sums = cache["sum"] + np.tanh(SCALE * self.embed[ids] + self.shift).cumsum(1)
+        cache["sum"] = sums[:, -1:]
+        return sums
+
+
+@pytest.mark.parametrize("change", ["nothing", "array", "global", "class", "tensor", "closure"])
+def test_the_prefix_cache_is_emptied_by_a_change_in_what_the_step_names(change, monkeypatch):
+    plain, model, settings = NumpyModel(), Transformer(), {"scale": 1.0}
+    changes = {
+        "nothing": lambda: None,
+        "array": lambda: plain.embed[2].fill(3),
+        "global": lambda: monkeypatch.setitem(globals(), "SCALE", 2.0),
+        "class": lambda: monkeypatch.setattr(NumpyModel, "shift", 1.0),
+        "tensor": lambda: model.embed.weight.data[2, 5].add_(3),
+        "closure": lambda: settings.update(scale=2.0),
+    }
+
+    def load():
+        if change in ("tensor", "closure"):
+            return unspool.load(from_cached(lambda i, c: settings["scale"] * model(i, c), Preallocated, VOCAB))
+        return unspool.load(from_cached(plain.step, lambda rows: {"sum": np.zeros((rows, 1, VOCAB))}, VOCAB))
+
+    with load() as engine, load() as fresh:
+        engine.generate([1, 2, 3], max_tokens=1)
+        assert engine.generate([1, 2, 3, 9], max_tokens=1).stats.cached_tokens == 3
+        changes[change]()
+        result, expected = (each.generate([1, 2, 3, 4, 5], max_tokens=2, logprobs=0) for each in (engine, fresh))
+    assert result.stats.cached_tokens == (3 if change == "nothing" else 0)
+    assert result.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+def test_a_step_that_a_setting_makes_depend_on_its_cuts_gets_whole_prompts():
+    model = Transformer()
+    backend = from_cached(lambda ids, cache, power: model(ids, cache) * ids.shape[1] ** power, Preallocated, VOCAB)
+    with unspool.load(backend) as engine:
+        for power, fed in (0, 2), (1, 5):
+            engine.generate([1, 2, 3], max_tokens=1, context={"power": power})
+            result = engine.generate([1, 2, 3, 4, 5], max_tokens=1, context={"power": power})
+            assert (model.shapes[-1], result.stats.cached_tokens) == ((1, fed), 5 - fed)
 
 
 def test_a_module_runs_prompts_of_any_length_together_and_is_watched():
@@ -124,7 +179,7 @@ def test_prompts_that_extend_one_cached_prompt_stay_together():
         engine.generate([1, 2, 3], max_tokens=1)
         module.shapes.clear()
         results = engine.generate_batch(prompts, max_tokens=2)
-        assert module.shapes == [(3, 6), (3, 1)]
+        assert module.shapes == [(3, 6), (3, 1)] and not any(result.stats.cached_tokens for result in results)
         assert [result.tokens for result in results] == [greedy(uncached, prompt, 2) for prompt in prompts]
         results = engine.generate_batch([[1, 2, 3, 5], [1, 2, 3, 6]], max_tokens=1)
         assert module.shapes[2:] == [(2, 1)] and [result.stats.cached_tokens for result in results] == [3, 3]
@@ -302,6 +357,14 @@ def test_codebooks_are_not_read_as_positions(codebooks, batched):
 
     with pytest.raises(InputError, match="codebooks"):
         unspool.load(from_function(fn, VOCAB, batched=batched)).generate([1] * codebooks, max_tokens=1)
+
+
+@pytest.mark.parametrize("shape", [(3, VOCAB), (1, 3, VOCAB)])
+def test_a_stateful_models_codebooks_are_refused_even_if_it_gets_only_one_call(shape):
+    model = NumpyModel()
+    backend = from_stateful(model, lambda ids: (setattr(model, "calls", 1), np.zeros(shape))[1], lambda: None, VOCAB)
+    with pytest.raises(InputError, match="codebooks"):
+        unspool.load(backend).generate([1, 2, 3], max_tokens=1)
 
 
 def test_the_workspace_example_equals_its_loop_by_hand_in_as_many_calls(capsys, monkeypatch):

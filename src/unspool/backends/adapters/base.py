@@ -93,7 +93,7 @@ class Adapter(Backend):
         """The torch modules and tensors that the user's code refers to."""
         self._calls, self._step, self._batched = user_calls, user_calls[0], batched
         self._modules: list[Any] | None = None
-        self._is_checked = self._gave_several_rows = self._has_traced = self._has_warned = False
+        self._is_checked = self._gave_several_rows = self._gives_positions = self._has_traced = self._has_warned = False
         self._used = 0
         self._state_bytes = 0
         """The size of a row of the cache that was measured last."""
@@ -297,6 +297,22 @@ class Adapter(Backend):
         if batch.steps % _MEASURE_EVERY == 0:
             self._measure(batch)
         batch.steps += 1
+        self._gives_positions |= length == 1
+        if given > 1 and not self._gives_positions and not all(map(self._expects_another_call, group)):
+            self._confirm_positions(ids[0], group[0].state.context)
+
+    def _expects_another_call(self, work: Work) -> bool:
+        return not work.feed.is_last
+
+    def _confirm_positions(self, tokens: list[int], context: Context | None) -> None:
+        """Logits [K, V] for K codebooks look like those of K positions, until the tokens have another length."""
+        tokens = tokens[:-1] if len(tokens) > 2 else [*tokens, tokens[-1]]
+        output = None
+        with suppress(Exception):  # A model may take only one length.
+            output, _ = calls.split_traces(self._call(Batch(self._new_cache(context, 1), 1), [tokens], context))
+        if output is not None:
+            calls.read_logits(output, self._step.usage, (1, len(tokens), self.vocab_size), batched=self._batched)
+        self._gives_positions = True
 
     def _gather(self, states: list[RowState]) -> Batch:
         """A batch of exactly these states, in this order, which the user's code may change."""

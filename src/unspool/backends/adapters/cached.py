@@ -49,7 +49,7 @@ class Cutting(NamedTuple):
 
 class CachedBackend(Adapter):
     name = "cached"
-    batches_by_length = True
+    batches_by_length = resumes_prompts = True
     step_tokens = WHOLE_PROMPTS
     _advice = (
         "step must treat the rows of ids[B, T] apart, and keep all its state in the cache. If the cache's rows are "
@@ -155,7 +155,7 @@ class CachedBackend(Adapter):
 
     def _restart(self, feed: Feed) -> None:
         self._move(feed.state, None)
-        feed.state.length = 0
+        feed.state.length, feed.recomputed = 0, True
 
     def _find_cutting(self, feed: Feed) -> Cutting:
         """Many models mask or shift several tokens as if the cache were empty, since their own loop needs no more."""

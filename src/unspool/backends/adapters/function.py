@@ -1,7 +1,6 @@
 """A back end from a function of all the tokens so far."""
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any
 
 from unspool.backends.adapters import calls, probe
@@ -27,7 +26,6 @@ class FunctionBackend(Adapter):
 
     name = "function"
     step_tokens = WHOLE_PROMPTS
-    _gives_positions = False
 
     def fork(self, state: RowState, length: int) -> RowState:
         tokens = state.tokens[:length]
@@ -68,16 +66,6 @@ class FunctionBackend(Adapter):
                 work.state.length = work.end
             return
         super()._advance(group)
-        if self._gave_several_rows and not self._gives_positions:
-            self._confirm_positions(group[0].state)
 
-    def _confirm_positions(self, state: RowState) -> None:
-        """Logits [K, V] for K codebooks look like those of K positions, until the tokens have another length."""
-        tokens = state.tokens[: state.length]
-        tokens = tokens[:-1] if len(tokens) > 2 else [*tokens, tokens[-1]]
-        output = None
-        with suppress(Exception):  # A model may take only one length.
-            output, _ = calls.split_traces(self._call(Batch(None, 1), [tokens], state.context))
-        if output is not None:
-            calls.read_logits(output, self._step.usage, (1, len(tokens), self.vocab_size), batched=self._batched)
-        self._gives_positions = True
+    def _expects_another_call(self, work: Work) -> bool:
+        return False  # Under a window, every call may have the same length.
