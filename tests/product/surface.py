@@ -22,7 +22,7 @@ from unspool.workspace import train
 ROOT = Path(__file__).parents[2]
 RECORD = ROOT / "tests/fixtures/public_surface.txt"
 MANUAL = ROOT / "docs/api.md"
-PAGES = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.name != "architecture.md")]
+PAGES = [ROOT / "README.md", *(page for page in ROOT.glob("docs/**/*.md") if page.name != "architecture.md")]
 MODULES = ["actions", "backends", "cluster", "constraints", "hf", "media", "server", "testing", "workspace"]
 # The docs do not spell these flags out: they say that each option, and each argument of these functions, is one.
 ALSO_FLAGS = {*vars(Options()), *inspect.signature(unspool.load).parameters, *inspect.signature(train).parameters}

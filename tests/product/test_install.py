@@ -24,7 +24,7 @@ def test_a_missing_extra_gives_a_command_that_installs_its_packages(extra, tmp_p
 
 
 def test_no_page_installs_unspool_from_an_index():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         for line in page.read_text("utf-8").splitlines():
             command = line.partition("pip install")[2]
             assert not command.lstrip(" '\"").startswith("unspool") or " @ " in command, page

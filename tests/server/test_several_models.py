@@ -97,6 +97,16 @@ def test_every_route_goes_to_the_model_that_is_named(serve_several, loads):
     assert loads.names == ["b"]
 
 
+def test_the_models_share_one_pool_of_threads(serve_several, folders, loads, monkeypatch):
+    server, pools, encoder = serve_several("a b embed"), [], unspool._native.Encoder
+    monkeypatch.setattr("unspool._native.Encoder", lambda *given: pools.append(given[-1]) or encoder(*given))
+    assert complete(server, "a") != complete(server, "b")
+    assert server.post("/v1/embeddings", {"input": "a"})[0] == 200
+    with loads.real(folders["a"]) as alone:
+        assert pools[-1] is loads.engines["a"]().backend.pool is loads.engines["b"]().backend.pool
+        assert alone.backend.pool is not pools[-1]
+
+
 def test_the_log_and_the_metrics_name_the_model(serve_several, capfd):
     server = serve_several("a b")
     complete(server, "b")
@@ -132,6 +142,14 @@ def test_an_idle_model_makes_room_and_its_stored_responses_stay(serve_several, l
     assert statuses(server) == {"a": "unloaded", "b": "loaded"}
     assert loads.engines["a"]() is None
     assert complete(server, "a") == before
+
+
+def test_reloading_a_model_does_not_pile_up_vocabularies(serve_several, loads):
+    server, tokenizers = serve_several("a b", "--cache-bytes", 200_000, "--max-memory-bytes", 380_000), []
+    for name in "ababab":
+        assert server.post(COMPLETIONS, ASK | {"model": name, "regex": "[a-z ]+"})[0] == 200
+        tokenizers.append(weakref.ref(loads.engines[name]().tokenizer))
+    assert tokenizers[0]() is None  # The constraints keep the last four.
 
 
 def test_a_model_that_fails_to_load_harms_no_other_and_is_tried_again(serve_several, folders, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from unspool.errors import InputError, require
+from unspool.errors import InputError
 from unspool.media.vocab import bounded_number, read_palette
 
 Decoder: TypeAlias = Callable[[NDArray[np.int64]], Any]
@@ -132,9 +132,10 @@ def _as_rgb(decoded: Any) -> NDArray[np.uint8]:
 
 
 def _enlarged(frames: NDArray[np.uint8], scale: int) -> list[Any]:
-    pillow = require("PIL.Image", "plot", "saving a picture")
+    from PIL import Image
+
     scale = bounded_number("scale", scale, least=1)
     height, width = frames.shape[1] * scale, frames.shape[2] * scale
     if scale > 1 and len(frames) * height * width > _MOST_PIXELS:
         raise InputError(f"scale={scale} would make pictures of {width} x {height} pixels; it is a factor, not a size")
-    return [pillow.fromarray(frame).resize((width, height), pillow.NEAREST) for frame in frames]
+    return [Image.fromarray(frame).resize((width, height), Image.Resampling.NEAREST) for frame in frames]

@@ -30,7 +30,7 @@ from unspool.checkpoint.tensors import Bytes, Floats
 from unspool.errors import InputError, warn
 from unspool.files import replacing, try_lock
 
-VERSION = 6
+VERSION = 7
 """Raise it whenever the same checkpoint would pack to other bytes."""
 CACHE = "cache"
 """The name of an empty tensor whose format is that of the keys and values."""
