@@ -14,7 +14,7 @@ from unspool.backends.pooled import PooledBackend
 from unspool.backends.protocol import Backend
 from unspool.checkpoint import Checkpoint, locate, open_checkpoint
 from unspool.checkpoint.adapter import LoraAdapter, open_adapter
-from unspool.checkpoint.pooling import read_pooling
+from unspool.checkpoint.pooling import Pooling, read_pooling
 from unspool.defaults import ModelDefaults, listed_tokens, read_defaults
 from unspool.engine.engine import Engine
 from unspool.engine.images import ImageReader, Processor
@@ -145,6 +145,15 @@ def _source(model: Any, revision: str | None, adapter: LoraAdapter | None = None
     )
 
 
+def pooling_of(checkpoint: Checkpoint) -> Pooling | None:
+    """None for a model that generates. An adapter's own sentence-transformers files come before its base model's."""
+    from unspool.backends.native.encoders.backend import is_encoder
+
+    adapter = checkpoint.adapter
+    folder = adapter.folder if adapter and (adapter.folder / "modules.json").exists() else checkpoint.folder
+    return read_pooling(folder, checkpoint.config, is_encoder=is_encoder(checkpoint))
+
+
 def _open_pooled(
     source: Any,
     tokenizer: Tokenizer | None,
@@ -159,7 +168,7 @@ def _open_pooled(
         return None
     from unspool.backends.native.encoders.backend import is_encoder, load_encoder
 
-    pooling = read_pooling(source.folder, source.config, is_encoder=is_encoder(source))
+    pooling = pooling_of(source)
     if pooling is None:
         return None
     if needs_decoding:

@@ -1,6 +1,8 @@
 """Turns the texts of `embed` and `rerank` into plans, and their rows into the caller's array."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,9 +49,7 @@ class PooledCall:
             tokenizer = self._encoder.needs_tokenizer("a text")
             before, after = tokenizer.frame
             if prompt and not self._pooling.pools_prompt:
-                settings = {UNPOOLED: len(before) + len(tokenizer.encode(prompt, control=True))}
-            if prompt and self._keep == "keep_end":
-                raise InputError("truncate='keep_end' would cut the prompt off; use 'keep_start'")
+                settings = {UNPOOLED: len(before) + len(tokenizer.encode(self._cased(prompt), control=True))}
         encoded = self._encoded("text", strings, prompt, control=True)
         for number, item in enumerate(items):
             name = f"text {number}"
@@ -108,6 +108,8 @@ class PooledCall:
         return prompts.get(name or self._pooling.default_prompt or "", "")
 
     def _encoded(self, kind: str, texts: dict[int, str], prompt: str, *, control: bool) -> Iterator[list[int]]:
+        if prompt and self._keep == "keep_end":
+            raise InputError("truncate='keep_end' would cut the prompt off; use 'keep_start'")
         tokenizer, numbers = self._encoder.needs_tokenizer("a text"), list(texts)
         clipper = Clipper(tokenizer, self._limit, self._keep)
         for start in range(0, len(numbers), _AT_ONCE):
@@ -117,8 +119,21 @@ class PooledCall:
                 text = prompt + texts[number]
                 if len(text) > SHORT_TEXT:
                     text = clipper.text(f"{kind} {number}", text)
-                batch.append(text.lower() if self._pooling.lower_case else text)
+                batch.append(self._cased(text, control=control))
             yield from tokenizer.encode_each(batch, control=control)
+
+    def _cased(self, text: str, *, control: bool = True) -> str:
+        """Lower-case as a tokenizer does: around its control tokens, and with no rule for a final sigma."""
+        if not self._pooling.lower_case:
+            return text
+        pieces = self._control_names.split(text) if control else [text]
+        pieces[::2] = [piece.replace("\u03a3", "\u03c3").lower() for piece in pieces[::2]]
+        return "".join(pieces)
+
+    @cached_property
+    def _control_names(self) -> re.Pattern[str]:
+        names = sorted(self._encoder.needs_tokenizer("a text").control_tokens, key=len, reverse=True)
+        return re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
 
     def _cut(self, name: str, tokens: list[int], beside: int) -> list[int]:
         """The tokens that fit together with `beside` others."""

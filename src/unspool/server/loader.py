@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import unspool
 from unspool.backends import native
-from unspool.backends.native.encoders.backend import is_encoder
 from unspool.checkpoint import open_checkpoint
 from unspool.checkpoint.locations import weight_files
-from unspool.checkpoint.pooling import read_pooling
 from unspool.checkpoint.safetensors_file import read_header
+from unspool.loading import pooling_of
 from unspool.machine import SHARED_POOLS
 from unspool.wire.host import Host
 
@@ -39,7 +38,7 @@ class Loader:
         checkpoint = open_checkpoint(self.source)
         if checkpoint.gguf:
             return "generate", _size(checkpoint.gguf.paths)
-        pooling = read_pooling(checkpoint.folder, checkpoint.config, is_encoder=is_encoder(checkpoint))
+        pooling = pooling_of(checkpoint)
         task, files = pooling.task if pooling else "generate", weight_files(checkpoint.folder)
         # Reading the headers also finds a damaged file before other models have made room for it.
         weights = sum(math.prod(tensor.shape) for file in files for tensor in read_header(file).values())
