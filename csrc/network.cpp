@@ -154,7 +154,7 @@ void Network::run_pass(Pass& pass) const {
     pass.last_writer = index == last_writer_;
     layers_[index].run(pass, pass.residual, pass.residual);
     const bool ends_block = index + 1 == (block < last_layer() ? block_starts_[block] : double(layers_.size()));
-    if (ends_block) add_to_block(pass, block - 1);
+    if (ends_block && block > 0) add_to_block(pass, block - 1);
     pass.end_layer();
   }
   write_outputs(pass, last_layer());

@@ -20,6 +20,7 @@ _MODES = {
     "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }
+_TEXT_FILES = [f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "camembert", "xlm-roberta")]
 
 
 class Dense(NamedTuple):
@@ -36,6 +37,8 @@ class Pooling:
     normalised: bool = False
     length: int | None = None
     """The most tokens of a text, where that is less than the model's positions."""
+    dimensions: int | None = None
+    """How many leading values of a vector are kept, where that is less than all."""
     lower_case: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str | None = None
@@ -52,7 +55,7 @@ def read_pooling(folder: Path, config: Mapping[str, Any], *, is_encoder: bool) -
     try:
         model = read_json(folder / "config_sentence_transformers.json")
         settings = _text_settings(folder, model)
-        if "Pooling" in kinds:
+        if kinds not in ([], ["Transformer"]):
             return Pooling(**settings, **_module_settings(modules))
         if "ForSequenceClassification" not in json.dumps(config.get("architectures")):
             return Pooling(**settings)
@@ -64,13 +67,19 @@ def read_pooling(folder: Path, config: Mapping[str, Any], *, is_encoder: bool) -
 
 
 def _text_settings(folder: Path, model: Mapping[str, Any]) -> dict[str, Any]:
-    text = read_json(folder / "sentence_bert_config.json")
+    text = next(filter(None, (read_json(folder / name) for name in _TEXT_FILES)), {})
+    if "message" in (text.get("modality_config") or ()):
+        raise ValueError("modality_config sends each text through a chat template, which is not implemented")
+    if text.get("processing_kwargs"):
+        raise ValueError("processing_kwargs is not implemented")
+    dimensions = model.get("truncate_dim")
     length = text.get("max_seq_length") or read_json(folder / "tokenizer_config.json").get("model_max_length")
     prompts = {name: str(prompt or "") for name, prompt in (model.get("prompts") or {}).items()}
     if (default := model.get("default_prompt_name")) not in (None, *prompts):
         raise ValueError(f"default_prompt_name is {default!r}, which is not among the prompts")
     return {
         "length": whole_number("max_seq_length", int(min(length, 2**30)), 1) if length else None,
+        "dimensions": whole_number("truncate_dim", dimensions, 1) if dimensions else None,
         "lower_case": bool(text.get("do_lower_case")),
         "prompts": prompts,
         "default_prompt": default,
@@ -102,6 +111,9 @@ def _read_dense(folder: Path) -> Dense:
     tensors = {name: float_tensor(info).read_all() for name, info in read_header(folder / "model.safetensors").items()}
     if config.get("use_residual") or not tensors.keys() <= {"linear.weight", "linear.bias"}:
         raise ValueError(f"{folder.name} is more than one linear layer")
+    for key in ("module_input_name", "module_output_name"):
+        if config.get(key) not in (None, "sentence_embedding"):
+            raise ValueError(f"{folder.name} has the {key} {config[key]!r}, but only sentence_embedding is implemented")
     bias = tensors["linear.bias"][0] if "linear.bias" in tensors else 0.0
     return Dense(tensors["linear.weight"], bias, _activation(config.get("activation_function", "Tanh")))
 

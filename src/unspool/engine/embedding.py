@@ -24,15 +24,16 @@ _OPTIONS = Options(max_tokens=0, speculate=0)
 class PooledCall:
     """Every text is checked before any is computed."""
 
-    def __init__(self, encoder: PromptEncoder, truncate: Any, stats: Stats | None) -> None:
+    def __init__(self, encoder: PromptEncoder, cache_bytes: int, truncate: Any, stats: Stats | None) -> None:
         assert isinstance(encoder.backend, PooledBackend)
         if not isinstance(stats, Stats | None):
             raise InputError(f"stats must be an unspool.results.Stats, not {type(stats).__name__}")
         self._encoder, self._backend, self._pooling = encoder, encoder.backend, encoder.backend.pooling
+        self._cache_bytes = cache_bytes
         self._keep = check_options({"truncate": truncate}).get("truncate")
         self._limit = self._backend.context_length or 2**30
         self._stats = stats or Stats()
-        self._width = self._backend.vocab_size
+        self._width = min(self._backend.vocab_size, self._pooling.dimensions or self._backend.vocab_size)
         self._inputs: list[tuple[NDArray[np.int32], dict[str, int]]] = []
         self._rows: list[NDArray[np.float32]] = []
 
@@ -151,6 +152,8 @@ class PooledCall:
         if not tokens:
             raise InputError(f"{name} is empty")
         check_range(name, tokens, self._encoder.input_size)
+        if (needed := self._backend.bytes_needed(len(tokens))) > self._cache_bytes:
+            raise InputError(f"{name} needs {needed} bytes of cache, but cache_bytes is {self._cache_bytes}")
         self._inputs.append((np.array(tokens, np.int32), settings))
 
 

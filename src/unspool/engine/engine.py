@@ -325,7 +325,7 @@ class Engine:
 
     def _pooled_call(self, task: str, truncate: Any, stats: Stats | None) -> PooledCall:
         self._check_task(task)
-        return PooledCall(self._planner.encoder, truncate, stats)
+        return PooledCall(self._planner.encoder, self._planner.cache_bytes, truncate, stats)
 
     def _pooled(self, call: PooledCall) -> NDArray[np.float32]:
         for plans in call.rounds():

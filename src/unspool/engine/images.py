@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
+from unspool.backends.context import salted
 from unspool.backends.images import ImageContext, Pictures, Tile, Vision
 from unspool.checkpoint.tensors import Bytes
 from unspool.errors import InputError, PromptTooLongError, stop_if_abandoned
@@ -29,7 +30,7 @@ class Processor(Protocol):
 
 
 class ImageReader:
-    """Images are known by their content, and processed again only when no request or cached state holds them."""
+    """Images are known by content and salt, and processed again only when no request or cached state holds them."""
 
     def __init__(self, load_processor: Callable[[], Processor | Vision], context_length: int | None) -> None:
         self._load_processor = load_processor
@@ -42,14 +43,14 @@ class ImageReader:
         self._sizes: LRUCache[bytes, tuple[str, int]] = LRUCache(_MOST_SIZES)
         self._cuts: LRUCache[bytes, tuple[str, list[Bytes]]] = LRUCache(_MOST_PIXEL_BYTES, _cut_bytes)
         """The latest pictures as the tower takes them, since each turn of a chat brings them all again."""
-        self._tiles: WeakValueDictionary[tuple[bytes, str | None], Tile] = WeakValueDictionary()
-        """By content and salt. Requests that run together compute a picture once."""
+        self._tiles: WeakValueDictionary[bytes, Tile] = WeakValueDictionary()
+        """Requests that run together compute a picture once."""
 
-    def expand(self, messages: Sequence[Message], rendered: str) -> str:
+    def expand(self, messages: Sequence[Message], rendered: str, salt: str | None) -> str:
         """Replace the placeholders in a rendered chat with the text that the model expects for each image."""
         with self._lock:
             placeholder = self._loaded().placeholder
-        pictures = _pictures(messages)
+        pictures = _pictures(messages, salt)
         first, *rest = rendered.split(placeholder)
         if len(rest) != len(pictures):
             raise InputError(
@@ -62,14 +63,14 @@ class ImageReader:
 
     def context(self, messages: Sequence[Message], tokens: list[int], salt: str | None) -> ImageContext | Pictures:
         """`tokens` is the prompt that these messages have become."""
-        pictures = _pictures(messages)
+        pictures = _pictures(messages, salt)
         with self._lock:
             vision = self._loaded()
             if not isinstance(vision, Vision):
                 context = self._process(vision, pictures)
                 _check_whole(tokens, context.token, context.count)
                 return context
-            tiles = [tile for picture in pictures for tile in self._tiled(vision, picture, salt)]
+            tiles = [tile for picture in pictures for tile in self._tiled(vision, picture)]
         _check_whole(tokens, vision.token, sum(tile.size for tile in tiles))
         return Pictures(vision, tiles, tokens)
 
@@ -90,21 +91,21 @@ class ImageReader:
         if picture.key not in self._sizes:
             processor = self._loaded()
             if isinstance(processor, Vision):
-                count = sum(tile.size for tile in self._tiled(processor, picture, None))
+                count = sum(tile.size for tile in self._tiled(processor, picture))
                 self._sizes[picture.key] = self._cuts[picture.key][0], count
             else:
                 alone = self._process(processor, [picture])
                 self._sizes[picture.key] = alone.texts[0], alone.count
         return self._sizes[picture.key]
 
-    def _tiled(self, vision: Vision, picture: Picture, salt: str | None) -> list[Tile]:
+    def _tiled(self, vision: Vision, picture: Picture) -> list[Tile]:
         if picture.key not in self._cuts:
             stop_if_abandoned()
             self._cuts[picture.key] = vision.cut(picture.decode())
         tiles = []
         for number, pixels in enumerate(self._cuts[picture.key][1]):
             key = hashlib.sha256(picture.key + str(number).encode()).digest()
-            tiles.append(self._tiles.setdefault((key, salt), vision.tile(pixels, key)))
+            tiles.append(self._tiles.setdefault(key, vision.tile(pixels, key)))
         return tiles
 
     def _process(self, processor: Processor, pictures: list[Picture]) -> ImageContext:
@@ -117,7 +118,7 @@ class ImageReader:
 
 def images_key(messages: Sequence[Message]) -> bytes:
     """Prompts with the same tokens may still show different images."""
-    return _key(_pictures(messages))
+    return _key(_pictures(messages, None))
 
 
 def _check_whole(tokens: list[int], token: int, count: int) -> None:
@@ -136,11 +137,15 @@ def _key(pictures: list[Picture]) -> bytes:
     return hashlib.sha256(b"".join(picture.key for picture in pictures)).digest()
 
 
-def _pictures(messages: Sequence[Message]) -> list[Picture]:
+def _pictures(messages: Sequence[Message], salt: str | None) -> list[Picture]:
+    """Their keys hold the salt, since a picture that needs no decoding would show that someone else has sent it."""
     images = [image for message in messages for image in message.images]
     if len(images) > MOST_IMAGES:
         raise PromptTooLongError(f"the messages have {len(images)} images, and the most is {MOST_IMAGES}")
-    return [Picture(image, number) for number, image in enumerate(images, 1)]
+    pictures = [Picture(image, number) for number, image in enumerate(images, 1)]
+    for picture in pictures:
+        picture.key = salted(picture.key, salt) or picture.key
+    return pictures
 
 
 def _decoded(pictures: list[Picture]) -> list[Any]:

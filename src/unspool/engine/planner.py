@@ -334,7 +334,7 @@ class Planner:
             content = self.encoder.read(options.negative_prompt, options, name)
             if isinstance(content, Chat):  # It is rendered as the prompt is.
                 like = prompt.content if isinstance(prompt.content, Chat) else Chat([], options.template_args)
-                content = replace(like, messages=content.messages)
+                content = replace(like, messages=content.messages, salt=options.cache_salt)
             whole = Prompt(content, self.encoder.encode(content, name))
             tokens = self.encoder.cut(whole, prompt_limit(self.backend, options), options.truncate, name).tokens
             tokens = [*(tokens or ()), *suffix]

@@ -256,7 +256,7 @@ class PromptEncoder:
         if chat.template_args.get("add_generation_prompt", True):
             text = text.removesuffix(chat.dropped) + chat.markup
         if chat.has_images:
-            text = self.images.expand(chat.messages, text)
+            text = self.images.expand(chat.messages, text, chat.salt)
         check_length("the chat", len(text))
         tokenizer = self.needs_tokenizer("a chat prompt")
         return self._checked(PROMPT, self.needs_template().encode(replace(rendered, text=text), tokenizer, chat.salt))

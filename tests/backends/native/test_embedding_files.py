@@ -1,8 +1,10 @@
 """Less usual sentence-transformers files: each is followed, or refused by name."""
 
+import numpy as np
 import pytest
 import transformers
 from numpy.testing import assert_allclose
+from safetensors.numpy import save_file
 from tokenizers import normalizers
 
 import unspool
@@ -51,3 +53,33 @@ def test_an_adapters_own_files_come_before_its_base_models(tmp_path):
     add_modules(tmp_path / "lora", {"pooling_mode": "mean"}, "Normalize")
     with unspool.load(tmp_path / "base", adapter=tmp_path / "lora", precision="exact") as engine:
         assert_allclose(engine.embed(["a b"])[0], unit(states(adapted, tokenizer.encode("a b").ids).mean(0)), atol=1e-4)
+
+
+def test_a_saved_width_and_an_older_name_of_the_settings(tmp_path):
+    model, tokenizer = save(tmp_path, "xlm-roberta")
+    add_modules(tmp_path, {"pooling_mode": "mean"})
+    write_json(tmp_path / SETTINGS, {"truncate_dim": 9})
+    write_json(tmp_path / "sentence_xlm-roberta_config.json", {"max_seq_length": 5})
+    with unspool.load(tmp_path, precision="exact") as engine:
+        assert engine.info.context_length == 5
+        assert_allclose(engine.embed(["a b"])[0], states(model, tokenizer.encode("a b").ids).mean(0)[:9], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("modules.json", [{"path": "", "type": kind} for kind in ("MLMTransformer", "SpladePooling")], "SpladePooling"),
+        ("modules.json", [{"path": "", "type": kind} for kind in ("Transformer", "Dense")], "are Transformer, Dense"),
+        ("2_Dense/config.json", {"module_output_name": "scores"}, "module_output_name 'scores'"),
+        ("sentence_bert_config.json", {"modality_config": {"text": {}, "message": {}}}, "chat template"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
+    ],
+)
+def test_a_model_of_another_kind_is_not_taken_for_a_plain_embedder(tmp_path, file, content, message):
+    save(tmp_path)
+    add_modules(tmp_path, {"pooling_mode": "mean"}, "Dense")
+    write_json(tmp_path / "2_Dense" / "config.json", {})
+    save_file({"linear.weight": np.ones((1, 72), np.float32)}, tmp_path / "2_Dense" / "model.safetensors")
+    write_json(tmp_path / file, content)
+    with pytest.raises(InputError, match=message):
+        unspool.load(tmp_path, precision="exact")

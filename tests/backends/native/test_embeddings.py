@@ -58,6 +58,11 @@ def test_a_decoders_last_token_with_a_prompt_and_fewer_dimensions(tmp_path):
         assert engine.backend.used_bytes() == 0
         with pytest.raises(InputError, match="prompts are: query, document"):
             engine.embed(texts, prompt_name="passage")
+        too_few = engine.backend.bytes_needed(400)
+    with unspool.load(tmp_path, precision="exact", cache_bytes=too_few) as engine:
+        assert len(engine.embed(TEXTS[:1])) == 1
+        with pytest.raises(InputError, match=r"text 0 needs .* cache_bytes"):
+            engine.embed(texts[-1:])
 
 
 def test_a_dense_module_and_a_default_prompt_that_is_not_pooled(tmp_path):

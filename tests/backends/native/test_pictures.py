@@ -96,8 +96,9 @@ def test_a_new_picture_keeps_the_cache_before_it(tmp_path, kind, pieces):
         assert second.stats.cached_tokens >= first.stats.prompt_tokens - 4
         assert pieces
         assert earlier.isdisjoint(pieces)
+        pieces.clear()
         assert engine.generate(FIRST, **SETTINGS, cache_salt="other").stats.cached_tokens == 0
-        assert earlier <= set(pieces)
+        assert len(set(pieces)) == len(earlier)
 
 
 def test_requests_that_run_together_compute_a_picture_once(tmp_path, pieces):

@@ -97,3 +97,13 @@ def test_pictures_of_odd_shapes_are_cut_as_in_transformers(tmp_path, kind):
                 assert_allclose(tiles, np.moveaxis(theirs["pixel_values"][0], 1, -1), err_msg=str(size))
             else:
                 assert tiles.shape[1:3] == tuple(2 * np.array(theirs["image_grid_thw"][0][1:])), size
+
+
+def test_a_picture_is_prepared_once_for_each_salt(tmp_path, monkeypatch):
+    save(tmp_path, "gemma3")
+    seen, cut = [], NativeVision.cut
+    monkeypatch.setattr(NativeVision, "cut", lambda vision, image: seen.append(image) or cut(vision, image))
+    with unspool.load(tmp_path, precision="exact") as engine:
+        for salt, count in [("a", 1), ("a", 1), ("b", 2), (None, 3), ("b", 3)]:
+            engine.generate(FIRST, max_tokens=1, cache_salt=salt)
+            assert len(seen) == count
