@@ -75,6 +75,16 @@ class _Round:
     results: dict[int, Message] = field(default_factory=dict)
     strays: list[Message] = field(default_factory=list)
     """Results that follow it, and whose ids name no call."""
+    repeats: list[Message] = field(default_factory=list)
+    """Further results of its last call. Those of another call join its first, lest they seem to answer the next."""
+
+    def add(self, at: int, result: Message) -> None:
+        if at not in self.results:
+            self.results[at] = result
+        elif at == len(self.message.calls) - 1:
+            self.repeats.append(result)
+        else:
+            self.results[at] = merged(self.results[at], result)
 
     def shown(self, must_end_in_result: bool) -> list[Message]:
         calls, results = self.message.calls, self.results
@@ -91,7 +101,7 @@ class _Round:
         # A gap would make each later result seem to answer the call before its own.
         count = max(results, default=0 if must_end_in_result and calls else -1) + 1
         filled = [results.get(at) or Message("tool", (_NO_RESULT,), call_id=calls[at].id) for at in range(count)]
-        return [self.message, *filled, *surplus]
+        return [self.message, *filled, *self.repeats, *surplus]
 
 
 def _results_in_order(messages: Sequence[Message]) -> list[Message]:
@@ -103,7 +113,7 @@ def _results_in_order(messages: Sequence[Message]) -> list[Message]:
         if message.role == "tool" and message.call_id is not None and message.call_id in places:
             owner, waiting = places[message.call_id]
             at = waiting.popleft() if len(waiting) > 1 else waiting[0]
-            owner.results[at] = merged(owner.results[at], message) if at in owner.results else message
+            owner.add(at, message)
         elif message.role == "tool" and latest is not None:
             latest.strays.append(message)
         else:

@@ -142,7 +142,7 @@ def test_smolvlm_answers_two_questions_about_a_picture(hub):
     PIL.ImageDraw.Draw(image).ellipse((60, 60, 260, 260), "red")
     PIL.ImageDraw.Draw(image).rectangle((380, 60, 580, 260), "blue")
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)  # One tile, for speed.
-    with unspool.load(SMOLVLM, tokenizer=processor) as engine:
+    with unspool.load(SMOLVLM, tokenizer=processor, backend="torch") as engine:
         for shape, colour in (("circle", "red"), ("square", "blue")):
             content = [{"type": "image", "image": image}, {"type": "text", "text": f"What colour is the {shape}?"}]
             chat = [{"role": "user", "content": content}]
