@@ -15,11 +15,13 @@ if [ $# = 0 ]; then
   sweeps="(any_batch or sets_agree) and not (int8-$fastest or qwen3_5_moe)"
   # The slow tests of the disk cache copy pages as the quick ones do, or start processes, which run the ordinary build.
   disk="test_cache_dir and slow"
+  # These start processes too, and then fork, which can leave the preloaded allocator locked for ever.
+  forks=a_process_exits_cleanly
   set -- tests/backends/native tests/strategies/test_choosing.py \
     tests/checkpoint/test_gguf_exporters.py::test_each_part_of_a_joined_matrix_keeps_its_own_type \
     --ignore tests/backends/native/test_against_transformers.py \
     --ignore tests/backends/native/test_multimodal.py \
-    -k "not ($sweeps) and not ($disk) and not any_key and not (not_finite and inf)"
+    -k "not ($sweeps) and not ($disk) and not $forks and not any_key and not (not_finite and inf)"
 fi
 # Python itself is not instrumented, so the runtime is preloaded; it never frees everything, so leaks are not counted.
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
