@@ -11,6 +11,7 @@ from unspool.constraints.protocol import Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.errors import InputError
+from unspool.text import names_pattern
 from unspool.text.tokenizer import Tokenizer
 
 MARK = re.compile(rb"\xff(\d+)\xfe")
@@ -51,7 +52,7 @@ class Alphabet:
         markers = {name: token for name, token in tokenizer.markers.items() if token < self.size}
         self.markers = frozenset(markers.values())
         self._marks = {name: mark(token) for name, token in markers.items() if not vocabulary.pieces[token]}
-        self._names = re.compile("(" + "|".join([*map(re.escape, sorted(self._marks, key=len)[::-1]), "(?!)"]) + ")")
+        self._names = names_pattern(self._marks)
 
     def piece(self, token: int) -> bytes:
         return self.vocabulary.pieces[token] or mark(token)

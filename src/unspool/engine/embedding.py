@@ -14,6 +14,7 @@ from unspool.errors import InputError, PromptTooLongError, stop_if_abandoned
 from unspool.options import Options, check_options, token_ids, whole
 from unspool.results import Result, Stats
 from unspool.strategies.plan import Branch, Plan
+from unspool.text import names_pattern
 from unspool.text.truncation import SHORT_TEXT, Clipper
 
 _AT_ONCE = 1024
@@ -133,8 +134,7 @@ class PooledCall:
 
     @cached_property
     def _control_names(self) -> re.Pattern[str]:
-        names = sorted(self._encoder.needs_tokenizer("a text").control_tokens, key=len, reverse=True)
-        return re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
+        return names_pattern(self._encoder.needs_tokenizer("a text").control_tokens)
 
     def _cut(self, name: str, tokens: list[int], beside: int) -> list[int]:
         """The tokens that fit together with `beside` others."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from unspool.checkpoint import read_json
 from unspool.errors import InputError
+from unspool.text import names_pattern
 from unspool.text.capabilities import USER, TemplateCapabilities
 from unspool.text.messages import Marked, Message
 from unspool.text.piece_cache import PieceCache, overlapping_pieces
@@ -54,8 +55,7 @@ class ChatTemplate:
         self.sources = {"default": source} if isinstance(source, str) else dict(source)
         self.source = self.sources.get("default") or next(iter(self.sources.values()))
         self._named_tokens = dict(named_tokens)
-        names = sorted(markers, key=len, reverse=True)
-        self.markers = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
+        self.markers = names_pattern(markers)
         self._pieces = PieceCache()
 
     @cached_property
