@@ -10,14 +10,15 @@ import pytest
 
 import unspool
 from benchmarks.server_client import serving
+from tests.product.manual import PAGES
 from tests.product.readers import PRELUDES
+from tests.product.test_manual import WITH_OUTPUT
 from tests.support.models import SMOL
 from unspool.server import create_app
 
 ROOT = Path(__file__).parents[2]
-GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
-"""test_guides.py runs these on the real models, since they show their output."""
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *GUIDES]
+GUIDES = WITH_OUTPUT
+"""test_manual.py runs these on the real models, since they show their output."""
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 ADDRESS = "127.0.0.1:8000"
 
