@@ -10,18 +10,25 @@ The sentence before a block says what the block is:
 
 Any other `python` or `sh` block is an example, and its output must come next. In an output, `...` stands for any text,
 such as a time. The models are the ones that the page names.
+
+A server has no output to show. One that `unspool serve` or `uvicorn.run` starts runs beside the later examples, on a
+free port that stands for 8000, until the page ends or starts another.
 """
 
 import doctest
 import importlib
 import io
 import json
+import logging
 import re
 import shlex
 import subprocess
+import threading
 import urllib.request
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -94,35 +101,63 @@ def follow(page):
                 Path(block.file_to_write).write_text(block.text, "utf-8")
             elif block.is_example:
                 assert unchecked is None, f"{page.name} does not show the output of line {unchecked.line}"
-                address = reader.address
+                server = reader.server
                 reader.run(block)
-                # A server has no output to show, so `serve` has asked it for its models instead.
-                unchecked = block if reader.address == address else None
+                unchecked = block if reader.server is server else None
         assert unchecked is None, f"{page.name} does not show the output of line {unchecked.line}"
         assert not reader.givens, "the prelude serves an example that is gone"
+
+
+class Server:
+    """Runs an example that never returns in a thread, so that whatever the example has opened stays open."""
+
+    def __init__(self, example):
+        self.port, self.stopping = Future(), threading.Event()
+        self.threads = ThreadPoolExecutor(1)
+        with patch("uvicorn.run", self.listen), patch("unspool.server.run.run", self.listen):
+            self.example = self.threads.submit(example)
+            wait([self.port, self.example], return_when=FIRST_COMPLETED)
+        if not self.port.done():
+            self.stop()
+            raise AssertionError("the example ended without serving")
+        self.address = f"127.0.0.1:{self.port.result()}"
+
+    def listen(self, app, *_, **__):
+        with serving(app) as port:
+            self.port.set_result(port)
+            self.stopping.wait()
+
+    def stop(self):
+        self.stopping.set()
+        self.threads.shutdown()
+        self.example.result()
 
 
 class Reader:
     def __init__(self, page, stack):
         self.page, self.stack = page, stack
         self.names = {"__name__": "__main__"}
-        self.address, self.printed = ADDRESS, ""
+        self.server, self.printed = None, ""
         self.real_load = loading.load
         stack.enter_context(patch.dict("os.environ", no_proxy="127.0.0.1"))
         stack.enter_context(patch.object(unspool, "load", self.load))
+        # `unspool serve` takes over this logger, which later tests read.
+        stack.enter_context(patch.multiple(logging.getLogger("unspool.server"), handlers=[], propagate=True))
         self.givens = prelude(page)
 
     def load(self, *arguments, **settings):
         return self.stack.enter_context(self.real_load(*arguments, **settings))
 
-    def serve(self, app, *_, **__):
-        """Stands in for calls that never return: the server goes on beside the page's later examples."""
-        self.address = f"127.0.0.1:{self.stack.enter_context(serving(app))}"
-        with urllib.request.urlopen(f"http://{self.address}/v1/models") as response:
+    def serve(self, example):
+        if self.server:
+            self.server.stop()
+        self.server = Server(example)
+        self.stack.callback(self.server.stop)
+        with urllib.request.urlopen(f"http://{self.server.address}/v1/models") as response:
             assert json.load(response)["data"]
 
     def run(self, block):
-        text = block.text.replace(ADDRESS, self.address)
+        text = block.text.replace(ADDRESS, self.server.address) if self.server else block.text
         with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)) as output:
             if block.language == "python":
                 self.run_python(text, block.line)
@@ -135,27 +170,21 @@ class Reader:
             self.names |= self.givens.pop(cue)
         # The empty lines make a traceback give the page's own line.
         program = compile("\n" * line + text, str(self.page), "exec")
-        with patch("uvicorn.run", self.serve):
+        if "uvicorn.run(" in text:
+            self.serve(partial(exec, program, self.names))
+        else:
             exec(program, self.names)
 
     def run_shell(self, text):
         for line in text.replace("\\\n", " ").splitlines():
             program, *words = shlex.split(line, comments=True)
-            if program == "unspool":
-                self.run_unspool(words)
+            if program == "unspool" and words[0] == "serve":
+                self.serve(partial(run_unspool, [*words, "--port", "0"]))
+            elif program == "unspool":
+                with patch("sys.stdin", io.TextIOWrapper(io.BytesIO())):
+                    run_unspool(words)
             else:
                 print(subprocess.run(line, shell=True, check=True, capture_output=True, text=True).stdout, end="")
-
-    def run_unspool(self, words):
-        """It runs in this process, which saves starting Python for every line."""
-        nothing = io.TextIOWrapper(io.BytesIO())
-        with (
-            patch("unspool.server.run.run", self.serve),
-            patch("sys.stdin", nothing),
-            pytest.raises(SystemExit) as exit,
-        ):
-            cli.main([*words, "--port", "0"] if words[0] == "serve" else words)
-        assert exit.value.code == 0, words
 
     def compare(self, block):
         name = block.file_written
@@ -166,6 +195,13 @@ class Reader:
         assert block.text.replace("...", "").strip(), "an output must show something"
         matches = doctest.OutputChecker().check_output(block.text.rstrip(), got.rstrip(), doctest.ELLIPSIS)
         assert matches, f"{self.page.name}, line {block.line}, shows:\n{block.text}\nbut the output is:\n{got}"
+
+
+def run_unspool(words):
+    """It runs in this process, which saves starting Python for every line."""
+    with pytest.raises(SystemExit) as exit:
+        cli.main(words)
+    assert exit.value.code == 0, words
 
 
 def compare_table(name, shown):
