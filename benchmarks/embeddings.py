@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import unspool
-from benchmarks.peers.llama_server import converted, llama_server
+from benchmarks.peers.llama_server import UNCACHED, converted, llama_server, post
 from benchmarks.timing import alternate, hardware, paired_ratio, seconds, table, usable_cores
 from unspool.checkpoint import locate
 
@@ -178,9 +178,10 @@ def speed(engine: unspool.Engine, model: str, work: Path, repeats: int, only: li
 
     def llama_cpp(kind: str, attention: str) -> Embed:
         flags = ["--embeddings", "--parallel", 16, "--ctx-size", 8192, "-b", 512, "-ub", 512, "--flash-attn", attention]
-        post = servers.enter_context(llama_server("--model", converted(folder, work / f"{kind}.gguf", kind), *flags))
+        file = converted(folder, work / f"{kind}.gguf", kind)
+        port = servers.enter_context(llama_server("--model", file, *UNCACHED, *flags))
         return lambda texts: np.array(
-            [each["embedding"] for each in post("/v1/embeddings", {"input": tokenize(texts)})["data"]]
+            [each["embedding"] for each in post(port, "/v1/embeddings", {"input": tokenize(texts)})["data"]]
         )
 
     with ExitStack() as servers:

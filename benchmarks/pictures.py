@@ -16,7 +16,7 @@ from PIL import Image
 
 import unspool
 from benchmarks.invoice import invoice
-from benchmarks.peers.llama_server import converted, llama_server
+from benchmarks.peers.llama_server import UNCACHED, converted, llama_server, post
 from benchmarks.timing import alternate, hardware, paired_ratio, seconds, table
 from unspool.checkpoint import locate
 
@@ -79,12 +79,14 @@ def speed(work: Path, repeats: int, only: list[str]) -> None:
     def llama_cpp(kind: str, attention: str):
         model = converted(folder, work / "SmolVLM-q8_0.gguf", "q8_0")
         projector = converted(folder, work / f"mmproj-SmolVLM-{kind}.gguf", kind, "--mmproj")
-        post = stack.enter_context(
-            llama_server("--model", model, "--mmproj", projector, "--flash-attn", attention, "--parallel", 1)
-        )
-        return lambda messages: post("/v1/chat/completions", {"messages": messages, "max_tokens": 1})["usage"][
-            "prompt_tokens"
-        ]
+        flags = ["--model", model, "--mmproj", projector, "--flash-attn", attention, "--parallel", 1]
+        port = stack.enter_context(llama_server(*UNCACHED, *flags))
+
+        def prompt_tokens(messages: list[dict]) -> int:
+            answer = post(port, "/v1/chat/completions", {"messages": messages, "max_tokens": 1})
+            return answer["usage"]["prompt_tokens"]
+
+        return prompt_tokens
 
     def first_token(name: str) -> float:
         messages = chat(invoice(next(seeds)))

@@ -5,14 +5,19 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
 from benchmarks.timing import usable_cores
+
+UNCACHED = ("--threads", usable_cores(), "--cache-ram", 0)
+"""Flags for a benchmark in which no prompt comes twice, so that saving prompts would only cost time."""
+_START_SECONDS = 120
 
 
 def converted(folder: Path, target: Path, kind: str, *flags: str) -> Path:
@@ -22,26 +27,36 @@ def converted(folder: Path, target: Path, kind: str, *flags: str) -> Path:
     return target
 
 
+def post(port: int, route: str, body: Any) -> Any:
+    with closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", route, json.dumps(body).encode(), {"content-type": "application/json"})
+        response = connection.getresponse()
+        if response.status != 200:
+            raise RuntimeError(f"the server on port {port} answered {response.status}: {response.read()[:500]}")
+        return json.load(response)
+
+
+def is_healthy(port: int) -> bool:
+    with suppress(ConnectionError), closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
 @contextmanager
-def llama_server(*flags: Any) -> Iterator[Callable[[str, Any], Any]]:
-    """Give a function that posts a body to a route of a server on the loopback address."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-
-    def post(route: str, body: Any) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(f"http://127.0.0.1:{port}{route}", data, {"content-type": "application/json"})
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
-            return json.load(answer)
-
-    command = [os.environ["LLAMA_SERVER"], "--port", port, "--threads", usable_cores(), "--cache-ram", 0, *flags]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+def llama_server(*flags: Any) -> Iterator[int]:
+    """Start a server on the loopback address, and give its port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [os.environ["LLAMA_SERVER"], "--host", "127.0.0.1", "--port", port, "--offline", *flags]
+    with tempfile.TemporaryFile() as log, subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process:
         try:
-            while process.poll() is None:
-                with suppress(OSError):
-                    post("/health", None)
-                    break
+            deadline = time.monotonic() + _START_SECONDS
+            while not is_healthy(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise SystemExit(f"llama-server did not start: {log.read()[-2000:].decode(errors='replace')}")
                 time.sleep(0.1)
-            yield post
+            yield port
         finally:
-            process.kill()
+            process.terminate()
