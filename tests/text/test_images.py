@@ -99,3 +99,10 @@ def test_a_large_file_is_refused_unread(tmp_path):
         file.truncate(MOST_BYTES + 1)
     with pytest.raises(InputError, match="33,554,433 bytes"):
         read(tmp_path / "large.png")
+
+
+def test_a_tiff_file_with_several_pages_is_refused_and_one_with_a_thumbnail_is_not():
+    more = {"save_all": True, "append_images": [IMAGE.resize((3, 2))]}
+    with pytest.raises(InputError, match="several pages"):
+        read(url(saved(IMAGE, "TIFF", **more)))
+    np.testing.assert_array_equal(read(url(saved(IMAGE, "TIFF", **more, tiffinfo={254: 1}))), PIXELS)

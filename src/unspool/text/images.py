@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -18,6 +19,7 @@ MOST_ELONGATED = 200
 """The longer side over the shorter. Many processors scale the shorter side up, which makes a thin strip huge."""
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 """Pillow knows more, and hands some of those to other programs."""
+_NEW_SUBFILE_TYPE, _THUMBNAIL_OR_MASK, _MOST_TIFF_FRAMES = 254, 0b101, 64
 
 
 class Picture:
@@ -46,6 +48,8 @@ class Picture:
 
         try:
             with Pillow.open(io.BytesIO(self._content), formats=_FORMATS) as opened:
+                if opened.format == "TIFF" and _has_further_pages(opened):
+                    raise InputError(f"{self.name} is a TIFF file with several pages; pass each as an image of its own")
                 return self._as_shown(opened)
         except InputError:
             raise
@@ -96,3 +100,13 @@ class Picture:
         if image.has_transparency_data:
             image = Pillow.alpha_composite(Pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _has_further_pages(tiff: Any) -> bool:
+    """A frame whose NewSubfileType marks it as a thumbnail or a mask is no page."""
+    from PIL import ImageSequence
+
+    frames = islice(ImageSequence.Iterator(tiff), 1, _MOST_TIFF_FRAMES)
+    found = any(not frame.tag_v2.get(_NEW_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK for frame in frames)
+    tiff.seek(0)
+    return found
