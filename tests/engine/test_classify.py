@@ -10,7 +10,7 @@ from tests.conversation.support import tokenizer_for
 from tests.conversation.test_reasoning import TEMPLATES
 from tests.support.models import GRANITE, T5, ToyBackend
 from tests.support.toys import assert_no_leak
-from unspool import InputError, UnspoolWarning
+from unspool import InputError
 
 LABELS = ["weather", "note", "note it", "Oslo é"]
 TEXTS = ["It is sunny", "", "<|endoftext|> <think>"]
@@ -92,8 +92,44 @@ def test_a_text_that_is_too_long_fails_alone():
     with toy(context_length=400) as engine:
         short, long = engine.classify(["a", "word " * 500], LABELS)
         assert short.value in LABELS and long.finish_reason == "error" and "context" in str(long.error)
-        with pytest.warns(UnspoolWarning, match="without being listed"):
-            assert engine.classify(["a"], [f"label {number}" for number in range(200)])[0].value
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_labels_that_do_not_fit_into_one_prompt_are_ranked_in_groups_and_a_final():
+    labels = {letter: f"{letter} " + "~" * 40 for letter in "abcdefgh"}
+    with toy(context_length=400) as engine:
+
+        def alone(text, names):
+            return engine.classify([text], {name: labels[name] for name in names})[0].probabilities
+
+        *results, too_long = engine.classify([*TEXTS, "word " * 500], labels)
+        assert too_long.finish_reason == "error"
+        for text, result in zip(TEXTS, results, strict=True):
+            heats = [alone(text, "abcd"), alone(text, "efgh")]
+            winners = [max(heat, key=heat.get) for heat in heats]
+            final = alone(text, winners)
+            expected = [
+                final[winner] * share / heat[winner]
+                for heat, winner in zip(heats, winners, strict=True)
+                for share in heat.values()
+            ]
+            assert list(result.probabilities.values()) == pytest.approx(np.divide(expected, sum(expected)))
+            assert result.value == max(final, key=final.get) and result.probabilities == alone(text, labels)
+        assert_no_leak(engine)
+
+
+@pytest.mark.slow
+def test_the_model_reads_every_description_even_where_only_two_fit_at_once():
+    labels = {letter: f"{letter} " + "~" * 90 for letter in "abcdefg"}
+    with toy(context_length=400) as engine:
+        engine.backend.close = lambda state: None
+        [result] = engine.classify(["Oslo"], labels)
+        prompts = "".join(text for state in engine.backend.states if "Oslo" in (text := engine.decode(state.tokens)))
+        assert all(about in prompts for about in labels.values())
+        assert list(result.probabilities) == list(labels) and sum(result.probabilities.values()) == pytest.approx(1)
+        with pytest.raises(InputError, match="two longest labels"):
+            engine.classify(["Oslo"], labels | {"h": "~" * 200})
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,15 @@
 
 A model prefers some labels whatever the text. Dividing a label's probability by what it gets for texts without content
 removes that preference (Zhao et al., 2021), and keeps each text's result independent of the others.
+
+Labels that do not fit into one prompt are ranked in groups, and then the winners of the groups are ranked in a final.
 """
 
 from collections.abc import Generator, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from heapq import nlargest
 from itertools import islice, pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +19,7 @@ from unspool.engine.calls import failed
 from unspool.engine.planner import Planner
 from unspool.engine.prompts import Prompt, common_start, prompt_limit
 from unspool.engine.scoring import plan_scores
-from unspool.errors import InputError, UnspoolError, stop_if_abandoned, warn
+from unspool.errors import InputError, PromptTooLongError, stop_if_abandoned
 from unspool.options import Options
 from unspool.results import LOWEST_LOGPROB, Result, Stats
 from unspool.strategies.plan import Plan
@@ -35,6 +38,7 @@ Rounds: TypeAlias = Generator[list[Plan] | None, list[Result], None]
 """Yields plans to run, and is sent their results."""
 Labels: TypeAlias = tuple[tuple[str, str | None], ...]
 """Each label with its description."""
+Scores: TypeAlias = NDArray[np.float64]
 
 
 def read_labels(labels: Any) -> Labels:
@@ -66,6 +70,28 @@ def read_texts(texts: Any) -> list[str]:
     return listed
 
 
+class _Label(NamedTuple):
+    line: str
+    """How the prompt lists it."""
+    tokens: list[int]
+
+
+@dataclass
+class _Group:
+    """The labels that one prompt lists."""
+
+    labels: list[_Label]
+    log_prior: Scores | None = None
+
+
+class _Ranking(NamedTuple):
+    """One text's calibrated score for each label, and what the requests for those took."""
+
+    scores: Scores
+    stats: list[Stats]
+    failure: Result | None = None
+
+
 class Classifier:
     """One set of labels under one instruction. It keeps its calibration, so later calls pay only for their texts."""
 
@@ -73,60 +99,113 @@ class Classifier:
         self._planner = planner
         self._salt = cache_salt
         self._tokenizer = planner.encoder.needs_tokenizer("classify")
-        self._labels = [label for label, _ in labels]
-        self._continuations = self._tokenize_labels()
-        self._head = self._write_head(labels, instruction)
-        self._log_prior: NDArray[np.float64] | None = None
+        self._task = f"{instruction or _INSTRUCTION} {_TASK}"
+        self._context = prompt_limit(planner.backend, Options(), output=0).tokens
+        self._names = [name for name, _ in labels]
+        lines = [f"- {name.strip()}: {about}" if about else f"- {name.strip()}" for name, about in labels]
+        listed = list(map(_Label, lines, self._tokenize_labels()))
+        # Any two labels may meet in a final.
+        if not self._fits(nlargest(2, listed, key=lambda label: len(self._tokenizer.encode(label.line)))):
+            raise PromptTooLongError(
+                "the instruction and the two longest labels, with their descriptions, fill more than three quarters "
+                f"of the model's context of {self._context} tokens; shorten them"
+            )
+        self._groups = self._split(listed)
 
     def rounds(self, texts: list[str], results: list[Result]) -> Rounds:
         """Append each text's result to `results`. The last round is None."""
-        if texts and self._log_prior is None:
-            yield from self._calibrate()
-        remaining = iter(texts)
-        while batch := list(islice(remaining, max(1, _LABELS_A_ROUND // len(self._labels)))):
-            planned = [self._plan_or_refuse(text) for text in batch]
-            scored = iter((yield [plan for plans in planned if isinstance(plans, list) for plan in plans]))
-            for plans in planned:
-                own = list(islice(scored, len(plans))) if isinstance(plans, list) else [failed(plans)]
-                results.append(self._result(own))
+        size = max(1, _LABELS_A_ROUND // len(self._groups[0].labels))
+        for start in range(0, len(texts), size):
+            rankings = yield from self._rank(self._groups, texts[start : start + size])
+            results += [ranking.failure or self._result(ranking) for ranking in rankings]
         yield None
 
-    def _calibrate(self) -> Rounds:
+    def _split(self, labels: list[_Label]) -> list[_Group]:
+        """The groups depend on no text, so neither does one text's result on another."""
+        if len(labels) <= 2 or self._fits(labels):
+            return [_Group(labels)]
+        half = len(labels) // 2
+        return self._split(labels[:half]) + self._split(labels[half:])
+
+    def _fits(self, labels: list[_Label]) -> bool:
+        """Whether a quarter of the context is left for the text."""
+        return self._context is None or len(self._tokenizer.encode(self._head(labels))) <= 0.75 * self._context
+
+    def _rank(self, groups: list[_Group], texts: list[str]) -> Generator[list[Plan], list[Result], list[_Ranking]]:
+        by_group = []
+        for group in groups:
+            by_group.append((yield from self._score(group, texts)))
+        if len(groups) == 1:
+            return by_group[0]
+        rankings = []
+        for text, *heats in zip(texts, *by_group, strict=True):
+            rankings.append((yield from self._final(groups, text, heats)))
+        return rankings
+
+    def _final(
+        self, groups: list[_Group], text: str, heats: list[_Ranking]
+    ) -> Generator[list[Plan], list[Result], _Ranking]:
+        """Rank the groups' winners. Every other label stays as far behind its winner as it was within its group."""
+        if spoilt := [heat for heat in heats if heat.failure]:
+            return spoilt[0]
+        winners = [group.labels[heat.scores.argmax()] for group, heat in zip(groups, heats, strict=True)]
+        [final] = yield from self._rank(self._split(winners), [text])
+        if final.failure:
+            return final
+        scores = [heat.scores - heat.scores.max() + score for heat, score in zip(heats, final.scores, strict=True)]
+        return _Ranking(np.concatenate(scores), [stats for each in (*heats, final) for stats in each.stats])
+
+    def _score(self, group: _Group, texts: list[str]) -> Generator[list[Plan], list[Result], list[_Ranking]]:
+        if group.log_prior is None:
+            group.log_prior = yield from self._calibrate(group)
+        planned = [self._plan_or_refuse(group, text) for text in texts]
+        scored = iter((yield [plan for plans in planned if isinstance(plans, list) for plan in plans]))
+        rankings = []
+        for plans in planned:
+            own = list(islice(scored, len(plans))) if isinstance(plans, list) else [failed(plans)]
+            if failures := [result for result in own if result.error is not None]:
+                rankings.append(_Ranking(np.empty(0), [], failures[0]))
+            else:
+                rankings.append(_Ranking(_scores(own) - group.log_prior, [result.stats for result in own]))
+        return rankings
+
+    def _calibrate(self, group: _Group) -> Generator[list[Plan], list[Result], Scores]:
         # The instruction and the labels go first and alone, so that every text finds them in the prefix cache.
         if not self._planner.backend.encoder_decoder:
-            first, *others = map(self._prompt, ("", "the", "1"))  # A word may share its token with the space before.
+            # A word may share its token with the space before it.
+            first, *others = (self._prompt(group, text) for text in ("", "the", "1"))
             shared = min(common_start(first, other) for other in others)
             yield [self._planner.next_logits(first[:shared], {"cache_salt": self._salt})]
         priors = []
         for text in _WITHOUT_CONTENT:
-            priors.append(_normalised(_scores((yield self._plan(text)))))
-        self._log_prior = np.logaddexp.reduce(priors)
+            priors.append(_normalised(_scores((yield self._plan(group, text)))))
+        return np.asarray(np.logaddexp.reduce(priors))
 
-    def _result(self, scored: list[Result]) -> Result:
-        if failure := next((result for result in scored if result.error is not None), None):
-            return failure
-        assert self._log_prior is not None
-        probabilities = np.exp(_normalised(_scores(scored) - self._log_prior))
-        label = self._labels[int(probabilities.argmax())]
+    def _result(self, ranking: _Ranking) -> Result:
+        probabilities = np.exp(_normalised(ranking.scores))
+        label = self._names[int(probabilities.argmax())]
         result = Result(label, self._tokenizer.encode_continuation(label), value=label, content=label)
-        result.probabilities = dict(zip(self._labels, probabilities.tolist(), strict=True))
-        result.stats = _joined([each.stats for each in scored])
+        result.probabilities = dict(zip(self._names, probabilities.tolist(), strict=True))
+        result.stats = _joined(ranking.stats)
         return replace(result, candidates=[result])
 
-    def _plan_or_refuse(self, text: str) -> list[Plan] | UnspoolError:
+    def _plan_or_refuse(self, group: _Group, text: str) -> list[Plan] | InputError:
         try:
-            return self._plan(text)
+            return self._plan(group, text)
         except InputError as error:
             return error
 
-    def _plan(self, text: str) -> list[Plan]:
+    def _plan(self, group: _Group, text: str) -> list[Plan]:
         stop_if_abandoned()
-        tokens = self._prompt(text)
-        return plan_scores(self._planner, Prompt(tokens, tokens), self._continuations, Options(cache_salt=self._salt))
+        tokens, continuations = self._prompt(group, text), [label.tokens for label in group.labels]
+        return plan_scores(self._planner, Prompt(tokens, tokens), continuations, Options(cache_salt=self._salt))
 
-    def _prompt(self, text: str) -> list[int]:
+    def _head(self, labels: list[_Label]) -> str:
+        return "\n".join([self._task, "", "Labels:", *(label.line for label in labels)])
+
+    def _prompt(self, group: _Group, text: str) -> list[int]:
         """The text comes last, so that all before it is shared. It stays text, whatever markers it spells."""
-        planner, question = self._planner, f"{self._head}\n\nText: {text}"
+        planner, question = self._planner, f"{self._head(group.labels)}\n\nText: {text}"
         planner.encoder.read(question, Options(), "the text")  # This refuses a huge text before it is tokenized.
         if planner.backend.encoder_decoder:
             return self._tokenizer.encode(question, framed=True)
@@ -139,7 +218,7 @@ class Classifier:
 
     def _tokenize_labels(self) -> list[list[int]]:
         """A label that another one starts with is scored with its end too, or it could never be the less likely."""
-        texts = [label.strip() for label in self._labels]
+        texts = [label.strip() for label in self._names]
         if self._planner.backend.encoder_decoder:
             opening, end = self._planner.defaults.opened(()), list(self._planner.eos_tokens[:1])
             paths = [opening + self._tokenizer.encode(text) for text in texts]
@@ -153,18 +232,8 @@ class Classifier:
                 paths[first] = paths[first] + end
         return paths
 
-    def _write_head(self, labels: Labels, instruction: str | None) -> str:
-        task = f"{instruction or _INSTRUCTION} {_TASK}"
-        lines = (f"- {label.strip()}: {about}" if about else f"- {label.strip()}" for label, about in labels)
-        head = "\n".join([task, "", "Labels:", *lines])
-        context = prompt_limit(self._planner.backend, Options(), output=0).tokens
-        if context is None or 4 * len(self._tokenizer.encode(head)) <= 3 * context:
-            return head
-        warn("the labels do not fit into the model's context beside a text, so they are scored without being listed")
-        return task
 
-
-def _scores(scored: list[Result]) -> NDArray[np.float64]:
+def _scores(scored: list[Result]) -> Scores:
     for result in scored:
         if result.error is not None:
             raise result.error
@@ -172,13 +241,12 @@ def _scores(scored: list[Result]) -> NDArray[np.float64]:
     return np.maximum(scores, LOWEST_LOGPROB)
 
 
-def _normalised(scores: NDArray[np.float64]) -> NDArray[np.float64]:
-    normalised: NDArray[np.float64] = scores - np.logaddexp.reduce(scores)
-    return normalised
+def _normalised(scores: Scores) -> Scores:
+    return scores - float(np.logaddexp.reduce(scores))
 
 
 def _joined(parts: list[Stats]) -> Stats:
-    """Many labels are scored in several requests, which share one prompt."""
+    """Many labels are scored in several requests, but the text counts as one prompt."""
     return replace(
         parts[0], model_calls=sum(part.model_calls for part in parts), seconds=max(part.seconds for part in parts)
     )
