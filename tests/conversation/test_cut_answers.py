@@ -156,10 +156,29 @@ def test_no_description_is_left_out(stage, schema):
     assert "one" in prompt and ("two" in prompt) == ("two" in str(schema))
 
 
-def test_a_schema_that_does_not_fit_is_not_shown(cramped):
-    schema = JsonSchema({"type": "string", "description": LONG * 3})
-    with pytest.warns(unspool.UnspoolWarning, match="does not see its descriptions"):
-        assert cramped.say('"a"', constraint=schema).value == "a"
+@pytest.mark.parametrize("truncate", [None, "keep_end", "keep_start"])
+@pytest.mark.parametrize("repeats", [3, 400])
+def test_a_schema_that_does_not_fit_is_refused_with_the_way_out(cramped, truncate, repeats):
+    options = {"constraint": JsonSchema({"type": "string", "description": LONG * repeats}), "truncate": truncate}
+    with pytest.raises(unspool.errors.PromptTooLongError, match="show_schema=False"):
+        cramped.say('"a"', **options)
+    assert cramped.say('"a"', show_schema=False, **options).value == "a"
+
+
+@pytest.mark.parametrize(("truncate", "kept"), [("keep_start", "First"), ("keep_end", "last.")])
+def test_truncation_cuts_the_text_and_spares_the_schema(cramped, truncate, kept):
+    schema = JsonSchema(DESCRIBED)
+    chat = [{"role": "user", "content": f"First {LONG * 3} last."}]
+    prompt = cramped.prompt(chat, constraint=schema, truncate=truncate, max_tokens=40)
+    assert schema.request in prompt and kept in prompt and LONG * 3 not in prompt
+
+
+def test_a_schema_is_shown_in_a_prompt_that_nearly_fills_the_context(cramped):
+    schema = JsonSchema(DESCRIBED)
+    spare = 300 - len(cramped.engine.encode(HELLO, constraint=schema))
+    chat = [{"role": "user", "content": "Hello" + "~" * (spare - 20)}]
+    assert cramped.say('{"n": 1}', chat, constraint=schema, reasoning=None).value == {"n": 1}
+    assert schema.request in cramped.reference.decode(cramped.model.prompt)
 
 
 def test_parameters_that_lack_their_properties_are_refused_and_phps_empty_map_is_not(stage):

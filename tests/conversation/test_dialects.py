@@ -317,6 +317,17 @@ def test_a_template_whose_calls_cannot_be_read_gets_our_format_and_a_warning():
     assert calls_of(result) == [("note", {"count": 1})]
 
 
+@pytest.mark.filterwarnings("ignore:this chat template shows tools")
+@pytest.mark.parametrize("words", ["", "Let me look."])
+@pytest.mark.parametrize("opening", ["<|call|>", '<invoke name="'])
+def test_a_call_that_the_model_begins_in_such_a_format_is_still_a_call(opening, words):
+    stage = Stage(template(each(opening + "{{ f.name }}({{ f.arguments.values() | join }})")))
+    tools = [tool("note", done={"const": True})]
+    tools[0]["function"]["parameters"]["required"] = ["done"]
+    result = stage.say(f"{words}{opening}note(True)", tools=tools, tool_choice={"type": "auto", "parallel": False})
+    assert (result.content, calls_of(result)) == (words, [("note", {"done": True})])
+
+
 def test_a_template_that_shows_calls_but_no_tools_is_told_of_them(stages):
     assert '{"name": "note_all"' in stages("deepseekv3").prompt(tools=TOOLS)
 

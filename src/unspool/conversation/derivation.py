@@ -43,6 +43,7 @@ def derive(template: ChatTemplate) -> Dialect:
         lists_tools="probe_description" in prompt,
         prints_calls=not asks_for_ours,
         ends=tuple(each for each in dict.fromkeys([samples.end_of_turn, end]) if each not in closing),
+        unread_opening="" if calls else samples.call_opening(),
     )
 
 
@@ -108,6 +109,14 @@ class _Samples:
         """Markup that closes the content, if it holds words. Markers alone never reach the reader anyway."""
         trailer, end, _ = self.plain.partition(ANSWER)[2].partition(self.end_of_turn or ANSWER)
         return trailer if end and self._template.markers.sub("", trailer).strip() else ""
+
+    def call_opening(self) -> str:
+        """What precedes a tool's name, if a marker in it tells a call from content, and the turn does not end there."""
+        opening, name, _ = self.turn(_calling({})).partition(NAMES[0])
+        opening = opening.partition(_IDS[0])[0].lstrip()
+        ends_turn = self.end_of_turn and self.end_of_turn in opening
+        is_marked = "<" in opening or TAG.search(opening)
+        return opening if name and is_marked and opening not in self.plain and not ends_turn else ""
 
     def atoms(self, text: str) -> list[str]:
         """Markers and single characters. No seam may fall inside a marker."""

@@ -107,6 +107,11 @@ class CallFormat:
         return replace(self, between=None, other_betweens=(), variants=tuple(each.single() for each in self.variants))
 
 
+OWN_FORMAT = CallFormat(
+    '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
+)
+
+
 @dataclass(frozen=True)
 class Dialect:
     calls: CallFormat | None = None
@@ -127,12 +132,22 @@ class Dialect:
     """The markers that end a turn."""
     rewrite: Callable[[list[Message]], list[Message]] | None = None
     """Turns a conversation into one that the template can show."""
+    unread_opening: str = ""
+    """What precedes a tool's name in calls that cannot be read."""
+
+    @property
+    def call_format(self) -> CallFormat:
+        """A model may begin a call as it was trained to. It must then finish it in our format, or it would be lost."""
+        if self.calls is not None or not self.unread_opening:
+            return self.calls or OWN_FORMAT
+        as_trained = replace(OWN_FORMAT, opening=self.unread_opening)
+        return replace(OWN_FORMAT, variants=(as_trained,), other_markers=(self.unread_opening,))
 
     def is_content(self, start: str, *, may_call: bool) -> bool:
         """Whether an answer that starts so has begun with its content, and with none of this dialect's markup."""
         openings = [self.content_header]
         if may_call:
-            calls = self.calls or OWN_FORMAT
+            calls = self.call_format
             openings += [fixed_start(form.opening) for form in (calls, *calls.variants) if GAP not in form.opening]
         if self.thought is not None:
             if (closing := _first_marker(self.thought.closing)) and closing in start:
@@ -149,8 +164,3 @@ def fixed_start(text: str) -> str:
 def _first_marker(markup: str) -> str:
     tag = TAG.match(markup.lstrip())
     return tag[0] if tag else markup.strip()
-
-
-OWN_FORMAT = CallFormat(
-    '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
-)

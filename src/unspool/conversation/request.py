@@ -36,6 +36,9 @@ class ChatRequest:
         # A thought comes before the content, so once that has begun there is no place for one.
         self._reasoning = False if self._is_prefilled else _asked_reasoning(options)
 
+        self.schema = _schema_request(messages, options)
+        if self.schema is not None:
+            messages = _after_last_question(messages, self.schema)
         messages = shown_history(messages, dialect, template)
         self.messages, self.template_args = _with_tools(messages, choice, dialect, template)
         if self._reasoning is not None:
@@ -66,7 +69,7 @@ class ChatRequest:
         elif self._reasoning is False and (self._is_constrained or is_prefilled):
             thinking = None
 
-        tools = Toolset(choice, self._dialect.calls or OWN_FORMAT) if may_call or choice.required else None
+        tools = Toolset(choice, self._dialect.call_format) if may_call or choice.required else None
         has_header = bool(header.strip() if value else header)
         trailer = "" if value else self._dialect.content_trailer
         if tools is None and thinking is None and not has_header and not trailer:
@@ -137,8 +140,8 @@ def _with_tools(
     if dialect.calls is None:
         if dialect.lists_tools:
             warn(
-                "this chat template shows tools, but no calls in a form that unspool can read; unspool's own "
-                "format is used instead, and a model that was trained on another may choose less well"
+                "this chat template shows tools, but no calls in a form that unspool can read, so the model is held "
+                "to unspool's own format; its calls are valid, but it may choose them less well"
             )
         # The example holds no words that a small model could copy into its arguments.
         example = write_calls([Call(choice.shown[0].name, "{...}")], OWN_FORMAT)
@@ -149,8 +152,8 @@ def _with_tools(
     return messages, {dialect.tools_argument: definitions(choice.shown, template)}
 
 
-def with_schema(messages: list[Message], options: Options) -> list[Message] | None:
-    """The messages with the request's JSON Schema after the last question, or None if it is not to be shown."""
+def _schema_request(messages: list[Message], options: Options) -> str | None:
+    """The text that shows the request's JSON Schema to the model, or None if it is not to be shown."""
     schema = options.constraint
     if not isinstance(schema, JsonSchema) or options.show_schema is False:
         return None
@@ -158,11 +161,15 @@ def with_schema(messages: list[Message], options: Options) -> list[Message] | No
         said = "\n".join(message.text for message in messages)
         if all(_is_said(text, said) for text in schema.descriptions):
             return None
+    return schema.request
+
+
+def _after_last_question(messages: list[Message], text: str) -> list[Message]:
     questions = [at for at, message in enumerate(messages) if message.role == "user"]
     if not questions:
-        return _instructed(messages, schema.request)
+        return _instructed(messages, text)
     question = messages[questions[-1]]
-    question = replace(question, parts=(*question.parts, "", schema.request))
+    question = replace(question, parts=(*question.parts, "", text))
     return [*messages[: questions[-1]], question, *messages[questions[-1] + 1 :]]
 
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from unspool.backends.protocol import Backend
 from unspool.constraints.protocol import Constraint
-from unspool.conversation.request import ChatRequest, answer_after_text, with_schema
+from unspool.conversation.request import ChatRequest, answer_after_text
 from unspool.engine.images import ImageReader
-from unspool.errors import InputError, PromptTooLongError, warn
+from unspool.errors import InputError, PromptTooLongError
 from unspool.options import DEFAULT_MAX_TOKENS, Options, token_ids
 from unspool.text.chat import ChatTemplate, Rendered, is_chat
 from unspool.text.infill import Infill
-from unspool.text.messages import Message, read_messages
+from unspool.text.messages import Image, Message, read_messages
 from unspool.text.tokenizer import MAX_CHARACTERS, Tokenizer, check_length
 from unspool.text.truncation import SHORT_TEXT, Clipper, drop_turns
 
@@ -30,6 +30,15 @@ class Chat:
     dropped: str = ""
     """An end of the generation prompt that the output's prefix takes the place of."""
     salt: str | None = None
+    schema_request: str | None = None
+    """The part of a message that shows the schema. No cut falls in it."""
+
+    @property
+    def name(self) -> str:
+        """What a refusal calls it. The caller did not write the schema's part, and may not know that it is there."""
+        if self.schema_request is None:
+            return PROMPT
+        return f"{PROMPT} with the schema's descriptions, which show_schema=False leaves out,"
 
     @property
     def has_images(self) -> bool:
@@ -142,11 +151,11 @@ class PromptEncoder:
         template, prefix = self.needs_template(), options.prefix
         if not isinstance(prefix, str):
             prefix = self.needs_tokenizer("a chat prompt").decode(self.output_tokens("prefix", prefix), control=True)
-        request = ChatRequest(self._with_schema(content.messages, options), options, template, prefix)
-        chat = Chat(request.messages, request.template_args, salt=options.cache_salt)
+        request = ChatRequest(content.messages, options, template, prefix)
+        chat = Chat(request.messages, request.template_args, salt=options.cache_salt, schema_request=request.schema)
         rendered = self._render(chat)
         if not (any_length or options.truncate):  # Only now is it known how much of the earlier answers is shown.
-            self._check_size(PROMPT, rendered.text, options)
+            self._check_size(chat.name, rendered.text, options)
         dropped = request.repeated_markup(rendered.text)
         markup, constraint = request.answer(rendered.text.removesuffix(dropped))
         chat = replace(chat, markup=markup, dropped=dropped)
@@ -169,7 +178,9 @@ class PromptEncoder:
         limit, chat = prompt_limit(self.backend, options, output), prompt.content
         if limit.tokens is None or len(prompt.tokens or ()) <= limit.tokens:
             return prompt
-        if options.truncate and isinstance(chat, Chat):
+        if not isinstance(chat, Chat):
+            return self.cut(prompt, limit, options.truncate)
+        if options.truncate:
 
             def length(messages: list[Message]) -> int:
                 return len(self.encode_chat(replace(chat, messages=messages)))
@@ -177,7 +188,7 @@ class PromptEncoder:
             tokenizer = self.needs_tokenizer("a chat prompt")
             kept = replace(chat, messages=drop_turns(chat.messages, options.truncate, limit.tokens, tokenizer, length))
             prompt = replace(prompt, content=kept, tokens=self.encode_chat(kept))
-        return self.cut(prompt, limit, options.truncate)
+        return self.cut(prompt, limit, options.truncate, chat.name)
 
     def cut(self, prompt: Prompt, limit: TokenLimit, keep: str | None, name: str = PROMPT) -> Prompt:
         """Drop the tokens that are over the limit, or refuse the prompt if there is no end to `keep`."""
@@ -230,21 +241,6 @@ class PromptEncoder:
         if limit is not None and len(text) > SHORT_TEXT:
             Clipper(self.needs_tokenizer(name), limit).text(name, text)
 
-    def _with_schema(self, messages: list[Message], options: Options) -> list[Message]:
-        """A schema that nobody asked to show must not make the prompt too long."""
-        shown = with_schema(messages, options)
-        context = room(self.backend, None)
-        if shown is None or options.show_schema or context is None:
-            return shown or messages
-        text = "\n".join(message.text for message in (shown[-1:] if options.truncate else shown))
-        limit = context - output_reserve(context, None)
-        if len(text.encode(errors="replace")) < limit:
-            return shown
-        if len(text) < MAX_CHARACTERS and len(self.needs_tokenizer("a chat prompt").encode(text)) < limit:
-            return shown
-        warn("the schema does not fit into the model's context, so the model does not see its descriptions")
-        return messages
-
     def _render(self, chat: Chat) -> Rendered:
         if chat.template_args.get("continue_final_message"):
             raise InputError("continue_final_message is not a template argument; pass that text as prefix")
@@ -292,7 +288,11 @@ class PromptEncoder:
         longest_spoken = [message for message in by_size if message.role != "system"][:1]
         for cut in (*longest_spoken, by_size[0]):
             # One character stays, as some templates leave out a message that is empty.
-            parts = ["§" if isinstance(part, str) else part for part in cut.parts] if cut.images else ["§"]
+            parts: list[str | Image] = ["§"]
+            if cut.images or content.schema_request in cut.parts:
+                parts = [
+                    part if isinstance(part, Image) or part == content.schema_request else "§" for part in cut.parts
+                ]
             messages = [replace(cut, parts=tuple(parts)) if each is cut else each for each in content.messages]
             frame = self.encode_chat(replace(content, messages=messages))
             if len(frame) < longest:
