@@ -16,7 +16,7 @@ class Weight:
     shape: tuple[int, ...]
     """As it is stored."""
     rows: Sequence[int]
-    """They rise. In a stack of matrices, these rows of each."""
+    """In ascending order. In a stack of matrices, these rows are taken from each."""
     bias: str | None = None
     transposed: bool = False
     """Whether it is stored as [inputs, outputs]."""
@@ -133,7 +133,7 @@ class Router:
     scale: float = 1.0
     expert_scales: Vector | None = None
     norm: Norm | None = None
-    """Instead of the layer's."""
+    """Normalises the router's input, in place of the layer's norm."""
     logit_scale: float = 1.0
     gates_shared: bool = False
     """Whether the matrix has a second part, whose sigmoid is the shared expert's weight."""
@@ -271,6 +271,9 @@ class Model:
     """Whether `embedding_scale` also multiplies a feed's own embeddings, or else is part of the table."""
     mrope_section: tuple[int, ...] = field(default=(), repr=False)
     """How many rotary pairs follow time, height and width, in turns, when a feed has three rows of positions."""
+
+    def with_head(self, **changes: Any) -> Self:
+        return replace(self, head=replace(self.head, **changes))
 
     def with_rope(self, rope: Rope) -> Self:
         layers = (

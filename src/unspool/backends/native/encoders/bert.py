@@ -9,7 +9,7 @@ import numpy as np
 
 from unspool import _native
 from unspool.backends.native.families.shared.config import Config
-from unspool.backends.native.families.shared.parts import Parts, attention, layer_norm, linear, matrix, mlp
+from unspool.backends.native.families.shared.parts import Parts, linear, matrix
 from unspool.backends.native.model import Encoder, Layer, Projection, Table, Weight
 from unspool.checkpoint.tensors import Floats
 
@@ -36,19 +36,18 @@ class Bert:
         for key in ("auto_map", "add_cross_attention", "pruned_heads", "quantization_config"):
             config.refuse_if_set(key, "an encoder with that is not implemented")
         parts = Parts(config, "layer_norm_eps")
-        width, heads, inner = parts.width, parts.heads(), config.count("intermediate_size")
+        width = parts.width
         layers = []
         for index in range(parts.depth):
             name = f"encoder.layer.{index}"
             qkv = [linear(f"{name}.attention.self.{role}", width, width, True) for role in ("query", "key", "value")]
-            mixer = attention(name, heads, qkv, linear(f"{name}.attention.output.dense", width, width, True))
-            up = linear(f"{name}.intermediate.dense", inner, width, True)
-            feed_forward = mlp(name, [up], linear(f"{name}.output.dense", width, inner, True), parts.activation())
+            mixer = parts.attention_of(name, qkv, linear(f"{name}.attention.output.dense", width, width, True))
+            feed_forward = parts.mlp(name, bias=True, roles=("intermediate.dense", "output.dense"))
             if index == 0:  # Every later block magnifies its errors, most of all in a language that the model lacks.
                 first, second = (replace(each, quantised=False) for each in (feed_forward.up, feed_forward.down))
                 feed_forward = replace(feed_forward, up=first, down=second)
             for op, output in ((mixer, "attention.output"), (feed_forward, "output")):
-                layers.append(Layer(None, op, sum_norm=layer_norm(f"{name}.{output}.LayerNorm", width, parts.epsilon)))
+                layers.append(Layer(None, op, sum_norm=parts.layer_norm(f"{name}.{output}.LayerNorm")))
 
         positions = config.count("max_position_embeddings", most=2**24)
         sizes = {"word": parts.vocab, "token_type": config.count("type_vocab_size"), "position": positions}
@@ -56,7 +55,7 @@ class Bert:
             Table(replace(matrix(f"embeddings.{kind}_embeddings", rows, width), quantised=kind == "word"), rows)
             for kind, rows in sizes.items()
         ]
-        norm = Projection(width, width, layer_norm("embeddings.LayerNorm", width, parts.epsilon))
+        norm = Projection(width, width, parts.layer_norm("embeddings.LayerNorm"))
         self.encoder = Encoder(width, tuple(layers), tuple(tables), (norm,), pooled=True)
         self.vocab = parts.vocab
         # RoBERTa counts positions on from the id of its padding token, which itself does not count.

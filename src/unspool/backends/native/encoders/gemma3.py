@@ -6,13 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from unspool import _native
 from unspool.backends.native.encoders import siglip
-from unspool.backends.native.encoders.tower import with_defaults
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.parts import vector
 from unspool.backends.native.model import Matrix, Norm, Projection, Weight
-from unspool.checkpoint.tensors import Bytes, Floats
+from unspool.checkpoint.tensors import Bytes
 
 _DEFAULTS = siglip.DEFAULTS | {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
 _SETTINGS = {"resample": 2, "size": {"height": 224, "width": 224}}
@@ -28,11 +26,11 @@ class Gemma3(siglip.Siglip):
     PLACEHOLDER = "boi_token"
     RENAMED = siglip.RENAMED | {_PROJECTOR: "mm.", "projection_weight": "projection.weight"}
     two_way = True
+    averages = True
 
     def __init__(self, config: Config, settings: Config, width: int) -> None:
-        settings, vision = with_defaults(settings, _SETTINGS), with_defaults(config.section("vision_config"), _DEFAULTS)
-        super().__init__(settings)
-        self._read_sizes(vision)
+        settings, vision = settings.with_defaults(_SETTINGS), config.section("vision_config").with_defaults(_DEFAULTS)
+        super().__init__(settings, vision)
         settings.refuse_if_set("do_pan_and_scan", "cropping is not implemented")
         if {settings.section("size").count(key) for key in ("height", "width")} != {self.side}:
             raise settings.refuse("size", f"the tower takes squares of {self.side}")
@@ -49,8 +47,3 @@ class Gemma3(siglip.Siglip):
     def cut(self, image: Any, marks: Mapping[str, str]) -> tuple[str, list[Bytes]]:
         text = f"\n\n{marks['boi_token']}{marks['image_token'] * self._tokens}{marks['eoi_token']}\n\n"
         return text, [np.asarray(self._resized(image, self.side, self.side))]
-
-    def _merged(self, compiled: _native.Encoder, rows: Floats, layers_done: int) -> list[Floats]:
-        if layers_done < len(self.encoder.layers):
-            return []
-        return [compiled.project(2, compiled.project(1, rows).reshape(-1, self.merge**2, self.encoder.width).mean(1))]

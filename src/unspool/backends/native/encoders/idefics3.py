@@ -6,13 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from unspool import _native
 from unspool.backends.native.encoders import siglip
-from unspool.backends.native.encoders.tower import with_defaults
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.parts import matrix
 from unspool.backends.native.model import Projection
-from unspool.checkpoint.tensors import Bytes, Floats
+from unspool.checkpoint.tensors import Bytes
 
 _DEFAULTS = siglip.DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
 _SETTINGS = {"resample": 1, "size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}
@@ -24,9 +22,8 @@ class Idefics3(siglip.Siglip):
     RENAMED = siglip.RENAMED | {r"connector\..*\.proj": "mm.model.fc"}
 
     def __init__(self, config: Config, settings: Config, width: int) -> None:
-        settings, vision = with_defaults(settings, _SETTINGS), with_defaults(config.section("vision_config"), _DEFAULTS)
-        super().__init__(settings)
-        self._read_sizes(vision)
+        settings, vision = settings.with_defaults(_SETTINGS), config.section("vision_config").with_defaults(_DEFAULTS)
+        super().__init__(settings, vision)
         self.merge = config.count("scale_factor", 2, most=2**6)
         self._splits = settings.flag("do_image_splitting", True)
         self._longest = settings.section("size").count("longest_edge", most=4096)
@@ -58,8 +55,3 @@ class Idefics3(siglip.Siglip):
         ratio, is_wide = image.width / image.height, image.width >= image.height
         shorter = max(1, math.ceil(int(longer / ratio if is_wide else longer * ratio) / unit) * unit)
         return self._resized(image, longer, shorter) if is_wide else self._resized(image, shorter, longer)
-
-    def _merged(self, compiled: _native.Encoder, rows: Floats, layers_done: int) -> list[Floats]:
-        if layers_done < len(self.encoder.layers):
-            return []
-        return [compiled.project(2, compiled.project(1, rows).reshape(-1, self.merge**2 * self.encoder.width))]

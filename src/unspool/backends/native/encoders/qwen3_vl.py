@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from unspool import _native
-from unspool.backends.native.encoders.tower import Places, Tower, position_table, with_defaults
+from unspool.backends.native.encoders.tower import Places, Tower, position_table
 from unspool.backends.native.families.shared.config import Config
-from unspool.backends.native.families.shared.parts import Parts, attention, layer_norm, linear, matrix, mlp
+from unspool.backends.native.families.shared.parts import Parts, linear, matrix
 from unspool.backends.native.model import Encoder, Layer, Projection, Rope
 from unspool.checkpoint.tensors import Bytes, Floats
 
@@ -34,7 +34,6 @@ _SETTINGS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
-_EPSILON = 1e-6
 
 
 class Qwen3Vl(Tower):
@@ -56,14 +55,14 @@ class Qwen3Vl(Tower):
     has_axes = True
 
     def __init__(self, config: Config, settings: Config, width: int) -> None:
-        settings, vision = with_defaults(settings, _SETTINGS), with_defaults(config.section("vision_config"), _DEFAULTS)
+        settings, vision = settings.with_defaults(_SETTINGS), config.section("vision_config").with_defaults(_DEFAULTS)
         super().__init__(settings)
         self.patch, self.merge = vision.count("patch_size", most=2**7), vision.count("spatial_merge_size", most=2**4)
         self._least = settings.count("min_pixels", settings.section("size").get("shortest_edge"), most=2**26)
         self._most = settings.count("max_pixels", settings.section("size").get("longest_edge"), most=2**40)
         shape = {"num_attention_heads": vision.get("num_heads"), "num_hidden_layers": vision.get("depth")}
-        parts = Parts(vision.overriding(**shape, vocab_size=1, rms_norm_eps=_EPSILON))
-        inner, heads, size = vision.count("intermediate_size"), parts.heads(), parts.width
+        parts = Parts(vision.overriding(**shape, vocab_size=1, rms_norm_eps=1e-6))
+        heads, size = parts.heads, parts.width
         if heads.size % 4:
             raise vision.refuse("num_heads", "a head's size must be a multiple of 4")
         theta = vision.section("rope_parameters").number("rope_theta", 1e4)
@@ -72,10 +71,9 @@ class Qwen3Vl(Tower):
         layers, rope = [], Rope(tuple(self._frequencies.tolist() * 2))
         for block in (f"visual.blocks.{index}" for index in range(parts.depth)):
             qkv, out = linear(f"{block}.attn.qkv", 3 * size, size, True), linear(f"{block}.attn.proj", size, size, True)
-            up = linear(f"{block}.mlp.linear_fc1", inner, size, True)
-            feed_forward = mlp(block, [up], linear(f"{block}.mlp.linear_fc2", size, inner, True), parts.activation())
-            for number, op in ((1, attention(block, heads, [qkv], out, rope=rope)), (2, feed_forward)):
-                layers.append(Layer(layer_norm(f"{block}.norm{number}", size, _EPSILON), op))
+            feed_forward = parts.mlp(block, bias=True, roles=("mlp.linear_fc1", "mlp.linear_fc2"))
+            for number, op in ((1, parts.attention_of(block, [qkv], out, rope=rope)), (2, feed_forward)):
+                layers.append(Layer(parts.layer_norm(f"{block}.norm{number}"), op))
 
         is_deep = str(config.get("model_type")).startswith("qwen3_vl")
         self._deep = vision.indices("deepstack_visual_indexes") if is_deep else []
@@ -85,7 +83,7 @@ class Qwen3Vl(Tower):
         for name in ("merger", *(f"deepstack_merger_list.{number}" for number in range(len(self._deep)))):
             normed = size if name == "merger" else square
             projections += [
-                Projection(normed, normed, layer_norm(f"visual.{name}.norm", normed, _EPSILON)),
+                Projection(normed, normed, parts.layer_norm(f"visual.{name}.norm", normed)),
                 Projection(square, square, None, matrix(f"visual.{name}.linear_fc1", square, square, True), "gelu"),
                 Projection(square, width, None, matrix(f"visual.{name}.linear_fc2", width, square, True)),
             ]
@@ -116,9 +114,8 @@ class Qwen3Vl(Tower):
 
     def _angles(self, places: Places) -> Floats:
         angles = (places.T[:, :, None].astype(np.float32) * self._frequencies).reshape(places.shape[1], -1)
-        return np.concatenate([np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)], 1).astype(
-            np.float32
-        )
+        cosines, sines = np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)
+        return np.concatenate([cosines, sines], 1).astype(np.float32)
 
     def _merged(self, compiled: _native.Encoder, rows: Floats, layers_done: int) -> list[Floats]:
         block, outputs = layers_done // 2 - 1, []

@@ -5,7 +5,7 @@ import numpy as np
 from unspool import _native
 from unspool.backends.native.encoders.tower import Places, Tower, position_table
 from unspool.backends.native.families.shared.config import Config
-from unspool.backends.native.families.shared.parts import Parts, attention, layer_norm, linear, mlp
+from unspool.backends.native.families.shared.parts import Parts, linear
 from unspool.backends.native.model import Encoder, Layer, Projection
 from unspool.checkpoint.tensors import Floats
 
@@ -28,27 +28,37 @@ RENAMED = {
 
 
 class Siglip(Tower):
-    def _build(self, vision: Config, name: str, *connector: Projection) -> None:
-        """Projection 1 is the tower's last norm, and the connector's follow it."""
+    averages = False
+    """Whether the connector gets the mean of a square's patches, or else all of them side by side."""
+
+    def __init__(self, settings: Config, vision: Config) -> None:
+        super().__init__(settings)
+        self.side, self.patch = vision.count("image_size", most=2**13), vision.count("patch_size", most=2**7)
+
+    def _build(self, vision: Config, name: str, connector: Projection) -> None:
+        """Projection 1 is the tower's last norm, and projection 2 is the connector."""
         parts = Parts(vision.overriding(vocab_size=1), "layer_norm_eps")
-        width, heads, inner = parts.width, parts.heads(), vision.count("intermediate_size")
+        width = parts.width
         layers = []
         for index in range(parts.depth):
             block = f"{name}.encoder.layers.{index}"
             out = linear(f"{block}.self_attn.out_proj", width, width, True)
-            mixer = attention(block, heads, parts.projections(f"{block}.self_attn", heads, True), out)
-            up, down = linear(f"{block}.mlp.fc1", inner, width, True), linear(f"{block}.mlp.fc2", width, inner, True)
-            for number, op in ((1, mixer), (2, mlp(block, [up], down, parts.activation()))):
-                layers.append(Layer(layer_norm(f"{block}.layer_norm{number}", width, parts.epsilon), op))
+            mixer = parts.attention_of(block, parts.projections(f"{block}.self_attn", True), out)
+            feed_forward = parts.mlp(block, bias=True, roles=("mlp.fc1", "mlp.fc2"))
+            for number, op in ((1, mixer), (2, feed_forward)):
+                layers.append(Layer(parts.layer_norm(f"{block}.layer_norm{number}"), op))
         patches = self._patch_embedding(f"{name}.embeddings.patch_embedding", width)
-        norm = Projection(width, width, layer_norm(f"{name}.post_layernorm", width, parts.epsilon))
+        norm = Projection(width, width, parts.layer_norm(f"{name}.post_layernorm"))
         table = position_table(f"{name}.embeddings.position_embedding", (self.side // self.patch) ** 2, width)
-        self.encoder = Encoder(width, tuple(layers), (table,), (patches, norm, *connector))
+        self.encoder = Encoder(width, tuple(layers), (table,), (patches, norm, connector))
         if self.side // self.patch % self.merge:
             raise vision.refuse("image_size", f"its patches must make whole squares of {self.merge}")
 
-    def _read_sizes(self, vision: Config) -> None:
-        self.side, self.patch = vision.count("image_size", most=2**13), vision.count("patch_size", most=2**7)
+    def _merged(self, compiled: _native.Encoder, rows: Floats, layers_done: int) -> list[Floats]:
+        if layers_done < len(self.encoder.layers):
+            return []
+        squares = compiled.project(1, rows).reshape(-1, self.merge**2, self.encoder.width)
+        return [compiled.project(2, squares.mean(1) if self.averages else squares.reshape(len(squares), -1))]
 
     def _add_positions(self, compiled: _native.Encoder, rows: Floats, places: Places, shape: tuple[int, int]) -> None:
         compiled.add_rows(0, (places[0] * (self.side // self.patch) + places[1]).astype(np.int32), rows)

@@ -60,7 +60,7 @@ class Tower(ABC):
 
     @abstractmethod
     def _merged(self, compiled: _native.Encoder, rows: Floats, layers_done: int) -> list[Floats]:
-        """What the language model gets of some squares after so many layers. The very last is their embeddings."""
+        """The features of some squares that the language model takes after this many layers. Embeddings come last."""
 
     def grid(self, tile: Bytes) -> tuple[int, int]:
         """The rows and columns of its tokens."""
@@ -69,15 +69,13 @@ class Tower(ABC):
     def encode(self, compiled: _native.Encoder, tile: Bytes) -> Generator[None, None, Floats]:
         """Yield after each short piece of work, and return a row for each token, as `Feed.embeddings` takes them."""
         (down, across), merge, patch = self.grid(tile), self.merge, self.patch
-        squares = tile[: down * merge * patch, : across * merge * patch].reshape(
-            down, merge, patch, across, merge, patch, 3
-        )
+        cropped = tile[: down * merge * patch, : across * merge * patch]
+        squares = cropped.reshape(down, merge, patch, across, merge, patch, 3)
         pixels = squares.transpose(0, 3, 1, 4, 6, 2, 5).reshape(-1, 3, patch * patch)
         places = np.indices((down * merge, across * merge)).reshape(2, down, merge, across, merge)
         places = places.swapaxes(2, 3).reshape(2, -1)
-        gain, offset = (
-            each.astype(np.float32)[:, None] for each in (self._scale / self._spread, self._mean / self._spread)
-        )
+        gain = (self._scale / self._spread).astype(np.float32)[:, None]
+        offset = (self._mean / self._spread).astype(np.float32)[:, None]
 
         rows = np.empty((len(pixels), self.encoder.width), np.float32)
         parts = _slices(len(rows), max(1, _PIECE_ROWS // merge**2) * merge**2)
@@ -101,7 +99,8 @@ class Tower(ABC):
 
     def sample(self, compiled: _native.Encoder) -> Floats:
         """Run on a made-up picture, for calibration: colours at every scale above, and dark strokes on white below."""
-        side = self._sample_side()
+        patches = min(int(self.encoder.tables[0].rows ** 0.5), 32)
+        side = max(1, patches // self.merge) * self.merge * self.patch
         generator = np.random.PCG64(0)
 
         def noise(cell: int) -> NDArray[np.float64]:
@@ -121,10 +120,6 @@ class Tower(ABC):
     def _resized(self, image: Any, width: int, height: int) -> Any:
         return image.resize((width, height), self._resample)
 
-    def _sample_side(self) -> int:
-        patches = min(int(self.encoder.tables[0].rows ** 0.5), 32)
-        return max(1, patches // self.merge) * self.merge * self.patch
-
     @abstractmethod
     def _add_positions(self, compiled: _native.Encoder, rows: Floats, places: Places, shape: tuple[int, int]) -> None:
         """`shape` counts the patches of the whole tile."""
@@ -134,17 +129,13 @@ class Tower(ABC):
         return None
 
     def _patch_embedding(self, name: str, width: int) -> Projection:
-        """It stays in float, since faint strokes on a bright page would be lost to rounding."""
+        """This matrix is never quantised, since faint strokes on a bright page would be lost to rounding."""
         inputs = 3 * self.patch**2
         return Projection(inputs, width, matrix=replace(matrix(name, width, inputs, True), quantised=False))
 
 
 def position_table(name: str, rows: int, width: int) -> Table:
     return Table(replace(matrix(name, rows, width), quantised=False), rows)
-
-
-def with_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
-    return Config(config.values, defaults, config.prefix)
 
 
 def _by_channel(settings: Config, key: str) -> NDArray[np.float64]:

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from pkgutil import iter_modules
+from types import ModuleType
 from typing import Any
 
 from unspool.backends.native.families.shared.config import Config, UnsupportedError
@@ -58,43 +59,31 @@ _UNIMPLEMENTED = {
 
 def read_model(values: Mapping[str, Any]) -> Model:
     """Raise UnsupportedError, naming the key, unless everything that the config asks for is implemented."""
-    config = Config(values)
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in (*FAMILIES, *_MULTIMODAL):
-        raise config.refuse("model_type", "that family is not implemented")
-    if model_type in FAMILIES:
-        return _read_text_model(config, model_type, whole=True)
-
-    architecture, usual_type, usually_tied = _MULTIMODAL[model_type]
-    _check(config, (architecture,))
-    text = config.section("text_config")
-    model = _read_text_model(text, text.choice("model_type", FAMILIES, usual_type), whole=False)
-    if model_type == "gemma3":  # Only its text-only class caps the logits.
-        model = replace(model, head=replace(model.head, soft_cap=0))
-    return replace(model, tied=model.tied or config.flag("tie_word_embeddings", usually_tied))
+    family, config = _text_model(values)
+    model: Model = family.build(config)
+    context = min(stretched_length(config.values, model.context), MOST_POSITIONS)
+    model = replace(model, context=context, block_starts=_block_starts(model))
+    if values["model_type"] in FAMILIES:
+        return model
+    if values["model_type"] == "gemma3":  # Only its text-only class caps the logits.
+        model = model.with_head(soft_cap=0)
+    *_, usually_tied = _MULTIMODAL[values["model_type"]]
+    return replace(model, tied=model.tied or Config(values).flag("tie_word_embeddings", usually_tied))
 
 
 def read_shipped_head(values: Mapping[str, Any]) -> PredictionHead | None:
-    """The head that a checkpoint with this config would have, which `read_model` must have accepted."""
-    config, model_type = Config(values), values["model_type"]
-    if model_type in _MULTIMODAL:
-        config = config.section("text_config")
-        model_type = config.get("model_type", _MULTIMODAL[model_type][1])
-    family = import_module(f"{__name__}.{model_type}")
-    if not hasattr(family, "build_head"):
-        return None
-    head: PredictionHead = family.build_head(Config(config.values, family.DEFAULTS, config.prefix))
-    return head
+    """The prediction head that a checkpoint with this config would have, if its family has one."""
+    family, config = _text_model(values)
+    return family.build_head(config) if hasattr(family, "build_head") else None
 
 
 def read_assistant(values: Mapping[str, Any], model: Model) -> PredictionHead:
     """Raise UnsupportedError, naming the key, unless the assistant is implemented and fits the model."""
-    from unspool.backends.native.families import gemma4_text
-
     architecture, text_type, width = _ASSISTANTS[Config(values).choice("model_type", _ASSISTANTS)]
     config = Config(values, {"backbone_hidden_size": width})
     _check(config, (architecture,))
-    return gemma4_text.build_assistant(config, import_module(f"{__name__}.{text_type}").DEFAULTS, model)
+    head: PredictionHead = _family("gemma4_text").build_assistant(config, _family(text_type).DEFAULTS, model)
+    return head
 
 
 def read_gguf(file: GgufFile, adapted: Sequence[str] = ()) -> tuple[dict[str, Any], Gguf]:
@@ -107,7 +96,7 @@ def read_gguf(file: GgufFile, adapted: Sequence[str] = ()) -> tuple[dict[str, An
     architecture = general.get("general.architecture")
     known: list[str] = []
     for model_type in FAMILIES:
-        format: Gguf = getattr(import_module(f"{__name__}.{model_type}"), "GGUF", Gguf(()))
+        format: Gguf = getattr(_family(model_type), "GGUF", Gguf(()))
         if architecture in format.architectures:
             metadata = Metadata(file, architecture, adapted)
             config = {"model_type": model_type} | metadata.config() | format.config(metadata)
@@ -117,12 +106,26 @@ def read_gguf(file: GgufFile, adapted: Sequence[str] = ()) -> tuple[dict[str, An
     raise general.refuse("general.architecture", f"only these are implemented: {', '.join(sorted(known))}")
 
 
-def _read_text_model(config: Config, model_type: str, *, whole: bool) -> Model:
-    family = import_module(f"{__name__}.{model_type}")
-    _check(config, family.ARCHITECTURES if whole else (), getattr(family, "HANDLES", ()))
-    model: Model = family.build(Config(config.values, family.DEFAULTS, config.prefix))
-    context = min(stretched_length(config.values, model.context), MOST_POSITIONS)
-    return replace(model, context=context, block_starts=_block_starts(model))
+def _family(model_type: str) -> ModuleType:
+    return import_module(f"{__name__}.{model_type}")
+
+
+def _text_model(values: Mapping[str, Any]) -> tuple[ModuleType, Config]:
+    """The family of a checkpoint's text model, and that model's config with the family's defaults."""
+    config = Config(values)
+    model_type = config.get("model_type")
+    if model_type in FAMILIES:
+        family = _family(model_type)
+        _check(config, family.ARCHITECTURES, getattr(family, "HANDLES", ()))
+    elif isinstance(model_type, str) and model_type in _MULTIMODAL:
+        architecture, usual_type, _ = _MULTIMODAL[model_type]
+        _check(config, (architecture,))
+        config = config.section("text_config")
+        family = _family(config.choice("model_type", FAMILIES, usual_type))
+        _check(config, (), getattr(family, "HANDLES", ()))
+    else:
+        raise config.refuse("model_type", "that family is not implemented")
+    return family, config.with_defaults(family.DEFAULTS)
 
 
 def _block_starts(model: Model) -> tuple[int, ...]:

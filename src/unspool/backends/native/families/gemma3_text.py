@@ -1,7 +1,5 @@
 """Gemma 3: norms on both sides of each branch, and five layers in six with a window and their own rotary base."""
 
-from dataclasses import replace
-
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts
@@ -32,23 +30,15 @@ def build(config: Config) -> Model:
     """transformers reads `attn_logit_softcapping` but never applies it, and nor does this."""
     config.refuse_if_set("use_bidirectional_attention", "only causal attention is implemented")
     parts = Parts(config, gain_offset=1)
-    heads, window = parts.heads(), parts.window()
+    bias, scale = config.flag("attention_bias"), config.number("query_pre_attn_scalar") ** -0.5
     usual = parts.every(config.count("sliding_window_pattern"), FULL, SLIDING)
-    kinds = parts.layer_types([FULL, SLIDING] if window else [FULL], usual)
-    ropes = {kind: _rope(config, kind, heads.size) for kind in set(kinds)}
 
     layers = []
-    for index, kind in enumerate(kinds):
+    for index, window in enumerate(parts.windows(parts.window(), usual)):
         name = f"layers.{index}"
-        attention = parts.attention(
-            f"{name}.self_attn",
-            heads,
-            bias=config.flag("attention_bias"),
-            scale=config.number("query_pre_attn_scalar") ** -0.5,
-            rope=ropes[kind],
-            window=window if kind == SLIDING else 0,
-            **parts.head_norms(f"{name}.self_attn", heads),
-        )
+        rope = _rope(config, SLIDING if window else FULL, parts.heads.size)
+        norms = parts.head_norms(f"{name}.self_attn")
+        attention = parts.attention(f"{name}.self_attn", bias, scale=scale, rope=rope, window=window, **norms)
         mlp = parts.mlp(f"{name}.mlp", activation=parts.activation("hidden_activation"))
         layers += [sandwiched(parts, name, attention), sandwiched(parts, name, mlp)]
     return model(parts, layers)
@@ -62,7 +52,7 @@ def sandwiched(parts: Parts, block: str, op: Attention | Mlp) -> Layer:
 def model(parts: Parts, layers: list[Layer]) -> Model:
     capped = parts.config.get("final_logit_softcapping") is not None
     soft_cap = parts.config.number("final_logit_softcapping") if capped else 0
-    return replace(parts.model(layers, soft_cap=soft_cap), embedding_scale=parts.width**0.5)
+    return parts.model(layers, embedding_scale=parts.width**0.5).with_head(soft_cap=soft_cap)
 
 
 def _rope(config: Config, kind: str, head_size: int) -> Rope:

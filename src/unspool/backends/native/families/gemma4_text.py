@@ -5,17 +5,7 @@ from dataclasses import replace
 from unspool.backends.native.families import gemma3_text
 from unspool.backends.native.families.shared.config import Config, UnsupportedError
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.shared.parts import (
-    FULL,
-    MOST_HEAD_SIZE,
-    SLIDING,
-    Heads,
-    Parts,
-    attention,
-    linear,
-    matrix,
-    vector,
-)
+from unspool.backends.native.families.shared.parts import FULL, MOST_HEAD_SIZE, SLIDING, Parts, linear, matrix, vector
 from unspool.backends.native.families.shared.rope import KINDS, read_rope
 from unspool.backends.native.model import (
     Attention,
@@ -58,7 +48,7 @@ def build(config: Config) -> Model:
     lenders: dict[str, Attention] = {}
     for index, kind in enumerate(kinds):
         name, borrows = f"layers.{index}", index >= first_borrower
-        mixer = _attention(parts, index, kind, lenders[kind] if borrows else None)
+        mixer = _attention(config, index, kind, lenders[kind] if borrows else None)
         if not borrows:
             lenders[kind] = mixer
         layers.append(gemma3_text.sandwiched(parts, name, mixer))
@@ -80,7 +70,7 @@ def build_assistant(config: Config, text_defaults: Values, model: Model) -> Pred
     if config.count("backbone_hidden_size") != model.width:
         raise config.refuse("backbone_hidden_size", f"the model's hidden_size is {model.width}")
     section = config.section("text_config")
-    text = Config(section.values, text_defaults, section.prefix)
+    text = section.with_defaults(text_defaults)
     parts = Parts(text)
     if parts.vocab != model.vocab:
         raise text.refuse("vocab_size", f"the model's is {model.vocab}")
@@ -92,7 +82,7 @@ def build_assistant(config: Config, text_defaults: Values, model: Model) -> Pred
     for index, kind in enumerate(_layer_types(parts)):
         if kind not in lenders:
             raise text.refuse("layer_types", f"the model has no {kind} layer")
-        name, mixer = f"layers.{index}", _attention(parts, index, kind, lenders[kind])
+        name, mixer = f"layers.{index}", _attention(text, index, kind, lenders[kind])
         if (own := _keys(mixer)) != (theirs := _keys(lenders[kind])):
             raise UnsupportedError(f"its {kind} layers read {own}, but the model's have {theirs}")
         feed_forward = replace(_feed_forward(parts, name, doubled=False), sum_scale=vector(f"{name}.layer_scalar", 1))
@@ -111,12 +101,12 @@ def _keys(op: Attention) -> str:
 
 def _layer_types(parts: Parts) -> list[str]:
     kinds = parts.layer_types([FULL, SLIDING] if parts.window() else [FULL], parts.every(6, FULL, SLIDING))
-    return [*kinds[:-1], FULL]  # transformers insists on it.
+    return [*kinds[:-1], FULL]  # transformers gives the last layer full attention, whatever the config says.
 
 
-def _heads(parts: Parts, index: int, kind: str) -> Heads:
+def _layer_config(config: Config, index: int, kind: str) -> Config:
     """Full layers have larger heads. Configs say so by layer, or with two keys for all of them."""
-    config, own = parts.config, {}
+    own = {}
     if "per_layer_config" in config.values:
         by_layer = config.section("per_layer_config")
         if not all(key.isdecimal() for key in by_layer.values):
@@ -128,26 +118,26 @@ def _heads(parts: Parts, index: int, kind: str) -> Heads:
         own["head_dim"] = config.count("global_head_dim", most=MOST_HEAD_SIZE)
         if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads") is not None:
             own["num_key_value_heads"] = config.count("num_global_key_value_heads")
-    return parts.heads(config.overriding(**own))
+    return config.overriding(**own)
 
 
-def _attention(parts: Parts, index: int, kind: str, lender: Attention | None) -> Attention:
-    config, name = parts.config, f"layers.{index}.self_attn"
-    heads, bias = _heads(parts, index, kind), config.flag("attention_bias")
+def _attention(config: Config, index: int, kind: str, lender: Attention | None) -> Attention:
+    parts = Parts(_layer_config(config, index, kind))
+    name, bias = f"layers.{index}.self_attn", config.flag("attention_bias")
     section = config.section("rope_parameters").section(kind)
     section.number("rope_theta")  # This family has no other place for it.
-    settings = parts.head_norms(name, heads) | {
+    settings = parts.head_norms(name) | {
         "scale": 1.0,
-        "rope": read_rope(config, heads.size, section, kinds=(*KINDS, "proportional")),
+        "rope": read_rope(config, parts.heads.size, section, kinds=(*KINDS, "proportional")),
         "window": parts.window() if kind == SLIDING else 0,
         "value_norm": Norm(None, parts.epsilon),
     }
-    queries, keys, values = parts.projections(name, heads, bias)
+    queries, keys, values = parts.projections(name, bias)
     projections = [queries, keys, keys if kind == FULL and config.flag("attention_k_eq_v") else values]
     if lender is not None:
         projections = [queries]
         settings |= {"keys_of": lender.qkv.name, "key_norm": None}
-    return attention(name, heads, projections, parts.out(f"{name}.o_proj", heads, bias), **settings)
+    return parts.attention_of(name, projections, parts.out(f"{name}.o_proj", bias), **settings)
 
 
 def _feed_forward(parts: Parts, name: str, doubled: bool) -> Layer:

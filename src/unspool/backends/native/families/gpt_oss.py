@@ -5,7 +5,6 @@ import numpy as np
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts, mlp, vector
-from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import ClampedSwiglu, Experts, Model, Weight
 from unspool.backends.native.sources.views import gathered
 from unspool.checkpoint.tensors import Tensor
@@ -34,21 +33,12 @@ DEFAULTS = {
 
 def build(config: Config) -> Model:
     parts = Parts(config)
-    heads, window = parts.heads(), parts.window()
-    rope = read_rope(config, heads.size)
+    bias = config.flag("attention_bias")
     layers = []
-    for index, kind in enumerate(
-        parts.layer_types([FULL, SLIDING] if window else [FULL], parts.every(2, FULL, SLIDING))
-    ):
+    for index, window in enumerate(parts.windows(parts.window(), parts.every(2, FULL, SLIDING))):
         name = f"layers.{index}"
-        attention = parts.attention(
-            f"{name}.self_attn",
-            heads,
-            bias=config.flag("attention_bias"),
-            rope=rope,
-            window=window if kind == SLIDING else 0,
-            sinks=vector(f"{name}.self_attn.sinks", heads.queries),
-        )
+        sinks = vector(f"{name}.self_attn.sinks", parts.heads.queries)
+        attention = parts.attention(f"{name}.self_attn", bias, rope=parts.rope, window=window, sinks=sinks)
         layers += parts.block(name, attention, _experts(parts, f"{name}.mlp"))
     return parts.model(layers)
 

@@ -6,7 +6,6 @@ from unspool.backends.native.families import llama
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
 from unspool.backends.native.families.shared.parts import FULL, LINEAR, Parts
-from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Attention, Layer, Model, Op, Rope
 
 ARCHITECTURES = ("GraniteForCausalLM",)
@@ -15,15 +14,14 @@ DEFAULTS = llama.DEFAULTS
 
 def build(config: Config) -> Model:
     parts = Parts(config)
-    rope = read_rope(config, parts.heads().size)
     names = [f"layers.{index}" for index in range(parts.depth)]
     bias = config.flag("mlp_bias")
-    return model(parts, [(attention(parts, name, rope), parts.mlp(f"{name}.mlp", bias=bias)) for name in names])
+    return model(parts, [(attention(parts, name, parts.rope), parts.mlp(f"{name}.mlp", bias=bias)) for name in names])
 
 
 def attention(parts: Parts, block: str, rope: Rope | None) -> Attention:
     bias, scale = parts.config.flag("attention_bias"), parts.config.number("attention_multiplier", 1)
-    return parts.attention(f"{block}.self_attn", parts.heads(), bias, rope=rope, scale=scale)
+    return parts.attention(f"{block}.self_attn", bias, rope=rope, scale=scale)
 
 
 def model(parts: Parts, blocks: Iterable[tuple[Op, Op]]) -> Model:
@@ -31,9 +29,8 @@ def model(parts: Parts, blocks: Iterable[tuple[Op, Op]]) -> Model:
     layers: list[Layer] = []
     for index, (mixer, feed_forward) in enumerate(blocks):
         layers += parts.block(f"layers.{index}", mixer, feed_forward, config.number("residual_multiplier", 1))
-    logit_scale = 1 / config.number("logits_scaling", 1)
-    embedding_scale = config.number("embedding_multiplier", 1)
-    return parts.model(layers, logit_scale=logit_scale, embedding_scale=embedding_scale, scales_given_embeddings=True)
+    built = parts.model(layers, embedding_scale=config.number("embedding_multiplier", 1), scales_given_embeddings=True)
+    return built.with_head(scale=1 / config.number("logits_scaling", 1))
 
 
 def from_gguf(metadata: Metadata) -> Values:

@@ -4,7 +4,6 @@ from unspool.backends.native.families import granite
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, split_rotary_pairs
 from unspool.backends.native.families.shared.parts import Parts
-from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Experts, Mlp, Model
 
 ARCHITECTURES = ("GraniteMoeForCausalLM",)
@@ -14,9 +13,8 @@ GGUF = Gguf(("granitemoe",), granite.from_gguf, split_rotary_pairs)
 
 def build(config: Config) -> Model:
     parts = Parts(config)
-    rope = read_rope(config, parts.heads().size)
     names = [f"layers.{index}" for index in range(parts.depth)]
-    return granite.model(parts, [(granite.attention(parts, name, rope), experts(parts, name)) for name in names])
+    return granite.model(parts, [(granite.attention(parts, name, parts.rope), experts(parts, name)) for name in names])
 
 
 def experts(parts: Parts, block: str, shared: Mlp | None = None) -> Experts:

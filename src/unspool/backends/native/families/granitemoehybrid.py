@@ -3,18 +3,8 @@
 from unspool.backends.native.families import granite, granitemoe
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
-from unspool.backends.native.families.shared.mamba import MambaShape, mamba2, read_groups, read_step_limits
-from unspool.backends.native.families.shared.parts import (
-    FULL,
-    LINEAR,
-    MOST_HEAD_SIZE,
-    MOST_HEADS,
-    MOST_TAPS,
-    Parts,
-    linear,
-    mlp,
-)
-from unspool.backends.native.families.shared.rope import read_rope
+from unspool.backends.native.families.shared.mamba import MambaKeys, mamba2
+from unspool.backends.native.families.shared.parts import FULL, LINEAR, MOST_HEAD_SIZE, MOST_HEADS, Parts, linear, mlp
 from unspool.backends.native.model import Model, Op
 
 ARCHITECTURES = ("GraniteMoeHybridForCausalLM",)
@@ -31,13 +21,13 @@ DEFAULTS = granitemoe.DEFAULTS | {
 
 def build(config: Config) -> Model:
     parts = Parts(config)
-    rope = read_rope(config, parts.heads().size) if config.get("position_embedding_type") == "rope" else None
+    rope = parts.rope if config.get("position_embedding_type") == "rope" else None
     inner = config.count("shared_intermediate_size")
     kinds = parts.layer_types([FULL, LINEAR], [LINEAR] * parts.depth, config.either("layers_block_type", "layer_types"))
     blocks: list[tuple[Op, Op]] = []
     for index, kind in enumerate(kinds):
         name = f"layers.{index}"
-        mixer = granite.attention(parts, name, rope) if kind == FULL else mamba2(parts, f"{name}.mamba", _shape(parts))
+        mixer = granite.attention(parts, name, rope) if kind == FULL else _mamba(parts, f"{name}.mamba")
         ups = linear(f"{name}.shared_mlp.input_linear", 2 * inner, parts.width).split(inner, inner)
         down = linear(f"{name}.shared_mlp.output_linear", parts.width, inner)
         shared = mlp(f"{name}.shared_mlp", ups, down, parts.activation())
@@ -46,24 +36,14 @@ def build(config: Config) -> Model:
     return granite.model(parts, blocks)
 
 
-def _shape(parts: Parts) -> MambaShape:
+def _mamba(parts: Parts, name: str) -> Op:
     config = parts.config
     inner, heads = config.count("mamba_expand") * parts.width, config.count("mamba_n_heads", most=MOST_HEADS)
     if inner % heads or inner // heads > MOST_HEAD_SIZE:
         raise config.refuse("mamba_n_heads", f"it must divide {inner} into heads of at most {MOST_HEAD_SIZE}")
     if config.get("mamba_d_head", "auto") not in ("auto", inner // heads):
         raise config.refuse("mamba_d_head", f"the other sizes make it {inner // heads}")
-    return MambaShape(
-        heads=heads,
-        head_size=inner // heads,
-        groups=read_groups(config, "mamba_n_groups", heads),
-        state_size=config.count("mamba_d_state", most=MOST_HEAD_SIZE),
-        taps=config.count("mamba_d_conv", most=MOST_TAPS),
-        convolution_bias=config.flag("mamba_conv_bias"),
-        bias=config.flag("mamba_proj_bias"),
-        activation=parts.activation(),
-        step_limits=read_step_limits(config, "time_step_limit"),
-    )
+    return mamba2(parts, name, heads, inner // heads, MambaKeys())
 
 
 def _from_gguf(metadata: Metadata) -> Values:

@@ -1,21 +1,10 @@
 """LFM2: most layers mix tokens with a short gated convolution, and a few with attention."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.shared.parts import (
-    FULL,
-    MOST_TAPS,
-    Parts,
-    attention,
-    convolution,
-    linear,
-    matrix,
-    mlp,
-)
-from unspool.backends.native.families.shared.rope import read_rope
+from unspool.backends.native.families.shared.parts import FULL, FeedForward, Parts, linear, matrix
 from unspool.backends.native.model import Layer, Matrix, Mlp, Model, Op, ShortConv
 
 ARCHITECTURES = ("Lfm2ForCausalLM",)
@@ -37,32 +26,22 @@ DEFAULTS = {
 
 
 def dense(parts: Parts, name: str, inner: int) -> Mlp:
-    ups = [linear(f"{name}.{role}", inner, parts.width) for role in ("w1", "w3")]
-    return mlp(name, ups, linear(f"{name}.w2", parts.width, inner), "silu")
+    return parts.mlp(name, inner, activation="silu", roles=("w1", "w3", "w2"))
 
 
 def _feed_forward(parts: Parts, name: str, index: int) -> Mlp:
     return dense(parts, name, _inner_size(parts.config))
 
 
-def build(config: Config, feed_forward: Callable[[Parts, str, int], Op] = _feed_forward) -> Model:
+def build(config: Config, feed_forward: FeedForward = _feed_forward) -> Model:
     parts = Parts(config, "norm_eps")
-    heads = parts.heads()
-    rope = read_rope(config, heads.size)
     attending = config.indices("full_attn_idxs", range(parts.depth))
     usual = [FULL if index in attending else "conv" for index in range(parts.depth)]
 
     layers = []
     for index, kind in enumerate(parts.layer_types([FULL, "conv"], usual)):
         block = f"layers.{index}"
-        if kind == FULL:
-            name = f"{block}.self_attn"
-            projections, out = parts.projections(name, heads), parts.out(f"{name}.out_proj", heads)
-            mixer: Op = attention(
-                name, heads, projections, out, rope=rope, **parts.head_norms(name, heads, "layernorm")
-            )
-        else:
-            mixer = _short_conv(parts, f"{block}.conv")
+        mixer = _attention(parts, f"{block}.self_attn") if kind == FULL else _short_conv(parts, f"{block}.conv")
         layers += [
             Layer(parts.norm(f"{block}.operator_norm"), mixer),
             Layer(parts.norm(f"{block}.ffn_norm"), feed_forward(parts, f"{block}.feed_forward", index)),
@@ -71,11 +50,16 @@ def build(config: Config, feed_forward: Callable[[Parts, str, int], Op] = _feed_
     return replace(parts.model(layers, norm="embedding_norm"), tied=tied)
 
 
+def _attention(parts: Parts, name: str) -> Op:
+    out, norms = parts.out(f"{name}.out_proj"), parts.head_norms(name, "layernorm")
+    return parts.attention_of(name, parts.projections(name), out, rope=parts.rope, **norms)
+
+
 def _short_conv(parts: Parts, name: str) -> ShortConv:
-    width, bias, taps = parts.width, parts.config.flag("conv_bias"), parts.config.count("conv_L_cache", most=MOST_TAPS)
+    width, bias = parts.width, parts.config.flag("conv_bias")
     into = linear(f"{name}.in_proj", 3 * width, width, bias).in_heads(width)
-    out = matrix(f"{name}.out_proj", width, width, bias)
-    return ShortConv(Matrix(f"{name}.in_proj", (into,)), convolution(f"{name}.conv", taps, bias, [into[:width]]), out)
+    convolution = parts.convolution(f"{name}.conv", "conv_L_cache", bias, [into[:width]])
+    return ShortConv(Matrix(f"{name}.in_proj", (into,)), convolution, matrix(f"{name}.out_proj", width, width, bias))
 
 
 def _inner_size(config: Config) -> int:

@@ -3,7 +3,6 @@
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
 from unspool.backends.native.families.shared.parts import FULL, Parts
-from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("LlamaForCausalLM", "LLaMAForCausalLM")
@@ -21,12 +20,10 @@ DEFAULTS = {
 def build(config: Config) -> Model:
     config.refuse_if_set("sliding_window", "Llama has no sliding window")
     parts = Parts(config)
-    heads = parts.heads()
-    rope = read_rope(config, heads.size)
     layers = []
     for index, _ in enumerate(parts.layer_types([FULL], [FULL] * parts.depth)):
         name = f"layers.{index}"
-        attention = parts.attention(f"{name}.self_attn", heads, config.flag("attention_bias"), rope=rope)
+        attention = parts.attention(f"{name}.self_attn", config.flag("attention_bias"), rope=parts.rope)
         layers += parts.block(name, attention, parts.mlp(f"{name}.mlp", bias=config.flag("mlp_bias")))
     return parts.model(layers)
 

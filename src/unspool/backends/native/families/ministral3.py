@@ -3,7 +3,7 @@
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
 from unspool.backends.native.families.shared.parts import MOST_POSITIONS, Parts
-from unspool.backends.native.families.shared.rope import read_rope, rope_section
+from unspool.backends.native.families.shared.rope import rope_section
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("Ministral3ForCausalLM",)
@@ -31,11 +31,10 @@ DEFAULTS = {
 def build(config: Config) -> Model:
     config.refuse_if_set("layer_types", "this family's layers must be alike")
     if "head_dim" not in config.values:  # A null, on the other hand, divides the width among the heads.
-        config = Config(config.values, DEFAULTS | {"head_dim": 128}, config.prefix)
+        config = config.with_defaults(DEFAULTS | {"head_dim": 128})
     parts, section = Parts(config), rope_section(config)
-    heads = parts.heads()
     settings = {
-        "rope": read_rope(config, heads.size),
+        "rope": parts.rope,
         "window": parts.window(),
         "scale_growth": 0 if section.get("llama_4_scaling_beta") == 0 else section.number("llama_4_scaling_beta"),
         "growth_period": section.count("original_max_position_embeddings", most=MOST_POSITIONS),
@@ -43,8 +42,7 @@ def build(config: Config) -> Model:
     layers = []
     for index in range(parts.depth):
         name = f"layers.{index}"
-        attention = parts.attention(f"{name}.self_attn", heads, False, **settings)
-        layers += parts.block(name, attention, parts.mlp(f"{name}.mlp"))
+        layers += parts.block(name, parts.attention(f"{name}.self_attn", **settings), parts.mlp(f"{name}.mlp"))
     return parts.model(layers)
 
 

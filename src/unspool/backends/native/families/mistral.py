@@ -3,7 +3,6 @@
 from unspool.backends.native.families import llama
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts
-from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("MistralForCausalLM",)
@@ -17,12 +16,10 @@ DEFAULTS = llama.DEFAULTS | {
 
 def build(config: Config) -> Model:
     parts = Parts(config)
-    heads, window = parts.heads(), parts.window()
-    rope = read_rope(config, heads.size)
-    known = [FULL, SLIDING] if window else [FULL]
+    usual = [SLIDING if parts.window() else FULL] * parts.depth
     layers = []
-    for index, kind in enumerate(parts.layer_types(known, known[-1:] * parts.depth)):
+    for index, window in enumerate(parts.windows(parts.window(), usual)):
         name = f"layers.{index}"
-        attention = parts.attention(f"{name}.self_attn", heads, rope=rope, window=window if kind == SLIDING else 0)
+        attention = parts.attention(f"{name}.self_attn", rope=parts.rope, window=window)
         layers += parts.block(name, attention, parts.mlp(f"{name}.mlp"))
     return parts.model(layers)

@@ -4,16 +4,14 @@ from dataclasses import replace
 
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import SIGMOID, Gguf, Metadata, Values, split_rotary_pairs
-from unspool.backends.native.families.shared.mamba import MambaShape, mamba2, read_groups, read_step_limits
+from unspool.backends.native.families.shared.mamba import MambaKeys, mamba2
 from unspool.backends.native.families.shared.parts import (
     FULL,
     LINEAR,
     MOST_HEAD_SIZE,
     MOST_HEADS,
     MOST_LAYERS,
-    MOST_TAPS,
     Parts,
-    linear,
     matrix,
     mlp,
     stacked,
@@ -57,9 +55,9 @@ def build(config: Config) -> Model:
     for index, kind in enumerate(_layer_types(parts)):
         name = f"layers.{index}.mixer"
         if kind == LINEAR:
-            op: Op = mamba2(parts, name, _mamba_shape(parts))
+            op = _mamba(parts, name)
         elif kind == FULL:
-            op = parts.attention(name, parts.heads())
+            op = parts.attention(name)
         else:
             op = _experts(parts, name) if kind == "moe" else _mlp(parts, name, config.count("intermediate_size"))
         layers.append(Layer(parts.norm(f"layers.{index}.norm"), op))
@@ -80,29 +78,24 @@ def _layer_types(parts: Parts) -> list[str]:
     return [_KINDS[letter] for letter in given]
 
 
-def _mamba_shape(parts: Parts) -> MambaShape:
+def _mamba(parts: Parts, name: str) -> Op:
     config = parts.config
-    heads = config.count("mamba_num_heads", most=MOST_HEADS)
-    return MambaShape(
-        heads=heads,
-        head_size=config.count("mamba_head_dim", most=MOST_HEAD_SIZE),
-        groups=read_groups(config, config.either("mamba_n_groups", "n_groups"), heads),
-        state_size=config.count("ssm_state_size", most=MOST_HEAD_SIZE),
-        taps=config.count(config.either("mamba_d_conv", "conv_kernel"), most=MOST_TAPS),
-        convolution_bias=config.flag(config.either("mamba_conv_bias", "use_conv_bias")),
-        bias=config.flag("use_bias"),
-        activation=parts.activation("mamba_hidden_act"),
-        step_limits=read_step_limits(config, config.either("mamba_dt_limit", "time_step_limit")),
+    keys = MambaKeys(
+        groups=config.either("mamba_n_groups", "n_groups"),
+        state_size="ssm_state_size",
+        taps=config.either("mamba_d_conv", "conv_kernel"),
+        convolution_bias=config.either("mamba_conv_bias", "use_conv_bias"),
+        bias="use_bias",
+        activation="mamba_hidden_act",
+        step_limits=config.either("mamba_dt_limit", "time_step_limit"),
     )
+    heads = config.count("mamba_num_heads", most=MOST_HEADS)
+    return mamba2(parts, name, heads, config.count("mamba_head_dim", most=MOST_HEAD_SIZE), keys)
 
 
 def _mlp(parts: Parts, name: str, inner: int) -> Mlp:
-    bias = parts.config.flag("mlp_bias")
-    up, down = (
-        linear(f"{name}.up_proj", inner, parts.width, bias),
-        linear(f"{name}.down_proj", parts.width, inner, bias),
-    )
-    return mlp(name, [up], down, parts.activation("mlp_hidden_act"))
+    bias, activation = parts.config.flag("mlp_bias"), parts.activation("mlp_hidden_act")
+    return parts.mlp(name, inner, bias, activation, roles=("up_proj", "down_proj"))
 
 
 def _experts(parts: Parts, name: str) -> Experts | Parallel:

@@ -3,14 +3,8 @@
 from unspool.backends.native.families import llama
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.shared.parts import Parts, attention, linear, mlp
-from unspool.backends.native.families.shared.rope import (
-    read_longrope,
-    read_rope,
-    rope_kind,
-    rope_section,
-    trained_length,
-)
+from unspool.backends.native.families.shared.parts import Parts, linear, mlp
+from unspool.backends.native.families.shared.rope import read_longrope, read_rope, rope_kind, rope_section
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("Phi3ForCausalLM",)
@@ -26,21 +20,21 @@ DEFAULTS = llama.DEFAULTS | {
 
 
 def build(config: Config) -> Model:
-    parts, section = Parts(config), rope_section(config)
-    heads, inner = parts.heads(), config.count("intermediate_size")
+    parts = Parts(config)
+    heads, inner = parts.heads, config.count("intermediate_size")
     long_rope = None
-    if rope_kind(section, ("default", "longrope", "su", "yarn")) == "default":  # The last two are LongRoPE's old names.
+    # "su" and "yarn" are the old names of LongRoPE in this family.
+    if rope_kind(rope_section(config), ("default", "longrope", "su", "yarn")) == "default":
         rope = read_rope(config, heads.size, partial=True)
     else:
-        rope = read_longrope(config, heads.size, "short_factor")
-        long_rope = trained_length(config, section), read_longrope(config, heads.size, "long_factor")
+        rope, long_rope = read_longrope(config, heads.size)
 
     layers = []
     for index in range(parts.depth):
         name = f"layers.{index}"
         qkv = linear(f"{name}.self_attn.qkv_proj", (heads.queries + 2 * heads.keys) * heads.size, parts.width)
-        out = parts.out(f"{name}.self_attn.o_proj", heads)
-        mixer = attention(f"{name}.self_attn", heads, [qkv], out, rope=rope, window=parts.window())
+        out = parts.out(f"{name}.self_attn.o_proj")
+        mixer = parts.attention_of(f"{name}.self_attn", [qkv], out, rope=rope, window=parts.window())
         ups = linear(f"{name}.mlp.gate_up_proj", 2 * inner, parts.width).split(inner, inner)
         down = linear(f"{name}.mlp.down_proj", parts.width, inner)
         layers += parts.block(name, mixer, mlp(f"{name}.mlp", ups, down, parts.activation()))

@@ -3,8 +3,7 @@
 from unspool.backends.native.families import llama
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf
-from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts, attention
-from unspool.backends.native.families.shared.rope import read_rope
+from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("Qwen2ForCausalLM",)
@@ -21,13 +20,11 @@ GGUF = Gguf(("qwen2",))
 
 def build(config: Config) -> Model:
     parts = Parts(config)
-    heads = parts.heads()
-    rope = read_rope(config, heads.size)
     layers = []
     for index, window in enumerate(windows(parts)):
         name = f"layers.{index}.self_attn"
-        projections, out = parts.projections(name, heads, bias=True), parts.out(f"{name}.o_proj", heads)
-        mixer = attention(name, heads, projections, out, rope=rope, window=window)
+        projections, out = parts.projections(name, bias=True), parts.out(f"{name}.o_proj")
+        mixer = parts.attention_of(name, projections, out, rope=parts.rope, window=window)
         layers += parts.block(f"layers.{index}", mixer, parts.mlp(f"layers.{index}.mlp"))
     return parts.model(layers)
 
@@ -35,6 +32,4 @@ def build(config: Config) -> Model:
 def windows(parts: Parts) -> list[int]:
     window = parts.window() if parts.config.flag("use_sliding_window") else 0
     first = parts.config.count("max_window_layers", least=0) if window else parts.depth
-    usual = [SLIDING if index >= first else FULL for index in range(parts.depth)]
-    kinds = parts.layer_types([FULL, SLIDING] if window else [FULL], usual)
-    return [window if kind == SLIDING else 0 for kind in kinds]
+    return parts.windows(window, [SLIDING if index >= first else FULL for index in range(parts.depth)])

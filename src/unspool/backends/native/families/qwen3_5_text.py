@@ -13,16 +13,14 @@ from unspool.backends.native.families.shared.parts import (
     LINEAR,
     MOST_HEAD_SIZE,
     MOST_HEADS,
-    MOST_TAPS,
+    FeedForward,
     Parts,
-    attention,
-    convolution,
     linear,
     matrix,
     vector,
 )
 from unspool.backends.native.families.shared.rope import read_rope
-from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, PredictionHead, Rope, Weight
+from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, PredictionHead, Weight
 from unspool.backends.native.sources.views import columns_gathered, gathered
 from unspool.checkpoint.tensors import Tensor
 
@@ -54,8 +52,6 @@ class DeltaShape(NamedTuple):
     value_size: int
 
 
-FeedForward: TypeAlias = Callable[[Parts, str, int], Op]
-"""It also gets the number of its block."""
 DeltaInputs: TypeAlias = Callable[[Parts, str, DeltaShape], list[Weight]]
 """The rows that give a delta layer's queries, keys, values, gates, steps and rates."""
 
@@ -73,13 +69,12 @@ def _delta_inputs(parts: Parts, name: str, shape: DeltaShape) -> list[Weight]:
 def build(config: Config, feed_forward: FeedForward = _dense, delta_inputs: DeltaInputs = _delta_inputs) -> Model:
     """The rotary embedding has three axes, but text has the same position on all of them."""
     parts = Parts(config, gain_offset=1)
-    rope = read_rope(config, parts.heads().size, partial=True)
     usual = parts.every(config.count("full_attention_interval"), FULL, LINEAR)
     layers = []
     for index, kind in enumerate(parts.layer_types([FULL, LINEAR], usual)):
         name = f"layers.{index}"
         if kind == FULL:
-            mixer: Op = _attention(parts, f"{name}.self_attn", rope)
+            mixer: Op = _attention(parts, f"{name}.self_attn")
         else:
             mixer = _delta(parts, f"{name}.linear_attn", delta_inputs)
         layers += parts.block(name, mixer, feed_forward(parts, f"{name}.mlp", index))
@@ -89,7 +84,7 @@ def build(config: Config, feed_forward: FeedForward = _dense, delta_inputs: Delt
 def build_head(config: Config, feed_forward: FeedForward = _dense) -> PredictionHead:
     """Its multi-token-prediction head is one more block with full attention, which transformers does not load."""
     parts, name = Parts(config, gain_offset=1), "mtp.layers.0"
-    mixer = _attention(parts, f"{name}.self_attn", read_rope(config, parts.heads().size, partial=True))
+    mixer = _attention(parts, f"{name}.self_attn")
     return PredictionHead(
         **vars(parts.model(parts.block(name, mixer, feed_forward(parts, f"{name}.mlp", 0)), norm="mtp.norm")),
         into=matrix("mtp.fc", parts.width, 2 * parts.width),
@@ -98,12 +93,14 @@ def build_head(config: Config, feed_forward: FeedForward = _dense) -> Prediction
     )
 
 
-def _attention(parts: Parts, name: str, rope: Rope) -> Attention:
-    heads, bias = parts.heads(), parts.config.flag("attention_bias")
-    doubled, keys, values = parts.projections(name, heads._replace(queries=2 * heads.queries), bias)
+def _attention(parts: Parts, name: str) -> Attention:
+    heads, bias = parts.heads, parts.config.flag("attention_bias")
+    _, keys, values = parts.projections(name, bias)
+    doubled = linear(f"{name}.q_proj", 2 * heads.queries * heads.size, parts.width, bias)
     halves = doubled.split(*[heads.size] * 2 * heads.queries)  # Each head's query is followed by its gate.
-    projections, out = [*halves[0::2], keys, values, *halves[1::2]], parts.out(f"{name}.o_proj", heads, bias)
-    return attention(name, heads, projections, out, rope=rope, gated=True, **parts.head_norms(name, heads))
+    projections, out = [*halves[0::2], keys, values, *halves[1::2]], parts.out(f"{name}.o_proj", bias)
+    rope = read_rope(parts.config, heads.size, partial=True)
+    return parts.attention_of(name, projections, out, rope=rope, gated=True, **parts.head_norms(name))
 
 
 def delta_shape(config: Config) -> DeltaShape:
@@ -124,10 +121,11 @@ def _convolved(parts: Parts, name: str, shape: DeltaShape) -> list[Weight]:
 
 def _delta(parts: Parts, name: str, inputs: DeltaInputs) -> GatedDelta:
     shape = heads, key_heads, key_size, value_size = delta_shape(parts.config)
-    taps = parts.config.count("linear_conv_kernel_dim", most=MOST_TAPS)
     return GatedDelta(
         into=Matrix(f"{name}.in_proj", tuple(inputs(parts, name, shape))),
-        convolution=convolution(f"{name}.conv1d", taps, False, _convolved(parts, name, shape)),
+        convolution=parts.convolution(
+            f"{name}.conv1d", "linear_conv_kernel_dim", False, _convolved(parts, name, shape)
+        ),
         activation=parts.activation(),
         heads=heads,
         key_heads=key_heads,

@@ -1,10 +1,9 @@
 """Qwen3 with experts, and perhaps some dense layers among them."""
 
-from unspool.backends.native.families import qwen2
+from unspool.backends.native.families import qwen2, qwen3
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
 from unspool.backends.native.families.shared.parts import Parts
-from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Experts, Mlp, Model
 
 ARCHITECTURES = ("Qwen3MoeForCausalLM",)
@@ -22,14 +21,11 @@ DEFAULTS = qwen2.DEFAULTS | {
 
 def build(config: Config) -> Model:
     parts = Parts(config)
-    heads, bias = parts.heads(), config.flag("attention_bias")
-    rope = read_rope(config, heads.size)
     window = parts.window() if config.flag("use_sliding_window") else 0
     layers = []
     for index in range(parts.depth):
         name = f"layers.{index}"
-        norms = parts.head_norms(f"{name}.self_attn", heads)
-        attention = parts.attention(f"{name}.self_attn", heads, bias, rope=rope, window=window, **norms)
+        attention = qwen3.attention(parts, f"{name}.self_attn", window)
         layers += parts.block(name, attention, _feed_forward(parts, f"{name}.mlp", index))
     return parts.model(layers)
 

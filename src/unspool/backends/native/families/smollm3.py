@@ -3,7 +3,6 @@
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, split_rotary_pairs
 from unspool.backends.native.families.shared.parts import FULL, SLIDING, Parts
-from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Model
 
 ARCHITECTURES = ("SmolLM3ForCausalLM",)
@@ -27,8 +26,6 @@ GGUF = Gguf(
 
 def build(config: Config) -> Model:
     parts = Parts(config)
-    heads = parts.heads()
-    rope = read_rope(config, heads.size)
 
     # Despite the key's name, a 1 marks a layer that has the rotary embedding.
     interval = config.count("no_rope_layer_interval")
@@ -36,19 +33,13 @@ def build(config: Config) -> Model:
     if len(rotated) < parts.depth:
         raise config.refuse("no_rope_layers", f"it must have an entry for each of the {parts.depth} layers")
 
-    window = parts.window() if config.flag("use_sliding_window") else 0
-    usual = [SLIDING if window and not rotated[index] else FULL for index in range(parts.depth)]
-    kinds = parts.layer_types([FULL, SLIDING] if window else [FULL], usual)
+    size = parts.window() if config.flag("use_sliding_window") else 0
+    usual = [SLIDING if size and not rotated[index] else FULL for index in range(parts.depth)]
 
     layers = []
-    for index, kind in enumerate(kinds):
+    for index, window in enumerate(parts.windows(size, usual)):
         name = f"layers.{index}"
-        attention = parts.attention(
-            f"{name}.self_attn",
-            heads,
-            bias=config.flag("attention_bias"),
-            rope=rope if rotated[index] else None,
-            window=window if kind == SLIDING else 0,
-        )
+        rope = parts.rope if rotated[index] else None
+        attention = parts.attention(f"{name}.self_attn", config.flag("attention_bias"), rope=rope, window=window)
         layers += parts.block(name, attention, parts.mlp(f"{name}.mlp", bias=config.flag("mlp_bias")))
     return parts.model(layers)

@@ -26,6 +26,9 @@ class Config:
         """For a family that is built as another, whose class in transformers does not read these keys."""
         return Config({**self.values, **values}, self.defaults, self.prefix)
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config(self.values, defaults, self.prefix)
+
     def either(self, *keys: str) -> str:
         """The first of a key's spellings that is there, or else the last."""
         return next((key for key in keys if self.values.get(key) is not None), keys[-1])

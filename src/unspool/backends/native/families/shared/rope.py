@@ -49,7 +49,7 @@ def read_rope(
     if kind == "linear":
         frequencies /= np.float32(section.number("factor"))
     elif kind in ("llama3", "yarn"):
-        trained = trained_length(config, section)
+        trained = _trained_length(config, section)
         if kind == "llama3":
             factor, kept = section.number("factor"), _llama3_share(section, frequencies, trained)
         else:
@@ -59,19 +59,23 @@ def read_rope(
     return Rope(tuple(frequencies.tolist()), scale)
 
 
-def read_longrope(config: Config, head_size: int, factors_key: str) -> Rope:
-    """LongRoPE stretches each pair by a factor of its own, from `short_factor` or from `long_factor`."""
+def read_longrope(config: Config, head_size: int) -> tuple[Rope, tuple[int, Rope]]:
+    """The rotary embedding for short sequences, and `Model.long_rope`. Each stretches every pair by its own factor."""
     section = rope_section(config)
-    size = _turned_size(config, section, head_size, True)
-    factors = section.get(factors_key)
-    if not isinstance(factors, list) or len(factors) != size // 2 or not all(map(is_positive, factors)):
-        raise section.refuse(factors_key, f"it must be a list of {size // 2} positive numbers")
-    frequencies = _frequencies(_base(config, section, "rope_theta"), size, np.array(factors, np.float32))
-    growth = math.log(max(_extension(config, section), 1), trained_length(config, section))
-    return Rope(tuple(frequencies.tolist()), section.number("attention_factor", math.sqrt(1 + growth)))
+    size, trained = _turned_size(config, section, head_size, True), _trained_length(config, section)
+    scale = section.number("attention_factor", math.sqrt(1 + math.log(max(_extension(config, section), 1), trained)))
+
+    def stretched(key: str) -> Rope:
+        factors = section.get(key)
+        if not isinstance(factors, list) or len(factors) != size // 2 or not all(map(is_positive, factors)):
+            raise section.refuse(key, f"it must be a list of {size // 2} positive numbers")
+        frequencies = _frequencies(_base(config, section, "rope_theta"), size, np.array(factors, np.float32))
+        return Rope(tuple(frequencies.tolist()), scale)
+
+    return stretched("short_factor"), (trained, stretched("long_factor"))
 
 
-def trained_length(config: Config, section: Config) -> int:
+def _trained_length(config: Config, section: Config) -> int:
     key = "original_max_position_embeddings"
     holder = config if config.get(key) else section
     length = holder.number(key, config.number("max_position_embeddings"))
@@ -81,7 +85,7 @@ def trained_length(config: Config, section: Config) -> int:
 
 
 def _extension(config: Config, section: Config) -> float:
-    return section.number("factor", config.number("max_position_embeddings") / trained_length(config, section))
+    return section.number("factor", config.number("max_position_embeddings") / _trained_length(config, section))
 
 
 def _base(config: Config, section: Config, theta_key: str) -> float:
