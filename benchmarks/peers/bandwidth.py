@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import seconds
-from unspool.backends.native.backend import Cost
+from unspool.backends.native.cost import Cost
 from unspool.backends.native.families import read_model
 from unspool.checkpoint import Checkpoint
 

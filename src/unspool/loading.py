@@ -5,11 +5,16 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
+from unspool.backends import native
 from unspool.backends.images import Vision
+from unspool.backends.native.backend import NativeBackend
+from unspool.backends.native.context import ContextBackend
+from unspool.backends.native.encoders.backend import is_encoder, load_encoder
+from unspool.backends.native.families import UnsupportedError
 from unspool.backends.pooled import PooledBackend
 from unspool.backends.protocol import Backend
 from unspool.checkpoint import Checkpoint, locate, open_checkpoint
@@ -27,6 +32,7 @@ from unspool.text.tokenizer import Tokenizer, is_processor, load_tokenizer, read
 
 _SMALLEST_DEFAULT_CACHE = 2**31
 _DEFAULT_DISK_CACHE = 2**33
+_LOG = logging.getLogger(__name__)
 
 
 def load(
@@ -64,17 +70,6 @@ def load(
             raise InputError("cache_dir_bytes needs a cache_dir")
     max_sequences = whole(1, 2**16)("max_sequences", max_sequences)
     bos_token = None if bos_token is None else whole(0)("bos_token", bos_token)
-    device = None if device is None else str(device)
-    owned: list[Backend] = []
-
-    def open_backend(source: Any, lora: LoraAdapter | None = None, head: Checkpoint | bool = False) -> Backend:
-        if isinstance(source, Backend):
-            if isinstance(head, Checkpoint):
-                raise InputError(f"the assistant {head.name} cannot be added to a Backend, which runs as it is")
-            return source
-        beside = owned[0] if owned else model if isinstance(model, Backend) else None
-        owned.append(_open_backend(source, lora, backend, precision, device, threads, trust_remote_code, beside, head))
-        return owned[-1]
 
     has_draft = draft_model is not None and draft_model != "none"
     if isinstance(model, Backend) and (backend != "auto" or precision or device or threads) and not has_draft:
@@ -83,32 +78,37 @@ def load(
         raise InputError("draft_model='none' cannot take the prediction head out of a Backend, which runs as it is")
     if isinstance(model, Backend) and adapter is not None:
         raise InputError("an adapter cannot be applied to a Backend, which runs as it is")
+
+    opener = _Opener(backend, precision, None if device is None else str(device), threads, trust_remote_code)
     lora = None if adapter is None else open_adapter(adapter)
-    source = _source(model, revision, lora)
-    if isinstance(source, Checkpoint) and source.is_assistant:
+    source = opener.find(model, revision, lora)
+    if _is_assistant(source):
         raise InputError(f"{source.name} is an assistant: load the model that it was made for, with it as draft_model")
-    draft_source = _source(draft_model, None) if has_draft else None
+    draft_source = opener.find(draft_model) if has_draft else None
+    text = _tokenizer(source, tokenizer, trust_remote_code, lora)
+    draft_text = _tokenizer(draft_source, None, trust_remote_code) if has_draft else None
+    if text is not None and draft_text is not None and not same_vocabulary(text, draft_text):
+        raise InputError("draft_model has another vocabulary than the model")
+    pooling = pooling_of(source) if isinstance(source, Checkpoint) else None
+    if pooling and (has_draft or cache_dir):
+        raise InputError(f"{source.name} is made to {pooling.task}, so draft_model and cache_dir do not apply to it")
+
     try:
-        target: Backend
-        text = _tokenizer(source, tokenizer, trust_remote_code, lora)
-        draft_text = _tokenizer(draft_source, None, trust_remote_code) if has_draft else None
-        if text is not None and draft_text is not None and not same_vocabulary(text, draft_text):
-            raise InputError("draft_model has another vocabulary than the model")
-        if pooled := _open_pooled(source, text, backend, precision, device, threads, has_draft or cache_dir):
-            owned.append(pooled.inner)
-            target, draft = pooled, None
-        elif isinstance(draft_source, Checkpoint) and draft_source.is_assistant:
-            target, draft = open_backend(source, lora, head=draft_source), None
-        elif has_draft:
-            target, draft = open_backend(source, lora), open_backend(draft_source)
-            _check_draft(target, draft, same_words=text is not None and draft_text is not None)
+        draft = None
+        if pooling:
+            target = opener.open_pooled(source, pooling, text)
+        elif _is_assistant(draft_source):
+            target = opener.open(source, lora, head=draft_source)
         else:
-            target, draft = open_backend(source, lora, head=draft_model is None), None
+            target = opener.open(source, lora, head=draft_model is None)
+            if has_draft:
+                draft = opener.open(draft_source, beside=target)
+                _check_draft(target, draft, same_words=text is not None and draft_text is not None)
         processor = partial(_vision, target, text, _processor_source(source, tokenizer), trust_remote_code)
         images = ImageReader(processor, target.context_length)
         planner = Planner(
             PromptEncoder(target, text, _start_token(target, text, bos_token), images),
-            () if pooled else _end_tokens(target, text, eos_tokens),
+            () if pooling else _end_tokens(target, text, eos_tokens),
             read_defaults(target.generation_config, target.vocab_size) if defaults == "model" else ModelDefaults(),
             cache_bytes or _default_cache_bytes(target),
             draft,
@@ -120,95 +120,117 @@ def load(
 
             disk = DiskCache(target, cache_dir, cache_dir_bytes or _DEFAULT_DISK_CACHE)
     except BaseException:
-        for opened in owned:
+        for opened in opener.opened:
             opened.shutdown()
         raise
-    return Engine(planner, owned=owned, disk=disk)
-
-
-def _source(model: Any, revision: str | None, adapter: LoraAdapter | None = None) -> Any:
-    if isinstance(model, str | os.PathLike):
-        checkpoint = open_checkpoint(model, revision, adapter)
-        if checkpoint.gguf:
-            _check_gguf(checkpoint)
-        return checkpoint
-    if isinstance(model, Backend):
-        whole(1)("a Backend's vocab_size, the width of its logits,", getattr(model, "vocab_size", None))
-        return model
-    if hasattr(model, "forward") and hasattr(model, "parameters"):
-        if str(getattr(getattr(model, "config", None), "model_type", "")).endswith("_assistant"):
-            raise InputError("an assistant runs only natively: pass its Hub id or its folder as draft_model")
-        return model
-    raise InputError(
-        f"cannot load a {type(model).__name__}: pass a Hub id, a folder, a torch module or a Backend "
-        "(unspool.backends.from_cached, from_function, from_recurrent and from_stateful wrap a model of your own)"
-    )
+    return Engine(planner, owned=opener.opened, disk=disk)
 
 
 def pooling_of(checkpoint: Checkpoint) -> Pooling | None:
     """None for a model that generates. An adapter's own sentence-transformers files come before its base model's."""
-    from unspool.backends.native.encoders.backend import is_encoder
-
+    if checkpoint.gguf:
+        return None
     adapter = checkpoint.adapter
     folder = adapter.folder if adapter and (adapter.folder / "modules.json").exists() else checkpoint.folder
     return read_pooling(folder, checkpoint.config, is_encoder=is_encoder(checkpoint))
 
 
-def _open_pooled(
-    source: Any,
-    tokenizer: Tokenizer | None,
-    kind: str,
-    precision: str | None,
-    device: str | None,
-    threads: int | None,
-    needs_decoding: object,
-) -> PooledBackend | None:
-    """The model, if it is one that embeds or reranks."""
-    if not isinstance(source, Checkpoint) or source.gguf:
-        return None
-    from unspool.backends.native.encoders.backend import is_encoder, load_encoder
-
-    pooling = pooling_of(source)
-    if pooling is None:
-        return None
-    if needs_decoding:
-        raise InputError(f"{source.name} is made to {pooling.task}, so draft_model and cache_dir do not apply to it")
-    if kind == "torch" or device not in (None, "cpu"):
-        raise InputError(f"{source.name} is made to {pooling.task}, which runs only natively, on the CPU")
-    if is_encoder(source):
-        return load_encoder(source, tokenizer, pooling, precision, threads)
-    from unspool.backends import native
-
-    # A pooled decoder is saved as any class, and mostly without a head, which it does not use.
-    config = source.config | {"architectures": None, "tie_word_embeddings": True}
-    source = replace(source, config=config, generation_config={})
-    if obstacle := native.unsupported(source):
-        raise InputError(f"cannot embed with {source.name}: {obstacle}")
-    return PooledBackend(native.load(source, precision, threads, head=False), pooling)
+def _is_assistant(source: Any) -> bool:
+    """Whether it is only a prediction head, which needs another model's hidden states."""
+    return isinstance(source, Checkpoint) and str(source.config.get("model_type")).endswith("_assistant")
 
 
-def _check_gguf(checkpoint: Checkpoint) -> None:
-    """Before its tokenizer is read: that of an unknown architecture is often unknown too, which would mislead."""
-    from unspool.backends import native
+@dataclass
+class _Opener:
+    """Chooses and opens the back ends of one engine. A source is a checkpoint, a torch module or a back end."""
 
-    if obstacle := native.unsupported(checkpoint):
-        raise InputError(
-            f"cannot run {checkpoint.name}: {obstacle}. Load the original model instead, which torch may run"
-        )
+    kind: str
+    precision: str | None
+    device: str | None
+    threads: int | None
+    trust_remote_code: bool
+    opened: list[Backend] = field(default_factory=list)
 
+    def find(self, model: Any, revision: str | None = None, adapter: LoraAdapter | None = None) -> Any:
+        """The source that an argument of `load` stands for."""
+        if isinstance(model, str | os.PathLike):
+            checkpoint = open_checkpoint(model, revision, adapter)
+            # An unknown architecture often has an unknown tokenizer too, whose error would mislead if it came first.
+            if checkpoint.gguf and (obstacle := self._obstacle(checkpoint)):
+                raise InputError(
+                    f"cannot run {checkpoint.name}: {obstacle}. A GGUF file runs only natively, on the CPU; "
+                    "load the original model instead, which torch may run"
+                )
+            return checkpoint
+        if isinstance(model, Backend):
+            whole(1)("a Backend's vocab_size, the width of its logits,", getattr(model, "vocab_size", None))
+        elif not (hasattr(model, "forward") and hasattr(model, "parameters")):
+            raise InputError(
+                f"cannot load a {type(model).__name__}: pass a Hub id, a folder, a torch module or a Backend. To wrap "
+                "your own model, use from_cached, from_function, from_recurrent or from_stateful of unspool.backends"
+            )
+        elif str(getattr(getattr(model, "config", None), "model_type", "")).endswith("_assistant"):
+            raise InputError("an assistant runs only natively: pass its Hub id or its folder as draft_model")
+        return model
 
-def _open_backend(
-    source: Any,
-    adapter: LoraAdapter | None,
-    kind: str,
-    precision: str | None,
-    device: str | None,
-    threads: int | None,
-    trust_remote_code: bool,
-    beside: Backend | None,
-    head: Checkpoint | bool,
-) -> Backend:
-    def on_torch(reason: str, precision: str | None = None) -> Backend:
+    def open(
+        self, source: Any, adapter: LoraAdapter | None = None, head: Any = False, beside: Backend | None = None
+    ) -> Backend:
+        """`head` and `beside` are as in `native.load`."""
+        if isinstance(source, Backend):
+            if isinstance(head, Checkpoint):
+                raise InputError(f"the assistant {head.name} cannot be added to a Backend, which runs as it is")
+            return source
+        obstacle = self._obstacle(source)
+        if obstacle is None:
+            may_use_torch = self.kind == "auto" and not source.gguf
+            for_context = partial(self._on_torch, source, "the request has a context") if may_use_torch else None
+            backend = native.load(source, self.precision, self.threads, beside, for_context, head)
+        elif isinstance(head, Checkpoint):
+            raise InputError(f"the assistant {head.name} needs the native back end, but {obstacle}")
+        elif self.kind == "native":
+            raise InputError(f"the native back end cannot run this model: {obstacle}")
+        elif self.precision not in (None, "exact"):
+            raise InputError(f"precision={self.precision!r} needs the native back end, but {obstacle}")
+        else:
+            backend = self._on_torch(source, obstacle, self.precision, adapter)
+            if not self._asks_for_torch(source):
+                _LOG.info("%s runs on torch, not natively: %s", source.name, obstacle)
+        self.opened.append(backend)
+        return backend
+
+    def open_pooled(self, source: Checkpoint, pooling: Pooling, tokenizer: Tokenizer | None) -> Backend:
+        """Open a model that embeds or reranks."""
+        if self._asks_for_torch(source):
+            raise InputError(f"{source.name} is made to {pooling.task}, which runs only natively, on the CPU")
+        if is_encoder(source):
+            pooled = load_encoder(source, tokenizer, pooling, self.precision, self.threads)
+        else:
+            # A pooled decoder is saved as any class, and mostly without a head, which it does not use.
+            config = source.config | {"architectures": None, "tie_word_embeddings": True}
+            source = replace(source, config=config, generation_config={})
+            pooled = PooledBackend(native.load(source, self.precision, self.threads, head=False), pooling)
+        self.opened.append(pooled.inner)
+        return pooled
+
+    def _asks_for_torch(self, source: Any) -> str | None:
+        """The argument of `load`, if any, that rules out the native back end."""
+        if self.kind == "torch":
+            return "torch was asked for"
+        if not isinstance(source, Checkpoint):
+            return "the model is in memory"
+        return None if self.device in (None, "cpu") else f"the device is {self.device!r}"
+
+    def _obstacle(self, source: Any) -> str | None:
+        """Why the source cannot run natively, if it cannot."""
+        obstacle = self._asks_for_torch(source) or native.unsupported(source)
+        if obstacle is None and self.trust_remote_code and self.kind == "auto" and source.config.get("auto_map"):
+            return "trust_remote_code asks for the code that auto_map names"
+        return obstacle
+
+    def _on_torch(
+        self, source: Any, reason: str, precision: str | None = None, adapter: LoraAdapter | None = None
+    ) -> Backend:
         for module in ("torch", "transformers"):
             require(module, "torch", f"the torch back end ({reason})")
         from unspool.backends import torch
@@ -216,48 +238,11 @@ def _open_backend(
         return torch.load(
             source,
             precision=precision,
-            device=device,
-            threads=threads,
-            trust_remote_code=trust_remote_code,
+            device=self.device,
+            threads=self.threads,
+            trust_remote_code=self.trust_remote_code,
             adapter=adapter,
         )
-
-    if isinstance(source, Checkpoint) and source.gguf:
-        if kind == "torch" or device not in (None, "cpu"):
-            raise InputError(
-                f"{source.name} is a GGUF file, which runs only natively, on the CPU; "
-                "for torch or another device, load the original model"
-            )
-        from unspool.backends import native
-
-        return native.load(source, precision, threads, beside, head=head)
-
-    from_checkpoint = False
-    if kind == "torch":
-        obstacle: str | None = "torch was asked for"
-    elif not isinstance(source, Checkpoint):
-        obstacle = "the model is in memory"
-    elif device not in (None, "cpu"):
-        obstacle = f"the device is {device!r}"
-    else:
-        from unspool.backends import native
-
-        from_checkpoint, obstacle = True, native.unsupported(source)
-        if obstacle is None and trust_remote_code and kind == "auto" and source.config.get("auto_map"):
-            obstacle = "trust_remote_code asks for the code that auto_map names"
-        if obstacle is None:
-            for_context = partial(on_torch, "the request has a context") if kind == "auto" else None
-            return native.load(source, precision, threads, beside, for_context, head)
-    if isinstance(head, Checkpoint):
-        raise InputError(f"the assistant {head.name} needs the native back end, but {obstacle}")
-    if kind == "native":
-        raise InputError(f"the native back end cannot run this model: {obstacle}")
-    if precision in ("int8", "int6", "int4"):
-        raise InputError(f"precision={precision!r} needs the native back end, but {obstacle}")
-    backend = on_torch(str(obstacle), precision)
-    if from_checkpoint:
-        logging.getLogger(__name__).info("%s runs on torch, not natively: %s", source.name, obstacle)
-    return backend
 
 
 def _tokenizer(
@@ -300,16 +285,9 @@ def _processor_source(source: Any, tokenizer: Any) -> Any:
 
 def _vision(backend: Backend, tokenizer: Tokenizer | None, source: Any, trust_remote_code: bool) -> Vision | Processor:
     """Called at the first image, so that text needs neither a vision tower nor a processor."""
-    from unspool.backends.native.backend import NativeBackend
-    from unspool.backends.native.context import ContextBackend
-    from unspool.backends.native.families import UnsupportedError
     from unspool.backends.native.vision import NativeVision
 
-    if (
-        isinstance(backend, NativeBackend)
-        and tokenizer
-        and (backend.checkpoint.gguf or "vision_config" in backend.config)
-    ):
+    if isinstance(backend, NativeBackend) and backend.may_have_tower and tokenizer:
         name = backend.checkpoint.name
         settings = json.loads(source.image_processor.to_json_string()) if is_processor(source) else None
         try:
@@ -317,7 +295,7 @@ def _vision(backend: Backend, tokenizer: Tokenizer | None, source: Any, trust_re
         except UnsupportedError as reason:
             if not isinstance(backend, ContextBackend):
                 raise InputError(f"the native back end cannot show images to {name}: {reason}") from None
-            logging.getLogger(__name__).info("%s sees images on torch, not natively: %s", name, reason)
+            _LOG.info("%s sees images on torch, not natively: %s", name, reason)
     return _processor(backend, source, trust_remote_code)
 
 

@@ -111,7 +111,7 @@ class Pictures:
         self._positions = self._axes(len(prompt)) if vision.has_axes else None
 
     def identified(self, tokens: list[int]) -> list[int]:
-        """With a negative number that stands for its content in place of each tile's first token, for the cache."""
+        """The tokens as the prefix cache files them: each tile's first is replaced by a negative hash of the tile."""
         tokens = tokens.copy()
         for start, tile in self._tiles:
             if start < len(tokens):

@@ -13,7 +13,7 @@ from unspool.errors import InputError
 
 __all__ = ["Checkpoint", "cache_folder", "locate", "open_checkpoint", "read_json"]
 
-# Those that older versions of transformers saved in config.json.
+# The settings for generation that older versions of transformers saved in config.json.
 _GENERATION_KEYS = (
     *("max_length", "min_length", "max_new_tokens", "min_new_tokens", "stop_strings", "num_return_sequences"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
@@ -33,11 +33,6 @@ class Checkpoint:
     generation_config: dict[str, Any]
     gguf: GgufFile | None = None
     adapter: LoraAdapter | None = None
-
-    @property
-    def is_assistant(self) -> bool:
-        """Whether it is only a prediction head, which needs another model's hidden states."""
-        return str(self.config.get("model_type")).endswith("_assistant")
 
 
 def open_checkpoint(

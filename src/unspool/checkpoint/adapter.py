@@ -132,7 +132,7 @@ class LoraAdapter:
 
 
 def _short(name: str) -> str:
-    """Without what comes before the text model's own names, which differs between classes and releases."""
+    """A tensor's name without its prefix, which differs between classes and between releases of transformers."""
     for current, former in FORMER_NAMES:
         name = name.replace(former, current)
     return _PREFIXES.sub("", name)
@@ -196,7 +196,7 @@ class _Matching:
                 raise self._foreign(f"it changes the size of the vocabulary, but lacks {name}")
         if not self.changes:
             raise self._foreign("none of its tensors is for the text model")
-        # A model with more layers of the same width has every tensor that the adapter asks for.
+        # A deeper model of the same width has every tensor that the adapter names, so look for layers that it skips.
         kinds = {_any_layer(name) for name, change in self.changes.items() if change.updates}
         for name in self._parameters:
             is_left_out = name not in self.changes and _any_layer(name) in kinds

@@ -1,6 +1,6 @@
 """Read the header of one GGUF file, trusting none of its counts and sizes.
 
-The `gguf` package names the types. Its own reader believes every length, and takes seconds over a vocabulary.
+The `gguf` package names the types. Its own reader trusts every length, and takes seconds over a vocabulary.
 """
 
 import math

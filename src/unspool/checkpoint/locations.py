@@ -5,18 +5,21 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from unspool.checkpoint.cache import CacheEntry
 from unspool.checkpoint.gguf_file import PART, part_names
-from unspool.errors import InputError
+from unspool.errors import InputError, first_line
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 _IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]  # Named templates are wanted from there.
 _HUB_NAME = re.compile(r"(?P<repository>[^/:]+/[^/:]+)(?::(?P<tag>[^:]+)|/(?P<file>.+\.gguf))", re.IGNORECASE)
 _NOT_MODELS = re.compile(r"(^|[-_./])mmproj|(^|[./])imatrix[^/]*$|(^|/)\.", re.IGNORECASE)
+_TRY_ONLINE = "if the download is incomplete, try again online"
 _GENERIC_WORD = re.compile(r"|mmproj|model|gguf|b?fp?(16|32)|q\d|[0k]")
 """The words in a projector's name that do not say which model it is for."""
 
@@ -89,9 +92,9 @@ def projector_files(name: str, model: Path) -> list[Path]:
     snapshot = next((folder for folder in model.parents if folder.parent.name == "snapshots"), None)
     if found or snapshot is None or not snapshot.parent.parent.name.startswith("models--"):
         return list(map(Path, found))
-    repository = snapshot.parent.parent.name.removeprefix("models--").replace("--", "/")
-    best = _projectors(_hub_listing(name, repository, snapshot.name), model)[:1]
-    return [_fetch(name, repository, snapshot.name, [glob.escape(file)]) / file for file in best]
+    hub_id = snapshot.parent.parent.name.removeprefix("models--").replace("--", "/")
+    repository = _Repository(name, hub_id, snapshot.name)
+    return [repository.fetch([glob.escape(file)]) / file for file in _projectors(repository.listing(), model)[:1]]
 
 
 def _projectors(files: list[str], model: Path) -> list[str]:
@@ -124,7 +127,7 @@ def has_any(folder: Path, *patterns: str) -> bool:
 
 
 def _listing(folder: Path) -> list[str]:
-    """Large models keep each quantisation's parts in a folder of their own."""
+    """A folder's files, and the parts of split GGUF files, which large models keep in a folder for each type."""
     return [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*-of-*.gguf"))]
 
 
@@ -151,6 +154,45 @@ def _choose(source: str, files: list[str], tag: str | None) -> str:
     raise InputError(f"{source!r} has {problem}; choose one, as in '{source}/{choices[0]}': {', '.join(choices)}")
 
 
+@dataclass
+class _Repository:
+    name: str
+    """The model as the caller named it, for messages."""
+    id: str
+    revision: str | None
+
+    def listing(self) -> list[str]:
+        """Its files, or those of them that are on this machine when the Hub cannot be asked."""
+        from huggingface_hub import list_repo_files
+
+        try:
+            return list_repo_files(self.id, revision=self.revision)
+        except Exception as error:
+            with suppress(InputError):
+                return _listing(self.fetch([], local_files_only=True))
+            raise self._refusal(error) from error
+
+    def fetch(self, patterns: list[str], **settings: Any) -> Path:
+        """Download the files that match, and return the snapshot's folder."""
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(self.id, revision=self.revision, allow_patterns=patterns, **settings))
+        except Exception as error:
+            raise self._refusal(error) from error
+
+    def _refusal(self, error: Exception) -> InputError:
+        from huggingface_hub.errors import GatedRepoError
+
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            return InputError(
+                f"{self.id!r} is gated: accept its licence on its page of the Hub, "
+                "then log in with `hf auth login` or set HF_TOKEN"
+            )
+        reason = first_line(error)
+        return InputError(f"unknown model {self.name!r}: not a folder or file, and the Hub did not give it ({reason})")
+
+
 def _from_hub(name: str, revision: str | None, weights: bool) -> Path:
     """A finished download gets a cache entry, so that later starts need neither the network nor the slow Hub client.
 
@@ -162,9 +204,9 @@ def _from_hub(name: str, revision: str | None, weights: bool) -> Path:
     if revision is None and (path := _cached_snapshot(entry)):
         return path
     if match := _HUB_NAME.fullmatch(name):
-        snapshot, file = _download_gguf(name, match["repository"], revision, match["tag"], match["file"])
+        snapshot, file = _download_gguf(_Repository(name, match["repository"], revision), match["tag"], match["file"])
     else:
-        snapshot, file = _download(name, revision, weights)
+        snapshot, file = _download(_Repository(name, name, revision), weights)
     if revision in (None, "main") and (file or has_any(snapshot, "tokenizer*", ADAPTER_WEIGHTS)):
         entry.write(json.dumps([str(snapshot), file, part_names(file) if file else os.listdir(snapshot)]))
     return snapshot / file
@@ -181,78 +223,41 @@ def _cached_snapshot(entry: CacheEntry) -> Path | None:
     return snapshot / file if is_current and all((snapshot / name).exists() for name in needed) else None
 
 
-def _download(name: str, revision: str | None, weights: bool) -> tuple[Path, str]:
+def _download(repository: _Repository, weights: bool) -> tuple[Path, str]:
     """The snapshot, and the GGUF file in it if the repository has nothing else."""
     patterns = [*_SMALL_FILES, "model*.safetensors", ADAPTER_WEIGHTS] if weights else [*_SMALL_FILES]
-    folder = _fetch(name, name, revision, patterns, ignore_patterns=_IN_SUBFOLDERS)
+    folder = repository.fetch(patterns, ignore_patterns=_IN_SUBFOLDERS)
     if weights and not any(folder.glob("model*.safetensors")):
-        folder = _fetch(name, name, revision, ["*.safetensors", "pytorch_model*.bin"], ignore_patterns="*/*")
+        folder = repository.fetch(["*.safetensors", "pytorch_model*.bin"], ignore_patterns="*/*")
     if weights and (modules := [place.name for _, place in module_folders(folder) if place != folder]):
         files = [f"{glob.escape(module)}/{file}" for module in modules for file in ("config.json", "model.safetensors")]
-        folder = _fetch(name, name, revision, files)
+        folder = repository.fetch(files)
     if missing := _missing_shards(folder) if weights else []:
-        folder = _fetch(name, name, revision, [glob.escape(shard) for shard in missing])
+        folder = repository.fetch([glob.escape(shard) for shard in missing])
         missing = _missing_shards(folder)
     if not missing and (_is_enough(folder, weights) or (weights and weight_files(folder))):
         return folder, ""
-    if files := _gguf_models(_hub_listing(name, name, revision)):
-        return _download_gguf(name, name, revision, None, _choose(name, files, None))
+    if files := _gguf_models(repository.listing()):
+        return _download_gguf(repository, None, _choose(repository.id, files, None))
     if missing:
         raise InputError(
-            f"the index of {name!r} names {missing[0]}, which is not in {folder}: "
+            f"the index of {repository.id!r} names {missing[0]}, which is not in {folder}: "
             "the repository lacks it, or the download is incomplete and the Hub cannot be reached"
         )
     # Offline, the client returns whatever part of the model another program has left in its cache.
     if weights:
-        raise InputError(f"{name!r} has no weights in {folder}; if the download is incomplete, try again online")
+        raise InputError(f"{repository.id!r} has no weights in {folder}; {_TRY_ONLINE}")
     return folder, ""
 
 
-def _download_gguf(
-    name: str, repository: str, revision: str | None, tag: str | None, file: str | None
-) -> tuple[Path, str]:
-    file = file or _choose(repository, _gguf_models(_hub_listing(name, repository, revision)), tag)
-    parts = part_names(file)
-    folder = _fetch(name, repository, revision, [glob.escape(part) for part in parts])
+def _download_gguf(repository: _Repository, tag: str | None, file: str | None) -> tuple[Path, str]:
+    parts = part_names(file or _choose(repository.id, _gguf_models(repository.listing()), tag))
+    folder = repository.fetch([glob.escape(part) for part in parts])
     if missing := [part for part in parts if not (folder / part).is_file()]:
-        others = [other for other in _gguf_models(_hub_listing(name, repository, revision)) if other != parts[0]]
-        advice = f"it has {', '.join(others)}" if others else "if the download is incomplete, try again online"
-        raise InputError(f"{repository!r} has no file {missing[0]}; {advice}")
+        others = [other for other in _gguf_models(repository.listing()) if other != parts[0]]
+        advice = f"it has {', '.join(others)}" if others else _TRY_ONLINE
+        raise InputError(f"{repository.id!r} has no file {missing[0]}; {advice}")
     return folder, parts[0]
-
-
-def _hub_listing(name: str, repository: str, revision: str | None) -> list[str]:
-    """A repository's files, or those of them that are on this machine when the Hub cannot be asked."""
-    from huggingface_hub import list_repo_files
-
-    try:
-        return list_repo_files(repository, revision=revision)
-    except Exception as error:
-        try:
-            return _listing(_fetch(name, repository, revision, [], local_files_only=True))
-        except InputError:
-            raise _hub_error(name, repository, error) from error
-
-
-def _fetch(name: str, repository: str, revision: str | None, patterns: list[str], **settings: Any) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, **settings))
-    except Exception as error:
-        raise _hub_error(name, repository, error) from error
-
-
-def _hub_error(name: str, repository: str, error: Exception) -> InputError:
-    from huggingface_hub.errors import GatedRepoError
-
-    if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
-        return InputError(
-            f"{repository!r} is gated: accept its licence on its page of the Hub, "
-            "then log in with `hf auth login` or set HF_TOKEN"
-        )
-    reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-    return InputError(f"unknown model {name!r}: not a folder or file, and the Hub did not give it ({reason})")
 
 
 def _missing_shards(folder: Path) -> list[str]:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from unspool.checkpoint.locations import read_json
-from unspool.checkpoint.safetensors_file import check_type, float_tensor
+from unspool.checkpoint.safetensors_file import float_tensor
 from unspool.checkpoint.tensors import Floats, Tensor, TensorInfo
 from unspool.errors import InputError
 
 FP8 = ("F8_E4M3", "F8_E5M2")
 _SIDECARS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")  # ModelOpt, AutoGPTQ and AutoAWQ.
 _SCALE_ENDINGS = ("_scale", "_scale_inv", "_weight_scale")  # Despite its name, a weight is multiplied by scale_inv.
-_EXPONENTS = {"F8_E8M0": "u1", "U8": "u1"}
+_EXPONENTS = ("F8_E8M0", "U8")
 _MODELOPT_ALGORITHMS = (None, "FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN")  # With None, only the cache has scales.
 _COMPRESSED_FORMATS = (None, "float-quantized", "naive-quantized", "dense")
 _USUAL_BLOCK = (128, 128)
@@ -128,7 +128,6 @@ def scale_of(name: str, stored: Mapping[str, TensorInfo]) -> TensorInfo | None:
 def _read_scales(scale: TensorInfo) -> Floats:
     if scale.type not in _EXPONENTS:
         return float_tensor(scale._replace(shape=(math.prod(scale.shape),))).read_all()
-    check_type(scale, _EXPONENTS)
     powers: Floats = np.ldexp(np.float32(1), scale.read_bytes(0, scale.size).astype(np.int32) - 127)
     return powers
 

@@ -1,19 +1,18 @@
-"""Read a safetensors file. The safetensors package cannot give NumPy bfloat16 or 8-bit floats."""
+"""Read a safetensors file. The safetensors package checks it, but cannot give NumPy bfloat16 or 8-bit floats."""
 
 import json
-import math
-from collections.abc import Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from unspool.checkpoint.tensors import Floats, Tensor, TensorInfo, damaged
 from unspool.errors import InputError
 
-FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E5M2": "u1", "F8_E4M3": "u1"}
-BYTES = {"U8": "u1"}
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E5M2": "u1", "F8_E4M3": "u1"}
 FORMER_NAMES = (
     ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"),
     ("block_sparse_moe.experts.down_proj", "block_sparse_moe.output_linear.weight"),
@@ -22,19 +21,16 @@ FORMER_NAMES = (
 """The ends of tensors' names, as transformers has them now and as it once saved them."""
 EXPERT_ROLES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 """What LFM2 calls the matrices of one expert."""
-_MOST_HEADER_BYTES = 100_000_000
 
 
-def check_type(info: TensorInfo, storage: Mapping[str, str]) -> None:
-    if info.type not in storage:
-        raise InputError(f"{info.origin} is {info.type}; only {', '.join(storage)} can be read there")
-    if info.size != math.prod(info.shape) * np.dtype(storage[info.type]).itemsize:
-        raise InputError(f"{info.origin} is damaged: its size does not match its shape")
+def check_type(info: TensorInfo, types: Collection[str]) -> None:
+    if info.type not in types:
+        raise InputError(f"{info.origin} is {info.type}; only {', '.join(types)} can be read there")
 
 
 def float_tensor(info: TensorInfo) -> Tensor:
-    check_type(info, FLOATS)
-    storage = np.dtype(FLOATS[info.type])
+    check_type(info, _FLOATS)
+    storage = np.dtype(_FLOATS[info.type])
 
     def read(start: int, stop: int) -> Floats:
         row_bytes = info.shape[-1] * storage.itemsize
@@ -59,30 +55,16 @@ def _to_float32(raw: NDArray[Any], dtype: str) -> Floats:
 
 def read_header(path: Path) -> dict[str, TensorInfo]:
     try:
-        file_size = path.stat().st_size
-        with path.open("rb") as file:
+        with path.open("rb") as file, safe_open(path, "numpy"):
             length = int.from_bytes(file.read(8), "little")
-            if length > min(file_size - 8, _MOST_HEADER_BYTES):
-                raise damaged(path, f"its {file_size} bytes do not start with a whole safetensors header")
-            text = file.read(length)
+            header = json.loads(file.read(length))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from error
+    except SafetensorError as error:
+        raise damaged(path, str(error)[:200]) from None
+    header.pop("__metadata__", None)
     tensors = {}
-    try:
-        for name, entry in json.loads(text).items():
-            if name != "__metadata__":
-                begin, end = entry["data_offsets"]
-                shape = tuple(entry["shape"])
-                if any(type(number) is not int or number < 0 for number in (begin, end, end - begin, *shape)):
-                    raise ValueError(name)
-                tensors[name] = TensorInfo(name, path, str(entry["dtype"]), shape, 8 + length + begin, end - begin)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise damaged(path, "its header is not a table of tensors") from None
-    position = 8 + length
-    for offset, size in sorted((tensor.offset, tensor.size) for tensor in tensors.values()):
-        if offset != position:
-            raise damaged(path, "its tensors overlap or leave gaps")
-        position += size
-    if position != file_size:
-        raise damaged(path, f"it has {file_size} bytes, and its header describes {position}")
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        tensors[name] = TensorInfo(name, path, entry["dtype"], tuple(entry["shape"]), 8 + length + begin, end - begin)
     return tensors

@@ -79,8 +79,8 @@ def packed_with_head(folder, shape, format, head):
     """A model's description, data and tensors, uncalibrated, whose head is the given packed matrix."""
     config = LLAMA | {"vocab_size": shape[0], "hidden_size": shape[1], "head_dim": 16}
     model = read_model(config)
-    with closing(Packer("model", Safetensors(write(folder, config)), model, 1)) as packer:
-        pieces = [piece for piece in packer.pack("int8") if piece[0] != model.head.matrix.name]
+    with closing(Packer("model", Safetensors(write(folder, config)), model, "int8", 1)) as packer:
+        pieces = [piece for piece in packer._pieces("Packing", "int8") if piece[0] != model.head.matrix.name]
     return describe(model), *store._in_memory([*pieces, (model.head.matrix.name, format, head)])
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import unspool
 from tests.backends.native.checkpoints import all_logits, load, random_tensors, write
 from tests.backends.native.configs import (
     FAMILIES,
@@ -134,8 +135,8 @@ def test_only_safetensors_are_read(folder):
 
 
 def test_an_unknown_precision(folder):
-    with pytest.raises(InputError, match=r"int8, int6, int4, exact.*'int2'"):
-        load(folder, "int2")
+    with pytest.raises(InputError, match=r"int8.*int6.*int4.*exact.*'int2'"):
+        unspool.load(folder, precision="int2")
 
 
 @pytest.mark.parametrize("keep", [0, 5, 100, 5000, -1])

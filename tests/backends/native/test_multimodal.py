@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import unspool
+from tests.backends.native import towers
 from tests.backends.native.checkpoints import all_logits, load, log_softmax, random_tokens, write
 from tests.backends.native.configs import (
     GEMMA3,
@@ -139,7 +141,8 @@ def test_images_and_text_in_one_batch(tmp_path, kind):
     with unspool.load(tmp_path / "model") as engine:
         alone = engine.generate([5, 6, 7], **settings)
         assert engine.backend._other is None
-        with_image, text = engine.generate_batch([unspool.Request(PROMPT, context=context), [5, 6, 7]], **settings)
+        with pytest.warns(unspool.UnspoolWarning, match="a second copy of .* on torch"):
+            with_image, text = engine.generate_batch([unspool.Request(PROMPT, context=context), [5, 6, 7]], **settings)
         assert (with_image.tokens, text.tokens) == (output[0, len(PROMPT) :].tolist(), alone.tokens)
         engine.clear_cache()
         assert engine.backend.used_bytes() == 0
@@ -167,13 +170,40 @@ except ImportError as error:
     assert "[torch]" in printed
 
 
-def test_a_text_model_takes_a_tokenizers_output_but_loads_nothing_for_other_keys(tmp_path):
-    with unspool.load(write(tmp_path / "model", GRANITE), precision="exact") as engine:
+@pytest.mark.parametrize("backend", ["auto", "native"])
+def test_a_tokenizers_output_runs_natively_and_other_keys_load_nothing(tmp_path, backend):
+    with unspool.load(write(tmp_path / "model", GRANITE), backend=backend) as engine:
         with pytest.raises(unspool.InputError, match="pixel_values"):
             engine.generate([5, 6], context={"pixel_values": [0]})
-        assert engine.backend._other is None
-        given = engine.generate([5, 6], context={"attention_mask": [[1, 1]]}, max_tokens=4)
-        assert given.tokens == engine.generate([5, 6], max_tokens=4).tokens
+        for output in ({"attention_mask": [1, 1]}, {"input_ids": torch.tensor([[5, 6]]), "attention_mask": [[1, 1]]}):
+            given = engine.generate([5, 6], context=output, max_tokens=4, logprobs=0)
+            assert given.logprobs == engine.generate([5, 6], max_tokens=4, logprobs=0).logprobs
+        assert getattr(engine.backend, "_other", None) is None
+        for wrong in ({"input_ids": [[5, 7]]}, {"attention_mask": [[0, 1]]}):
+            with pytest.raises(unspool.InputError, match=next(iter(wrong))), warnings.catch_warnings(action="ignore"):
+                engine.generate([5, 6], context=wrong)
+
+
+def test_a_second_copy_that_does_not_fit_is_refused(tmp_path, monkeypatch):
+    with unspool.load(write(tmp_path / "model", GRANITE)) as engine:
+        monkeypatch.setattr("unspool.backends.native.context.usable_memory", lambda: 2 * engine.backend.weight_bytes)
+        with pytest.raises(unspool.InputError, match=r"second copy .* do not fit"):
+            engine.generate([5, 6], context={"position_ids": [[3, 4]]})
+        assert len(engine.generate([5, 6], max_tokens=2, ignore_eos=True).tokens) == 2
+
+
+def test_pictures_never_meet_weights_that_were_saved_after_the_load(tmp_path):
+    towers.save(tmp_path / "model", "gemma3")
+    path = tmp_path / "model" / "model.safetensors"
+    with unspool.load(tmp_path / "model", precision="exact") as engine:
+        tensors = load_file(path)
+        save_file({name: 2 * values for name, values in tensors.items()}, path, {"format": "pt"})
+        chat = [towers.turn(towers.picture(9, 9))]
+        for prompt, context in ((chat, None), ([5, 6], picture("gemma3"))):
+            with pytest.raises(unspool.InputError, match="changed while they were in use; load them again"):
+                engine.generate(prompt, context=context, max_tokens=1)
+        save_file(tensors, path, {"format": "pt"})  # The same content at a later date is no change.
+        assert len(engine.generate(chat, max_tokens=1, ignore_eos=True).tokens) == 1
 
 
 def test_published_code_is_run_only_when_it_is_trusted(tmp_path):

@@ -103,6 +103,7 @@ def during_packing(monkeypatch, action):
 @pytest.mark.sweep
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("writable", [True, False])
+@pytest.mark.filterwarnings("ignore:cannot write the packed weights")
 def test_weights_saved_during_packing_are_not_mixed_with_the_old(folder, tmp_path, monkeypatch, precision, writable):
     tensors = random_tensors(LLAMA, seed=1)
     expected = logits(write(tmp_path / "fresh", LLAMA, tensors), precision)
@@ -144,7 +145,7 @@ def test_room_is_checked_before_anything_is_written(tmp_path, cache, monkeypatch
     shutil.rmtree(cache)
     with monkeypatch.context() as patch, pytest.warns(UnspoolWarning, match="MB are free.*unspool cache"):
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size // 2))
-        patch.setattr(store, "_write", None)
+        patch.setattr(store, "_in_file", None)
         assert_array_equal(logits(folder, precision), expected)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size))
     logits(folder, precision)
@@ -261,7 +262,8 @@ def test_a_new_config_is_noticed(folder, tmp_path):
 def test_a_cache_that_cannot_be_written(folder, monkeypatch, precision):
     expected = logits(folder, precision)
     monkeypatch.setenv("UNSPOOL_CACHE", str(folder / "config.json" / "below a file"))
-    assert_array_equal(logits(folder, precision), expected)
+    with pytest.warns(UnspoolWarning, match="cannot write the packed weights.*UNSPOOL_CACHE"):
+        assert_array_equal(logits(folder, precision), expected)
 
 
 def test_an_interrupted_packing_leaves_nothing(folder, cache, monkeypatch):

@@ -13,7 +13,7 @@ import unspool
 from tests.backends.native.checkpoints import INSTRUCTION_SETS, all_logits, load, random_tokens, write
 from tests.support.toys import toy_engine
 from unspool import machine
-from unspool.backends.native import backend as native_backend
+from unspool.backends.native import cost
 from unspool.errors import InputError
 
 PRELUDE = """
@@ -168,7 +168,7 @@ def test_settings(folder, monkeypatch):
 
 
 def test_steps_shrink_as_attention_grows_dear(folder, monkeypatch):
-    monkeypatch.setattr(native_backend, "_PACE", {INSTRUCTION_SETS[0]: (1.5e8, 1.5e8)})
+    monkeypatch.setattr(cost, "_PACE", {INSTRUCTION_SETS[0]: (1.5e8, 1.5e8)})
     backend = load(folder)
     assert backend.step_tokens == 384
     all_logits(backend, random_tokens(600))

@@ -1,6 +1,7 @@
-"""The back-end protocol over the compiled model, with the size and the cost of its steps."""
+"""The back-end protocol over the compiled model."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,19 +9,12 @@ from numpy.typing import NDArray
 
 from unspool import _native
 from unspool.backends.images import ImageContext
+from unspool.backends.native import cpu
+from unspool.backends.native.cost import Cost, weight_count
 from unspool.backends.native.long_rope import LongRopeModel
-from unspool.backends.native.model import (
-    Attention,
-    Experts,
-    Matrix,
-    Model,
-    PerLayerInput,
-    Recurrence,
-    ShortConv,
-    describe,
-    walk,
-)
+from unspool.backends.native.model import Attention, Model, Recurrence, ShortConv, describe
 from unspool.backends.native.packing import store
+from unspool.backends.native.packing.checksums import refuse_changed
 from unspool.backends.native.prediction_head import PackedHead
 from unspool.backends.native.sources import Source
 from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
@@ -31,14 +25,8 @@ from unspool.machine import thread_pool
 if TYPE_CHECKING:
     from unspool.backends.state_codec import StateCodec
 
-# Products a second on one thread, for integers and for floats, with room to spare on an ordinary CPU of each family.
-_PACE = {"portable": (3e9, 3e9), "avx512": (8e10, 4e10), "avx512_vnni": (2e11, 5e10)}
-_USUAL_PACE = (6e10, 2e10)
-_STEP_SECONDS = 0.4
-_ENOUGH_TOKENS = 384
-"""A longer step of a dense model is hardly more efficient, and a new request must wait for its end."""
-_DEAR_LOGITS = 0.04
-"""The share of a step's weights above which a prediction head computes only some logits, and so misses some tokens."""
+_COSTLY_LOGITS = 0.04
+"""If a prediction head's logits cost more than this share of a step, it computes only some, and so misses tokens."""
 
 
 class NativeBackend(Backend):
@@ -54,11 +42,11 @@ class NativeBackend(Backend):
         source: Source,
         model: Model,
         precision: str,
-        instruction_set: str,
         threads: int,
-        pool: _native.Pool | None = None,
-        head: PackedHead | None = None,
+        pool: _native.Pool | None,
+        head: PackedHead | None,
     ) -> None:
+        instruction_set = cpu.instruction_set()
         packed = store.packed_weights(checkpoint, source, model, precision, threads)
         pool = pool or thread_pool(_native.Pool, threads)
         self.pool: _native.Pool | None = pool
@@ -66,6 +54,9 @@ class NativeBackend(Backend):
         self._model: Any = _native.Model(describe(model), *packed, instruction_set, pool, head_arguments)
         self.draft_bytes = self._model.draft_bytes
         self.checkpoint = checkpoint
+        self.refuse_changed = partial(refuse_changed, source.files, source.checksums, checkpoint.name)
+        """Call it before more of the checkpoint is loaded, as for pictures, so that two versions never mix."""
+        self.may_have_tower = checkpoint.gguf is not None or "vision_config" in checkpoint.config
         self.towers: list[_native.Encoder] = []
         """Vision towers that run on its threads, and that end with it."""
         if model.long_rope is not None:
@@ -88,13 +79,13 @@ class NativeBackend(Backend):
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
         if head is not None:
-            logits_share = _weights(head.model.head.matrix) / self._cost.weights_read(1)
-            self.prediction_head = _HeadBackend(self._model, model.vocab, logits_share > _DEAR_LOGITS)
+            logits_share = weight_count(head.model.head.matrix) / self._cost.weights_read(1)
+            self.prediction_head = _HeadBackend(self._model, model.vocab, logits_share > _COSTLY_LOGITS)
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         if isinstance(context, ImageContext):
             raise InputError("the native back end cannot take this model's images: load with backend='auto' or 'torch'")
-        if context:
+        if context and not only_repeats(prompt, context):
             keys = ", ".join(map(repr, context))
             raise InputError(f"the native back end takes no context, but got {keys}: load with backend='torch'")
         return prompt, None
@@ -128,9 +119,8 @@ class NativeBackend(Backend):
         if not self._sources:
             return None
         key = b"".join(identity(*source, self.precision, self.instruction_set) for source in self._sources)
-        return (
-            LongRopeCodec(self._model, key) if isinstance(self._model, LongRopeModel) else NativeCodec(self._model, key)
-        )
+        codec = LongRopeCodec if isinstance(self._model, LongRopeModel) else NativeCodec
+        return codec(self._model, key)
 
     def used_bytes(self) -> int:
         return int(self._model.used_bytes())
@@ -180,6 +170,14 @@ class _HeadBackend(Backend):
         return self._model.growth(feed.state, len(feed.tokens), len(feed.tokens))
 
 
+def only_repeats(prompt: list[int] | None, context: Context) -> bool:
+    """Whether a context is just a tokenizer's output for the prompt, which tells the model nothing more."""
+    if not prompt or not set(context) <= {"input_ids", "attention_mask"}:
+        return False
+    plain = {"input_ids": prompt, "attention_mask": [1] * len(prompt)}
+    return all(np.array_equal(row, plain[key]) or np.array_equal(row, [plain[key]]) for key, row in context.items())
+
+
 def _is_recurrent(model: Model) -> bool:
     return any(isinstance(layer.op, Recurrence | ShortConv) for layer in model.layers)
 
@@ -189,7 +187,7 @@ def _attention_ops(model: Model) -> list[Attention]:
 
 
 def _trimmable_length(model: Model) -> int | None:
-    """A recurrent state can never be cut back, and a window's pages are there until it slides."""
+    """A recurrent state can never be cut back. Keys in a window can be, but only until the window slides."""
     if _is_recurrent(model):
         return 0
     limits = [op.window for op in _attention_ops(model) if op.window]
@@ -207,44 +205,3 @@ def _supported_fields(model: Model) -> set[str]:
     if not _is_recurrent(model):
         fields.add("spans")
     return fields
-
-
-class Cost:
-    """Estimates what a step costs from the model's shape."""
-
-    def __init__(self, model: Model, precision: str, instruction_set: str, threads: int) -> None:
-        nodes = list(walk((model.layers, model.head)))
-        tables = {node.table.name for node in nodes if isinstance(node, PerLayerInput)}
-        matrices = [node for node in nodes if isinstance(node, Matrix) and node.name not in tables]
-        mixtures = [node for node in nodes if isinstance(node, Experts)]
-        self._expert_weights = sum(_weights(node.experts.up) + _weights(node.experts.down) for node in mixtures)
-        self._dense_weights = sum(map(_weights, matrices)) - self._expert_weights
-        self._chosen_share = mixtures[0].router.chosen / mixtures[0].router.experts if mixtures else 0.0
-
-        integer_pace, float_pace = (pace * threads for pace in _PACE.get(instruction_set, _USUAL_PACE))
-        states = sum(node.heads * node.key_size * node.value_size for node in nodes if isinstance(node, Recurrence))
-        self._token_seconds = self.weights_read(1) / (float_pace if precision == "exact" else integer_pace)
-        self._token_seconds += 4 * states / float_pace
-        self._position_seconds: dict[int, float] = {}
-        """By window, the time that a token spends on each position that it attends to."""
-        for node in nodes:
-            if isinstance(node, Attention):
-                window = node.window or model.context
-                seconds = 2 * node.heads * node.head_size / float_pace
-                self._position_seconds[window] = self._position_seconds.get(window, 0) + seconds
-
-    def weights_read(self, tokens: int) -> float:
-        """How many weights one step reads, if each token chooses its experts at random."""
-        return self._dense_weights + self._expert_weights * (1 - (1 - self._chosen_share) ** tokens)
-
-    def step_tokens(self, depth: int) -> int:
-        """Keep a step short, so that cancellation is prompt. Attention makes a token dearer the deeper it lies."""
-        attention = sum(min(depth, window) * seconds for window, seconds in self._position_seconds.items())
-        affordable = min(_ENOUGH_TOKENS, int(_STEP_SECONDS / (self._token_seconds + attention)))
-        # A step that wakes every expert for a few tokens each would spend its time reading them.
-        least = 16 if not self._chosen_share else int(16 / self._chosen_share)
-        return min(512, max(least, affordable) // 16 * 16)
-
-
-def _weights(matrix: Matrix) -> int:
-    return matrix.stack * sum(len(part.rows) * part.shape[-2 if part.transposed else -1] for part in matrix.parts)

@@ -7,9 +7,11 @@ from typing import Any
 
 from unspool import _native
 from unspool.backends.images import ImageContext
-from unspool.backends.native.backend import NativeBackend
+from unspool.backends.native.backend import NativeBackend, only_repeats
 from unspool.backends.native.long_rope import LongRopeState
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
+from unspool.errors import InputError, warn
+from unspool.machine import usable_memory
 
 _TEXT_KEYS = {"input_ids", "attention_mask", "position_ids", "token_type_ids"}
 _PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id", "audio_token_id")
@@ -30,12 +32,24 @@ class ContextBackend(NativeBackend):
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         # No copy is loaded for keys that a text model would refuse anyway.
-        if not context or ("text_config" not in self.config and set(context) - _TEXT_KEYS):
+        is_unusable = "text_config" not in self.config and not set(context or ()) <= _TEXT_KEYS
+        if not context or is_unusable or only_repeats(prompt, context):
             return super().prepare(prompt, context)
         with self._loading:
-            self._other = self._other or self._load_other()
+            if self._other is None:
+                self._load()
         prepared: tuple[list[int] | None, Context | None] = self._other.prepare(prompt, context)
         return prepared
+
+    def _load(self) -> None:
+        self.refuse_changed()
+        size, memory = 4 * self._cost.weights, usable_memory()  # The copy is in float32.
+        need = f"this request's pictures or context need a second copy of {self.checkpoint.name} on torch"
+        if memory is not None and size + self.weight_bytes > memory:  # The process would die with all its requests.
+            raise InputError(f"{need}, but its {size / 1e9:.1f} GB do not fit; use a smaller model, or a GPU")
+        self._other = self._load_other()
+        self.weight_bytes += size
+        warn(f"{need}, which takes {size / 1e9:.1f} GB; load with backend='torch' to hold only that one")
 
     def cuts(self, context: Context | None) -> Cuts:
         if not context:

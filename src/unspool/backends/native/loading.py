@@ -17,10 +17,7 @@ from unspool.backends.native.sources.gguf import GgufSource
 from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.backends.protocol import Backend
 from unspool.checkpoint import Checkpoint
-from unspool.checkpoint.locations import weight_files
 from unspool.errors import InputError
-
-PRECISIONS = ("int8", "int6", "int4", "exact")
 
 
 def unsupported(checkpoint: Checkpoint) -> str | None:
@@ -45,10 +42,7 @@ def load(
     It shares the threads of `beside`, if that is native. `load_for_context` gives a back end for requests with images.
     `head` is an assistant, or says whether to use a prediction head that the checkpoint ships.
     """
-    if precision is None:
-        precision = "file" if checkpoint.gguf else "int8"  # "file" keeps the GGUF file's own blocks where it can.
-    elif precision not in PRECISIONS:
-        raise InputError(f"precision must be one of {', '.join(PRECISIONS)} on the native back end, not {precision!r}")
+    precision = precision or ("file" if checkpoint.gguf else "int8")  # "file" keeps a GGUF file's blocks where it can.
     try:
         checkpoint, source, model = _open(checkpoint)
     except UnsupportedError as reason:
@@ -56,14 +50,14 @@ def load(
     pool = None
     if isinstance(beside, NativeBackend) and threads in (None, beside.threads):
         threads, pool = beside.threads, beside.pool
-    instruction_set, threads = cpu.instruction_set(), cpu.thread_count(threads)
+    threads = cpu.thread_count(threads)
     # The head comes first, so that one that does not fit is refused before the model takes minutes to pack.
     packed_head = None
     if isinstance(head, Checkpoint):
         packed_head = assistant_head(head, checkpoint.name, model, precision, threads)
     elif head:
         packed_head = shipped_head(checkpoint, source, precision, threads)
-    arguments = checkpoint, source, model, precision, instruction_set, threads, pool, packed_head
+    arguments = checkpoint, source, model, precision, threads, pool, packed_head
     return ContextBackend(load_for_context, *arguments) if load_for_context else NativeBackend(*arguments)
 
 
@@ -77,12 +71,7 @@ def _open(checkpoint: Checkpoint) -> tuple[Checkpoint, Source, Model]:
         source = GgufSource(checkpoint.gguf, model, partial(format.restore, config))
     else:
         model = read_model(config)
-        if not weight_files(checkpoint.folder):
-            raise UnsupportedError("it has no model.safetensors or model.safetensors.index.json")
         source = Safetensors(checkpoint.folder, config)
-        is_mxfp4 = config["model_type"] == "gpt_oss" and source.quantisation.values.get("quant_method") == "mxfp4"
-        if source.quantisation.obstacle and not is_mxfp4:
-            raise UnsupportedError(source.quantisation.obstacle)
     if checkpoint.adapter:
         source = Adapted(source, model, checkpoint.adapter)
         if source.vocab != model.vocab:

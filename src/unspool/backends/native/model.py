@@ -138,7 +138,7 @@ class Router:
     gates_shared: bool = False
     """Whether the matrix has a second part, whose sigmoid is the shared expert's weight."""
     epsilon: float = field(default=1e-20, repr=False)
-    """Added to the sum by which the weights are normalised. Like the last fields of Model, it changes no weight."""
+    """Added to the sum by which the experts' weights are normalised. It is left out of the repr, as in Model."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from unspool.backends.native.packing import store
 from unspool.backends.native.sources import Source, wanted_tensors
 from unspool.backends.native.sources.safetensors import Safetensors
 from unspool.checkpoint import Checkpoint
-from unspool.checkpoint.locations import weight_files
 from unspool.errors import InputError, warn
 
 
@@ -45,17 +44,12 @@ def shipped_head(checkpoint: Checkpoint, source: Source, precision: str, threads
 
 def assistant_head(assistant: Checkpoint, name: str, model: Model, precision: str, threads: int) -> PackedHead:
     """A checkpoint that is only a head, for the model called `name`."""
-    try:
-        head = read_assistant(assistant.config, model)
-    except UnsupportedError as reason:
-        raise InputError(f"the assistant {assistant.name} cannot draft for {name}: {reason}") from None
-    if not weight_files(assistant.folder):
-        raise InputError(f"the assistant {assistant.name} has no model.safetensors or model.safetensors.index.json")
     if assistant.adapter is not None:
         raise InputError(f"an adapter cannot be applied to the assistant {assistant.name}; merge it with PEFT")
-    source = Safetensors(assistant.folder, assistant.config)
-    if source.quantisation.obstacle:
-        raise InputError(f"the assistant {assistant.name} cannot draft for {name}: {source.quantisation.obstacle}")
+    try:
+        head, source = read_assistant(assistant.config, model), Safetensors(assistant.folder, assistant.config)
+    except UnsupportedError as reason:
+        raise InputError(f"the assistant {assistant.name} cannot draft for {name}: {reason}") from None
     return _pack(assistant, source, head, precision, threads)
 
 

@@ -25,7 +25,7 @@ def identity(model: Model, packed: Packed, *settings: object) -> bytes:
 class NativeCodec:
     block = _native.PART_POSITIONS
 
-    def __init__(self, model: _native.Model, identity: bytes) -> None:
+    def __init__(self, model: Any, identity: bytes) -> None:
         self._model = model
         self.identity = identity
 
@@ -37,20 +37,17 @@ class NativeCodec:
         return self._model.saving(state) if isinstance(state, _native.State) else None
 
     def restoring(self, length: int) -> _native.Transfer:
-        return self._model.restoring(length)
+        transfer: _native.Transfer = self._model.restoring(length)
+        return transfer
 
     def finish(self, transfer: _native.Transfer, tokens: list[int]) -> Any:
         return transfer.finish()
 
 
-class LongRopeCodec:
+class LongRopeCodec(NativeCodec):
     """The same tokens have other keys in a long sequence than in a short one, so the two share no parts."""
 
-    block = _native.PART_POSITIONS
-
-    def __init__(self, model: LongRopeModel, identity: bytes) -> None:
-        self._model = model
-        self.identity = identity
+    _model: LongRopeModel
 
     def parts(self, length: int) -> list[StatePart]:
         side = int(self._model.for_length(length) is not self._model.for_length(0))

@@ -37,6 +37,7 @@ class NativeVision(Vision):
         checkpoint, width, pool = backend.checkpoint, backend.embedding_size or 0, backend.pool
         if pool is None:
             raise UnspoolError("the engine was closed")
+        backend.refuse_changed()
         if checkpoint.adapter is not None and changes_vision(checkpoint.adapter):
             raise UnsupportedError("its adapter changes the vision tower")
         if checkpoint.gguf:
@@ -62,7 +63,7 @@ class NativeVision(Vision):
         self.token = tokenizer.markers[marks["image_token"]]
         self.two_way, self.has_axes = tower.two_way, tower.has_axes
 
-        # A tower waits for arithmetic and not for memory, so narrower weights would only lose quality.
+        # A tower's speed is limited by arithmetic and not by memory, so narrower weights would only lose quality.
         precision = "exact" if backend.precision == "exact" else "int8"
         alone = replace(checkpoint, adapter=None)
         packed = store.packed_weights(alone, source, tower.encoder, precision, backend.threads, tower.sample)

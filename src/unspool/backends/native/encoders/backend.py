@@ -18,7 +18,6 @@ from unspool.backends.native.sources.encoders import EncoderSafetensors
 from unspool.backends.pooled import SECOND_TYPE, PooledBackend
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed, State
 from unspool.checkpoint import Checkpoint
-from unspool.checkpoint.locations import weight_files
 from unspool.checkpoint.pooling import Dense, Pooling
 from unspool.errors import InputError
 from unspool.machine import thread_pool
@@ -35,15 +34,13 @@ def load_encoder(
     try:
         if checkpoint.adapter is not None:
             raise UnsupportedError("an adapter cannot be applied to an encoder; merge it with PEFT")
-        if not weight_files(checkpoint.folder):
-            raise UnsupportedError("it has no model.safetensors or model.safetensors.index.json")
         model, source = Bert(checkpoint.config), EncoderSafetensors(checkpoint.folder)
         if pooling.task == "rerank":
             first, second = model.classifier()
             pooling = replace(pooling, dense=(_dense(source, first, "Tanh"), _dense(source, second, "Identity")))
     except UnsupportedError as reason:
         raise InputError(f"cannot run {checkpoint.name}: {reason}") from None
-    # An encoder waits for arithmetic and not for memory, so narrower weights would only lose quality.
+    # An encoder's speed is limited by arithmetic and not by memory, so narrower weights would only lose quality.
     precision, threads = "exact" if precision == "exact" else "int8", cpu.thread_count(threads)
     sample = partial(model.sample, tokenizer.frame if tokenizer else ([], []))
     packed = store.packed_weights(checkpoint, source, model.encoder, precision, threads, sample)

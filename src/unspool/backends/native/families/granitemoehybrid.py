@@ -4,7 +4,7 @@ from unspool.backends.native.families import granite, granitemoe
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values, split_rotary_pairs
 from unspool.backends.native.families.shared.mamba import MambaKeys, mamba2
-from unspool.backends.native.families.shared.parts import FULL, LINEAR, MOST_HEAD_SIZE, MOST_HEADS, Parts, linear, mlp
+from unspool.backends.native.families.shared.parts import FULL, LINEAR, MOST_HEAD_SIZE, Parts, linear, mlp
 from unspool.backends.native.model import Model, Op
 
 ARCHITECTURES = ("GraniteMoeHybridForCausalLM",)
@@ -38,7 +38,7 @@ def build(config: Config) -> Model:
 
 def _mamba(parts: Parts, name: str) -> Op:
     config = parts.config
-    inner, heads = config.count("mamba_expand") * parts.width, config.count("mamba_n_heads", most=MOST_HEADS)
+    inner, heads = config.count("mamba_expand") * parts.width, parts.head_count("mamba_n_heads")
     if inner % heads or inner // heads > MOST_HEAD_SIZE:
         raise config.refuse("mamba_n_heads", f"it must divide {inner} into heads of at most {MOST_HEAD_SIZE}")
     if config.get("mamba_d_head", "auto") not in ("auto", inner // heads):

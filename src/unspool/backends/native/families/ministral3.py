@@ -42,7 +42,7 @@ def build(config: Config) -> Model:
     layers = []
     for index in range(parts.depth):
         name = f"layers.{index}"
-        layers += parts.block(name, parts.attention(f"{name}.self_attn", **settings), parts.mlp(f"{name}.mlp"))
+        layers += parts.block(name, parts.attention(f"{name}.self_attn", False, **settings), parts.mlp(f"{name}.mlp"))
     return parts.model(layers)
 
 

@@ -5,18 +5,7 @@ from dataclasses import replace
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import SIGMOID, Gguf, Metadata, Values, split_rotary_pairs
 from unspool.backends.native.families.shared.mamba import MambaKeys, mamba2
-from unspool.backends.native.families.shared.parts import (
-    FULL,
-    LINEAR,
-    MOST_HEAD_SIZE,
-    MOST_HEADS,
-    MOST_LAYERS,
-    Parts,
-    matrix,
-    mlp,
-    stacked,
-    vector,
-)
+from unspool.backends.native.families.shared.parts import FULL, LINEAR, MOST_LAYERS, Parts, matrix, mlp, stacked, vector
 from unspool.backends.native.model import Experts, Latent, Layer, Mlp, Model, Op, Parallel
 
 ARCHITECTURES = ("NemotronHForCausalLM",)
@@ -89,8 +78,7 @@ def _mamba(parts: Parts, name: str) -> Op:
         activation="mamba_hidden_act",
         step_limits=config.either("mamba_dt_limit", "time_step_limit"),
     )
-    heads = config.count("mamba_num_heads", most=MOST_HEADS)
-    return mamba2(parts, name, heads, config.count("mamba_head_dim", most=MOST_HEAD_SIZE), keys)
+    return mamba2(parts, name, parts.head_count("mamba_num_heads"), parts.head_size("mamba_head_dim"), keys)
 
 
 def _mlp(parts: Parts, name: str, inner: int) -> Mlp:

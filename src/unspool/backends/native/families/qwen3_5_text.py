@@ -8,17 +8,7 @@ import numpy as np
 from unspool.backends.native.families.qwen3_vl_text import with_axes
 from unspool.backends.native.families.shared.config import Config
 from unspool.backends.native.families.shared.gguf import Gguf, Metadata, Values
-from unspool.backends.native.families.shared.parts import (
-    FULL,
-    LINEAR,
-    MOST_HEAD_SIZE,
-    MOST_HEADS,
-    FeedForward,
-    Parts,
-    linear,
-    matrix,
-    vector,
-)
+from unspool.backends.native.families.shared.parts import FULL, LINEAR, FeedForward, Parts, linear, matrix, vector
 from unspool.backends.native.families.shared.rope import read_rope
 from unspool.backends.native.model import Attention, GatedDelta, Matrix, Model, Norm, Op, PredictionHead, Weight
 from unspool.backends.native.sources.views import columns_gathered, gathered
@@ -103,12 +93,11 @@ def _attention(parts: Parts, name: str) -> Attention:
     return parts.attention_of(name, projections, out, rope=rope, gated=True, **parts.head_norms(name))
 
 
-def delta_shape(config: Config) -> DeltaShape:
-    heads, key_heads = config.count("linear_num_value_heads", most=MOST_HEADS), config.count("linear_num_key_heads")
+def delta_shape(parts: Parts) -> DeltaShape:
+    heads, key_heads = parts.head_count("linear_num_value_heads"), parts.config.count("linear_num_key_heads")
     if heads % key_heads:
-        raise config.refuse("linear_num_key_heads", f"it must divide the {heads} value heads")
-    key_size = config.count("linear_key_head_dim", most=MOST_HEAD_SIZE)
-    value_size = config.count("linear_value_head_dim", most=MOST_HEAD_SIZE)
+        raise parts.config.refuse("linear_num_key_heads", f"it must divide the {heads} value heads")
+    key_size, value_size = parts.head_size("linear_key_head_dim"), parts.head_size("linear_value_head_dim")
     return DeltaShape(heads, key_heads, key_size, value_size)
 
 
@@ -120,12 +109,11 @@ def _convolved(parts: Parts, name: str, shape: DeltaShape) -> list[Weight]:
 
 
 def _delta(parts: Parts, name: str, inputs: DeltaInputs) -> GatedDelta:
-    shape = heads, key_heads, key_size, value_size = delta_shape(parts.config)
+    shape = heads, key_heads, key_size, value_size = delta_shape(parts)
+    channels = _convolved(parts, name, shape)
     return GatedDelta(
         into=Matrix(f"{name}.in_proj", tuple(inputs(parts, name, shape))),
-        convolution=parts.convolution(
-            f"{name}.conv1d", "linear_conv_kernel_dim", False, _convolved(parts, name, shape)
-        ),
+        convolution=parts.convolution(f"{name}.conv1d", "linear_conv_kernel_dim", False, channels),
         activation=parts.activation(),
         heads=heads,
         key_heads=key_heads,
@@ -156,7 +144,7 @@ def from_gguf(metadata: Metadata) -> Values:
 
 
 def group_value_heads(config: Values, name: str, tensor: Tensor) -> Tensor:
-    """transformers keeps the value heads of one key head together, and llama.cpp deals them out in turn."""
+    """transformers keeps the value heads of one key head together, and llama.cpp interleaves them."""
     heads, key_heads = config["linear_num_value_heads"], config["linear_num_key_heads"]
     role = name.partition(".linear_attn.")[2].removesuffix(".weight")
     if heads == key_heads or role in ("", "norm") or not config["value_heads_in_turn"]:

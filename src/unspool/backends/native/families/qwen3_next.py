@@ -40,7 +40,7 @@ def _feed_forward(parts: Parts, name: str, index: int) -> Mlp | Experts:
 
 
 def _delta_inputs(parts: Parts, name: str, shape: DeltaShape) -> list[Weight]:
-    """Each key head has its query, its key, and its value heads' values and gates; and apart, their rates and steps."""
+    """One matrix holds the query, key, values and gates of each key head in turn, and another the rates and steps."""
     group = shape.heads // shape.key_heads
     head_sizes = shape.key_size, shape.key_size, shape.value_size, shape.value_size
     sizes = _rows_of_a_key_head(shape)
@@ -71,7 +71,7 @@ def _group_by_key_head(config: Values, name: str, tensor: Tensor) -> Tensor:
     """A file has all queries, then all keys, all values and all gates."""
     if not name.endswith("in_proj_qkvz.weight") or not config["rows_by_role"]:
         return tensor
-    shape = qwen3_5_text.delta_shape(Config(config))
+    shape = qwen3_5_text.delta_shape(Parts(Config(config)))
     ends = np.cumsum(_rows_of_a_key_head(shape)) * shape.key_heads
     roles = np.split(np.arange(ends[-1]), ends[:-1])
     return gathered([tensor], np.hstack([rows.reshape(shape.key_heads, -1) for rows in roles]).ravel())

@@ -18,7 +18,7 @@ def build(config: Config) -> Model:
 
 
 def with_axes(config: Config, model: Model, usual: tuple[int, ...] = (24, 20, 20)) -> Model:
-    """The axes take turns in this family, whatever `mrope_interleaved` says."""
+    """Add M-RoPE's sections. This family always interleaves its three axes, whatever `mrope_interleaved` says."""
     rope = rope_section(config)
     pairs = rope.indices("mrope_section", usual)
     if len(pairs) != 3:

@@ -12,14 +12,9 @@ MOST_ADDED_KL = 0.0015
 """In nats. It is about what int8 weights gain over Q8_0."""
 
 
+@np.errstate(all="ignore")  # A NaN in the weights is reported where it reaches a request's logits.
 def choose_cache_format(compile_with: Callable[[str], _native.Model], samples: list[list[int]]) -> str:
-    """`compile_with` gives the model with a cache of the named format."""
-    return "int8" if added_kl(compile_with, samples) <= MOST_ADDED_KL else "float16"
-
-
-@np.errstate(all="ignore")  # A NaN fails the comparison above, and is reported where it reaches a request's logits.
-def added_kl(compile_with: Callable[[str], _native.Model], samples: list[list[int]]) -> float:
-    """The mean KL divergence of the 8-bit cache from the float32 one, less that of the float16 one.
+    """Compare the KL divergences of the 8-bit and the float16 cache from the float32 one, which `compile_with` builds.
 
     Any change, however small, rounds the matrices' inputs another way. The float16 cache shows what that alone does.
     """
@@ -28,9 +23,9 @@ def added_kl(compile_with: Callable[[str], _native.Model], samples: list[list[in
     for tokens in samples:
         exact, half, rounded = (_log_probabilities(model, tokens) for model in models)
         if np.isnan(half).any() and not np.isnan(rounded).any():
-            return -np.inf  # Float16 overflows, where 8-bit codes have a scale of their own.
+            return "int8"  # Float16 overflows, where 8-bit codes have a scale of their own.
         added += (np.exp(exact) * (half - rounded)).sum(dtype=np.float64)
-    return added / sum(map(len, samples))
+    return "int8" if added / sum(map(len, samples)) <= MOST_ADDED_KL else "float16"
 
 
 def _log_probabilities(model: _native.Model, tokens: list[int]) -> NDArray[np.float32]:

@@ -15,7 +15,7 @@ from unspool.backends.native.packing.layout import GROUP, padded
 from unspool.backends.protocol import Feed
 from unspool.checkpoint.tensors import Floats
 
-_MOST_TOGETHER = 16  # Keeps each call short, so that Ctrl-C is heard.
+_MOST_TOGETHER = 16  # Keeps each call short, so that Ctrl-C takes effect soon.
 _MOST_CACHE_BYTES = 2**28
 _MOST_COVARIANCE_BYTES = 750 * 2**20
 _LARGEST_BLOCK = 1024

@@ -20,12 +20,18 @@ def checksums(files: Iterable[Path]) -> list[str]:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
+def refuse_changed(files: Iterable[Path], before: list[str], name: str) -> None:
+    """A checkpoint that has been saved again would give some old tensors and some new ones."""
+    if checksums(files) != before:
+        raise InputError(f"the weights of {name} changed while they were in use; load them again")
+
+
 def _checksum(file: Path) -> str:
     return CacheEntry("checksum", file.resolve(), file_stamp(file)).get(lambda: _read_checksum(file))
 
 
 def _read_checksum(file: Path) -> str:
-    """SHA-256 alone would be several times slower than the disk cache."""
+    """SHA-256 of all the bytes would take several times as long as reading them, so it hashes only block checksums."""
     whole = hashlib.sha256()
     with file.open("rb") as stream:
         while block := stream.read(_BLOCK):

@@ -1,6 +1,7 @@
 """Pack an encoder. It cannot sample inputs of its own, so its family makes some up."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from unspool.backends.native.packing.calibration import covariance_blocks
 from unspool.backends.native.packing.layout import PANEL, MatrixRows, padded
 from unspool.backends.native.packing.packer import Packer
 from unspool.backends.native.packing.store import CACHE, Packed
-from unspool.backends.native.sources import Source
 from unspool.checkpoint.tensors import Floats
 
 MOST_ADDED_ERROR = 4e-4
@@ -18,21 +18,21 @@ MOST_ADDED_ERROR = 4e-4
 
 
 class EncoderPacker(Packer):
-    def __init__(
-        self, name: str, source: Source, model: Encoder, threads: int, sample: Callable[[_native.Encoder], Floats]
-    ) -> None:
-        super().__init__(name, source, model, threads)
-        self._encoder, self._sample = model, sample
+    _model: Encoder
 
-    def calibrate(self, precision: str, first: Packed) -> None:
+    def __init__(self, sample: Callable[[_native.Encoder], Floats], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._sample = sample
+
+    def _observe(self, first: Packed) -> None:
         self._report("Calibrating", 0)
-        matrices = [node for node in walk(self._model.layers) if isinstance(node, Matrix) and self._encoder.pooled]
+        matrices = [node for node in walk(self._model.layers) if isinstance(node, Matrix) and self._model.pooled]
         columns = {matrix.name: MatrixRows(self._source, matrix).columns for matrix in matrices if matrix.quantised}
         self._observer = _native.Observer(covariance_blocks(columns))
         self._run(first, "float16", self._observer)
 
     @np.errstate(all="ignore")
-    def cache_format(self, packed: Packed) -> str:
+    def _cache_format(self, packed: Packed) -> str:
         """As for a decoder, float16 shows how much any change at all moves the outputs."""
         self._report("Checking", 0)
         exact, half, rounded = (self._run(packed, format) for format in ("float32", "float16", "int8"))

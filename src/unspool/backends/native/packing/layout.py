@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from unspool.backends.native.model import Encoder, Matrix, Model, PredictionHead, Vector, Weight, walk
 from unspool.backends.native.sources import Source, wanted_tensors
 from unspool.backends.native.sources.views import gathered, transposed
-from unspool.checkpoint.tensors import Blocks, Bytes, Floats, Tensor
+from unspool.checkpoint.tensors import Bytes, Floats, Tensor
 from unspool.errors import InputError
 
 GROUP = 64
@@ -75,9 +74,10 @@ class MatrixRows:
         for name, wanted in wanted_tensors(matrix).items():
             tensor = find_tensor(source, name, wanted.shape)
             self._tensors[name] = transposed(tensor) if wanted.transposed else tensor
-        self.columns = self._tensors[matrix.parts[0].name].shape[-1]
+        self._parts = [gathered([self._tensors[part.name]], np.array(part.rows)) for part in matrix.parts]
+        self.columns = self._parts[0].shape[-1]
         self.size = matrix.stack * self.rows * self.columns
-        self.bfloat = all(self._tensors[part.name].bfloat for part in matrix.parts)
+        self.bfloat = all(part.bfloat for part in self._parts)
 
     def chunks(self) -> list[RowRange]:
         step = max(1, _CHUNK_WEIGHTS // self.columns // (2 * GROUP)) * 2 * GROUP
@@ -86,41 +86,19 @@ class MatrixRows:
 
     def read(self, chunk: RowRange) -> Floats:
         """[rows, columns], with zeros in the rows of padding. The caller may change it."""
-
-        def read_part(part: Weight, low: int, high: int) -> Floats:
-            tensor, rows = self._tensors[part.name], part.rows[low:high]
-            first = chunk.expert * tensor.shape[-2]
-            values = tensor.read(first + rows[0], first + rows[-1] + 1)
-            return values if len(values) == len(rows) else values[np.subtract(rows, rows[0])]
-
-        return self._gather(chunk, read_part)
+        return self._gather(chunk, [part.read for part in self._parts])
 
     def read_blocks(self, chunk: RowRange) -> Bytes:
         """[rows, bytes], for a matrix with one block type."""
+        return self._gather(chunk, [part.blocks.read for part in self._parts if part.blocks])
 
-        def read_part(part: Weight, low: int, high: int) -> Bytes:
-            first = chunk.expert * len(part.rows)
-            return self._blocks[part].read(first + low, first + high)
-
-        return self._gather(chunk, read_part)
-
-    @cached_property
-    def _blocks(self) -> dict[Weight, Blocks]:
-        """The rows of each part that has a type which the kernels multiply. One tensor may join several types."""
-        found = {}
-        for part in self._matrix.parts:
-            tensor = self._tensors[part.name]
-            blocks = gathered([tensor], np.array(part.rows)).blocks if tensor.blocks or tensor.gathered_from else None
-            if blocks is not None and blocks.type in KEPT_BLOCK_TYPES:
-                found[part] = blocks
-        return found
-
-    def _gather(self, chunk: RowRange, read_part: Callable[[Weight, int, int], NDArray[Any]]) -> NDArray[Any]:
+    def _gather(self, chunk: RowRange, readers: list[Callable[[int, int], NDArray[Any]]]) -> NDArray[Any]:
         pieces = []
-        for part, places in zip(self._matrix.parts, self._places, strict=True):
+        for places, read in zip(self._places, readers, strict=True):
             low, high = np.searchsorted(places, [chunk.start, chunk.stop]).tolist()
             if low < high:
-                pieces.append((places[low:high] - chunk.start, read_part(part, low, high)))
+                first = chunk.expert * len(places)
+                pieces.append((places[low:high] - chunk.start, read(first + low, first + high)))
         values = np.zeros((chunk.stop - chunk.start, pieces[0][1].shape[1]), pieces[0][1].dtype)
         for places, piece in pieces:
             values[places] = piece
@@ -129,15 +107,16 @@ class MatrixRows:
     def by_block_type(self) -> list[tuple[Matrix, str]]:
         """The matrix as runs of rows, each with its own block type if the kernels multiply that, or else "int8"."""
         matrix = self._matrix
-        types = {part: blocks.type for part, blocks in self._blocks.items()}
+        pairs = zip(matrix.parts, (tensor.blocks for tensor in self._parts), strict=True)
+        types = {part: blocks.type for part, blocks in pairs if blocks and blocks.type in KEPT_BLOCK_TYPES}
         runs: list[tuple[Matrix, str]] = []
         for block_type, parts in groupby(matrix.parts, lambda part: types.get(part, "int8")):
             runs.append((replace(matrix, name=matrix.name + REST * len(runs), parts=tuple(parts)), block_type))
         return runs
 
-    def biases(self) -> Floats | None:
+    def biases(self, *, or_zeros: bool) -> Floats | None:
         """[stack, rows], with the rows padded to whole groups."""
-        if not any(part.bias for part in self._matrix.parts):
+        if not or_zeros and not any(part.bias for part in self._matrix.parts):
             return None
         values = np.zeros((self._matrix.stack, padded(self.rows, GROUP)), np.float32)
         for part, places in zip(self._matrix.parts, self._places, strict=True):

@@ -1,4 +1,4 @@
-"""Condition and round a model's tensors."""
+"""Calibrate a model, and round its tensors to the formats that the kernels read."""
 
 import sys
 from collections import deque
@@ -10,9 +10,10 @@ from typing import TypeVar
 import numpy as np
 
 from unspool import _native
-from unspool.backends.native.model import Attention, Encoder, Matrix, Model, Vector, describe, walk
+from unspool.backends.native.model import Attention, Encoder, Matrix, Model, PredictionHead, Vector, describe, walk
 from unspool.backends.native.packing.cache_format import choose_cache_format
 from unspool.backends.native.packing.calibration import covariance_blocks, mean_and_spread, sample_and_observe
+from unspool.backends.native.packing.checksums import refuse_changed
 from unspool.backends.native.packing.layout import (
     GROUP,
     KEPT_BLOCK_TYPES,
@@ -23,12 +24,10 @@ from unspool.backends.native.packing.layout import (
     plan,
     read_vector,
 )
-from unspool.backends.native.packing.store import CACHE, Packed
+from unspool.backends.native.packing.store import CACHE, Keep, Packed, Piece
 from unspool.backends.native.sources import Source
 from unspool.checkpoint.tensors import Bytes, Floats
 
-Piece = tuple[str, str, Bytes]
-"""A tensor's name and format, and some of its bytes. A tensor's pieces are consecutive."""
 T = TypeVar("T")
 
 _SPREAD_FLOORS = {"int8": 0.3, "int6": 0.05, "int4": 0.05}  # int8 has less to gain, so it trusts the calibration less.
@@ -39,12 +38,16 @@ _MANY_WEIGHTS = 10**9
 
 
 class Packer:
-    def __init__(self, name: str, source: Source, model: Model | Encoder, threads: int) -> None:
-        self._name, self._source, self._model, self._threads = name, source, model, threads
+    """Call `calibrate` and then `finish`. Each packs the model once, and stores the result with `keep`."""
+
+    def __init__(self, name: str, source: Source, model: Model | Encoder, precision: str, threads: int) -> None:
+        self._name, self._source, self._model, self._precision, self._threads = name, source, model, precision, threads
         self._tensors = plan(source, model)
-        self._matrices = [tensor for tensor in self._tensors if isinstance(tensor, Matrix)]
-        self._weights = sum(MatrixRows(source, matrix).size for matrix in self._matrices)
+        matrices = [tensor for tensor in self._tensors if isinstance(tensor, Matrix)]
+        self._weights = sum(MatrixRows(source, matrix).size for matrix in matrices)
         self._sensitive = _sensitive_matrices(model) if isinstance(model, Model) else set()
+        self._final_runs = [run for matrix in matrices for run in self._runs(matrix, precision)]
+        self._runs_alone = not isinstance(model, PredictionHead)
         self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
         self._shown = ""
         self._observer: _native.Observer | None = None
@@ -55,22 +58,26 @@ class Packer:
         self._pool.shutdown(cancel_futures=True)
         self._show("")
 
-    def least_bytes(self, precision: str) -> int:
+    def least_bytes(self) -> int:
         """The size of the matrices without their scales. It errs low, so that a file that would just fit is tried."""
-        runs = self._all_runs(precision)
-        return sum(MatrixRows(self._source, run).size * _LEAST_BITS[format] for run, format in runs) // 8
+        return sum(MatrixRows(self._source, run).size * _LEAST_BITS[format] for run, format in self._final_runs) // 8
 
-    def first_precision(self, precision: str) -> str:
-        """That of the copy which calibration runs: int8, unless it would take much more memory than the result."""
-        return "int8" if precision != "file" and self._weights <= _MANY_WEIGHTS else precision
+    def calibrate(self, keep: Keep) -> None:
+        """Measure the matrices' inputs on a first copy, which is int8 unless that would take much more memory."""
+        if self._runs_alone and any(format in _SPREAD_FLOORS for _, format in self._final_runs):
+            is_small = self._precision != "file" and self._weights <= _MANY_WEIGHTS
+            self._observe(keep(self._pieces("Reading", "int8" if is_small else self._precision)))
 
-    def needs_calibration(self, precision: str) -> bool:
-        return any(format in _SPREAD_FLOORS for _, format in self._all_runs(precision))
+    def finish(self, keep: Keep) -> Packed:
+        packed = keep(self._pieces("Packing", self._precision))
+        refuse_changed(self._source.files, self._source.checksums, self._name)
+        if self._runs_alone and self._precision != "exact":
+            packed.tensors[CACHE] = (0, 0, self._cache_format(packed))
+        return packed
 
-    def calibrate(self, precision: str, first: Packed) -> None:
-        """From a first packing, learn the matrices' inputs as well as `precision` needs."""
+    def _observe(self, first: Packed) -> None:
         # An expert sees too few tokens for a covariance of its own.
-        narrow = [run for run, format in self._all_runs(precision) if run.same_input and format in ("int6", "int4")]
+        narrow = [run for run, format in self._final_runs if run.same_input and format in ("int6", "int4")]
         columns = {matrix.name: MatrixRows(self._source, matrix).columns for matrix in narrow}
         self._observer = _native.Observer(covariance_blocks(columns))
         sequences, length = (8, 48) if not narrow else (48, 96) if self._weights > _MANY_WEIGHTS else (96, 96)
@@ -79,35 +86,33 @@ class Packer:
         report = partial(self._report, "Calibrating")
         sample_and_observe(compiled, self._model, self._observer, sequences, length, report)
 
-    def cache_format(self, packed: Packed) -> str:
+    def _cache_format(self, packed: Packed) -> str:
         """This needs the final weights: the rounding noise of an uncalibrated copy would drown the cache's."""
         compile_with = partial(self._compile, packed, _native.Pool(self._threads))
-        report = partial(self._report, "Checking")
         assert isinstance(self._model, Model)
-        return choose_cache_format(
-            compile_with, sample_and_observe(compile_with("float32"), self._model, None, 8, 48, report)
-        )
+        report = partial(self._report, "Checking")
+        samples = sample_and_observe(compile_with("float32"), self._model, None, 8, 48, report)
+        return choose_cache_format(compile_with, samples)
 
-    def pack(self, precision: str) -> Iterator[Piece]:
-        stage, done = "Reading" if self._observer is None and self.needs_calibration(precision) else "Packing", 0
+    def _pieces(self, stage: str, precision: str) -> Iterator[Piece]:
+        done = 0
+
+        def count(weights: int) -> None:
+            nonlocal done
+            done += weights
+            self._report(stage, done / self._weights)
+
         yield CACHE, "float32" if precision == "exact" else "float16", np.empty(0, np.uint8)
         for tensor in self._tensors:
             if isinstance(tensor, Vector):
                 yield _floats(tensor.name, read_vector(self._source, tensor))
                 continue
             for run, format in self._runs(tensor, precision):
-                pack_run = self._blocks if format in KEPT_BLOCK_TYPES else self._matrix
-                for piece, weights in pack_run(run, format):
-                    yield piece
-                    done += weights
-                    self._report(stage, done / self._weights)
+                yield from self._matrix(run, format, count)
 
     def _compile(self, packed: Packed, pool: _native.Pool, cache_format: str) -> _native.Model:
         tensors = packed.tensors | {CACHE: (0, 0, cache_format)}
         return _native.Model(describe(self._model), packed.data, tensors, _native.instruction_sets()[0], pool)
-
-    def _all_runs(self, precision: str) -> Iterator[tuple[Matrix, str]]:
-        return (run for matrix in self._matrices for run in self._runs(matrix, precision))
 
     def _runs(self, matrix: Matrix, precision: str) -> list[tuple[Matrix, str]]:
         """The matrix with its format. Only a GGUF file's own types can cut it into several runs of rows."""
@@ -118,32 +123,23 @@ class Packer:
             return rows.by_block_type()
         return [(matrix, "int6" if precision == "int4" and matrix.name in self._sensitive else precision)]
 
-    def _blocks(self, matrix: Matrix, block_type: str) -> Iterator[tuple[Piece, int]]:
-        """A GGUF file's own integers, which are only rearranged."""
-        rows = MatrixRows(self._source, matrix)
-        for chunk, packed in self._in_order(partial(_pack_blocks, rows, block_type), rows.chunks()):
-            yield (matrix.name, block_type, packed), (chunk.stop - chunk.start) * rows.columns
-        if (biases := rows.biases()) is not None:
-            yield _floats(f"{matrix.name}.bias", biases), 0
-
-    def _matrix(self, matrix: Matrix, format: str) -> Iterator[tuple[Piece, int]]:
-        """W x is computed as (W / scale) ((x - shift) scale) + W shift.
+    def _matrix(self, matrix: Matrix, format: str, count: Callable[[int], None]) -> Iterator[Piece]:
+        """A matrix that we round computes W x as (W / scale) ((x - shift) scale) + W shift.
 
         The last term is exact, so rounding errors are multiplied only by the part of the input that varies.
         """
-        rows = MatrixRows(self._source, matrix)
-        is_float = format not in _SPREAD_FLOORS
-        conditioning = None if is_float else self._conditioning(matrix, rows.columns, _SPREAD_FLOORS[format])
-        keeps_energies = not is_float and self._observer is None
+        rows, rounds = MatrixRows(self._source, matrix), format in _SPREAD_FLOORS
+        conditioning = self._conditioning(matrix, rows.columns, _SPREAD_FLOORS[format]) if rounds else None
+        keeps_energies = rounds and self._observer is None
         feedback = None
         if self._observer is not None and conditioning is not None:
             feedback = self._observer.take_feedback(matrix.name, conditioning[1])
-        biases = rows.biases()
-        if conditioning is not None and biases is None:
-            biases = np.zeros((matrix.stack, padded(rows.rows, GROUP)), np.float32)
+        biases = rows.biases(or_zeros=conditioning is not None)
 
         @np.errstate(all="ignore")
         def pack(chunk: RowRange) -> tuple[RowRange, Bytes, Floats | int]:
+            if format in KEPT_BLOCK_TYPES:  # A GGUF file's own integers are only rearranged.
+                return chunk, _native.pack_blocks(format, rows.read_blocks(chunk)), 0
             values = rows.read(chunk)
             energies = np.square(values).sum(axis=0) if keeps_energies else 0
             if conditioning is not None and biases is not None:
@@ -153,19 +149,20 @@ class Packer:
             return chunk, _native.pack(format, values, feedback), energies
 
         energies = np.zeros((matrix.stack, rows.columns), np.float32)
-        for chunk, packed, more in self._in_order(pack, rows.chunks()):
+        for chunk, packed, more in _in_order(self._pool, pack, rows.chunks()):
             energies[chunk.expert] += more
-            yield (matrix.name, format, packed), (chunk.stop - chunk.start) * rows.columns
+            yield matrix.name, format, packed
+            count((chunk.stop - chunk.start) * rows.columns)
         if keeps_energies:
             self._energies[matrix.name] = energies.sum(axis=0, keepdims=True) if matrix.same_input else energies
         if conditioning is not None:
-            yield _floats(f"{matrix.name}.shift", conditioning[0]), 0
-            yield _floats(f"{matrix.name}.scale", conditioning[1]), 0
+            yield _floats(f"{matrix.name}.shift", conditioning[0])
+            yield _floats(f"{matrix.name}.scale", conditioning[1])
         if biases is not None:
-            yield _floats(f"{matrix.name}.bias", biases if conditioning is None else self._centred(matrix, biases)), 0
+            yield _floats(f"{matrix.name}.bias", biases if conditioning is None else self._centred(matrix, biases))
 
     def _centred(self, matrix: Matrix, means: Floats) -> Floats:
-        """The biases of a conditioned matrix, which are the means of its outputs."""
+        """The biases of a conditioned matrix are the means of its outputs. A subclass may drop some."""
         return means
 
     @np.errstate(all="ignore")
@@ -201,16 +198,6 @@ class Packer:
             return bias, np.abs(gain)
         return None
 
-    def _in_order(self, work: Callable[[RowRange], T], chunks: list[RowRange]) -> Iterator[T]:
-        """Like the pool's `map`, which would hold every result at once."""
-        pending: deque[Future[T]] = deque()
-        for chunk in chunks:
-            pending.append(self._pool.submit(work, chunk))
-            if len(pending) > 2 * _MOST_THREADS:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
     def _report(self, stage: str, done: float) -> None:
         self._show(f"{stage} {self._name}: {done:.0%}")
 
@@ -231,8 +218,15 @@ def _sensitive_matrices(model: Model) -> set[str]:
     return (every - middle) | outputs | {model.head.matrix.name}
 
 
-def _pack_blocks(rows: MatrixRows, block_type: str, chunk: RowRange) -> tuple[RowRange, Bytes]:
-    return chunk, _native.pack_blocks(block_type, rows.read_blocks(chunk))
+def _in_order(pool: ThreadPoolExecutor, work: Callable[[RowRange], T], chunks: list[RowRange]) -> Iterator[T]:
+    """Like the pool's `map`, which would hold every result at once."""
+    pending: deque[Future[T]] = deque()
+    for chunk in chunks:
+        pending.append(pool.submit(work, chunk))
+        if len(pending) > 2 * _MOST_THREADS:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
 
 
 def _floats(name: str, values: Floats) -> Piece:

@@ -23,11 +23,10 @@ import numpy as np
 
 from unspool import _native
 from unspool.backends.native.model import Encoder, Model, PredictionHead
-from unspool.backends.native.packing.checksums import checksums
 from unspool.backends.native.sources import Source
 from unspool.checkpoint import Checkpoint, cache_folder
 from unspool.checkpoint.tensors import Bytes, Floats
-from unspool.errors import InputError, warn
+from unspool.errors import warn
 from unspool.files import replacing, try_lock
 
 VERSION = 7
@@ -39,11 +38,13 @@ _TRAILER = 24
 _HUGE_PAGE = 2**21
 _ABANDONED_SECONDS = 3600
 _FILE_NAME = re.compile(r"[0-9a-f]+-(\w+)\.v\d+")
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 Tensors = dict[str, tuple[int, int, str]]
-Pieces = Iterable[tuple[str, str, Bytes]]
+Piece = tuple[str, str, Bytes]
+"""A tensor's name and format, and some of its bytes. A tensor's pieces are consecutive."""
+Keep = Callable[[Iterable[Piece]], "Packed"]
+"""Joins pieces, in a file or in memory."""
 
 
 class Packed(NamedTuple):
@@ -61,12 +62,11 @@ def packed_weights(
     sample: Callable[[_native.Encoder], Floats] | None = None,
 ) -> Packed:
     """Open the cached file, or make it if it is missing, stale or damaged. `sample` calibrates an encoder."""
-    contents = checksums(source.files)
     # The Hub's files are links into a store of blobs, so only their folders are resolved.
     files = [str(file.parent.resolve() / file.name) for file in source.files]
-    fingerprint = _digest(contents, model, precision)
-    is_head = isinstance(model, PredictionHead)  # It may lie in its model's files, and cannot run alone.
-    kind = "_head" if is_head else "_encoder" if sample else ""
+    fingerprint = _digest(source.checksums, model, precision)
+    # A prediction head or a vision tower may lie in its model's own files.
+    kind = "_head" if isinstance(model, PredictionHead) else "_encoder" if sample else ""
     path = packed_folder() / f"{_digest(files)}-{precision}{kind}.v{VERSION}"
     # The same weights may have been packed under another path, as where a container mounts them elsewhere.
     for candidate in [path, *_same_precision(path)]:
@@ -78,46 +78,23 @@ def packed_weights(
 
     from unspool.backends.native.packing import encoders, packer
 
-    def new_packer() -> packer.Packer:
-        if isinstance(model, Encoder) and sample is not None:
-            return encoders.EncoderPacker(checkpoint.name, source, model, threads, sample)
-        return packer.Packer(checkpoint.name, source, model, threads)
-
-    def unless_changed(pieces: Pieces) -> Pieces:
-        """A checkpoint that is saved again meanwhile would give some old tensors and some new ones."""
-        yield from pieces
-        if checksums(source.files) != contents:
-            raise InputError(f"the weights in {source.name} changed while they were being read; load them again")
-
-    def build(on_disk: bool) -> Packed:
-        with contextlib.closing(new_packer()) as packing:
-            if on_disk:
-                _make_room(path, packing.least_bytes(precision))
-            if packing.needs_calibration(precision) and not is_head:
-                keep_for_now = partial(_in_unnamed_file, path.parent) if on_disk else _in_memory
-                packing.calibrate(precision, keep_for_now(packing.pack(packing.first_precision(precision))))
-
-            def with_cache_format(packed: Packed) -> Packed:
-                if precision != "exact" and not is_head:
-                    packed.tensors[CACHE] = (0, 0, packing.cache_format(packed))
-                return packed
-
-            pieces = unless_changed(packing.pack(precision))
-            return _save(path, origin, pieces, with_cache_format) if on_disk else with_cache_format(_in_memory(pieces))
-
+    new_packer = partial(encoders.EncoderPacker, sample) if sample else packer.Packer
     names = [checkpoint.name, checkpoint.adapter.name] if checkpoint.adapter else [checkpoint.name]
     name = " + ".join(os.path.abspath(name) if os.path.exists(name) else name for name in names)
-    origin = {"source": name, "files": files, "fingerprint": fingerprint}
     try:
-        return build(on_disk=True)
-    except OSError as error:
-        if error.errno in _FULL:
-            warn(
-                f"cannot write the packed weights of {checkpoint.name} to {path}: {error.strerror}. They are packed "
-                "into memory at every load until there is room; see `unspool cache`, or set UNSPOOL_CACHE"
-            )
-    # A cache that is read-only or full only costs time and private memory.
-    return build(on_disk=False)
+        with contextlib.closing(new_packer(checkpoint.name, source, model, precision, threads)) as packing:
+            _make_room(path, packing.least_bytes())
+            with tempfile.TemporaryFile(dir=path.parent) as first:
+                packing.calibrate(partial(_in_file, first))
+            return _save(path, {"source": name, "files": files, "fingerprint": fingerprint}, packing.finish)
+    except OSError as error:  # A cache that is read-only or full only costs time and private memory.
+        warn(
+            f"cannot write the packed weights of {checkpoint.name} to {path}: {error.strerror or error}. Until they "
+            "can be saved, every load packs them into memory; see `unspool cache`, or set UNSPOOL_CACHE"
+        )
+    with contextlib.closing(new_packer(checkpoint.name, source, model, precision, threads)) as packing:
+        packing.calibrate(_in_memory)
+        return packing.finish(_in_memory)
 
 
 def packed_folder() -> Path:
@@ -165,7 +142,7 @@ def _number(value: int) -> bytes:
     return value.to_bytes(8, "little")
 
 
-def _indexing(pieces: Pieces, tensors: Tensors) -> Iterator[Bytes]:
+def _indexing(pieces: Iterable[Piece], tensors: Tensors) -> Iterator[Bytes]:
     """Yield the bytes of the pieces, and record in `tensors` where each tensor lies once they are joined."""
     end = 0
     for name, format, piece in pieces:
@@ -175,7 +152,7 @@ def _indexing(pieces: Pieces, tensors: Tensors) -> Iterator[Bytes]:
         yield piece
 
 
-def _write(file: IO[bytes], pieces: Pieces) -> Tensors:
+def _in_file(file: IO[bytes], pieces: Iterable[Piece]) -> Packed:
     tensors: Tensors = {}
     pending = bytearray()
     for piece in _indexing(pieces, tensors):
@@ -186,21 +163,13 @@ def _write(file: IO[bytes], pieces: Pieces) -> Tensors:
             del pending[:whole]
     file.write(pending)
     file.flush()
-    return tensors
+    return Packed(_map(file), tensors)
 
 
-def _in_unnamed_file(folder: Path, pieces: Pieces) -> Packed:
-    with tempfile.TemporaryFile(dir=folder) as file:
-        tensors = _write(file, pieces)
-        return Packed(_map(file), tensors)
-
-
-def _save(path: Path, origin: dict[str, Any], pieces: Pieces, complete: Callable[[Packed], Packed]) -> Packed:
-    """`complete` may run the written weights, and add to their index."""
+def _save(path: Path, origin: dict[str, Any], pack: Callable[[Keep], Packed]) -> Packed:
     with replacing(path) as file:
         try_lock(file)  # Tells other packers that this file is not abandoned.
-        tensors = _write(file, pieces)
-        tensors = complete(Packed(_map(file), tensors)).tensors
+        tensors = pack(partial(_in_file, file)).tensors
         index = json.dumps({**origin, "tensors": tensors}).encode()
         file.write(index + _number(len(index)) + _number(VERSION))
         file.flush()
@@ -211,7 +180,7 @@ def _save(path: Path, origin: dict[str, Any], pieces: Pieces, complete: Callable
     raise OSError(f"{path} changed as soon as it was written")
 
 
-def _in_memory(pieces: Pieces) -> Packed:
+def _in_memory(pieces: Iterable[Piece]) -> Packed:
     tensors: Tensors = {}
     kept = list(_indexing(pieces, tensors))
     size = sum(map(len, kept))
@@ -235,14 +204,14 @@ def _make_room(target: Path, needed: int) -> None:
 
 
 def _useless(path: Path) -> bool:
-    """What a killed process left, files of earlier versions, and those of checkpoints that are gone."""
+    """Whether a killed process left the file, or it has an earlier version, or its checkpoint is gone."""
     with path.open("rb") as file:
         if path.suffix == ".partial":
             stat = path.stat()
             # A writer takes its lock before it writes, so an empty file may be one that is about to be locked.
             return time.time() - stat.st_mtime > _ABANDONED_SECONDS or (stat.st_size > 0 and try_lock(file) is True)
         index = _read_index(file)
-    has_moved = not path.name.startswith(_digest(index["files"]))  # Then the index does not say where to.
+    has_moved = not path.name.startswith(_digest(index["files"]))  # The index then names only the old place.
     is_gone = not has_moved and not all(map(os.path.exists, index["files"]))
     return int(path.suffix.removeprefix(".v")) < VERSION or is_gone
 

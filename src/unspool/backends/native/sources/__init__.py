@@ -1,10 +1,12 @@
 """Where a model's weights come from: tensors by name."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from unspool.backends.native.model import Attention, Encoder, Matrix, Model, PredictionHead, Vector, walk
+from unspool.backends.native.packing.checksums import checksums
 from unspool.checkpoint.tensors import Tensor
 
 
@@ -15,6 +17,11 @@ class Source(ABC):
     """For messages."""
     files: list[Path]
     """All that the weights depend on."""
+
+    @cached_property
+    def checksums(self) -> list[str]:
+        """Those of its files when this is first read, which is before any weight is."""
+        return checksums(self.files)
 
     @abstractmethod
     def find(self, name: str) -> Tensor | None: ...

@@ -18,7 +18,7 @@ from unspool.errors import InputError
 _FLOATS = ("F32", "F16", "BF16")
 _PREFIXES = ("model.", "transformer.", "backbone.", "")
 _BLOCK = re.compile(r"(?:layers|h|blk)\.(\d+)\.")
-# By the end of a name, what the `gguf` package's table lacks, as the converter renames it first.
+# The `gguf` package's table lacks these endings, because llama.cpp's converter renames them before it looks them up.
 _RENAMED = {
     "dt_bias": "ssm_dt.bias",
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
@@ -77,7 +77,7 @@ class GgufSource(Source):
                 )
 
     def for_head(self, head: PredictionHead) -> Source:
-        return _HeadSource(self._file, head, self._restore, self._depth)
+        return _HeadSource(self, head)
 
     def find(self, name: str) -> Tensor | None:
         if name not in self._pieces:
@@ -127,7 +127,7 @@ class GgufSource(Source):
         return {name: holders for name, holders in found.items() if holders}
 
     def _holders(self, stored: str) -> list[str]:
-        """The tensor itself, the two that it was split into, or the matrix that it was joined into."""
+        """Where a tensor is stored: under its own name, split in two, or joined with others."""
         choices = []
         for name in (stored, stored.replace("_shexp", "")):  # With no others beside it, a shared expert is an MLP.
             choices += [[name], [name.replace("gate_up", half) for half in ("gate", "up")]]
@@ -164,13 +164,11 @@ class GgufSource(Source):
 
 
 class _HeadSource(GgufSource):
-    """The tensors of a prediction head, which the file has as block number `block`."""
+    """The tensors of a prediction head, which the file has as one more block after the model's last."""
 
-    def __init__(
-        self, file: GgufFile, head: PredictionHead, restore: Callable[[str, Tensor], Tensor], block: int
-    ) -> None:
-        super().__init__(file, head, restore)
-        self._wanted, self._block = wanted_tensors(head.own_tensors()), block
+    def __init__(self, model: GgufSource, head: PredictionHead) -> None:
+        super().__init__(model._file, head, model._restore)
+        self._wanted, self._block = wanted_tensors(head.own_tensors()), model._depth
 
     @cached_property
     def _names(self) -> dict[str, str]:

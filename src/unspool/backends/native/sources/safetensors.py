@@ -5,12 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from unspool.backends.native.families.shared.config import UnsupportedError
 from unspool.backends.native.model import Encoder, Model
 from unspool.backends.native.sources import Source, borrowing_layers, wanted_tensors
 from unspool.backends.native.sources.views import mxfp4, stacked, transposed
 from unspool.checkpoint.locations import weight_files
 from unspool.checkpoint.quantisation import Quantisation, scale_of
-from unspool.checkpoint.safetensors_file import BYTES, EXPERT_ROLES, FORMER_NAMES, check_type, read_header
+from unspool.checkpoint.safetensors_file import EXPERT_ROLES, FORMER_NAMES, check_type, read_header
 from unspool.checkpoint.tensors import Tensor, TensorInfo
 from unspool.checkpoint.unread import refuse_unread
 from unspool.errors import InputError
@@ -28,10 +29,14 @@ class Safetensors(Source):
     """A checkpoint's folder, in any of the layouts that are published or that transformers writes."""
 
     def __init__(self, folder: Path, config: Mapping[str, Any] = {}) -> None:
-        self.name = str(folder)
-        self.quantisation = Quantisation(folder, config)
         self._shards = weight_files(folder)
-        self.files = [*self._shards, *self.quantisation.files]
+        if not self._shards:
+            raise UnsupportedError("it has no model.safetensors or model.safetensors.index.json")
+        self._quantisation = Quantisation(folder, config)
+        is_mxfp4 = config.get("model_type") == "gpt_oss" and self._quantisation.values.get("quant_method") == "mxfp4"
+        if self._quantisation.obstacle and not is_mxfp4:
+            raise UnsupportedError(self._quantisation.obstacle)
+        self.name, self.files = str(folder), [*self._shards, *self._quantisation.files]
         self._may_be_transposed = str(config.get("model_type")).startswith("qwen3_vl_moe")
         self._found: set[str] = set()
         """The stored tensors that `find` has given."""
@@ -72,7 +77,7 @@ class Safetensors(Source):
     def _floats(self, name: str) -> Tensor:
         scale = scale_of(name, self._stored)
         self._found.update([name, scale.name] if scale else [name])
-        return self.quantisation.tensor(name, self._stored)
+        return self._quantisation.tensor(name, self._stored)
 
     def _is_transposed(self, name: str) -> bool:
         """Qwen3-VL publishes its experts as [inputs, outputs], and transformers saves them the other way round.
@@ -90,8 +95,8 @@ class Safetensors(Source):
         blocks, scales = self._stored.get(f"{name}_blocks"), self._stored.get(f"{name}_scales")
         if blocks is None or scales is None:
             return None
-        check_type(blocks, BYTES)
-        check_type(scales, BYTES)
+        for info in blocks, scales:
+            check_type(info, ["U8"])
         if len(blocks.shape) != 4 or blocks.shape != (*scales.shape, 16):
             raise InputError(f"{blocks.origin} is {list(blocks.shape)}, which is not 16 bytes for each of its scales")
         self._found.update([blocks.name, scales.name])

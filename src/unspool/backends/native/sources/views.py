@@ -55,7 +55,9 @@ def gathered(tensors: Sequence[Tensor], rows: NDArray[np.intp]) -> Tensor:
                 own = np.flatnonzero((chosen >= 0) & (chosen < height))
                 if len(own):
                     wanted = number * height + chosen[own]
-                    pieces.append(readers[index](int(wanted.min()), int(wanted.max()) + 1)[wanted - wanted.min()])
+                    span = readers[index](int(wanted.min()), int(wanted.max()) + 1)
+                    is_whole_span = (np.diff(wanted) == 1).all()  # Most are, and then need no copy.
+                    pieces.append(span if is_whole_span else span[wanted - wanted.min()])
                     places.append(own)
                 chosen = chosen - height
             return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)[np.argsort(np.concatenate(places))]

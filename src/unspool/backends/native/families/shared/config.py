@@ -45,7 +45,7 @@ class Config:
         return key in self.values and self.values[key] is None
 
     def refuse_null(self, key: str) -> None:
-        """For a key whose default would be a guess, which no tensor's shape could contradict."""
+        """For a key whose default would be a guess: if it were wrong, no tensor's shape would show that."""
         if self.is_null(key):
             raise self.refuse(key, "it must have a value or be left out")
 

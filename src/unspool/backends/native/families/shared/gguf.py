@@ -21,7 +21,7 @@ Values: TypeAlias = dict[str, Any]
 SOFTMAX, SIGMOID = 1, 2
 """Values of `expert_gating_func`."""
 _HARMLESS_KEYS = (
-    # Sizes, which the tensors' shapes would contradict.
+    # Sizes. If one mattered, a tensor's shape would not match.
     r"vocab_size|attention\.(value_length(_swa)?|head_dim)|expert_(shared_)?(count|feed_forward_length)",
     r"moe_latent_size|ssm\.(conv_kernel|inner_size|state_size|time_step_rank|group_count)",
     r"tensor_data_layout|use_parallel_residual",  # Early files of Llama and Qwen have these, to no effect.
@@ -72,7 +72,7 @@ class Metadata(Config):
             raise self.refuse(key, f"only {value} is implemented")
 
     def refuse_unread(self) -> None:
-        """A setting that the family has not asked for would have changed the result."""
+        """Refuse a setting that the family has not read, since ignoring it would change the result."""
         for key, value in self.values.items():
             is_harmless = value in _NEUTRAL.get(key, (0,)) or re.fullmatch("|".join(_HARMLESS_KEYS), key)
             if key not in self._read and not is_harmless:
@@ -197,7 +197,7 @@ class Gguf:
 
 
 def split_rotary_pairs(config: Values, name: str, tensor: Tensor) -> Tensor:
-    """llama.cpp turns neighbours in these families' heads, where transformers pairs a head's two halves."""
+    """In these families llama.cpp rotates neighbouring dimensions, where transformers pairs a head's two halves."""
     if name.rpartition(".")[0].endswith(("q_proj", "k_proj")):
         by_pair = np.arange(tensor.shape[0]).reshape(-1, config["head_dim"] // 2, 2)
         return gathered([tensor], by_pair.swapaxes(1, 2).ravel())

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from unspool.backends.native.families.shared.config import Config
-from unspool.backends.native.families.shared.parts import MOST_HEAD_SIZE, Parts, linear, matrix, vector
+from unspool.backends.native.families.shared.parts import Parts, linear, matrix, vector
 from unspool.backends.native.model import Mamba2, Matrix, Norm, Weight
 
 
@@ -22,7 +22,7 @@ class MambaKeys(NamedTuple):
 
 def mamba2(parts: Parts, name: str, heads: int, head_size: int, keys: MambaKeys) -> Mamba2:
     config = parts.config
-    groups, state_size = config.count(keys.groups), config.count(keys.state_size, most=MOST_HEAD_SIZE)
+    groups, state_size = config.count(keys.groups), parts.head_size(keys.state_size)
     if heads % groups:
         raise config.refuse(keys.groups, f"it must divide the {heads} Mamba heads")
     least_step, most_step = _step_limits(config, keys.step_limits)

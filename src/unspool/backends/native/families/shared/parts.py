@@ -90,16 +90,22 @@ class Parts:
     @cached_property
     def heads(self) -> Heads:
         config = self.config
-        queries = config.count("num_attention_heads", most=MOST_HEADS)
+        queries = self.head_count("num_attention_heads")
         keys = queries if config.is_null("num_key_value_heads") else config.count("num_key_value_heads", queries)
         if queries % keys:
             raise config.refuse("num_key_value_heads", f"it must divide the {queries} attention heads")
-        return Heads(queries, keys, config.count("head_dim", self.width // queries, most=MOST_HEAD_SIZE))
+        return Heads(queries, keys, self.head_size("head_dim", self.width // queries))
 
     @cached_property
     def rope(self) -> Rope:
         """The usual rotary embedding, which turns whole heads."""
         return read_rope(self.config, self.heads.size)
+
+    def head_count(self, key: str) -> int:
+        return self.config.count(key, most=MOST_HEADS)
+
+    def head_size(self, key: str, fallback: int | None = None) -> int:
+        return self.config.count(key, fallback, most=MOST_HEAD_SIZE)
 
     def layer_types(self, known: Collection[str], usual: Iterable[str], key: str = "layer_types") -> list[str]:
         """Each block's kind, where `usual` holds for a config that does not say."""
