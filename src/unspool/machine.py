@@ -1,11 +1,14 @@
 """What this process may use of its machine, within the limits of a container."""
 
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 T = TypeVar("T")
 SHARED_POOLS: ContextVar[dict[int, Any]] = ContextVar("shared_pools")
@@ -21,8 +24,9 @@ def thread_pool(make: Callable[[int], T], threads: int) -> T:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The physical cores that this process may run on, within its control group's quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    processors = affinity(0) if affinity else range(os.cpu_count() or 1)
+    if sys.platform != "linux":
+        return _performance_cores() or psutil.cpu_count(logical=False) or 1
+    processors = os.sched_getaffinity(0)
     # Two hardware threads of one core share its vector units, which one of ours already fills.
     topology = root / "sys/devices/system/cpu"
     cores = {_read(topology / f"cpu{number}/topology/thread_siblings_list") or number for number in processors}
@@ -31,12 +35,18 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, int(min([len(cores), *quotas])))
 
 
-def usable_memory(root: Path = Path("/")) -> int | None:
-    """The machine's bytes of memory or its control group's limit, whichever is less; None if neither is known."""
+def usable_memory(root: Path = Path("/")) -> int:
+    """The machine's bytes of memory or its control group's limit, whichever is less."""
     limits = [numbers[0] for numbers in _limits(root, "memory", ("memory.limit_in_bytes",), ("memory.max",))]
-    with suppress(AttributeError, ValueError):  # Windows has no sysconf.
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    return min(limits, default=None)
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def _performance_cores() -> int:
+    """Those of a Mac, or else 0. psutil counts its efficiency cores too, which every step would wait for."""
+    if sys.platform != "darwin":
+        return 0
+    answer = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True)
+    return int(answer.stdout or 0)
 
 
 def _limits(root: Path, controller: str, v1_files: tuple[str, ...], v2_files: tuple[str, ...]) -> Iterator[list[int]]:
