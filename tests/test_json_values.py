@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unspool.json_values import is_nested_beyond, levels
+from unspool.json_values import is_nested_beyond, levels, referenced
 
 VALUES = st.recursive(st.integers(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=10)
 
@@ -26,3 +26,9 @@ def test_depth_counts_lists_and_objects_even_when_empty(value, limit):
 def test_levels_go_down_through_mappings_and_sequences():
     value = {"a": [1, ("b", {})], "c": MappingProxyType({"d": None})}
     assert list(levels([value])) == [[value], ["a", "c", *value.values()], [1, ("b", {}), "d", None], ["b", {}]]
+
+
+def test_a_reference_is_followed_only_within_the_document():
+    root = {"$defs": {"a/b~ c": 1}}
+    references = ["#/$defs/a~1b~0%20c", "#", "#/$defs/gone/more", "other.json#/$defs", None]
+    assert [referenced(root, reference) for reference in references] == [1, root, None, None, None]

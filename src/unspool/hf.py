@@ -3,7 +3,7 @@
 import hashlib
 import operator
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,10 @@ class _RowState(NamedTuple):
     ended: bool = False
     fault: str | None = None
 
+    @property
+    def is_over(self) -> bool:
+        return self.ended or self.fault is not None
+
 
 class LogitsProcessor:
     """Pass it in `generate(logits_processor=[...])`, after any others.
@@ -64,9 +68,8 @@ class LogitsProcessor:
         self._constraint = constraint
         self._prompt_length = whole_number("prompt_length", prompt_length)
         ends = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
-        self._ends = tuple(
-            whole_number("eos_token_id", end) for end in (ends if isinstance(ends, Iterable) else [ends])
-        )
+        ends = ends if isinstance(ends, Iterable) else [ends]
+        self._ends = tuple(whole_number("eos_token_id", end) for end in ends)
         if not self._ends:
             raise InputError("eos_token_id needs at least one id")
         self._pad = None if pad_token_id is None else whole_number("pad_token_id", pad_token_id)
@@ -98,7 +101,7 @@ class LogitsProcessor:
         rows = self._follow(ids)
         values = scores.detach().float().cpu().numpy()
         keep = np.zeros(values.shape, dtype=np.bool_)
-        over = [row.ended or row.fault is not None for row in rows]
+        over = [row.is_over for row in rows]
         for place, row in enumerate(rows):
             if over[place]:
                 keep[place, self._ends[0]] = True
@@ -113,10 +116,10 @@ class LogitsProcessor:
         if not self._size:
             raise InputError("parse() reads the output of a generate() call that used this processor")
         ids = np.array(sequence.tolist() if hasattr(sequence, "tolist") else sequence, dtype=np.int64)
-        row, tokens = _RowState(self._start(ids[: self._prompt_length].tolist())), []
+        row, tokens = self._start(ids), []
         digest, is_closed = hashlib.sha256(ids[: self._prompt_length].tobytes()), False
         for token in ids[self._prompt_length :].tolist():
-            if row.ended or row.fault is not None:
+            if row.is_over:
                 break
             is_closed |= digest.digest() in self._closed_after
             digest.update(np.int64(token).tobytes())
@@ -161,7 +164,7 @@ class LogitsProcessor:
         lengths = sorted(self._rows, reverse=True)
         known = next((n for n in lengths if ids[:n].tobytes() in self._rows[n]), None)
         if known is None:
-            known, row = self._prompt_length, _RowState(self._start(ids[: self._prompt_length].tolist()))
+            known, row = self._prompt_length, self._start(ids)
         else:
             row = self._rows[known][ids[:known].tobytes()]
         for token in ids[known:].tolist():
@@ -169,7 +172,8 @@ class LogitsProcessor:
         self._rows[len(ids)][ids.tobytes()] = row
         return row
 
-    def _start(self, prompt: Sequence[int]) -> Guide:
+    def _start(self, ids: NDArray[np.int64]) -> _RowState:
+        prompt = ids[: self._prompt_length].tolist()
         while len(prompt) > 1 and prompt[0] == self._pad:
             prompt = prompt[1:]
         # A decoder's prompt holds only control tokens, so the text starts with the output.
@@ -179,12 +183,12 @@ class LogitsProcessor:
             tuple(prompt), self._tokenizer, self._ends, budget, self._size, starts_text=starts_text, looks_ahead=False
         )
         try:
-            return Guide(self._constraint, setup, limited=self._limit is not None)
+            return _RowState(Guide(self._constraint, setup, limited=self._limit is not None))
         except BudgetError as error:
             raise BudgetError(str(error).replace("max_tokens", "max_new_tokens")) from None
 
     def _step(self, row: _RowState, token: int) -> _RowState:
-        if row.ended or row.fault is not None:
+        if row.is_over:
             return row
         guide = row.guide
         forced = token in guide.forced()[:1]
@@ -209,24 +213,9 @@ class LogitsProcessor:
             keep[forced] = open_ids[forced[0]] and guide.copy().try_advance(int(forced[0]))
         else:
             self._check_range(guide)
-            too_long = np.zeros(self._size, dtype=np.bool_)
+            too_long: list[int] = []
             if written < (self._limit or _UNLIMITED):
-                best, offered = int(scores.argmax()), guide.allowed().mask & open_ids
-                is_overruled = not offered[best] and not (guide.complete and best in self._ends)
-                poor = guide.poor_substitutes(best) if is_overruled else None
-                if poor is not None and (guide.complete or (offered & ~poor.mask).any()):
-                    offered &= ~poor.mask
-                if (certain := guide.certain()) is not None:
-                    keep = certain.mask & offered
-                doubtful = np.flatnonzero(offered & ~keep)
-                if len(doubtful) > self._candidates:
-                    doubtful = doubtful[np.argpartition(-scores[doubtful], self._candidates)[: self._candidates]]
-                for token in doubtful.tolist():
-                    # Nothing can look ahead here, so only the model's very best token gets the benefit of the doubt.
-                    if token == best or guide.lookahead(token) is not Lookahead.CONFIRM:
-                        probe = guide.copy()
-                        keep[token] = probe.try_advance(token)
-                        too_long[token] = not keep[token] and probe.closed
+                keep, too_long = self._try_candidates(guide, scores)
             if guide.complete:
                 keep[list(self._ends)] = open_ids[list(self._ends)]
             if _outweighs(scores[too_long], scores[keep]):
@@ -240,8 +229,30 @@ class LogitsProcessor:
             keep[held] = True
         return keep
 
+    def _try_candidates(self, guide: Guide, scores: NDArray[np.float32]) -> tuple[NDArray[np.bool_], list[int]]:
+        """A mask of the tokens that the guide will take, and those that it refused for lack of room."""
+        best, offered = int(scores.argmax()), guide.allowed().mask & (scores > -np.inf)
+        is_overruled = not offered[best] and not (guide.complete and best in self._ends)
+        poor = guide.poor_substitutes(best) if is_overruled else None
+        if poor is not None and (guide.complete or (offered & ~poor.mask).any()):
+            offered &= ~poor.mask
+        certain = guide.certain()
+        keep = np.zeros_like(offered) if certain is None else certain.mask & offered
+        doubtful = np.flatnonzero(offered & ~keep)
+        if len(doubtful) > self._candidates:
+            doubtful = doubtful[np.argpartition(-scores[doubtful], self._candidates)[: self._candidates]]
+        too_long = []
+        for token in doubtful.tolist():
+            # Nothing can look ahead here. A token that needs it is offered only if it is the model's first choice.
+            if token == best or guide.lookahead(token) is not Lookahead.CONFIRM:
+                probe = guide.copy()
+                keep[token] = probe.try_advance(token)
+                if not keep[token] and probe.closed:
+                    too_long.append(token)
+        return keep, too_long
+
     def _check_range(self, guide: Guide) -> None:
-        """transformers would stop at such an id, and its reader would take it for padding."""
+        """Refuse an end or padding id that is also part of a value. transformers would stop at it, or strip it."""
         if self._constraint.textual:
             return
         allowed = TokenSet.of(guide.state.allowed(), self._size)
@@ -252,7 +263,7 @@ class LogitsProcessor:
 
 
 def _outweighs(withheld: NDArray[np.float32], offered: NDArray[np.float32]) -> bool:
-    """Whether the model would rather have taken a withheld token. Greedy or sampled, we cannot tell which it does."""
+    """Whether the model prefers the withheld tokens, under greedy decoding or under sampling. Either may be in use."""
     if not len(withheld) or not len(offered):
         return len(withheld) > 0
     return bool(withheld.max() > offered.max() or np.logaddexp.reduce(withheld) > np.logaddexp.reduce(offered))

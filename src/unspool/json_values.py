@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
 CONTAINERS = (dict, list, tuple, Mapping)
 _SCALARS = (str, int, float)
@@ -25,6 +26,16 @@ def is_nested_beyond(value: Any, depth: int) -> bool:
     """Whether more than `depth` lists and objects lie one inside the other."""
     deepest = next(islice(levels([value]), depth, None), ())
     return any(isinstance(item, CONTAINERS) for item in deepest)
+
+
+def referenced(root: Any, reference: Any) -> Any:
+    """What a `$ref` such as "#/$defs/Town" points to within `root`, or None."""
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    for step in reference.split("/")[1:]:
+        key = unquote(step).replace("~1", "/").replace("~0", "~")
+        root = root.get(key) if isinstance(root, dict) else None
+    return root
 
 
 def whole_as_int(value: Any) -> Any:

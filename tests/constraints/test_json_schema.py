@@ -268,7 +268,7 @@ def test_the_caller_may_change_the_dict_afterwards():
     [
         ({"contains": {"const": 1}}, "'contains' at #: "),
         ({"contains": {"const": 1}, "minContains": 0, "unevaluatedItems": False}, "'unevaluatedItems' at #"),
-        ({"type": "string", "ge": "2020-01-01"}, "'ge' at #: only a bound that is a number"),
+        ({"type": "string", "ge": "2020-01-01"}, "'ge' at #: a request fails"),
         ({"properties": {"a": {"format": "sha1"}}}, "'format' at #/properties/a: 'sha1' is no standard format"),
     ],
 )

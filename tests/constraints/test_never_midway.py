@@ -10,7 +10,7 @@ import pytest
 from benchmarks import fuzz
 from tests.constraints.drive import BYTES, reaches, setup_for, wander
 from tests.support.toys import Listed, assert_no_leak, assert_stream_joins, toy_engine
-from unspool import Grammar, InputError, JsonSchema, Regex, UnspoolWarning
+from unspool import Grammar, InputError, JsonSchema, Regex, UnspoolError, UnspoolWarning
 from unspool.constraints import matcher
 from unspool.constraints.protocol import OutOfWorkError
 
@@ -118,6 +118,8 @@ def test_forced_text_without_end_is_never_entered(constraint):
         ('start: a "!"\na\t[stop="x"]\t: /[a-z]+/', "'a' has stop="),
         ('start: a "!"\na.2[stop="x"]: /[a-z]+/', "'a' has stop="),
         ('start: a::0 "!"\na::_[stop="x"]: /[a-z]+/', "'a' has stop="),
+        ("start: a\na[temperature=0.5]: /[a-z]+/", "'a' has temperature="),
+        ('start: %json {"type": "string", "x-quote": true}', "cannot enforce x-quote"),
         ('start: "x" | "y" loop\nloop: "a" loop', "'loop' matches no text"),
         ('start: "x" | "y" LONG\nLONG: /(a{1000}){1000}/', "'LONG' matches no text within the limit"),
     ],
@@ -155,9 +157,25 @@ def test_a_rule_that_cannot_match_within_its_max_tokens_is_refused_by_name():
         wander(Grammar('start: a "."\na[max_tokens=3]: /[a-z]{8}/'), setup_for(BYTES), 0)
 
 
-def test_a_rule_s_temperature_is_ignored_aloud():
-    with pytest.warns(UnspoolWarning, match="'a' has temperature="):
-        Grammar("start: a\na[temperature=0.5]: /[a-z]+/")
+DAY = '%json {"type": "string", "format": "date"}'
+
+
+@pytest.mark.parametrize(
+    ("source", "good", "bad"),
+    [
+        (f"start: {DAY}", '"2024-02-29"', '"2023-02-29"'),
+        (f'start: "<" ({DAY} ";")+ ">"', '<"2024-02-29";"2023-01-01";>', '<"2023-02-29";"2023-01-01";>'),
+        (f'start: a "!" // {DAY}\na[capture, max_tokens=20]: {DAY}', '"2024-02-29"!', '"2023-02-29"!'),
+        (f'start: {DAY} %json {{"minProperties": 2}}', '"2024-02-29"{"a":1,"b":1}', '"2024-02-29"{"a":1,"a":1}'),
+        ('start: %json {"properties": {"a": {"type": "integer"}}}', '{"a":1}', '{"\\u0061":"x"}'),
+        ('start: %json {"type": "number", "exclusiveMaximum": 1}', "0.99", "0.99999999999999999999"),
+    ],
+)
+def test_a_json_block_never_gives_an_invalid_value(source, good, bad):
+    grammar, setup = Grammar(source), setup_for(BYTES)
+    assert grammar.parse_with(setup, list(good.encode())) == good
+    with pytest.raises(UnspoolError, match="does not validate"):
+        grammar.parse_with(setup, list(bad.encode()))
 
 
 def test_lark_that_only_mentions_a_refused_option():

@@ -12,7 +12,7 @@ import pytest
 from pydantic import Field
 
 from tests.constraints.drive import BYTES, reaches, setup_for, smallest_budget, wander
-from unspool import JsonSchema, UnspoolWarning
+from unspool import JsonSchema, UnspoolError, UnspoolWarning
 
 
 class Cat(pydantic.BaseModel):
@@ -87,20 +87,27 @@ def test_pydantic_accepts_what_is_written(kind, good, bad):
 
 
 @pytest.mark.parametrize(
-    "kind",
+    ("kind", "good", "bad"),
     [
-        Annotated[date, Field(ge=date(2030, 1, 1))],
-        Annotated[date, KEPT, Field(ge=date(2030, 1, 1))],
-        Annotated[date | None, Field(lt=date(2030, 1, 1))],
-        list[Annotated[datetime, Field(le=datetime(2030, 1, 1))]],
-        Annotated[time, Field(gt=time(9))],
-        Annotated[timedelta, Field(ge=timedelta(0))],
-        Annotated[str, Field(ge="5")],
-        pydantic.PastDate,
-        pydantic.FutureDatetime,
-        dict[Annotated[int, Field(ge=3)], bool],
+        (Annotated[date, Field(ge=date(2030, 1, 1))], '"2030-01-01"', '"2029-12-31"'),
+        (Annotated[date, KEPT, Field(ge=date(2030, 1, 1))], '"2030-01-01"', '"2029-12-31"'),
+        (Annotated[date | None, Field(lt=date(2030, 1, 1))], "null", '"2030-01-01"'),
+        (list[Annotated[datetime, Field(le=datetime(2030, 1, 1))]], '["2030-01-01 00:00"]', '["2030-01-01 00:01"]'),
+        (Annotated[datetime, KEPT, Field(le=datetime(2030, 1, 1))], '"2030-01-01 00:00"', '"2030-01-01 00:01"'),
+        (Annotated[time, Field(gt=time(9))], '"09:01"', '"09:00"'),
+        (Annotated[timedelta, Field(ge=timedelta(days=1))], '"PT24H"', '"PT23H"'),
+        (Annotated[timedelta, KEPT, Field(ge=timedelta(days=1))], '"PT24H"', '"PT23H"'),
+        (Annotated[str, Field(ge="5")], '"6"', '"40"'),
+        (pydantic.PastDate, '"2000-01-01"', '"9000-01-01"'),
+        (pydantic.FutureDatetime, '"9000-01-01 00:00"', '"2000-01-01 00:00"'),
+        (dict[Annotated[int, Field(ge=3)], bool], '{"3": true}', '{"2": true}'),
     ],
 )
-def test_a_bound_that_cannot_be_enforced_warns(kind):
+def test_a_bound_that_cannot_be_enforced_warns_and_is_checked_at_the_end(kind, good, bad):
     with pytest.warns(UnspoolWarning, match="bound"):
-        JsonSchema(kind)
+        constraint = JsonSchema(kind)
+    assert constraint.parse_with(setup_for(BYTES), list(good.encode())) == pydantic.TypeAdapter(kind).validate_json(
+        good
+    )
+    with pytest.raises(UnspoolError, match="the output"):
+        constraint.parse_with(setup_for(BYTES), list(bad.encode()))

@@ -94,7 +94,7 @@ def test_a_search_that_runs_out_of_work_does_so_every_time(monkeypatch):
     shared = automaton.Automaton(conditions("a{50}", whole=True))
     for _ in range(3):
         with pytest.raises(OutOfWorkError):
-            shared.ending("")
+            shared.completion("")
 
 
 def test_a_poem_is_the_same_before_and_after_other_poems(smol):

@@ -76,7 +76,7 @@ def test_patterns_lie_between_their_narrow_and_wide_readings():
                 if not re.search(r"(?<!\[)\^|\$", pattern.removeprefix("^").removesuffix("$")):
                     assert narrow.run(text).accepts == bool(matches(text)), (pattern, whole, text)
             shortest = next((text for text in texts if narrow.run(text).accepts), None)
-            assert shortest is None or len(narrow.ending("")) == len(shortest), pattern
+            assert shortest is None or len(narrow.completion("")) == len(shortest), pattern
 
 
 @pytest.mark.parametrize(

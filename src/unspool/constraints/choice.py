@@ -118,9 +118,6 @@ class _ChoiceState(ConstraintState):
     def complete(self) -> bool:
         return len(self._trie.paths[self._low]) == self._depth
 
-    def permits(self, token: int, setup: Setup) -> bool:
-        return token in self.allowed()
-
     def forced(self) -> Sequence[int]:
         first, last = self._trie.paths[self._low], self._trie.paths[self._high - 1]
         end = self._depth

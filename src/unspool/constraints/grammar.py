@@ -4,6 +4,8 @@ import codecs
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from unspool.constraints.files import read_text
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES, TextConstraint, TextState, check_lark, is_wide
@@ -14,10 +16,13 @@ from unspool.constraints.patterns.shortest import shortest_tails, shortest_texts
 from unspool.constraints.protocol import OutOfWorkError, Setup
 from unspool.errors import InputError
 
+if TYPE_CHECKING:
+    from unspool.constraints.schema.blocks import JsonBlocks
+
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 _MAX_WORDS = 64
 _MAX_TAILS = 192
-_ENDINGS_KEPT = 4
+_COMPLETIONS_KEPT = 4
 _MAX_TAIL = 64
 
 
@@ -33,6 +38,7 @@ class Grammar(TextConstraint):
         self.source = text
         self._limited: dict[str, bool] = {}
         """The rules that have max_tokens=, and whether each matches wherever it is cut."""
+        self._json_blocks: JsonBlocks | None = None
         text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
         if re.search(r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*(\[.*\])?:(?!:=))", text):
             self._read_lark(text)
@@ -56,6 +62,10 @@ class Grammar(TextConstraint):
         root, texts = read_outline(words)
         self._shortest = texts.get(root)
         self._words = _search_words(shortest_tails(texts), find_literals(text))
+        if any(word["block"] == "json" for word in words):
+            from unspool.constraints.schema import blocks  # jsonschema is slow to import.
+
+            self._json_blocks = blocks.JsonBlocks(text, words)
 
     def _read_gbnf(self, text: str) -> None:
         grammar = read_gbnf(text)
@@ -68,10 +78,13 @@ class Grammar(TextConstraint):
         check_lark(self._lark, "the grammar")
 
     def _admits(self, setup: Setup, tokens: list[int]) -> bool:
-        try:
-            return self.start(setup).completed_by(tokens, setup)
-        except OutOfWorkError:  # Each token was checked as it was taken, and so was the completion.
-            return True
+        # Where the work runs out, each token was still checked as it was taken, and so was the completion.
+        with suppress(OutOfWorkError):
+            if not self.start(setup).completed_by(tokens, setup):
+                return False
+            if self._json_blocks is not None:
+                self._json_blocks.validate(tokens, setup)
+        return True
 
     def _value(self, text: str, setup: Setup) -> str:
         return text
@@ -101,11 +114,11 @@ class _GrammarState(TextState):
             self.tokenize_completion(self._shortest.encode(), room) if self._shortest and self._taken is None else None
         )
         if found is None and hint and not self.completed_by(hint, self.setup) and is_wide(self.allowed()):
-            found = self._earlier_ending(room)
+            found = self._earlier_completion(room)
         if found := found or super().shortest_completion(setup, room, hint):
             text = self.vocabulary.join(found)
             self._first[:] = self._first or [text]
-            self._recent = (*self._recent[1 - _ENDINGS_KEPT :], text)
+            self._recent = (*self._recent[1 - _COMPLETIONS_KEPT :], text)
         return found
 
     def _read(self, piece: bytes) -> None:
@@ -120,7 +133,7 @@ class _GrammarState(TextState):
         except UnicodeDecodeError:
             return None
 
-    def _earlier_ending(self, room: int) -> list[int] | None:
+    def _earlier_completion(self, room: int) -> list[int] | None:
         """Masks do not show how free text ends. If the model breaks off a closing word, try earlier completions."""
         tails = {text[-size:] for text in (*self._first, *self._recent) for size in (*range(1, _MAX_TAIL), len(text))}
         for tail in sorted(tails, key=lambda tail: (len(tail), tail)):

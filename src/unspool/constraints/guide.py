@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from unspool.constraints.protocol import Constraint, ConstraintState, Lookahead, OutOfWorkError, Setup
+from unspool.constraints.protocol import Constraint, ConstraintState, Lookahead, OutOfWorkError, Setup, state_after
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import BudgetError, InputError
 
@@ -65,11 +65,9 @@ class Guide:
         self._allowed: TokenSet | None = None
         self._forced: Sequence[int] | None = None
 
-        ahead = self.state.copy()
-        for token in setup.prefix:
-            if token in setup.eos_tokens or not ahead.permits(token, setup):
-                raise InputError("the constraint does not allow the prefix")
-            ahead.advance(token)
+        has_end_token = not set(setup.prefix).isdisjoint(setup.eos_tokens)
+        if has_end_token or (ahead := state_after(self.state, setup.prefix, setup)) is None:
+            raise InputError("the constraint does not allow the prefix")
         if not ahead.keeps_budget and (limited or ahead.loose):
             self.completion = [*setup.prefix, *self._first_completion(ahead)]
 
@@ -103,7 +101,7 @@ class Guide:
         return self._neutral()
 
     def is_quick(self, token: int) -> bool:
-        """Whether this token, and the question what may follow it, need neither a search nor a new mask."""
+        """Whether taking this token, and finding what may follow it, needs neither a search nor a new mask."""
         if self.completion is not None and self.completion[:1] == [token] and len(self._forced or ()) > 1:
             return True
         return token in (self._neutral() or ())

@@ -3,7 +3,6 @@
 import json
 import os
 import threading
-import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, get_origin
@@ -12,11 +11,11 @@ from cachetools import LRUCache, cached
 
 from unspool.constraints.files import read_text
 from unspool.constraints.matcher import TextConstraint
-from unspool.constraints.patterns.parse import Pattern
+from unspool.constraints.patterns.characters import Dialects
+from unspool.constraints.patterns.parse import SCHEMA_DIALECTS
 from unspool.constraints.protocol import ConstraintState, Setup
 from unspool.constraints.schema import outline
-from unspool.constraints.source import source_of
-from unspool.errors import InputError, UnspoolError, UnspoolWarning
+from unspool.errors import InputError, UnspoolError, warn
 from unspool.json_values import CONTAINERS, levels
 
 if TYPE_CHECKING:
@@ -48,38 +47,38 @@ class JsonSchema(TextConstraint):
         self._indent = _ROOMY_INDENT if whitespace is True else 0
         self._type = schema if isinstance(schema, type) or get_origin(schema) else None
         self._adapter = None
-        pattern = Pattern
+        dialects = SCHEMA_DIALECTS
         if self._type is not None:
             from unspool.constraints.schema.pydantic_types import describe
 
-            self._adapter, schema, pattern = describe(schema)
+            self._adapter, schema, dialects = describe(schema)
         elif isinstance(schema, str) and schema.lstrip("\ufeff \t\r\n").startswith("{"):
             schema = parse_schema(schema, "the schema")
         elif isinstance(schema, str | os.PathLike):
             schema = parse_schema(read_text(schema, "schema"), f"the schema file {schema}")
         self._text = schema_text(_unwrapped(schema), "the schema")
-        self._compiled = _compile(self._text, self.whitespace, self._indent, self._padded, pattern)
+        self._compiled = _compile(self._text, self.whitespace, self._indent, self._padded, dialects)
         if notes := self._compiled.notes:
             more = f"; and {len(notes) - 3} more" if len(notes) > 3 else ""
-            warnings.warn(f"in this schema, {'; '.join(notes[:3])}{more}", UnspoolWarning, stacklevel=2)
+            warn(f"in this schema, {'; '.join(notes[:3])}{more}")
 
     @property
     def schema(self) -> Any:
         """A copy of the schema as plain data, for example to describe it in the prompt."""
         return json.loads(self._text)
 
-    # Prompts use a pydantic type's own schema. Ours has long patterns added, which would only distract a model.
-
     @cached_property
     def descriptions(self) -> tuple[str, ...]:
-        if self._adapter is None:
-            return self._compiled.descriptions
-        return outline.descriptions(self._adapter.json_schema())
+        return outline.descriptions(self._for_prompt())
 
     @cached_property
     def request(self) -> str:
         """Asks a model for a value of this schema."""
-        return outline.request_for(self.schema if self._adapter is None else self._adapter.json_schema())
+        return outline.request_for(self._for_prompt())
+
+    def _for_prompt(self) -> Any:
+        """For a pydantic type, its own schema. Ours has long patterns added, which would only distract a model."""
+        return self.schema if self._adapter is None else self._adapter.json_schema()
 
     def __repr__(self) -> str:
         return f"JsonSchema({self._type or self._text})"
@@ -88,18 +87,10 @@ class JsonSchema(TextConstraint):
         return type(self), (self._type or self.schema, bool(self._indent) or self.whitespace)
 
     def start(self, setup: Setup) -> ConstraintState:
-        from unspool.constraints.schema.state import JsonState
-
-        return JsonState(self._compiled_for(setup), setup)
-
-    def _compiled_for(self, setup: Setup) -> "CompiledSchema":
-        """Which values exist, and so how an output can end, depends on the text that its quotes come from."""
-        return self._compiled.quoting(source_of(setup)) if self._compiled.has_quotes else self._compiled
+        return self._compiled.start(setup)
 
     def _value(self, text: str, setup: Setup) -> Any:
-        from unspool.constraints.schema.validator import read_valid
-
-        value = read_valid(self._compiled_for(setup).rule, text)
+        value = self._compiled.read_valid(text, setup)
         if self._adapter is None:
             return value
         try:
@@ -109,11 +100,11 @@ class JsonSchema(TextConstraint):
 
 
 @cached(LRUCache(1024, getsizeof=lambda compiled: compiled.cache_slots), lock=threading.Lock())
-def _compile(text: str, whitespace: int, indent: int, padded: bool, pattern: type[Pattern]) -> "CompiledSchema":
+def _compile(text: str, whitespace: int, indent: int, padded: bool, dialects: Dialects) -> "CompiledSchema":
     from unspool.constraints.schema.compiled import CompiledSchema  # jsonschema is slow to import.
     from unspool.constraints.schema.lark import Layout
 
-    return CompiledSchema(text, Layout(whitespace, indent, padded), pattern, None)
+    return CompiledSchema(text, Layout(whitespace, indent, padded), dialects, None)
 
 
 def _unwrapped(schema: Any) -> Any:

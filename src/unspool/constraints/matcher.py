@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 import numpy as np
 
 from unspool.constraints.protocol import Constraint, ConstraintState, OutOfWorkError, Setup
-from unspool.constraints.search import FEW_TOKENS, Move, Search
+from unspool.constraints.search import FEW_TOKENS, Move, Search, mask_key
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
 from unspool.errors import InputError, UnspoolError
@@ -36,7 +36,7 @@ _SHARED_FUEL = 2_500_000
 _REPLAY_FUEL = 8_000_000
 """What a new lexer may burn before its first mask: more than a shared one can have burnt with one more question."""
 _GAUGE_SECONDS = 0.005
-"""The fuel is read once for this much work, which is too little to burn the margin up to `_MASK_FUEL`."""
+"""How much work may pass between two readings of the fuel. It cannot burn the margin up to `_MASK_FUEL`."""
 
 _MAX_TRIMMED = 100
 _WIDE_MASK_COST = 10
@@ -92,9 +92,9 @@ def is_wide(allowed: TokenSet) -> bool:
 class _Lexer:
     """A compiled grammar. Its matchers share one lexer, which keeps what it works out, so each speeds up the next.
 
-    That must never change an answer. So the limit on work is defined by a new lexer: a question is refused exactly if a
-    new lexer runs out of fuel on it. A used lexer is believed only while all its work together is within that limit,
-    since a new one would need only a part of that work. After that, or after any fault, it is retired.
+    Sharing must never change an answer, so a question is refused exactly if a new lexer would run out of fuel on it.
+    A used lexer's answers count only while all its work together is within that limit, since a new one would need only
+    a part of that work. Beyond the limit, or after any fault, the lexer is retired and a new one takes its place.
     """
 
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
@@ -112,7 +112,7 @@ class _Lexer:
         self._canary = next(legal, [])
 
     def ask(self, question: Callable[["LLMatcher"], Any], matcher: "LLMatcher", is_mask: bool) -> Any:
-        """The answer counts only if the lexer is not retired afterwards, or if it was new and has no fault."""
+        """The answer holds if the lexer is not retired afterwards. A new lexer's answer holds if it has no fault."""
         with self._lock:
             if self.is_retired:
                 return None
@@ -241,6 +241,13 @@ class TextState(ConstraintState):
         tokens = self.vocabulary.tokenize_within(self.unwritten + rest, room)
         return tokens if tokens is not None and self.completed_by(tokens, self.setup) else None
 
+    def captures(self, tokens: Sequence[int]) -> list[tuple[str, bytes]]:
+        """Take the tokens of a whole output, and give the text of each rule in it that has the option `capture`."""
+        for token in tokens:
+            self.advance(token)
+        self._ask(lambda matcher: matcher.try_consume_tokens([self.vocabulary.size]) == 1)  # Ends the last lexeme.
+        return self._matcher.get_captures()
+
     def _read(self, piece: bytes) -> None:
         """For subclasses that follow the text."""
 
@@ -302,6 +309,7 @@ class _TextSearch(Search):
     long_walk_states = 3_000
     sweep_states = 200
     hint_tries = 200
+    scans = 0
 
     def __init__(self, state: TextState) -> None:
         super().__init__(state.setup)
@@ -314,7 +322,7 @@ class _TextSearch(Search):
 
     def run(self, state: ConstraintState, room: int, hint: Sequence[int]) -> list[int] | None:
         # Near the limit, most tokens leave the old completion valid but too long, and a search for each would stall.
-        if len(hint) > room and self._completes(state, hint):
+        if len(hint) > room and state.completed_by(hint, self.setup):
             return self._tail_of(hint[len(hint) - room :], state) or self.shorten(state, list(hint))
         self._wide_cost = _WIDE_MASK_COST if hint else 0  # Only a running request has a hint.
         if (found := super().run(state, room, hint)) is not None:
@@ -353,16 +361,13 @@ class _TextSearch(Search):
         return shorter if shorter is not None and state.completed_by(shorter, self.setup) else tokens
 
     def identity(self, state: ConstraintState, allowed: TokenSet) -> Hashable:
-        return self._mask_key(allowed)
+        return mask_key(allowed)
 
     def _take(self, state: ConstraintState, move: Move) -> tuple[ConstraintState, TokenSet]:
         after, allowed = super()._take(state, move)
         assert isinstance(after, TextState)
         self._work -= self._wide_cost * is_wide(allowed) + after.screened
         return after, allowed
-
-    def _last_token(self, state: ConstraintState, allowed: TokenSet) -> None:
-        return None
 
 
 def _limits() -> "LLParserLimits":

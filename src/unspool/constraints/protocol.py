@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class OutOfWorkError(InputError):
-    """A state has reached a limit on its work, and is of no more use. Midway, its last completion takes over."""
+    """A state has reached its work limit, and cannot be used again. The guide then writes the completion it holds."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Lookahead(Enum):
 class ConstraintState(ABC):
     """One sequence's progress. A subclass needs the four abstract members; the rest have these defaults.
 
-    End tokens are the engine's business: it removes them from `allowed()`, offers them where the state is complete,
+    The engine handles end tokens. It removes them from `allowed()`, offers them where the state is complete,
     and does not advance the state by them. A complete state that allows nothing ends the output.
     """
 
@@ -155,12 +155,8 @@ class ConstraintState(ABC):
 
     def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
         """Whether these tokens are legal from here and make the value complete. The state does not change."""
-        state = self.copy()
-        for token in tokens:
-            if not state.permits(token, setup):
-                return False
-            state.advance(token)
-        return state.complete
+        state = state_after(self, tokens, setup)
+        return state is not None and state.complete
 
     def neutral(self) -> TokenSet | None:
         """Legal tokens that leave the state as it is, such as the plain text of a string with no length limit."""
@@ -206,6 +202,16 @@ class Constraint(ABC):
         return ()
 
 
+def state_after(state: ConstraintState, tokens: Sequence[int], setup: Setup) -> ConstraintState | None:
+    """A copy of the state that has taken these tokens, or None if one of them is illegal."""
+    state = state.copy()
+    for token in tokens:
+        if not state.permits(token, setup):
+            return None
+        state.advance(token)
+    return state
+
+
 def can_end_with(state: ConstraintState, tokens: Sequence[int], setup: Setup) -> bool:
     """Whether `tokens` complete `state`. An end token may only come last, and only where the state forces it."""
     ends = setup.eos_tokens
@@ -213,12 +219,8 @@ def can_end_with(state: ConstraintState, tokens: Sequence[int], setup: Setup) ->
         return False
     if not tokens or tokens[-1] not in ends:
         return bool(state.completed_by(tokens, setup))
-    state = state.copy()
-    for token in tokens[:-1]:
-        if not state.permits(token, setup):
-            return False
-        state.advance(token)
-    if list(state.forced()) != [tokens[-1]]:
+    last = state_after(state, tokens[:-1], setup)
+    if last is None or list(last.forced()) != [tokens[-1]]:
         return False
-    state.advance(tokens[-1])
-    return state.complete
+    last.advance(tokens[-1])
+    return last.complete

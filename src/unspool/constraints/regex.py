@@ -6,8 +6,9 @@ from typing import Self
 
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES, TextConstraint, TextState, check_lark
 from unspool.constraints.patterns import tree
-from unspool.constraints.patterns.automaton import Automaton, split_unfinished
-from unspool.constraints.patterns.parse import PythonPattern, conditions
+from unspool.constraints.patterns.automaton import Automaton
+from unspool.constraints.patterns.characters import split_unfinished
+from unspool.constraints.patterns.parse import conditions
 from unspool.constraints.patterns.widening import for_lexer, loosened
 from unspool.constraints.protocol import ConstraintState, Setup
 from unspool.constraints.token_set import TokenSet
@@ -26,12 +27,12 @@ class Regex(TextConstraint):
         if not isinstance(pattern, str):
             raise InputError(f"a regex must be a string, not {type(pattern).__name__}")
         self.pattern = pattern
-        parts = conditions(PythonPattern(pattern), whole=True)
+        parts = conditions(pattern, ("python",), whole=True)
         self._automaton = Automaton(parts)
         shortest = self._automaton.run("").distance
         if MAX_SHORTEST_BYTES < shortest < tree.IMPOSSIBLE:
             raise InputError(f"the regex's shortest match exceeds the limit of {MAX_SHORTEST_BYTES:,} characters")
-        if self._automaton.ending("") is None:
+        if self._automaton.completion("") is None:
             raise InputError("found no text that the regex matches")
         self._lark = self._as_lark(for_lexer(parts))
         self._spare = self._as_lark([(loosened(parts[0][0]), True)])
@@ -85,7 +86,7 @@ class _RegexState(TextState):
         if self._position.distance > MAX_SHORTEST_BYTES:
             return None
         first = split_unfinished(self._unfinished)[2]
-        if (rest := self._automaton.ending("", first=first, start=self._position)) is None:
+        if (rest := self._automaton.completion("", first=first, start=self._position)) is None:
             return None
         planned = self.tokenize_completion(rest.encode()[len(self._unfinished) :], room)
         # The search is for a tokenizer that lacks a character of the plan.

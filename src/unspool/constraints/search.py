@@ -1,4 +1,4 @@
-"""Looks for a short completion of any state, through its masks alone. It may fail, but is never wrong."""
+"""Looks for a short completion of any state, through its masks alone. It may find none, but never a wrong one."""
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -15,7 +15,6 @@ Move: TypeAlias = Sequence[int]
 FEW_TOKENS = 24
 """Every token of a mask this small is tried."""
 _HINT_TAILS = 24
-_MAX_SCANS = 2
 
 
 class Search:
@@ -25,6 +24,8 @@ class Search:
     sweep_states = 2_000
     hint_tries = 2
     """For how many moves the earlier completion is worth trying again."""
+    scans = 2
+    """How often a walk that is stuck may try every token of a mask."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -62,48 +63,50 @@ class Search:
 
     def identity(self, state: ConstraintState, allowed: TokenSet) -> Hashable:
         """What tells states apart, as far as it can be seen from outside."""
-        return self._mask_key(allowed), tuple(_plain(value) for value in getattr(state, "__dict__", {}).values())
+        return mask_key(allowed), tuple(_plain(value) for value in getattr(state, "__dict__", {}).values())
 
     def _walk(self, state: ConstraintState, hint: Sequence[int]) -> list[int] | None:
         """Greedy search, always towards the mask that has been seen least."""
         path: list[int] = []
         allowed = self._allowed(state)
-        seen = Counter([self._mask_key(allowed)])
-        scans = _MAX_SCANS
-        for number in count():
+        seen = Counter([mask_key(allowed)])
+        scans = self.scans
+        for step in count():
             if self._work <= 0:
                 break
-            hint = hint if number < self.hint_tries else ()
+            hint = hint if step < self.hint_tries else ()
             moves = list(self.moves(state, allowed))
             for move in moves:
                 for tail in (hint, hint[1:]) if hint else ((),):
-                    if self._completes(state, [*move, *tail]):
+                    if state.completed_by([*move, *tail], self.setup):
                         return [*path, *move, *tail]
             best = None
             for move in moves:
                 after, mask = self._take(state, move)
                 if after.complete:
                     return [*path, *move]
-                visits = 0 if self.closes(move, allowed) else seen[self._mask_key(mask)]
+                visits = 0 if self.closes(move, allowed) else seen[mask_key(mask)]
                 if len(mask) and (best is None or visits < best[0]):
                     best = visits, move, after, mask
                     if visits == 0:
                         break
             if best is None:
                 return None
-            stuck = best[0] and len(allowed) > len(moves) and (scans := scans - 1) >= 0
-            if stuck and (last := self._last_token(state, allowed)) is not None:
-                return path + last
+            # Every move leads to a known mask, so the way on may be a token that is not among the moves.
+            if best[0] and len(allowed) > len(moves) and scans:
+                scans -= 1
+                if (last := self._last_token(state, allowed)) is not None:
+                    return path + last
             visits, move, state, allowed = best
             path += move
             # While a token keeps leading to known masks, repeat it, and compare all moves only now and then.
-            while visits and len(move) == 1 and move[0] in allowed and seen[key := self._mask_key(allowed)] % 16:
+            while visits and len(move) == 1 and move[0] in allowed and seen[key := mask_key(allowed)] % 16:
                 seen[key] += 1
                 state, allowed = self._take(state, move)
                 path += move
                 if state.complete:
                     return path
-            seen[self._mask_key(allowed)] += 1
+            seen[mask_key(allowed)] += 1
             if (rest := self._tail_of(hint, state)) is not None:
                 return path + rest
         return None
@@ -138,12 +141,9 @@ class Search:
 
     def _tail_of(self, hint: Sequence[int], state: ConstraintState) -> list[int] | None:
         for start in range(min(len(hint), _HINT_TAILS)):
-            if self._completes(state, hint[start:]):
+            if state.completed_by(hint[start:], self.setup):
                 return list(hint[start:])
         return None
-
-    def _completes(self, state: ConstraintState, tokens: Sequence[int]) -> bool:
-        return bool(state.completed_by(tokens, self.setup))
 
     def _take(self, state: ConstraintState, move: Move) -> tuple[ConstraintState, TokenSet]:
         self._work -= 1
@@ -155,9 +155,9 @@ class Search:
     def _allowed(self, state: ConstraintState) -> TokenSet:
         return TokenSet.of(state.allowed(), self.setup.vocab_size).excluding(self.setup.eos_tokens)
 
-    @staticmethod
-    def _mask_key(allowed: TokenSet) -> int:
-        return hash(allowed.bits.tobytes())
+
+def mask_key(allowed: TokenSet) -> int:
+    return hash(allowed.bits.tobytes())
 
 
 def _plain(value: Any) -> Hashable:

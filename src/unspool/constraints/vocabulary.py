@@ -40,8 +40,7 @@ def vocabulary_for(setup: Setup) -> "Vocabulary":
     return _vocabulary(tokenizer, setup.vocab_size, ends)
 
 
-# The vocabulary keeps its tokenizer alive, so the id cannot be reused while the entry exists.
-@cached(LRUCache(4), key=lambda tokenizer, *rest: (id(tokenizer), *rest), lock=threading.Lock())
+@cached(LRUCache(4), lock=threading.Lock())
 def _vocabulary(tokenizer: Tokenizer, size: int, ends: frozenset[int]) -> "Vocabulary":
     return Vocabulary(tokenizer, size, ends)
 
@@ -143,17 +142,17 @@ class Vocabulary(PieceIndex):
 
     def __init__(self, tokenizer: Tokenizer, size: int, ends: Iterable[int]) -> None:
         self._tokenizer = tokenizer
-        pieces, names, self.drops_first_space = _read_pieces(tokenizer, size)
+        spec = json.loads(tokenizer.to_json() or "{}")
+        names = {token["id"]: token["content"] for token in spec.get("added_tokens", ())}
+        pieces, self.drops_first_space = _read_pieces(spec, names) or _probe_pieces(tokenizer, size)
         self._control_names = {token: names.get(token, "") for token in tokenizer.special_ids if token < size}
         silent = {*self._control_names, *ends}
         text = {token: piece for token, piece in pieces.items() if token not in silent and _CONTROL_MARK not in piece}
         super().__init__([text.get(token, b"") for token in range(size)])
         # Where a byte token and an ordinary one coincide, the ordinary one comes later and wins.
         self.ids = {piece: token for token, piece in enumerate(self.pieces) if piece}
-        self._longest: dict[bytes, int] = {}
-        for piece in self.ids:
-            if len(piece) > self._longest.get(piece[:3], 0):
-                self._longest[piece[:3]] = len(piece)
+        self._longest = {piece[:3]: len(piece) for piece in sorted(self.ids, key=len)}
+        """The length of the longest token, by its first three bytes."""
         self.spells_bytewise = all(bytes([byte]) in self.ids for byte in set(b"".join(self.ids)))
         """Whether a token's first bytes can be spelt alone too, which llguidance assumes when it forces tokens."""
         self.tokenize = lru_cache(1024)(self._tokenize)
@@ -280,10 +279,8 @@ class _TokenizerView:
         return [self.eos_token_id] if tokens is None else tokens
 
 
-def _read_pieces(tokenizer: Tokenizer, size: int) -> tuple[dict[int, bytes], dict[int, str], bool]:
-    """Each id's bytes, the added tokens' names, and whether the decoder drops a text's first space."""
-    spec = json.loads(tokenizer.to_json() or "{}")
-    added = {token["id"]: token["content"] for token in spec.get("added_tokens", ())}
+def _read_pieces(spec: dict[str, Any], added: dict[int, str]) -> tuple[dict[int, bytes], bool] | None:
+    """Each id's bytes, and whether a text's first space is dropped, if the decoder is of a known kind."""
     steps = {step["type"]: step for step in _decoder_steps(spec.get("decoder"))}
     vocab = spec.get("model", {}).get("vocab", {})
     names = vocab.items() if isinstance(vocab, dict) else [(entry[0], token) for token, entry in enumerate(vocab)]
@@ -291,7 +288,7 @@ def _read_pieces(tokenizer: Tokenizer, size: int) -> tuple[dict[int, bytes], dic
         table = str.maketrans(BYTE_LEVEL)
         pieces = {token: name.translate(table).encode("latin-1", "ignore") for name, token in names}
         pieces.update({token: name.encode() for token, name in added.items()})
-        return pieces, added, False
+        return pieces, False
     if "Metaspace" in steps or "ByteFallback" in steps:
         marker = steps.get("Metaspace", {}).get("replacement", "\u2581")
         pieces = {}
@@ -299,9 +296,8 @@ def _read_pieces(tokenizer: Tokenizer, size: int) -> tuple[dict[int, bytes], dic
             byte = _BYTE_PIECE.fullmatch(name) if "ByteFallback" in steps else None
             pieces[token] = bytes.fromhex(byte[1]) if byte else name.replace(marker, " ").encode()
         drops = steps["Metaspace"].get("prepend_scheme") != "never" if "Metaspace" in steps else "Strip" in steps
-        return pieces, added, drops
-    pieces, drops = _probe_pieces(tokenizer, size)
-    return pieces, added, drops
+        return pieces, drops
+    return None
 
 
 def _probe_pieces(tokenizer: Tokenizer, size: int) -> tuple[dict[int, bytes], bool]:

@@ -45,16 +45,9 @@ def check_constraint(
         walk = _Walk(constraint, setup, random)
         try:
             walk.run(first)
-        except _FaultError as fault:
-            raise AssertionError(f"{type(constraint).__name__} is faulty after tokens {walk.tokens}: {fault}") from None
         except Exception as error:
-            raise AssertionError(
-                f"{type(constraint).__name__} raised {type(error).__name__} after tokens {walk.tokens}: {error}"
-            ) from error
-
-
-class _FaultError(Exception):
-    pass
+            fault = "is faulty" if isinstance(error, AssertionError) else f"raised {type(error).__name__}"
+            raise AssertionError(f"{type(constraint).__name__} {fault} after tokens {walk.tokens}: {error}") from error
 
 
 class _Walk:
@@ -65,7 +58,7 @@ class _Walk:
     def run(self, first: tuple[bytes, bool]) -> None:
         state = self._constraint.start(self._setup)
         if _view(state, self._setup) != first:
-            raise _FaultError("start() gives another state than it did at first; a constraint must not change")
+            raise AssertionError("start() gives another state than it did at first; a constraint must not change")
         self._inspect(state)
         guide = Guide(self._constraint, self._setup)
         finished: list[Any] = []
@@ -74,40 +67,41 @@ class _Walk:
             clone = state.copy()
             clone.advance(token)
             if _view(state, self._setup) != before:
-                raise _FaultError(f"advancing a copy by {token} changed the original; copy() shares something")
+                raise AssertionError(f"advancing a copy by {token} changed the original; copy() shares something")
             state.advance(token)
             self.tokens.append(token)
             if not _view(state, self._setup) == _view(clone, self._setup) == _view(guide.state, self._setup):
-                raise _FaultError("a state and its copy differ after the same tokens; copy() shares or loses something")
+                raise AssertionError(
+                    "a state and its copy differ after the same tokens; copy() shares or loses something"
+                )
             self._inspect(state)
             if (parts := state.partial()) is not None:
                 if not _starts_with(parts, finished):
-                    raise _FaultError("partial() changed a part that it had given as finished")
+                    raise AssertionError("partial() changed a part that it had given as finished")
                 finished = list(parts)
         if not state.complete:
-            raise _FaultError(f"the value is not complete within {self._setup.budget} tokens")
+            raise AssertionError(f"the value is not complete within {self._setup.budget} tokens")
         value = self._constraint.parse_with(self._setup, self.tokens)
         if finished and not _starts_with(value, finished):
-            raise _FaultError("partial() is not the start of the parsed value")
+            raise AssertionError("partial() is not the start of the parsed value")
 
     def _next(self, guide: Guide) -> int | None:
-        """Move the guide on, as the engine would under a model with no opinions."""
+        """Move the guide on, as the engine would under a model that finds all tokens equally likely."""
         ended = bool(self.tokens) and self.tokens[-1] in self._setup.eos_tokens
         if ended or len(self.tokens) >= self._setup.budget or (guide.complete and self._random.random() < 0.1):
             return None
         draws, ids = [int(token) for token in guide.forced()[:1]], guide.allowed().ids
         if not draws and len(ids):
-            # Faults gather at the ends of ranges.
-            draws = [
-                int(self._random.choice(ids[[0, -1]] if self._random.random() < 0.3 else ids)) for _ in range(_DRAWS)
-            ]
+            for _ in range(_DRAWS):
+                pool = ids[[0, -1]] if self._random.random() < 0.3 else ids  # Faults gather at the ends of ranges.
+                draws.append(int(self._random.choice(pool)))
         for token in draws:
             if not guide.state.loose and token not in guide.state.withheld():
                 self._probe(guide.state, token)
             if guide.try_advance(token):
                 return token
         if (held := guide.fallback()) is not None and not guide.try_advance(held):
-            raise _FaultError("a completion that was checked has stopped being legal")
+            raise AssertionError("a completion that was checked has stopped being legal")
         return held
 
     def _probe(self, state: ConstraintState, token: int) -> None:
@@ -123,18 +117,18 @@ class _Walk:
         allowed = TokenSet.of(state.allowed(), setup.vocab_size).excluding(setup.eos_tokens)
         forced = [int(token) for token in state.forced()]
         if not (state.complete or len(allowed) or forced):
-            raise _FaultError("dead end: the value is not complete, and no token other than an end token is allowed")
+            raise AssertionError("dead end: the value is not complete, and no token other than an end token is allowed")
         ahead = state.copy()
         for token in forced:
             if token not in setup.eos_tokens and not ahead.permits(token, setup):
-                raise _FaultError(f"forced() gives {forced}, but {token} is not allowed there")
+                raise AssertionError(f"forced() gives {forced}, but {token} is not allowed there")
             ahead.advance(token)
         if forced and not state.loose and (state.complete or len(allowed.excluding(forced[:1]))):
-            raise _FaultError(f"forced() gives {forced}, although something else is allowed too")
-        if not state.complete and (ending := state.finish()) is not None:
-            ending = [int(token) for token in ending]
-            if not can_end_with(state, ending, setup):
-                raise _FaultError(f"finish() gives {ending}, which is not legal or does not complete the value")
+            raise AssertionError(f"forced() gives {forced}, although something else is allowed too")
+        if not state.complete and (completion := state.finish()) is not None:
+            completion = [int(token) for token in completion]
+            if not can_end_with(state, completion, setup):
+                raise AssertionError(f"finish() gives {completion}, which is not legal or does not complete the value")
 
 
 def _view(state: ConstraintState, setup: Setup) -> tuple[bytes, bool]:

@@ -1,4 +1,7 @@
-"""Follows a text through regex conditions without backtracking, and finds its shortest completion."""
+"""Follows a text through regex conditions without backtracking, and finds its shortest completion.
+
+This is a lazily built DFA. A *way* is one state of the NFA behind it: what is left to match on one path.
+"""
 
 import heapq
 import string
@@ -10,21 +13,9 @@ from itertools import count
 from operator import le
 from typing import TypeAlias
 
-from unspool.constraints.patterns import characters
+from unspool.constraints.patterns import characters, tree
 from unspool.constraints.patterns.characters import Ranges, Side, holds
-from unspool.constraints.patterns.tree import (
-    ANY_TEXT,
-    IMPOSSIBLE,
-    Boundary,
-    Chain,
-    Chars,
-    Condition,
-    Either,
-    Expression,
-    LookaheadAssertion,
-    Repeat,
-    has_assertion,
-)
+from unspool.constraints.patterns.tree import IMPOSSIBLE, Chain, Chars, Expression, LookaheadAssertion, Repeat
 from unspool.constraints.protocol import OutOfWorkError
 
 MAX_WAYS = 5_000
@@ -73,7 +64,7 @@ class Position:
         self.edges = [edges for edges, _ in opened]
         self.accepts = all(done == want for (_, done), want in zip(opened, wanted, strict=True))
         self.distance = _joint_distance(rests, wanted)
-        """No ending is shorter."""
+        """No completion is shorter."""
         self.next: dict[str, Position] = {}
         self.groups: list[tuple[Ranges, str]] | None = None
 
@@ -81,13 +72,13 @@ class Position:
 class Automaton:
     """States are made as they are needed, and forgotten when there are too many."""
 
-    def __init__(self, conditions: Sequence[Condition]) -> None:
+    def __init__(self, conditions: Sequence[tree.Condition]) -> None:
         self._wanted = [want for _, want in conditions]
         self._states: dict[tuple[tuple[frozenset[_Rest], ...], Side], Position] = {}
-        self._has_assertion = any(has_assertion(expression) for expression, _ in conditions)
+        self._has_assertion = any(tree.has_assertion(expression) for expression, _ in conditions)
         self._start = tuple(frozenset[_Rest]([(expression, 0, None)]) for expression, _ in conditions)
         self.ways_opened = 0
-        self._endings: dict[tuple[Position, int], str] = {}
+        self._completions: dict[tuple[Position, int], str] = {}
 
     def run(self, text: str, start: Position | None = None) -> Position:
         state = start or self._state(self._start, "edge")
@@ -95,7 +86,7 @@ class Automaton:
             state = state.next.get(character) or self._step(state, character)
         return state
 
-    def ending(
+    def completion(
         self,
         text: str,
         least: int = 0,
@@ -111,19 +102,21 @@ class Automaton:
         state = self.run(text, start)
         need, room = max(0, least - len(text)), IMPOSSIBLE - 1 if most is None else most - len(text)
         if first is None:
-            if (known := self._endings.get((state, need))) is None:
-                if (known := self._search(state, need, room, (), None)) is None:
-                    return None
-                if len(self._endings) > _MAX_STATES:
-                    self._endings = {}
-                self._endings[state, need] = known
-            if len(known) > room or text + known not in avoid:
-                return known if len(known) <= room else None
+            if (known := self._completions.get((state, need))) is None:
+                known = self._search(state, need, room, (), None)
+            if known is None or len(known) > room:
+                return None
+            if len(self._completions) > _MAX_STATES:
+                self._completions = {}
+            self._completions[state, need] = known
+            if text + known not in avoid:
+                return known
         return self._search(state, need, room, [word[len(text) :] for word in avoid if word.startswith(text)], first)
 
     def _search(self, start: Position, need: int, room: int, avoid: Sequence[str], first: Ranges | None) -> str | None:
         """A*, deepest first among equals, so a plain run of characters costs one visit each."""
-        words, taken = set(avoid), dict[str, set[str]]()
+        words = set(avoid)
+        taken: dict[str, set[str]] = {}  # A trie of the words: the characters that follow each of their starts.
         for word in words:
             for end in range(len(word) + 1):
                 taken.setdefault(word[:end], set()).add(word[end : end + 1])
@@ -131,13 +124,11 @@ class Automaton:
         queue = [(0, 0, next(order), start, "")]
         seen: set[Hashable] = set()
         patience = _MAX_SEARCH + len(taken) + 2 * min(max(need, start.distance), _MAX_SEARCH * 10)
-        # A state that earlier searches have made counts as work too, or they would decide whether this one succeeds.
+        # States that are already cached count as work too. Otherwise success would depend on earlier searches.
         reached, work = {start.key}, 0
         while queue and len(seen) < patience:
             if work > MAX_SEARCH_WAYS:
-                raise OutOfWorkError(
-                    f"the regex is too ambiguous: a match takes over the limit of {MAX_SEARCH_WAYS:,} steps"
-                )
+                raise OutOfWorkError(f"the regex is too ambiguous: a match takes more than {MAX_SEARCH_WAYS:,} steps")
             *_, state, added = heapq.heappop(queue)
             if (key := (state.key, min(len(added), need or 1), added if added in taken else None)) in seen:
                 continue
@@ -178,7 +169,7 @@ class Automaton:
     def _state(self, rests: tuple[frozenset[_Rest], ...], before: Side) -> Position:
         if (state := self._states.get((rests, before))) is None:
             if len(self._states) > _MAX_STATES:
-                self._states, self._endings = {}, {}
+                self._states, self._completions = {}, {}
             state = self._states[rests, before] = Position(rests, self._wanted, before)
             self.ways_opened += state.ways
         return state
@@ -199,16 +190,14 @@ def _open(
             continue
         seen.add(step)
         if len(seen) > MAX_WAYS:
-            raise OutOfWorkError(
-                f"the regex is too ambiguous: it exceeds the limit of {MAX_WAYS:,} ways to match one text"
-            )
+            raise OutOfWorkError(f"the regex is too ambiguous: it has more than {MAX_WAYS:,} ways to match one text")
         if way is None:
             may_end |= sides is None or "edge" in sides
             continue
         expression, done, rest = way
         if isinstance(expression, Chars):
             edges.setdefault(expression if sides is None else _within(expression, sides), []).append(rest)
-        elif isinstance(expression, Boundary):
+        elif isinstance(expression, tree.Boundary):
             possible = characters.sides() if sides is None else sides
             pending.append((rest, frozenset(after for after in possible if expression.holds(before, after))))
         elif expression in entered:  # A repeat has come round without reading anything.
@@ -219,7 +208,7 @@ def _open(
             pending += [(onward, sides) for onward in _through_joint(joint, before, entered | {expression})]
         elif isinstance(expression, _Joint):
             pending += [(onward, sides) for onward in _through_joint(expression, before, entered)]
-        elif isinstance(expression, Either):
+        elif isinstance(expression, tree.Either):
             pending += [((item, 0, rest), sides) for item in expression.items]
         elif isinstance(expression, Chain):
             more = (expression, done + 1, rest) if done + 1 < len(expression.items) else rest
@@ -254,7 +243,7 @@ def _settled(rests: Sequence[frozenset[_Rest]], wanted: Sequence[bool]) -> Colle
     """Drop the look-aheads whose outcome is known, or one inside a repeat would add a joint at every character."""
     still_open = [(rests[0], True)]
     for ways, want in zip(rests[1:], wanted[1:], strict=True):
-        has_matched = (ANY_TEXT, 0, None) in ways
+        has_matched = (tree.ANY_TEXT, 0, None) in ways
         if ways and not has_matched:
             still_open.append((ways, want))
         elif has_matched != want:
@@ -338,16 +327,3 @@ def by_preference(ranges: Ranges) -> Iterator[str]:
     for floor, ceiling in (0xE0, 0x10FFFF), (9, 0xDF), (0, 8):
         for low, high in ranges:
             yield from (c for c in map(chr, range(max(low, floor), min(high, ceiling) + 1)) if c not in _RANK)
-
-
-def split_unfinished(data: bytes) -> tuple[str, bytes, Ranges | None]:
-    """The whole characters of UTF-8 text, the bytes of an unfinished last one, and what that may become."""
-    text = data.decode(errors="ignore")
-    if not (tail := data[len(text.encode()) :]):
-        return text, tail, None
-    size = 2 if tail[0] < 0xE0 else 3 if tail[0] < 0xF0 else 4
-    code = tail[0] & (0x7F >> size)
-    for byte in tail[1:]:
-        code = code << 6 | byte & 0x3F
-    free = 6 * (size - len(tail))
-    return text, tail, ((max(code << free, (0x80, 0x800, 0x10000)[size - 2]), min(((code + 1) << free) - 1, 0x10FFFF)),)

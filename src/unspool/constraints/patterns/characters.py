@@ -6,15 +6,15 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from itertools import groupby
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 Ranges: TypeAlias = tuple[tuple[int, int], ...]
 """Disjoint and ascending, both ends included."""
 Dialect: TypeAlias = Literal["ecma", "python", "rust"]
 """Whose regexes: JSON Schema's, those of `re`, or those of pydantic's default engine."""
+Dialects: TypeAlias = tuple[Dialect, ...]
 Side: TypeAlias = frozenset[Dialect] | Literal["edge"]
 """What stands beside a word boundary: a character, as the dialects in which it belongs to \\w, or the text's edge."""
-DIALECTS: tuple[Dialect, ...] = ("ecma", "python", "rust")
 
 EVERY: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 
@@ -70,7 +70,7 @@ def named_class(letter: str, dialect: Dialect) -> Ranges:
 def sides() -> dict[Side, Ranges]:
     """Splits all characters by which dialects count them as part of a word."""
     groups = {frozenset[Dialect](): EVERY}
-    for dialect in DIALECTS:
+    for dialect in get_args(Dialect):
         word = named_class("w", dialect)
         inside = {side | {dialect}: intersect(ranges, word) for side, ranges in groups.items()}
         outside = {side: intersect(ranges, complement(word)) for side, ranges in groups.items()}
@@ -108,3 +108,16 @@ def _categories() -> dict[str, list[tuple[int, int]]]:
         spans.setdefault(code, []).append((start, end - 1))
         start = end
     return spans
+
+
+def split_unfinished(data: bytes) -> tuple[str, bytes, Ranges | None]:
+    """The whole characters of UTF-8 text, the bytes of an unfinished last one, and what that may become."""
+    text = data.decode(errors="ignore")
+    if not (tail := data[len(text.encode()) :]):
+        return text, tail, None
+    size = 2 if tail[0] < 0xE0 else 3 if tail[0] < 0xF0 else 4
+    code = tail[0] & (0x7F >> size)
+    for byte in tail[1:]:
+        code = code << 6 | byte & 0x3F
+    free = 6 * (size - len(tail))
+    return text, tail, ((max(code << free, (0x80, 0x800, 0x10000)[size - 2]), min(((code + 1) << free) - 1, 0x10FFFF)),)

@@ -14,7 +14,7 @@ from unspool.constraints.patterns.gbnf import Gbnf
 from unspool.constraints.patterns.parse import conditions
 from unspool.constraints.patterns.shortest import shortest_texts
 from unspool.constraints.patterns.tree import Chain, Expression, Repeat, parts_of
-from unspool.errors import InputError, warn
+from unspool.errors import InputError
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _REGEX = r"/(?:[^/\\\n]|\\.)++/"
@@ -58,7 +58,7 @@ def read_options(words: Sequence[re.Match[str]]) -> dict[str, bool]:
         if "stop" in names:
             raise InputError(f"the rule {rule!r} has stop=, which takes tokens back; use suffix= or lazy")
         if "temperature" in names:
-            warn(f"the rule {rule!r} has temperature=, which is ignored; the request's temperature holds throughout")
+            raise InputError(f"the rule {rule!r} has temperature=; remove it, and set the temperature of the request")
         if "max_tokens" in names:
             body, *after = words[place + 1 : place + 3]
             is_run = _RUN.fullmatch(body["regex"] or "") and all(each["rule"] or each["end"] == "" for each in after)
@@ -107,7 +107,7 @@ class _Outline(Gbnf):
                 automaton = Automaton(conditions(pattern, whole=True))
                 if automaton.run("").distance > MAX_SHORTEST_BYTES:
                     return "?" * (MAX_SHORTEST_BYTES + 1)
-                return automaton.ending("") or ""
+                return automaton.completion("") or ""
         return ""
 
 

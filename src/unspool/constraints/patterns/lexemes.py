@@ -111,8 +111,8 @@ class _Lexemes:
                 checked.add(part)
                 self._spend(len(checked) // 4)
                 # Two lexemes compete only if they can start with the same character, after the same character.
-                rivals = [other for other in checked if first[part] & first[other] and before[part] & before[other]]
-                for long, short in [pair for other in rivals for pair in {(part, other), (other, part)}]:
+                competing = [other for other in checked if first[part] & first[other] and before[part] & before[other]]
+                for long, short in [pair for other in competing for pair in {(part, other), (other, part)}]:
                     if long in self._whole and short in self._whole and self._swallows(long, short, after[short]):
                         del self._whole[long]
 
@@ -126,7 +126,7 @@ class _Lexemes:
         overrun = Chain([_not_empty(loosened(self._whole[short])), Chars(_ranges(following)), tree.ANY_TEXT])
         automaton = Automaton([(overrun, True), (loosened(self._whole[long]), True)])
         try:
-            found = automaton.ending("") is not None
+            found = automaton.completion("") is not None
         except InputError:
             found = True
         self._spend(30 * automaton.ways_opened)

@@ -1,38 +1,26 @@
 """Reduces a regex to conditions on the whole text.
 
-Dialects disagree on a few characters, such as whether \\w holds é. A pattern's type names the dialects that will judge
-the output. Where a text must match, a class means what they all agree on; where it must not, what any would match.
+Dialects disagree on a few characters, such as whether \\w holds é. Several of them may judge one output. Where a text
+must match, a class means what they all agree on. Where it must not match, a class means what any of them would match.
 """
 
 import importlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache, reduce
 from itertools import chain
 from typing import Any
 
-from unspool.constraints.patterns import characters
-from unspool.constraints.patterns.characters import Dialect, Ranges
-from unspool.constraints.patterns.tree import (
-    ANY_TEXT,
-    EMPTY,
-    NOTHING,
-    Boundary,
-    Chain,
-    Chars,
-    Condition,
-    Either,
-    Expression,
-    LookaheadAssertion,
-    Repeat,
-    has_assertion,
-    parts_of,
-)
+from unspool.constraints.patterns import characters, tree
+from unspool.constraints.patterns.characters import Dialect, Dialects, Ranges
+from unspool.constraints.patterns.tree import ANY_TEXT, EMPTY, NOTHING, Chain, Chars, Either, Expression, Repeat
 from unspool.errors import InputError
 
 MAX_PATTERN_CHARACTERS = 100_000
 MAX_PATTERN_DEPTH = 40
 MAX_REPEAT = 100_000
+SCHEMA_DIALECTS: Dialects = ("ecma", "python")
+"""JSON Schema prescribes ECMAScript's regexes, but Python's validators use `re`."""
 
 # The standard library's own parser, so that a pattern means here what it means to `re`.
 _parser: Any = importlib.import_module("re._parser")
@@ -48,28 +36,10 @@ _UNSUPPORTED = {
 }
 
 
-class Pattern(str):
-    """A pattern of a plain JSON Schema, which is what any other string counts as. Python's validators use `re`."""
-
-    dialects: tuple[Dialect, ...] = ("ecma", "python")
-
-
-class PythonPattern(Pattern):
-    dialects = ("python",)
-
-
-class RustPattern(Pattern):
-    dialects = ("rust",)
-
-
-class RustOrPythonPattern(Pattern):
-    """For a pydantic type in which some field has asked for Python's engine."""
-
-    dialects = ("rust", "python")
-
-
-@lru_cache(maxsize=512, typed=True)
-def conditions(pattern: str, *, whole: bool = False, wide: bool = False) -> tuple[Condition, ...]:
+@lru_cache(maxsize=512)
+def conditions(
+    pattern: str, dialects: Dialects = SCHEMA_DIALECTS, *, whole: bool = False, wide: bool = False
+) -> tuple[tree.Condition, ...]:
     """All hold where the pattern is found in a text or, with `whole`, matches all of it.
 
     They may miss a match on which the dialects differ; with `wide` they may add one instead.
@@ -83,9 +53,8 @@ def conditions(pattern: str, *, whole: bool = False, wide: bool = False) -> tupl
     except (re.error, OverflowError) as error:
         raise InputError(f"the regex cannot be read: {error}") from None
     items, flags = list(parsed), parsed.state.flags
-    dialects = pattern.dialects if isinstance(pattern, Pattern) else Pattern.dialects
     anchored = bool(items) and str(items[0][1]).startswith("AT_BEGINNING") and not flags & re.MULTILINE
-    found: list[Condition] = []
+    found: list[tree.Condition] = []
     first = int(anchored)
     # Look-ahead at the very start is a condition on the whole text, which the lexer can enforce too.
     while (whole or anchored) and first < len(items) and items[first][0].name in ("ASSERT", "ASSERT_NOT"):
@@ -100,7 +69,7 @@ def conditions(pattern: str, *, whole: bool = False, wide: bool = False) -> tupl
 
 
 class _TreeBuilder:
-    def __init__(self, dialects: Sequence[Dialect], wide: bool) -> None:
+    def __init__(self, dialects: Dialects, wide: bool) -> None:
         self._dialects = dialects
         self._wide = wide
 
@@ -143,8 +112,8 @@ class _TreeBuilder:
                     raise InputError(f"the regex exceeds the limit of {MAX_REPEAT:,} repeats")
                 return Repeat(self._chain(value[2], flags, depth + 1), low, high)
             case "AT" if "BOUNDARY" in value.name:
-                dialects: Sequence[Dialect] = ["ecma"] if flags & re.ASCII else self._dialects
-                return Boundary(dialects, negated="NON" in value.name, wide=self._wide)
+                dialects: Dialects = ("ecma",) if flags & re.ASCII else self._dialects
+                return tree.Boundary(dialects, negated="NON" in value.name, wide=self._wide)
             case "ASSERT" | "ASSERT_NOT" if value[0] > 0:
                 return self._lookahead(value[1], operator == "ASSERT", flags, depth + 1)
             case "AT" if self._wide and flags & re.MULTILINE:
@@ -155,12 +124,12 @@ class _TreeBuilder:
                 return NOTHING
         raise InputError(f"the regex has {_UNSUPPORTED.get(operator, operator)}, which cannot be enforced")
 
-    def _lookahead(self, items: Iterable[Any], wanted: bool, flags: int, depth: int) -> LookaheadAssertion:
+    def _lookahead(self, items: Iterable[Any], wanted: bool, flags: int, depth: int) -> tree.LookaheadAssertion:
         reader = _TreeBuilder(self._dialects, self._wide == wanted)
         body = reader._chain(items, flags, depth)
         if _has(body, _START):
             raise InputError("the regex has ^ in a look-ahead that is not at its start, which cannot be enforced")
-        return LookaheadAssertion(reader._anchored(body, EMPTY, ANY_TEXT), wanted)
+        return tree.LookaheadAssertion(reader._anchored(body, EMPTY, ANY_TEXT), wanted)
 
     def _class(self, members: list[Any], flags: int) -> Ranges:
         names = [value.name for operator, value in members if operator.name == "CATEGORY"]
@@ -213,7 +182,7 @@ def _pad(expression: Expression, anchor: Expression, free: Expression, held: Exp
     if outer is anchor:
         return Chain([held, _pad(rest, anchor, EMPTY, EMPTY)][::side])
     if _has(rest, anchor) and outer.shortest == 0 and not _has(outer, _END if anchor is _START else _START):
-        if has_assertion(outer):
+        if tree.has_assertion(outer):
             raise InputError("the regex has a word boundary or look-ahead outside an anchor, which cannot be enforced")
         return Either([padded, _pad(rest, anchor, NOTHING, held)])
     return padded
@@ -228,7 +197,7 @@ def _replace(expression: Expression, anchor: Expression, stand_in: Expression) -
 
 
 def _has(expression: Expression, anchor: Expression) -> bool:
-    return anchor in parts_of(expression)
+    return anchor in tree.parts_of(expression)
 
 
 def _to_python(pattern: str) -> str:

@@ -45,6 +45,6 @@ def _splits(item: Expression) -> bool:
         return False
     item = loosened(item)
     try:
-        return Automaton([(item, True), (Chain([item, item]), True)]).ending("", least=1) is not None
+        return Automaton([(item, True), (Chain([item, item]), True)]).completion("", least=1) is not None
     except OutOfWorkError:
         return True

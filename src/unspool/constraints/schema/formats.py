@@ -13,11 +13,11 @@ _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = rf"({_YEAR}-{_DAY}|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?(Z|[+-]{_CLOCK})"
+_ZONE = f"(Z|[+-]{_CLOCK})"
+_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?{_ZONE}"
 # These and IPV4 also stand in pydantic's schemas, where \d would hold the digits of every script.
 LOCAL_TIME = rf"{_CLOCK}(:[0-5]\d(\.\d+)?)?".replace(r"\d", "[0-9]")
 LOCAL_DATE_TIME = f"{_DATE}[T ]{LOCAL_TIME}".replace(r"\d", "[0-9]")
-ZONE = f"(Z|[+-]{_CLOCK})".replace(r"\d", "[0-9]")
 _SPAN = r"T(\d{1,6}H(\d{1,6}M(\d{1,6}S)?)?|\d{1,6}M(\d{1,6}S)?|\d{1,9}S)"
 _DURATION = (
     rf"P((\d{{1,4}}Y(\d{{1,6}}M(\d{{1,6}}D)?)?|\d{{1,6}}M(\d{{1,6}}D)?|\d{{1,6}}D)({_SPAN})?|{_SPAN}|\d{{1,6}}W)"
@@ -95,6 +95,9 @@ FORMATS = {
     "json-pointer": Format(_POINTER, r"(/[\s\S]*)?"),
     "relative-json-pointer": Format(f"(0|[1-9]{{1,9}})(#|{_POINTER})", r"\d[\s\S]*"),
     "regex": Format(_SIMPLE_REGEX),
+    # Ajv's names for times whose zone is optional
+    "iso-time": Format(f"{LOCAL_TIME}{_ZONE}?"),
+    "iso-date-time": Format(f"{LOCAL_DATE_TIME}{_ZONE}?"),
     # pydantic's names
     **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
     "ipvanyaddress": Format(f"{IPV4}|{_IPV6}"),

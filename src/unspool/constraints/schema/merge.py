@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from unspool.constraints.schema.effort import Effort
 from unspool.constraints.schema.numbers import Numbers
-from unspool.constraints.schema.rules import ANYTHING, DIGITS_ONLY, NOTHING, Rule
+from unspool.constraints.schema.rules import ANYTHING, DIGITS_ONLY, NOTHING, Pattern, Rule
 from unspool.constraints.schema.validator import found_in
 
 Rules: TypeAlias = tuple[Rule, ...]
@@ -37,7 +37,7 @@ def numbers(rules: Collection[Rule]) -> Numbers | None:
     lows = [(r[k], k != "minimum") for r in rules for k in ("minimum", "exclusiveMinimum") if k in r]
     highs = [(r[k], k != "maximum") for r in rules for k in ("maximum", "exclusiveMaximum") if k in r]
     low, high = max(lows, default=None), min(highs, key=lambda bound: (bound[0], not bound[1]), default=None)
-    whole = any("number" not in rule.get("type", ["number"]) for rule in rules)
+    whole = any(rule.forbids_fractions for rule in rules)
     broken = any("notInteger" in rule for rule in rules)
     if (whole and broken) or (low and high and (low[0] > high[0] or (low[0] == high[0] and (low[1] or high[1])))):
         return None
@@ -100,11 +100,11 @@ def ordered_names(rules: Collection[Rule], always: Collection[Rule]) -> set[str]
     }
 
 
-def patterns(rules: Collection[Rule]) -> list[str]:
+def patterns(rules: Collection[Rule]) -> list[Pattern]:
     return list({pattern: None for rule in rules for pattern in rule.get("patternProperties", ())})
 
 
-def value_rules(rules: Collection[Rule], name: str | None, matched: Collection[str] = ()) -> Rules:
+def value_rules(rules: Collection[Rule], name: str | None, matched: Collection[Pattern] = ()) -> Rules:
     """For the value of `name`, or of an undeclared key that the `matched` patterns find."""
     found = []
     for rule in rules:

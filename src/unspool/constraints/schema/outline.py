@@ -7,6 +7,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from unspool.json_values import referenced
+
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _HOLDS_DATA = frozenset({"const", "enum", "default", "examples"})
 _HOLDS_SCHEMAS_BY_NAME = frozenset({"properties", "patternProperties", "$defs", "definitions"})
@@ -58,7 +60,7 @@ class _FieldLister:
             options = (
                 option for name in _COMBINATIONS if isinstance(schema.get(name), list) for option in schema[name]
             )
-            for inner in (self._target(schema.get("$ref")), *options, schema.get("items")):
+            for inner in (referenced(self._root, schema.get("$ref")), *options, schema.get("items")):
                 self.parts(inner, found)
         return found
 
@@ -75,14 +77,6 @@ class _FieldLister:
                 notes = "".join(f" ({note})" for note in _notes(own))
                 self.lines.append(f"{indent}- {name}: {', '.join(facts) or 'any value'}{notes}")
                 self.list_fields(own, indent + "  ", [*enclosing, part])
-
-    def _target(self, reference: Any) -> Any:
-        if not isinstance(reference, str) or not reference.startswith("#"):
-            return None
-        target = self._root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        return target
 
 
 def _kinds(parts: list[dict[str, Any]]) -> Iterator[str]:

@@ -1,15 +1,14 @@
 """The JSON Schema of a pydantic type, with what pydantic checks but leaves out of its own schema."""
 
 import re
-from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from unspool.constraints.patterns.parse import Pattern, RustOrPythonPattern, RustPattern
-from unspool.constraints.schema.formats import IPV4, LOCAL_DATE_TIME, LOCAL_TIME, ZONE
+from unspool.constraints.patterns.characters import Dialects
+from unspool.constraints.schema.formats import IPV4, LOCAL_DATE_TIME, LOCAL_TIME
 from unspool.constraints.schema.rules import PYDANTIC_BOUNDS
 from unspool.errors import InputError, warn
 
@@ -24,8 +23,8 @@ _TIMES = ("date", "time", "datetime", "timedelta")
 _DECIMAL_TEXT = {"type": "string", "pattern": _KEYS["number"]}
 
 
-def describe(kind: Any) -> tuple[Any, dict[str, Any], type[Pattern]]:
-    """The type's adapter, its schema, and the dialect of its patterns."""
+def describe(kind: Any) -> tuple[Any, dict[str, Any], Dialects]:
+    """The type's adapter, its schema, and the dialects of its patterns."""
     try:
         adapter = pydantic.TypeAdapter(kind)
         schema = adapter.json_schema(schema_generator=_Generator)
@@ -35,8 +34,9 @@ def describe(kind: Any) -> tuple[Any, dict[str, Any], type[Pattern]]:
     for part in (schema, *schema.get("$defs", {}).values()):
         if "properties" in part:
             part.setdefault("additionalProperties", False)
+    # pydantic's regexes are Rust's, unless some field has asked for Python's.
     uses_re = re.search(r"'python-re'|re\.compile\(", repr(adapter.core_schema))
-    return adapter, schema, RustOrPythonPattern if uses_re else RustPattern
+    return adapter, schema, ("rust", "python") if uses_re else ("rust",)
 
 
 class _Generator(GenerateJsonSchema):
@@ -44,8 +44,8 @@ class _Generator(GenerateJsonSchema):
         described = super().generate_inner(schema)
         if described.get("format") == "email":
             described.setdefault("pattern", _EMAIL)
-        if schema.get("type") in _TIMES:
-            described |= _time_bounds(schema)
+        if schema.get("type") in _TIMES and any(schema.get(name) is not None for name in (*PYDANTIC_BOUNDS, "now_op")):
+            warn(f"in this schema, a request fails if its finished value breaks the bounds on a {schema['type']}")
         _complete_bounds(described)
         return described
 
@@ -97,7 +97,7 @@ class _Generator(GenerateJsonSchema):
             elif isinstance(kind := keys.get("type"), str) and kind in _KEYS:
                 described["propertyNames"] = {"pattern": _KEYS[kind]}
                 if keys.keys() & {*PYDANTIC_BOUNDS, *PYDANTIC_BOUNDS.values(), "multipleOf"}:
-                    warn("in this schema, the bounds on a dict's keys are checked only on the finished value")
+                    warn("in this schema, a request fails if its finished value breaks the bounds on a dict's keys")
         return described
 
     def tagged_union_schema(self, schema: Any) -> JsonSchemaValue:
@@ -111,16 +111,8 @@ class _Generator(GenerateJsonSchema):
 def _with_or_without_zone(zoned: JsonSchemaValue, local: str, schema: Any) -> JsonSchemaValue:
     """JSON Schema's formats demand a time zone. pydantic does so only where it is told to."""
     if (demand := schema.get("tz_constraint")) is None:
-        return {"type": "string", "anyOf": [{"format": zoned["format"]}, {"pattern": f"^{local}{ZONE}?$"}]}
+        return zoned | {"format": f"iso-{zoned['format']}"}
     return {"type": "string", "pattern": f"^{local}$"} if demand == "naive" else zoned
-
-
-def _time_bounds(schema: Any) -> JsonSchemaValue:
-    """pydantic leaves these out. They cannot be enforced, but the schema's reader warns of a bound that is text."""
-    bounds = {name: str(schema[name]) for name in PYDANTIC_BOUNDS if schema.get(name) is not None}
-    if side := schema.get("now_op"):
-        bounds["lt" if side == "past" else "gt"] = "now"
-    return bounds
 
 
 def _complete_bounds(described: JsonSchemaValue) -> None:
@@ -130,9 +122,6 @@ def _complete_bounds(described: JsonSchemaValue) -> None:
             described.setdefault(f"{end}Items", described[f"{end}Length"])
             described.setdefault(f"{end}Properties", described[f"{end}Length"])
     bounds = described.keys() & {*PYDANTIC_BOUNDS, "max_digits", "decimal_places"}
-    for name in bounds & PYDANTIC_BOUNDS.keys() if described.get("type") != "string" else ():
-        with suppress(ValueError, TypeError):  # A Decimal comes as text, and so does a date.
-            described[name] = described[name] if isinstance(described[name], int) else float(described[name])
     if bounds & {"max_digits", "decimal_places"}:
         # The two come one at a time, and limit the digits before the point together, so the first must stay.
         digits = _digit_limits(described.get("max_digits"), described.get("decimal_places"))

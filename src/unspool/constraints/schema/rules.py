@@ -1,15 +1,35 @@
 """One dialect for every draft of JSON Schema, with references resolved."""
 
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+from unspool.constraints.patterns.characters import Dialects
 from unspool.errors import InputError
+
+KINDS = ("object", "array", "string", "number", "boolean", "null")
+TYPES = (*KINDS, "integer")
+BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+COUNTS = tuple(f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains"))
+PYDANTIC_BOUNDS = dict(zip(("ge", "gt", "le", "lt", "multiple_of"), (*BOUNDS, "multipleOf"), strict=True))
+"""What pydantic writes for a bound on a union, or on a field with a validator. No draft has them."""
+QUOTE = "x-quote"
+"""A string must be a span of the request's source. In a rule, the value is that `QuoteSource`."""
+DIGITS_ONLY = "digitsOnly"
+"""Marks the integers of draft 4, which have no exponent."""
+
+_KIND_OF_TYPE = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
+
+
+class Pattern(NamedTuple):
+    text: str
+    dialects: Dialects
 
 
 class Rule(dict[str, Any]):
     """A subschema in the 2020-12 vocabulary, less `$ref`, `const`, `if` and the dependencies, which are rewritten.
 
-    Subschemas are Rules, and may form cycles. `type` is a list; `enum` maps each value's `identity` to the value.
+    Subschemas are Rules, and may form cycles. `type` is a list, each regex is a `Pattern`, and `enum` maps each value's
+    `identity` to the value.
     """
 
     __hash__ = object.__hash__  # type: ignore[assignment]
@@ -26,6 +46,21 @@ class Rule(dict[str, Any]):
     def __repr__(self) -> str:
         return self.path
 
+    @staticmethod
+    def enum(path: str, values: Iterable[Any]) -> "Rule":
+        return Rule(path, enum={identity(value): value for value in values})
+
+    @staticmethod
+    def of_constant(path: str, value: dict[str, Any] | list[Any]) -> "Rule":
+        """A constant object or array, as rules about its members."""
+        if isinstance(value, list):
+            items = [Rule.enum(path, [item]) for item in value]
+            return Rule(path, type=["array"], prefixItems=items, minItems=len(items), maxItems=len(items))
+        fields = {key: Rule.enum(path, [item]) for key, item in value.items()}
+        return Rule(
+            path, type=["object"], properties=fields, required=list(value), additionalProperties=NOTHING, unordered=True
+        )
+
     @property
     def bare(self) -> "Rule":
         """What this rule only refers to, or itself."""
@@ -33,6 +68,14 @@ class Rule(dict[str, Any]):
         while len(rule) == 1 and len(rule.get("allOf", ())) == 1:
             rule = rule["allOf"][0]
         return rule
+
+    @property
+    def forbids_fractions(self) -> bool:
+        return "number" not in self.get("type", TYPES)
+
+    def allows(self, kind: str) -> bool:
+        types = self.get("type", TYPES)
+        return kind in types or (kind == "number" and "integer" in types)
 
     def negation(self, keyword: str = "not", path: str | None = None) -> "Rule":
         """Always the same object, so that recursion through a negation ends. The arguments name it in warnings."""
@@ -47,36 +90,16 @@ class Rule(dict[str, Any]):
             self._negation.asked_by = keyword
         return self._negation
 
+    def refusal(self, keyword: str, reason: object) -> InputError:
+        return InputError(f"schema keyword {keyword!r} at {self.path}: {reason}")
+
 
 ANYTHING = Rule("true")
 NOTHING = Rule("false", enum={})
 
-PYDANTIC_BOUNDS = {
-    "ge": "minimum",
-    "gt": "exclusiveMinimum",
-    "le": "maximum",
-    "lt": "exclusiveMaximum",
-    "multiple_of": "multipleOf",
-}
-"""What pydantic writes for a bound on a union, or on a field with a validator. No draft has them."""
-QUOTE = "x-quote"
-"""A string must be a span of the request's source. In a rule, the value is that `QuoteSource`."""
-DIGITS_ONLY = "digitsOnly"
-"""Marks the integers of draft 4, which have no exponent."""
-
-KINDS = ("object", "array", "string", "number", "boolean", "null")
-_KIND_OF_TYPE: dict[type, str] = {dict: "object", list: "array", str: "string"}
-
 
 def kind_of(value: Any) -> str:
-    if value is None or isinstance(value, bool):
-        return "null" if value is None else "boolean"
     return _KIND_OF_TYPE.get(type(value), "number")
-
-
-def allows_kind(rule: Rule, kind: str) -> bool:
-    types = rule.get("type")
-    return types is None or kind in types or (kind == "number" and "integer" in types)
 
 
 def identity(value: Any) -> Hashable:
@@ -86,22 +109,3 @@ def identity(value: Any) -> Hashable:
     if isinstance(value, list):
         return ("array", *map(identity, value))
     return ("boolean", value) if isinstance(value, bool) else value
-
-
-def one_of_values(path: str, values: Iterable[Any]) -> Rule:
-    return Rule(path, enum={identity(value): value for value in values})
-
-
-def spelt_out(path: str, value: dict[str, Any] | list[Any]) -> Rule:
-    """A constant object or array, as rules about its members."""
-    if isinstance(value, list):
-        items = [one_of_values(path, [item]) for item in value]
-        return Rule(path, type=["array"], prefixItems=items, minItems=len(items), maxItems=len(items))
-    properties = {key: one_of_values(path, [item]) for key, item in value.items()}
-    return Rule(
-        path, type=["object"], properties=properties, required=list(value), additionalProperties=NOTHING, unordered=True
-    )
-
-
-def refusal(keyword: str, path: str, reason: object) -> InputError:
-    return InputError(f"schema keyword {keyword!r} at {path}: {reason}")

@@ -13,19 +13,7 @@ from unspool.constraints.schema.effort import MAX_DISTINCT, Effort
 from unspool.constraints.schema.formats import FORMATS
 from unspool.constraints.schema.merge import Applied, Rules
 from unspool.constraints.schema.numbers import Numbers
-from unspool.constraints.schema.rules import (
-    ANYTHING,
-    KINDS,
-    NOTHING,
-    QUOTE,
-    Rule,
-    allows_kind,
-    identity,
-    kind_of,
-    one_of_values,
-    refusal,
-    spelt_out,
-)
+from unspool.constraints.schema.rules import ANYTHING, KINDS, NOTHING, QUOTE, Pattern, Rule, identity, kind_of
 from unspool.constraints.schema.shapes import Arrays, Field, Objects, SchemaNode, Style, reachable
 from unspool.constraints.schema.shortest import find_shortest, why_empty
 from unspool.constraints.schema.strings import Strings, to_text
@@ -50,12 +38,20 @@ _STRING = Rule("#", type=["string"])
 _Placed: TypeAlias = tuple[Rule, tuple[int, ...]]
 
 
+class _Deferred(NamedTuple):
+    """A `not`, a `contains`, or an option of a `oneOf` that must fail. It is settled once all else is known."""
+
+    owner: Rule
+    keyword: str
+    subschema: Rule
+
+
 class _Alternative(NamedTuple):
     applied: Applied
     todo: tuple[_Placed, ...]
     choices: tuple[tuple[Rule, str, tuple[int, ...]], ...] = ()
-    late: tuple[tuple[Rule, str], ...] = ()
-    """`not` and `contains`, which are settled once everything else is known."""
+    """Each `anyOf` and `oneOf` that is yet to be decided."""
+    late: tuple[_Deferred, ...] = ()
 
 
 class Solver:
@@ -67,7 +63,8 @@ class Solver:
         self._expanding: list[SchemaNode] = []
         self._conceivable: dict[Rules, bool] = {}
         self._automata: dict[tuple[Condition, ...], Automaton] = {}
-        self._pattern_rules: dict[str, Rule] = {}
+        self._key_rules: dict[Pattern | frozenset[str], Rule] = {}
+        """Rules are compared by identity, so equal ones are shared, and with them their nodes."""
 
     def solve(self, rule: Rule) -> SchemaNode:
         root = self._node(merge.together([rule]))
@@ -94,10 +91,10 @@ class Solver:
         self._expanding.append(node)
         listed: dict[Any, Any] = {}
         for kind in KINDS:
-            if not all(allows_kind(rule, kind) for rule in rules):
+            if not all(rule.allows(kind) for rule in rules):
                 continue
             if kind in _FINITE:
-                listed.update(one_of_values("", _FINITE[kind])["enum"])
+                listed.update(Rule.enum("", _FINITE[kind])["enum"])
                 continue
             start = _Alternative({}, tuple((rule, (place,)) for place, rule in enumerate(rules)))
             for applied in self._alternatives(kind, start, node.path):
@@ -110,7 +107,7 @@ class Solver:
             if not self._valid(rules, value):
                 continue
             if isinstance(value, dict | list):
-                self._add(node, kind_of(value), {spelt_out(node.path, value): ()})
+                self._add(node, kind_of(value), {Rule.of_constant(node.path, value): ()})
             else:
                 constants.append((to_text(value), identity(value)))
         node.constants = dict(sorted(constants, key=lambda constant: len(constant[0])))
@@ -122,7 +119,7 @@ class Solver:
         numbers = [value for value in values if type(value) in (int, float)]
         if len(numbers) > _MAX_RESPELT_NUMBERS or not any(isinstance(number, float) for number in numbers):
             return []
-        whole = any("number" not in rule.get("type", ["number"]) for rule in merge.unconditional(rules))
+        whole = any(rule.forbids_fractions for rule in merge.unconditional(rules))
         self._effort.spend(len(numbers))
         return [] if whole else [Numbers((number, False), (number, False)) for number in numbers]
 
@@ -160,11 +157,9 @@ class Solver:
                     late = branch.late
                     if keyword == "oneOf" and not loosely:
                         self._effort.spend(len(options) // 8)
-                        others = (other for n, other in enumerate(options) if n != number)
-                        late += tuple((Rule(rule.path, oneOf=other), "oneOf") for other in others)
-                    pending.append(
-                        _Alternative(branch.applied, ((option, (*place, number)),), branch.choices[1:], late)
-                    )
+                        late += tuple(_Deferred(rule, keyword, other) for n, other in enumerate(options) if n != number)
+                    todo = ((option, (*place, number)),)
+                    pending.append(_Alternative(branch.applied, todo, branch.choices[1:], late))
 
     def _absorb(self, kind: str, branch: _Alternative) -> _Alternative | None:
         """Take in the rules that hold in any case, and queue those that offer a choice."""
@@ -174,7 +169,7 @@ class Solver:
             self._effort.spend()
             if rule in applied:
                 continue
-            if not allows_kind(rule, kind):
+            if not rule.allows(kind):
                 return None
             applied[rule] = place
             for number, (keyword, value) in enumerate(rule.items()):
@@ -183,8 +178,8 @@ class Solver:
                 elif keyword in ("anyOf", "oneOf"):
                     choices += ((rule, keyword, (*place, number)),)
                 elif keyword == "not" or (keyword == "contains" and kind == "array"):
-                    late += ((rule, keyword),)
-        if any(keyword != "contains" and rule[keyword].bare in applied for rule, keyword in late):
+                    late += (_Deferred(rule, keyword, value),)
+        if any(each.keyword != "contains" and each.subschema.bare in applied for each in late):
             return None
         return _Alternative(applied, (), choices, late)
 
@@ -195,16 +190,16 @@ class Solver:
             branch = pending.pop()
             # A rule that cannot hold anyway needs no breaking.
             late = branch.late
-            while (
-                late and late[0][1] != "contains" and not self._might_hold(kind, branch.applied, late[0][0][late[0][1]])
-            ):
+            while late and late[0].keyword != "contains":
+                if self._might_hold(kind, branch.applied, late[0].subschema):
+                    break
                 late = late[1:]
             if not late:
                 found += 1
                 yield branch.applied
             if found >= _MAX_VIOLATIONS or (detours := detours + 1) > _MAX_DETOURS:
                 if pending or late:
-                    rule, keyword = start.late[0]
+                    rule, keyword, _ = start.late[0]
                     self._effort.note(rule.asked_by or keyword, rule.path, _PARTLY_OFFERED)
                 return
             if late:
@@ -214,24 +209,26 @@ class Solver:
                     after += [b for b in islice(self._choose(kind, taken, {}), _MAX_PRODUCT) if self._fillable(b, way)]
                 pending += after[::-1]
 
-    def _ways(self, kind: str, applied: Applied, rule: Rule, keyword: str) -> Iterator[Rule]:
+    def _ways(self, kind: str, applied: Applied, rule: Rule, keyword: str, subschema: Rule) -> Iterator[Rule]:
+        """Plain rules, any one of which settles a deferred keyword."""
         if keyword == "contains":
             yield from self._placements(applied, rule)
             return
         name = rule.asked_by or keyword
-        for way in violations(rule[keyword].bare, kind, applied, name, rule.path):
+        for way in violations(subschema.bare, kind, applied, name, rule.path):
             if way is None:
                 self._effort.note(name, rule.path, _PARTLY_OFFERED)
             else:
                 yield way
 
     def _placements(self, applied: Applied, rule: Rule) -> Iterator[Rule]:
+        """A `contains` as rules for the first items of the array."""
         sub, least, most = rule["contains"], rule.get("minContains", 1), rule.get("maxContains")
         if least == 0 and most is None:
             yield ANYTHING
             return
         if least > MAX_SHORTEST_BYTES // 10:
-            raise refusal("minContains", rule.path, f"it exceeds the limit of {MAX_SHORTEST_BYTES // 10:,}")
+            raise rule.refusal("minContains", f"it exceeds the limit of {MAX_SHORTEST_BYTES // 10:,}")
         asker = rule.get("askedBy", "contains")
         self._effort.note(asker, rule.path, "the array items that meet it stand together, near the start")
         filler = ANYTHING if most is None else sub.negation("maxContains", rule.path)
@@ -252,7 +249,7 @@ class Solver:
                 return False
         return True
 
-    # The next three say yes when in doubt. After a wrong no, a negated rule would go unenforced.
+    # The next three return True when they cannot tell. After a wrong False, a negated rule would go unenforced.
 
     def _might_hold(self, kind: str, applied: Applied, *more: Rule) -> bool:
         for branch in self._choose(kind, _Alternative(applied, tuple((rule, ()) for rule in more)), {}, loosely=True):
@@ -282,7 +279,7 @@ class Solver:
             self._conceivable[rules] = True
             if len(self._expanding) < 2 * _MAX_LOOKAHEAD:
                 self._expanding.append(SchemaNode(rules))
-                kinds = [kind for kind in KINDS if all(allows_kind(rule, kind) for rule in rules)]
+                kinds = [kind for kind in KINDS if all(rule.allows(kind) for rule in rules)]
                 self._conceivable[rules] = any(
                     any(self._valid(rules, value) for value in _FINITE[kind])
                     if kind in _FINITE
@@ -316,16 +313,16 @@ class Solver:
         found: list[Condition] = []
         for rule in rules:
             if "pattern" in rule:
-                found += conditions(rule["pattern"])
+                found += conditions(*rule["pattern"])
             if "format" in rule:
                 found += conditions(FORMATS[rule["format"]].narrow, whole=True)
             if "notFormat" in rule:
                 found.append((conditions(FORMATS[rule["notFormat"]].wide, whole=True, wide=True)[0][0], False))
             if "notPattern" in rule:
                 try:
-                    (main, _), *ahead = conditions(rule["notPattern"], wide=True)
+                    (main, _), *ahead = conditions(*rule["notPattern"], wide=True)
                 except InputError as error:
-                    raise refusal("pattern", rule.path, error) from None
+                    raise rule.refusal("pattern", error) from None
                 # Failing any one part will do; the look-aheads are the part that says most.
                 found.append((ahead[0][0], not ahead[0][1]) if ahead else (main, False))
                 if ahead:
@@ -335,7 +332,8 @@ class Solver:
             self._effort.spend(30 * len(parts))
             self._automata[parts] = Automaton(parts)
         least, most = merge.counts(rules, "string")
-        if MAX_SHORTEST_BYTES < max([least, *(part.shortest for part, wanted in parts if wanted)]) != IMPOSSIBLE:
+        shortest = max([least, *(part.shortest for part, wanted in parts if wanted)])
+        if shortest > MAX_SHORTEST_BYTES and shortest != IMPOSSIBLE:
             self._effort.note_too_long(rules[0].path)
             return None
         excluded = frozenset(value for rule in rules for value in rule.get("notEnum", ()))
@@ -356,31 +354,25 @@ class Solver:
         others = []
         for matched, key_rules in self._key_kinds(merge.patterns(rules), naming, path):
             if (own := merge.value_rules(rules, None, matched)) != (NOTHING,):
-                unnamed = [self._other_than(names, path)] if names else []
-                others.append((self._node((*key_rules, *unnamed)), self._node(own)))
+                if names:
+                    key_rules += (self._key_rules.setdefault(frozenset(names), Rule.enum(path, names).negation()),)
+                others.append((self._node(key_rules), self._node(own)))
         return Objects(self._style, fields, others, *merge.counts(rules, "object"))
 
-    def _other_than(self, names: list[str], path: str) -> Rule:
-        return self._pattern_rules.setdefault(repr(sorted(names)), one_of_values(path, names).negation())
-
-    def _key_kinds(self, patterns: list[str], naming: Rules, path: str) -> list[tuple[tuple[str, ...], Rules]]:
+    def _key_kinds(self, patterns: list[Pattern], naming: Rules, path: str) -> list[tuple[list[Pattern], Rules]]:
         """Split the undeclared keys by which patterns find them."""
-        kinds: list[tuple[tuple[str, ...], Rules]] = [((), (_STRING, *naming))]
+        kinds: list[tuple[list[Pattern], Rules]] = [([], (_STRING, *naming))]
         for pattern in patterns:
-            found = self._pattern_rules.setdefault("/" + pattern, Rule(path, pattern=pattern))
+            found = self._key_rules.setdefault(pattern, Rule(path, pattern=pattern))
             split = []
             for matched, rules in kinds:
                 inside, outside = (*rules, found), (*rules, found.negation("patternProperties"))
-                if not self._has_text(inside):
-                    split.append((matched, outside))
-                    continue
-                split.append(((*matched, pattern), inside))
-                if self._has_text(outside):
+                if self._has_text(inside):
+                    split.append(([*matched, pattern], inside))
+                if not self._has_text(inside) or self._has_text(outside):
                     split.append((matched, outside))
             if len(kinds := sorted(split, key=lambda kind: len(kind[0]))) > _MAX_KEY_KINDS:
-                self._effort.note(
-                    "patternProperties", path, "keys that match many of the patterns at once are left out"
-                )
+                self._effort.note("patternProperties", path, "keys that match many patterns at once are left out")
                 del kinds[_MAX_KEY_KINDS:]
         return kinds
 
@@ -392,7 +384,7 @@ class Solver:
 def _check_distinct(rules: list[Rule], keyword: str, given: int) -> None:
     for rule in rules:
         if rule.get(keyword, 0) - given > MAX_DISTINCT:
-            raise refusal(keyword, rule.path, f"it exceeds the limit of {MAX_DISTINCT} members that must all differ")
+            raise rule.refusal(keyword, f"it exceeds the limit of {MAX_DISTINCT} members that must all differ")
 
 
 def _listed(applied: Applied, kind: str) -> dict[Any, Any] | None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from unspool.constraints.matcher import TextState
 from unspool.constraints.protocol import Lookahead, Setup
 from unspool.constraints.schema import hints
-from unspool.constraints.schema.compiled import CompiledSchema
 from unspool.constraints.schema.cursor import Cursor, Expect
 from unspool.constraints.schema.effort import MAX_DEPTH
 from unspool.constraints.schema.spelling import normalised
@@ -20,14 +19,16 @@ class JsonState(TextState):
     """llguidance gives the mask. The cursor finds the shortest completion, and rejects what a grammar cannot, such as a
     repeated item, a number that is no multiple, or a string that is not in the source."""
 
-    def __init__(self, schema: CompiledSchema, setup: Setup) -> None:
-        # Forced text has one tokenisation, which need not be the model's own. Drafts save the same steps.
-        self.forces = not schema.layout.whitespace
-        super().__init__(schema.lark, setup, spare=schema.simple_lark)
-        self._behind: Cursor | None = schema.cursor
+    def __init__(
+        self, lark: str, spare: str, cursor: Cursor, source: QuoteSource | None, fixed_layout: bool, setup: Setup
+    ) -> None:
+        # Forced text has one tokenization, which need not be the model's own. Drafts save the same steps.
+        self.forces = fixed_layout
+        super().__init__(lark, setup, spare=spare)
+        self._behind: Cursor | None = cursor
         self._unread = b""
         """The cursor catches up only when it is asked, so a forced run is read in one go."""
-        self._source = schema.source
+        self._source = source
         self._may_stray = setup.looks_ahead
         """Whether undeclared keys may precede required ones. Only a look-ahead shows that the required ones follow."""
         self._plain: bool | None = None
@@ -79,7 +80,7 @@ class JsonState(TextState):
         tokens = self.vocabulary.tokenize_within(self.unwritten + rest, room)
         if tokens and super().completed_by(tokens, self.setup):
             return tokens
-        return self.tokenize_completion(rest, room) or super().shortest_completion(setup, room, hint)
+        return super().shortest_completion(setup, room, hint)
 
     def likely(self) -> Sequence[int]:
         if self.forces:
@@ -111,7 +112,6 @@ class JsonState(TextState):
 
     @property
     def meaning(self) -> str | None:
-        """What a finished value has in common with its other spellings."""
         return normalised(self._cursor.text) if self._cursor is not None and self.complete else None
 
     @property

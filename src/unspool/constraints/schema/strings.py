@@ -10,8 +10,8 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from unspool.constraints.patterns import characters
-from unspool.constraints.patterns.automaton import Automaton, Position, split_unfinished
-from unspool.constraints.patterns.characters import Ranges
+from unspool.constraints.patterns.automaton import Automaton, Position
+from unspool.constraints.patterns.characters import Ranges, split_unfinished
 from unspool.constraints.patterns.tree import IMPOSSIBLE, Condition
 from unspool.constraints.schema.spelling import ASTRAL, HIGH, JSON_ESCAPES, LOW
 from unspool.constraints.source import QuoteSource
@@ -113,7 +113,7 @@ class Strings:
         string = OpenString.read(begun)
         taken = self.excluded.union(word for word in avoid if isinstance(word, str)) if avoid else self.excluded
         if self.source is None:
-            rest = self.automaton.ending(string.value, self.least, self.most, taken, string.next_character)
+            rest = self.automaton.completion(string.value, self.least, self.most, taken, string.next_character)
         else:
             rest = self._rest_of_quote(self.source, string, taken)
         if rest is None or (text := string.closed_by(rest)) is None:

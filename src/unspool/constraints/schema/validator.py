@@ -5,9 +5,10 @@ import math
 import re
 import threading
 from collections.abc import Iterator
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Annotated, Any
 
 from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.validators import extend
@@ -16,12 +17,15 @@ from unspool.constraints.patterns.automaton import Automaton
 from unspool.constraints.patterns.parse import conditions
 from unspool.constraints.schema.formats import FORMATS
 from unspool.constraints.schema.numbers import MAX_EXACT_INTEGER, exact
-from unspool.constraints.schema.rules import QUOTE, Rule, identity
+from unspool.constraints.schema.rules import QUOTE, Pattern, Rule, identity
 from unspool.constraints.source import QuoteSource
 from unspool.errors import UnspoolError
 
 _WHOLE_WITH_EXPONENT = re.compile(r"-?\d+[eE]\+?\d{1,2}")
+_TIME_FORMATS: dict[str, type] = {"date": date, "duration": timedelta, "time": time, "iso-time": time}
+_TIME_FORMATS |= {"date-time": datetime, "iso-date-time": datetime}
 _call = threading.local()
+_automaton = lru_cache(maxsize=256)(Automaton)
 
 
 def read_valid(rule: Rule, text: str) -> Any:
@@ -61,14 +65,9 @@ def fault(rule: Rule, value: Any) -> str | None:
     return None if error is None else f"{error.message[:200]} (at {error.json_path}, keyword {error.validator!r})"
 
 
-def found_in(pattern: str, text: str) -> bool:
+def found_in(pattern: Pattern, text: str) -> bool:
     """As `re.search`, which can backtrack for hours while it holds the GIL."""
-    return _automaton(pattern).run(text).accepts
-
-
-@lru_cache(maxsize=256, typed=True)
-def _automaton(pattern: str, whole: bool = False) -> Automaton:
-    return Automaton(conditions(pattern, whole=whole))
+    return _automaton(conditions(*pattern)).run(text).accepts
 
 
 def _all_of(validator: Any, rules: list[Rule], value: Any, rule: Rule) -> Iterator[ValidationError]:
@@ -87,9 +86,9 @@ def _enum(validator: Any, values: dict[Any, Any], value: Any, rule: Rule) -> Ite
         yield ValidationError(f"{value!r} is not allowed by {rule.path}")
 
 
-def _pattern(validator: Any, pattern: str, value: Any, rule: Rule) -> Iterator[ValidationError]:
+def _pattern(validator: Any, pattern: Pattern, value: Any, rule: Rule) -> Iterator[ValidationError]:
     if isinstance(value, str) and not found_in(pattern, value):
-        yield ValidationError(f"{value!r} does not match {pattern!r}")
+        yield ValidationError(f"{value!r} does not match {pattern.text!r}")
 
 
 def _multiple(validator: Any, multiple: float, value: Any, rule: Rule) -> Iterator[ValidationError]:
@@ -108,12 +107,28 @@ def _format(validator: Any, name: str, value: Any, rule: Rule) -> Iterator[Valid
     if not isinstance(value, str):
         return
     checker = validator.format_checker
-    known = name in checker.checkers
-    if not (checker.conforms(value, name) if known else _automaton(FORMATS[name].narrow, True).run(value).accepts):
+    if name in checker.checkers:
+        conforms = checker.conforms(value, name)
+    else:
+        conforms = _automaton(conditions(FORMATS[name].narrow, whole=True)).run(value).accepts
+    if not conforms:
         yield ValidationError(f"{value!r} is not a {name!r}")
 
 
-def _patterned(validator: Any, patterns: dict[str, Rule], value: Any, rule: Rule) -> Iterator[ValidationError]:
+def _text_bound(keyword: str, validator: Any, bound: Any, value: Any, rule: Rule) -> Iterator[ValidationError]:
+    """pydantic wrote this bound on a date, a time or a string, so pydantic checks it."""
+    from pydantic import Field, TypeAdapter
+
+    kind: Any = _TIME_FORMATS.get(rule.get("format", ""), str)
+    try:
+        if isinstance(value, str):
+            bounded: Any = Annotated[kind, Field(**{keyword: TypeAdapter(kind).validate_python(bound)})]
+            TypeAdapter(bounded).validate_python(value)
+    except ValueError:
+        yield ValidationError(f"{value!r} does not keep the bound {bound!r}")
+
+
+def _patterned(validator: Any, patterns: dict[Pattern, Rule], value: Any, rule: Rule) -> Iterator[ValidationError]:
     for key in value if isinstance(value, dict) else ():
         for pattern, sub in patterns.items():
             if found_in(pattern, key):
@@ -121,10 +136,9 @@ def _patterned(validator: Any, patterns: dict[str, Rule], value: Any, rule: Rule
 
 
 def _additional(validator: Any, sub: Rule, value: Any, rule: Rule) -> Iterator[ValidationError]:
+    declared, patterns = rule.get("properties", ()), rule.get("patternProperties", ())
     for key in value if isinstance(value, dict) else ():
-        if key not in rule.get("properties", ()) and not any(
-            found_in(p, key) for p in rule.get("patternProperties", ())
-        ):
+        if key not in declared and not any(found_in(pattern, key) for pattern in patterns):
             yield from validator.descend(value[key], sub, path=key)
 
 
@@ -137,5 +151,6 @@ _KEYWORDS = {
     "pattern": _pattern,
     "patternProperties": _patterned,
     "additionalProperties": _additional,
+    **{keyword: partial(_text_bound, keyword) for keyword in ("ge", "gt", "le", "lt")},
 }
 _validator = extend(Draft202012Validator, _KEYWORDS)({}, format_checker=Draft202012Validator.FORMAT_CHECKER)  # type: ignore[no-untyped-call]

@@ -6,7 +6,7 @@ from typing import Any
 
 from unspool.constraints.schema import merge
 from unspool.constraints.schema.merge import Applied
-from unspool.constraints.schema.rules import ANYTHING, NOTHING, QUOTE, Rule, kind_of, spelt_out
+from unspool.constraints.schema.rules import ANYTHING, NOTHING, QUOTE, Rule, kind_of
 
 _MAX_PAIRED = 8
 _OPPOSITES_FOR_STRINGS = {"pattern": "notPattern", "format": "notFormat"}
@@ -57,7 +57,7 @@ def violations(rule: Rule, kind: str, applied: Applied, keyword: str, path: str)
             yield None
     else:
         yield from (way(**{opposite: rule[k]}) for k, opposite in _OPPOSITES_FOR_NUMBERS.items() if k in rule)
-        if "number" not in rule.get("type", ["number"]):
+        if rule.forbids_fractions:
             yield way(notInteger=True)
 
     if kind in merge.SIZE_KEYWORDS:
@@ -69,7 +69,7 @@ def violations(rule: Rule, kind: str, applied: Applied, keyword: str, path: str)
     if "enum" in rule:
         values = [value for value in rule["enum"].values() if kind_of(value) == kind]
         whole = kind in ("object", "array")
-        yield way(allOf=[broken(spelt_out(path, value)) for value in values]) if whole else way(notEnum=values)
+        yield way(allOf=[broken(Rule.of_constant(path, value)) for value in values]) if whole else way(notEnum=values)
     yield from map(broken, rule.get("allOf", ()))
     if "not" in rule:
         yield rule["not"]
