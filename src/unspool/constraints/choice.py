@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Self
 
-from unspool.constraints.matcher import first_space
-from unspool.constraints.protocol import Constraint, ConstraintState, Lookahead, Setup
+from unspool.constraints.matcher import TextConstraint, first_space
+from unspool.constraints.protocol import ConstraintState, Lookahead, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import MOST_OPEN_TOKENS, Vocabulary, vocabulary_for
 from unspool.errors import InputError, UnspoolError
@@ -14,11 +14,8 @@ from unspool.errors import InputError, UnspoolError
 MAX_CHOICE_BYTES = 1_000_000
 
 
-class Choice(Constraint):
-    """The output is one of `strings`, each in the tokenizer's own spelling. `value` is that string."""
-
-    textual = True
-    takes_lead = True
+class Choice(TextConstraint):
+    """The output is one of `strings`, each in its usual tokens. `value` is that string."""
 
     def __init__(self, strings: Iterable[str]) -> None:
         if isinstance(strings, str | bytes | dict) or not isinstance(strings, Iterable):
@@ -30,6 +27,7 @@ class Choice(Constraint):
             if not isinstance(option, str):
                 raise InputError(f"Choice takes strings, not {option!r}")
         self.strings = tuple(dict.fromkeys(given))
+        self._definition = list(self.strings)
         try:
             self._options = {option.encode(): option for option in self.strings}
         except UnicodeEncodeError as error:
@@ -38,12 +36,6 @@ class Choice(Constraint):
             raise InputError(f"the choices exceed the limit of {MAX_CHOICE_BYTES:,} bytes")
         self._trie_for = lru_cache(maxsize=4)(self._build_trie)
 
-    def __repr__(self) -> str:
-        return f"Choice({list(self.strings)!r})"
-
-    def __reduce__(self) -> tuple[type[Self], tuple[tuple[str, ...]]]:
-        return type(self), (self.strings,)
-
     def start(self, setup: Setup) -> ConstraintState:
         trie = self._trie(setup)
         return _ChoiceState(trie, 0, len(trie.paths), 0)
@@ -51,16 +43,13 @@ class Choice(Constraint):
     def default_max_tokens(self, setup: Setup) -> int:
         return 1 + max(map(len, self._trie(setup).paths))
 
-    def parse_with(self, setup: Setup, tokens: Sequence[int]) -> str:
-        vocabulary = vocabulary_for(setup)
-        text = vocabulary.join(tokens).removeprefix(first_space(setup, vocabulary))
-        if text not in self._options:
+    def _value(self, text: str, setup: Setup) -> str:
+        if text.encode() not in self._options:
             raise UnspoolError(f"the output is none of the choices: {text[:200]!r}")
-        return self._options[text]
+        return self._options[text.encode()]
 
     def _trie(self, setup: Setup) -> "_Trie":
-        vocabulary = vocabulary_for(setup)
-        return self._trie_for(vocabulary, first_space(setup, vocabulary), tuple(setup.prefix))
+        return self._trie_for(vocabulary_for(setup), first_space(setup), tuple(setup.prefix))
 
     def _build_trie(self, vocabulary: Vocabulary, first: bytes, prefix: tuple[int, ...]) -> "_Trie":
         written = vocabulary.join(prefix)

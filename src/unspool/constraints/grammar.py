@@ -35,7 +35,7 @@ class Grammar(TextConstraint):
             raise InputError(f"a grammar must be Lark or GBNF text, not {type(text).__name__}")
         if len(text) > MAX_GRAMMAR_CHARACTERS:
             raise InputError(f"the grammar exceeds the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
-        self.source = text
+        self.source = self._definition = text
         self._limited: dict[str, bool] = {}
         """The rules that have max_tokens=, and whether each matches wherever it is cut."""
         self._json_blocks: JsonBlocks | None = None
@@ -47,9 +47,6 @@ class Grammar(TextConstraint):
         else:
             advice = "; for a file, pass a Path" if re.fullmatch(r"[^\n#]*[./\\]\w+", text) else ""
             raise InputError(f"the grammar has neither a Lark rule 'start:' nor a GBNF rule 'root ::='{advice}")
-
-    def __repr__(self) -> str:
-        return f"Grammar({self.source!r})"
 
     def start(self, setup: Setup) -> TextState:
         return _LimitedState(self, setup) if self._limited else _GrammarState(self, setup)

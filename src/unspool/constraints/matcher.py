@@ -1,4 +1,4 @@
-"""Text constraints whose masks come from llguidance."""
+"""Constraints on text, and the state whose masks come from llguidance."""
 
 import json
 import re
@@ -46,11 +46,18 @@ _PROBES = ('"}])>0aA' + string.punctuation + "\n 1xfz9FZ\t").encode()
 
 
 class TextConstraint(Constraint):
-    """A language given as a Lark grammar, and compiled once for each tokenizer."""
+    """A constraint whose value is read from the output's text."""
 
     textual = True
     takes_lead = True
-    _lark: str
+    _definition: Any
+    """The argument that builds an equal constraint. A pickle holds only this, and none of the caches."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._definition!r})"
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        return type(self), (self._definition,)
 
     def parse_with(self, setup: Setup, tokens: Sequence[int]) -> Any:
         vocabulary = vocabulary_for(setup)
@@ -59,7 +66,7 @@ class TextConstraint(Constraint):
         text = vocabulary.join(tokens)
         if not self._admits(setup, [int(token) for token in tokens]):
             raise UnspoolError(f"the output does not match its {type(self).__name__}: {text[:200]!r}")
-        return self._value(text.removeprefix(first_space(setup, vocabulary)).decode(), setup)
+        return self._value(text.removeprefix(first_space(setup)).decode(), setup)
 
     def _admits(self, setup: Setup, tokens: list[int]) -> bool:
         """The check on the tokens. By default `_value` validates the text, so the grammar need not be walked again."""
@@ -70,10 +77,10 @@ class TextConstraint(Constraint):
     def _value(self, text: str, setup: Setup) -> Any: ...
 
 
-def first_space(setup: Setup, vocabulary: Vocabulary) -> bytes:
+def first_space(setup: Setup) -> bytes:
     """What the tokens spell before the value: the word marker that opens a SentencePiece text, and that its decoder
     drops, or the end of a healed prompt."""
-    return b" " if setup.starts_text and vocabulary.drops_first_space else setup.lead
+    return b" " if setup.starts_text and vocabulary_for(setup).drops_first_space else setup.lead
 
 
 def check_lark(lark: str, what: str) -> None:
@@ -173,7 +180,7 @@ class TextState(ConstraintState):
         self.setup = setup
         self.vocabulary = vocabulary = vocabulary_for(setup)
         self.words = words
-        self.unwritten = first_space(setup, vocabulary)
+        self.unwritten = first_space(setup)
         """What must come before the text proper."""
         self._key = lark, self.unwritten, self.forces and vocabulary.spells_bytewise
         self._lexer = _lexers(vocabulary)(*self._key).current

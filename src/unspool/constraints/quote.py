@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Self, TypeAlias
 
 from unspool.constraints.alignment import nearest_span
-from unspool.constraints.matcher import first_space
-from unspool.constraints.protocol import Constraint, ConstraintState, Lookahead, Setup
+from unspool.constraints.matcher import TextConstraint, first_space
+from unspool.constraints.protocol import ConstraintState, Lookahead, Setup
 from unspool.constraints.source import QuoteSource, source_of
 from unspool.constraints.token_set import TokenSet
 from unspool.constraints.vocabulary import Vocabulary, vocabulary_for
@@ -24,10 +24,10 @@ Quoted: TypeAlias = Annotated[str, _QuoteMark()]
 """A pydantic field that holds words of the user's and tools' messages."""
 
 
-class Quote(Constraint):
+class Quote(TextConstraint):
     """The output is a span of `source`: by default, of the user's and tools' messages. `value` is the text."""
 
-    textual = True
+    takes_lead = False
 
     def __init__(self, source: str | None = None) -> None:
         if not isinstance(source, str | None):
@@ -36,29 +36,21 @@ class Quote(Constraint):
             check_length("the source", len(source))
             if not source:
                 raise InputError("the source is empty, so there is nothing to quote")
-        self.source = source
+        self.source = self._definition = source
         self._own = None if source is None else QuoteSource([source])
-
-    def __repr__(self) -> str:
-        return f"Quote({self.source!r})"
-
-    def __reduce__(self) -> tuple[type[Self], tuple[str | None]]:
-        return type(self), (self.source,)
 
     def start(self, setup: Setup) -> ConstraintState:
         vocabulary, source = vocabulary_for(setup), self._own or source_of(setup)
         if not len(source.next_tokens(b"", vocabulary)):
             raise InputError("there is nothing to quote: the source has no text that this model's tokens can spell")
-        return _QuoteState(source, vocabulary, first_space(setup, vocabulary))
+        return _QuoteState(source, vocabulary, first_space(setup))
 
     def nearest(self, setup: Setup, text: str) -> list[int] | None:
         vocabulary, asked = vocabulary_for(setup), source_of(setup)
         span = nearest_span(text, (self._own or asked).texts, asked.texts)
-        return vocabulary.tokenize(first_space(setup, vocabulary) + span.encode()) if span else None
+        return vocabulary.tokenize(first_space(setup) + span.encode()) if span else None
 
-    def parse_with(self, setup: Setup, tokens: Sequence[int]) -> str:
-        vocabulary = vocabulary_for(setup)
-        text = vocabulary.join(tokens).removeprefix(first_space(setup, vocabulary)).decode(errors="replace")
+    def _value(self, text: str, setup: Setup) -> str:
         if not text or text not in (self._own or source_of(setup)):
             raise UnspoolError(f"the output is not in the source: {text[:200]!r}")
         return text

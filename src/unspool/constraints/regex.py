@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Self
 
 from unspool.constraints.matcher import MAX_SHORTEST_BYTES, TextConstraint, TextState, check_lark
 from unspool.constraints.patterns import tree
@@ -26,7 +25,7 @@ class Regex(TextConstraint):
             pattern = f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
         if not isinstance(pattern, str):
             raise InputError(f"a regex must be a string, not {type(pattern).__name__}")
-        self.pattern = pattern
+        self.pattern = self._definition = pattern
         parts = conditions(pattern, ("python",), whole=True)
         self._automaton = Automaton(parts)
         shortest = self._automaton.run("").distance
@@ -37,12 +36,6 @@ class Regex(TextConstraint):
         self._lark = self._as_lark(for_lexer(parts))
         self._spare = self._as_lark([(loosened(parts[0][0]), True)])
         check_lark(self._lark, "the regex")
-
-    def __repr__(self) -> str:
-        return f"Regex({self.pattern!r})"
-
-    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
-        return type(self), (self.pattern,)
 
     def start(self, setup: Setup) -> ConstraintState:
         return _RegexState(self._lark, self._spare, setup, self._automaton)

@@ -157,23 +157,17 @@ class Vocabulary(PieceIndex):
         """Whether a token's first bytes can be spelt alone too, which llguidance assumes when it forces tokens."""
         self.tokenize = lru_cache(1024)(self._tokenize)
         self.tokenize_shortest = lru_cache(1024)(self._tokenize_shortest)
-        self._lock = threading.Lock()
-        self._compiled: LLTokenizer | None = None
 
-    @property
+    @cached_property
     def compiled(self) -> "LLTokenizer":
         """llguidance's view. Its end token is an extra id, `size`, so one view serves any set of real end tokens."""
-        with self._lock:
-            if self._compiled is None:
-                from llguidance import LLTokenizer, TokenizerWrapper
+        from llguidance import LLTokenizer, TokenizerWrapper
 
-                tokens = [*self.pieces, _CONTROL_MARK + b"<end of constraint>"]
-                for token, name in self._control_names.items():
-                    tokens[token] = _CONTROL_MARK + (name or f"<control {token}>").encode()
-                # The garbage collector cannot see a cycle that passes through llguidance, so this reference is weak.
-                view = _TokenizerView(tokens, weakref.proxy(self.tokenize))
-                self._compiled = LLTokenizer(TokenizerWrapper(view))
-            return self._compiled
+        tokens = [*self.pieces, _CONTROL_MARK + b"<end of constraint>"]
+        for token, name in self._control_names.items():
+            tokens[token] = _CONTROL_MARK + (name or f"<control {token}>").encode()
+        # The garbage collector cannot see a cycle that passes through llguidance, so this reference is weak.
+        return LLTokenizer(TokenizerWrapper(_TokenizerView(tokens, weakref.proxy(self.tokenize))))
 
     def join(self, tokens: Iterable[int]) -> bytes:
         return b"".join([self.pieces[token] for token in tokens])

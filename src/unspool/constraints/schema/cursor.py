@@ -118,7 +118,7 @@ class Cursor(NamedTuple):
                 done = level.parent is None and level.expect is Expect.COMMA
                 return Cursor(level, text, place) if done or not to_the_end else None
             level = _take(level, found[1], text, found.start(1))
-            # If the rest is the completion that this level has worked out itself, it need not be read.
+            # The rest need not be read if it is this level's own shortest completion.
             planned = to_the_end and level is not None and level.expect is Expect.COMMA and not level.in_unique
             if planned and level and level.after(None) == text[place:-1]:
                 return Cursor(level, text, place)
@@ -210,7 +210,7 @@ def _key_completions(level: Level, begun: bytes, outward: bool) -> Iterator[byte
         assert isinstance(shape, Objects)
         keys = shape.key_completions(fit.position, level.seen, begun)
         places = list(keys)
-        if not shape.least:  # A required field must come anyway, and after any optional one the same must follow.
+        if not shape.least:  # The best key is a required one, which must come anyway, or else the shortest.
             shortest = sorted(places, key=lambda place: len(shape.member(place)))
             places = [place for place in places if shape.fields[place].required][:1] or shortest[:1]
         options = [(keys[place], shape.fields[place].node) for place in places]

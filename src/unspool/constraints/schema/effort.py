@@ -1,4 +1,4 @@
-"""The limits on compiling one schema, and what the user should hear about it."""
+"""The limits on compiling one schema, and the warnings that it gives."""
 
 import time
 

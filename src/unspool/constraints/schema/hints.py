@@ -105,7 +105,7 @@ def _opening_gap(cursor: Cursor, level: Level) -> bytes:
 def is_tentative(cursor: Cursor) -> bool:
     """Whether the text so far is right only if the model goes on validly by itself.
 
-    Overruled here, it would get an exponent, an endless run of invented keys, or a field that it never meant.
+    If the mask took over here, it would force an exponent, more invented keys, or a field that the model had left out.
     """
     return _needs_exponent(cursor) or strays(cursor) or _goes_back(cursor.level)
 
@@ -164,8 +164,8 @@ def in_quote(cursor: Cursor) -> bool:
 def poor_substitutes(cursor: Cursor, vocabulary: Vocabulary, wanted: int | None) -> TokenSet | None:
     """The tokens that JSON allows here, but that would spoil the answer if they stood in for `wanted`.
 
-    A model that is overruled falls back on whatever is legal. With every spelling legal, that is often white space or
-    an escape, and it then keeps to the style that it seems to have chosen.
+    When its first choice is masked, a model takes the best legal token. That is often white space or an escape, and
+    the model then goes on in that style, as if it had chosen it.
     """
     if cursor.scalar[:1] == b'"':
         is_free = cursor.in_plain_string  # There, an escape is the right stand-in for a raw line break.

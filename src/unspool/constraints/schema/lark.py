@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 
 
 def write_lark(root: SchemaNode, layout: Layout, effort: Effort, *, simple: bool = False) -> str:
-    """The grammar may allow more than the shapes do, such as a repeated key; the cursor sees to the rest."""
+    """The grammar may allow more than the shapes do, such as a repeated key; the cursor enforces the rest."""
     size = 0
     for node in reachable(root):
         size += sum(map(len, node.constants))
@@ -138,7 +138,7 @@ class _GrammarWriter:
         if shape.most == 0:
             return self._enclosed("{}", None, True)
         members, after = (f"{letter}{len(self._lines)}" for letter in "ma")
-        self._lines.append("")  # The names come from the count of lines, so the next object must get another count.
+        self._lines.append("")  # This reserves the two names, which come from the number of lines.
         width = len(shape.ordered).bit_length()
         counter = f"[0:{width}]"
         ranks = {place: rank for rank, place in enumerate(shape.ordered)}

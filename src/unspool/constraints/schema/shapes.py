@@ -15,7 +15,7 @@ _MAX_VARIETY_DEPTH = 4
 
 
 class Style(NamedTuple):
-    """The separators that planned text uses."""
+    """The separators that a completion uses."""
 
     comma: bytes
     colon: bytes

@@ -23,7 +23,7 @@ def normalised(text: bytes) -> str:
 
 @lru_cache(maxsize=4096)
 def character_regex(ranges: Ranges) -> str:
-    """Every spelling of these characters. With none missing, sets of strings can be intersected as they are written."""
+    """Every JSON spelling of these characters. As none is missing, the lexer can intersect and negate such regexes."""
     plain = characters.intersect(ranges, _UNESCAPED)
     letters = "".join(letter for each, letter in _SHORT_ESCAPES.items() if characters.holds(ranges, ord(each)))
     escapes = [tree.as_text(characters.of(letters))] if letters else []
