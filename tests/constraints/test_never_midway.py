@@ -142,6 +142,7 @@ def test_lark_is_refused_by_name(source, message):
         ('start: a "!"\na[max_tokens=4, suffix="."]: /[a-z]+/', r"[a-z]{1,3}\.!"),
         ('start: a "!"\na[max_tokens=9, lazy]: /[a-z]*<end>/', "[a-z]{0,4}<end>!"),
         ('start: a "!"\na[max_tokens=4]: %json {"type": "string"}', '".{0,2}"!'),
+        ('start: a %json {"type": "null"}\na[max_tokens=2]: /[a-z]+/', "[a-z]{1,2}null"),
         ('start: (a | "no") "!"\na[max_tokens=2]: "hello"', "no!"),
     ],
 )

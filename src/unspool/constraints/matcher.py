@@ -248,13 +248,6 @@ class TextState(ConstraintState):
         tokens = self.vocabulary.tokenize_within(self.unwritten + rest, room)
         return tokens if tokens is not None and self.completed_by(tokens, self.setup) else None
 
-    def captures(self, tokens: Sequence[int]) -> list[tuple[str, bytes]]:
-        """Take the tokens of a whole output, and give the text of each rule in it that has the option `capture`."""
-        for token in tokens:
-            self.advance(token)
-        self._ask(lambda matcher: matcher.try_consume_tokens([self.vocabulary.size]) == 1)  # Ends the last lexeme.
-        return self._matcher.get_captures()
-
     def _read(self, piece: bytes) -> None:
         """For subclasses that follow the text."""
 

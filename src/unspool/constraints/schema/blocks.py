@@ -25,7 +25,10 @@ class JsonBlocks:
                 continue
             schema, end = json.JSONDecoder().raw_decode(lark, word.end())
             name, text = f"unspool_json_{len(self._rules)}", schema_text(schema, "a %json block")
-            self._rules[name] = read(schema, effort)
+            try:
+                self._rules[name] = read(schema, effort)
+            except RecursionError:
+                raise InputError("a %json block is nested too deeply") from None
             # A max_tokens= would not apply through another rule, and a finished text does not need it.
             head = lark[: before.start("options")] + ":" if before["options"] else lark[: word.start("block") - 1]
             lark = f"{head} {name}{lark[end:]}\n{name}[capture]: %json {text}\n"
@@ -34,6 +37,17 @@ class JsonBlocks:
         self._lark = lark
 
     def validate(self, tokens: Sequence[int], setup: Setup) -> None:
-        for name, text in TextState(self._lark, setup).captures(tokens):
+        for name, text in _Replay(self._lark, setup).captures(tokens):
             if name in self._rules:
                 read_valid(self._rules[name], text.decode())
+
+
+class _Replay(TextState):
+    forces = False  # Forced text would escape the count of another rule's max_tokens=.
+
+    def captures(self, tokens: Sequence[int]) -> list[tuple[str, bytes]]:
+        """Take a whole output, and give the name and the text of each rule in it that has the option `capture`."""
+        for token in tokens:
+            self.advance(token)
+        self._ask(lambda matcher: matcher.try_consume_tokens([self.vocabulary.size]) == 1)  # Ends the last lexeme.
+        return self._matcher.get_captures()
