@@ -97,6 +97,7 @@ def test_pydantic_accepts_what_is_written(kind, good, bad):
         (Annotated[time, Field(gt=time(9))], '"09:01"', '"09:00"'),
         (Annotated[timedelta, Field(ge=timedelta(days=1))], '"PT24H"', '"PT23H"'),
         (Annotated[timedelta, KEPT, Field(ge=timedelta(days=1))], '"PT24H"', '"PT23H"'),
+        (Annotated[timedelta | None, KEPT, Field(le=timedelta(days=1))], '"PT2H"', '"P2D"'),
         (Annotated[str, Field(ge="5")], '"6"', '"40"'),
         (pydantic.PastDate, '"2000-01-01"', '"9000-01-01"'),
         (pydantic.FutureDatetime, '"9000-01-01 00:00"', '"2000-01-01 00:00"'),

@@ -43,6 +43,9 @@ class Choice(TextConstraint):
     def default_max_tokens(self, setup: Setup) -> int:
         return 1 + max(map(len, self._trie(setup).paths))
 
+    def _admits(self, setup: Setup, tokens: list[int]) -> bool:
+        return True  # Unlike the other text constraints, a choice may follow a prefix of control tokens.
+
     def _value(self, text: str, setup: Setup) -> str:
         if text.encode() not in self._options:
             raise UnspoolError(f"the output is none of the choices: {text[:200]!r}")

@@ -207,7 +207,8 @@ class _SchemaReader:
         elif keyword == "format" and _expect(value, str, "a string") in FORMATS:
             rule[keyword] = value
         elif keyword == "format" and value not in _PLAIN_FORMATS and source.get("type", "string") == "string":
-            self._effort.note(keyword, rule.path, f"{value!r} is no standard format, so any string passes")
+            if not self._literal:  # The other reader has warned already, or has corrected the name.
+                self._effort.note(keyword, rule.path, f"{value!r} is no standard format, so any string passes")
 
     def _pydantic_bound(self, rule: Rule, keyword: str, value: Any, source: dict[str, Any]) -> None:
         if isinstance(value, str) and _DECIMAL.fullmatch(value) and source.get("type") != "string":

@@ -367,9 +367,10 @@ class Solver:
             split = []
             for matched, rules in kinds:
                 inside, outside = (*rules, found), (*rules, found.negation("patternProperties"))
-                if self._has_text(inside):
+                can_match = self._has_text(inside)
+                if can_match:
                     split.append(([*matched, pattern], inside))
-                if not self._has_text(inside) or self._has_text(outside):
+                if not can_match or self._has_text(outside):
                     split.append((matched, outside))
             if len(kinds := sorted(split, key=lambda kind: len(kind[0]))) > _MAX_KEY_KINDS:
                 self._effort.note("patternProperties", path, "keys that match many patterns at once are left out")

@@ -22,7 +22,7 @@ from unspool.constraints.source import QuoteSource
 from unspool.errors import UnspoolError
 
 _WHOLE_WITH_EXPONENT = re.compile(r"-?\d+[eE]\+?\d{1,2}")
-_TIME_FORMATS: dict[str, type] = {"date": date, "duration": timedelta, "time": time, "iso-time": time}
+_TIME_FORMATS: dict[Any, type] = {"date": date, "duration": timedelta, "time": time, "iso-time": time}
 _TIME_FORMATS |= {"date-time": datetime, "iso-date-time": datetime}
 _call = threading.local()
 _automaton = lru_cache(maxsize=256)(Automaton)
@@ -119,7 +119,8 @@ def _text_bound(keyword: str, validator: Any, bound: Any, value: Any, rule: Rule
     """pydantic wrote this bound on a date, a time or a string, so pydantic checks it."""
     from pydantic import Field, TypeAdapter
 
-    kind: Any = _TIME_FORMATS.get(rule.get("format", ""), str)
+    formats = [each.get("format") for each in (rule, *rule.get("anyOf", ()))]  # An optional field is an anyOf.
+    kind: Any = next((_TIME_FORMATS[name] for name in formats if name in _TIME_FORMATS), str)
     try:
         if isinstance(value, str):
             bounded: Any = Annotated[kind, Field(**{keyword: TypeAdapter(kind).validate_python(bound)})]
