@@ -34,6 +34,8 @@ FIELDS = {
 RECORD = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 SCHEMA = {"type": "array", "items": RECORD, "minItems": 4, "maxItems": 4}
 """Every value is bounded, so that even a random model writes about the same amount each time."""
+CONSTRAINT = unspool.JsonSchema(SCHEMA, whitespace=False)
+"""The peer's separators are fixed too. Free to choose, a random model writes hundreds of spaces."""
 
 
 def random_llama(device):
@@ -121,13 +123,15 @@ def with_transformers(model, prompts, limits, beams, vocabulary):
     if vocabulary:
         options |= {"logits_processor": [SchemaMask(vocabulary)], "eos_token_id": vocabulary.eos_token}
     output = model.generate(ids, attention_mask=mask, **options)
-    return [row[width : width + limit] for row, limit in zip(output.tolist(), limits, strict=True)]
+    rows = [row[width : width + limit] for row, limit in zip(output.tolist(), limits, strict=True)]
+    # unspool stops as soon as the value is complete, so it writes no end token.
+    return [row[:-1] if vocabulary and row[-1] == vocabulary.eos_token else row for row in rows]
 
 
 def with_unspool(engine, prompts, limits, beams, vocabulary):
     engine.clear_cache()
     requests = [unspool.Request(prompt, max_tokens=limit) for prompt, limit in zip(prompts, limits, strict=True)]
-    options = {"constraint": unspool.JsonSchema(SCHEMA)} if vocabulary else {"ignore_eos": True}
+    options = {"constraint": CONSTRAINT} if vocabulary else {"ignore_eos": True}
     return [result.tokens for result in engine.generate_batch(requests, beams=beams, speculate=False, **options)]
 
 

@@ -3,13 +3,12 @@
 import copy
 import dataclasses
 import hashlib
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from unspool.backends.adapters.arrays import is_tensor
+from unspool.backends.adapters.arrays import is_tensor, raw_bytes
 from unspool.errors import InputError
 
 
@@ -50,7 +49,7 @@ def _absorb(value: Any, digest: "hashlib.blake2b") -> bool:
         return all(_absorb(item, digest) for item in value)
     if is_tensor(value):
         digest.update(f"{value.dtype} {tuple(value.shape)};".encode())
-        value = value.detach().cpu().contiguous().flatten().view(sys.modules["torch"].uint8).numpy()
+        value = raw_bytes(value).cpu().numpy()
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         digest.update(f"{value.dtype} {value.shape};".encode() + value.tobytes())
         return True

@@ -155,6 +155,78 @@ def test_a_step_that_a_setting_makes_depend_on_its_cuts_gets_whole_prompts():
             assert (model.shapes[-1], result.stats.cached_tokens) == ((1, fed), 5 - fed)
 
 
+class Compressing(home_made.Growing):
+    """It forgets its oldest keys when `drops(calls, new tokens, length)` says so, which no short sequence shows."""
+
+    def __init__(self, drops):
+        self.pieces, self.drops, self.calls = {}, drops, 0
+
+    def extend(self, layer, new):
+        whole = super().extend(layer, new)
+        self.calls += layer == 0 and self.drops is DROPS["after many steps"]
+        if self.drops(self.calls, new.shape[1], whole.shape[1]):
+            self.pieces[layer] = [whole[:, -8:].transpose(0, 1)]
+        return whole
+
+
+DROPS = {
+    "never": lambda calls, new, length: False,
+    "after a long prompt": lambda calls, new, length: new == length > 14,
+    "after any long call": lambda calls, new, length: new > 14,
+    "while it decodes": lambda calls, new, length: new == 1 and length > 20,
+    "after many steps": lambda calls, new, length: calls == 9,
+}
+
+
+@pytest.mark.parametrize("context_length", [None, ROOM])
+@pytest.mark.parametrize("when", DROPS)
+def test_a_cache_that_is_compressed_only_at_long_lengths_gives_what_a_loop_by_hand_gives(when, context_length):
+    model, tokens = Transformer().eval(), np.random.default_rng(0).integers(VOCAB, size=40).tolist()
+
+    @torch.no_grad()
+    def by_hand(prompt, output):
+        cache = Compressing(DROPS[when])
+        rows = [model(torch.tensor([ids]), cache)[0, -1] for ids in [prompt, *([token] for token in output[:-1])]]
+        return [float(row.log_softmax(0)[token]) for row, token in zip(rows, output, strict=True)]
+
+    def load():
+        new_cache = lambda rows: Compressing(DROPS[when])  # noqa: E731
+        return unspool.load(from_cached(model, new_cache, VOCAB, context_length=context_length))
+
+    with load() as engine:
+        prompt, cached = tokens[:3], []
+        for new_tokens, more in (1, 1), (10, 2), (2, 9), (3, 0):
+            result = engine.generate(prompt, max_tokens=new_tokens, logprobs=0)
+            assert result.logprobs == pytest.approx(by_hand(prompt, result.tokens), abs=1e-4)
+            cached.append(result.stats.cached_tokens)
+            prompt = prompt + result.tokens + tokens[:more]
+        assert_no_leak(engine)
+    assert when != "never" or cached == [0, 3, 14, 18]
+    with load() as engine:
+        for length in 12, 18:
+            (result,) = engine.score(tokens[:length], [tokens[length : length + 4]])
+            assert result.logprobs == pytest.approx(by_hand(tokens[:length], result.tokens), abs=1e-4)
+
+
+def test_with_a_context_length_a_growing_chat_has_its_cuts_tried_once_for_each_doubling():
+    model, prompt, calls = Transformer(), [1] * 12, []
+    with unspool.load(from_cached(model, Preallocated, VOCAB, context_length=ROOM)) as engine:
+        for _ in range(5):
+            model.shapes.clear()
+            prompt = [*prompt, *engine.generate(prompt, max_tokens=1).tokens, 2]
+            calls.append(list(model.shapes))
+    assert calls[2:] == [[(1, 2)]] * 3
+
+
+def test_a_step_that_returns_only_the_last_logits_has_its_chunks_tried_too():
+    model = Transformer(masks_chunks=False)
+    expected = float(torch.tensor(uncached([1, 2, 3, 4, 5])).log_softmax(0).max())
+    with unspool.load(from_cached(lambda ids, cache: model(ids, cache)[:, -1], Preallocated, VOCAB)) as engine:
+        engine.generate([1, 2], max_tokens=1)
+        result = engine.generate([1, 2, 3, 4, 5], max_tokens=1, logprobs=0)
+    assert result.logprobs == pytest.approx([expected], abs=1e-4)
+
+
 def test_a_module_runs_prompts_of_any_length_together_and_is_watched():
     module = Usual()
     with unspool.load(module) as engine:

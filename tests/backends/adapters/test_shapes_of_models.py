@@ -57,6 +57,15 @@ class CallableCache:
         return self.hidden
 
 
+class Slotted:
+    __slots__ = ("hidden",)
+
+
+class InheritsSlots(Slotted):
+    def __init__(self):
+        self.hidden = np.zeros(WIDTH)
+
+
 def wrap(model, find_state, reset):
     return from_stateful(model, lambda ids: np.array([absorb(token, find_state()) for token in ids[0]]), reset, VOCAB)
 
@@ -69,7 +78,7 @@ def test_a_cache_object_that_reset_makes_belongs_to_its_sequence(holder, cache):
     assert not hasattr(model, "cache")
 
 
-@pytest.mark.parametrize("cache", [CacheModule, CallableCache])
+@pytest.mark.parametrize("cache", [CacheModule, CallableCache, InheritsSlots])
 def test_a_cache_object_inside_a_recurrent_state_is_forked(cache):
     assert_like_plain_loops(
         from_recurrent(lambda token, state: (absorb(token, state[0].hidden), state), [cache()], VOCAB)
@@ -102,6 +111,21 @@ def test_state_that_cannot_be_swapped_is_refused(place):
         for _ in range(2):
             with pytest.raises(unspool.InputError, match="state outside the attributes"):
                 engine.generate([1, 2], max_tokens=2)
+
+
+@pytest.mark.parametrize("options", [{}, {"beams": 2}])
+def test_state_that_lies_partly_outside_is_refused_as_soon_as_sequences_take_turns(options):
+    model, outside = NumpyModel(), np.zeros(WIDTH)
+
+    def step(ids):
+        model.step(ids)
+        return np.array([absorb(token, outside) for token in ids[0]])
+
+    with unspool.load(from_stateful(model, step, lambda: (model.reset(), outside.fill(0)), VOCAB)) as engine:
+        for prompt in PROMPTS:
+            assert engine.generate(prompt, max_tokens=3).tokens == greedy(last_row, prompt, 3)
+        results = engine.generate_batch(PROMPTS[:1] if options else PROMPTS, max_tokens=3, **options)
+    assert all("state outside the attributes" in str(result.error) for result in results)
 
 
 def test_step_sees_the_prompt_and_then_single_tokens_and_nothing_else():

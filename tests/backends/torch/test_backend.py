@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import unspool
 from tests.backends.torch.compare import PROMPTS, assert_same, generated
 from tests.backends.torch.tiny import DEVICE, build, plain_logits, tiny, tiny_config
 from unspool.backends import Feed
+from unspool.backends.adapters.arrays import checksum
 from unspool.backends.torch import linear, load
 from unspool.testing import check_backend
 
@@ -60,6 +62,15 @@ def through_data(model):
     model.model.layers[0].self_attn.v_proj.weight.data.mul_(2)
 
 
+def one_value_through_data(model):
+    model.model.layers[0].self_attn.v_proj.weight.data[3, 5] += 2
+
+
+def rows_swapped_through_data(model):
+    table = model.model.embed_tokens.weight.data
+    table[[PROMPT[0], 95]] = table[[95, PROMPT[0]]]
+
+
 def new_module(model):
     model.model.layers[0].self_attn.v_proj = torch.nn.Linear(32, 16, device=DEVICE)
 
@@ -68,7 +79,9 @@ def new_hook(model):
     model.model.layers[0].register_forward_hook(lambda _, __, output: output + 1)
 
 
-@pytest.mark.parametrize("change", [in_place, through_data, new_module, new_hook])
+@pytest.mark.parametrize(
+    "change", [in_place, through_data, one_value_through_data, rows_swapped_through_data, new_module, new_hook]
+)
 def test_a_change_to_the_model_is_followed_and_empties_the_prefix_cache(change):
     model = build("llama")
     with unspool.load(model) as engine:
@@ -80,6 +93,9 @@ def test_a_change_to_the_model_is_followed_and_empties_the_prefix_cache(change):
     assert_same(result, generated(model, PROMPT, 5))
 
 
+SETTINGS = types.SimpleNamespace(scale=1.0)
+
+
 class Scaled(torch.nn.Module):
     """Keeps its settings as LoRA layers and steering wrappers do."""
 
@@ -88,7 +104,7 @@ class Scaled(torch.nn.Module):
         self.inner, self.number, self.named, self.listed, self.tensor = inner, -1, {"a": 1.0}, [1.0], torch.ones(1)
 
     def forward(self, inputs):
-        return self.inner(inputs) * self.number * self.named["a"] * self.listed[0] * self.tensor
+        return self.inner(inputs) * self.number * self.named["a"] * self.listed[0] * self.tensor * SETTINGS.scale
 
 
 @pytest.mark.sweep
@@ -99,10 +115,12 @@ class Scaled(torch.nn.Module):
         lambda _, layer: layer.named.update(a=3.0),
         lambda _, layer: layer.listed.insert(0, 3.0),
         lambda _, layer: layer.tensor.mul_(3),
+        lambda _, __: setattr(SETTINGS, "scale", 3.0),
         lambda model, _: setattr(model.config, "final_logit_softcapping", 1.0),
     ],
 )
-def test_a_change_to_a_setting_is_followed(change):
+def test_a_change_to_a_setting_is_followed(change, monkeypatch):
+    monkeypatch.setattr(SETTINGS, "scale", 1.0)
     model = build("gemma2")
     attention = model.model.layers[0].self_attn
     attention.k_proj = Scaled(attention.k_proj)
@@ -115,6 +133,18 @@ def test_a_change_to_a_setting_is_followed(change):
     model.set_attn_implementation("eager")
     assert result.stats.cached_tokens == 0
     assert_same(result, generated(model, PROMPT, 5))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.complex64])
+@pytest.mark.parametrize("part", [slice(None), slice(1, None), slice(3, 9), slice(None, None, 2), slice(5, 6, 2)])
+def test_a_checksum_sees_a_change_to_any_one_value(dtype, part):
+    tensor = torch.zeros(5000, dtype=dtype, device=DEVICE)[part]
+    seen = {checksum(tensor)}
+    places = {0, len(tensor) // 2, len(tensor) - 1}
+    for place in places:
+        tensor[place] = 1
+        seen.add(checksum(tensor))
+    assert len(seen) == 1 + len(places)
 
 
 def test_no_state_is_reused_under_a_hook_whose_effect_may_change():

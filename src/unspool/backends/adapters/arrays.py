@@ -5,10 +5,11 @@ import dataclasses
 import enum
 import functools
 import sys
+import zlib
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 CODE = (type, enum.Enum, ModuleType, FunctionType, BuiltinFunctionType, MethodType, functools.partial)
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, frozenset, np.number, np.bool_, *CODE)
+_DIGEST_WORDS = 256
 
 
 def _torch() -> Any:
@@ -70,19 +72,23 @@ def children(value: Any) -> list[Any]:
     return []
 
 
+def slots(value: Any) -> dict[str, Any]:
+    """The attributes that lie outside an object's `__dict__`, also those that it inherits."""
+    members = [each for kind in type(value).__mro__ if "__slots__" in vars(kind) for each in vars(kind).items()]
+    names = [name for name, member in members if isinstance(member, MemberDescriptorType)]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
 def with_children(value: Any, items: list[Any]) -> Any:
-    """A container or dataclass like `value` that holds `items` instead."""
+    """A container like `value` that holds `items` instead."""
     if isinstance(value, tuple):
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     result = copy.copy(value)
     if isinstance(value, dict):
         result.update(zip(value, items, strict=True))
-    elif isinstance(value, list | deque):
+    else:
         result.clear()
         result.extend(items)
-    else:
-        for field, item in zip(dataclasses.fields(value), items, strict=True):
-            object.__setattr__(result, field.name, item)
     return result
 
 
@@ -94,22 +100,34 @@ def arrays_in(value: Any) -> Iterator[Any]:
             yield from arrays_in(child)
 
 
-def checksum(value: Any) -> Hashable:
-    """Almost surely changes with the contents of a nesting."""
-    if is_array(value):
-        return repr(value.sum().item()) if is_tensor(value) else hash(value.tobytes())
-    if is_container(value) or children(value):
-        return tuple(map(checksum, children(value)))
+def raw_bytes(tensor: Any) -> Any:
+    """A flat uint8 tensor on the same device."""
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(_torch().uint8)
+
+
+def digest(tensor: Any) -> Any:
+    """A much smaller uint8 tensor that changes with any value. Its blocks are summed as integers, which is exact."""
+    data = raw_bytes(tensor)
+    start = min(-data.storage_offset() % 8, len(data))
+    end = len(data) - (len(data) - start) % (8 * _DIGEST_WORDS)
+    if start == end:
+        return data
+    sums = data[start:end].view(_torch().int64).view(-1, _DIGEST_WORDS).sum(1)
+    return _torch().cat([data[:start], sums.view(data.dtype), data[end:]])
+
+
+def has_values(tensor: Any) -> bool:
+    """Whether `raw_bytes` can read it."""
+    return tensor.layout == _torch().strided and not (tensor.is_meta or tensor.is_quantized)
+
+
+def checksum(value: Any) -> int | str:
+    """It almost surely changes with an array's contents or a plain value. Anything else counts by its identity."""
+    if is_tensor(value) and has_values(value):
+        value = digest(value).cpu().numpy()
+    if isinstance(value, np.ndarray):
+        return zlib.crc32(value.tobytes())
     return repr(value) if isinstance(value, int | float | str) else id(value)
-
-
-def content_hash(array: Any) -> int:
-    """Unlike a sum, it tells one-hot arrays apart. Weights, which all copies share, count by their identity."""
-    if is_constant(array):
-        return id(array)
-    if is_tensor(array):
-        array = array.detach().cpu().contiguous().flatten().view(_torch().uint8).numpy()
-    return hash(array.tobytes())
 
 
 def duplicate(value: Any, copies: dict[int, Any] | None = None) -> Any:
@@ -170,4 +188,6 @@ def _duplicate(value: Any, copies: dict[int, Any]) -> Any:
     if result is not value and hasattr(value, "__dict__"):
         copies[id(value)] = result
         vars(result).update({name: duplicate(item, copies) for name, item in vars(value).items()})
+        for name, item in slots(value).items():
+            object.__setattr__(result, name, duplicate(item, copies))
     return result

@@ -1,26 +1,22 @@
-"""The one mechanism behind every adapter: each sequence is a row of a cache, which a user's code advances.
-
-Sequences that step together stay in one cache between calls. It is copied only when its members change, or when a fork
-still needs it as it was.
-"""
+"""What all adapters share: each sequence is a row of a cache, which a user's code advances."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from unspool.backends.adapters import arrays, calls
 from unspool.backends.adapters.calls import UserCall
 from unspool.backends.adapters.rows import CacheRows, Leaves, UnseenError, describe, layout
+from unspool.backends.batches import Batch, RowBatcher, RowState, Work, grouped
 from unspool.backends.openmp import dismiss_idle_workers
 from unspool.backends.protocol import Array, Backend, Context, Feed, check_fields
 from unspool.errors import InputError, warn, whole_number
 
-T = TypeVar("T")
 WHOLE_PROMPTS = 2**24
 """As `step_tokens`. Prompts that the loop fed in different steps would never have one length again."""
 _MOST_LOGITS = 2**28
@@ -29,54 +25,7 @@ _LEARNING_ROWS = 3
 _MEASURE_EVERY = 16
 
 
-@dataclass(eq=False)
-class Batch:
-    cache: Any
-    rows: int
-    holders: set["RowState"] = field(default_factory=set)
-    size: int = 0
-    steps: int = 0
-
-
-@dataclass(eq=False)
-class RowState:
-    context: Context | None
-    context_keys: tuple[Hashable, ...]
-    """For each of the user's callables. The step's comes first."""
-    tokens: list[int] = field(default_factory=list)
-    """During `forward` they run ahead of `length`."""
-    length: int = 0
-    prompt_length: int = 0
-    batch: Batch | None = None
-    row: int = 0
-    before_drafts: "RowState | None" = None
-
-
-@dataclass(eq=False)
-class Work:
-    """A feed on its way through one or more calls."""
-
-    feed: Feed
-    state: RowState
-    end: int = 0
-    """The state's length after the next call."""
-    logits: list[Array] = field(default_factory=list)
-
-    @property
-    def size(self) -> int:
-        return self.end - self.state.length
-
-    @property
-    def first_row(self) -> int:
-        """The position whose logits are the first to be wanted."""
-        return len(self.state.tokens) - self.feed.rows
-
-    @property
-    def rows(self) -> int:
-        return max(0, self.end - max(self.first_row, self.state.length))
-
-
-class Adapter(Backend):
+class Adapter(RowBatcher[Work], Backend):
     traces_tokens = True
     """Until a call shows that the step returns no traces."""
     _starts_alone = False
@@ -94,7 +43,6 @@ class Adapter(Backend):
         self._calls, self._step, self._batched = user_calls, user_calls[0], batched
         self._modules: list[Any] | None = None
         self._is_checked = self._gave_several_rows = self._gives_positions = self._has_traced = self._has_warned = False
-        self._used = 0
         self._state_bytes = 0
         """The size of a row of the cache that was measured last."""
 
@@ -118,7 +66,7 @@ class Adapter(Backend):
         return work.size, work.state.context_keys[0]
 
     def _ids(self, group: list[Work]) -> list[list[int]]:
-        return [work.state.tokens[work.state.length : work.end] for work in group]
+        return [work.tokens for work in group]
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         if context and (unused := set.intersection(*(call.unused(context) for call in self._calls))):
@@ -135,9 +83,6 @@ class Adapter(Backend):
 
     def weights_version(self) -> Hashable | None:
         return None  # The weights behind a callable cannot be watched.
-
-    def used_bytes(self) -> int:
-        return self._used
 
     def bytes_needed(self, length: int, shared: int = 0) -> int:
         return self._state_bytes
@@ -156,10 +101,6 @@ class Adapter(Backend):
                 self._move(child, source.batch, source.row)
                 return child
         return RowState(state.context, state.context_keys)
-
-    def close(self, state: RowState) -> None:
-        self._move(state, None)
-        self._forget_drafts(state)
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
         check_fields(self, feeds)
@@ -186,18 +127,8 @@ class Adapter(Backend):
         """`forward`, without its checks."""
         works = [Work(feed, feed.state) for feed in feeds]
         for feed in feeds:
-            self._forget_drafts(feed.state)
-            feed.state.tokens += map(int, feed.tokens)
-            feed.state.prompt_length = feed.prompt_length
             feed.trace.clear()
-        earlier = {work.state.batch for work in works}
-        while waiting := [work for work in works if work.state.length < len(work.state.tokens)]:
-            for work in waiting:
-                self._cut(work)
-            for group in self._groups(waiting):
-                self._advance(sorted(group, key=lambda work: work.state.row))
-        for batch in filter(None, earlier):
-            self._shrink(batch)
+        self._compute(works)
         nothing = np.empty((0, self.vocab_size), np.float32)
         return [work.logits[0] if len(work.logits) == 1 else np.concatenate([nothing, *work.logits]) for work in works]
 
@@ -222,36 +153,20 @@ class Adapter(Backend):
             self.cache_rows.learn(alone.batch.cache, several[0].batch.cache, several[0].batch.rows)
 
     def _cut(self, work: Work) -> None:
-        """Decide which of a feed's tokens go into the next call."""
         state = work.state
         piece = self._longest_piece(work)
-        work.end = min(len(state.tokens), state.length + piece)
+        work.end = min(work.end, state.length + piece)
         # A trace belongs to a call's last position, so with traces each row needs a call of its own.
         if self._has_traced or not self._gave_several_rows:
             work.end = min(work.end, max(state.length, work.first_row) + 1)
-        if work.feed.tentative:
-            self._mark_drafts(work, len(state.tokens) - work.feed.tentative)
         if state.batch is None and self._starts_alone:
-            self._move(state, Batch(self._new_cache(state.context, 1), 1))
-
-    def _mark_drafts(self, work: Work, start: int) -> None:
-        """A cache cannot be cut back, so a fork from before the drafts is kept."""
-        if work.state.length < start:
-            work.end = min(work.end, start)
-        elif work.state.length == start:
-            work.state.before_drafts = self.fork(work.state, start)
-
-    def _forget_drafts(self, state: RowState) -> None:
-        if state.before_drafts is not None:
-            self.close(state.before_drafts)
-            state.before_drafts = None
+            self._move(state, self._new_batch([state]))
 
     def _groups(self, works: list[Work]) -> Iterator[list[Work]]:
-        """Those that share a call."""
         if not self._batched:
             yield from ([work] for work in works)
             return
-        for alike in _grouped(works, self._call_key):
+        for alike in grouped(works, self._call_key):
             for group in self._joinable(alike):
                 longest = max(work.size for work in group)
                 most = len(group) if longest == 1 else max(_LEARNING_ROWS, _MOST_LOGITS // (longest * self.vocab_size))
@@ -263,7 +178,7 @@ class Adapter(Backend):
             return [works]
         layouts = {batch: layout(self._leaves(batch)) if batch else {} for batch in batches}
         keys = {batch: frozenset(marks.items()) for batch, marks in layouts.items()}
-        groups = _grouped(works, lambda work: keys[work.state.batch])
+        groups = grouped(works, lambda work: keys[work.state.batch])
         apart = [group[0].state for group in groups if group[0].state.length]
         if len(apart) > 1 and apart[0].context_keys == apart[1].context_keys and not self._has_warned:
             self._has_warned = True
@@ -275,29 +190,34 @@ class Adapter(Backend):
                 )
         return groups
 
-    def _advance(self, group: list[Work]) -> None:
-        """Make one call."""
-        batch, ids = self._gather([work.state for work in group]), self._ids(group)
-        output, traces = calls.split_traces(self._call(batch, ids, group[0].state.context))
-        usage, length, rows = self._step.usage, len(ids[0]), max(work.rows for work in group)
-        logits = calls.read_logits(output, usage, (len(ids), length, self.vocab_size), batched=self._batched)
-        given = logits.shape[1]
-        if given < rows:
-            raise InputError(f"{usage} returned logits for every position before, but now only for the last")
+    def _read_call(self, batch: Batch, ids: list[list[int]], context: Context | None) -> tuple[Any, Mapping[str, Any]]:
+        """Call the step. Return its logits as [sequences, tokens or 1, width], and its traces."""
+        output, traces = calls.split_traces(self._call(batch, ids, context))
+        shape = (len(ids), len(ids[0]), self.vocab_size)
+        logits = calls.read_logits(output, self._step.usage, shape, batched=self._batched)
         self.traces_tokens = self._has_traced = self._has_traced or bool(traces)
-        if length > 1:
-            self._gave_several_rows = given > 1
+        if len(ids[0]) > 1:
+            self._gave_several_rows = logits.shape[1] > 1
+        return logits, traces
+
+    def _advance(self, group: list[Work]) -> None:
+        batch, ids = self._gather([work.state for work in group]), self._ids(group)
+        logits, traces = self._read_call(batch, ids, group[0].state.context)
+        given, rows = logits.shape[1], max(work.rows for work in group)
+        if given < rows:
+            raise InputError(f"{self._step.usage} returned logits for every position before, but now only for the last")
         logits = arrays.to_float32(logits[:, given - rows :])
-        entries = calls.read_traces(traces, usage, len(ids), batched=self._batched)
+        entries = calls.read_traces(traces, self._step.usage, len(ids), batched=self._batched)
         for work, own, entry in zip(group, logits, entries, strict=True):
             if work.rows:
                 work.logits.append(own[rows - work.rows :])
                 work.feed.trace += [*({} for _ in range(work.rows - 1)), entry]
             work.state.length = work.end
+        batch.lengths = [work.end for work in group]
         if batch.steps % _MEASURE_EVERY == 0:
             self._measure(batch)
         batch.steps += 1
-        self._gives_positions |= length == 1
+        self._gives_positions |= len(ids[0]) == 1
         if given > 1 and not self._gives_positions and not all(map(self._expects_another_call, group)):
             self._confirm_positions(ids[0], group[0].state.context)
 
@@ -309,23 +229,15 @@ class Adapter(Backend):
         tokens = tokens[:-1] if len(tokens) > 2 else [*tokens, tokens[-1]]
         output = None
         with suppress(Exception):  # A model may take only one length.
-            output, _ = calls.split_traces(self._call(Batch(self._new_cache(context, 1), 1), [tokens], context))
+            output, _ = calls.split_traces(self._call(Batch(self._new_cache(context, 1), [0]), [tokens], context))
         if output is not None:
             calls.read_logits(output, self._step.usage, (1, len(tokens), self.vocab_size), batched=self._batched)
         self._gives_positions = True
 
-    def _gather(self, states: list[RowState]) -> Batch:
-        """A batch of exactly these states, in this order, which the user's code may change."""
-        old = states[0].batch
-        if old is None:
-            batch = Batch(self._new_cache(states[0].context, len(states)), len(states))
-        elif old.holders == set(states) and [state.row for state in states] == list(range(old.rows)):
-            return old
-        else:
-            batch = Batch(self._select(old, states), len(states))
-        for row, state in enumerate(states):
-            self._move(state, batch, row)
-        return batch
+    def _new_batch(self, states: list[RowState]) -> Batch:
+        first = states[0]
+        cache = self._select(first.batch, states) if first.batch else self._new_cache(first.context, len(states))
+        return Batch(cache, [state.length for state in states])
 
     def _select(self, first: Batch, states: list[RowState]) -> Any:
         """A new cache with the rows of these states. `first` is the first one's batch."""
@@ -343,36 +255,10 @@ class Adapter(Backend):
         except UnseenError as part:
             raise InputError(f"cannot find the batch axis of {part} in the cache; pass select(cache, rows)") from None
 
-    def _shrink(self, batch: Batch) -> None:
-        """The states that stay behind, as in the prefix cache, must not keep the rows of many others alive."""
-        by_row = _grouped(batch.holders, lambda state: state.row)
-        if 0 < 2 * len(by_row) <= batch.rows:
-            smaller = Batch(self._select(batch, [states[0] for states in by_row]), len(by_row))
-            for row, states in enumerate(by_row):
-                for state in states:
-                    self._move(state, smaller, row)
-            self._measure(smaller)
-
-    def _move(self, state: RowState, batch: Batch | None, row: int = 0) -> None:
-        if state.batch is not None:
-            state.batch.holders.remove(state)
-            if not state.batch.holders:
-                self._used -= state.batch.size
-        state.batch, state.row = batch, row
-        if batch is not None:
-            batch.holders.add(state)
-
     def _measure(self, batch: Batch) -> None:
         size = sum(array.nbytes for array in self.cache_rows.own_arrays(batch.cache))
         self._used += size - batch.size
         batch.size, self._state_bytes = size, size // batch.rows
-
-
-def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups: dict[Hashable, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
 
 
 def check_batch_axis(axis: Any) -> int | None:

@@ -3,17 +3,22 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unspool.backends.adapters import arrays, probe
-from unspool.backends.adapters.base import WHOLE_PROMPTS, Adapter, Batch, RowState, Work
+from unspool.backends.adapters.base import WHOLE_PROMPTS, Adapter
 from unspool.backends.adapters.calls import UserCall
+from unspool.backends.adapters.rows import Path
 from unspool.backends.adapters.watch import Watch
+from unspool.backends.batches import Batch, RowState, Work
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 from unspool.errors import InputError
 
+_TOKENS_A_CALL = 16
+"""A call with one token costs about as much as this many more tokens in a long call."""
 _MOST_SINGLE_STEPS = 16
 """Where the cache takes only single tokens, a longer run is computed from the start, in one call."""
 _TRIAL_TOKENS = 6
@@ -45,6 +50,16 @@ class Cutting(NamedTuple):
     """Any number of tokens into an empty cache."""
     any_chunk: bool = False
     """Several tokens into a cache that holds some."""
+    length: int = _TRIAL_TOKENS
+    """The longest sequence that was tried. A model may compress or roll its cache from some length on."""
+    tolerance: float = 0.0
+
+
+class _Trial(NamedTuple):
+    logits: dict[int, Array]
+    """The last rows of each call, by position."""
+    integers: dict[Path, int]
+    """Those in the cache at the end."""
 
 
 class CachedBackend(Adapter):
@@ -74,6 +89,8 @@ class CachedBackend(Adapter):
         self._version: int | None = None
         self._cuttings: dict[Hashable, Cutting] = {}
         """By context, since a setting may decide whether the step depends on its cuts."""
+        self._untried_steps = 0
+        """How often one token was fed in place of several, because the cuts had not been tried at that length."""
         self._example: Any = None
 
     def cuts(self, context: Context | None) -> Cuts:
@@ -89,15 +106,16 @@ class CachedBackend(Adapter):
         return version if is_safe else None
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
-        # The cuts are tried only when a state from the prefix cache comes, which spares most users those calls.
-        for feed in filter(_resumes, feeds) if self._watch else ():
-            with self._computing():
-                if self._has_traced or not self._find_cutting(feed).any_chunk:
-                    self._restart(feed)
         starting = [feed for feed in feeds if feed.state.length < feed.prompt_length]
         if len(set(map(self._start_key, starting))) > 1:
             for feed in starting:  # What the prefix cache saves them once, running apart would cost in every step.
                 self._restart(feed)
+        # The cuts are tried only when a state from the prefix cache comes, which spares most users those calls.
+        resuming = list(filter(_resumes, feeds)) if self._watch else []
+        for feed in sorted(resuming, key=lambda feed: feed.prompt_length, reverse=True):
+            with self._computing():
+                if self._has_traced or not self._find_cutting(feed, [*feed.state.tokens, *feed.tokens]).any_chunk:
+                    self._restart(feed)
         return super().forward(feeds)
 
     def _start_key(self, feed: Feed) -> Hashable:
@@ -148,7 +166,13 @@ class CachedBackend(Adapter):
         state, usual = work.state, super()._longest_piece(work)
         if len(state.tokens) - state.length <= usual:
             return usual
-        cutting = self._find_cutting(work.feed)
+        if self._needs_longer_trial(work.feed, len(state.tokens)):
+            # A trial computes the sequence about twice, so it waits until single steps would cost as much.
+            self._untried_steps += 1
+            if (self._untried_steps + work.size) * _TOKENS_A_CALL < 2 * len(state.tokens):
+                return usual
+            self._untried_steps = 0
+        cutting = self._find_cutting(work.feed, state.tokens)
         if cutting.any_start and not cutting.any_chunk and work.first_row - state.length > _MOST_SINGLE_STEPS:
             self._restart(work.feed)
         return len(state.tokens) if (cutting.any_chunk if state.length else cutting.any_start) else usual
@@ -157,38 +181,83 @@ class CachedBackend(Adapter):
         self._move(feed.state, None)
         feed.state.length, feed.recomputed = 0, True
 
-    def _find_cutting(self, feed: Feed) -> Cutting:
-        """Many models mask or shift several tokens as if the cache were empty, since their own loop needs no more."""
+    def _find_cutting(self, feed: Feed, tokens: Sequence[int] = ()) -> Cutting:
+        """The cuts that the model allows in a sequence as long as `tokens`."""
         key = feed.state.context_keys
-        if key in self._cuttings:
-            return self._cuttings[key]
-        tokens = [(feed.tokens[0] + offset) % self.vocab_size for offset in range(_TRIAL_TOKENS)]
-        tokens = tokens[: self.context_length]
+        if key not in self._cuttings:
+            self._cuttings[key] = self._try_short_cuts(feed)
+        if tokens and self._needs_longer_trial(feed, len(tokens)):
+            self._cuttings[key] = self._try_long_cuts(feed, tokens, self._cuttings[key])
+        return self._cuttings[key]
 
-        def logits(first: int, cutting: Cutting) -> Array:
-            """The rows from the end of the first call on. The last token comes alone, and so reads the whole cache."""
-            self._cuttings[key] = cutting
-            with self.scratch(feed.state.context, 1) as (state,):
-                pieces = [(tokens[:first], 1), (tokens[first:-1], len(tokens[first:-1])), (tokens[-1:], 1)]
-                return np.concatenate([self.run([Feed(state, *each, prompt_length=first)])[0] for each in pieces])
+    def _needs_longer_trial(self, feed: Feed, length: int) -> bool:
+        cutting = self._find_cutting(feed)
+        return cutting.any_start and not self._prefix_cache and cutting.length < self._with_next_token(feed, length)
 
-        def difference(first: int, cutting: Cutting) -> float:
-            try:
-                return probe.difference(logits(first, cutting), expected[first - 1 :])
-            except Exception:
-                return math.inf
+    def _with_next_token(self, feed: Feed, length: int) -> int:
+        """What a call does to the cache shows only in the call after it."""
+        return length if feed.is_last or length == self.context_length else length + 1
 
+    def _try_short_cuts(self, feed: Feed) -> Cutting:
+        """Many models mask or shift several tokens as if the cache were empty, since their own loop needs no more."""
+        length = min(_TRIAL_TOKENS, self.context_length or _TRIAL_TOKENS)
+        tokens = [(feed.tokens[0] + offset) % self.vocab_size for offset in range(length)]
+        expected = self._trial(feed.state, tokens, range(length + 1))
+        tolerance = probe.tolerance_for(self, np.stack(list(expected.logits.values())))
+        rounding = self._trial_difference(feed.state, tokens, [0, length - 1, length], expected)
+        if rounding > tolerance:
+            return Cutting()
+        # A wrong mask may change little, so a chunk gets no more room than rounding needs.
+        is_narrow = tolerance == probe.NARROW_TOLERANCE
+        room = min(max(2 * rounding, _BFLOAT16_STEP), tolerance) if is_narrow else probe.STRICT
+        any_chunk = self._trial_difference(feed.state, tokens, [0, 2, length - 1, length], expected) <= room
+        return Cutting(True, any_chunk, length, room)
+
+    def _try_long_cuts(self, feed: Feed, tokens: Sequence[int], known: Cutting) -> Cutting:
+        """Compare one long call with a run of chunks and single tokens, and with going on from the feed's own state."""
+        state, length = feed.state, self._with_next_token(feed, len(tokens))
+        if self.context_length:  # Twice the length is then safe to try, and spares a chat a trial in each turn.
+            length = min(2 * length, self.context_length)
+        tokens = np.resize(tokens, length).tolist()
         try:
-            expected = logits(1, Cutting())
-            tolerance, rounding = probe.tolerance_for(self, expected), difference(len(tokens) - 1, Cutting())
-            any_start = rounding <= tolerance
-            # A wrong mask may change little, so a chunk gets no more room than rounding needs.
-            room = max(2 * rounding, _BFLOAT16_STEP) if tolerance == probe.NARROW_TOLERANCE else probe.STRICT
-            found = Cutting(any_start, any_start and difference(2, Cutting(any_chunk=True)) <= min(room, tolerance))
-        finally:
-            self._cuttings.pop(key, None)
-        self._cuttings[key] = found
-        return found
+            expected = self._trial(state, tokens, [0, length - 1, length])
+        except Exception:
+            return Cutting()
+        chunks = sorted([length // 2, length - 5]) if known.any_chunk else []
+        trials = [[0, *chunks, *range(length - 3, length + 1)]]
+        if known.any_chunk and self._can_reach(state, length):
+            trials.append([state.length, length - 1, length])
+        if any(self._trial_difference(state, tokens, cuts, expected) > known.tolerance for cuts in trials):
+            return Cutting()
+        return known._replace(length=length)
+
+    def _can_reach(self, state: RowState, length: int) -> bool:
+        """Whether the state holds some tokens, and has room for that many."""
+        return state.length > 0
+
+    def _trial(self, like: RowState, tokens: list[int], cuts: Sequence[int]) -> _Trial:
+        """Fork `like` at the first cut, and make a call up to each other one."""
+        rows: dict[int, Array] = {}
+        with self.scratch(like.context, 0) as states:
+            states.append(self.fork(like, cuts[0]))
+            batch = self._gather(states)
+            for start, end in pairwise(dict.fromkeys(cuts)):
+                logits, _ = self._read_call(batch, [tokens[start:end]], like.context)
+                last = arrays.to_float32(logits[0, -_TRIAL_TOKENS:])
+                rows.update(enumerate(last, end - len(last)))
+        return _Trial(rows, self.cache_rows.integers(batch.cache))
+
+    def _trial_difference(self, like: RowState, tokens: list[int], cuts: Sequence[int], expected: _Trial) -> float:
+        try:
+            given = self._trial(like, tokens, cuts)
+        except Exception:
+            return math.inf
+        # A cache that counts its calls, or notes its prompt's length, may act on that later than any trial reaches.
+        counts_calls = any(expected.integers.get(path, value) != value for path, value in given.integers.items())
+        if counts_calls and cuts[0] == 0 and not self._prefix_cache:
+            return math.inf
+        common = given.logits.keys() & expected.logits.keys()
+        return probe.difference(*(np.stack([trial.logits[at] for at in common]) for trial in (given, expected)))
 
 
 def _resumes(feed: Feed) -> bool:

@@ -5,7 +5,8 @@ from typing import Any
 
 from unspool.backends.adapters import calls, probe
 from unspool.backends.adapters.arrays import ids_like, is_module
-from unspool.backends.adapters.base import WHOLE_PROMPTS, Adapter, Batch, RowState, Work
+from unspool.backends.adapters.base import WHOLE_PROMPTS, Adapter
+from unspool.backends.batches import Batch, RowState, Work
 from unspool.backends.protocol import Backend, Context, Feed
 
 
@@ -41,17 +42,14 @@ class FunctionBackend(Adapter):
     def _longest_piece(self, work: Work) -> int:
         return len(work.state.tokens)
 
-    def _mark_drafts(self, work: Work, start: int) -> None:
+    def _set_drafts_apart(self, work: Work) -> None:
         pass
 
     def _call_key(self, work: Work) -> Hashable:
         return work.end, work.state.context_keys
 
-    def _joinable(self, works: list[Work]) -> list[list[Work]]:
-        return [works]
-
     def _gather(self, states: list[RowState]) -> Batch:
-        return Batch(None, len(states))
+        return Batch(None, [state.length for state in states])
 
     def _ids(self, group: list[Work]) -> list[list[int]]:
         return [work.state.tokens[: work.end] for work in group]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from unspool.backends.adapters import arrays
-from unspool.backends.adapters.base import Adapter, RowState
+from unspool.backends.adapters.base import Adapter
+from unspool.backends.batches import RowState
 from unspool.backends.protocol import Array, Feed
 from unspool.errors import InputError
 

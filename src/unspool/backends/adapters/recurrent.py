@@ -4,9 +4,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from unspool.backends.adapters import arrays
-from unspool.backends.adapters.base import Adapter, Batch, Work, check_batch_axis
+from unspool.backends.adapters.base import Adapter, check_batch_axis
 from unspool.backends.adapters.calls import UserCall
 from unspool.backends.adapters.rows import CacheRows
+from unspool.backends.batches import Batch, Work
 from unspool.backends.protocol import Backend, Context
 from unspool.errors import InputError
 

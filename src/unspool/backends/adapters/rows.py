@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 from unspool.backends.adapters import arrays
+from unspool.backends.context import content_key
 
 Path: TypeAlias = tuple[Hashable, ...]
 """The keys, indices and attributes that lead to a value."""
@@ -94,6 +95,9 @@ class CacheRows:
         """Those that a copy does not share."""
         return [value for _, value in self._walk(cache) if arrays.is_array(value) and not arrays.is_constant(value)]
 
+    def integers(self, cache: Any) -> dict[Path, int]:
+        return {path: value for path, value in self._walk(cache) if type(value) is int}
+
     def _root(self, cache: Any) -> Any:
         return cache
 
@@ -140,7 +144,8 @@ def layout(leaves: Leaves) -> dict[Path, Hashable]:
         if not arrays.is_array(value):
             return axis or (frozenset(value) if isinstance(value, set) else value)
         if axis is None:
-            return value.shape, value.dtype, arrays.content_hash(value)
+            # Weights, which all copies share, count by their identity.
+            return id(value) if arrays.is_constant(value) else content_key(value) or arrays.checksum(value)
         return value.shape[: axis.axis], axis, value.shape[axis.axis + 1 :], value.dtype
 
     # `gather` keeps two names for one array, as in `h = c = zeros`, so they must be one array in every cache.
@@ -182,6 +187,5 @@ def children(value: Any) -> list[tuple[Hashable, Any]]:
         return [((index,), item) for index, item in enumerate(value)]
     if arrays.is_container(value):
         return list(enumerate(value))
-    if can_hold_state(value) or isinstance(value, SimpleNamespace):
-        return list(vars(value).items())
-    return [(name, getattr(value, name, None)) for name in getattr(type(value), "__slots__", ())]
+    is_open = can_hold_state(value) or isinstance(value, SimpleNamespace)
+    return [*(vars(value).items() if is_open else ()), *arrays.slots(value).items()]

@@ -4,16 +4,17 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from unspool.backends.adapters import arrays, probe
-from unspool.backends.adapters.base import WHOLE_PROMPTS, Adapter, Batch, Work, check_batch_axis
+from unspool.backends.adapters.base import WHOLE_PROMPTS, Adapter, check_batch_axis
 from unspool.backends.adapters.calls import UserCall
 from unspool.backends.adapters.rows import CacheRows, Path, can_hold_state, has_own_attributes
+from unspool.backends.batches import Batch, Work
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 from unspool.errors import InputError
 
@@ -62,10 +63,11 @@ class _AttributeRows(CacheRows):
         owns = arrays.duplicate_with_views([own for _, own in cache], copies)
         return [(part, own) for (part, _), own in zip(cache, owns, strict=True)]
 
-    def checksums(self, cache: Attributes) -> tuple[Hashable, Hashable]:
+    def checksums(self, cache: Attributes) -> tuple[list[Any], list[Any]]:
         """Of the attributes, and of the parameters."""
         values = [value for _, value in self._walk(cache) if not arrays.is_container(value)]
-        return arrays.checksum(values), arrays.checksum([own.get("_parameters") for _, own in cache])
+        parameters = [each for _, own in cache for each in own.get("_parameters", {}).values()]
+        return list(map(arrays.checksum, values)), list(map(arrays.checksum, parameters))
 
     def _root(self, cache: Attributes | None) -> Any:
         self._part_ids = {id(part) for part, _ in cache or ()}
@@ -114,7 +116,11 @@ class StatefulBackend(Adapter):
         self._example = modules[0] if modules else next(tensors, None)
         self._batch_axis = check_batch_axis(batch_axis)
         self.cache_rows = _AttributeRows(self._shared, batch_axis)
-        self._is_watched = False
+        self._has_stepped = False
+        self._last_used = 0
+        """The id of the cache that the user's code saw last."""
+        self._leaks: bool | None = None
+        """Whether the step keeps state where it cannot be swapped. It is tried only once there is a reason to."""
         if self._batched:
             self.step_tokens = WHOLE_PROMPTS
 
@@ -139,33 +145,49 @@ class StatefulBackend(Adapter):
         for part, attributes in cache:
             if arrays.is_module(part):
                 attributes["training"] = False
-        with _swapped_in(cache):
+        with self._swapped_in(cache):
             self._reset(context)
         return cache
 
     def _call(self, batch: Batch, ids: list[list[int]], context: Context | None) -> Any:
-        with _swapped_in(batch.cache):
+        with self._swapped_in(batch.cache):
             return self._step(context, arrays.ids_like(ids, self._example))
 
+    @contextmanager
+    def _swapped_in(self, cache: Attributes) -> Iterator[None]:
+        self._last_used = id(cache)
+        owners = [(part, part.__dict__) for part, _ in cache]
+        try:
+            for part, own in cache:
+                object.__setattr__(part, "__dict__", own)
+            yield
+        finally:
+            for part, own in owners:
+                object.__setattr__(part, "__dict__", own)
+
     def _advance(self, group: list[Work]) -> None:
-        """A first step that changes parameters, or no attribute, may keep its state where it cannot be swapped."""
-        if self._is_watched:
-            super()._advance(group)
-            return
         cache = self._gather([work.state for work in group]).cache
-        attributes, parameters = self.cache_rows.checksums(cache)
-        super()._advance(group)
-        new_attributes, new_parameters = self.cache_rows.checksums(cache)
-        self._is_watched = True
-        if (attributes == new_attributes or parameters != new_parameters) and self._leaks(group[0].feed):
-            self._is_watched = False
+        # State outside the attributes does harm once sequences take turns. With batches, `_check` has tried that.
+        is_suspect = not self._batched and id(cache) != self._last_used
+        if self._has_stepped:
+            super()._advance(group)
+        else:
+            attributes, parameters = self.cache_rows.checksums(cache)
+            super()._advance(group)
+            new_attributes, new_parameters = self.cache_rows.checksums(cache)
+            is_suspect |= attributes == new_attributes or parameters != new_parameters
+            self._has_stepped = True
+        if is_suspect and self._leaks is None:
+            self._leaks = False  # The trial's own steps pass through here.
+            self._leaks = self._try_turns(group[0].feed)
+        if self._leaks:
             raise InputError(
                 f"step keeps state outside the attributes of this {type(self._module).__name__}, so sequences would "
                 "leak into each other: move it out of torch parameters, globals and closures into a buffer or attribute"
             )
 
-    def _leaks(self, feed: Feed) -> bool:
-        """Run a sequence alone, and with another one in between its steps."""
+    def _try_turns(self, feed: Feed) -> bool:
+        """Whether a sequence gets other logits than alone, if another one runs in between its steps."""
         tokens = list(feed.tokens)
         others = [(tokens[-1] + 1) % self.vocab_size]
 
@@ -193,15 +215,3 @@ class StatefulBackend(Adapter):
             elif arrays.is_container(value):
                 waiting += arrays.children(value)
         return parts
-
-
-@contextmanager
-def _swapped_in(attributes: Attributes) -> Iterator[None]:
-    owners = [(part, part.__dict__) for part, _ in attributes]
-    try:
-        for part, own in attributes:
-            object.__setattr__(part, "__dict__", own)
-        yield
-    finally:
-        for part, own in owners:
-            object.__setattr__(part, "__dict__", own)

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import zlib
 from argparse import Namespace
 from collections import deque
 from collections.abc import Hashable, Iterator
@@ -73,10 +72,9 @@ def _mark(value: Any) -> Any:
     kind = type(value)
     if arrays.is_tensor(value):
         # A write through `.data` leaves the version alone, so the values are read as well.
-        total = value.detach().sum(dtype=sys.modules["torch"].float32).item()
-        return id(value), value.dtype, 0 if value.is_inference() else value._version, repr(total)
+        return id(value), value.dtype, 0 if value.is_inference() else value._version, arrays.checksum(value)
     if isinstance(value, np.ndarray):
-        return value.shape, value.dtype, zlib.crc32(value.tobytes())
+        return value.shape, value.dtype, arrays.checksum(value)
     if isinstance(value, set | list | deque):
         return kind, frozenset(value) if isinstance(value, set) else len(value)
     if isinstance(value, MethodType | dict | tuple):

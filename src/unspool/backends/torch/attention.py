@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -21,23 +21,31 @@ _HARMLESS_TENSORS = {"position_ids", "cache_position"}
 class PackedRun(NamedTuple):
     buffer: Buffer
     start: int
-    size: int
+    end: int
     spans: Sequence[tuple[int, int]] = ()
     """As in a feed."""
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
 
 @dataclass
 class Step:
-    runs: list[PackedRun]
+    """One call of the model. A step with neither runs nor a table only records the layout."""
+
+    layout: Layout
+    runs: Sequence[PackedRun] = ()
     table: Tensor | None = None
-    """The same runs as the fused kernels read them, with the `layout` of their buffers."""
-    layout: Layout = field(default_factory=list)
+    """The runs as the fused kernels read them."""
     layer: int = 0
     """Attention calls are counted, since a model may call one layer twice."""
-    sizes: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
+        # Slicing all layers at once is much cheaper than slicing in each attention call.
         self.sizes = [run.size for run in self.runs]
+        self.new = [run.buffer.layers(run.start, run.end) for run in self.runs]
+        self.stored = [run.buffer.layers(0, run.end) for run in self.runs]
 
 
 current_step: ContextVar[Step] = ContextVar("current_step")
@@ -93,7 +101,7 @@ class MaskRule:
         self._visible: list[_Visible] | None = None
         self._first_visible: Tensor | None = None
 
-    def visible(self, runs: list[PackedRun]) -> list[_Visible]:
+    def visible(self, runs: Sequence[PackedRun]) -> list[_Visible]:
         if self._visible is None:
             self._visible = [self._for_run(run) for run in runs]
         return self._visible
@@ -113,7 +121,7 @@ class MaskRule:
         if self._rule is causal_mask_function and (run.size == 1 or run.start == 0) and not run.spans:
             return _Visible(0, None, run.size > 1)
         first = max(run.start - self._local_size + 1, 0) if self._local_size else 0
-        positions = torch.arange(first, run.start + run.size, device=self._device)
+        positions = torch.arange(first, run.end, device=self._device)
         zero = positions.new_zeros((1, 1))
         queries, keys = positions[-run.size :, None], positions[None]
         mask = self._rule(zero, zero, queries, keys)
@@ -138,42 +146,54 @@ def attend(
     if unknown or not isinstance(attention_mask, MaskRule):
         raise UnspoolError(f"{type(module).__name__} cannot be packed: it needs {unknown or 'a mask of its own'}")
     step = current_step.get()
-    layer = step.layer
+    layer, slots = step.layer, (Slot.of(key), Slot.of(value))
     step.layer += 1
+    _, heads, tokens, _ = query.shape
+    if step.table is None and not step.runs:
+        step.layout.append(slots)
+        return value.new_zeros((1, tokens, heads, value.shape[3])), None
+    # The kernels write through bare addresses, so nothing else would catch this.
+    if slots != step.layout[layer] or (step.table is not None and tokens != len(step.table)):
+        raise UnspoolError(f"the keys of {type(module).__name__} no longer fit its cache")
     if step.table is not None:
         from unspool.backends.torch import kernels
 
-        # The kernels write through bare addresses, so nothing else would catch this.
-        if (Slot.of(key), Slot.of(value)) != step.layout[layer] or query.shape[2] != len(step.table):
-            raise UnspoolError(f"the keys of {type(module).__name__} no longer fit its cache")
         first = attention_mask.first_visible(step.table[:, 1])
         return kernels.attend(query, key, value, step.table, layer, first, scaling, softcap, s_aux), None
-    heads, key_heads = query.shape[1], key.shape[1]
-    pieces = [
-        (whole,) if len(step.runs) == 1 else whole.split_with_sizes(step.sizes, 2) for whole in (query, key, value)
-    ]
+
+    grouped = torch.unflatten(query[0].transpose(0, 1), 1, (key.shape[1], -1))
+    pieces = grouped.split_with_sizes(step.sizes), *(each.split_with_sizes(step.sizes, 2) for each in (key, value))
+    runs = zip(step.new, step.stored, attention_mask.visible(step.runs), *pieces, strict=True)
     outputs = []
-    for run, visible, queries, keys, values in zip(step.runs, attention_mask.visible(step.runs), *pieces, strict=True):
-        keys, values = run.buffer.write(layer, run.start, keys, values, visible.first)
-        if softcap is not None or s_aux is not None:
-            output = _attend_in_full(queries, keys, values, visible, scaling, softcap, s_aux).transpose(1, 2)
-        elif run.size == 1:
-            # Query heads that share keys go in as rows, so that the keys are read once.
-            grouped = queries.reshape(1, key_heads, heads // key_heads, -1)
-            output = scaled_dot_product_attention(grouped, keys, values, visible.mask, scale=scaling)
-            output = output.reshape(1, 1, heads, -1)
-        elif visible.mask is not None and query.is_cuda:
-            # No fused kernel takes both a mask and fewer key heads, so each key head becomes an item of a batch.
-            grouped = queries[0].unflatten(0, (key_heads, -1))
-            keys, values = (each.transpose(0, 1).expand(-1, heads // key_heads, -1, -1) for each in (keys, values))
-            output = scaled_dot_product_attention(grouped, keys, values, visible.mask, scale=scaling)
-            output = output.permute(2, 0, 1, 3).reshape(1, run.size, heads, -1)
+    for new, stored, visible, queries, new_keys, new_values in runs:
+        new[layer][0].copy_(new_keys)
+        new[layer][1].copy_(new_values)
+        keys, values = stored[layer]
+        if visible.first:
+            keys, values = keys[:, :, visible.first :], values[:, :, visible.first :]
+        if softcap is None and s_aux is None:
+            outputs.append(_attend_run(queries, keys, values, visible, scaling))
         else:
-            output = scaled_dot_product_attention(
-                queries, keys, values, visible.mask, 0.0, visible.is_causal, scale=scaling, enable_gqa=heads > key_heads
-            ).transpose(1, 2)
-        outputs.append(output)
-    return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs, 1), None
+            outputs.append(_attend_in_full(queries, keys, values, visible, scaling, softcap, s_aux))
+    return torch.cat(outputs).reshape(1, tokens, heads, -1), None
+
+
+def _attend_run(queries: Tensor, keys: Tensor, values: Tensor, visible: _Visible, scaling: float | None) -> Tensor:
+    """The queries and the result are [tokens, key heads, group, width]. A group's heads share their keys."""
+    size, key_heads, group, _ = queries.shape
+    if size == 1:
+        # The heads of a group go in as rows, so that their keys are read once.
+        return scaled_dot_product_attention(queries, keys, values, visible.mask, scale=scaling)
+    if visible.mask is not None and queries.is_cuda:
+        # No fused kernel takes both a mask and fewer key heads, so each key head becomes an item of a batch.
+        keys, values = (each.transpose(0, 1).expand(-1, group, -1, -1) for each in (keys, values))
+        output = scaled_dot_product_attention(queries.permute(1, 2, 0, 3), keys, values, visible.mask, scale=scaling)
+        return output.permute(2, 0, 1, 3)
+    by_head = queries.flatten(1, 2).transpose(0, 1)[None]
+    output = scaled_dot_product_attention(
+        by_head, keys, values, visible.mask, is_causal=visible.is_causal, scale=scaling, enable_gqa=group > 1
+    )
+    return output[0].transpose(0, 1).view(size, key_heads, group, -1)
 
 
 def _attend_in_full(
@@ -185,10 +205,11 @@ def _attend_in_full(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Attention with its scores written out, for what the fused kernel cannot do."""
-    _, heads, size, width = queries.shape
-    key_heads, length = keys.shape[1:3]
-    scores = (queries.reshape(1, key_heads, -1, width) @ keys.transpose(2, 3)).view(1, heads, size, length).float()
+    """Like `_attend_run`, but with the scores written out, for what torch's attention cannot do."""
+    size, key_heads, group, width = queries.shape
+    heads, length = key_heads * group, keys.shape[2]
+    rows = queries.permute(1, 2, 0, 3).reshape(1, key_heads, -1, width)
+    scores = (rows @ keys.transpose(2, 3)).view(1, heads, size, length).float()
     scores *= width**-0.5 if scaling is None else scaling
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
@@ -198,7 +219,7 @@ def _attend_in_full(
     if sinks is not None:
         scores = torch.cat([scores, sinks.float().view(1, heads, 1, 1).expand(1, heads, size, 1)], 3)
     weights = scores.softmax(3)[..., :length].to(values.dtype)
-    return (weights.reshape(1, key_heads, -1, length) @ values).view(1, heads, size, -1)
+    return (weights.reshape(1, key_heads, -1, length) @ values).view(key_heads, group, size, -1).permute(2, 0, 1, 3)
 
 
 transformers.AttentionInterface.register(NAME, attend)

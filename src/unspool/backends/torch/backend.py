@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unspool.backends.adapters.watch import Watch
+from unspool.backends.batches import grouped
 from unspool.backends.images import ImageContext
 from unspool.backends.openmp import dismiss_idle_workers
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed, check_fields
@@ -25,6 +28,7 @@ from unspool.backends.torch.view import (
     View,
     check_patches,
     fingerprint,
+    is_owners,
     output_head,
     runs_owners_code,
 )
@@ -67,6 +71,7 @@ class TorchBackend(Backend):
         self.encoder_decoder = bool(model.config.is_encoder_decoder)
         self._resident: ResidentDriver | None = None
         self._head: HeadAlone | None = None
+        self._watch = Watch()
         # The loop's thread has no autocast, so what is tried and recorded here must have none either.
         with self._computing(), torch.autocast(model.device.type, enabled=False):
             self._first = self._choose_driver()
@@ -123,7 +128,10 @@ class TorchBackend(Backend):
             driver.use(View(self._model, driver.attention_name))
         self._head = None
         self._version += 1
-        self._fingerprint = fingerprint(self._model) if self._watched else None
+        if self._watched:
+            self._fingerprint = fingerprint(self._model)
+            # The owner's own modules may also read globals, class attributes and objects of any kind.
+            self._watch = Watch(*(module for module in self._model.modules() if is_owners(type(module))))
 
     def _resident_driver(self) -> ResidentDriver:
         if self._resident is None:
@@ -154,8 +162,9 @@ class TorchBackend(Backend):
         if self._watched and fingerprint(self._model) != self._fingerprint:
             with self._computing():
                 self._rebuild()
+        version = self._watch.version()
         self._runs_owners_code = runs_owners_code(self._model)
-        return None if self._runs_owners_code else self._version
+        return None if self._runs_owners_code or version is None else (self._version, version)
 
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         dismiss_idle_workers()  # The caller is about to wait for the loop.
@@ -192,6 +201,7 @@ class TorchBackend(Backend):
 
     def shutdown(self) -> None:
         self._model = self._head = None
+        self._watch = Watch()
         self.row_ops = type(self.row_ops)()  # It holds the last logits.
         for driver in self._drivers():
             driver.use(None)
@@ -217,20 +227,28 @@ class TorchBackend(Backend):
             return CapabilityProbe(self._model).reads_positions()
 
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
-        check_fields(self, feeds)
-        for feed in feeds:
+        with_fields = [feed for feed in feeds if feed.optional_fields()]
+        check_fields(self, with_fields)
+        for feed in with_fields:
             fields.check_values(feed, self, self._has_mrope, self.block_count or 0)
-        results: dict[int, Array] = {}
+        groups = grouped(feeds, self._call_key)
         with self._computing():
-            for driver in self._drivers():
-                own = {index: feed for index, feed in enumerate(feeds) if self._driver_of(feed.state) is driver}
-                if own:
-                    results.update(zip(own, map(self._export, driver.forward(list(own.values()))), strict=True))
-            for feed in feeds:
+            outputs = [self._export(self._driver_of(group[0].state).forward(group)) for group in groups]
+            for feed in with_fields:
                 for layer in set(feed.layers):
                     feed.hidden_states[layer] = self._export(feed.hidden_states[layer])
-        outputs = [results[index] for index in range(len(feeds))]
-        return self.row_ops.join(outputs) if outputs and isinstance(self.row_ops, TensorRowOps) else outputs
+        if outputs and isinstance(self.row_ops, TensorRowOps):
+            outputs = self.row_ops.join(outputs)
+        by_feed = {}
+        for group, logits in zip(groups, outputs, strict=True):
+            for feed, end in zip(group, accumulate(feed.rows for feed in group), strict=True):
+                by_feed[id(feed)] = logits[end - feed.rows : end]
+        return [by_feed[id(feed)] for feed in feeds]
+
+    def _call_key(self, feed: Feed) -> Hashable:
+        """Equal for feeds that go to a driver together. A model takes its frequencies from a call's last position."""
+        end = feed.state.length + len(feed.tokens)
+        return self._driver_of(feed.state), self._rope.frequencies(end) if self._rope else 0
 
     def _export(self, values: Tensor) -> Array:
         values = values.float().contiguous()

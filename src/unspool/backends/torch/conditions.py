@@ -42,7 +42,8 @@ def check_request(model: Any, prompt: list[int] | None, context: Context | None)
     if reads_text:
         prompt = _take_tokenizer_output(inputs, prompt)
     try:
-        model._validate_model_kwargs(dict(inputs))
+        if inputs:
+            model._validate_model_kwargs(dict(inputs))
     except ValueError:
         unknown = sorted(set(inputs) - set(inspect.signature(model.forward).parameters))
         raise InputError(f"{name} does not take {unknown} as context") from None

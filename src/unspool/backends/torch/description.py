@@ -30,6 +30,12 @@ class RopeSwitch:
     """True for dynamic scaling; LongRoPE changes once."""
     factor: float
 
+    def frequencies(self, end: int) -> int:
+        """Equal for sequence lengths that are rotated alike. It is 0 for the usual frequencies."""
+        if end <= self.length:
+            return 0
+        return end if self.keeps_changing else 1
+
 
 def decoder_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)

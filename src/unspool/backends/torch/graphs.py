@@ -18,9 +18,10 @@ _SIZES = (1, 4, 16, 32, 64, 128, 256, 512)
 
 def is_plain(model: Any) -> bool:
     """Whether it runs none of its owner's Python, which a replay would skip."""
-    return not has_owners_hooks(model) and all(
+    modules = list(model.modules())
+    return not has_owners_hooks(modules) and all(
         type(module).__module__.partition(".")[0] in ("torch", "transformers") and not _is_patched(module)
-        for module in model.modules()
+        for module in modules
     )
 
 

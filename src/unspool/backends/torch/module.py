@@ -1,7 +1,7 @@
 """A back end from any torch module whose `forward` has transformers' usual arguments. Its cache is its own."""
 
 import inspect
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from unspool.backends.adapters import probe
 from unspool.backends.adapters.arrays import ids_like
-from unspool.backends.adapters.base import RowState, Work
 from unspool.backends.adapters.cached import CachedBackend, Cutting
 from unspool.backends.adapters.watch import Watch
+from unspool.backends.batches import RowState, Work
 from unspool.backends.protocol import Context, Cuts, Feed
 from unspool.backends.torch.backend import using_threads
 from unspool.backends.torch.description import generation_config, module_config, module_context_length
@@ -133,14 +133,18 @@ class ModuleBackend(CachedBackend):
     def _start_key(self, feed: Feed) -> Hashable:
         return (_width(feed.state), len(feed.tokens)) if self._pads and feed.state.length else None
 
-    def _find_cutting(self, feed: Feed) -> Cutting:
-        return Cutting() if self._is_hooked else super()._find_cutting(feed)
+    def _find_cutting(self, feed: Feed, tokens: Sequence[int] = ()) -> Cutting:
+        return Cutting() if self._is_hooked else super()._find_cutting(feed, tokens)
+
+    def _can_reach(self, state: RowState, length: int) -> bool:
+        """Padding takes room in the context too."""
+        padded_length = _width(state) - state.length + length
+        return state.length > 0 and padded_length <= (self.context_length or padded_length)
 
     def _longest_piece(self, work: Work) -> int:
-        state = work.state
-        padded_length = _width(state) + len(state.tokens) - state.length
-        if state.length and len(state.tokens) <= (self.context_length or padded_length) < padded_length:
-            self._restart(work.feed)  # Padding takes room in the context too.
+        state, length = work.state, len(work.state.tokens)
+        if state.length and length <= (self.context_length or length) and not self._can_reach(state, length):
+            self._restart(work.feed)
         return super()._longest_piece(work)
 
     def _call_key(self, work: Work) -> Hashable:

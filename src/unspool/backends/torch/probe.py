@@ -163,7 +163,7 @@ class CapabilityProbe:
             stored = caches.recurrent_states(state.batch.cache) if state.batch else []
             for tensor in stored:
                 tensor.fill_(torch.nan)
-            return not stored or bool(driver.forward([Feed(state, tokens[2:4])])[0].isnan().any())
+            return not stored or bool(driver.forward([Feed(state, tokens[2:4])]).isnan().any())
         except Exception:
             return False
 
@@ -200,7 +200,7 @@ class CapabilityProbe:
                     feeds.append(Feed(states[index], self._tokens[index][run], rows=count))
                     expected.append(self._expected(index, prompt_lengths.setdefault(index, count))[run])
                     states.append(state)  # The parent stays open, so that the fork must copy before it writes.
-                given += driver.forward(feeds)
+                given.append(driver.forward(feeds))
             self._failure = "its logits differ from those of one pass over the whole sequence"
             return check(states[0]) and self._agree(torch.cat(given).float(), torch.cat(expected), slack)
         except Exception as error:

@@ -1,19 +1,20 @@
 """Drive a model through its own cache object. Sequences that step together stay in one batch between calls.
 
-A batch is copied only when its members change or another state still needs it. Prompts are never padded, so padding
-cannot enter a recurrent state; only stored keys and values are, where the model has shown that it can cope.
+Prompts are never padded, so padding cannot enter a recurrent state. Only stored keys and values are padded, where the
+model has shown that it can cope.
 """
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
+from unspool.backends.batches import Batch, RowBatcher, RowState, Work, grouped
 from unspool.backends.images import ImageContext
 from unspool.backends.protocol import Array, Context, Feed, LayerId
 from unspool.backends.torch import caches, fields
@@ -40,72 +41,52 @@ class Abilities:
 
 
 @dataclass(eq=False)
-class _Batch:
-    cache: Any
-    lengths: list[int]
-    sources: list[EncoderOutput]
-    source_inputs: dict[str, Any]
-    holders: set["ResidentState"] = field(default_factory=set)
-    size: int = 0
+class _Batch(Batch):
+    sources: list[EncoderOutput] = field(default_factory=list)
+    source_inputs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class ResidentState:
-    context: Context | None
+class ResidentState(RowState):
+    batch: _Batch | None = None
+    before_drafts: "ResidentState | None" = None
     source: EncoderOutput | None = None
     extras: Extras | None = None
-    tokens: list[int] = field(default_factory=list)
-    batch: _Batch | None = None
-    row: int = 0
-    before_drafts: "ResidentState | None" = None
     after_images: "ResidentState | None" = None
     """Kept where the cache cannot be cut back, so that another question need not compute the images again."""
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
 
     def cache_row(self) -> caches.CacheRow:
         assert self.batch is not None
         stored = self.batch.lengths[self.row]
         padding = max(self.batch.lengths) - stored
-        return caches.CacheRow(
-            self.batch.cache, self.row, padding, stored, self.length, self.source.length if self.source else 0
-        )
+        source_length = self.source.length if self.source else 0
+        return caches.CacheRow(self.batch.cache, self.row, padding, stored, self.length, source_length)
 
 
-@dataclass
-class _Work:
-    """What is left of a feed."""
-
-    feed: Feed
-    done: int = 0
-    size: int = 0
-    """How many tokens go into the next call."""
+@dataclass(eq=False)
+class _Work(Work):
+    state: ResidentState
     inputs: dict[str, Any] = field(default_factory=dict)
-    logits: list[Tensor] = field(default_factory=list)
     hidden_states: list[dict[LayerId, Tensor]] = field(default_factory=list)
 
     @property
-    def tokens(self) -> list[int]:
-        return list(self.feed.tokens[self.done : self.done + self.size])
+    def done(self) -> int:
+        """How many of the feed's tokens earlier calls have taken."""
+        return self.state.length - len(self.state.tokens) + len(self.feed.tokens)
 
     @property
-    def rows(self) -> int:
-        return min(max(self.done + self.size - len(self.feed.tokens) + self.feed.rows, 0), self.size)
-
-    @property
-    def first_steered(self) -> int:
-        return max(0, len(self.feed.tokens) - self.feed.steered - self.done)
+    def steered(self) -> int:
+        """How many trailing tokens of the next call are steered."""
+        return min(self.end - len(self.state.tokens) + self.feed.steered, self.size)
 
     @property
     def positions(self) -> Array:
         if self.feed.positions is None:
-            return range(self.feed.state.length, self.feed.state.length + self.size)
+            return range(self.state.length, self.end)
         return np.asarray(self.feed.positions)[..., self.done : self.done + self.size]
 
 
-class ResidentDriver:
+class ResidentDriver(RowBatcher[_Work]):
     attention_name: str | None = None
 
     def __init__(self, view: View, abilities: Abilities) -> None:
@@ -115,7 +96,6 @@ class ResidentDriver:
         self._encoder_decoder: bool = view.model.config.is_encoder_decoder
         self._rope = rope_switch(view.model)
         self._cache_name = next((name for name in _CACHE_NAMES if name in view.parameters), "cache")
-        self._used = 0
         self._holders: Counter[int] = Counter()
         """By the id of an encoder's output or of a chat's images, how many states hold it."""
         self._fixed_bytes = 0
@@ -131,7 +111,7 @@ class ResidentDriver:
         return self._fresh(context, EncoderOutput(context or {}) if self._encoder_decoder else None)
 
     def _fresh(self, context: Context | None, source: EncoderOutput | None) -> ResidentState:
-        state = ResidentState(context, source)
+        state = ResidentState(context, source=source)
         self._count_holder(state, 1)
         return state
 
@@ -166,20 +146,17 @@ class ResidentDriver:
 
     def _share(self, state: ResidentState, length: int) -> ResidentState:
         child = self._fresh(state.context, state.source)
-        child.tokens, child.extras = state.tokens[:length], state.extras
+        child.length = min(length, state.length)
+        child.tokens, child.extras = state.tokens[: child.length], state.extras
         self._move(child, state.batch, state.row)
         return child
 
     def close(self, state: ResidentState) -> None:
-        self._move(state, None)
-        self._forget_drafts(state)
+        super().close(state)
         if state.after_images:
             self.close(state.after_images)
         self._count_holder(state, -1)
         state.context = state.source = state.after_images = None
-
-    def used_bytes(self) -> int:
-        return self._used
 
     def bytes_needed(self, length: int) -> int:
         return self._fixed_bytes + length * self._token_bytes
@@ -191,65 +168,48 @@ class ResidentDriver:
             return self.abilities.takes_positions and self._rope is None
         return name == "layers" or self.abilities.caches  # Without a cache, only the tokens are fed again.
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
-        works = [_Work(feed) for feed in feeds]
+    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+        """The rows of logits of all feeds, end to end."""
         for feed in feeds:
             refused = [name for name in feed.optional_fields() if name not in ("layers", "steer")]
             if feed.state.context and refused:
                 raise InputError(f"a state with a context cannot take a feed's {refused[0]}")
-            self._forget_drafts(feed.state)
             source = feed.state.source
             if source and source.outputs is None:
                 source.encode(self.view)
                 self._used += caches.size_of(source.outputs)
-        before = {feed.state.batch for feed in feeds}
-        while waiting := [work for work in works if work.done < len(work.feed.tokens)]:
-            groups: dict[Hashable, list[_Work]] = {}
-            for work in waiting:
-                self._cut(work)
-                groups.setdefault(self._batch_key(work), []).append(work)
-            for group in groups.values():
-                self._step(sorted(group, key=lambda work: work.feed.state.row))
-        for batch in before - {feed.state.batch for feed in feeds} - {None}:
-            self._break_up(batch)
+        works = [_Work(feed, feed.state) for feed in feeds]
+        self._compute(works)
         for work in works:
             for layer in work.feed.layers:
                 work.feed.hidden_states[layer] = torch.cat([piece[layer] for piece in work.hidden_states])
-        return [work.logits[0] if len(work.logits) == 1 else torch.cat(work.logits) for work in works]
-
-    def _forget_drafts(self, state: ResidentState) -> None:
-        if state.before_drafts:
-            self.close(state.before_drafts)
-            state.before_drafts = None
+        return torch.cat([piece for work in works for piece in work.logits])
 
     def _cut(self, work: _Work) -> None:
-        """Decide how many of the feed's tokens go into the next call."""
-        feed, state = work.feed, work.feed.state
-        sure = len(feed.tokens) - feed.tentative
-        if work.done == sure:
-            state.before_drafts = self.fork(state, state.length)
-        work.size = (sure if work.done < sure else len(feed.tokens)) - work.done
+        state = work.state
         has_extras = bool(state.context) and not self._encoder_decoder
         if state.length or self._encoder_decoder:
             is_text = not has_extras or isinstance(state.extras, TextAfterImages)
             if not (is_text and self.abilities.continues_in_chunks):
-                work.size = 1
+                work.end = state.length + 1
         elif has_extras or self.abilities.two_way_prompt:
-            work.size = min(work.size, feed.prompt_length or work.size)
+            work.end = min(work.end, state.prompt_length or work.end)
             if self._parts_images_from_text(state):
-                work.size = feed.state.context.end(work.tokens)
-            state.extras = Extras.start(self.view, state.context, work.tokens) if has_extras else None
+                work.end = work.feed.state.context.end(work.tokens)
+            state.extras = Extras.start(self.view, work.feed.state.context, work.tokens) if has_extras else None
         if state.extras:
             cache = state.batch.cache if state.batch else self._empty_cache()
-            work.inputs = state.extras.inputs(self.view, state.tokens + work.tokens, work.size, cache)
+            work.inputs = state.extras.inputs(self.view, state.tokens[: work.end], work.size, cache)
 
     def _parts_images_from_text(self, state: ResidentState) -> bool:
         needs_whole_prompt = self._rope or self.abilities.two_way_prompt or self.view.runs_owners_code
         return isinstance(state.context, ImageContext) and not needs_whole_prompt
 
-    def _batch_key(self, work: _Work) -> Hashable:
-        state: ResidentState = work.feed.state
-        able = self.abilities
+    def _groups(self, works: list[_Work]) -> list[list[_Work]]:
+        return grouped(works, self._call_key)
+
+    def _call_key(self, work: _Work) -> Hashable:
+        state, able = work.state, self.abilities
         if not able.batches:
             return state
         # Some images fill the cache without placeholder tokens. Such a row is longer than its tokens, so it runs alone.
@@ -262,9 +222,9 @@ class ResidentDriver:
         # A scored prompt must not make its neighbours compute a row of logits for each of their tokens.
         return None if any_length else state.length, work.size, work.rows > 1, source, extras
 
-    def _step(self, group: list[_Work]) -> None:
-        states: list[ResidentState] = [work.feed.state for work in group]
-        batch = self._gather(states)
+    def _advance(self, group: list[_Work]) -> None:
+        states = [work.state for work in group]
+        batch = cast(_Batch, self._gather(states))
         inputs = self._inputs(group, batch)
         if self._rope:
             self.view.reset_rope()
@@ -277,17 +237,16 @@ class ResidentDriver:
         }
         # Some images lengthen a row at its start, so the places count from its end.
         steering = [
-            Steering(work.feed.steer, row, slice(work.first_steered - work.size, None))
+            Steering(work.feed.steer, row, slice(-work.steered, None))
             for row, work in enumerate(group)
-            if work.feed.steer and work.first_steered < work.size
+            if work.feed.steer and work.steered > 0
         ]
         keep = max(1, *(work.rows for work in group))
         logits, hidden, output = self.view.run(inputs, keep, layers, embeddings, steering)
         for row, (state, work) in enumerate(zip(states, group, strict=True)):
             work.logits.append(logits[row, logits.shape[1] - work.rows :])
             work.hidden_states.append({layer: hidden[layer][row, -work.size :] for layer in work.feed.layers})
-            state.tokens += work.tokens
-            work.done += work.size
+            state.length = work.end
             if state.extras:
                 state.extras = state.extras.advanced(self.view, output)
         batch.lengths = [state.length for state in states]
@@ -312,10 +271,10 @@ class ResidentDriver:
     def _inputs(self, group: list[_Work], batch: _Batch) -> dict[str, Any]:
         view, first = self.view, group[0]
         prefix = "decoder_" if self._encoder_decoder else ""
-        if not self._caches(first.feed.state):
-            whole = view.ids([work.feed.state.tokens + work.tokens for work in group])
+        if not self._caches(first.state):
+            whole = view.ids([work.state.tokens[: work.end] for work in group])
             return {f"{prefix}input_ids": whole, "use_cache": False, **batch.source_inputs}
-        if first.feed.state.extras:
+        if first.state.extras:
             inputs = Extras.join([work.inputs for work in group])
         else:
             inputs = {f"{prefix}input_ids": view.ids([work.tokens for work in group]), **batch.source_inputs}
@@ -337,19 +296,7 @@ class ResidentDriver:
             return transformers.EncoderDecoderCache(cache, transformers.DynamicCache(config=decoder_config(model)))
         return cache
 
-    def _gather(self, states: list[ResidentState]) -> _Batch:
-        """A batch of exactly these states, in this order, which the model may change."""
-        old = states[0].batch
-        lengths = [state.length for state in states]
-        in_order = all(state.batch is old and state.row == row for row, state in enumerate(states))
-        if old and in_order and old.lengths == lengths and len(old.holders) == len(states):
-            return old
-        batch = self._copy_rows(states)
-        for row, state in enumerate(states):
-            self._move(state, batch, row)
-        return batch
-
-    def _copy_rows(self, states: list[ResidentState]) -> _Batch:
+    def _new_batch(self, states: list[ResidentState]) -> _Batch:
         old = states[0].batch
         sources = [state.source for state in states if state.source]
         # Beams change places but not sources, and what comes from a source is never written again.
@@ -362,37 +309,20 @@ class ResidentDriver:
         inputs = (
             same_sources.source_inputs if same_sources else EncoderOutput.decoder_inputs(sources) if sources else {}
         )
-        return _Batch(cache, [state.length for state in states], sources, inputs)
+        return _Batch(cache, [state.length for state in states], sources=sources, source_inputs=inputs)
 
-    def _break_up(self, batch: _Batch) -> None:
-        """Copy out the states that stay behind in a batch, so that a cached state does not keep all rows alive."""
-        if len(batch.lengths) == 1:
-            return
-        for state in list(batch.holders):
-            alone = self._copy_rows([state])
-            self._move(state, alone)
-            self._measure(alone)
-
-    def _move(self, state: ResidentState, batch: _Batch | None, row: int = 0) -> None:
-        if state.batch:
-            state.batch.holders.remove(state)
-            if not state.batch.holders:
-                self._used -= state.batch.size
-        state.batch, state.row = batch, row
-        if batch:
-            batch.holders.add(state)
-
-    def _measure(self, batch: _Batch) -> None:
+    def _measure(self, batch: Batch) -> None:
         fresh = not batch.size
         if self.recurrent and not fresh:
             return
         size = caches.size_of(batch.cache)
         self._used += size - batch.size
         batch.size = size
-        if len(batch.lengths) == 1 and fresh:
+        if fresh:
             self._token_bytes = caches.token_bytes(batch.cache)
             # The cross-attention cache is left out of the estimate, since the next source may have any length.
-            self._fixed_bytes = 0 if batch.sources else max(size - batch.lengths[0] * self._token_bytes, 0)
+            beside_tokens = size // batch.rows - max(batch.lengths) * self._token_bytes
+            self._fixed_bytes = 0 if self._encoder_decoder else max(beside_tokens, 0)
 
     def with_abilities(self, **changes: bool) -> "ResidentDriver":
         return ResidentDriver(self.view, replace(self.abilities, **changes))

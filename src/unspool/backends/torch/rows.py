@@ -59,7 +59,7 @@ class TensorRowOps(RowOps):
     _step: _StepLogits | None = None
 
     def join(self, outputs: list[Tensor]) -> list[Tensor]:
-        """Move the logits of a call's feeds into one tensor, whose rows are then reduced together."""
+        """Move the logits of a step into one tensor, whose rows are then reduced together."""
         logits = torch.cat(outputs)
         self._step = _StepLogits(logits)
         return list(logits.split_with_sizes([len(output) for output in outputs]))

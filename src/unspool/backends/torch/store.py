@@ -1,8 +1,8 @@
 """Keys and values for the packed driver: one growing buffer a sequence, shared by forks and copied on write."""
 
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,19 +30,19 @@ class Slot(NamedTuple):
 
 
 Layout: TypeAlias = list[tuple[Slot, Slot]]
+"""The keys and the values of each attention call that the model makes."""
 
 
 class Buffer:
-    """Per attention call of the model, keys and values of shape [1, heads, capacity, width]."""
-
-    def __init__(self, capacity: int) -> None:
-        self.layers: list[tuple[Tensor, Tensor]] = []
-        self.layout: Layout = []
-        self.addresses: list[int] = []
-        """Where each tensor of `layers` begins."""
-        self._blocks: list[Tensor] = []
-        """The memory of `layers`, as [count, 1, heads, capacity, width], so that a few calls copy all of it."""
-        self._allocations: list[Layout] = []
+    def __init__(self, capacity: int, layout: Layout) -> None:
+        self.layout = layout
+        slots = [keys for keys, _ in layout] + [values for _, values in layout]
+        self._blocks = [
+            torch.empty((len(list(alike)), 1, heads, capacity, width), dtype=dtype, device=device)
+            for (heads, width, dtype, device), alike in groupby(slots)
+        ]
+        """Layers of one form share a tensor, so that a few calls copy or slice all of them."""
+        self.size = sum(block.nbytes for block in self._blocks)
         self.tokens = np.zeros(capacity, np.int64)
         self.writes = np.zeros(capacity, np.int64)
         """Which write filled each position. Two buffers hold the same values as far as these agree."""
@@ -53,29 +53,15 @@ class Buffer:
     def capacity(self) -> int:
         return len(self.tokens)
 
-    def write(self, layer: int, start: int, key: Tensor, value: Tensor, first: int) -> tuple[Tensor, Tensor]:
-        """Store a run's keys and values, and return all from position `first` to the run's end."""
-        if layer == len(self.layers):
-            self.allocate([(Slot.of(key), Slot.of(value))])
-        keys, values = self.layers[layer]
-        count = key.shape[2]
-        keys.narrow(2, start, count).copy_(key)
-        values.narrow(2, start, count).copy_(value)
-        return keys.narrow(2, first, start + count - first), values.narrow(2, first, start + count - first)
+    def layers(self, start: int, end: int) -> list[tuple[Tensor, Tensor]]:
+        """For each attention call, views of the keys and the values, each [1, heads, end - start, width]."""
+        views = [view for block in self._blocks for view in block.narrow(3, start, end - start).unbind()]
+        return list(zip(views, views[len(self.layout) :], strict=False))
 
-    def allocate(self, layout: Layout) -> None:
-        """Add layers."""
-        slots = [slot for pair in layout for slot in pair]
-        unused: dict[Slot, Iterator[Tensor]] = {}
-        for slot, count in Counter(slots).items():
-            block = torch.empty((count, 1, slot.heads, self.capacity, slot.width), dtype=slot.dtype, device=slot.device)
-            self._blocks.append(block)
-            unused[slot] = iter(block.unbind())
-        tensors = [next(unused[slot]) for slot in slots]
-        self.layers += zip(tensors[::2], tensors[1::2], strict=True)
-        self.addresses += [tensor.data_ptr() for tensor in tensors]
-        self.layout += layout
-        self._allocations.append(layout)
+    @cached_property
+    def addresses(self) -> list[int]:
+        """Where each tensor of `layers` begins."""
+        return [view.data_ptr() for pair in self.layers(0, self.capacity) for view in pair]
 
     def common_length(self, other: "Buffer", length: int) -> int:
         differing = np.flatnonzero(self.writes[:length] != other.writes[:length])
@@ -86,9 +72,6 @@ class Buffer:
         self.tokens[start:length] = source.tokens[start:length]
         self.writes[start:length] = source.writes[start:length]
         self.long_rope = source.long_rope
-        if not self.layers:
-            for layout in source._allocations:
-                self.allocate(layout)
         for target, origin in zip(self._blocks, source._blocks, strict=True):
             target.narrow(3, start, length - start).copy_(origin.narrow(3, start, length - start))
 
@@ -101,7 +84,7 @@ class PackedState:
 
 class Store:
     def __init__(self) -> None:
-        self.used_tokens = 0
+        self.used_bytes = 0
         self._writes = 0
         self._spares: list[Buffer] = []
         """Freed since the last step. A dropped beam's buffer differs from its siblings' in the last tokens only."""
@@ -118,20 +101,20 @@ class Store:
             return
         buffer.holders.remove(state)
         if not buffer.holders:
-            self.used_tokens -= buffer.capacity
+            self.used_bytes -= buffer.size
             self._spares.append(buffer)
-            if not self.used_tokens:
+            if not self.used_bytes:
                 self.drop_spares()
 
     def drop_spares(self) -> None:
         self._spares.clear()
 
-    def append(self, state: PackedState, tokens: list[int]) -> Buffer:
+    def append(self, state: PackedState, tokens: list[int], layout: Layout) -> Buffer:
         """Make room for `tokens` where no other state reads, and count them as computed."""
         start, end = state.length, state.length + len(tokens)
         buffer = state.buffer
         if buffer is None:
-            buffer = Buffer(capacity_for(end))
+            buffer = Buffer(capacity_for(end), layout)
             self._hold(state, buffer)
         elif any(holder.length > start for holder in buffer.holders):
             buffer = self._move([state], buffer, start, end)
@@ -145,7 +128,7 @@ class Store:
 
     def _hold(self, state: PackedState, buffer: Buffer) -> None:
         if not buffer.holders:
-            self.used_tokens += buffer.capacity
+            self.used_bytes += buffer.size
         buffer.holders.add(state)
         state.buffer = buffer
 
@@ -159,11 +142,11 @@ class Store:
             target = max(related, key=lambda spare: spare.common_length(source, length))
             self._spares.remove(target)
         else:
-            target = Buffer(capacity_for(end))
+            target = Buffer(capacity_for(end), source.layout)
         target.copy_from(source, length)
         for state in states:
             source.holders.remove(state)
             self._hold(state, target)
         if not source.holders:
-            self.used_tokens -= source.capacity
+            self.used_bytes -= source.size
         return target

@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from unspool.backends.adapters.arrays import digest, has_values
 from unspool.backends.protocol import HEAD_INPUT, Array, LayerId
 from unspool.backends.torch.linear import use_onednn
 from unspool.errors import InputError, UnspoolError
@@ -21,7 +22,6 @@ Embeddings: TypeAlias = Mapping[tuple[int, int], Array]
 """Vectors by their row in the batch and their place in that row."""
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_SAMPLES = 16
 _SCALARS = (int, float, str)
 _LIBRARIES = ("torch", "transformers", "transformers_modules", "accelerate", "peft", "compressed_tensors", "unspool")
 """Their wrappers and patches treat all positions alike."""
@@ -79,7 +79,7 @@ def _is_rope(name: str, buffer: Tensor | None) -> bool:
 def fingerprint(model: Any) -> list[Any]:
     """Changes with the model's weights, modules, attributes, configs and hooks."""
     marks: list[Any] = []
-    samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    digests: dict[torch.device, list[Tensor]] = {}
     seen: set[int] = set()
     waiting = [model]
     while waiting:
@@ -99,23 +99,22 @@ def fingerprint(model: Any) -> list[Any]:
             waiting += [item for item in list(vars(value).values()) if not isinstance(item, dict | set) or item]
         elif isinstance(value, Tensor):
             marks += [value.dtype, 0 if value.is_inference() else value._version]
-            # A write through `.data` leaves the version alone, so some values are read as well.
-            if _can_sample(value):
+            # A write through `.data` leaves the version alone, so the values are read as well.
+            if type(value) in (Tensor, nn.Parameter) and has_values(value):
                 marks.append(value.data_ptr())  # A CUDA graph reads the weights by address.
-                count = min(value.numel(), _SAMPLES)
-                spread = value.detach().as_strided((count,), (max(value.numel() - 1, 1) // max(count - 1, 1),))
-                samples.setdefault((value.device, value.dtype), []).append(spread)
-    return marks + [torch.cat(group).view(torch.uint8).cpu().numpy().tobytes() for group in samples.values()]
+                digests.setdefault(value.device, []).append(digest(value))
+    return marks + [torch.cat(group).cpu().numpy().tobytes() for group in digests.values()]
 
 
-def _can_sample(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return plain and not (tensor.is_meta or tensor.is_quantized) and tensor.is_contiguous() and tensor.numel() > 0
+def is_owners(code: Any) -> bool:
+    """Whether a class or a function comes from none of the libraries that we know."""
+    module = str(getattr(getattr(code, "func", code), "__module__", ""))
+    return module.partition(".")[0] not in _LIBRARIES
 
 
-def has_owners_hooks(model: Any) -> bool:
+def has_owners_hooks(modules: list[nn.Module]) -> bool:
     """What such a hook does can change unseen, and it may need to see every token."""
-    tables = [vars(module)[name] for module in model.modules() for name in _HOOKS]
+    tables = [vars(module)[name] for module in modules for name in _HOOKS]
     tables += [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
     origins = {str(getattr(hook, "__module__", "")) for table in tables for hook in list(table.values())}
     return any(origin.partition(".")[0] not in ("torch", "transformers") for origin in origins)
@@ -127,28 +126,20 @@ def runs_owners_code(model: Any) -> bool:
     Such code is written for `generate()`: it takes a row for a sequence, and a row's last position for its new token.
     """
 
-    def is_owners(code: Any) -> bool:
-        module = str(getattr(getattr(code, "func", code), "__module__", ""))
-        return module.partition(".")[0] not in _LIBRARIES
-
     def is_wrapper(module: nn.Module) -> bool:
         is_added = not isinstance(module, transformers.PreTrainedModel) and is_owners(type(module))
         return is_added and any(type(child).__module__.startswith("transformers.") for child in module.children())
 
-    patches = [vars(module)["forward"] for module in model.modules() if "forward" in vars(module)]
-    has_wrappers = not is_owners(type(model)) and any(map(is_wrapper, model.modules()))
-    return has_owners_hooks(model) or any(map(is_owners, patches)) or has_wrappers
-
-
-def patched_modules(model: Any) -> dict[str, Any]:
-    """Those whose `forward` was replaced by a function, which calls the owner's modules and not their copies."""
-    patches = ((name, module, vars(module).get("forward")) for name, module in model.named_modules())
-    return {name: module for name, module, patch in patches if patch is not None and not isinstance(patch, MethodType)}
+    modules = list(model.modules())
+    patches = [vars(module)["forward"] for module in modules if "forward" in vars(module)]
+    has_wrappers = not is_owners(type(model)) and any(map(is_wrapper, modules))
+    return has_owners_hooks(modules) or any(map(is_owners, patches)) or has_wrappers
 
 
 def check_patches(model: Any) -> None:
-    for name, module in patched_modules(model).items():
-        if module.training:
+    """A function that replaces a `forward` calls the owner's modules, and not their copies in evaluation mode."""
+    for name, module in model.named_modules():
+        if module.training and not isinstance(vars(module).get("forward"), MethodType | None):
             raise InputError(
                 f"{name or type(model).__name__} has a replaced forward, which would run in training mode; call eval()"
             )
