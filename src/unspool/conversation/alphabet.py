@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from os.path import commonprefix
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from unspool.text import names_pattern
 from unspool.text.tokenizer import Tokenizer
 
 MARK = re.compile(rb"\xff(\d+)\xfe")
-"""A token that is no text reads as its id between two bytes that UTF-8 lacks. So no text can pose as it."""
+"""A control token reads as its id between two bytes that UTF-8 never uses, so no text can be mistaken for it."""
 _ALL_BYTES = bytes(range(256))
+_Run = TypeVar("_Run", bytes, list[str])
 
 
 def alphabet_for(setup: Setup) -> "Alphabet":
@@ -31,8 +33,9 @@ def unmarked(data: bytes) -> bytes:
     return MARK.sub(b"", data) if b"\xff" in data else data
 
 
-def common_start(texts: Sequence[bytes]) -> bytes:
-    return commonprefix(texts) or b""  # noqa: RUF071 (These are not file paths.)
+def common_start(runs: Sequence[_Run]) -> _Run:
+    """Of one or more."""
+    return cast(_Run, commonprefix(runs))  # noqa: RUF071 (These are not file paths.)
 
 
 def overlap(text: bytes, marker: bytes) -> int:
@@ -75,7 +78,7 @@ class Alphabet:
                 tokens.append(int(piece))
             elif piece:
                 if (found := tokenize(piece)) is None:
-                    raise InputError(f"the tokenizer cannot spell {piece!r}, which this answer needs")
+                    raise InputError(f"the tokenizer has no tokens for {piece!r}, which this answer needs")
                 tokens += found
         return tokens
 

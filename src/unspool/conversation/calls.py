@@ -110,7 +110,7 @@ class Calls(ConstraintState):
         return calls.complete
 
     def after(self, data: bytes) -> "Calls | None":
-        """The last answer is kept, since a token is first tried and then taken."""
+        """The state after these bytes, or None. The last one is remembered, as a token is tried before it is taken."""
         if data != self._tried[0]:
             survivors = self.rules.transducer.read(self._leaves, data)
             readings = [Reading(stack, written.settled) for stack, written in survivors]
@@ -171,7 +171,7 @@ class Calls(ConstraintState):
             return tokens[:-1] if tokens and schema.completed_by(tokens, schema.setup) else tokens
         shared, calls = b"", self
         while not calls.complete:
-            text = common_start(calls._literals())
+            text = common_start(calls._literals() or [b""])
             if not text:
                 break
             shared += text

@@ -8,13 +8,13 @@ from contextlib import suppress
 from typing import Any, Self
 
 from unspool.constraints.grammar import Grammar
-from unspool.constraints.matcher import TextConstraint, TextState
+from unspool.constraints.matcher import TextState
 from unspool.constraints.protocol import ConstraintState, Setup
 from unspool.constraints.regex import Regex
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
 
-_SYNTAXES = {"lark": Grammar, "regex": Regex}
+SYNTAXES: dict[str, type[Grammar | Regex]] = {"lark": Grammar, "regex": Regex}
 _HEAD = re.compile(rb'(?:[^"]*"){3}')
 """Up to the quotation mark that opens the value, past the two around the key."""
 _ESCAPE = rb"\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])...."
@@ -43,13 +43,8 @@ def read_custom_tool(custom: Any, where: str) -> tuple[dict[str, Any], tuple[str
     return named | {"parameters": parameters}, grammar
 
 
-def input_constraint(syntax: str, definition: str) -> TextConstraint:
-    constraint: TextConstraint = _SYNTAXES[syntax](definition)
-    return constraint
-
-
 class InputState(ConstraintState):
-    """The arguments of a custom tool. One state follows their JSON, and another the text that the string spells."""
+    """The arguments of a custom tool. One state follows their JSON, and another the decoded text of the string."""
 
     loose = True
 
@@ -105,11 +100,11 @@ class InputState(ConstraintState):
         if not self._arguments.permits_all(tokens):
             return False
         is_open, text, unread = self._decoded(self.vocabulary.join(tokens))
-        if (spelt := self.vocabulary.tokenize_shortest(text)) is None:
+        if (text_tokens := self.vocabulary.tokenize_shortest(text)) is None:
             return False
         if is_open and unread.startswith(b'"'):
-            return self._text.completed_by(spelt, self.setup)
-        return not spelt or self._text.permits_all(spelt)
+            return self._text.completed_by(text_tokens, self.setup)
+        return not text_tokens or self._text.permits_all(text_tokens)
 
     def completed_by(self, tokens: Sequence[int], setup: Setup) -> bool:
         return self._arguments.completed_by(tokens, setup) and self.permits_all(tokens)
@@ -117,20 +112,20 @@ class InputState(ConstraintState):
     def shortest_completion(self, setup: Setup, room: int, hint: Sequence[int]) -> list[int] | None:
         if self._is_open and self._unread.startswith(b'"'):
             return self._arguments.shortest_completion(setup, room, hint)
-        if not self._is_open:
-            empty = self.vocabulary.join(self._arguments.shortest_completion(setup, room, ()) or ())
-            lead = empty.removesuffix(b'"}')
+        if self._is_open:
+            leads = self._escape_ends() if self._unread else [b""]
         else:
-            lead = b""
-        for end in self._escape_ends() if self._is_open and self._unread else [lead]:
-            state, tokens = self.copy(), self.vocabulary.tokenize_shortest(end)
+            empty = self.vocabulary.join(self._arguments.shortest_completion(setup, room, ()) or ())
+            leads = [empty.removesuffix(b'"}')]
+        for lead in leads:
+            state, tokens = self.copy(), self.vocabulary.tokenize_shortest(lead)
             if tokens is None or (tokens and not state.permits_all(tokens)):
                 continue
             for token in tokens:
                 state.advance(token)
             rest = [] if state._text.complete else state._text.shortest_completion(setup, room, ())
             if rest is not None:
-                return self.tokenize_completion(end + _escaped(self.vocabulary.join(rest)) + b'"}', room)
+                return self.tokenize_completion(lead + _escaped(self.vocabulary.join(rest)) + b'"}', room)
         return None
 
     def tokenize_completion(self, rest: bytes, room: int) -> list[int] | None:
@@ -140,11 +135,11 @@ class InputState(ConstraintState):
     def _escape_ends(self) -> list[bytes]:
         """Ways to finish the escape that has begun."""
         short = [b"\\" + bytes([letter]) for letter in b'n"\\t/r']
-        spelt_out = [self._unread + any_one[len(self._unread) :] for any_one in (rb"\u00e9", rb"\ud83d\ude00")]
+        by_code = [self._unread + any_one[len(self._unread) :] for any_one in (rb"\u00e9", rb"\ud83d\ude00")]
         with suppress(UnicodeDecodeError):
             wanted = self.vocabulary.join(self._text.shortest_completion(self.setup, 0, ()) or ()).decode()[:1]
-            spelt_out += [b"\\u%04x" % ord(wanted)] if wanted else []
-        return [each[len(self._unread) :] for each in short + spelt_out if each.startswith(self._unread)]
+            by_code += [b"\\u%04x" % ord(wanted)] if wanted else []
+        return [each[len(self._unread) :] for each in short + by_code if each.startswith(self._unread)]
 
     def _decoded(self, data: bytes) -> tuple[bool, bytes, bytes]:
         """After more JSON: whether the string has opened, the text that it has gained, and what stays unread."""

@@ -3,11 +3,9 @@
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
-from weakref import WeakKeyDictionary, proxy
 
 from cachetools import LRUCache, cached
 
@@ -24,17 +22,15 @@ _MOST_GROWTH = 4
 """References are followed until their targets have this many times the schema's size. They can double at each level."""
 _MOST_DEPTH = 24
 _CACHED_CHARACTERS = 2**23
-_SHOWN: WeakKeyDictionary[ChatTemplate, Callable[[str], Schema]] = WeakKeyDictionary()
+_SHOWN = LRUCache[Any, Schema](_CACHED_CHARACTERS, getsizeof=lambda function: len(json.dumps(function)))
 
 
 def definitions(tools: Sequence[Tool], template: ChatTemplate) -> list[dict[str, Any]]:
     """Each tool as it was given, unless the template would fail on it or leave out its fields and choices."""
-    if template not in _SHOWN:
-        sized = LRUCache[Any, Schema](_CACHED_CHARACTERS, getsizeof=lambda function: len(json.dumps(function)))
-        _SHOWN[template] = cached(sized, lock=threading.Lock())(partial(_shown, proxy(template)))
-    return [{"type": "function", "function": _SHOWN[template](tool.text)} for tool in tools]
+    return [{"type": "function", "function": _shown(template, tool.text)} for tool in tools]
 
 
+@cached(_SHOWN, key=lambda template, text: (*template.sources.items(), text), lock=threading.Lock())
 def _shown(template: ChatTemplate, text: str) -> Schema:
     stop_if_abandoned()
     function: Schema = json.loads(text)
@@ -121,11 +117,12 @@ class _Inliner:
         return self.inline(target, (*within, reference), depth)
 
     def _target(self, reference: str) -> Any:
-        target: Any = self._root
-        for step in reference.split("/")[1:]:
-            key = unquote(step).replace("~1", "/").replace("~0", "~")
-            target = target.get(key) if isinstance(target, dict) else None
-        return target
+        from referencing import Registry
+        from referencing.jsonschema import DRAFT202012
+
+        with suppress(Exception):  # A faulty reference is refused with its cause when the schema is compiled.
+            return Registry().resolver_with_root(DRAFT202012.create_resource(self._root)).lookup(reference).contents
+        return None
 
 
 def _union(options: list[Schema]) -> Schema:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from unspool.conversation.alphabet import common_start
 from unspool.conversation.dialect import ID, NAME, OWN_FORMAT, TAG, CallFormat, Dialect, Json, Keyed, Notation, Thought
 from unspool.text.capabilities import ANSWER, NAMES, QUESTION, SWITCHES, TOOLS
 from unspool.text.chat import ChatTemplate
@@ -123,10 +124,10 @@ class _Samples:
         return [match[0] for match in self._atom.finditer(text)]
 
     def common_start(self, first: str, second: str) -> str:
-        return "".join(_shared(self.atoms(first), self.atoms(second)))
+        return "".join(common_start([self.atoms(first), self.atoms(second)]))
 
     def common_end(self, first: str, second: str) -> str:
-        return "".join(reversed(_shared(self.atoms(first)[::-1], self.atoms(second)[::-1])))
+        return "".join(reversed(common_start([self.atoms(first)[::-1], self.atoms(second)[::-1]])))
 
     def _after_question(self, *messages: Message, **template_args: Any) -> str:
         return self.whole(*messages, **template_args).rpartition(QUESTION)[2]
@@ -164,11 +165,6 @@ class _Samples:
         if (closer := _THOUGHT_CLOSERS.search(self._template.source + "</think>" * opened)) is None:
             return None
         return Thought(closer[0].replace("/", ""), f"\n{closer[0]}\n\n" if "<" in closer[0] else closer[0])
-
-
-def _shared(first: Sequence[str], second: Sequence[str]) -> Sequence[str]:
-    differences = (at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
-    return first[: next(differences, min(len(first), len(second)))]
 
 
 def _calls(samples: _Samples) -> tuple[CallFormat | None, str]:
@@ -280,12 +276,8 @@ class _CallSamples:
 
     def _notations(self, quote: str) -> tuple[Notation, ...]:
         """A template may write lists in one way and objects in another."""
-        spellings = {
-            Notation.JSON: '{"probe_b": ["probe_x", true]}',
-            Notation.PYTHON: "{'probe_b': ['probe_x', True]}",
-            Notation.BARE_KEYS: f"{{probe_b:[{quote}probe_x{quote},true]}}",
-        }
-        value, found = {_KEYS[1]: [_TEXTS[0], True]}, []
+        spellings = {notation: notation.value.replace("Q", quote) for notation in Notation}
+        value, found = {"a": ["b", True]}, []
         for sample in (value, [value]):
             text = self._text({_KEYS[0]: sample})
             found.append(next((notation for notation, spelling in spellings.items() if spelling in text), None))

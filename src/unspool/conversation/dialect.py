@@ -41,7 +41,7 @@ class Notation(Enum):
 
     JSON = '{"a": ["b", true]}'
     PYTHON = "{'a': ['b', True]}"
-    BARE_KEYS = "{a:[QbQ,true]}, where Q is the quote of `Keyed`"
+    BARE_KEYS = "{a:[QbQ,true]}"  # Q stands for the dialect's own quotation mark.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """A chat's earlier thoughts, calls and results, in a form that its template shows in full."""
 
-import json
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,7 +40,7 @@ def write_calls(calls: Sequence[Call], form: CallFormat) -> Marked:
     pieces = []
     for number, call in enumerate(calls):
         lead = (form.between or "") if number else form.opening
-        arguments = call.arguments if isinstance(form.arguments, Json) else _as_keywords(call.arguments)
+        arguments = call.arguments if isinstance(form.arguments, Json) else _as_keywords(call)
         pieces += [(lead, True), (call.name, False), (form.middle, True), (arguments, False)]
     return Marked([*pieces, (form.closing, True)])
 
@@ -76,7 +75,7 @@ class _Round:
     strays: list[Message] = field(default_factory=list)
     """Results that follow it, and whose ids name no call."""
     repeats: list[Message] = field(default_factory=list)
-    """Further results of its last call. Those of another call join its first, lest they seem to answer the next."""
+    """Further results of its last call. An earlier call's are merged, or they would seem to answer the next call."""
 
     def add(self, at: int, result: Message) -> None:
         if at not in self.results:
@@ -184,13 +183,10 @@ def _results_as_questions(messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def _as_keywords(arguments: str) -> str:
+def _as_keywords(call: Call) -> str:
     """As in a Python call. Broken arguments are shown as they are, so that the model can see its mistake."""
-    try:
-        values = json.loads(arguments)
-    except (ValueError, RecursionError):
-        return arguments
-    if not isinstance(values, dict):
-        return arguments
+    values = call.parsed()
+    if values is None:
+        return call.arguments
     texts = {key: to_json_text(value) if isinstance(value, str) else repr(value) for key, value in values.items()}
     return ", ".join(f"{key}={text}" for key, text in texts.items())

@@ -102,7 +102,7 @@ class ChatRequest:
         if self._choice.required:
             request = _ASK_FOR_CALL
         messages = [Message("user", (QUESTION,)), Message("assistant", (ANSWER,)), Message("user", (request,))]
-        return self._template.render_chat(messages, {}).text.partition(ANSWER)[2]
+        return self._template.render_chat(messages, {}).partition(ANSWER)[2]
 
 
 def answer_after_text(prompt: Any, options: Options, template: ChatTemplate | None) -> Constraint | None:

@@ -2,8 +2,12 @@
 
 import re
 import string
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import cache, partial
+
+from cachetools import LRUCache, cached
 
 from unspool.constraints.schema.spelling import JSON_ESCAPES
 from unspool.conversation.alphabet import Alphabet, common_start
@@ -34,22 +38,13 @@ _ID_CHARACTERS = string.digits + string.ascii_letters + "_-"
 _MOST_INDENT = 24
 
 
+# The key is weak, so that the cache keeps no vocabulary alive.
+@cached(LRUCache(16), key=lambda alphabet, *rest: (weakref.ref(alphabet), *rest), lock=threading.Lock())
 def call_syntax(
-    form: CallFormat, alphabet: Alphabet, tools: Sequence[str], spaces: Sequence[str], looks_ahead: bool
+    alphabet: Alphabet, form: CallFormat, tools: Sequence[str], spaces: Sequence[str], looks_ahead: bool
 ) -> Stack:
     """One or more calls of these tools, the cheapest of which comes first. One of `spaces` may lead."""
-    return _syntaxes(alphabet)(form, tools, spaces, looks_ahead)
-
-
-@lru_cache(maxsize=4)
-def _syntaxes(alphabet: Alphabet) -> Callable[..., Stack]:
-    """A cache for each alphabet, so that few vocabularies are kept alive."""
-
-    @lru_cache(maxsize=16)
-    def syntax(form: CallFormat, tools: Sequence[str], spaces: Sequence[str], looks_ahead: bool) -> Stack:
-        return push([_Syntax(form, alphabet, tools, looks_ahead).calls(spaces)], None)
-
-    return syntax
+    return push([_Syntax(form, alphabet, tools, looks_ahead).calls(spaces)], None)
 
 
 def _gap() -> Alternatives:
@@ -67,10 +62,9 @@ class _Syntax:
     def __init__(self, form: CallFormat, alphabet: Alphabet, tools: Sequence[str], looks_ahead: bool) -> None:
         self._form = form
         self._encode = alphabet.encode
-        self._tools = tools
         self._looks_ahead = looks_ahead
         self._arguments = [Span(VERBATIM), End()] if isinstance(form.arguments, Json) else self._keyed(form.arguments)
-        self._call = cache(self._named_call)
+        self._call = cache(partial(self._names, tools, 0))
 
     def calls(self, spaces: Sequence[str]) -> Alternatives:
         calls = Alternatives()
@@ -97,9 +91,6 @@ class _Syntax:
                 soft = Literal(self._encode(spaced[:cut]), soft=True)
                 further.options.append([*self._text(closing), soft, *self._text(spaced[cut:]), *again])
         return further
-
-    def _named_call(self, middle: str) -> Alternatives:
-        return self._names(self._tools, 0, middle)
 
     def _names(self, tools: Sequence[str], start: int, middle: str) -> Alternatives:
         """A trie of the names from `start` on, so that reading one costs little among a thousand."""
@@ -185,7 +176,8 @@ class _Syntax:
         sequels = [found[0] if (found := TAG.match(each.lstrip())) else each.strip() for each in sequels]
         starts = {self._encode(fixed_start(each)) for each in sequels} - {b""}
         closed = re.escape(self._encode(tag)) + rb"\s*"
-        # A model that wants a key which the schema refuses would write it into the string. Only a scout can tell.
+        # A key that the schema refuses could pass for more of the string. Without looking ahead there is no telling,
+        # so then the tag may not be followed even by the first byte of the call's syntax.
         ends = starts if self._looks_ahead else {start[:1] for start in starts}
         forbidden = closed + b"(?:" + b"|".join(map(re.escape, sorted(ends))) + b")" if ends else closed
         begun = sorted({start[:length] for start in starts for length in range(len(start))})

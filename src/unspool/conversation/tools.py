@@ -13,9 +13,9 @@ from cachetools import LRUCache, cached
 from unspool.constraints.json_schema import JsonSchema, schema_text
 from unspool.constraints.matcher import TextState
 from unspool.constraints.protocol import Setup
-from unspool.conversation.alphabet import Alphabet, alphabet_for
+from unspool.conversation.alphabet import Alphabet
 from unspool.conversation.calls import CallRules, Calls
-from unspool.conversation.custom_tools import InputState, input_constraint, read_custom_tool
+from unspool.conversation.custom_tools import SYNTAXES, InputState, read_custom_tool
 from unspool.conversation.dialect import GAP, CallFormat, Json, Keyed
 from unspool.conversation.syntax import call_syntax
 from unspool.conversation.transducer import ArgumentsState, Reading, Transducer, Written
@@ -65,17 +65,19 @@ class _Started(NamedTuple):
 
 
 class Toolset:
-    """The tools that may be called."""
+    """The tools that one request may call."""
 
     def __init__(self, choice: ToolChoice, form: CallFormat) -> None:
         self.required = choice.required
         self._tools = {tool.name: tool for tool in choice.callable}
         self._form = form if choice.parallel else form.single()
+        self._schemas: dict[str, JsonSchema] = {}
 
     def start(self, alphabet: Alphabet, setup: Setup, spaces: Sequence[str]) -> Calls:
         """The state before the first call, which one of `spaces` may precede."""
         # Every schema starts here, so that a faulty one is refused at once and the loop compiles nothing.
         started = {name: self._started(tool, alphabet, setup) for name, tool in self._tools.items()}
+        self._schemas = {name: each.schema for name, each in started.items()}
         shortest = {name: each.shortest for name, each in started.items()}
         by_cost = sorted(shortest, key=lambda tool: len(tool) + len(shortest[tool]))
 
@@ -90,13 +92,12 @@ class Toolset:
             after_json=tuple({alphabet.encode(seam.replace(GAP, "")) for seam in seams}),
             content_follows=form.content_follows,
         )
-        syntax = call_syntax(form, alphabet, tuple(by_cost), tuple(spaces), setup.looks_ahead)
+        syntax = call_syntax(alphabet, form, tuple(by_cost), tuple(spaces), setup.looks_ahead)
         return Calls(rules, [Reading(syntax, Written())])
 
     def value(self, calls: Sequence[tuple[str, bytes]], setup: Setup) -> list[dict[str, Any]]:
         """The validator has the last word, as for any schema."""
-        schemas = {tool: self._started(self._tools[tool], alphabet_for(setup), setup).schema for tool, _ in calls}
-        return [{"name": tool, "arguments": schemas[tool]._value(text.decode(), setup)} for tool, text in calls]
+        return [{"name": tool, "arguments": self._schemas[tool]._value(text.decode(), setup)} for tool, text in calls]
 
     def _started(self, tool: Tool, alphabet: Alphabet, setup: Setup) -> _Started:
         stop_if_abandoned()
@@ -125,7 +126,8 @@ def _start(tool: Tool, notation: Json | Keyed, setup: Setup) -> _Started:
     state = schema.start(setup)
     assert isinstance(state, TextState)
     if tool.grammar is not None:
-        text = input_constraint(*tool.grammar).start(setup)
+        syntax, definition = tool.grammar
+        text = SYNTAXES[syntax](definition).start(setup)
         assert isinstance(text, TextState)
         state = InputState(state, text)
     if (tokens := state.shortest_completion(setup, 0, ())) is None:
@@ -198,9 +200,8 @@ def _without_empty_lists(function: dict[str, Any]) -> dict[str, Any]:
 def _schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """What the arguments are held to."""
     schema = {**parameters, "type": "object"}
-    declared, required = schema.get("properties"), schema.get("required", [])
-    if declared is None:  # A tool that declares no parameters takes none.
-        declared = {}
+    declared = schema.get("properties") or {}  # A tool that declares no parameters takes none.
+    required = schema.get("required", [])
     if not isinstance(declared, Mapping) or not isinstance(required, list) or schema.keys() & _MAY_ADD_PROPERTIES:
         return schema
     # JSON Schema admits undeclared keys by default, but a function called with one fails.

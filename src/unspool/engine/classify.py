@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
 from heapq import nlargest
 from itertools import islice, pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,8 @@ _LABELS_A_ROUND = 4096
 
 Rounds: TypeAlias = Generator[list[Plan] | None, list[Result], None]
 """Yields plans to run, and is sent their results."""
+_T = TypeVar("_T")
+_Steps: TypeAlias = Generator[list[Plan], list[Result], _T]
 Labels: TypeAlias = tuple[tuple[str, str | None], ...]
 """Each label with its description."""
 Scores: TypeAlias = NDArray[np.float64]
@@ -131,7 +133,7 @@ class Classifier:
         """Whether a quarter of the context is left for the text."""
         return self._context is None or len(self._tokenizer.encode(self._head(labels))) <= 0.75 * self._context
 
-    def _rank(self, groups: list[_Group], texts: list[str]) -> Generator[list[Plan], list[Result], list[_Ranking]]:
+    def _rank(self, groups: list[_Group], texts: list[str]) -> _Steps[list[_Ranking]]:
         by_group = []
         for group in groups:
             by_group.append((yield from self._score(group, texts)))
@@ -142,9 +144,7 @@ class Classifier:
             rankings.append((yield from self._final(groups, text, heats)))
         return rankings
 
-    def _final(
-        self, groups: list[_Group], text: str, heats: list[_Ranking]
-    ) -> Generator[list[Plan], list[Result], _Ranking]:
+    def _final(self, groups: list[_Group], text: str, heats: list[_Ranking]) -> _Steps[_Ranking]:
         """Rank the groups' winners. Every other label stays as far behind its winner as it was within its group."""
         if spoilt := [heat for heat in heats if heat.failure]:
             return spoilt[0]
@@ -155,7 +155,7 @@ class Classifier:
         scores = [heat.scores - heat.scores.max() + score for heat, score in zip(heats, final.scores, strict=True)]
         return _Ranking(np.concatenate(scores), [stats for each in (*heats, final) for stats in each.stats])
 
-    def _score(self, group: _Group, texts: list[str]) -> Generator[list[Plan], list[Result], list[_Ranking]]:
+    def _score(self, group: _Group, texts: list[str]) -> _Steps[list[_Ranking]]:
         if group.log_prior is None:
             group.log_prior = yield from self._calibrate(group)
         planned = [self._plan_or_refuse(group, text) for text in texts]
@@ -169,7 +169,7 @@ class Classifier:
                 rankings.append(_Ranking(_scores(own) - group.log_prior, [result.stats for result in own]))
         return rankings
 
-    def _calibrate(self, group: _Group) -> Generator[list[Plan], list[Result], Scores]:
+    def _calibrate(self, group: _Group) -> _Steps[Scores]:
         # The instruction and the labels go first and alone, so that every text finds them in the prefix cache.
         if not self._planner.backend.encoder_decoder:
             # A word may share its token with the space before it.

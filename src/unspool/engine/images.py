@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -33,9 +34,8 @@ class ImageReader:
     """Images are known by content and salt, and processed again only when no request or cached state holds them."""
 
     def __init__(self, load_processor: Callable[[], Processor | Vision], context_length: int | None) -> None:
-        self._load_processor = load_processor
+        self._loaded = cache(load_processor)
         self._context_length = context_length
-        self._processor: Processor | Vision | None = None
         self._lock = threading.Lock()
         self._contexts: WeakValueDictionary[bytes, ImageContext] = WeakValueDictionary()
         self._latest: ImageContext | None = None
@@ -73,10 +73,6 @@ class ImageReader:
             tiles = [tile for picture in pictures for tile in self._tiled(vision, picture)]
         _check_whole(tokens, vision.token, sum(tile.size for tile in tiles))
         return Pictures(vision, tiles, tokens)
-
-    def _loaded(self) -> Processor | Vision:
-        self._processor = self._processor or self._load_processor()
-        return self._processor
 
     def _texts(self, pictures: list[Picture]) -> Sequence[str]:
         """Images that outgrow the context will be refused or dropped, so they are never in memory together."""

@@ -10,11 +10,11 @@ from unspool.conversation.request import ChatRequest, answer_after_text
 from unspool.engine.images import ImageReader
 from unspool.errors import InputError, PromptTooLongError
 from unspool.options import DEFAULT_MAX_TOKENS, Options, token_ids
-from unspool.text.chat import ChatTemplate, Rendered, is_chat
+from unspool.text.chat import ChatTemplate, is_chat
 from unspool.text.infill import Infill
 from unspool.text.messages import Image, Message, read_messages
 from unspool.text.tokenizer import MAX_CHARACTERS, Tokenizer, check_length
-from unspool.text.truncation import SHORT_TEXT, Clipper, drop_turns
+from unspool.text.truncation import Clipper, drop_turns
 
 PROMPT = "the prompt"
 
@@ -121,10 +121,11 @@ class PromptEncoder:
         if options is not None and self.tokenizer is not None and limit is not None:
             clipper = Clipper(self.tokenizer, limit, options.truncate)
         if isinstance(given, str):
-            return clipper.text(name, given) if clipper and len(given) > SHORT_TEXT else given
+            return clipper.text(name, given) if clipper else given
         if is_chat(given):
-            messages = read_messages(given)
-            return Chat(clipper.chat(name, messages) if clipper and _size(messages) > SHORT_TEXT else messages)
+            messages = clipper.chat(name, read_messages(given)) if clipper else read_messages(given)
+            check_length("the chat", sum(message.size for message in messages))
+            return Chat(messages)
         if given is None and self.backend.encoder_decoder:
             return None
         if isinstance(given, list | tuple) and given and isinstance(given[0], str):
@@ -147,17 +148,16 @@ class PromptEncoder:
             constraint = answer_after_text(content, options, self.tokenizer.template if self.tokenizer else None)
             return Prompt(content, self.encode(content), constraint)
 
-        check_length("the chat", _size(content.messages))
         template, prefix = self.needs_template(), options.prefix
         if not isinstance(prefix, str):
             prefix = self.needs_tokenizer("a chat prompt").decode(self.output_tokens("prefix", prefix), control=True)
         request = ChatRequest(content.messages, options, template, prefix)
         chat = Chat(request.messages, request.template_args, salt=options.cache_salt, schema_request=request.schema)
-        rendered = self._render(chat)
+        rendered = template.render_chat(chat.messages, chat.template_args)
         if not (any_length or options.truncate):  # Only now is it known how much of the earlier answers is shown.
-            self._check_size(chat.name, rendered.text, options)
-        dropped = request.repeated_markup(rendered.text)
-        markup, constraint = request.answer(rendered.text.removesuffix(dropped))
+            self._check_size(chat.name, rendered, options)
+        dropped = request.repeated_markup(rendered)
+        markup, constraint = request.answer(rendered.removesuffix(dropped))
         chat = replace(chat, markup=markup, dropped=dropped)
         return Prompt(chat, self._encode_rendered(chat, rendered), constraint)
 
@@ -171,7 +171,7 @@ class PromptEncoder:
         return self._checked(name, self._encode_text(content, name) if isinstance(content, str) else content)
 
     def encode_chat(self, chat: Chat) -> list[int]:
-        return self._encode_rendered(chat, self._render(chat))
+        return self._encode_rendered(chat, self.needs_template().render_chat(chat.messages, chat.template_args))
 
     def fit(self, prompt: Prompt, options: Options, output: int | None = None) -> Prompt:
         """Refuse a prompt that is over the limit, or truncate it. A chat first loses whole turns."""
@@ -210,7 +210,7 @@ class PromptEncoder:
 
     def check_output(self, name: str, output: Any, options: Options) -> None:
         """Refuse a huge text that stands where the model's own output would."""
-        if self.tokenizer is not None and isinstance(output, str) and len(output) > SHORT_TEXT:
+        if self.tokenizer is not None and isinstance(output, str):
             limit = min(room(self.backend, options.window) or MAX_CHARACTERS, options.max_tokens or MAX_CHARACTERS)
             Clipper(self.tokenizer, limit).text(name, output)
 
@@ -238,24 +238,17 @@ class PromptEncoder:
         """Refuse a huge text before the tokenizer sees all of it."""
         limit = prompt_limit(self.backend, options, 0).tokens
         check_length(name, len(text))
-        if limit is not None and len(text) > SHORT_TEXT:
+        if limit is not None:
             Clipper(self.needs_tokenizer(name), limit).text(name, text)
 
-    def _render(self, chat: Chat) -> Rendered:
-        if chat.template_args.get("continue_final_message"):
-            raise InputError("continue_final_message is not a template argument; pass that text as prefix")
-        check_length("the chat", _size(chat.messages))
-        return self.needs_template().render_chat(chat.messages, chat.template_args)
-
-    def _encode_rendered(self, chat: Chat, rendered: Rendered) -> list[int]:
-        text = rendered.text
+    def _encode_rendered(self, chat: Chat, text: str) -> list[int]:
         if chat.template_args.get("add_generation_prompt", True):
             text = text.removesuffix(chat.dropped) + chat.markup
         if chat.has_images:
             text = self.images.expand(chat.messages, text, chat.salt)
         check_length("the chat", len(text))
         tokenizer = self.needs_tokenizer("a chat prompt")
-        return self._checked(PROMPT, self.needs_template().encode(replace(rendered, text=text), tokenizer, chat.salt))
+        return self._checked(PROMPT, self.needs_template().encode(text, tokenizer, chat.salt))
 
     def _encode_text(self, text: str, name: str = PROMPT) -> list[int]:
         """An encoder reads a finished text. A decoder continues it, so it gets no end token."""
@@ -278,7 +271,7 @@ class PromptEncoder:
         return [self.bos_token]
 
     def _frame(self, content: Content, longest: int) -> list[int] | None:
-        """The prompt without the text that a cut falls in. The cut spares this, so every word keeps its role."""
+        """The prompt without the text that a cut falls in. A cut spares these tokens, so the template stays whole."""
         if isinstance(content, Infill):
             frame = self.encode(replace(content, prefix="")) or []
             return frame if len(frame) < longest else None
@@ -298,10 +291,6 @@ class PromptEncoder:
             if len(frame) < longest:
                 return frame
         return None
-
-
-def _size(messages: Sequence[Message]) -> int:
-    return sum(message.size for message in messages)
 
 
 def common_start(first: Sequence[int], second: Sequence[int]) -> int:

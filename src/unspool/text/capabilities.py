@@ -1,11 +1,10 @@
 """What a chat template can show, and in which shape it wants its messages. Both are learnt by rendering samples."""
 
 import hashlib
-import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any
 
 from unspool.text.messages import SYSTEM_ROLES, THOUGHT_KEYS, Call, Message
@@ -13,7 +12,7 @@ from unspool.text.turns import CALL, taking_turns, with_instructions_shown
 
 Json = dict[str, Any]
 
-QUESTION, ANSWER, RESULT = "probe_question", "probe_answer", "probe_result"
+QUESTION, ANSWER = "probe_question", "probe_answer"
 USER = {"role": "user", "content": QUESTION}
 NAMES = ("probe_first", "probe_second")
 _FUNCTION = {
@@ -29,13 +28,13 @@ _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 """Mistral's templates insist on such ids."""
 
 
-@dataclass(frozen=True)
 class TemplateCapabilities:
     """Each is probed when a conversation first needs it."""
 
-    _sample: Callable[..., str]
-    _markers: re.Pattern[str]
-    _dialogues: dict[tuple[str, ...], str] = field(default_factory=dict, compare=False)
+    def __init__(self, sample: Callable[..., str], markers: re.Pattern[str]) -> None:
+        self._sample = sample
+        self._markers = markers
+        self._dialogue = cache(self._render_dialogue)
 
     def present(self, messages: Sequence[Message]) -> list[Json]:
         """The messages as this template reads them."""
@@ -110,11 +109,9 @@ class TemplateCapabilities:
         wanted += [f"probe_{at}" for at, speaker in enumerate(speakers) if speaker == "user"]
         return all(text in shown for text in wanted)
 
-    def _dialogue(self, speakers: tuple[str, ...]) -> str:
-        if speakers not in self._dialogues:
-            messages = [_speaking(speaker, number) for number, speaker in enumerate(speakers)]
-            self._dialogues[speakers] = self._chat(*messages, tools=TOOLS if CALL in speakers else None)
-        return self._dialogues[speakers]
+    def _render_dialogue(self, speakers: tuple[str, ...]) -> str:
+        messages = [_speaking(speaker, number) for number, speaker in enumerate(speakers)]
+        return self._chat(*messages, tools=TOOLS if CALL in speakers else None)
 
     def _chat(self, *messages: Message, **template_args: Any) -> str:
         return self._sample(*map(self._present, messages), add_generation_prompt=True, **template_args)
@@ -148,12 +145,8 @@ class TemplateCapabilities:
 
     def _arguments(self, call: Call) -> str | Json:
         """Broken arguments are shown too, so that the model can see its mistake and try again."""
-        try:
-            arguments = json.loads(call.arguments)
-            json.dumps(arguments, ensure_ascii=False).encode()  # An escape may spell half of a surrogate pair.
-        except (ValueError, RecursionError):
-            arguments = None
-        if not isinstance(arguments, dict):
+        arguments = call.parsed()
+        if arguments is None:
             return call.arguments if self._shows_argument_text else {"invalid_arguments": call.arguments}
         return call.arguments if self._needs_argument_text else arguments
 

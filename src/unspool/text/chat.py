@@ -3,9 +3,8 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -25,26 +24,9 @@ if TYPE_CHECKING:
     from unspool.text.tokenizer import Tokenizer
 
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
-
-
-@dataclass(frozen=True)
-class Rendered:
-    """A chat as text. Only the template's own markers are in it: those that the caller's text spells are hidden."""
-
-    text: str
-    stand_in: str
-    """With a number, it stands for each of the `hidden` markers."""
-    hidden: Sequence[str]
-
-
-@dataclass(frozen=True)
-class _Markup:
-    """Encodes text in which markers stand for their tokens. Unlike a closure, it can be part of a cache's key."""
-
-    tokenizer: "Tokenizer"
-
-    def __call__(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, control=True)
+_STAND_IN = f"q{secrets.token_hex(8)}"
+"""While a chat is rendered, a marker in the caller's text is hidden as this, its name in hex, and an x."""
+_HIDDEN_MARKER = re.compile(_STAND_IN + "((?:[0-9a-f]{2})+)x")
 
 
 class ChatTemplate:
@@ -56,6 +38,8 @@ class ChatTemplate:
         self.source = self.sources.get("default") or next(iter(self.sources.values()))
         self._named_tokens = dict(named_tokens)
         self.markers = names_pattern(markers)
+        self.start = ""
+        """Goes before every chat that does not begin with it."""
         self._pieces = PieceCache()
 
     @cached_property
@@ -76,46 +60,53 @@ class ChatTemplate:
         if "tools" not in arguments:
             arguments["tools"] = self._no_tools
         try:
-            return _compile(source).render(self._named_tokens | arguments | {"messages": messages})
+            text = _compile(source).render(self._named_tokens | arguments | {"messages": messages})
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the chat template cannot render these messages: {error}") from error
+        return text if text.lstrip().startswith(self.start) else self.start + text
 
-    def render_chat(self, messages: Sequence[Message], template_args: Mapping[str, Any]) -> Rendered:
-        stand_in = f"q{secrets.token_hex(8)}"
-        hidden: list[str] = []
+    def render_chat(self, messages: Sequence[Message], template_args: Mapping[str, Any]) -> str:
+        """Only the template's own markers are in the text. Those in the caller's are hidden until `encode`."""
+        if template_args.get("continue_final_message"):
+            raise InputError("continue_final_message is not a template argument; pass that text as prefix")
+        shown, arguments = self._with_markers_hidden([self.capabilities.present(messages), template_args])
+        return self.render(shown, **arguments)
 
-        def hide(marker: re.Match[str]) -> str:
-            hidden.append(marker[0])
-            return f"{stand_in}x{len(hidden) - 1}x"
-
-        given = [self.capabilities.present(messages), template_args]
-        safe_messages, safe_args = _map_strings(given, lambda text: self.markers.sub(hide, text))
-        return Rendered(self.render(safe_messages, **safe_args), stand_in, hidden)
-
-    def encode(self, chat: Rendered, tokenizer: "Tokenizer", salt: str | None = None) -> list[int]:
+    def encode(self, text: str, tokenizer: "Tokenizer", salt: str | None) -> list[int]:
         """The template's markers become their tokens, while the hidden ones are tokenized as plain text."""
-        if not chat.hidden:
-            return self._encode_whole(chat.text, tokenizer, salt)
+        if _STAND_IN not in text:
+            return self._encode_whole(text, tokenizer, salt)
         tokens: list[int] = []
-        for number, piece in enumerate(self.markers.split(chat.text)):
+        for number, piece in enumerate(self.markers.split(text)):
             if number % 2:
                 tokens.append(tokenizer.markers[piece])
-            elif chat.stand_in in piece:
-                restored = re.sub(rf"{chat.stand_in}x(\d+)x", lambda found: chat.hidden[int(found[1])], piece)
+            elif _STAND_IN in piece:
+                restored = _HIDDEN_MARKER.sub(lambda hidden: bytes.fromhex(hidden[1]).decode(errors="replace"), piece)
                 tokens += self._pieces.tokens(tokenizer.encode_plainly, restored, salt)
             elif piece:
                 encode = tokenizer.encode_continuation if tokens else tokenizer.encode
                 tokens += self._pieces.tokens(encode, piece, salt)
         return tokens
 
+    def _with_markers_hidden(self, value: Any) -> Any:
+        hide = self._with_markers_hidden
+        if isinstance(value, Marked):
+            return "".join(text if is_markup else hide(text) for text, is_markup in value.pieces)
+        if isinstance(value, str):
+            return self.markers.sub(lambda marker: f"{_STAND_IN}{marker[0].encode().hex()}x", value)
+        if isinstance(value, Mapping):
+            return {hide(key): hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [hide(item) for item in value]
+        return value
+
     def _encode_whole(self, text: str, tokenizer: "Tokenizer", salt: str | None) -> list[int]:
-        encode = _Markup(tokenizer)
         tokens: list[int] = []
         for piece, marker in overlapping_pieces(text, self.markers):
-            own = self._pieces.tokens(encode, piece, salt)
+            own = self._pieces.tokens(tokenizer.encode_markup, piece, salt)
             is_cut_cleanly = marker is None or own[-1:] == [tokenizer.markers.get(marker)]
             if not is_cut_cleanly or (tokens and own[:1] != tokens[-1:]):
-                return encode(text)  # This tokenizer does not always read a marker as its token.
+                return tokenizer.encode_markup(text)  # This tokenizer does not always read a marker as its token.
             tokens[-1:] = own
         return tokens
 
@@ -152,18 +143,6 @@ def frame_prompt(prompt: Any, system: Any, chats: bool) -> Any:
         raise InputError("system needs a model with a chat template, a prompt of text or messages, and no raw")
     has_own = prompt[0].get("role") == "system"
     return prompt if has_own else [{"role": "system", "content": system}, *prompt]
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Marked):
-        return "".join(text if is_markup else change(text) for text, is_markup in value.pieces)
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    return value
 
 
 @lru_cache(maxsize=16)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -106,7 +107,7 @@ def _has_further_pages(tiff: Any) -> bool:
     """A frame whose NewSubfileType marks it as a thumbnail or a mask is no page."""
     from PIL import ImageSequence
 
-    frames = islice(ImageSequence.Iterator(tiff), 1, _MOST_TIFF_FRAMES)
+    frames: Iterator[Any] = islice(ImageSequence.Iterator(tiff), 1, _MOST_TIFF_FRAMES)
     found = any(not frame.tag_v2.get(_NEW_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK for frame in frames)
     tiff.seek(0)
     return found

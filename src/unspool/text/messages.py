@@ -19,7 +19,7 @@ class Marked(str):
     """Text that we have written in the model's own markup. Only the markup's markers become tokens."""
 
     pieces: list[tuple[str, bool]]
-    """Each text, and whether it is markup."""
+    """Each text, and whether it is markup. One that is not may itself be `Marked`."""
 
     def __new__(cls, pieces: Iterable[tuple[str, bool]]) -> Self:
         pieces = list(pieces)
@@ -41,6 +41,15 @@ class Call:
     """JSON text as the client sent it, which may be broken: the model is then told so by the tool's result."""
     id: str | None = None
 
+    def parsed(self) -> dict[str, Any] | None:
+        """The arguments, or None if they are broken."""
+        try:
+            arguments = json.loads(self.arguments)
+            json.dumps(arguments, ensure_ascii=False).encode()  # An escape may stand for half of a surrogate pair.
+        except (ValueError, RecursionError):
+            return None
+        return arguments if isinstance(arguments, dict) else None
+
 
 @dataclass(frozen=True)
 class Message:
@@ -58,9 +67,7 @@ class Message:
         texts = [part for part in self.parts if isinstance(part, str)]
         if not any(isinstance(text, Marked) for text in texts):
             return "\n".join(texts)
-        pieces = []
-        for text in texts:
-            pieces += [("\n", False), *(text.pieces if isinstance(text, Marked) else [(text, False)])]
+        pieces = [(piece, False) for text in texts for piece in ("\n", text)]
         return Marked(pieces[1:])
 
     @property

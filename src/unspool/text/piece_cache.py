@@ -5,7 +5,7 @@ import threading
 from array import array
 from collections.abc import Callable, Iterator
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 _LEAST_CHARACTERS = 2000
 _MOST_TOKENS = 2**21
@@ -13,21 +13,14 @@ _MOST_TOKENS = 2**21
 
 class PieceCache:
     def __init__(self) -> None:
-        self._tokens: LRUCache[tuple[object, ...], array[int]] = LRUCache(_MOST_TOKENS, getsizeof=len)
-        self._lock = threading.Lock()
+        cache = cached(LRUCache(_MOST_TOKENS, getsizeof=len), lock=threading.Lock())
+        self._remembered = cache(lambda encode, text, salt: array("i", encode(text)))
 
     def tokens(self, encode: Callable[[str], list[int]], text: str, salt: str | None) -> list[int]:
         """The salt is part of the key, or else the time taken would show what other clients have sent."""
         if not _LEAST_CHARACTERS <= len(text) <= _MOST_TOKENS // 4:
             return encode(text)
-        key = encode, salt, text
-        with self._lock:
-            known = self._tokens.get(key)
-        if known is None:
-            known = array("i", encode(text))
-            with self._lock:
-                self._tokens[key] = known
-        return known.tolist()
+        return self._remembered(encode, text, salt).tolist()
 
 
 def overlapping_pieces(text: str, markers: re.Pattern[str]) -> Iterator[tuple[str, str | None]]:

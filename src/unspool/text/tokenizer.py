@@ -1,4 +1,4 @@
-"""One face for every kind of tokenizer."""
+"""One interface for every kind of tokenizer, and the loading of each."""
 
 import copy
 import json
@@ -48,19 +48,15 @@ class Tokenizer(ABC):
     bos_token: int | None = None
     eos_token: int | None = None
     template: ChatTemplate | None = None
-    _named: Mapping[str, str] = {}
-
-    @property
-    def named(self) -> Mapping[str, str]:
-        """The texts of `eos_token` and of others like it."""
-        return self._named
+    named: Mapping[str, str] = {}
+    """The texts of `eos_token` and of others like it."""
 
     def take_template(self, source: Path | ChatTemplate) -> None:
         """Use another tokenizer's chat template, or the one in a folder if it has one."""
         if isinstance(source, ChatTemplate):
-            self.template = ChatTemplate(source.sources, self._named, self.markers)
+            self.template = ChatTemplate(source.sources, self.named, self.markers)
         elif template := read_template(source, read_json(source / "tokenizer_config.json")):
-            self.template = ChatTemplate(template, self._named, self.markers)
+            self.template = ChatTemplate(template, self.named, self.markers)
 
     def encode(self, text: str, *, control: bool = False, framed: bool = False) -> list[int]:
         """`control` reads the names of control tokens as those tokens; `framed` adds the tokenizer's BOS and EOS."""
@@ -72,6 +68,9 @@ class Tokenizer(ABC):
             return self._encode(text, control, framed)
         except Exception as error:  # `tokenizers` raises a bare Exception, and a user's own may raise anything.
             raise InputError(f"the tokenizer cannot encode this text: {type(error).__name__}: {error}") from error
+
+    def encode_markup(self, text: str) -> list[int]:
+        return self.encode(text, control=True)
 
     def encode_each(self, texts: Sequence[str], *, control: bool) -> list[list[int]]:
         return [self.encode(text, control=control) for text in texts]
@@ -155,7 +154,7 @@ class HubTokenizer(Tokenizer):
 
         self._core, is_changed = configure(Core.from_str(source), config or {})
         self._source = self._core.to_str() if is_changed else source
-        self._named = named
+        self.named = named
         self._core.no_padding()
         self._core.no_truncation()
         self._huge_text = threading.Lock()
@@ -246,9 +245,9 @@ class ForeignTokenizer(Tokenizer):
         if self._from_transformers:
             self.vocab_size = len(inner)
             self.control_tokens = dict(zip(inner.all_special_tokens, inner.all_special_ids, strict=True))
-            self._named = named_tokens(inner.special_tokens_map)
+            self.named = named_tokens(inner.special_tokens_map)
             if inner.chat_template:
-                self.template = ChatTemplate(inner.chat_template, self._named, self.control_tokens)
+                self.template = ChatTemplate(inner.chat_template, self.named, self.control_tokens)
 
     def _encode(self, text: str, control: bool, framed: bool) -> list[int]:
         settings = {"add_special_tokens": framed, "split_special_tokens": not control}
@@ -299,21 +298,14 @@ def read_tokenizer(source: Path | GgufFile, trust_remote_code: bool = False) -> 
         raise InputError(f"cannot read the tokenizer in {where}: {error}") from error
 
 
-class _TemplateWithStart(ChatTemplate):
-    """llama.cpp puts the start token before a chat, so many GGUF files' templates leave it out."""
-
-    def render(self, messages: Sequence[Mapping[str, Any]], /, **template_args: Any) -> str:
-        text, start = super().render(messages, **template_args), self._named_tokens["bos_token"]
-        return text if text.lstrip().startswith(start) else start + text
-
-
 def _read_gguf(file: GgufFile) -> Tokenizer | None:
     if (vocabulary := read_vocabulary(file)) is None:
         return None
     source, named, templates = vocabulary
     tokenizer = HubTokenizer(source, named, templates)
-    if templates and tokenizer.encode("", framed=True) == [tokenizer.bos_token]:
-        tokenizer.template = _TemplateWithStart(templates, named, tokenizer.markers)
+    # llama.cpp puts the start token before a chat, so many GGUF files' templates leave it out.
+    if tokenizer.template and tokenizer.encode("", framed=True) == [tokenizer.bos_token]:
+        tokenizer.template.start = named["bos_token"]
     return tokenizer
 
 

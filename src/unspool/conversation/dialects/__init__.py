@@ -1,6 +1,6 @@
 """Dialects that cannot be derived in full from their templates. Each is one module here, and is found by being here.
 
-A module has `recognises(source)`, which is given the template's text, and `dialect(derived)`, which mends or replaces
+A module serves the templates that hold all the texts in its `RECOGNISED_BY`. Its `dialect(derived)` mends or replaces
 what was derived.
 """
 
@@ -18,7 +18,7 @@ def dialect_of(template: ChatTemplate) -> Dialect:
     derived = derive(template)
     for found in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{found.name}")
-        if module.recognises(template.source):
+        if all(text in template.source for text in module.RECOGNISED_BY):
             dialect: Dialect = module.dialect(derived)
             return dialect
     return derived

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from unspool.conversation.dialect import GAP, CallFormat, Dialect
 
+RECOGNISED_BY = ["<|tool_call|> followed by a JSON list"]
 _CALLS = CallFormat('<|tool_call|>[{"name": "', '", "arguments": ', '}, {"name": "', "}]")
 _VARIANTS = tuple(
     CallFormat(
@@ -14,10 +15,6 @@ _VARIANTS = tuple(
     )
     for marker in ("<|tool_call|>", "<tool_call>")
 )
-
-
-def recognises(source: str) -> bool:
-    return "<|tool_call|> followed by a JSON list" in source
 
 
 def dialect(derived: Dialect) -> Dialect:

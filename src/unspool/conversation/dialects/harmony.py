@@ -5,9 +5,7 @@ from dataclasses import replace
 from unspool.conversation.dialect import CallFormat, Dialect, Thought
 from unspool.text.messages import Message
 
-
-def recognises(source: str) -> bool:
-    return "<|channel|>analysis<|message|>" in source and "<|call|>" in source
+RECOGNISED_BY = ["<|channel|>analysis<|message|>", "<|call|>"]
 
 
 def _rewrite(messages: list[Message]) -> list[Message]:

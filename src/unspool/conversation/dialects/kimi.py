@@ -6,16 +6,13 @@ from itertools import count
 from unspool.conversation.dialect import ID, CallFormat, Dialect
 from unspool.text.messages import Message
 
+RECOGNISED_BY = ["<|tool_call_argument_begin|>"]
 _CALLS = CallFormat(
     opening="<|tool_calls_section_begin|><|tool_call_begin|>functions.",
     middle=f":{ID}<|tool_call_argument_begin|>",
     between="<|tool_call_end|><|tool_call_begin|>functions.",
     closing="<|tool_call_end|><|tool_calls_section_end|>",
 )
-
-
-def recognises(source: str) -> bool:
-    return "<|tool_call_argument_begin|>" in source
 
 
 def dialect(derived: Dialect) -> Dialect:

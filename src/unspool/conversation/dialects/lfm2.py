@@ -4,12 +4,9 @@ from dataclasses import replace
 
 from unspool.conversation.dialect import CallFormat, Dialect, Keyed, Notation
 
+RECOGNISED_BY = ["List of tools: "]
 _ARGUMENTS = Keyed("", "=", ", ", "", string=('"', '"'), escapes=True, nested=(Notation.PYTHON, Notation.JSON))
 _CALLS = CallFormat("<|tool_call_start|>[", "(", "), ", ")]<|tool_call_end|>", _ARGUMENTS, content_follows=True)
-
-
-def recognises(source: str) -> bool:
-    return "List of tools: " in source
 
 
 def dialect(derived: Dialect) -> Dialect:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from unspool.conversation.dialect import GAP, CallFormat, Dialect
 
+RECOGNISED_BY = ["<|start_header_id|>", '"parameters": dictionary of argument name']
 _MARKER = "<|python_tag|>"
 _TYPE = f'"type":{GAP}"function",{GAP}'
 _OPENINGS = [
@@ -18,10 +19,6 @@ _BETWEENS = tuple(
     for separator in ("; ", ";", "\n")
     for kind in ("", '"type": "function", ')
 )
-
-
-def recognises(source: str) -> bool:
-    return "<|start_header_id|>" in source and '"parameters": dictionary of argument name' in source
 
 
 def dialect(derived: Dialect) -> Dialect:

@@ -4,11 +4,8 @@ from dataclasses import replace
 
 from unspool.conversation.dialect import Dialect
 
+RECOGNISED_BY = ["<tool_call>", "<function="]
 _WRAPPER, _FUNCTION = "<tool_call>\n", "<function="
-
-
-def recognises(source: str) -> bool:
-    return "<tool_call>" in source and _FUNCTION in source
 
 
 def dialect(derived: Dialect) -> Dialect:

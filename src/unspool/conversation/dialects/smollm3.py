@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from unspool.conversation.dialect import OWN_FORMAT, Dialect
 
-
-def recognises(source: str) -> bool:
-    return "xml_tools" in source and "<tool_call>" in source
+RECOGNISED_BY = ["xml_tools", "<tool_call>"]
 
 
 def dialect(derived: Dialect) -> Dialect:
