@@ -214,6 +214,14 @@ def test_recursive_unions_maps_and_tuples_are_shown_at_a_modest_length(data_fold
     assert len(prompt) < 4 * len(json.dumps(schema))
 
 
+@pytest.mark.parametrize("reference", ["#/$defs/both/anyOf/0", "#home"])
+def test_a_reference_into_a_list_or_to_an_anchor_is_written_out(data_folder, reference):
+    home = {"$anchor": "home", "type": "object", "properties": {"street_name": {"type": "string"}}}
+    definition = tool("f", a={"$ref": reference})
+    definition["function"]["parameters"]["$defs"] = {"both": {"anyOf": [home, {"type": "null"}]}}
+    assert re.search(r"street_name\?:\s+string", sample(data_folder, "gptoss").prompt(tools=[definition]))
+
+
 def test_references_that_double_at_each_level_are_not_written_out_in_full(data_folder):
     levels = {f"d{n}": {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/d{n + 1}"})} for n in range(40)}  # noqa: RUF024
     wide = tool("f", a={"$ref": "#/$defs/d0"})

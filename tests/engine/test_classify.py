@@ -92,6 +92,7 @@ def test_a_text_that_is_too_long_fails_alone():
     with toy(context_length=400) as engine:
         short, long = engine.classify(["a", "word " * 500], LABELS)
         assert short.value in LABELS and long.finish_reason == "error" and "context" in str(long.error)
+        assert "truncate" not in str(long.error)  # classify has no such option.
 
 
 @pytest.mark.slow

@@ -198,6 +198,10 @@ class Classifier:
     def _plan(self, group: _Group, text: str) -> list[Plan]:
         stop_if_abandoned()
         tokens, continuations = self._prompt(group, text), [label.tokens for label in group.labels]
+        if self._context is not None and len(tokens) > self._context:
+            raise PromptTooLongError(
+                f"the text and the labels have {len(tokens)} tokens, but the model's context is {self._context}"
+            )
         return plan_scores(self._planner, Prompt(tokens, tokens), continuations, Options(cache_salt=self._salt))
 
     def _head(self, labels: list[_Label]) -> str:
