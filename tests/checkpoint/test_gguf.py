@@ -264,6 +264,7 @@ def test_another_tokenizer_stands_in_for_an_unknown_one(tmp_path):
         ({f"{TOKENIZER}model": "t5"}, {}, "unknown kind of tokenizer 't5'; pass tokenizer="),
         ({f"{TOKENIZER}merges": None}, {}, "lacks tokenizer.ggml.merges"),
         ({f"{TOKENIZER}token_type": [1, 1]}, {}, "one value for each token"),
+        ({"llama.pooling_type": 3}, {}, "llama.pooling_type is 3, but a model that embeds .* safetensors"),
         ({"llama.expert_count": 8}, {}, "Mixtral"),
         ({"llama.block_count": None}, {}, "llama.block_count is missing"),
         ({"llama.feed_forward_length": 64}, {}, r"ffn_gate.weight .* is \[32, 32\].* implies \[64, 32\]"),

@@ -85,7 +85,7 @@ class NativeBackend(Backend):
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         if isinstance(context, ImageContext):
             raise InputError("the native back end cannot take this model's images: load with backend='auto' or 'torch'")
-        if context and not only_repeats(prompt, context):
+        if context and not is_tokenizer_output(prompt, context):
             keys = ", ".join(map(repr, context))
             raise InputError(f"the native back end takes no context, but got {keys}: load with backend='torch'")
         return prompt, None
@@ -170,7 +170,7 @@ class _HeadBackend(Backend):
         return self._model.growth(feed.state, len(feed.tokens), len(feed.tokens))
 
 
-def only_repeats(prompt: list[int] | None, context: Context) -> bool:
+def is_tokenizer_output(prompt: list[int] | None, context: Context) -> bool:
     """Whether a context is just a tokenizer's output for the prompt, which tells the model nothing more."""
     if not prompt or not set(context) <= {"input_ids", "attention_mask"}:
         return False

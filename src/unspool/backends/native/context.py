@@ -7,7 +7,7 @@ from typing import Any
 
 from unspool import _native
 from unspool.backends.images import ImageContext
-from unspool.backends.native.backend import NativeBackend, only_repeats
+from unspool.backends.native.backend import NativeBackend, is_tokenizer_output
 from unspool.backends.native.long_rope import LongRopeState
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Feed
 from unspool.errors import InputError, warn
@@ -33,7 +33,7 @@ class ContextBackend(NativeBackend):
     def prepare(self, prompt: list[int] | None, context: Context | None) -> tuple[list[int] | None, Context | None]:
         # No copy is loaded for keys that a text model would refuse anyway.
         is_unusable = "text_config" not in self.config and not set(context or ()) <= _TEXT_KEYS
-        if not context or is_unusable or only_repeats(prompt, context):
+        if not context or is_unusable or is_tokenizer_output(prompt, context):
             return super().prepare(prompt, context)
         with self._loading:
             if self._other is None:

@@ -20,6 +20,7 @@ Values: TypeAlias = dict[str, Any]
 
 SOFTMAX, SIGMOID = 1, 2
 """Values of `expert_gating_func`."""
+_POOLING_TYPES = (1, 2, 3, 4)  # Mean, first token, last token and reranking.
 _HARMLESS_KEYS = (
     # Sizes. If one mattered, a tensor's shape would not match.
     r"vocab_size|attention\.(value_length(_swa)?|head_dim)|expert_(shared_)?(count|feed_forward_length)",
@@ -27,8 +28,8 @@ _HARMLESS_KEYS = (
     r"tensor_data_layout|use_parallel_residual",  # Early files of Llama and Qwen have these, to no effect.
     # These are read wherever they apply.
     r"attention\.layer_norm_epsilon|rope\.scale_linear|rope\.scaling\.(finetuned|original_context_length|yarn_\w+)",
-    # Pictures, sound, and embeddings of whole texts.
-    r"(vision|audio|mm)[._].+|(image|video)_\w+|spatial_merge_size|n_deepstack_layers|deepstack_mapping|pooling_type",
+    # Pictures and sound.
+    r"(vision|audio|mm)[._].+|(image|video)_\w+|spatial_merge_size|n_deepstack_layers|deepstack_mapping",
     r"rope\.(dimension_sections|mrope_\w+|section_order)|mrope_sections",
 )
 # A key that no family reads changes nothing if it is zero or false, or else has the value here.
@@ -160,6 +161,8 @@ class Metadata(Config):
         """What every family has. A family that lacks biases or experts does not read those keys."""
         if not self.get("attention.causal", True):
             raise self.refuse("attention.causal", "only causal attention is implemented")
+        if self.get("pooling_type") in _POOLING_TYPES:  # Its output layer is untrained, so it would generate noise.
+            raise self.refuse("pooling_type", "a model that embeds or reranks runs only from safetensors")
         if "token_embd.weight" not in self.tensors:
             raise UnsupportedError("it lacks the tensor token_embd.weight")
         # Ollama's files may not say how wide an expert is.
