@@ -204,11 +204,16 @@ class _SchemaReader:
                 rule[keyword] = self._quoted
             if source.get("type") in ("array", "object"):
                 raise rule.refusal(keyword, "it applies to strings; put it on the items or properties")
-        elif keyword == "format" and _expect(value, str, "a string") in FORMATS:
-            rule[keyword] = value
-        elif keyword == "format" and value not in _PLAIN_FORMATS and source.get("type", "string") == "string":
-            if not self._literal:  # The other reader has warned already, or has corrected the name.
-                self._effort.note(keyword, rule.path, f"{value!r} is no standard format, so any string passes")
+        elif keyword == "format":
+            self._format(rule, _expect(value, str, "a string"), source)
+
+    def _format(self, rule: Rule, name: str, source: dict[str, Any]) -> None:
+        is_string = source.get("type", "string") == "string"
+        if name in FORMATS:
+            rule["format"] = name
+        # A literal reading comes second, after the first has warned of the name or corrected it.
+        elif is_string and name not in _PLAIN_FORMATS and not self._literal:
+            self._effort.note("format", rule.path, f"{name!r} is no standard format, so any string passes")
 
     def _pydantic_bound(self, rule: Rule, keyword: str, value: Any, source: dict[str, Any]) -> None:
         if isinstance(value, str) and _DECIMAL.fullmatch(value) and source.get("type") != "string":
