@@ -110,8 +110,8 @@ def test_damage_is_named_by_its_line():
 @pytest.mark.parametrize(
     ("encoding", "words"),
     [
-        ("cp1250", "Kovač Petrović Dvořák Počet Gdańsk Błąd Odstęp doteků Betűcsalád"),
-        ("mac_roman", "Zähler tamaño vídeo Núm CARÁCTER TAMAÑO Árabe"),
+        ("cp1250", "Kovač Petrović Dvořák Počet Gdańsk Błąd Odstęp doteků Betűcsalád żeby liczbę zajęty alapvetően"),
+        ("mac_roman", "Zähler tamaño vídeo Núm CARÁCTER TAMAÑO Árabe Mayús anónimo funcionó Enseña sí groß"),
     ],
 )
 def test_a_stray_word_from_another_code_page_does_not_pass_for_cp1252(encoding, words):
@@ -122,7 +122,8 @@ def test_a_stray_word_from_another_code_page_does_not_pass_for_cp1252(encoding, 
 
 @pytest.mark.parametrize(
     "word",
-    ["José", "jalapeño", "crème", "crêpe", "São", "naïve", "Müller", "Søren", "l’arrêt", "cœur", "più", "cost–benefit"],
+    ["José", "jalapeño", "crème", "crêpe", "São", "naïve", "Müller", "Søren", "l’arrêt", "cœur", "più", "cost–benefit"]
+    + ["œsophage", "você", "opções", "it’s fine—really", "¿verdad?", "§ 5"],
 )
 def test_a_stray_western_word_is_read(word):
     text = "An ordinary English line.\n" * 50 + f"Ask {word} about it.\n"

@@ -16,16 +16,18 @@ _LEGACY = (
 _SAMPLE_BYTES = 2**16
 _NOT_WESTERN = re.compile(
     r"[ŽŸˆ‡†ƒ‰˜¤¦¨¯¸ðýþÐÝÞ\ufffd]|ì[a-z]|ø[áí]|õ[^e]|[a-z][À-ÖØ-Þ]|[A-Za-z][‚„‹›š¡-¬¯-³¹-¿][a-z]|\b[À-ÿ]{2,}\b"
+    r"|[A-Za-z][§¡¼]|(?<!\w)…[a-z]|(?<![\w‘])[sS]’(?!\w)|¿(?![^\n]*\?)[a-z]"
 )
 """What other encodings look like as cp1252: rare letters, a capital or a sign inside a word, or a word of accents."""
-_AMBIGUOUS = re.compile(r"[èÈêÊìÌòÒùÙûÛñÑïÏæÆøØœŒŠšžãÃÕÇ³¹¿£¥‘’“”„•–—™€…]|[A-Z][à-öø-ÿ][A-Z]|\b[çî]")
+_AMBIGUOUS = re.compile(r"[èÈêÊìÌòÒùÙûÛñÑïÏæÆøØœŒŠšžãÃõÕÇ³¹¿£¥‘’“”„•–—™€…]|[A-Z][à-öø-ÿ][A-Z]|\b[çî]")
 """In cp1250 or Mac Roman, the same bytes are other common letters."""
 _IN_PLACE = re.compile(
     r"""\bè\b | (?<=[^\Waeiou]|['’])è(?![aeiouyáéíkj]|n[íý]) | iè(?=[cglmrtv]e|cl|vr) | [ou]è(?=[dmtr]e|\b)
-    | (?<!i)ê(?=[tmnlvqfxi]|ch|pe|s\b|ss) | [cvlbud]ê\b | [sdl]ì\b | [^\Waeo]ò\b | (?:\bo|i|mis|per|men|[ri]t)ù\b
+    | (?<![ij])ê(?=[tmnlvqfxi]|ch|pe|s\b|ss) | (?:voc|\b[ld]|v|qu|beb)ê\b | [sdl]ì\b | [^\Waeo]ò\b
+    | (?:\bo|i|mis|per|men|[ri]t)ù\b
     | (?:[aoesmdbq]|br|fl)û(?=[tlrnm]|ch|\b) | (?<=[aeiouáéíóú])ñ(?=[aeiouáéíóú]) | [aeou]ï | \bî(?=l)
-    | (?<![aeouyóœê])æ(?![aeiou])(?<!iæ\b) | (?<![áí])ø(?![aeiouáí]) | æ(?=isk) | [jks]øe | œ(?=[uidts])
-    | \bš(?=[aeioukt]) | \wã(?=[oes]|\b) | õ(?=es) | ç(?=[aàouãõ])
+    | (?<![aeouyóœê])æ(?![aeiou])(?<!iæ\b) | (?<![áí])ø(?![aeiouáí]) | æ(?=isk) | [jks]øe
+    | œ(?=[ui]) | \bœ(?=[ds]) | fœt | \bš(?=[aeioukt]) | \wã(?=[oes]|\b) | õ(?=es) | ç(?=[aàouãõ])
     # Signs stand beside words, and apostrophes in English contractions or Romance elisions.
     | m³ | (?<!\w)(?:¿|[£¥€](?![a-zó]{2})|[‘’“”„•–—…]) | \d[€–—…] | [’”“‘™…–—](?!\w) | \w\w[–—](?=\w\w|[ai]\b)
     | ’(?=(?:[stdmn]|ll|re|ve|all|am)\b) | (?:\b[cdjlmnst]|qu|ll|un|rd)’(?=[aeiouyhàâéèêîôœ]) | \b[do]’
@@ -33,6 +35,8 @@ _IN_PLACE = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 """Where Western languages put those characters."""
+_SPANISH_OR_DASH = re.compile(r"[a-z]—|—[a-z]|[aeiou]–[aeiou]", re.IGNORECASE)
+"""In Mac Roman, these dashes are ó and ñ. Only some other character can show which is meant."""
 _OTHER_SCRIPT = re.compile("[\u0400-\u1fff\u3000-\ud7ff]")
 _LIKE_GBK = re.compile("[\u0250-\u07ff][\xc0-\u07ff]|[\xc0-\u07ff][\u0250-\u07ff]")
 """A word or two of GBK can be valid UTF-8 by chance, and then reads as such letters."""
@@ -104,10 +108,18 @@ def _legacy_encoding(sample: bytes, size: int) -> str | None:
         return best
     # Western text has so few accents that its rivals score about as well, however long it is.
     is_close = scores.get("cp1252", -1) + 0.015 >= 0.75 * scores[best]
-    western = sample.decode("cp1252", "replace")
+    if is_close and not in_utf_8 and size >= 256 and _looks_western(sample.decode("cp1252", "replace")):
+        return "cp1252"
+    return None
+
+
+def _looks_western(text: str) -> bool:
+    letters = re.findall(r"[^\0-\x7f]", text)
+    if _NOT_WESTERN.search(text) or (set(letters) <= set("–—") and _SPANISH_OR_DASH.search(text)):
+        return False
     # A long text may have a few letters out of place, in names or slips.
-    is_odd = _NOT_WESTERN.search(western) or 20 * len(_AMBIGUOUS.findall(_IN_PLACE.sub("_", western))) > len(evidence)
-    return "cp1252" if is_close and not in_utf_8 and size >= 256 and not is_odd else None
+    out_of_place = _AMBIGUOUS.findall(_IN_PLACE.sub("_", text))
+    return 20 * len(out_of_place) <= len(letters)
 
 
 def _read_as(sample: bytes, encoding: str) -> str | None:

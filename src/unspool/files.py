@@ -6,7 +6,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from unspool.errors import InputError, require
+from unspool.errors import InputError, MissingExtraError, first_line, require
+
+
+@contextmanager
+def blaming(place: str, kind: type[Exception] = InputError) -> Iterator[None]:
+    """Say where an error of that kind arose. For a damaged file, a library may raise any `Exception`."""
+    try:
+        yield
+    except (MemoryError, MissingExtraError):
+        raise
+    except kind as error:
+        raise InputError(f"{place}: {error if isinstance(error, InputError) else first_line(error)}") from error
 
 
 @contextmanager

@@ -19,20 +19,27 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, Self, cast
 
 from unspool.encoding import encoding_of, unicode_form
-from unspool.errors import InputError, UnspoolError, first_line, require
+from unspool.errors import InputError, require
+from unspool.files import blaming
 
 SEPARATORS = "\t;|,"
 """The first wins a tie, so the comma comes last: it may be a decimal mark."""
 MAX_WORKBOOK_BYTES = 256_000_000
 """Unpacked. A workbook keeps its strings in one list, which must be read whole."""
 MAX_SHEET_ROWS = 2**20
+_NO_WORKBOOK = "is damaged, or is not an .xlsx workbook"
 _HEAD_ROWS = 100
-_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+_QUOTED = re.compile(r'(?<![^\s;|,])"((?:[^"]|"")*+)"')
+"""A quote opens only at the start of a cell."""
 
 
 class Record(NamedTuple):
     line: int
     cells: list[Any]
+
+
+class Formula(str):
+    """A workbook's formula that no spreadsheet has computed, so that the file holds no value for it."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +56,18 @@ class DataFile:
     """Empty for a table of one column."""
     spaced: bool = False
     """Whether spaces after a separator are dropped."""
+    is_computed: bool = True
+    """False for a workbook that asks to be computed when it is opened. Its writer may have put 0 for each formula."""
 
     @classmethod
     def open(cls, path: Path, name: str, encoding: str | None = None) -> Self:
         with _unzipped(path, name) as file:
             opening = file.read(4096)
             file.seek(0)
-            if opening.startswith((b"PK\x03\x04", b"PAR1\x15")):
-                return cls(path, name, "xlsx" if opening.startswith(b"PK") else "parquet")
+            if opening.startswith(b"PAR1\x15"):
+                return cls(path, name, "parquet")
+            if opening.startswith(b"PK\x03\x04"):
+                return cls._open_workbook(path, name)
             if opening.startswith(b"\xd0\xcf\x11\xe0"):
                 raise InputError(f"{name} is an old or encrypted workbook; save it as .xlsx without a password")
             if (
@@ -65,6 +76,16 @@ class DataFile:
             ):
                 raise InputError(f"{name} is neither text, a workbook nor Parquet")
             return cls(path, name, "text", encoding_of(file, name, encoding))
+
+    @classmethod
+    def _open_workbook(cls, path: Path, name: str) -> Self:
+        with blaming(f"{name} {_NO_WORKBOOK}", Exception), zipfile.ZipFile(path) as archive:
+            size = sum(part.file_size for part in archive.infolist())  # zipfile never unpacks more than is declared.
+            if size <= MAX_WORKBOOK_BYTES:
+                settings = b"".join(archive.read(part) for part in archive.namelist() if part.endswith("workbook.xml"))
+                return cls(path, name, "xlsx", is_computed=b'fullCalcOnLoad="1"' not in settings)
+        limit = f"over the limit of {MAX_WORKBOOK_BYTES // 10**6} MB"
+        raise InputError(f"{name} unpacks to {size // 10**6:,} MB, {limit}; save it as CSV or Parquet")
 
     def lines(self, longest: int = -1) -> Iterator[str]:
         """A line of more than `longest` characters comes in pieces. Damaged bytes become lone surrogates."""
@@ -82,7 +103,10 @@ class DataFile:
                 return [replace(self, sheet=sheet.title) for sheet in book.worksheets if sheet.sheet_state == "visible"]
         if self.kind == "parquet":
             return [self]
-        return sorted((replace(self, separator=separator) for separator in separators), key=_regularity, reverse=True)
+        unquoted = _QUOTED.sub("_", "".join(islice(self.lines(), 10 * _HEAD_ROWS)))
+        rows = [line for line in unquoted.split("\n") if line.strip(SEPARATORS + " ")][:_HEAD_ROWS]
+        ranked = sorted(separators, key=lambda separator: _regularity(rows, separator), reverse=True)
+        return [replace(self, separator=separator) for separator in ranked]
 
     def head(self) -> list[Record]:
         """The first records, read leniently, since the separator may be the wrong one."""
@@ -99,7 +123,7 @@ class DataFile:
     def parquet(self) -> Iterator[Any]:
         parquet = require("pyarrow.parquet", "parquet", "a Parquet file")
         with (
-            _blaming(f"{self.name} is damaged, or is only a Git LFS pointer"),
+            blaming(f"{self.name} is damaged, or is only a Git LFS pointer", Exception),
             parquet.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file,
         ):
             yield file
@@ -112,24 +136,37 @@ class DataFile:
             yield from (Record(number, list(row)) for number, row in enumerate(rows, 1))
 
     @contextmanager
-    def _workbook(self) -> Iterator[Any]:
+    def _workbook(self, *, data_only: bool = True) -> Iterator[Any]:
         import openpyxl
 
         # openpyxl warns of every feature that it would drop on saving.
         warnings.filterwarnings("ignore", module="openpyxl")
-        with _blaming(f"{self.name} is damaged, or is not an .xlsx workbook"), self.path.open("rb") as file:
-            # zipfile never unpacks more than a member declares.
-            if (size := sum(part.file_size for part in zipfile.ZipFile(file).infolist())) > MAX_WORKBOOK_BYTES:
-                limit = f"over the limit of {MAX_WORKBOOK_BYTES // 10**6} MB"
-                raise InputError(f"{self.name} unpacks to {size // 10**6:,} MB, {limit}; save it as CSV or Parquet")
-            with closing(openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)) as book:
-                yield book
+        with (
+            blaming(f"{self.name} {_NO_WORKBOOK}", Exception),
+            self.path.open("rb") as file,
+            closing(openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)) as book,
+        ):
+            yield book
+
+    def _sheet_rows(self, *, data_only: bool) -> Iterator[tuple[int, Any]]:
+        with self._workbook(data_only=data_only) as book:
+            book[self.sheet].reset_dimensions()  # Some programs declare too small a range.
+            yield from enumerate(islice(book[self.sheet].rows, MAX_SHEET_ROWS), 1)
 
     def _sheet_records(self) -> Iterator[Record]:
-        with self._workbook() as book:
-            book[self.sheet].reset_dimensions()  # Some programs declare too small a range.
-            for number, row in enumerate(islice(book[self.sheet].values, MAX_SHEET_ROWS), 1):
-                yield Record(number, [_unescaped(cell) if isinstance(cell, str) else cell for cell in row])
+        # openpyxl gives either formulas or their saved values. The second reader starts only at the first formula.
+        saved_rows = self._sheet_rows(data_only=True)
+        for number, row in self._sheet_rows(data_only=False):
+            saved = row
+            if any(cell.data_type == "f" for cell in row):
+                saved = next(cells for at, cells in saved_rows if at == number)
+            yield Record(number, list(map(self._cell_value, row, saved)))
+
+    def _cell_value(self, cell: Any, saved: Any) -> Any:
+        is_missing = saved.value is None or (saved.value == 0 and not self.is_computed)
+        if cell.data_type == "f" and saved.data_type == "n" and is_missing:  # Empty text has another type.
+            return Formula(getattr(cell.value, "text", cell.value))
+        return _unescaped(saved.value) if isinstance(saved.value, str) else saved.value
 
     def _text_records(self, strict: bool) -> Iterator[Record]:
         if strict and self.separator == "\t" and self._has_a_row_a_line():
@@ -146,16 +183,22 @@ class DataFile:
             skipinitialspace=self.spaced or aligned,
             strict=strict,
         )
+        distrusts_quotes = strict and not self._quotes_cells()
         line = 1
         try:
             for cells in reader:
-                if strict and reader.line_num > line and _swallows_rows(cells, self.separator):
+                if distrusts_quotes and reader.line_num > line and _swallows_rows(cells, self.separator):
                     raise csv.Error("it would join several rows")
                 yield Record(line, cells)
                 line = reader.line_num + 1
         except csv.Error as error:  # Where this row ends is unknown, and so is every row after it.
-            advice = 'in quotes, write " as ""'
+            advice = 'in quotes, write " as "", or save the table as .xlsx'
             raise InputError(f"{self.name}, line {line}: a quote is out of place ({error}); {advice}") from error
+
+    def _quotes_cells(self) -> bool:
+        """Whether some cell needs its quotes. Then a CSV writer made the file, and it leaves no stray ones."""
+        cells = (cell for row in self.head() if not _swallows_rows(row.cells, self.separator) for cell in row.cells)
+        return any(self.separator in cell or "\n" in cell for cell in cells)
 
     def _has_a_row_a_line(self) -> bool:
         """Then no quote hides a tab or a line end. Databases write such files, and leave quotes in text as they are."""
@@ -182,11 +225,10 @@ def width_of(cells: list[Any]) -> int:
     return next((count for count in range(len(cells), 0, -1) if cell_text(cells[count - 1]).strip()), 0)
 
 
-def _regularity(table: DataFile) -> float:
-    """The share of the rows that a separator cuts, plus the share that it cuts into the commonest number of cells."""
-    head = table.head()
-    widths = Counter(len(record.cells) for record in head if len(record.cells) > 1)
-    return (widths.total() + max(widths.values(), default=0)) / max(len(head), 1)
+def _regularity(rows: list[str], separator: str) -> int:
+    """The number of rows that a separator cuts, plus the number that it cuts into the commonest count of cells."""
+    widths = Counter(row.count(separator) for row in rows if separator in row)
+    return widths.total() + max(widths.values(), default=0)
 
 
 def _unescaped(cell: str) -> str:
@@ -205,17 +247,6 @@ def _swallows_rows(cells: list[str], separator: str) -> bool:
     lines = [line for line in separator.join(cells).split("\n") if line]
     is_row = (re.match(start, line) and line.count(separator) >= len(cells) - 1 for line in lines)
     return bool(separator) and len(lines) > 1 and all(is_row)
-
-
-@contextmanager
-def _blaming(complaint: str) -> Iterator[None]:
-    """The libraries raise nearly any type for a damaged file."""
-    try:
-        yield
-    except (UnspoolError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"{complaint}: {first_line(error)}") from error
 
 
 @contextmanager

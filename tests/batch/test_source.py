@@ -292,6 +292,8 @@ def test_a_named_column_means_a_table(read, name):
         ("My list\n\nPrompt\na, b\n", ["a, b"]),
         ("prompt\nPrompt, polite service\nSlow, rude\n", ["Prompt, polite service", "Slow, rude"]),
         ("prompt\nprompt,late\nFine\n", ["prompt,late", "Fine"]),
+        ('id,prompt,note\n1,"a;b"\n2,"c;d",x\n3,"e;f"\n4,"g;h",y\n5,"i;j"\n', ["a;b", "c;d", "e;f", "g;h", "i;j"]),
+        ('id,prompt\n1,"Sales\n2019,5\n2020,6"\n2,"Yes, all"\n', ["Sales\n2019,5\n2020,6", "Yes, all"]),
         ("note,Note,prompt\nx,y,a\n", ["a"]),
     ],
 )
@@ -320,3 +322,17 @@ def test_a_suffix_in_a_cell_is_text(read, text):
 
 def test_a_column_in_the_template_still_gives_the_id(read):
     assert requests(read("a.csv", "ID,Body\nT7,a\n", template="{ID}: {Body}")) == [("T7", "T7: a", {})]
+
+
+@pytest.mark.parametrize("choice", [{"column": "review"}, {"template": "{review}"}])
+def test_plain_words_are_data_in_json_that_was_not_written_for_us(read, choice):
+    data = {"Prefix": "Mr.", "schema": "CREATE TABLE t", "system": "CRM", "temperature": 21}
+    line = json.dumps({"review": "Fine.", "max_tokens": 4, "options": {"seed": 1}, **data})
+    (row,) = read("a.jsonl", line, **choice)
+    assert (row.fault, row.options) == (None, {"max_tokens": 4, "seed": 1}) and row.extra.items() >= data.items()
+    assert read("a.jsonl", line, options=("system",), **choice)[0].options["system"] == "CRM"
+
+
+def test_a_template_may_show_a_field_named_options(read):
+    (row,) = read("a.jsonl", '{"question": "Which?", "options": {"A": "tea"}}', template="{question} {options}")
+    assert (row.fault, row.prompt) == (None, 'Which? {"A": "tea"}')

@@ -148,11 +148,10 @@ def test_a_workbook_as_people_keep_it(tiny, tmp_path):
             sheet.append([None, *row, None, ""])
     book.save(tmp_path / "in.xlsx")
     template = "{day} {count} {share} {paid} {text}"
-    with pytest.warns(unspool.UnspoolWarning, match="only the sheet 'March' is read, not 'April'$"):
-        with open_source(tmp_path / "in.xlsx", columns=Columns(template=template)) as source:
-            assert [(row.line, row.prompt) for row in source.rows()] == [(5, "2024-05-03 12 0.1 true a\nb")]
-        flags = ["--template", template, "--choice", "\x1b_x0041_"]
-        assert batch(tmp_path / "in.xlsx", "-o", tmp_path / "out.xlsx", "-m", tiny, *flags) == 0
+    with open_source(tmp_path / "in.xlsx", columns=Columns(template=template), sheet="March") as source:
+        assert [(row.line, row.prompt) for row in source.rows()] == [(5, "2024-05-03 12 0.1 true a\nb")]
+    flags = ["--template", template, "--choice", "\x1b_x0041_", "--sheet", "April"]
+    assert batch(tmp_path / "in.xlsx", "-o", tmp_path / "out.xlsx", "-m", tiny, *flags) == 0
     with open_source(tmp_path / "out.xlsx", columns=Columns("answer")) as source:
         assert [given for _, given in source.entries()] == [[None, *cells[:4], "a\nb", "\x1b_x0041_"]]
 
@@ -270,7 +269,56 @@ def test_libreoffice_finds_no_formula(with_formulas, tmp_path):
         assert [json.loads(row[2])["choice"] for row in list(sheet.values)[1:]] == [[text] for text in FORMULAS]
 
 
-def test_a_column_of_formulas_that_were_never_computed_is_named(tiny, tmp_path):
-    source = save(FRAME.assign(Body="=A2"), tmp_path / "in.xlsx")
-    with pytest.warns(unspool.UnspoolWarning, match="empty in every row.*: 'body'$"):
-        assert batch(source, "-o", tmp_path / "out.csv", "-m", tiny, "--template", "{subject} {body}", *LABELS) == 0
+@pytest.mark.slow
+def test_libreoffice_opens_a_labelled_workbook(tiny, tmp_path):
+    source, output = save(FRAME, tmp_path / "in.xlsx"), tmp_path / "out.xlsx"
+    assert batch(source, "-o", output, "-m", tiny, "--template", "{subject}: {body}", *LABELS) == 0
+    table = load(output)
+    (sheet,) = as_libreoffice_opens([output], tmp_path)
+    assert list(sheet.values) == [tuple(table), *((*row[:4], pytest.approx(row[4])) for row in table.values)]
+
+
+def rows_of(path, sheet=""):
+    with open_source(path, columns=Columns(template="{subject} {body}"), sheet=sheet) as source:
+        return list(source.rows())
+
+
+def test_no_sheet_with_rows_is_left_out_unless_another_is_named(tmp_path):
+    path = tmp_path / "in.xlsx"
+    with pd.ExcelWriter(path, engine="openpyxl") as book:
+        for name, rows in {"Blank": FRAME[:0], "March": FRAME[:1]}.items():
+            rows.to_excel(book, sheet_name=name, index=False)
+    assert [row.prompt for row in rows_of(path)] == ['Café a, "b"']
+    with pd.ExcelWriter(path, engine="openpyxl", mode="a") as book:
+        FRAME[2:].to_excel(book, sheet_name="April", index=False)
+    assert [row.prompt for row in rows_of(path, "April")] == ["Да e;f"]
+    with pytest.raises(unspool.InputError, match="'March', 'April'; choose one with --sheet"):
+        rows_of(path)
+    with pytest.raises(unspool.InputError, match="no visible sheet named 'May', only 'Blank', 'March', 'April'"):
+        rows_of(path, "May")
+    with pytest.raises(unspool.InputError, match="--sheet is for workbooks"):
+        rows_of(save(FRAME, tmp_path / "in.csv"), "May")
+
+
+def with_formulas_never_computed(path, placeholder):
+    """openpyxl saves no value with a formula, and XlsxWriter saves 0."""
+    frame = pd.DataFrame({"Subject": ["a", "b", "c", None], "Body": ['=A2&"!"', "=1-1", "text", '=""'], "Sum": "=2+2"})
+    with zipfile.ZipFile(save(frame, path.with_name("made.xlsx"))) as made, zipfile.ZipFile(path, "w") as book:
+        for name in made.namelist():
+            book.writestr(name, re.sub(rb"</f><v ?(/>|></v>)", b"</f><v>%b</v>" % placeholder, made.read(name)))
+    return path
+
+
+@pytest.mark.parametrize("placeholder", [b"", b"0"])
+def test_a_formula_that_was_never_computed_fails_the_row_that_needs_it(tmp_path, placeholder):
+    rows = rows_of(with_formulas_never_computed(tmp_path / "in.xlsx", placeholder))
+    assert ["'body' was never computed" in str(row.fault) for row in rows] == [True, True, False, True]
+    assert (rows[2].prompt, rows[2].extra["Sum"]) == ("c text", "=2+2")
+
+
+@pytest.mark.slow
+def test_formulas_that_a_spreadsheet_has_computed_give_their_values(tmp_path):
+    list(as_libreoffice_opens([with_formulas_never_computed(tmp_path / "in.xlsx", b"")], tmp_path))
+    *rows, empty = rows_of(tmp_path / "opened" / "in.xlsx")
+    assert [(row.prompt, row.fault) for row in rows] == [("a a!", None), ("b 0", None), ("c text", None)]
+    assert "missing or empty" in empty.fault and empty.extra == {"Sum": 4}

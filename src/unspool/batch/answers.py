@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 from unspool.batch.job import BatchJob
 from unspool.batch.order import LOOKAHEAD, by_shared_start
 from unspool.batch.output import encode_record
-from unspool.batch.rows import CONSTRAINT_FIELDS, LABEL_OPTIONS, Row
+from unspool.batch.rows import CONSTRAINT_FIELDS, Row, check_label_options
 from unspool.batch.source import InputFile
 from unspool.errors import InputError, MissingExtraError, UnspoolError, as_unspool_error
 from unspool.json_values import levels
 from unspool.options import Request
 from unspool.results import Result, to_json
 from unspool.text.chat import frame_prompt
+from unspool.workspace import Routing
 
 if TYPE_CHECKING:
     from unspool import Constraint, Engine
@@ -41,9 +42,8 @@ def answer_rows(engine: "Engine", job: BatchJob, rows: Iterable[Row]) -> Generat
     slots = asyncio.Semaphore(job.concurrency)
     unread, held = iter(rows), job.concurrency * LOOKAHEAD
     if "labels" in job.options:  # This calibrates the labels once, and stops the job if the model cannot score them.
-        engine.classify(
-            [""], job.options["labels"], job.options.get("system"), cache_salt=job.options.get("cache_salt")
-        )
+        instruction, salt = job.options.get("system"), job.options.get("cache_salt")
+        engine.classify([""], job.options["labels"], instruction, cache_salt=salt)
 
     async def answer(row: Row) -> bytes:
         async with slots:
@@ -93,8 +93,7 @@ async def _generate(engine: "Engine", job: BatchJob, row: Row) -> Result:
 
 
 async def _classify(engine: "Engine", job: BatchJob, row: Row) -> Result:
-    if unused := row.options.keys() - LABEL_OPTIONS:
-        raise InputError(f"--label decodes nothing, so {min(unused)} does not apply")
+    check_label_options(row.options)
     if not isinstance(row.prompt, str):
         raise InputError("--label needs a prompt that is text")
     options = job.options | row.options
@@ -148,8 +147,6 @@ def _request(engine: "Engine", job: BatchJob, row: Row) -> tuple[Request, dict[s
     if named := {name: options.pop(name) for name in CONSTRAINT_FIELDS if name in options}:
         options["constraint"] = _constraint(json.dumps(named))
     if isinstance(options.get("routing"), dict):
-        from unspool.workspace import Routing
-
         options["routing"] = Routing(**options["routing"])
     if not isinstance(raw := options.pop("raw", False), bool):
         raise InputError(f"raw must be true or false, not {raw!r}")
@@ -192,4 +189,5 @@ def _result_fields(result: Result) -> dict[str, Any]:
         record["hidden_states"] = [entry.get("hidden_states") for entry in to_json(Result(trace=result.trace))["trace"]]
     if result.content == result.text:  # Only an answer with a thought or calls needs both.
         del record["content"]
-    return {k: v for k, v in record.items() if k in _ALWAYS or (v is not None and k not in _VARYING)}
+    applying = {name for name, value in record.items() if value is not None and name not in _VARYING}
+    return {name: value for name, value in record.items() if name in _ALWAYS or name in applying}

@@ -24,7 +24,15 @@ class Columns:
     column: str | None = None
     template: str | None = None
     options: tuple[str, ...] = ()
-    """The options that a table's columns may set, by their own names."""
+    """The columns that act as the option of their name."""
+
+    def __post_init__(self) -> None:
+        if self.column is not None and self.template is not None:
+            raise InputError("--column and --template both say where the prompt is; give one")
+        if self.template is not None and len(self.pieces) == 1:
+            raise InputError("--template names no column, so every prompt would be the same; write one as {name}")
+        if not all(map(str.strip, self.wanted)):
+            raise InputError("a column's name cannot be empty; in --template, {{ and }} are plain braces")
 
     @cached_property
     def pieces(self) -> list[str]:
@@ -48,6 +56,11 @@ class Columns:
 
     def uses(self, name: str) -> bool:
         return plain_name(name) in map(plain_name, self.wanted)
+
+    def may_be_option(self, field: str) -> bool:
+        """For JSON rows. In a file that was not written for us, a plain word such as `system` is likely to be data."""
+        is_ours = self.template is None and self.wanted == ["prompt"]
+        return not self.uses(field) and (is_ours or "_" in field or field in self.options)
 
     def are_in(self, header: Iterable[Any], *, exactly: bool = False) -> bool:
         spelling = str.strip if exactly else plain_name

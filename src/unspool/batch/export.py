@@ -7,7 +7,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from datetime import date, datetime, time, timedelta
+from datetime import date, time, timedelta
 from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
@@ -29,6 +29,13 @@ _NUMBER = re.compile(r"\s*[+-]?([\d.,]*\d[eE][+-]?\d+|[\d.,]*)\s*", re.ASCII)
 _FORMULA_AFTER_SEPARATOR = re.compile(r"[,;\t|]\s*[=+\-@]")
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ARROW_TYPES = {
+    ("bool",): "bool",
+    ("datetime",): "timestamp[us]",
+    **dict.fromkeys([("int",), ("long",), ("int", "long")], "int64"),
+    **dict.fromkeys([("float",), ("float", "int")], "double"),
+}
+"""By the types of a column's cells, in alphabetical order. Any other column is text."""
 
 Cells = dict[Any, Any]
 """A row, by any key that tells its columns apart."""
@@ -49,8 +56,8 @@ class TableExport:
         header = [cell_text(cell) for cell in source.header.cells] if source.header else []
         header = header if self._keeps_arrow else header[: width_of(header)]
         types = self._survey(() if self._keeps_arrow else self._inputs())
-        self._types: dict[Any, set[type]] = {place: set() for place in range(len(header))} | types
-        self._names = [dict(enumerate(header)).get(key, "") if source.header else key for key in self._types]
+        self._types: dict[Any, set[str]] = {place: set() for place in range(len(header))} | types
+        self._names = header + [""] * (len(self._types) - len(header)) if source.header else list(self._types)
 
     def check_is_ours(self, digests: Iterable[str]) -> None:
         """A table that someone has corrected by hand must not be replaced."""
@@ -78,7 +85,7 @@ class TableExport:
             file.flush()
             os.fsync(file.fileno())
             file.seek(0)
-            self.check_is_ours(output.tables)
+            self.check_is_ours(output.tables())
             output.note_table(_digest(file))  # Before the table is in place, since a kill may come between the two.
 
     def _inputs(self) -> Iterator[Cells]:
@@ -88,9 +95,9 @@ class TableExport:
             else:
                 yield given if isinstance(given, dict) else {"prompt": given}
 
-    def _survey(self, rows: Iterable[Cells]) -> dict[Any, set[type]]:
+    def _survey(self, rows: Iterable[Cells]) -> dict[Any, set[str]]:
         """The columns, in the order in which they first appear, with the types of their cells."""
-        types: dict[Any, set[type]] = defaultdict(set)
+        types: dict[Any, set[str]] = defaultdict(set)
         for number, cells in enumerate(rows, 1):
             for key, cell in cells.items():
                 types[key].add(_type_of(cell))
@@ -105,14 +112,13 @@ class TableExport:
             return "\t"
         return "," if file.name.lower().removesuffix(".gz").endswith(".tsv") else file.separator or ","
 
-    def _write_parquet(
-        self, file: IO[bytes], names: list[str], types: list[set[type]], rows: Iterator[list[Any]]
-    ) -> None:
+    def _write_parquet(self, file: IO[bytes], names: list[str], types: list[set[str]], rows: Iterator[Any]) -> None:
         import pyarrow as arrow
         import pyarrow.parquet as parquet
 
         names = distinct(name or f"column_{place}" for place, name in enumerate(names, 1))
-        fields = list(map(arrow.field, names, map(_arrow_type, types)))
+        aliases = [_ARROW_TYPES.get(tuple(sorted(own - {"NoneType"})), "string") for own in types]
+        fields = list(map(arrow.field, names, aliases))
         kept: list[Any] = []
         batches: Iterator[Any] = iter(())
         metadata = None
@@ -204,26 +210,10 @@ def _write_workbook(file: IO[bytes], rows: Iterable[list[Any]]) -> None:
     book.save(file)
 
 
-class _LongInt:
-    """The type of an integer that a float would round."""
-
-
-def _type_of(cell: Any) -> type:
-    if isinstance(cell, int) and abs(cell) > 2**53:
-        return _LongInt if abs(cell) < 2**63 else str
-    return type(cell)
-
-
-def _arrow_type(types: set[type]) -> Any:
-    import pyarrow as arrow
-
-    types = types - {type(None)}
-    if _LongInt in types and types <= {int, _LongInt}:
-        return arrow.int64()
-    if types == {int, float}:
-        return arrow.float64()
-    own = {bool: arrow.bool_(), int: arrow.int64(), float: arrow.float64(), datetime: arrow.timestamp("us")}
-    return own.get(types.pop(), arrow.string()) if len(types) == 1 else arrow.string()
+def _type_of(cell: Any) -> str:
+    if isinstance(cell, int) and abs(cell) > 2**53:  # A float would round it.
+        return "long" if abs(cell) < 2**63 else "str"
+    return type(cell).__name__
 
 
 def _text(cell: Any) -> str:

@@ -11,6 +11,7 @@ from unspool.checkpoint.gguf_file import part_names
 from unspool.checkpoint.locations import tagged_file
 from unspool.errors import InputError
 from unspool.options import ANSWER_MAX_TOKENS
+from unspool.workspace import attach
 
 if TYPE_CHECKING:
     from unspool import Engine
@@ -47,7 +48,7 @@ class BatchJob:
         others = (_settings_digest(self.identity, max_sequences=count) for count in range(1, _MOST_TRIED))
         return theirs == self.model_digest or theirs in others
 
-    def loosens(self, theirs: str) -> bool:
+    def raises_limit_of(self, theirs: str) -> bool:
         """Whether options with that digest differ from ours only in a lower `max_tokens`, or in having none."""
         rest = {name: value for name, value in self.options.items() if name != "max_tokens"}
         limits = range(min(self.options.get("max_tokens", ANSWER_MAX_TOKENS) + 1, _MOST_TRIED))
@@ -60,8 +61,6 @@ class BatchJob:
         if engine.info.task != "generate":  # Otherwise this would be stored as the failure of every row.
             raise InputError(f"this model is made to {engine.info.task}, and a batch job needs a language model")
         if self.workspace is not None:
-            from unspool.workspace import attach
-
             engine = stack.enter_context(attach(engine, self.workspace))
         return engine
 

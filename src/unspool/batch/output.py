@@ -50,8 +50,7 @@ class Output:
         self.unfinished = bytearray()
         """For each row, 1 if it failed or was cut off."""
         self.first_failure: str | None = None
-        self.tables: set[str] = set()
-        self._fitting: set[tuple[str, str]] = set()
+        self._accepted: set[tuple[str, str]] = set()
         """Digests of a model and of options that are known to be this job's."""
         self._file, self._name, self._stored = file, name, stored
         self._synced = time.monotonic()
@@ -69,11 +68,9 @@ class Output:
             if not line.endswith(b"\n"):
                 torn = line.rstrip(b"\0")  # After a power cut, a file may end in zeros.
                 if not (torn.startswith(_OPENING) or _OPENING.startswith(torn)):
-                    raise self._foreign(f"its line {self.done + 1} is not a result of unspool batch")
+                    raise self._refusal(f"its line {self.done + 1} is not a result of unspool batch")
                 break
-            if line.startswith(_TABLE_NOTE):
-                self.tables.add(line[len(_TABLE_NOTE) : -3].decode(errors="replace"))
-            else:
+            if not line.startswith(_TABLE_NOTE):
                 self._count(self._check(line, job, next(rows, None), retry))
             end += len(line)
         self._file.seek(end)
@@ -87,9 +84,15 @@ class Output:
         stamp = f'"stamp": "{job.model_digest}-{job.options_digest}-'.encode()
         return (re.sub(rb'"stamp": ?"\w+-\w+-', stamp, line, count=1) for line in self._lines())
 
+    def tables(self) -> set[str]:
+        """The digests of the tables that were written from these results."""
+        self._file.seek(0)
+        return {
+            line[len(_TABLE_NOTE) : -3].decode(errors="replace") for line in self._file if line.startswith(_TABLE_NOTE)
+        }
+
     def note_table(self, digest: str) -> None:
-        if digest not in self.tables:
-            self.tables.add(digest)
+        if digest not in self.tables():
             self._write(_TABLE_NOTE + digest.encode() + b'"}\n')
             self.sync()
 
@@ -103,30 +106,28 @@ class Output:
             record: dict[str, Any] = json.loads(line)
             version = record["unspool_batch"]
         except (ValueError, TypeError, KeyError, RecursionError):
-            raise self._foreign(f"its line {number} is not a result of unspool batch") from None
+            raise self._refusal(f"its line {number} is not a result of unspool batch") from None
         if version != FORMAT_VERSION:
-            raise self._foreign(f"it has format {version!r}, and this unspool knows only {FORMAT_VERSION}")
+            raise self._refusal(f"it has format {version!r}, and this unspool knows only {FORMAT_VERSION}")
         if row is None:
-            raise self._foreign("it has more results than the input has rows")
+            raise self._refusal("it has more results than the input has rows")
         if record.get("row") != number:
-            raise self._foreign(f"its line {number} answers row {record.get('row')}, so lines were moved or removed")
+            raise self._refusal(f"its line {number} answers row {record.get('row')}, so lines were moved or removed")
         model, options, content, *_ = f"{record.get('stamp')}--".split("-")
-        if (model, options) not in self._fitting:
+        if (model, options) not in self._accepted:
             if not job.has_model(model):
-                raise self._foreign("it was made with another model")
-            if options != job.options_digest and not (retry and job.loosens(options)):
-                raise self._foreign(
-                    "it was made with other options (only --retry allows one change: more --max-tokens)"
-                )
-            self._fitting.add((model, options))
-        is_unfinished = bool(record.get("error")) or _is_cut(record)
+                raise self._refusal("it was made with another model")
+            if options != job.options_digest and not (retry and job.raises_limit_of(options)):
+                raise self._refusal("it was made with other options (--retry allows only a larger --max-tokens)")
+            self._accepted.add((model, options))
+        is_unfinished = bool(record.get("error") or _cut_reasons(record))
         # A row that could not be read, and still cannot, has the same result whatever it holds.
         if content != row.digest() and not (retry and is_unfinished) and not (row.fault and record.get("error")):
             hint = "--retry runs it as edited" if is_unfinished else "or other columns make its prompt and options"
-            raise self._foreign(f"it answers another row {number} ({hint})")
+            raise self._refusal(f"it answers another row {number} ({hint})")
         return record
 
-    def _foreign(self, reason: str) -> InputError:
+    def _refusal(self, reason: str) -> InputError:
         return InputError(f"cannot resume onto {self._name}: {reason}; choose another output, or delete this one")
 
     def _write(self, line: bytes) -> None:
@@ -159,30 +160,25 @@ class Output:
         return lines
 
     def _count(self, record: dict[str, Any]) -> None:
+        reasons = _cut_reasons(record)
         self.done += 1
-        self.cut += (is_cut := _is_cut(record))
-        self.closed += any(
-            answer.get("finish_reason") == "closed" or answer.get("closed") for answer in _answers(record)
-        )
-        self.unfinished.append(is_cut or bool(record.get("error")))
+        self.cut += bool(reasons)
+        self.closed += "closed" in reasons
+        self.unfinished.append(bool(reasons or record.get("error")))
         if error := record.get("error"):
             self.failed += 1
             message = error["message"] if isinstance(error, dict) else error
             self.first_failure = self.first_failure or f"row {self.done}: {message}"
 
 
-def _answers(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """A row in OpenAI's batch format holds an API's whole answer. That comes first, and then its candidates."""
+def _cut_reasons(record: dict[str, Any]) -> set[str]:
+    """How the token limit ended a row's answers, if it did. In OpenAI's batch format, each API has its own words."""
     body = record.get("response", {}).get("body", record)
-    return [body, *body.get("choices", ()), *body.get("candidates", ())]
-
-
-def _is_cut(record: dict[str, Any]) -> bool:
-    """Each API says so in its own way."""
-    body, *_ = answers = _answers(record)
-    if any(answer.get("finish_reason") in ("length", "closed") or answer.get("closed") for answer in answers):
-        return True
-    return "response" in record and (body.get("stop_reason") == "max_tokens" or body.get("status") == "incomplete")
+    answers = [body, *body.get("choices", ()), *body.get("candidates", ())]
+    reasons = {"closed" if answer.get("closed") else answer.get("finish_reason") for answer in answers}
+    if "response" in record and (body.get("stop_reason") == "max_tokens" or body.get("status") == "incomplete"):
+        reasons.add("length")
+    return reasons & {"length", "closed"}
 
 
 @contextmanager

@@ -17,8 +17,6 @@ _PYTHON_ONLY = {"constraint", "logits_processors", "context", "negative_context"
 _DEEPEST = 100
 """Far more would overflow the stack when a row is digested or written."""
 FRAMING_FIELDS = ("system", "raw")
-LABEL_OPTIONS = {"system", "cache_salt"}
-"""The options that apply when rows are classified."""
 OPTION_FIELDS = {*(option.name for option in fields(Options)), *CONSTRAINT_FIELDS, *FRAMING_FIELDS} - _PYTHON_ONLY
 _OTHER_SPELLINGS = OTHER_NAMES | {
     "max_completion_tokens": "max_tokens",
@@ -55,6 +53,11 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, default=repr).encode()).hexdigest()[:12]
 
 
+def check_label_options(options: dict[str, Any]) -> None:
+    if unused := options.keys() - {"system", "cache_salt"}:
+        raise InputError(f"--label decodes nothing, so {min(unused)} does not apply")
+
+
 def row_from_fields(number: int, line: int, given: Any, columns: Columns, *, is_table: bool = False) -> Row:
     """Read a JSON value, or a table's row as a mapping."""
     if is_nested_beyond(given, _DEEPEST):
@@ -66,9 +69,8 @@ def row_from_fields(number: int, line: int, given: Any, columns: Columns, *, is_
     if isinstance(given, str | list) and columns.template is None:
         return Row(number, line, number, given, fault=empty if _is_blank(given) else None)
     if not isinstance(given, dict):
-        return Row(
-            number, line, number, given, fault="a row must be an object or, with no template, a string or a list"
-        )
+        reason = "a row must be an object or, with no template, a string or a list"
+        return Row(number, line, number, given, fault=reason)
     if not is_table and "url" in given and isinstance(given.get("body"), dict) and column not in given:
         fault = None if given.get("method", "POST") == "POST" else "the method must be POST"
         return Row(number, line, given.get("custom_id", number), given["body"], url=str(given["url"]), fault=fault)
@@ -105,16 +107,16 @@ def _take_prompt(fields: dict[str, Any], names: list[str]) -> Any:
 
 
 def _take_options(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    """A field that the template shows to the model is data, whatever its name."""
-    nested = fields.pop("options") if isinstance(fields.get("options"), dict) else {}
-    for name in nested:
-        if name not in OPTION_FIELDS:
-            _refuse_misspelling(name)
+    """Those at the top level of a JSON row, and those in its object `options`."""
+    is_nested = isinstance(fields.get("options"), dict) and not columns.uses("options")
+    nested = fields.pop("options") if is_nested else {}
+    names = [name for name in fields if columns.may_be_option(name)]
+    for name in [*nested, *names]:
+        # A field that was meant as an option must not pass for the user's own data.
+        if name not in OPTION_FIELDS and (meant := _meant_option(name)):
+            raise InputError(f"unknown option {name!r}; did you mean {meant!r}?")
+        if name not in OPTION_FIELDS and name in nested:
             raise InputError(f"unknown option {name!r}")
-    names = [name for name in fields if columns.template is None or not columns.uses(name)]
-    for name in names:
-        if name not in OPTION_FIELDS:
-            _refuse_misspelling(name)
     options = {name: fields.pop(name) for name in names if name in OPTION_FIELDS}
     return options | {name: value for name, value in nested.items() if value is not None}
 
@@ -122,12 +124,6 @@ def _take_options(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
 def _is_blank(prompt: Any) -> bool:
     """A table cannot tell such a prompt from a missing one, so no format does."""
     return isinstance(prompt, str) and not prompt.strip()
-
-
-def _refuse_misspelling(name: str) -> None:
-    """A field that was meant as an option must not pass for the user's own data."""
-    if meant := _meant_option(name):
-        raise InputError(f"unknown option {name!r}; did you mean {meant!r}?")
 
 
 @lru_cache(256)

@@ -14,9 +14,9 @@ from typing import Any
 
 from unspool.batch.columns import Columns, plain_name
 from unspool.batch.rows import Row, row_from_fields
-from unspool.errors import InputError, first_line, warn
+from unspool.errors import InputError, first_line
 from unspool.files import naming
-from unspool.tables import DataFile, Record, cell_text, width_of
+from unspool.tables import DataFile, Formula, Record, cell_text, width_of
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _NO_ROW = re.compile(r"\s*($|//|#|```)")
@@ -43,10 +43,17 @@ class InputFile:
                 continue
             fields = self.columns.fields(names, given) if names else given
             row = row_from_fields(number, line, fields, self.columns, is_table=bool(names))
-            if names and self.file.kind == "text" and any(map(str.strip, given[len(names) :])):
-                advice = f"quote text that holds {self.file.separator!r}"
-                row = replace(row, fault=f"the row has more cells than the header has names; {advice}")
+            if names and (fault := self._fault_of_cells(names, given)):
+                row = replace(row, fault=fault)
             yield row if self.copies_data else replace(row, extra={})
+
+    def _fault_of_cells(self, names: list[str], cells: list[Any]) -> str | None:
+        if self.file.kind == "text" and any(map(str.strip, cells[len(names) :])):
+            return f"the row has more cells than the header has names; quote text that holds {self.file.separator!r}"
+        for name, cell in zip(names, cells, strict=False):
+            if isinstance(cell, Formula) and (self.columns.uses(name) or name in self.columns.options):
+                return f"the formula in {name!r} was never computed; open the workbook in a spreadsheet and save it"
+        return None
 
     def entries(self) -> Iterator[tuple[int, Any]]:
         """Each row's line, with its cells, its JSON value or its text."""
@@ -62,7 +69,7 @@ class InputFile:
 
 @contextmanager
 def open_source(
-    path: Path, format: str | None = None, encoding: str | None = None, columns: Columns | None = None
+    path: Path, format: str | None = None, encoding: str | None = None, columns: Columns | None = None, sheet: str = ""
 ) -> Iterator[InputFile]:
     """`-` is standard input. It is copied to a temporary file, as is any pipe, since a job reads its input again."""
     name, columns = "standard input" if str(path) == "-" else str(path), columns or Columns()
@@ -76,10 +83,12 @@ def open_source(
         file = DataFile.open(path.absolute(), name, encoding)
         if file.kind == "text" and suffix in (".xlsx", ".parquet") and format is None:
             raise InputError(f"{name} is no {suffix} file, or only a Git LFS pointer; --format reads it as text")
+        if sheet and file.kind != "xlsx":
+            raise InputError(f"--sheet is for workbooks, and {name} is none")
         format = "csv" if file.kind != "text" else format or _FORMATS.get(suffix) or _guess_format(file, columns)
         if format == "lines" and columns != Columns():
             raise InputError("plain lines have no columns for --column, --template or --option-column")
-        yield _find_table(file, columns) if format == "csv" else InputFile(file, columns, format)
+        yield _find_table(file, columns, sheet) if format == "csv" else InputFile(file, columns, format)
 
 
 def _guess_format(file: DataFile, columns: Columns) -> str:
@@ -92,8 +101,12 @@ def _guess_format(file: DataFile, columns: Columns) -> str:
     return "csv" if is_header or columns != Columns() else "lines"
 
 
-def _find_table(file: DataFile, columns: Columns) -> InputFile:
+def _find_table(file: DataFile, columns: Columns, sheet: str) -> InputFile:
     readings = file.readings()[: 1 if file.kind == "text" else None]
+    sheets = [reading.sheet for reading in readings]
+    if sheet and sheet not in sheets:
+        raise InputError(f"{file.name} has no visible sheet named {sheet!r}, only {', '.join(map(repr, sheets))}")
+    readings = [reading for reading in readings if sheet in ("", reading.sheet)]
     heads = {reading: head for reading in readings if (head := reading.head())}
     if not heads and file.kind == "text":
         return InputFile(file, columns, "csv")
@@ -105,9 +118,12 @@ def _find_table(file: DataFile, columns: Columns) -> InputFile:
             raise InputError(f"{refusal}; if line {late} is the header, remove the rows above it")
         tops = (record.cells for head in heads.values() for record in head[:5])
         raise columns.refusal(file.name, max(tops, key=_filled, default=[]))
-    (file, header), *others = found.items()
-    if others:
-        warn(f"only the sheet {file.sheet!r} is read, not {', '.join(repr(other.sheet) for other, _ in others)}")
+    filled = [reading for reading, header in found.items() if header != heads[reading][-1]]
+    if len(filled) > 1:
+        names = ", ".join(repr(reading.sheet) for reading in filled)
+        raise InputError(f"{file.name} has the columns on the sheets {names}; choose one with --sheet")
+    file = (filled or list(found))[0]
+    header = found[file]
     if file.kind == "text":
         # With one column, nothing marks the separator, and a comma in a prompt is just a comma.
         separator = file.separator if len(header.cells) > 1 else ""

@@ -3,17 +3,21 @@
 import time
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from unspool.batch.answers import answer_here
+from unspool.batch.columns import Columns, plain_name
+from unspool.batch.job import plan_job
+from unspool.batch.rows import OPTION_FIELDS, check_label_options
+from unspool.batch.run import Answerer, run_job
+from unspool.batch.source import open_source
 from unspool.cli.display import say
 from unspool.cli.flags import Budget, Encoding, Workspace, model_flags, option_flags
 from unspool.cli.progress import progress_bars
 from unspool.errors import InputError, require
-
-if TYPE_CHECKING:
-    from unspool.batch.columns import Columns
+from unspool.options import one_of
 
 
 @model_flags
@@ -40,6 +44,7 @@ def batch(
     option_columns: Annotated[
         list[str] | None, typer.Option("--option-column", help="Let this column act as the option of its name.")
     ] = None,
+    sheet: Annotated[str, typer.Option(help="The workbook's sheet, where several have the columns.")] = "",
     retry: Annotated[bool, typer.Option("--retry", help="Run the rows that failed or were cut off again.")] = False,
     encoding: Encoding = None,
     system: Annotated[
@@ -55,12 +60,6 @@ def batch(
     workers: Annotated[int | None, typer.Option(min=1, help="Engines on Ray; by default, as many as fit.")] = None,
 ) -> None:
     """Answer every row of a file. Run the same command again to resume."""
-    from unspool.batch.answers import answer_here
-    from unspool.batch.job import plan_job
-    from unspool.batch.run import Answerer, run_job
-    from unspool.batch.source import open_source
-    from unspool.options import one_of
-
     one_of("jsonl", "csv", "lines")("--format", format or "lines")
     if budget is not None and workspace is None:
         raise InputError("--budget needs --workspace")
@@ -72,9 +71,16 @@ def batch(
     more = {"system": system, "raw": raw or None, "routing": None if budget is None else {"budget": budget}}
     options |= {name: value for name, value in more.items() if value is not None}
     if labels:
-        _check_labels(labels, options)
+        from unspool.engine.classify import read_labels
+
+        read_labels(labels)
+        check_label_options(options)
         options["labels"] = list(labels)
-    columns = _columns(column, template, option_columns or [])
+    if unknown := [name for name in option_columns or () if plain_name(name) not in OPTION_FIELDS]:
+        raise InputError(f"--option-column takes the name of an option, such as max_tokens, not {unknown[0]!r}")
+    if template is not None:
+        template = template.replace("\\n", "\n").replace("\\t", "\t")
+    columns = Columns(column, template, tuple(map(plain_name, option_columns or ())))
     job = plan_job(model, options, concurrency, workspace)
 
     answer: Answerer = answer_here
@@ -84,35 +90,8 @@ def batch(
 
         answer = partial(answer_on_ray, address=ray, workers=workers)
     started = time.monotonic()
-    with open_source(path, format, encoding, columns) as source, progress_bars(log_seconds=10) as report:
+    with open_source(path, format, encoding, columns, sheet) as source, progress_bars(log_seconds=10) as report:
         results = run_job(job, source, output, answer, report, retry=retry)
     say(*results.summary(time.monotonic() - started))
     if results.failed and results.failed == results.done:
         raise typer.Exit(1)
-
-
-def _check_labels(labels: list[str], options: dict[str, Any]) -> None:
-    from unspool.batch.rows import LABEL_OPTIONS
-    from unspool.engine.classify import read_labels
-
-    read_labels(labels)
-    if unused := options.keys() - LABEL_OPTIONS:
-        raise InputError(f"--label decodes nothing, so {min(unused)} does not apply")
-
-
-def _columns(column: str | None, template: str | None, option_columns: list[str]) -> "Columns":
-    from unspool.batch.columns import Columns, plain_name
-    from unspool.batch.rows import OPTION_FIELDS
-
-    if column is not None and template is not None:
-        raise InputError("--column and --template both say where the prompt is; give one")
-    if unknown := [name for name in option_columns if plain_name(name) not in OPTION_FIELDS]:
-        raise InputError(f"--option-column takes the name of an option, such as max_tokens, not {unknown[0]!r}")
-    if template is not None:
-        template = template.replace("\\n", "\n").replace("\\t", "\t")
-    columns = Columns(column, template, tuple(map(plain_name, option_columns)))
-    if template is not None and len(columns.pieces) == 1:
-        raise InputError("--template names no column, so every prompt would be the same; write one as {name}")
-    if not all(map(str.strip, columns.wanted)):
-        raise InputError("a column's name cannot be empty; in --template, {{ and }} are plain braces")
-    return columns
