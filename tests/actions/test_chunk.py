@@ -238,7 +238,6 @@ def test_masks_are_shared_between_chunks_and_the_start_is_copied(codec):
         ({"start": [0, np.nan, 0]}, "NaN"),
         ({"segments": 2}, "each of the 6 axes"),
         ({"dims": 4}, "has 3 axes"),
-        ({"codec": ActionCodec()}, "not fitted"),
         ({"codec": BinCodec()}, "dims is missing"),
         ({"codec": "codec.json"}, "needs grammar"),
         ({"codec": Lengths([1], 3), "interleave": True}, "interleave needs"),

@@ -1,6 +1,7 @@
 """ActionCodec: tolerance, resampling, files and bad input."""
 
 import json
+import pickle
 import warnings
 from pathlib import Path
 
@@ -9,9 +10,9 @@ import pytest
 
 from tests.actions.support import START, TOLERANCE, fit_small, make_episodes
 from unspool.actions import ActionCodec
-from unspool.actions.merges import Speller
+from unspool.actions.merges import ShortestEncoder
 from unspool.actions.storage import checksum
-from unspool.errors import InputError, UnspoolWarning
+from unspool.errors import InputError
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "codec_v1.json"
 STILL = np.tile(START, (6, 1))
@@ -97,7 +98,28 @@ def test_an_ambiguous_horizon_is_refused(codec):
 def test_the_spelling_is_a_shortest_one():
     # Taking the longest token first would leave three single cells.
     tokens = [[0], [1], [0, 0, 0], [0, 0], [0, 1, 1, 1]]
-    assert Speller(tokens).spell([0, 0, 0, 1, 1, 1]) == [3, 4]
+    assert ShortestEncoder(tokens).encode([0, 0, 0, 1, 1, 1]) == [3, 4]
+
+
+def test_of_the_shortest_encodings_the_one_with_longer_first_tokens_is_taken():
+    random = np.random.default_rng(0)
+    tokens = [[0], [1], [0, 1], [1, 0], [0, 0], [1, 1, 0], [0, 1, 1], [1, 0, 0, 1]]
+
+    def every_encoding(cells):
+        if not cells:
+            return [[]]
+        fitting = [id_ for id_, token in enumerate(tokens) if cells[: len(token)] == token]
+        return [[id_, *rest] for id_ in fitting for rest in every_encoding(cells[len(tokens[id_]) :])]
+
+    for cells in random.integers(2, size=(40, 9)).tolist():
+        best = min(every_encoding(cells), key=lambda ids: (len(ids), [-len(tokens[id_]) for id_ in ids]))
+        assert ShortestEncoder(tokens).encode(cells) == best
+
+
+def test_a_codec_can_go_to_another_process(codec):
+    assert pickle.loads(pickle.dumps(codec)).encode(STILL, fps=15, start=START) == codec.encode(
+        STILL, fps=15, start=START
+    )
 
 
 def test_fitting_is_repeatable_and_bounded(codec, tmp_path):
@@ -234,17 +256,9 @@ def test_fit_names_what_is_wrong(arguments, message):
         ActionCodec.fit(**{"episodes": make_episodes(2), "fps": 15, "tolerance": 0.01} | arguments)
 
 
-def test_an_unfitted_codec_says_so(tmp_path):
-    codec = ActionCodec()
-    for use in (
-        lambda: codec.encode(STILL, fps=15, start=START),
-        lambda: codec.decode([0], fps=15, start=START),
-        lambda: codec.grammar(5, fps=15),
-        lambda: codec.vocab_size,
-        lambda: codec.save(tmp_path / "codec.json"),
-    ):
-        with pytest.raises(InputError, match="not fitted"):
-            use()
+def test_an_unfitted_codec_says_so():
+    with pytest.raises(InputError, match="not fitted"):
+        ActionCodec()
 
 
 def test_a_masked_value_is_missing(codec):
@@ -277,10 +291,17 @@ def test_an_angle_that_wraps_moves_the_short_way_round(tmp_path, rate, bound):
         assert np.abs(back - actions)[:, 1].max() <= bound and np.abs(back[:, 0]).max() <= np.pi
 
 
-def test_wrap_is_suggested_and_checked():
+def test_an_angle_that_is_seen_to_wrap_never_swings_through_zero():
+    episode = spinning(0)
+    codec = ActionCodec.fit([episode], fps=15, tolerance=0.01)
+    back = round_trip(codec, episode[1:], episode[0], fps=20)
+    assert np.abs(np.angle(np.exp(1j * (back - episode[1:])[:, 0]))).max() < 0.2
+    by_value = ActionCodec.fit([episode], fps=15, tolerance=0.01, absolute=[0])
+    assert np.abs(round_trip(by_value, episode[1:], episode[0]) - episode[1:]).max() <= 0.01
+
+
+def test_wrap_is_checked():
     options = {"fps": 15, "tolerance": 0.5}
-    with pytest.warns(UnspoolWarning, match="axis 0 jumps"):
-        ActionCodec.fit([spinning(0)], **options)
     for wrong, cause in [({"wrap": 1}, "radians"), ({"wrap": 0, "absolute": 0}, "both"), ({"wrap": 2}, "wrap names")]:
         with pytest.raises(InputError, match=cause):
             ActionCodec.fit([spinning(0)], **options, **wrong)

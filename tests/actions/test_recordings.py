@@ -263,3 +263,25 @@ def test_a_workbook_is_read_from_the_sheet_with_the_numbers(tmp_path):
     recording = read_recording([tmp_path])
     assert recording.names == ["a", "b", "grip"]
     np.testing.assert_allclose(recording.episodes, [VALUES / 3], rtol=1e-15)
+
+
+def test_each_sheet_with_the_same_header_is_an_episode_and_others_are_named(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on run", 7])
+    for name, values in {"first": VALUES[:2], "second": VALUES}.items():
+        sheet = book.create_sheet(name)
+        for row in [["a", "b", "grip"], *values.tolist()]:
+            sheet.append(row)
+    book.save(tmp_path / "runs.xlsx")
+    recording = read_recording([tmp_path])
+    assert [episode.tolist() for episode in recording.episodes] == [VALUES[:2].tolist(), VALUES.tolist()]
+    assert len(recording.notes) == 1 and "left out the sheet Sheet," in recording.notes[0]
+    for row in (2, 3, 4):
+        sheet.cell(row, 3, f"=A{row}")
+    book.save(tmp_path / "runs.xlsx")
+    with pytest.raises(InputError, match="line 2, column grip: '=A2' is not a number"):
+        read_recording([tmp_path])
+
+
+def test_merged_cells_label_an_episode_only_in_its_first_row(tmp_path):
+    assert list(map(len, read_text(tmp_path, prefixed("episode", "x", "", "y")).episodes)) == [2, 1]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from unspool.actions import checks
-from unspool.actions.checks import Floats, Ints
+from unspool.actions.checks import Floats
 from unspool.actions.codec import ChunkShape, Codec
 from unspool.actions.tiling import Tiling
 from unspool.errors import InputError, whole_number
@@ -24,18 +24,18 @@ class BinCodec(Codec):
     ) -> None:
         bins = whole_number("bins", bins, least=2)
         self._low, self._high = checks.value_range(low, high)
-        self._axes = len(self._low) if self._low.ndim else None
+        self.dims = len(self._low) if self._low.ndim else None
         if dims is not None:
-            self._axes = self._dims(dims)
+            self.dims = self._dims(dims)
         self._edges = np.linspace(-1, 1, bins)
         middles = (self._edges[:-1] + self._edges[1:]) / 2
         self._values: Floats = np.append(middles, middles[-1])
-        self._shapes = Tiling([0] * bins, [1] * bins, period=1)
+        self._tiling = Tiling([0] * bins, [1] * bins, period=1)
 
     def _content(self) -> dict[str, Any]:
         return {"bins": self.vocab_size, "low": self._low.tolist(), "high": self._high.tolist()}
 
-    def _encode(self, actions: Floats, shape: ChunkShape, start: Floats | None) -> list[int]:
+    def _encode(self, actions: Floats, shape: ChunkShape, start: Floats) -> list[int]:
         if len(outside := np.argwhere((actions < self._low) | (actions > self._high))):
             frame, axis = outside[0]
             low, high = (np.broadcast_to(bound, shape.dims)[axis] for bound in (self._low, self._high))
@@ -47,6 +47,6 @@ class BinCodec(Codec):
         tokens: list[int] = np.maximum(np.digitize(scaled, self._edges) - 1, 0).ravel().tolist()
         return tokens
 
-    def _decode(self, tokens: Ints, shape: ChunkShape, start: Floats | None) -> Floats:
+    def _decode(self, tokens: list[int], shape: ChunkShape, start: Floats) -> Floats:
         scaled = self._values[tokens[: len(tokens) - len(tokens) % shape.dims]].reshape(-1, shape.dims)
         return scaled * ((self._high - self._low) / 2) + (self._low + self._high) / 2

@@ -3,7 +3,8 @@
 import copy
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import replace
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 from unspool.actions import checks
 from unspool.actions.checks import Floats
 from unspool.actions.codec import Codec
-from unspool.actions.decoders import IdMap, SegmentDecoder, TiledDecoder
+from unspool.actions.decoders import Segment, SegmentDecoder, TiledDecoder
 from unspool.actions.outside import OutsideDecoder
 from unspool.actions.tiling import NEVER
 from unspool.constraints.protocol import Constraint, ConstraintState, Setup
@@ -21,18 +22,6 @@ from unspool.errors import BudgetError, InputError, whole_number
 
 _UNLIMITED = NEVER << 16
 _NO_MODEL = Setup((), None, (), _UNLIMITED, 0)
-
-
-@dataclass(frozen=True)
-class Segment:
-    """Some of a chunk's axes, such as one arm's. What is left out is taken from the chunk."""
-
-    codec: Any = None
-    _: KW_ONLY
-    dims: int | None = None
-    token_offset: int | None = None
-    token_ids: Sequence[int] | None = None
-    codec_args: Mapping[str, Any] | None = None
 
 
 class ActionChunk(Constraint):
@@ -64,24 +53,8 @@ class ActionChunk(Constraint):
         fps = checks.frame_rate(fps)
         self._opening, self._closing = _markers(opening, "opening"), _markers(closing, "closing")
         self._interleave = interleave
-        self._decoders: list[SegmentDecoder] = []
-        for segment in _segments(segments):
-            own = codec if segment.codec is None else segment.codec
-            own_dims = dims if segment.dims is None else segment.dims
-            own_args = codec_args if segment.codec_args is None else segment.codec_args
-            if not isinstance(own, Codec):
-                decoder: SegmentDecoder = OutsideDecoder(
-                    own, horizon, fps, own_dims, {} if own_args is None else own_args
-                )
-            elif own_args:
-                raise InputError(f"codec_args are for outside codecs, and {type(own).__name__} takes none")
-            else:
-                decoder = TiledDecoder(own, horizon, fps, own_dims)
-            if segment.token_offset is None and segment.token_ids is None:
-                decoder.id_map = IdMap.of(decoder.vocab_size, token_offset, token_ids)
-            else:
-                decoder.id_map = IdMap.of(decoder.vocab_size, segment.token_offset, segment.token_ids)
-            self._decoders.append(decoder)
+        shared = Segment(codec, dims=dims, token_offset=token_offset, token_ids=token_ids, codec_args=codec_args)
+        self._decoders = [_decoder(segment, shared, horizon, fps) for segment in _segments(segments)]
         if interleave and not all(decoder.interleaves for decoder in self._decoders):
             raise InputError("interleave needs codecs that finish frames one by one: ActionCodec or BinCodec")
         self._check_overlaps()
@@ -95,7 +68,7 @@ class ActionChunk(Constraint):
         if len(values) != self._horizon:
             raise InputError(f"actions has {len(values)} frames, but the horizon is {self._horizon}")
         parts = zip(self._decoders, self._split(values), strict=True)
-        return _ChunkState(self).spell([decoder.encode(part) for decoder, part in parts])
+        return _ChunkState(self).to_tokens([decoder.encode(part) for decoder, part in parts])
 
     def parse(self, tokens: Sequence[int]) -> Floats:
         """The (horizon, axes) actions of the model's ids, markers included. Raises unless they are one whole chunk."""
@@ -103,7 +76,7 @@ class ActionChunk(Constraint):
         for token in checks.token_list(tokens, "tokens").tolist():
             state.advance(token)
         if not state.complete:
-            raise InputError(f"the {len(tokens)} tokens stop short of a whole chunk: {state.lacking()}")
+            raise InputError(f"the {len(tokens)} tokens stop short of a whole chunk: {state.what_is_missing()}")
         state.end_decoders()
         return np.hstack([decoder.decode() for decoder in state.decoders])
 
@@ -145,17 +118,14 @@ class ActionChunk(Constraint):
         rows = start if isinstance(start, list | tuple) else checks.floats(start, "start")
         if np.iterable(rows) and len(rows) == len(self._decoders) and all(np.iterable(row) for row in rows):
             parts = zip(rows, self._decoders, strict=True)
-            return np.concatenate(
-                [checks.per_axis(row, "start", decoder.dims, broadcast=False) for row, decoder in parts]
-            )
+            return np.hstack([checks.per_axis(row, "start", decoder.dims, broadcast=False) for row, decoder in parts])
         return np.atleast_1d(checks.per_axis(start, "start", self._width(), broadcast=False))
 
     def _split(self, values: Floats) -> list[Any]:
         if len(self._decoders) > 1 and self._width() is None:
             raise InputError("dims is missing: it says which axes belong to which segment")
-        return np.split(
-            values, list(itertools.accumulate(decoder.dims or 0 for decoder in self._decoders[:-1])), axis=-1
-        )
+        ends = itertools.accumulate(decoder.dims or 0 for decoder in self._decoders[:-1])
+        return np.split(values, list(ends), axis=-1)
 
     def _check_overlaps(self) -> None:
         for (i, one), (j, other) in itertools.combinations(enumerate(self._decoders), 2):
@@ -196,13 +166,14 @@ class _ChunkState(ConstraintState):
         self._opening, self._closing = chunk._opening, chunk._closing
         self.decoders = [decoder.copy() for decoder in chunk._decoders]
         self._turn: int | None = 0
+        """The first segment that may take the next token, or None once all are done."""
         self._frames: Floats = np.empty((0, chunk._width() or 0))
         self._pass_turn()
 
     @property
     def complete(self) -> bool:
         if self._turn is None:
-            return not self._closing and not self._opening
+            return not self.forced()
         # The engine offers end tokens only to a state that is complete.
         return self._may_close() and all(token in self._setup.eos_tokens for token in self._closing)
 
@@ -213,18 +184,21 @@ class _ChunkState(ConstraintState):
         size = self._setup.vocab_size
         if self._turn is None or self._opening:
             return TokenSet.of(self.forced()[:1], size)
-        first, *others = (decoder.allowed(self._budget_of(decoder), size) for decoder in self._open_decoders())
-        for tokens in others:
-            first = first.including(tokens.ids.tolist())
-        return first.including(self._closing[:1]) if self._may_close() else first
+        masks = [decoder.allowed(self._budget_of(decoder), size) for decoder in self._open_decoders()]
+        allowed = reduce(TokenSet.__or__, masks)
+        return allowed.including(self._closing[:1]) if self._may_close() else allowed
 
     def advance(self, token: int) -> None:
         if self._closing[:1] == (token,) and self._may_close():
             self.end_decoders()
         if self._turn is None or self._opening:
-            if not (markers := tuple(self.forced())) or markers[0] != token:
+            markers = self.forced()
+            if not markers or markers[0] != token:
                 raise self._illegal(token, f"the marker {markers[0]} belongs there" if markers else "it is complete")
-            self._opening, self._closing = (markers[1:], self._closing) if self._opening else ((), markers[1:])
+            if self._opening:
+                self._opening = self._opening[1:]
+            else:
+                self._closing = self._closing[1:]
         else:
             self._advance_decoder(token)
         self._taken += 1
@@ -242,7 +216,7 @@ class _ChunkState(ConstraintState):
 
     def finish(self) -> list[int] | None:
         rests = [rest for decoder in self.decoders if (rest := decoder.finish()) is not None]
-        return self.copy().spell(rests) if len(rests) == len(self.decoders) else None
+        return self.copy().to_tokens(rests) if len(rests) == len(self.decoders) else None
 
     def partial(self) -> Floats:
         ready = min(decoder.frames_ready for decoder in self.decoders)
@@ -253,7 +227,7 @@ class _ChunkState(ConstraintState):
     def need(self) -> int:
         return len(self._opening) + sum(decoder.need for decoder in self.decoders) + len(self._closing)
 
-    def lacking(self) -> str:
+    def what_is_missing(self) -> str:
         if self._turn is None or self._opening:
             return f"the marker {self.forced()[0]} is missing"
         if self._may_close():
@@ -261,7 +235,7 @@ class _ChunkState(ConstraintState):
         segment = f"segment {self._turn}" if len(self.decoders) > 1 else "the chunk"
         return f"{segment} does not cover its {self._chunk._horizon} frames yet"
 
-    def spell(self, codes: Sequence[Sequence[int]]) -> list[int]:
+    def to_tokens(self, codes: Sequence[Sequence[int]]) -> list[int]:
         """Advance to the end through each decoder's codec ids, and return the model's ids in their order."""
         tokens = []
         queues = {decoder: list(reversed(own)) for decoder, own in zip(self.decoders, codes, strict=True)}
@@ -297,7 +271,7 @@ class _ChunkState(ConstraintState):
     def _advance_decoder(self, token: int) -> None:
         decoders = self._open_decoders()
         if (decoder := next((decoder for decoder in decoders if token in decoder.id_map.codes), None)) is None:
-            raise self._illegal(token, f"it is not an action id, and {self.lacking()}")
+            raise self._illegal(token, f"it is not an action id, and {self.what_is_missing()}")
         budget = self._budget_of(decoder)
         narrowed = self.steered or decoder.narrowed(budget)
         if not decoder.advance(decoder.id_map.codes[token], budget):
@@ -308,7 +282,7 @@ class _ChunkState(ConstraintState):
 
     def _budget_of(self, decoder: SegmentDecoder) -> int:
         """The tokens that one decoder may spend, if everything else is to fit."""
-        others = sum(other.need for other in self.decoders if other is not decoder) if len(self.decoders) > 1 else 0
+        others = sum(other.need for other in self.decoders if other is not decoder)
         return self._budget - self._taken - len(self._closing) - others
 
     def _pass_turn(self) -> None:
@@ -317,8 +291,9 @@ class _ChunkState(ConstraintState):
             self.steered |= not all(decoder.done for decoder in self.decoders)
             self.end_decoders()
         waiting = [index for index, decoder in enumerate(self.decoders) if not decoder.done]
-        order = (lambda index: self.decoders[index].frames_ready) if self._chunk._interleave else int
-        self._turn = min(waiting, key=order, default=None)
+        if self._chunk._interleave:
+            waiting.sort(key=lambda index: self.decoders[index].frames_ready)
+        self._turn = waiting[0] if waiting else None
 
     def _illegal(self, token: int, reason: str) -> InputError:
         return InputError(f"token {self._taken} (id {token}) cannot continue the action chunk: {reason}")
@@ -328,6 +303,15 @@ def _markers(tokens: Any, name: str) -> tuple[int, ...]:
     if tokens is None:
         return ()
     return tuple(checks.token_list([tokens] if isinstance(tokens, int | np.integer) else tokens, name).tolist())
+
+
+def _decoder(segment: Segment, shared: Segment, horizon: int, fps: float) -> SegmentDecoder:
+    own = {name: value for name, value in vars(segment).items() if value is not None}
+    if "token_offset" in own or "token_ids" in own:
+        shared = replace(shared, token_offset=None, token_ids=None)
+    segment = replace(shared, **own)
+    kind = TiledDecoder if isinstance(segment.codec, Codec) else OutsideDecoder
+    return kind(segment, horizon, fps)
 
 
 def _segments(segments: Any) -> Sequence[Segment]:

@@ -2,48 +2,47 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 
 from unspool.actions import checks
-from unspool.actions.checks import Floats, Ints
+from unspool.actions.checks import Floats
 from unspool.actions.codec import Codec
-from unspool.actions.tiling import NEVER, ChunkGrammar, Tiling
+from unspool.actions.tiling import NEVER, Tiling
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, whole_number
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Some of a chunk's axes, such as one arm's. What is left out is taken from the chunk."""
+
+    codec: Any = None
+    _: KW_ONLY
+    dims: int | None = None
+    token_offset: int | None = None
+    token_ids: Sequence[int] | None = None
+    codec_args: Mapping[str, Any] | None = None
 
 
 class IdMap:
     """Codec id i is the model's `ids[i]`."""
 
-    def __init__(self, ids: Ints) -> None:
-        self.ids = ids
-        self.codes = {token: code for code, token in enumerate(ids.tolist())}
-        self.highest = int(ids.max())
-        if len(self.codes) < len(ids):
-            values, counts = np.unique(ids, return_counts=True)
+    def __init__(self, packed_ids: bytes) -> None:
+        self.ids = np.frombuffer(packed_ids, dtype=np.int64)
+        self.codes = {token: code for code, token in enumerate(self.ids.tolist())}
+        self.highest = int(self.ids.max())
+        if len(self.codes) < len(self.ids):
+            values, counts = np.unique_counts(self.ids)
             raise InputError(f"token_ids overlap: id {values[counts > 1][0]} stands for several of the codec's ids")
-
-    @staticmethod
-    def of(vocab_size: int, offset: Any, table: Any) -> "IdMap":
-        if (offset is None) == (table is None):
-            raise InputError(
-                "give either token_offset or token_ids, to say where the codec's ids lie in the model's vocabulary"
-            )
-        if table is None:
-            table = range(first := whole_number("token_offset", offset), first + vocab_size)
-        ids = checks.token_list(table, "token_ids")
-        if len(ids) != vocab_size:
-            raise InputError(f"token_ids has {len(ids)} ids, but the codec has {vocab_size}")
-        return _shared_map(ids.tobytes())
 
 
 # A control loop makes a new chunk for every start state, so maps and masks are kept outside the chunk.
-@lru_cache(maxsize=32)
-def _shared_map(ids: bytes) -> IdMap:
-    return IdMap(np.frombuffer(ids, dtype=np.int64))
+_shared_map = lru_cache(maxsize=32)(IdMap)
 
 
 @lru_cache(maxsize=1024)
@@ -58,23 +57,28 @@ class SegmentDecoder(ABC):
     exact = False
     """Whether `need` is the true minimum, and `allowed` heeds the budget."""
     longest: int | None
-    id_map: IdMap
     may_end = False
     """Whether the ids so far decode. A sparse codec's do long before it has to stop."""
     done = False
 
-    def __init__(self, codec: Any, horizon: int, fps: float, dims: int | None) -> None:
-        self.codec, self.horizon, self.fps, self.dims = codec, horizon, fps, dims
-        self.start: Floats | None = None
+    def __init__(self, segment: Segment, horizon: int, fps: float, dims: int | None, vocab_size: int) -> None:
+        self.codec, self.horizon, self.fps, self.dims = segment.codec, horizon, fps, dims
         self.codes: list[int] = []
+        table = segment.token_ids
+        if (segment.token_offset is None) == (table is None):
+            raise InputError("give either token_offset or token_ids, to say which of the model's ids are the codec's")
+        if table is None:
+            first = whole_number("token_offset", segment.token_offset)
+            table = range(first, first + vocab_size)
+        ids = checks.token_list(table, "token_ids")
+        if len(ids) != vocab_size:
+            raise InputError(f"token_ids has {len(ids)} ids, but the codec has {vocab_size}")
+        self.id_map = _shared_map(ids.tobytes())
 
     def copy(self) -> Self:
         clone = copy.copy(self)
         clone.codes = self.codes.copy()
         return clone
-
-    def start_from(self, start: Floats | None) -> None:
-        self.start = start
 
     @property
     def frames_ready(self) -> int:
@@ -84,9 +88,8 @@ class SegmentDecoder(ABC):
         """Whether the budget rules out a token that would otherwise be legal."""
         return False
 
-    @property
     @abstractmethod
-    def vocab_size(self) -> int: ...
+    def start_from(self, start: Floats | None) -> None: ...
 
     @property
     @abstractmethod
@@ -117,46 +120,45 @@ class TiledDecoder(SegmentDecoder):
 
     exact = True
 
-    def __init__(self, codec: Codec, horizon: int, fps: float, dims: int | None) -> None:
-        self._shape = codec._shape(horizon, fps, dims)
-        super().__init__(codec, horizon, fps, self._shape.dims)
-        self.interleaves = codec._streams
+    def __init__(self, segment: Segment, horizon: int, fps: float) -> None:
+        codec: Codec = segment.codec
+        if segment.codec_args:
+            raise InputError(f"codec_args are for outside codecs, and {type(codec).__name__} takes none")
+        self._shape = codec._shape(horizon, fps, segment.dims)
+        self._grammar = codec.grammar(horizon, fps=fps, dims=segment.dims)
+        super().__init__(segment, horizon, fps, self._shape.dims, codec.vocab_size)
+        self.interleaves, self.longest = codec._streams, self._grammar.max_tokens
         self._tiling = codec._tiling
-        self._left = self._units = codec._units(self._shape)
-        self.longest = ChunkGrammar(self._tiling, self._units).max_tokens
-        self._fewest, self._most = self._tiling.counts(self._units)
+        self._left: int = self._grammar.units
 
     def start_from(self, start: Floats | None) -> None:
-        self.start = self.codec._start(start, self.dims)
-
-    @property
-    def vocab_size(self) -> int:
-        return self._tiling.vocab_size
+        self._start = self.codec._start(start, self.dims)
 
     @property
     def need(self) -> int:
-        return self._fewest.item(self._left)
+        return int(self._grammar.fewest[self._left])
 
     @property
     def frames_ready(self) -> int:
         if not self.interleaves:
             return super().frames_ready
-        return (self._units - self._left) // self._shape.dims * self.horizon // self._shape.steps
+        steps = (self._grammar.units - self._left) // self._shape.dims
+        return steps * self.horizon // self._shape.steps
 
     def allowed(self, budget: int, size: int) -> TokenSet:
-        lengths = self._tiling.needs(self._left, self._fewest) < min(budget, NEVER)
+        lengths = self._grammar.needs(self._left) < min(budget, NEVER)
         return _shared_mask(self._tiling, self.id_map, size, self._tiling.phase(self._left), lengths.tobytes())
 
     def narrowed(self, budget: int) -> bool:
-        if budget >= self._most.item(self._left):
+        if budget >= self._grammar.most.item(self._left):
             return False
-        needs = self._tiling.needs(self._left, self._fewest)
+        needs = self._grammar.needs(self._left)
         return bool(((needs >= budget) & (needs < NEVER)).any())
 
     def advance(self, code: int, budget: int) -> bool:
         left = self._left - self._tiling.lengths.item(code)
         in_place = self._tiling.phases.item(code) == self._tiling.phase(self._left)
-        if not in_place or left < 0 or self._fewest.item(left) >= min(budget, NEVER):
+        if not in_place or left < 0 or self._grammar.fewest.item(left) >= min(budget, NEVER):
             return False
         self.codes.append(code)
         self._left = left
@@ -166,13 +168,12 @@ class TiledDecoder(SegmentDecoder):
     def finish(self) -> list[int]:
         decoder = self.copy()
         while not decoder.done:
-            best = self._tiling.needs(decoder._left, self._fewest) < decoder.need
-            decoder.advance(int(self._tiling.tokens(self._tiling.phase(decoder._left), best)[0]), NEVER)
+            shortest = self._grammar.needs(decoder._left) < decoder.need
+            decoder.advance(int(self._tiling.tokens(self._tiling.phase(decoder._left), shortest)[0]), NEVER)
         return decoder.codes[len(self.codes) :]
 
     def encode(self, actions: Floats) -> list[int]:
-        return list(self.codec.encode(actions, fps=self.fps, start=self.start))
+        return list(self.codec.encode(actions, fps=self.fps, start=self._start))
 
     def decode(self) -> Floats:
-        values: Floats = self.codec._decode(np.array(self.codes, dtype=np.int64), self._shape, self.start)
-        return values
+        return np.asarray(self.codec._decode(self.codes, self._shape, self._start))

@@ -8,13 +8,15 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from tokenizers import Tokenizer
 
 from unspool.actions import checks
-from unspool.actions.checks import Floats, Ints
+from unspool.actions.checks import Floats
 from unspool.actions.codec import ChunkShape, Codec
 from unspool.actions.storage import read_json
 from unspool.actions.tiling import Tiling
 from unspool.errors import InputError, whole_number
+from unspool.files import blaming
 from unspool.text.tokenizer import BYTE_LEVEL
 
 _LAST_CHARACTER = 0x7FF
@@ -33,10 +35,10 @@ class FastCodec(Codec):
     def __init__(self, tokenizer: Any, scale: float, min_token: int, bounds: tuple[Floats, Floats], dims: int | None):
         self._tokenizer, self._scale, self._min_token = tokenizer, scale, min_token
         self._middle, self._half_range = (bounds[0] + bounds[1]) / 2, (bounds[1] - bounds[0]) / 2
-        self._axes = len(bounds[0]) if bounds[0].ndim else dims
+        self.dims = len(bounds[0]) if bounds[0].ndim else dims
         self._bytes = _token_bytes(tokenizer.get_vocab())
         matches = [_LEGAL.fullmatch(piece) if piece else None for piece in self._bytes]
-        self._shapes = Tiling(
+        self._tiling = Tiling(
             [-1 if match is None else int(match[1] is not None) for match in matches],
             [sum(2 if byte < 0x80 else 1 for byte in piece) for piece in self._bytes],
             period=2,
@@ -45,8 +47,6 @@ class FastCodec(Codec):
     @classmethod
     def load(cls, folder: str | os.PathLike[str], *, low: ArrayLike = -1.0, high: ArrayLike = 1.0) -> Self:
         """Read `tokenizer.json` and `processor_config.json`. Actions from `low` to `high` are FAST's -1 to 1."""
-        from tokenizers import Tokenizer
-
         bounds = checks.value_range(low, high)
         config_file, tokenizer_file = Path(folder, "processor_config.json"), Path(folder, "tokenizer.json")
         for file in (config_file, tokenizer_file):
@@ -57,10 +57,8 @@ class FastCodec(Codec):
         is_scale = isinstance(scale, int | float) and 1e-30 < scale < 1e30
         if scale is None or not is_scale or not isinstance(min_token, int) or abs(min_token) >= 1 << 30:
             raise InputError(f"{config_file} is damaged: it needs a positive scale and a whole min_token")
-        try:
+        with blaming(f"{tokenizer_file} is damaged", Exception):
             tokenizer = Tokenizer.from_str(tokenizer_file.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise InputError(f"{tokenizer_file} is damaged: {error}") from error
         if type(tokenizer.pre_tokenizer).__name__ != "ByteLevel" or not tokenizer.get_vocab():
             raise InputError(f"{tokenizer_file} is not a byte-level BPE vocabulary, as FAST's is")
         if (highest := max(tokenizer.get_vocab().values())) >= _MAX_IDS:
@@ -78,7 +76,7 @@ class FastCodec(Codec):
         # Tokens that are a whole frequency short would decode without complaint, to other motion.
         raise InputError("horizon is missing: FAST needs it to tell a whole chunk from a truncated one")
 
-    def _encode(self, actions: Floats, shape: ChunkShape, start: Floats | None) -> list[int]:
+    def _encode(self, actions: Floats, shape: ChunkShape, start: Floats) -> list[int]:
         coefficients = np.around(_dct((actions - self._middle) / self._half_range) * self._scale)
         characters = coefficients - self._min_token
         if len(outside := np.argwhere(~((characters >= 0) & (characters <= _LAST_CHARACTER)))):
@@ -95,8 +93,8 @@ class FastCodec(Codec):
             raise InputError("these actions have a coefficient that this FAST vocabulary cannot spell")
         return tokens
 
-    def _decode(self, tokens: Ints, shape: ChunkShape, start: Floats | None) -> Floats:
-        text = b"".join([self._bytes[token] for token in tokens.tolist()]).decode()
+    def _decode(self, tokens: list[int], shape: ChunkShape, start: Floats) -> Floats:
+        text = b"".join([self._bytes[token] for token in tokens]).decode()
         characters = np.frombuffer(text.encode("utf-32-le"), dtype="<i4").reshape(shape.steps, shape.dims)
         return _inverse_dct((characters + self._min_token) / self._scale) * self._half_range + self._middle
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -58,6 +59,11 @@ class Grid:
         self._low = np.array([axis.low or 0.0 for axis in axes])
         self._lowest = np.where(self.absolute, 0, -(self.levels // 2))
         self._zero_id = np.cumsum(self.levels) - self.levels - self._lowest
+
+    @cached_property
+    def axis_of(self) -> Ints:
+        """By base id. It is made only once `size` has been checked."""
+        return np.repeat(np.arange(len(self.axes)), self.levels)
 
     def quantise(self, steps: Floats, start: Floats, horizon: int) -> Ints:
         """Base ids for (steps, axes) values. `horizon` only lets an error name the source's frame."""

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,10 +14,11 @@ from unspool.actions import checks
 from unspool.actions.checks import Floats, Ints
 from unspool.actions.codec import ChunkShape, Codec
 from unspool.actions.grid import Axis, Grid, resample, unwrapped, wrapped
-from unspool.actions.merges import MAX_BASE_TOKENS, Speller, learn_merges
+from unspool.actions.merges import MAX_BASE_TOKENS, ShortestEncoder, learn_merges
 from unspool.actions.storage import read_document, write_document
 from unspool.actions.tiling import Tiling
-from unspool.errors import InputError, warn, whole_number
+from unspool.errors import InputError, whole_number
+from unspool.files import blaming
 
 _FORMAT = "unspool action codec"
 _FILE_IN_FOLDER = "action_codec.json"
@@ -30,28 +30,23 @@ _MAX_STEPS = 1 << 24
 _ANGLE_SLACK = 0.05
 
 
-class _FittedTables:
-    """All that fitting finds."""
-
-    def __init__(self, rate: float, grid: Grid, merges: list[list[int]]) -> None:
-        self.rate, self.grid, self.merges = rate, grid, merges
-        self.cells = [[cell] for cell in range(grid.size)] + merges
-        dims = len(grid.axes)
-        self.axis_of = np.repeat(np.arange(dims), grid.levels)
-        self.tiling = Tiling([self.axis_of[cells[0]] for cells in self.cells], list(map(len, self.cells)), dims)
-
-    @cached_property
-    def speller(self) -> Speller:
-        return Speller(self.cells)
-
-
 class ActionCodec(Codec):
     """Absolute positions in, absolute positions out, each within its axis's tolerance. Make one with `fit` or `load`.
 
     A token covers a run of cells, step by step and axis by axis, so the first tokens settle the first frames.
     """
 
-    _vocabulary: _FittedTables | None = None
+    rate: float
+
+    def __init__(self, grid: Grid | None = None, steps_per_second: float = 0, merges: Sequence[list[int]] = ()) -> None:
+        if grid is None:
+            raise InputError("this codec is not fitted: make one with ActionCodec.fit or ActionCodec.load")
+        self.dims, self.rate, self.tolerance = len(grid.axes), steps_per_second, grid.tolerance.copy()
+        self.names = [axis.name for axis in grid.axes if axis.name is not None] or None
+        self._grid = grid
+        self._cells = [*([cell] for cell in range(grid.size)), *merges]
+        self._tiling = Tiling([grid.axis_of[cells[0]] for cells in self._cells], list(map(len, self._cells)), self.dims)
+        self._encoder = ShortestEncoder(self._cells)
 
     @classmethod
     def fit(
@@ -70,8 +65,8 @@ class ActionCodec(Codec):
         """Return a new codec for (frames, axes) episodes recorded at `fps`.
 
         `tolerance` and `max_move` (for one step) are numbers, or one number for each axis. Axes in `absolute` are coded
-        by value, over the range seen. Those in `wrap` are angles that wrap at ±π. `rate` is the codec's own, by default
-        `fps`. `vocab_size` is an upper bound.
+        by value, over the range seen. Those in `wrap`, and those seen to jump between -π and π, are angles that wrap.
+        `rate` is the codec's own, by default `fps`. `vocab_size` is an upper bound.
         """
         fps = checks.frame_rate(fps)
         rate = fps if rate is None else checks.frame_rate(rate, "rate")
@@ -84,8 +79,7 @@ class ActionCodec(Codec):
         if names is not None and (len(names) != dims or len({str(name) for name in names}) != dims):
             raise InputError(f"names must be {dims} different names, one for each axis")
         is_absolute = _chosen_axes(absolute, "absolute", names, dims)
-        wraps = _chosen_axes(wrap, "wrap", names, dims)
-        _check_angles(sources, wraps, is_absolute)
+        wraps = _angles(sources, _chosen_axes(wrap, "wrap", names, dims), is_absolute)
         sources = [unwrapped(source, wraps) for source in sources]
         paths = []
         for source in sources:
@@ -98,9 +92,8 @@ class ActionCodec(Codec):
         limits = seen * _HEADROOM if max_move is None else _positive(max_move, "max_move", dims)
         if len(fast := np.flatnonzero((seen > limits) & ~is_absolute)):
             raise InputError(f"axis {fast[0]} moves {seen[fast[0]]:g} in a step, past max_move={limits[fast[0]]:g}")
-        everything = np.concatenate(sources)
         axes = []
-        for index, column in enumerate(everything.T):
+        for index, column in enumerate(np.concatenate(sources).T):
             name, error = None if names is None else str(names[index]), float(tolerances[index])
             if is_absolute[index]:
                 axes.append(Axis.of_values(name, error, float(column.min()), float(column.max())))
@@ -115,67 +108,34 @@ class ActionCodec(Codec):
                 f"vocab_size is {vocab_size}: raise it or the tolerance, and check that no episode holds a jump"
             )
         merges = learn_merges(_windows(paths, grid), grid.size, vocab_size, _LONGEST_TOKEN * dims)
-        return cls._of(_FittedTables(rate, grid, merges))
+        return cls(grid, rate, merges)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         file = _file(path)
         content = read_document(file, _FORMAT, newest=2)
-        try:
-            return cls._of(_checked_vocabulary(content))
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise InputError(f"{file} is damaged: {error}") from error
+        # The checksum shows accidents. These checks catch a file that some other program wrote wrongly.
+        with blaming(f"{file} is damaged", Exception):
+            grid = _stored_grid([Axis(**fields) for fields in content["axes"]])
+            for merge in content["merges"]:
+                axes = grid.axis_of[checks.token_list(merge, "merges", grid.size)]
+                if len(axes) < 2 or ((np.diff(axes) - 1) % len(grid.axes)).any():
+                    raise InputError("a merged token has fewer than two cells, or skips an axis")
+            return cls(grid, checks.frame_rate(content["rate"], "rate"), content["merges"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON file; into a folder that exists or ends in a slash, as `action_codec.json`."""
-        write_document(_file(path), _FORMAT, self._content(), version=2 if self._fitted.grid.wraps.any() else 1)
-
-    @property
-    def dims(self) -> int:
-        return len(self._fitted.grid.axes)
-
-    @property
-    def rate(self) -> float:
-        """Steps per second. The tolerance holds where `fps` equals it."""
-        return self._fitted.rate
-
-    @property
-    def tolerance(self) -> Floats:
-        return self._fitted.grid.tolerance.copy()
-
-    @property
-    def names(self) -> list[str] | None:
-        names = [axis.name for axis in self._fitted.grid.axes if axis.name is not None]
-        return names or None
+        write_document(_file(path), _FORMAT, self._content(), version=2 if self._grid.wraps.any() else 1)
 
     def __repr__(self) -> str:
-        if self._vocabulary is None:
-            return "<ActionCodec, not fitted>"
         return f"<ActionCodec of {self.dims} axes at {self.rate:g} Hz, {self.vocab_size} ids>"
 
-    @classmethod
-    def _of(cls, vocabulary: _FittedTables) -> Self:
-        codec = cls()
-        codec._vocabulary = vocabulary
-        return codec
-
-    @property
-    def _fitted(self) -> _FittedTables:
-        if self._vocabulary is None:
-            raise InputError("this codec is not fitted: use the one that ActionCodec.fit or ActionCodec.load returns")
-        return self._vocabulary
-
-    @property
-    def _tiling(self) -> Tiling:
-        return self._fitted.tiling
-
     def _content(self) -> dict[str, Any]:
-        fitted = self._fitted
-        axes = [asdict(axis) for axis in fitted.grid.axes]
+        axes = [asdict(axis) for axis in self._grid.axes]
         for axis in axes:
             if not axis["wraps"]:
                 del axis["wraps"]  # As in version 1, so that a codec keeps the fingerprint that its token files hold.
-        return {"rate": fitted.rate, "axes": axes, "merges": fitted.merges}
+        return {"rate": self.rate, "axes": axes, "merges": self._cells[self._grid.size :]}
 
     def _steps(self, horizon: int, fps: float | None) -> int:
         return _step_count(horizon, checks.frame_rate(fps), self.rate)
@@ -190,30 +150,24 @@ class ActionCodec(Codec):
             )
         return horizon
 
-    def _start(self, start: ArrayLike | None, dims: int) -> Floats | None:
-        if start is None:
-            if not self._fitted.grid.absolute.all():
-                raise InputError("start is missing: this codec holds moves, so it needs the state before the first")
-            return np.zeros(dims)
+    def _start(self, start: ArrayLike | None, dims: int) -> Floats:
+        if start is None and not self._grid.absolute.all():
+            raise InputError("start is missing: this codec holds moves, so it needs the state before the first")
         return super()._start(start, dims)
 
-    def _encode(self, actions: Floats, shape: ChunkShape, start: Floats | None) -> list[int]:
-        assert start is not None
-        grid = self._fitted.grid
-        actions = unwrapped(np.vstack([start, actions]), grid.wraps)[1:]
-        steps = resample(actions, start, grid.absolute, shape.horizon, shape.steps)
-        return self._fitted.speller.spell(grid.quantise(steps, start, shape.horizon).ravel().tolist())
+    def _encode(self, actions: Floats, shape: ChunkShape, start: Floats) -> list[int]:
+        actions = unwrapped(np.vstack([start, actions]), self._grid.wraps)[1:]
+        steps = resample(actions, start, self._grid.absolute, shape.horizon, shape.steps)
+        return self._encoder.encode(self._grid.quantise(steps, start, shape.horizon))
 
-    def _decode(self, tokens: Ints, shape: ChunkShape, start: Floats | None) -> Floats:
-        assert start is not None
-        fitted = self._fitted
-        cells = [cell for token in tokens.tolist() for cell in fitted.cells[token]]
+    def _decode(self, tokens: list[int], shape: ChunkShape, start: Floats) -> Floats:
+        cells = [cell for token in tokens for cell in self._cells[token]]
         ids = np.array(cells[: len(cells) - len(cells) % shape.dims], dtype=np.int64).reshape(-1, shape.dims)
-        frames = resample(fitted.grid.values(ids, start), start, fitted.grid.absolute, shape.steps, shape.horizon)
-        return wrapped(frames, fitted.grid.wraps)
+        frames = resample(self._grid.values(ids, start), start, self._grid.absolute, shape.steps, shape.horizon)
+        return wrapped(frames, self._grid.wraps)
 
     def _errors(self, decoded: Floats, original: Floats) -> Floats:
-        return wrapped(decoded - original, self._fitted.grid.wraps)
+        return wrapped(decoded - original, self._grid.wraps)
 
 
 def _step_count(horizon: int, fps: float, rate: float) -> int:
@@ -261,16 +215,16 @@ def _chosen_axes(axes: Any, argument: str, names: Sequence[str] | None, dims: in
     return np.isin(np.arange(dims), numbers)
 
 
-def _check_angles(episodes: list[Floats], wraps: NDArray[np.bool_], is_absolute: NDArray[np.bool_]) -> None:
+def _angles(episodes: list[Floats], wraps: NDArray[np.bool_], is_absolute: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The axes that wrap. Any that jumps by a turn is one, or resampling would swing it through zero."""
     largest = np.max([np.abs(episode).max(axis=0) for episode in episodes], axis=0)
     jumps = np.max([np.abs(np.diff(episode, axis=0)).max(axis=0, initial=0) for episode in episodes], axis=0)
     if len(both := np.flatnonzero(wraps & is_absolute)):
         raise InputError(f"axis {both[0]} is in both absolute and wrap, but only moves can wrap")
     if len(wide := np.flatnonzero(wraps & (largest > math.tau + _ANGLE_SLACK))):
         raise InputError(f"wrap is for angles in radians, but axis {wide[0]} reaches {largest[wide[0]]:g}")
-    looks_wrapped = (largest < math.pi + _ANGLE_SLACK) & (jumps > math.tau - 10 * _ANGLE_SLACK)
-    if len(missed := np.flatnonzero(looks_wrapped & ~wraps & ~is_absolute)):
-        warn(f"axis {missed[0]} jumps between -π and π, which wastes ids; if it is an angle, name it in wrap")
+    looks_wrapped: NDArray[np.bool_] = (largest < math.pi + _ANGLE_SLACK) & (jumps > math.tau - 10 * _ANGLE_SLACK)
+    return wraps | (looks_wrapped & ~is_absolute)
 
 
 def _windows(paths: list[Floats], grid: Grid) -> Iterator[Ints]:
@@ -278,30 +232,17 @@ def _windows(paths: list[Floats], grid: Grid) -> Iterator[Ints]:
     for path in paths:
         for first in range(0, len(path) - 1, _LONGEST_TOKEN // 2):
             steps = path[first + 1 : first + 1 + 2 * _LONGEST_TOKEN]
-            yield grid.quantise(steps, path[first], len(steps)).ravel()
+            yield grid.quantise(steps, path[first], len(steps))
 
 
-def _checked_vocabulary(content: dict[str, Any]) -> _FittedTables:
-    """The checksum shows accidents; this catches a file that some other program wrote wrongly."""
-    axes = [Axis(**fields) for fields in content["axes"]]
+def _stored_grid(axes: list[Axis]) -> Grid:
     for axis in axes:
         whole_number("levels", axis.levels, least=1)
-        sized = 0 < axis.spacing <= 2 * axis.tolerance * (1 + 1e-9) < math.inf
-        placed = axis.levels % 2 if axis.low is None else math.isfinite(axis.low)
-        turns_rightly = axis.wraps is False or (axis.wraps is True and axis.low is None)
-        if not (sized and placed and turns_rightly and isinstance(axis.name, str | None)):
-            raise ValueError(f"an axis is impossible: {axis}")
+        has_spacing = 0 < axis.spacing <= 2 * axis.tolerance * (1 + 1e-9) < math.inf
+        has_origin = axis.levels % 2 if axis.low is None else math.isfinite(axis.low)
+        wraps_rightly = axis.wraps is False or (axis.wraps is True and axis.low is None)
+        if not (has_spacing and has_origin and wraps_rightly and isinstance(axis.name, str | None)):
+            raise InputError(f"an axis is impossible: {axis}")
     if not 0 < sum(axis.levels for axis in axes) <= MAX_BASE_TOKENS:
-        raise ValueError("it has no axes, or too many levels")
-    grid = Grid(axes)
-    merges = content["merges"]
-    cells = checks.token_list([cell for merge in merges for cell in merge], "merges", grid.size)
-    lengths = np.array([len(merge) for merge in merges], dtype=np.int64)
-    if (lengths < 2).any():
-        raise ValueError("a merged token has fewer than two cells")
-    vocabulary = _FittedTables(checks.frame_rate(content["rate"], "rate"), grid, merges)
-    follows = np.diff(vocabulary.axis_of[cells]) % len(axes) == 1 % len(axes)
-    follows[np.cumsum(lengths)[:-1] - 1] = True
-    if not follows.all():
-        raise ValueError("a merged token skips an axis")
-    return vocabulary
+        raise InputError("it has no axes, or too many levels")
+    return Grid(axes)

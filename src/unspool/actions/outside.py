@@ -10,11 +10,12 @@ import numpy as np
 
 from unspool.actions import checks
 from unspool.actions.checks import Floats
-from unspool.actions.decoders import SegmentDecoder
+from unspool.actions.decoders import Segment, SegmentDecoder
 from unspool.actions.tiling import NEVER
 from unspool.backends.adapters.arrays import is_array
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, whole_number
+from unspool.files import blaming
 
 _MAX_SEARCH = 20_000
 """Masks that one search of an outside grammar may ask for."""
@@ -25,32 +26,28 @@ _MAX_RATES_TRIED = 24
 class OutsideDecoder(SegmentDecoder):
     """Its grammar says what is legal, but not how short a chunk can be."""
 
-    def __init__(self, codec: Any, horizon: int, fps: float, dims: int | None, codec_args: Mapping[str, Any]) -> None:
+    def __init__(self, segment: Segment, horizon: int, fps: float) -> None:
+        codec = segment.codec
         if not all(callable(getattr(codec, name, None)) for name in ("grammar", "decode")):
-            raise InputError(
-                f"a codec needs grammar(horizon, fps=) and decode(rows, fps=), which {type(codec).__name__} lacks"
-            )
-        dims = getattr(codec, "action_dim", None) if dims is None else dims
-        super().__init__(codec, horizon, fps, None if dims is None else whole_number("dims", dims, least=1))
-        self._codec_args = _checked_arguments(codec, codec_args)
+            kind = type(codec).__name__
+            raise InputError(f"a codec needs grammar(horizon, fps=) and decode(rows, fps=), which {kind} lacks")
+        self._codec_args = _checked_arguments(codec, {} if segment.codec_args is None else segment.codec_args)
         self._grammar = codec.grammar(horizon, fps=fps)
+        vocab_size = whole_number("the grammar's vocab_size", self._grammar.vocab_size, least=1)
+        dims = getattr(codec, "action_dim", None) if segment.dims is None else segment.dims
+        super().__init__(segment, horizon, fps, None if dims is None else whole_number("dims", dims, 1), vocab_size)
         bound = getattr(codec, "max_tokens_for_horizon", None)
         self.longest = None if bound is None else int(bound(horizon, fps=fps))
         self._rate = getattr(getattr(codec, "action_space", None), "target_hz", _USUAL_RATE)
         # A prefix decodes only to the codec's own steps, and only the codec knows how to resample its axes.
-        self._streams = (
-            hasattr(codec, "decode_prefix") and hasattr(self._grammar, "covered_steps") and fps == self._rate
-        )
+        decodes_prefixes = hasattr(codec, "decode_prefix") and hasattr(self._grammar, "covered_steps")
+        self._streams = decodes_prefixes and fps == self._rate
 
     def start_from(self, start: Floats | None) -> None:
         if start is not None and self._codec_args.keys() & {"start", "current_state"}:
             raise InputError("give the state before the first frame as start or in codec_args, not as both")
-        self.start = start
+        self._start = start
         self._ask_grammar()
-
-    @property
-    def vocab_size(self) -> int:
-        return whole_number("the grammar's vocab_size", self._grammar.vocab_size, least=1)
 
     @property
     def need(self) -> int:
@@ -136,9 +133,9 @@ class OutsideDecoder(SegmentDecoder):
     def _arguments(self, method: Any) -> dict[str, Any]:
         parameters = inspect.signature(method).parameters
         arguments = self._codec_args | ({"horizon": self.horizon} if "horizon" in parameters else {})
-        if self.start is None:
+        if self._start is None:
             return arguments
-        return arguments | ({"start": self.start} if "start" in parameters else {"current_state": self.start[None]})
+        return arguments | ({"start": self._start} if "start" in parameters else {"current_state": self._start[None]})
 
     def _ask_grammar(self) -> None:
         self._mask = self._mask_after(self.codes)
@@ -158,10 +155,8 @@ def _checked_arguments(codec: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"codec_args must be a dict of keyword arguments, not {type(given).__name__}")
     if taken := sorted(given.keys() & {"fps", "horizon"}):
         raise InputError(f"codec_args cannot hold {taken[0]}, which the chunk passes itself")
-    try:
+    with blaming(f"codec_args do not suit {type(codec).__name__}.decode", TypeError):
         inspect.signature(codec.decode).bind_partial(**given)
-    except TypeError as error:
-        raise InputError(f"codec_args do not suit {type(codec).__name__}.decode: {error}") from None
     if getattr(codec, "requires_previous_first_order", False) and given.get("previous_first_order") is None:
         raise InputError('a second-order codec needs codec_args={"previous_first_order": ...}')
     return copy.deepcopy(dict(given))

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from unspool.actions import checks, lerobot
 from unspool.actions.checks import Floats
-from unspool.actions.tables import Table, read_table
+from unspool.actions.tables import Table, read_tables
 from unspool.errors import InputError
-from unspool.files import write_whole
+from unspool.files import blaming, write_whole
 from unspool.tables import DataFile
 
 _SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".txt", ".xlsx")
@@ -70,28 +70,28 @@ class Recording:
         names = self.names and [self.names[axis] for axis in axes]
         return replace(self, episodes=[episode[:, axes] for episode in self.episodes], names=names)
 
+    def extend(self, other: "Recording") -> None:
+        """Add the episodes of a further file or sheet."""
+        other = other.ordered_as(self.names)
+        width = (self.episodes or other.episodes)[0].shape[1]
+        if None not in (self.fps, other.fps) and self.fps != other.fps:
+            raise InputError(f"its fps is {other.fps:g}, but an earlier file's is {self.fps:g}")
+        self.episodes += [checks.frames(frames, f"episode {at}", width) for at, frames in enumerate(other.episodes)]
+        self.notes += [note for note in other.notes if note not in self.notes]
+        self.fps, self.names = self.fps or other.fps, self.names or other.names
+
 
 def read_recording(paths: Sequence[Path], columns: Sequence[str] = (), encoding: str | None = None) -> Recording:
     """The episodes of all files, and of the files in folders. `columns` are names, or numbers from 0."""
-    whole: Recording | None = None
+    whole = Recording([])
     for path in itertools.chain.from_iterable(map(data_files, paths)):
-        try:
-            part = _read_file(path, columns, encoding)
-            if whole is not None:
-                part = part.ordered_as(whole.names)
-                checks.frames(part.episodes[0], "its episodes", whole.episodes[0].shape[1])
-                if None not in (part.fps, whole.fps) and part.fps != whole.fps:
-                    raise InputError(f"its fps is {part.fps:g}, but an earlier file's is {whole.fps:g}")
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from error
-        if whole is None:
-            whole = part
-        else:
-            whole.episodes += part.episodes
-            whole.notes += [note for note in part.notes if note not in whole.notes]
-            whole.fps, whole.names = whole.fps or part.fps, whole.names or part.names
-    if whole is None:
-        raise InputError("no data file was given")
+        with blaming(str(path)):
+            for part in _read_file(path, columns, encoding):
+                if not part.episodes:
+                    raise InputError("it has no episodes")
+                if part.names is not None and len(set(part.names)) < len(part.names):
+                    part.names = None  # Names that repeat cannot be matched.
+                whole.extend(part)
     return whole
 
 
@@ -168,20 +168,12 @@ def _plain(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", name.casefold()))
 
 
-def _read_file(path: Path, columns: Sequence[str], encoding: str | None) -> Recording:
+def _read_file(path: Path, columns: Sequence[str], encoding: str | None) -> list[Recording]:
     if path.suffix.lower() == ".parquet":
-        recording = _from_parquet(lerobot.FrameFile(path), columns)
-    elif arrays := load_arrays(path):
-        recording = _from_archive(arrays, columns)
-    else:
-        recording = _from_table(read_table(DataFile.open(path, "the file", encoding)), columns)
-    if not recording.episodes:
-        raise InputError("it has no episodes")
-    width = recording.episodes[0].shape[1]
-    recording.episodes = [checks.frames(e, f"episode {i}", width) for i, e in enumerate(recording.episodes)]
-    if recording.names is not None and len(set(recording.names)) < width:
-        recording.names = None
-    return recording
+        return [_from_parquet(lerobot.FrameFile(path), columns)]
+    if arrays := load_arrays(path):
+        return [_from_archive(arrays, columns)]
+    return [_from_table(table, columns) for table in read_tables(DataFile.open(path, "the file", encoding))]
 
 
 def _as_axes(array: NDArray[Any], name: str, ndim: int = 2) -> Floats:
@@ -206,7 +198,7 @@ def _from_parquet(file: lerobot.FrameFile, columns: Sequence[str]) -> Recording:
     labels = file.read("episode_index") if "episode_index" in file.columns else np.zeros(len(frames))
     clock = file.read("frame_index") if "frame_index" in file.columns else np.arange(len(frames))
     order = np.lexsort((clock.ravel(), labels.ravel()))
-    episodes = np.split(frames[order], _cuts(labels[order].ravel().tolist()))
+    episodes = np.split(frames[order], _episode_cuts({"episode": labels[order].ravel().tolist()}, len(frames)))
     return Recording(episodes, names, file.fps).with_axes(() if by_name else columns)
 
 
@@ -236,9 +228,8 @@ def _from_archive(arrays: dict[str, NDArray[Any]], columns: Sequence[str]) -> Re
         names = [name for key, part in parts.items() for name in _axis_names(key, part)]
         return Recording(episodes, names if len(chosen) > 1 else None, fps)
     unused = ", ".join(key for key in keys if key not in chosen)
-    return Recording(episodes, None, fps, [f"took {chosen[0]} and left out {unused}"] if unused else []).with_axes(
-        columns
-    )
+    notes = [f"took {chosen[0]} and left out {unused}"] if unused else []
+    return Recording(episodes, None, fps, notes).with_axes(columns)
 
 
 def _actions(names: list[str]) -> list[str]:
@@ -268,13 +259,8 @@ def _archive_cuts(arrays: dict[str, Any], frames: int) -> Any:
             if not len(marks) or (np.diff(marks) <= 0).any() or not (marks[-1] == frames or starts_only):
                 raise InputError(f"{name} does not divide the {frames} frames into episodes")
             return marks[(marks > 0) & (marks < frames)]
-    labels = next((array for name, array in arrays.items() if _EPISODE.fullmatch(_plain(name))), None)
-    if labels is None or labels.ndim == 0:
-        flags = [array for name, array in arrays.items() if _LAST_FRAME.fullmatch(_plain(name))]
-        return _cuts_after([flag.ravel().tolist() for flag in flags if flag.size == frames])
-    if labels.size != frames:
-        raise InputError(f"it has {labels.size} episode numbers for {frames} frames")
-    return _cuts(labels.ravel().tolist())
+    columns = {name: array.ravel().tolist() for name, array in arrays.items() if array.ndim and _marks_episodes(name)}
+    return _episode_cuts(columns, frames)
 
 
 def _from_table(table: Table, columns: Sequence[str]) -> Recording:
@@ -285,24 +271,20 @@ def _from_table(table: Table, columns: Sequence[str]) -> Recording:
         # Only the first column of a header goes unnamed for being an index.
         kept = [not any(header) or (i > 0 and not name) or not _is_bookkeeping(name) for i, name in enumerate(header)]
         chosen = [index for index in table.number_columns() if kept[index]]
-        skipped = [
-            name or f"column {i}" for i, name in enumerate(header) if i not in chosen and (name or any(table.text(i)))
-        ]
-        notes += [f"left out, as not actions: {', '.join(skipped)} (choose with --columns)"] if skipped else []
+        skipped = [i for i, name in enumerate(header) if i not in chosen and (name or any(table.text(i)))]
+        if skipped:
+            listed = ", ".join(header[index] or f"column {index}" for index in skipped)
+            notes.append(f"left out, as not actions: {listed} (choose with --columns)")
         if not chosen:
             raise InputError("none of its columns looks like actions; choose with --columns")
     parts = table.numbers(chosen)
     titles = [header[index] or f"axis{index}" for index in chosen]
     names = [name for title, part in zip(titles, parts, strict=True) for name in _axis_names(title, part)]
-    unused = [(index, _plain(name)) for index, name in enumerate(header) if index not in chosen]
-    labels: list[str] = next((table.text(index) for index, name in unused if _EPISODE.fullmatch(name)), [])
-    # Where cells were merged in a spreadsheet, only an episode's first row has its label.
-    for row in range(1, len(labels)):
-        labels[row] = labels[row] or labels[row - 1]
-    flags = [table.text(index) for index, name in unused if _LAST_FRAME.fullmatch(name)]
-    cuts = _cuts(labels) if labels else _cuts_after(flags)
-    for index, name in unused:
-        if _CLOCK.fullmatch(name):
+    unused = {index: name for index, name in enumerate(header) if index not in chosen}
+    marks = {name: table.text(index) for index, name in unused.items() if _marks_episodes(name)}
+    cuts = _episode_cuts(marks, len(table.rows))
+    for index, name in unused.items():
+        if _CLOCK.fullmatch(_plain(name)):
             _check_order(table, index, cuts)
     is_named = any(header[index] and not header[index].isdigit() for index in chosen)
     return Recording(np.split(np.hstack(parts), cuts), names if is_named else None, None, notes)
@@ -320,20 +302,28 @@ def _check_order(table: Table, clock: int, cuts: list[int]) -> None:
         )
 
 
-def _cuts(labels: list[Any]) -> list[int]:
-    cuts = [index for index in range(1, len(labels)) if labels[index] != labels[index - 1]]
-    seen = set(labels[:1])
-    for cut in cuts:
-        if labels[cut] in seen:
-            raise InputError(f"the frames of episode {labels[cut]} are not together: sort by episode, then by time")
-        seen.add(labels[cut])
-    return cuts
+def _marks_episodes(name: str) -> bool:
+    return any(pattern.fullmatch(_plain(name)) for pattern in (_EPISODE, _LAST_FRAME))
 
 
-def _cuts_after(flags: list[list[Any]]) -> list[int]:
-    """A flag such as `done` may stay set for an episode's last few frames."""
-    ended = [any(_SET.fullmatch(str(flag)) for flag in frame) for frame in zip(*flags, strict=True)]
-    return [index for index in range(1, len(ended)) if ended[index - 1] and not ended[index]]
+def _episode_cuts(marks: dict[str, list[Any]], frames: int) -> list[int]:
+    """The frames at which episodes start, by a column of episode labels or else by flags such as `done`."""
+    labels = next((values for name, values in marks.items() if _EPISODE.fullmatch(_plain(name))), None)
+    if labels is None:
+        flags = [values for values in marks.values() if len(values) == frames]
+        ended = [any(_SET.fullmatch(str(flag)) for flag in frame) for frame in zip(*flags, strict=True)]
+        # A flag may stay set for an episode's last few frames.
+        return [index for index in range(1, len(ended)) if ended[index - 1] and not ended[index]]
+    if len(labels) != frames:
+        raise InputError(f"it has {len(labels)} episode numbers for {frames} frames")
+    starts: dict[Any, int] = {}
+    for index, label in enumerate(labels):
+        # Where cells were merged in a spreadsheet, only an episode's first row has its label.
+        if label != "" or not starts:
+            if label in starts and label != next(reversed(starts)):
+                raise InputError(f"the frames of episode {label} are not together: sort by episode, then by time")
+            starts.setdefault(label, index)
+    return list(starts.values())[1:]
 
 
 def _is_bookkeeping(name: str) -> bool:

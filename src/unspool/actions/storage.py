@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from unspool.errors import InputError
-from unspool.files import write_whole
+from unspool.files import blaming, write_whole
 
 
 def checksum(content: Any) -> str:
@@ -34,7 +34,6 @@ def read_document(path: Path, kind: str, newest: int = 1) -> dict[str, Any]:
 def read_json(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"there is no file {path}")
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged, or is not JSON: {error}") from error
+    data = path.read_bytes()
+    with blaming(f"{path} is damaged, or is not JSON", Exception):
+        return json.loads(data)

@@ -15,7 +15,8 @@ from unspool.tables import SEPARATORS, DataFile, Record, cell_text, width_of
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER_LIKE = re.compile(r"[\[(]?\s*[-+\u2212]?([.,]?\d|(nan|inf|infinity|true|false)$)", re.IGNORECASE)
 _WHOLE_CELL = re.compile(r"[-+\u2212]?(\d{1,3}([.,]\d{3})+|\d*)([.,]\d*)?([eE][-+]?\d+)?|\[[^\]]*\]")
-_MISSING = re.compile(r"nan|inf|n/?a|null|none|#(n/a|div/0!|value!|ref!|name\?|num!|null!)|#{2,}", re.IGNORECASE)
+_MISSING = re.compile(r"nan|inf|n/?a|null|none|#(n/a|div/0!|value!|ref!|name\?|num!|null!)|#{2,}|=.+", re.IGNORECASE)
+"""What stands in place of a number. The last is a formula that was never computed."""
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
@@ -51,10 +52,9 @@ class Table:
         for row, cell in zip(self.rows, cells, strict=True):
             where = f"line {row.line}, column {self.names[column] or column}"
             is_list = cell.startswith("[") and cell.endswith("]")
+            parts = re.split(r"[,\s]+", cell[1:-1].strip()) if is_list else [cell]
             try:
-                values.append(
-                    [_number(part) for part in (re.split(r"[,\s]+", cell[1:-1].strip()) if is_list else [cell])]
-                )
+                values.append([_number(part) for part in parts])
             except ValueError:
                 problem = f"{cell!r} is not a number" if cell else "the cell is empty"
                 if not any(cells):
@@ -67,9 +67,28 @@ class Table:
         return np.array(values)
 
 
-def read_table(file: DataFile) -> Table:
+def read_tables(file: DataFile) -> list[Table]:
+    """A text file's table. Of a workbook, the sheet with the most numbers and all others that have its header."""
     readings = replace(file, spaced=True).readings(SEPARATORS + " ")
-    file = max(readings, key=_digits_in_numbers, default=file)
+    best = max(readings, key=_digits_in_numbers, default=file)
+    table = _read_table(best)
+    if file.kind != "xlsx":
+        return [table]
+    tables = []
+    for sheet in readings:
+        head = [[cell_text(cell).strip() for cell in cells[: width_of(cells)]] for _, cells in sheet.head()]
+        if sheet == best:
+            tables.append(table)
+        elif table.names in head[:-1]:
+            tables.append(_read_table(sheet))
+        elif head:
+            table.notes.append(
+                f"left out the sheet {sheet.sheet}, which has no frames under the header of {best.sheet}"
+            )
+    return tables
+
+
+def _read_table(file: DataFile) -> Table:
     rows, comments = [], []
     for line, given in file.records():
         cells = [cell_text(cell).strip() for cell in given]

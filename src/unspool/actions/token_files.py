@@ -12,9 +12,10 @@ from unspool.actions import checks
 from unspool.actions.checks import Floats
 from unspool.actions.codec import Codec
 from unspool.actions.recordings import load_arrays
-from unspool.actions.storage import read_document, write_document
-from unspool.actions.tables import read_table
+from unspool.actions.storage import checksum, read_document, write_document
+from unspool.actions.tables import read_tables
 from unspool.errors import InputError
+from unspool.files import blaming
 from unspool.tables import DataFile
 
 _FORMAT = "unspool action tokens"
@@ -47,29 +48,24 @@ class Encoded:
             length = horizon or len(episode)
             for first in range(0, len(episode), length):
                 actions, start = episode[first : first + length], episode[max(first - 1, 0)]
-                try:
+                with blaming(f"episode {index}, in the chunk from frame {first}" if first else f"episode {index}"):
                     tokens = codec.encode(actions, fps=fps, start=start)
-                except InputError as error:
-                    chunk = f", in the chunk from frame {first}" if first else ""
-                    raise InputError(f"episode {index}{chunk}: {error}") from error
                 encoded[-1].append(EncodedChunk(len(actions), start.tolist(), tokens))
-        return cls(codec._fingerprint(), fps, names, encoded)
+        return cls(checksum(codec._content()), fps, names, encoded)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         content = read_document(path, _FORMAT)
-        try:
+        with blaming(f"{path} is damaged", Exception):
             episodes = [[EncodedChunk(**chunk) for chunk in episode] for episode in content["episodes"]]
             widths = {len(chunk.start) for episode in episodes for chunk in episode}
             if (names := content["names"]) is not None:
                 names = [str(name) for name in names]
                 widths.add(len(names))
             if not episodes or not all(episodes) or len(widths) > 1:
-                raise ValueError("it has an empty episode, or chunks that differ in their axes")
+                raise InputError("it has an empty episode, or chunks that differ in their axes")
             fps = None if content["fps"] is None else checks.frame_rate(content["fps"])
             return cls(content["codec"], fps, names, episodes)
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise InputError(f"{path} is damaged: {error}") from error
 
     def save(self, path: Path) -> None:
         write_document(path, _FORMAT, asdict(self))
@@ -79,7 +75,7 @@ class Encoded:
         return sum(len(chunk.tokens) for episode in self.episodes for chunk in episode)
 
     def decode(self, codec: Codec) -> list[Floats]:
-        if codec._fingerprint() != self.codec:
+        if checksum(codec._content()) != self.codec:
             raise InputError("these tokens were made with another codec, or with another --low and --high")
 
         def frames(chunk: EncodedChunk) -> Floats:
@@ -93,7 +89,7 @@ def read_tokens(path: Path, encoding: str | None = None) -> Encoded | list[int]:
     """A file that `Encoded.save` wrote, or one chunk's bare ids as .npy, .npz, JSON or text."""
     if not path.is_file():
         raise InputError(f"there is no file {path}")
-    try:
+    with blaming(str(path)):
         if arrays := load_arrays(path):
             if len(arrays) > 1 and "tokens" not in arrays:
                 raise InputError("it has several arrays, and none is named tokens")
@@ -101,14 +97,11 @@ def read_tokens(path: Path, encoding: str | None = None) -> Encoded | list[int]:
         file = DataFile.open(path, "the file", encoding)
         text = "".join(file.lines()).strip() if file.kind == "text" else ""
         if text.startswith("["):
-            return _ids(json.loads(text))
+            with blaming("it is not a JSON list", Exception):
+                ids = json.loads(text)
+            return _ids(ids)
         if not text.startswith("{"):
-            table = read_table(file)
-            return _ids(np.hstack(table.numbers(range(len(table.names)))))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not a JSON list: {error}") from error
+            return _ids([np.hstack(table.numbers(range(len(table.names)))) for table in read_tables(file)])
     return Encoded.load(path)
 
 

@@ -1,19 +1,20 @@
 """`unspool actions fit|encode|decode`."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from unspool.actions import ActionCodec, BinCodec, FastCodec
+from unspool.actions.checks import frame_rate
+from unspool.actions.codec import Codec
+from unspool.actions.recordings import Recording, data_files, read_recording, write_recording
+from unspool.actions.report import Report
+from unspool.actions.token_files import Encoded, read_tokens
 from unspool.cli.display import say
 from unspool.cli.flags import Encoding, read_numbers
-from unspool.errors import InputError, escaped
-
-if TYPE_CHECKING:
-    from unspool.actions.codec import Codec
-    from unspool.actions.recordings import Recording
-    from unspool.actions.report import Report
+from unspool.errors import InputError
+from unspool.files import check_plot
 
 _MOST_REFUSALS_SHOWN = 5
 
@@ -40,9 +41,7 @@ def fit(
     tolerance: Annotated[str, typer.Option(help="The largest error: one number, or one for each axis (0.01,0.02).")],
     fps: Fps = None,
     columns: Columns = None,
-    absolute: Annotated[
-        str | None, typer.Option(help="Axes coded by value, such as grippers: names or numbers.")
-    ] = None,
+    absolute: Annotated[str | None, typer.Option(help="Axes coded by value, like grippers: names or numbers.")] = None,
     wrap: Annotated[str | None, typer.Option(help="Angles that wrap at ±π: names or numbers.")] = None,
     rate: Annotated[float | None, typer.Option(help="The codec's steps per second; by default the data's.")] = None,
     max_move: Annotated[str | None, typer.Option(help="The largest move in a step; 1.5 times any seen.")] = None,
@@ -54,19 +53,20 @@ def fit(
     encoding: Encoding = None,
 ) -> None:
     """Learn a codec from episodes, and report its error and compression."""
-    from unspool.actions import ActionCodec
-    from unspool.actions.report import Report
-    from unspool.actions.token_files import Encoded
 
     _check_outputs(output, plot, data)
     recording = _read(data, columns, encoding)
     fps = _fps(fps, recording.fps)
-    episodes, names = recording.episodes, recording.names
-    held = [int((index + 1) * holdout + 1e-9) > int(index * holdout + 1e-9) for index in range(len(episodes))]
-    if holdout and not any(held):
-        raise InputError(f"--holdout {holdout:g} of {len(episodes)} episodes leaves none out")
+    names, fitted, held_out = recording.names, [], {}
+    for index, episode in enumerate(recording.episodes):
+        if int((index + 1) * holdout + 1e-9) > int(index * holdout + 1e-9):  # This spreads them evenly.
+            held_out[index] = episode
+        else:
+            fitted.append(episode)
+    if holdout and not held_out:
+        raise InputError(f"--holdout {holdout:g} of {len(fitted)} episodes leaves none out")
     codec = ActionCodec.fit(
-        [episode for episode, is_held in zip(episodes, held, strict=True) if not is_held],
+        fitted,
         fps=fps,
         tolerance=_numbers(tolerance, "--tolerance"),
         absolute=_axes(absolute, names),
@@ -78,9 +78,9 @@ def fit(
     )
     codec.save(output)
     say(f"wrote {output}: {codec.vocab_size:,} ids at {codec.rate:g} Hz")
-    judged = _within_limits(codec, {index: episodes[index] for index in range(len(held)) if held[index]}, fps)
+    judged = _within_limits(codec, held_out, fps)
     say("on the held-out episodes:" if judged else "on the episodes that it was fitted on (see --holdout):")
-    judged = judged or [episode for episode, is_held in zip(episodes, held, strict=True) if not is_held]
+    judged = judged or fitted
     encoded = Encoded.of(codec, judged, fps, names, None)
     _show(Report(encoded.decode(codec), encoded.token_count, names, fps, judged, codec), plot)
 
@@ -99,16 +99,14 @@ def encode(
     encoding: Encoding = None,
 ) -> None:
     """Turn episodes into tokens, and report the error and compression."""
-    from unspool.actions.report import Report
-    from unspool.actions.token_files import Encoded
 
     _check_outputs(output, plot, data, codec_name)
     if output.suffix.lower() in (".npy", ".npz", ".csv"):
         raise InputError(f"tokens are written as JSON, with their chunks' starts and horizons: rename {output}")
     codec = _load_codec(codec_name, low, high)
-    recording = _read(data, columns, encoding, getattr(codec, "names", None))
-    fps = _fps(fps, recording.fps, required=hasattr(codec, "rate"))
-    names = recording.names or getattr(codec, "names", None)
+    recording = _read(data, columns, encoding, codec.names)
+    fps = _fps(fps, recording.fps, required=codec.rate is not None)
+    names = recording.names or codec.names
     encoded = Encoded.of(codec, recording.episodes, fps, names, horizon)
     encoded.save(output)
     _show(Report(encoded.decode(codec), encoded.token_count, names, fps, recording.episodes, codec), plot)
@@ -131,9 +129,6 @@ def decode(
     encoding: Encoding = None,
 ) -> None:
     """Turn tokens back into actions."""
-    from unspool.actions.recordings import Recording, write_recording
-    from unspool.actions.report import Report
-    from unspool.actions.token_files import Encoded, read_tokens
 
     _check_outputs(output, plot, [tokens, *([reference] if reference else [])], codec_name)
     codec = _load_codec(codec_name, low, high)
@@ -144,26 +139,24 @@ def decode(
         fps = _fps(fps, content.fps, required=False)
         episodes, count, names = content.decode(codec), content.token_count, content.names
     else:
-        fps = _fps(fps, None, required=hasattr(codec, "rate"))
+        fps = _fps(fps, None, required=codec.rate is not None)
         state = None if start is None else read_numbers(start, "--start")
         episodes = [codec.decode(content, fps=fps, start=state, horizon=horizon, dims=dims)]
-        count, names = len(content), getattr(codec, "names", None)
+        count, names = len(content), codec.names
     original = None if reference is None else _read([reference], columns, encoding, names).episodes
     report = Report(episodes, count, names, fps, original, codec)
     write_recording(output, Recording(episodes, names, fps))
     _show(report, plot)
 
 
-def _read(paths: list[Path], columns: str | None, encoding: str | None, names: list[str] | None = None) -> "Recording":
-    from unspool.actions.recordings import read_recording
+def _read(paths: list[Path], columns: str | None, encoding: str | None, names: list[str] | None = None) -> Recording:
 
     recording = read_recording(paths, _items(columns), encoding).ordered_as(names)
-    for note in recording.notes:
-        say(note)
+    say(*recording.notes)
     return recording
 
 
-def _within_limits(codec: "Codec", held_out: dict[int, Any], fps: float | None) -> list[Any]:
+def _within_limits(codec: Codec, held_out: dict[int, Any], fps: float | None) -> list[Any]:
     """The episodes that the codec can hold. That others are past its limits is a finding, and no failure of the fit."""
     fitting, refusals = [], []
     for index, episode in held_out.items():
@@ -178,8 +171,7 @@ def _within_limits(codec: "Codec", held_out: dict[int, Any], fps: float | None) 
     return fitting
 
 
-def _load_codec(name: str, low: str | None, high: str | None) -> "Codec":
-    from unspool.actions import ActionCodec, BinCodec, FastCodec
+def _load_codec(name: str, low: str | None, high: str | None) -> Codec:
 
     if (low is None) != (high is None):
         raise InputError("--low and --high go together")
@@ -194,7 +186,6 @@ def _load_codec(name: str, low: str | None, high: str | None) -> "Codec":
 
 
 def _fps(given: float | None, stored: float | None, *, required: bool = True) -> float | None:
-    from unspool.actions.checks import frame_rate
 
     if given is None:
         if stored is None and required:
@@ -222,8 +213,6 @@ def _numbers(text: str | None, flag: str) -> Any:
 
 
 def _check_outputs(output: Path, plot: Path | None, data: list[Path], codec_name: str | None = None) -> None:
-    from unspool.actions.recordings import data_files
-    from unspool.files import check_plot
 
     if plot is not None:
         check_plot(plot)
@@ -234,8 +223,7 @@ def _check_outputs(output: Path, plot: Path | None, data: list[Path], codec_name
         raise InputError(f"{output} is an input, and would be overwritten")
 
 
-def _show(report: "Report", plot: Path | None) -> None:
-    names = report.names and [escaped(name) for name in report.names]
-    say(*str(replace(report, names=names)).splitlines())
+def _show(report: Report, plot: Path | None) -> None:
+    say(*str(report).splitlines())
     if plot is not None:
         report.plot(plot)
