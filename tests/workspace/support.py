@@ -6,9 +6,9 @@ import torch
 from tests.workspace.backbone import VOCAB
 from unspool import Request
 from unspool.workspace import Routing, storage
-from unspool.workspace.backbone import PROBE_TEXT, identify
+from unspool.workspace.backbone import identify
+from unspool.workspace.config import WorkspaceConfig
 from unspool.workspace.model import Workspace, normalise
-from unspool.workspace.shape import WorkspaceConfig
 
 NAMES = ["read", "mix", "transform", "stop"]
 ROUTINGS = [
@@ -42,22 +42,20 @@ def ragged_batch():
 
 def save_random(folder, engine, seed=0, **sizes):
     """Save a workspace whose every weight matters and whose controller makes varied choices. Return its model."""
-    probe = list(range(1, 17)) if engine.tokenizer is None else engine.encode(PROBE_TEXT)
-    with engine.borrow_backend() as backend:
-        identity = identify(backend, "the toy", probe)
-    shape = WorkspaceConfig(identity.hidden.shape[1], **{"slots": 3, "width": 8} | sizes)
+    identity = identify(engine, "the toy")
+    config = WorkspaceConfig(identity.hidden.shape[1], **{"slots": 3, "width": 8} | sizes)
     random = np.random.default_rng(seed)
     weights = {
         name: (random.standard_normal(size) / size[-1] ** 0.5).astype(np.float32)
-        for name, size in shape.weights().items()
+        for name, size in config.weights().items()
     }
     weights["readout.weight"] *= 0.3
     weights["controller.outer.bias"][:] = [0, 0, 0, -2, -2, -2]
     outer = weights["controller.outer.weight"]
     outer -= outer.mean(1, keepdims=True)
     folder.mkdir(exist_ok=True)
-    storage.save(folder, storage.Saved(shape, identity, weights, {}, [[1] * (n + 1) for n in range(shape.r_max)], {}))
-    model = Workspace(shape)
+    storage.save(folder, storage.Saved(config, identity, weights, {}, [[1] * (n + 1) for n in range(config.r_max)], {}))
+    model = Workspace(config)
     model.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
     return model
 
@@ -65,7 +63,7 @@ def save_random(folder, engine, seed=0, **sizes):
 @torch.no_grad()
 def cache_free(model, hidden, head, first, budget=None, actions=None, cost=(1, 1, 1), lambda_cost=0.05, kappa_risk=0.0):
     """The log-probabilities and the edits from position `first` on, for hidden states [positions, hidden]."""
-    hidden, r_max = torch.tensor(np.asarray(hidden)), model.shape.r_max
+    hidden, r_max = torch.tensor(np.asarray(hidden)), model.config.r_max
     places = [max(0, place - first) for place in range(len(hidden))]
     budgets = [budget(place) if callable(budget) else budget for place in places]
     budgets = torch.tensor([r_max if value is None else value for value in budgets])

@@ -18,7 +18,6 @@ def command(capsys):
     return run
 
 
-@pytest.mark.filterwarnings("ignore:this text begins as the training text")
 @pytest.mark.download
 def test_train_eval_and_generate(command, tmp_path):
     text, folder, plot = tmp_path / "text.txt", tmp_path / "workspace", tmp_path / "plot.png"
@@ -27,6 +26,7 @@ def test_train_eval_and_generate(command, tmp_path):
     assert (status, out) == (0, "")
     assert "controller: 100/100" in err
 
+    text.write_text("".join(f"Crate {number} holds @@ figs .\n" for number in range(30, 40)))
     arguments = ("workspace", "eval", "--text", text, "--workspace", folder, "--max-tokens", 33, "--lambda-cost", "0,9")
     status, out, _ = command(*arguments, "--json")
     report = json.loads(out)

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import unspool
 from tests.workspace.backbone import VOCAB, Backbone, table
+from tests.workspace.support import save_random
 from unspool.workspace import attach, evaluate, storage
 from unspool.workspace.text import read_text, read_windows
 
@@ -58,6 +59,20 @@ def test_int4_does_not_excuse_a_change_as_large_as_a_fine_tunes():
     tuned.precision, tuned.embeddings = "int4", tuned.embeddings + table(VOCAB, 2) / 2
     with unspool.load(tuned) as other, pytest.raises(unspool.InputError, match=r"states differ by [456]\d%"):
         attach(other, FIXTURE)
+
+
+@pytest.mark.parametrize(("precision", "passes", "refused"), [("exact", 0.01, 0.04), ("int8", 0.06, 0.12)])
+def test_a_backbone_may_differ_only_as_far_as_its_rounding_explains(tmp_path, precision, passes, refused):
+    def engine_of(change):
+        backbone = Backbone()
+        backbone.precision, backbone.embeddings = precision, backbone.embeddings + change * table(VOCAB, 2)
+        return unspool.load(backbone)
+
+    with engine_of(0) as plain, engine_of(passes) as rounded, engine_of(refused) as tuned:
+        save_random(tmp_path, plain)
+        attach(rounded, tmp_path).close()
+        with pytest.raises(unspool.InputError, match=r"states differ by \d+%, and rounding explains at most"):
+            attach(tuned, tmp_path)
 
 
 @pytest.mark.parametrize(

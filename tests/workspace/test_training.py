@@ -11,9 +11,9 @@ from tests.workspace.backbone import Backbone, half_predictable
 from tests.workspace.support import NAMES
 from unspool.workspace import Routing, attach, evaluate, run, storage, train
 from unspool.workspace.backbone import linear_head
+from unspool.workspace.config import WorkspaceConfig
 from unspool.workspace.evaluation import bootstrap
 from unspool.workspace.model import PlainAdapter, Workspace
-from unspool.workspace.shape import WorkspaceConfig
 from unspool.workspace.shortlist import ShortlistLoss, draw_shortlist
 
 SIZES = {"slots": 2, "width": 16, "r_max": 2, "window": 64}
@@ -130,9 +130,10 @@ def test_a_second_run_cannot_enter_a_folder_in_use(plain, tmp_path):
     train(plain, SHORT, tmp_path, progress=intrude, **SIZES)
 
 
-def test_the_training_text_does_not_pass_for_held_out(trained):
-    with pytest.warns(unspool.UnspoolWarning, match="not a held-out loss"):
-        evaluate(trained.plain, half_predictable(200, seed=1), trained.folder, lambda_costs=0.1)
+@pytest.mark.parametrize("window", [None, 10, 90])
+def test_the_training_text_does_not_pass_for_held_out(trained, window):
+    with pytest.raises(unspool.InputError, match="text that training did not see"):
+        evaluate(trained.plain, half_predictable(200, seed=1), trained.folder, lambda_costs=0.1, window=window)
 
 
 def test_training_leaves_the_callers_random_numbers_alone(plain, tmp_path):
@@ -163,7 +164,7 @@ def test_bad_input_is_refused_before_anything_is_written(plain, tmp_path, text, 
 
 def test_the_readout_starts_at_zero_and_the_adapter_is_the_same_size():
     workspace, adapter = Workspace(WorkspaceConfig(576)), PlainAdapter(WorkspaceConfig(576))
-    assert not workspace.practise(torch.randn(8, 576)).any()
+    assert not workspace.training_shift(torch.randn(8, 576)).any()
     size = sum(value.numel() for name, value in workspace.named_parameters() if "controller" not in name)
     assert sum(value.numel() for value in adapter.parameters()) == pytest.approx(size, rel=0.002)
 

@@ -1,5 +1,7 @@
 """`unspool workspace train|eval`."""
 
+import dataclasses
+import json
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +13,8 @@ from unspool.cli.display import say
 from unspool.cli.flags import Encoding, model_flags, read_numbers
 from unspool.cli.progress import progress_bars
 from unspool.errors import require
+from unspool.files import check_plot
+from unspool.workspace import evaluation, storage, training
 
 app = typer.Typer(
     help="Train and judge a workspace, which lets a model think longer on some tokens.", no_args_is_help=True
@@ -38,12 +42,10 @@ def train(
     encoding: Encoding = None,
 ) -> None:
     """Train a workspace and its controller for a frozen model."""
-    from unspool import workspace
-
     require("torch", "torch", "training a workspace")  # Before a model is downloaded.
     started, cpu_started = time.monotonic(), time.process_time()
     with unspool.load(**model) as engine, progress_bars(log_seconds=30) as progress:
-        workspace.train(
+        training.train(
             engine,
             text,
             output,
@@ -82,12 +84,6 @@ def evaluate(
     encoding: Encoding = None,
 ) -> None:
     """Print held-out loss against mean cost: fixed budgets, the controller, random routing and a plain adapter."""
-    import dataclasses
-    import json
-
-    from unspool.files import check_plot
-    from unspool.workspace import evaluation, storage
-
     lambda_costs = evaluation.LAMBDAS if lambda_cost is None else read_numbers(lambda_cost, "--lambda-cost")
     costs = read_numbers(cost, "--cost")
     if plot is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,13 +10,19 @@ from unspool.backends.protocol import Backend, Feed
 from unspool.errors import InputError
 from unspool.workspace.bank import Floats
 
-PROBE_TEXT = (
+if TYPE_CHECKING:
+    from unspool.engine.engine import Engine
+
+_PROBE_TEXT = (
     "The ferry left the harbour at dawn, and by noon the passengers could see the northern islands. "
     "Why does ice float on water? It is less dense: about 0.92 grams per cubic centimetre."
 )
-_TOLERANCE = 0.15
-_HEAD_TOLERANCE = 0.1
-_INT4_TOLERANCE = 0.35  # int4 moves both by up to a quarter, and instruction tuning moves the states by 40% or more.
+_ROUNDING = {"exact": 0.02, "int6": 0.15, "int4": 0.35, "file": 0.35}
+_USUAL_ROUNDING = 0.1
+"""How far each precision may move a model's states and head, so that a larger difference means other weights.
+
+int8 moves them by up to 5%, and each CPU rounds in its own way. int4 moves them by up to a quarter.
+"""
 _HEAD_ROWS, _HEAD_COLUMNS = 8, 256
 
 
@@ -60,9 +66,11 @@ class Identity:
     hidden: Floats
     logits: Floats
 
-    def check(self, backend: Backend) -> None:
+    def check(self, engine: "Engine") -> None:
         """Refuse any other backbone."""
-        if reason := self._difference(backend):
+        with engine.borrow_backend() as backend:
+            reason = self._difference(backend)
+        if reason is not None:
             known = self.name if self.precision in (None, backend.precision) else f"{self.name} at {self.precision}"
             raise InputError(f"the workspace was trained for {known}, and this is another model: {reason}")
 
@@ -74,21 +82,29 @@ class Identity:
         own = hidden_states(backend, self.tokens)
         if own.shape[1] != self.hidden.shape[1]:
             return f"its hidden states have width {own.shape[1]}, not {self.hidden.shape[1]}"
-        coarse = bool({"int4", "file"} & {self.precision, backend.precision})
-        if not (distance := _distance(to_host(own), self.hidden)) <= (_INT4_TOLERANCE if coarse else _TOLERANCE):
-            return f"its hidden states differ by {distance:.0%}"
-        distance = _distance(_head_sample(backend, self.hidden, own), self.logits)
-        if not distance <= (_INT4_TOLERANCE if coarse else _HEAD_TOLERANCE):
-            return f"its head differs by {distance:.0%}"
+        limit = max(_ROUNDING.get(str(precision), _USUAL_ROUNDING) for precision in (self.precision, backend.precision))
+        distances = {
+            "hidden states differ": _distance(to_host(own), self.hidden),
+            "head differs": _distance(_head_sample(backend, self.hidden, own), self.logits),
+        }
+        for what, distance in distances.items():
+            if not distance <= limit:  # It may be NaN.
+                return f"its {what} by {distance:.0%}, and rounding explains at most {limit:.0%}"
         return None
 
 
-def identify(backend: Backend, name: str, tokens: Sequence[int]) -> Identity:
-    own = hidden_states(backend, tokens)
-    hidden = to_host(own)
-    return Identity(
-        name, backend.precision, backend.vocab_size, list(tokens), hidden, _head_sample(backend, hidden, own)
-    )
+def identify(engine: "Engine", name: str | None) -> Identity:
+    with engine.borrow_backend() as backend:
+        if backend.encoder_decoder:
+            raise InputError("a workspace is trained on plain text, so it needs a decoder-only model")
+        tokens = [(7919 * place + 1) % backend.vocab_size for place in range(32)]
+        if engine.tokenizer is not None and engine.tokenizer.to_json() is not None:
+            tokens = engine.tokenizer.encode(_PROBE_TEXT, framed=True)[:64]
+        tokens = tokens[: backend.context_length]
+        own = hidden_states(backend, tokens)
+        logits = _head_sample(backend, to_host(own), own)
+    name = name or backend.config.get("_name_or_path") or f"a {backend.config.get('model_type', backend.name)} model"
+    return Identity(name, backend.precision, backend.vocab_size, tokens, to_host(own), logits)
 
 
 def _head_sample(backend: Backend, hidden: Floats, like: Any) -> Floats:

@@ -13,9 +13,9 @@ from unspool.errors import InputError
 from unspool.workspace import storage
 from unspool.workspace.backbone import to_host
 from unspool.workspace.bank import Bank, Floats, Pages
+from unspool.workspace.config import STOP
 from unspool.workspace.network import Network, Position, added, normalise, pick
 from unspool.workspace.routing import NAMES, Routing, plan
-from unspool.workspace.shape import STOP
 
 if TYPE_CHECKING:
     from unspool.engine.engine import Engine
@@ -35,9 +35,9 @@ def attach(engine: "Engine", folder: str | os.PathLike[str]) -> "Engine":
     """Return an engine that decodes with the workspace in `folder`. The given engine stays as it is."""
     saved = storage.load(folder)
     require_plain(engine)
+    saved.backbone.check(engine)
     with engine.borrow_backend() as backbone:
-        saved.backbone.check(backbone)
-        backend = WorkspaceBackend(backbone, Network(saved.shape, saved.weights))
+        backend = WorkspaceBackend(backbone, Network(saved.config, saved.weights))
     return engine.wrapped(backend)
 
 
@@ -62,7 +62,7 @@ class WorkspaceBackend(Backend):
     def __init__(self, backbone: Backend, network: Network) -> None:
         self._backbone = backbone
         self._network = network
-        self._pages = Pages(network.shape.width)
+        self._pages = Pages(network.config.width)
         self.name = f"{backbone.name}+workspace"
         for name in _INHERITED:
             setattr(self, name, getattr(backbone, name))
@@ -75,7 +75,7 @@ class WorkspaceBackend(Backend):
         return _WorkspaceState(inner, state.bank.fork(inner.length))
 
     def close(self, state: _WorkspaceState) -> None:
-        state.bank.close()
+        state.bank = Bank(self._pages)
         self._backbone.close(state.inner)
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Array]:
@@ -99,9 +99,9 @@ class WorkspaceBackend(Backend):
             hidden, normalised = hidden[wanted], normalised[wanted]
         if rows:
             hidden = self._edited(hidden, normalised, rows, [entry for f in feeds for entry in f.trace])
-        return self._logits(
-            feeds, hidden if isinstance(pieces[0], np.ndarray) else self.row_ops.adopt(hidden, pieces[0])
-        )
+        if not isinstance(pieces[0], np.ndarray):
+            hidden = self.row_ops.adopt(hidden, pieces[0])
+        return self._logits(feeds, hidden)
 
     def _routed_rows(self, feeds: Sequence[Feed]) -> dict[int, Position]:
         """Start each wanted row's trace, and return those with a budget, by their place among all wanted rows."""
@@ -113,7 +113,7 @@ class WorkspaceBackend(Backend):
             feed.trace.clear()
             for visible in range(end - feed.rows + 1, end + 1):
                 feed.trace.append({"actions": [], "edits": 0})
-                chosen = plan(routing, max(0, visible - feed.prompt_length), self._network.shape.r_max)
+                chosen = plan(routing, max(0, visible - feed.prompt_length), self._network.config.r_max)
                 if chosen is not None:
                     rows[place] = Position(chosen, bank, visible)
                 place += 1

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from unspool.workspace.config import ACTIONS
 from unspool.workspace.model import Controller, Workspace
-from unspool.workspace.shape import ACTIONS
 from unspool.workspace.shortlist import Shortlist, ShortlistLoss
 
 
@@ -25,7 +25,7 @@ class Trials(NamedTuple):
 def try_actions(model: Workspace, normalised: Tensor, shortlist: Shortlist, loss: ShortlistLoss) -> list[Trials]:
     """Walk a random route for each position of a window, and try every action at every round of it."""
     start = model.begin(normalised)
-    r_max = model.shape.r_max
+    r_max = model.config.r_max
     rows = torch.arange(len(normalised))
     left = torch.randint(1, r_max + 1, rows.shape).where(torch.rand(rows.shape) < 0.5, r_max)
     slots, before = start.slots, loss(torch.zeros_like(normalised), shortlist)
@@ -56,7 +56,7 @@ def best_fixed_routes(
         return sum(float(loss(model.shift(at, model.repeat(at, route, budget)), near).sum()) for at, near in starts)
 
     routes = []
-    for budget in range(1, model.shape.r_max + 1):
+    for budget in range(1, model.config.r_max + 1):
         route: list[int] = []
         for _ in range(budget):
             route.append(int(torch.tensor([total([*route, a], budget) for a in range(len(ACTIONS))]).argmin()))
@@ -64,21 +64,10 @@ def best_fixed_routes(
     return routes
 
 
-class ControllerLoss:
-    """Squared errors of the gain and of the risk, which is the expected harm, `max(0, -gain)`."""
-
-    batch = 512
-
-    def __init__(self, trials: list[Trials]) -> None:
-        self._trials = Trials(*map(torch.cat, zip(*trials, strict=True)))
-
-    def __len__(self) -> int:
-        return len(self._trials.gains)
-
-    def __call__(self, controller: Controller) -> Tensor:
-        rows = torch.randint(len(self), (self.batch,))
-        summary, slots, rounds, left, gains = (column[rows] for column in self._trials)
-        gain, risk = controller(summary.float(), slots.float(), rounds, left)
-        errors = (gain - gains).square() + (risk - (-gains).relu()).square()
-        loss: Tensor = errors.mean()
-        return loss
+def controller_loss(controller: Controller, trials: Trials, batch: int) -> Tensor:
+    """On random trials, squared errors of the gain and of the risk, which is the expected harm, `max(0, -gain)`."""
+    rows = torch.randint(len(trials.gains), (batch,))
+    summary, slots, rounds, left, gains = (column[rows] for column in trials)
+    gain, risk = controller(summary.float(), slots.float(), rounds, left)
+    errors: Tensor = (gain - gains).square() + (risk - (-gains).relu()).square()
+    return errors.mean()

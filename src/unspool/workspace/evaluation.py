@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.errors import InputError, require, warn, whole_number
+from unspool.errors import InputError, require, whole_number
 from unspool.workspace import storage
 from unspool.workspace.backend import require_plain
 from unspool.workspace.report import Point, Report
@@ -46,27 +46,37 @@ def evaluate(
         raise InputError("lambda_costs is empty")
     whole_number("seed", seed, 0)
     saved = storage.load(folder)
-    with engine.borrow_backend() as backend:
-        saved.backbone.check(backend)
-    window = saved.training.get("window", 512) if window is None else window
+    saved.backbone.check(engine)
+    trained_window = saved.training.get("window", 512)
+    window = trained_window if window is None else window
     windows = read_windows(engine, text, window, max_tokens, encoding)
     if len(windows) < 2:
         raise InputError(f"the text must be longer than one window of {window} tokens, for the bootstrap to resample")
-    if digest(windows[:1]) == saved.training.get("opening"):
-        warn("this text begins as the training text does, so its loss is not a held-out loss")
+    joined = windows[0][:1] + [token for tokens in windows for token in tokens[1:]]
+    opening = joined[: 1 + min(trained_window, engine.backend.context_length or trained_window)]
+    if digest([opening]) == saved.training.get("opening"):
+        raise InputError("this text begins as the training text does; evaluate on text that training did not see")
     require("torch", "torch", "evaluating a workspace")
-    from unspool.workspace.contest import Contest
+    from unspool.workspace.comparison import Comparison
 
-    contest = Contest(engine, saved, routings, seed)
-    losses, costs = contest.run(windows, progress or (lambda *_: None))
+    comparison, progress = Comparison(saved, routings, seed), progress or (lambda *_: None)
+    results = []
+    progress("evaluation", 0, len(windows))
+    for tokens in windows:
+        with engine.borrow_backend() as backend:
+            results.append(comparison.run(backend, tokens))
+        progress("evaluation", len(results), len(windows))
+
+    # For each method, the loss and the cost of every window.
+    sums = {method: np.transpose([result[method] for result in results]) for method in results[0]}
     sizes = np.array([len(tokens) - 1 for tokens in windows])
-    tokens = int(sizes.sum())
+    count = int(sizes.sum())
     points = []
-    for (kind, setting), loss in losses.items():
-        lead = bootstrap(losses["random", setting] - loss, sizes, seed) if kind == "controller" else None
-        spent = costs[kind, setting] / tokens if kind != "adapter" else None
-        points.append(Point(kind, setting, spent, float(loss.sum()) / tokens, lead))
-    return Report(saved.backbone.name, tokens, tuple(points))
+    for (kind, setting), (losses, costs) in sums.items():
+        lead = bootstrap(sums["random", setting][0] - losses, sizes, seed) if kind == "controller" else None
+        cost_a_token = float(costs.sum()) / count if kind != "adapter" else None
+        points.append(Point(kind, setting, cost_a_token, float(losses.sum()) / count, lead))
+    return Report(saved.backbone.name, count, tuple(points))
 
 
 def bootstrap(sums: NDArray[np.float64], sizes: NDArray[np.int64], seed: int) -> tuple[float, float]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, softplus
 
-from unspool.workspace.shape import ACTIONS, EPSILON, MIX, READ, STOP, WorkspaceConfig
+from unspool.workspace.config import ACTIONS, EPSILON, MIX, READ, STOP, WorkspaceConfig
 
 
 def normalise(values: Tensor) -> Tensor:
@@ -25,12 +25,12 @@ class Start(NamedTuple):
 
 
 class Controller(nn.Module):
-    def __init__(self, shape: WorkspaceConfig) -> None:
+    def __init__(self, config: WorkspaceConfig) -> None:
         super().__init__()
-        self.inner = nn.Linear(shape.summary + shape.flat, shape.summary)
-        self.outer = nn.Linear(shape.summary, 2 * len(ACTIONS))
-        self.by_round = nn.Parameter(torch.zeros(shape.r_max, shape.summary))
-        self.by_left = nn.Parameter(torch.zeros(shape.r_max, shape.summary))
+        self.inner = nn.Linear(config.summary + config.flat, config.summary)
+        self.outer = nn.Linear(config.summary, 2 * len(ACTIONS))
+        self.by_round = nn.Parameter(torch.zeros(config.r_max, config.summary))
+        self.by_left = nn.Parameter(torch.zeros(config.r_max, config.summary))
         # An untrained controller sees no gain and little risk, so it stops.
         nn.init.zeros_(self.outer.weight)
         self.outer.bias = nn.Parameter(torch.tensor([0.0, -2.0]).repeat_interleave(len(ACTIONS)))
@@ -43,23 +43,23 @@ class Controller(nn.Module):
 
 
 class Workspace(nn.Module):
-    def __init__(self, shape: WorkspaceConfig) -> None:
+    def __init__(self, config: WorkspaceConfig) -> None:
         super().__init__()
-        self.shape = shape
-        self.entry = nn.Linear(shape.hidden, 2 * shape.width)
-        self.summary = nn.Linear(shape.hidden, shape.summary)
-        self.start = nn.Linear(shape.summary, shape.flat)  # Its bias is the slots' learned embeddings.
-        self.by_round = nn.Parameter(torch.zeros(shape.r_max, shape.slots, shape.width))
-        self.by_left = nn.Parameter(torch.zeros(shape.r_max, shape.slots, shape.width))
-        self.read_in = nn.Linear(shape.width, shape.width)
-        self.read_out = nn.Linear(shape.width, shape.width)
-        self.mix_in = nn.Linear(shape.flat, shape.flat)
-        self.mix_out = nn.Linear(shape.flat, shape.flat)
-        self.transform_in = nn.Linear(shape.width, 4 * shape.width)
-        self.transform_out = nn.Linear(4 * shape.width, shape.width)
-        self.readout = nn.Linear(shape.flat, shape.hidden, bias=False)
-        self.controller = Controller(shape)
-        self.slopes = torch.from_numpy(shape.slopes())
+        self.config = config
+        self.entry = nn.Linear(config.hidden, 2 * config.width)
+        self.summary = nn.Linear(config.hidden, config.summary)
+        self.start = nn.Linear(config.summary, config.flat)  # Its bias is the slots' learned embeddings.
+        self.by_round = nn.Parameter(torch.zeros(config.r_max, config.slots, config.width))
+        self.by_left = nn.Parameter(torch.zeros(config.r_max, config.slots, config.width))
+        self.read_in = nn.Linear(config.width, config.width)
+        self.read_out = nn.Linear(config.width, config.width)
+        self.mix_in = nn.Linear(config.flat, config.flat)
+        self.mix_out = nn.Linear(config.flat, config.flat)
+        self.transform_in = nn.Linear(config.width, 4 * config.width)
+        self.transform_out = nn.Linear(4 * config.width, config.width)
+        self.readout = nn.Linear(config.flat, config.hidden, bias=False)
+        self.controller = Controller(config)
+        self.slopes = torch.from_numpy(config.slopes())
         nn.init.zeros_(self.readout.weight)
 
     def inputs(self) -> list[nn.Linear]:
@@ -68,7 +68,7 @@ class Workspace(nn.Module):
 
     def begin(self, normalised: Tensor) -> Start:
         summary = self.summary(normalised)
-        return Start(self.entry(normalised), summary, self.start(summary).unflatten(1, (self.shape.slots, -1)))
+        return Start(self.entry(normalised), summary, self.start(summary).unflatten(1, (self.config.slots, -1)))
 
     def act(self, action: int, slots: Tensor, round_: int, left: Tensor, bank: Tensor, positions: Tensor) -> Tensor:
         """Return what one action adds to the slots [rows, slots, width] of the given positions."""
@@ -77,7 +77,7 @@ class Workspace(nn.Module):
             keys, values = bank.chunk(2, 1)
             distance = (positions[:, None] - torch.arange(len(bank))).float()[:, None]
             distance = distance.masked_fill(distance < 0, torch.inf)
-            scores = linear(self.read_in(seen) * self.shape.width**-0.5, keys) - self.slopes[:, None] * distance
+            scores = linear(self.read_in(seen) * self.config.width**-0.5, keys) - self.slopes[:, None] * distance
             # Far entries would get subnormal weights, which are very slow to multiply.
             scores = scores.masked_fill(scores < scores.amax(-1, keepdim=True) - 30, -torch.inf)
             change: Tensor = self.read_out(scores.softmax(-1) @ values)
@@ -103,10 +103,10 @@ class Workspace(nn.Module):
         `choose(slots, round, left)` proposes an action for every position.
         """
         slots = start.slots
-        taken = torch.full((len(slots), self.shape.r_max), STOP)
+        taken = torch.full((len(slots), self.config.r_max), STOP)
         live = torch.ones(len(slots), dtype=torch.bool)
-        for round_ in range(self.shape.r_max):
-            left = budgets.clamp(max=self.shape.r_max) - round_
+        for round_ in range(self.config.r_max):
+            left = budgets.clamp(max=self.config.r_max) - round_
             live = live & (left > 0)
             if not live.any():
                 break
@@ -141,9 +141,9 @@ class Workspace(nn.Module):
         change: Tensor = self.readout((slots - start.slots).flatten(1))
         return change
 
-    def practise(self, normalised: Tensor) -> Tensor:
+    def training_shift(self, normalised: Tensor) -> Tensor:
         """The shift under random budgets and actions, which stop early now and then as a controller would."""
-        count, r_max = len(normalised), self.shape.r_max
+        count, r_max = len(normalised), self.config.r_max
         actions = torch.randint(len(ACTIONS), (count, r_max))
         actions[:, 1:][torch.rand(count, r_max - 1) < 0.2] = STOP
         budgets = torch.randint(1, r_max + 1, (count,)).where(torch.rand(count) < 0.5, r_max)
@@ -154,16 +154,16 @@ class Workspace(nn.Module):
 class PlainAdapter(nn.Module):
     """The baseline: one hidden layer with as many parameters as a workspace, applied to every token."""
 
-    def __init__(self, shape: WorkspaceConfig) -> None:
+    def __init__(self, config: WorkspaceConfig) -> None:
         super().__init__()
-        (inner,) = shape.adapter_weights()["inner.bias"]
-        self.inner = nn.Linear(shape.hidden, inner)
-        self.readout = nn.Linear(inner, shape.hidden, bias=False)
+        (inner,) = config.adapter_weights()["inner.bias"]
+        self.inner = nn.Linear(config.hidden, inner)
+        self.readout = nn.Linear(inner, config.hidden, bias=False)
         nn.init.zeros_(self.readout.weight)
 
     def inputs(self) -> list[nn.Linear]:
         return [self.inner]
 
-    def practise(self, normalised: Tensor) -> Tensor:
+    def training_shift(self, normalised: Tensor) -> Tensor:
         change: Tensor = self.readout(self.inner(normalised).relu())
         return change

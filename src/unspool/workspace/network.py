@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from unspool.workspace.bank import Bank, Floats
+from unspool.workspace.config import ACTIONS, EPSILON, MIX, READ, STOP, WorkspaceConfig
 from unspool.workspace.routing import Route
-from unspool.workspace.shape import ACTIONS, EPSILON, MIX, READ, STOP, WorkspaceConfig
 
 
 class Position(NamedTuple):
@@ -48,10 +48,10 @@ def added(values: Floats, places: list[int], change: Floats) -> Floats:
 
 
 class Network:
-    def __init__(self, shape: WorkspaceConfig, weights: Mapping[str, Floats]) -> None:
-        self.shape = shape
+    def __init__(self, config: WorkspaceConfig, weights: Mapping[str, Floats]) -> None:
+        self.config = config
         self._weights = weights
-        self._slopes = shape.slopes()[:, None]
+        self._slopes = config.slopes()[:, None]
         # Both are indexed by the round, then by the rounds after it.
         self._timing = weights["by_round"][:, None] + weights["by_left"]
         self._controller_timing = weights["controller.by_round"][:, None] + weights["controller.by_left"]
@@ -63,10 +63,10 @@ class Network:
         """Return the final slots less the first, [rows, slots * width], and each row's actions."""
         summary = self._linear("summary", normalised)
         first = self._linear("start", summary)
-        slots = first.reshape(len(rows), self.shape.slots, -1)
+        slots = first.reshape(len(rows), self.config.slots, -1)
         taken: list[list[int]] = [[] for _ in rows]
         live = list(range(len(rows)))
-        for round_ in range(self.shape.r_max):
+        for round_ in range(self.config.r_max):
             live = [row for row in live if rows[row].plan.rounds > round_]
             if not live:
                 break
@@ -109,7 +109,7 @@ class Network:
 
     def _act(self, action: int, seen: Floats, rows: Sequence[Position]) -> Floats:
         if action == READ:
-            queries = self._linear("read_in", seen) * self.shape.width**-0.5
+            queries = self._linear("read_in", seen) * self.config.width**-0.5
             return self._linear("read_out", np.array([self._read(*pair) for pair in zip(queries, rows, strict=True)]))
         if action == MIX:
             inner = self._linear("mix_in", seen.reshape(len(seen), -1))

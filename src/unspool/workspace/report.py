@@ -38,16 +38,11 @@ class Report:
         random = {point.setting: point.loss for point in self.of_kind("random")}
         rows = [["Routing", "Cost", "Loss", "Gain kept", "Random", "Lead over random (95%)"]]
         for point in fixed + self.of_kind("controller") + self.of_kind("adapter"):
-            rows.append(
-                [
-                    _label(point),
-                    "" if point.cost is None else f"{point.cost:.2f}",
-                    f"{point.loss:.4f}",
-                    f"{(base - point.loss) / (base - full):.0%}" if full < base else "",
-                    f"{random[point.setting]:.4f}" if point.lead else "",
-                    "{:.4f} to {:.4f}".format(*point.lead) if point.lead else "",
-                ]
-            )
+            cost = "" if point.cost is None else f"{point.cost:.2f}"
+            gain_kept = f"{(base - point.loss) / (base - full):.0%}" if full < base else ""
+            random_loss = f"{random[point.setting]:.4f}" if point.lead else ""
+            lead = "{:.4f} to {:.4f}".format(*point.lead) if point.lead else ""
+            rows.append([_label(point), cost, f"{point.loss:.4f}", gain_kept, random_loss, lead])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

@@ -10,7 +10,7 @@ import numpy as np
 
 from unspool.backends.protocol import Backend
 from unspool.errors import InputError, as_unspool_error, whole_number
-from unspool.workspace.shape import ACTIONS
+from unspool.workspace.config import ACTIONS
 
 NAMES = (*ACTIONS, "stop")
 
@@ -83,9 +83,7 @@ def _at(value: Any, position: int, name: str) -> Any:
 
 
 def _budget(value: Any) -> int | None:
-    if value is None:
-        return None
-    return whole_number("budget", value, 0)
+    return None if value is None else whole_number("budget", value, 0)
 
 
 def _actions(value: Any) -> tuple[int, ...] | None:

@@ -10,13 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import filelock
 import torch
 from torch import Tensor, nn
 
 from unspool.checkpoint import read_json
 from unspool.errors import InputError
-from unspool.files import write_whole
+from unspool.files import try_lock, write_whole
 from unspool.workspace.backbone import Identity
 
 Progress: TypeAlias = Callable[[str, int, int], object]
@@ -28,10 +27,10 @@ _WARM_UP_STEPS = 20
 
 
 class TrainingRun:
-    def __init__(self, folder: Path, settings: Mapping[str, Any], progress: Progress | None) -> None:
+    def __init__(self, folder: Path, settings: Mapping[str, Any], progress: Progress) -> None:
         self._folder = folder / SCRATCH
         self._settings = dict(settings)
-        self._progress = progress or (lambda *_: None)
+        self._progress = progress
 
     def start(self, backbone: Identity, overwrite: bool) -> Identity:
         """Take up an interrupted run with the same settings, or begin a new one. Return the backbone it began with."""
@@ -111,23 +110,17 @@ class TrainingRun:
 
 
 @contextmanager
-def alone_in(folder: Path) -> Iterator[None]:
+def locking(folder: Path) -> Iterator[None]:
     """Two runs at once would train on each other's states."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / _LOCK, mode=0o666)  # Another user's run must be able to try it too.
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another training run is writing to {folder}") from None
-    except (OSError, NotImplementedError):
-        pass  # A finished run's folder may be read-only, and some network folders have no locks.
-    try:
-        yield
-    finally:
-        if lock.is_locked:
-            with suppress(OSError):  # Windows cannot delete an open file, and there filelock deletes it on release.
+    with (folder / _LOCK).open("ab") as lock:
+        if try_lock(lock) is False:
+            raise InputError(f"another training run is writing to {folder}")
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows cannot delete an open file.
                 (folder / _LOCK).unlink()
-        lock.release()
 
 
 def refuse_other_settings(folder: Path, earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> None:

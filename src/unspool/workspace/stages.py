@@ -1,7 +1,7 @@
 """The stages of training: cache the backbone's states, train the workspace and its baseline, fit the controller."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor
 from unspool.errors import InputError
 from unspool.workspace.backbone import hidden_states, linear_head, to_host
 from unspool.workspace.bank import Floats
-from unspool.workspace.controller import ControllerLoss, best_fixed_routes, try_actions
+from unspool.workspace.config import WorkspaceConfig
+from unspool.workspace.controller import Trials, best_fixed_routes, controller_loss, try_actions
 from unspool.workspace.model import PlainAdapter, Workspace, normalise
 from unspool.workspace.run import TrainingRun
-from unspool.workspace.shape import WorkspaceConfig
 from unspool.workspace.shortlist import COMMON, Shortlist, ShortlistLoss, draw_shortlist
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ HEAD_ROWS = 32
 _CONTROLLER_SHARE = 0.15
 _CONTROLLER_TOKENS = 65_536
 _CONTROLLER_EPOCHS = 4
+_CONTROLLER_BATCH = 512
 _CONTROLLER_RATE = 2e-3
 _CONTROLLER_DECAY = 15.0  # Measured gains are mostly noise, which a free controller learns by heart.
 _ROUTE_WINDOWS = 16
@@ -32,29 +33,20 @@ _READOUT_GAIN = 0.02
 _DROPOUT = 0.1
 
 
-class Trained(NamedTuple):
-    weights: dict[str, Floats]
-    adapter: dict[str, Floats]
-    fixed_routes: list[list[int]]
-
-
 class Stages:
     def __init__(self, engine: "Engine", run: TrainingRun, windows: Sequence[list[int]]) -> None:
         self._engine, self._run, self._windows = engine, run, windows
         # The controller gets the end of the text, which shares the least with what the workspace learnt.
         held = max(1, min(round(_CONTROLLER_SHARE * len(windows)), _CONTROLLER_TOKENS // len(windows[0])))
-        held += held == 1 and len(windows) > 2 and len(windows[-1]) < len(windows[0])
-        self._taught = len(windows) - held
+        if held == 1 and len(windows) > 2 and len(windows[-1]) < len(windows[0]):
+            held = 2  # The last window alone may be only a few tokens.
+        self._split = len(windows) - held
+        """The first of the controller's windows."""
         with engine.borrow_backend() as backend:
             self._head = torch.from_numpy(linear_head(backend, windows[0][:-1][:HEAD_ROWS]))
-        self._counts = torch.from_numpy(np.bincount(np.concatenate(windows[: self._taught])))
+        self._counts = torch.from_numpy(np.bincount(np.concatenate(windows[: self._split])))
         self._common = self._counts.argsort(descending=True, stable=True)[:COMMON]
         self._loss = ShortlistLoss(self._head, self._common)
-
-    def cache_states(self) -> None:
-        for index in self._run.steps("states", len(self._windows)):
-            if not self._run.has(f"window-{index}"):
-                self._run.write(f"window-{index}", self._measure(self._windows[index]))
 
     def _measure(self, window: list[int]) -> tuple[Tensor, ...]:
         targets = torch.tensor(window[1:])
@@ -73,7 +65,7 @@ class Stages:
         normalised, *shortlist = self._run.read(f"window-{index}")
         return normalised.float(), Shortlist(*shortlist)
 
-    def teach(self, stage: str, model: Workspace | PlainAdapter, epochs: int, rate: float) -> None:
+    def fit(self, stage: str, model: Workspace | PlainAdapter, epochs: int, rate: float) -> None:
         """Train on centred, partly whitened states and with a scaled readout, then fold both into the weights.
 
         Without that, the few huge features of a language model's states would set the pace for all the others.
@@ -82,13 +74,13 @@ class Stages:
         gain = _READOUT_GAIN / self._head_spread()
 
         def loss(step: int) -> Tensor:
-            epoch, place = divmod(step, self._taught)
-            index = np.random.default_rng(epoch).permutation(self._taught)[place]
+            epoch, place = divmod(step, self._split)
+            index = np.random.default_rng(epoch).permutation(self._split)[place]
             normalised, shortlist = self._window(int(index))
             inputs = torch.dropout((normalised - centre) @ whiten, _DROPOUT, True)
-            return self._loss(gain * model.practise(inputs), shortlist).sum() / len(self._windows[0])
+            return self._loss(gain * model.training_shift(inputs), shortlist).sum() / len(self._windows[0])
 
-        self._run.optimise(stage, model, loss, epochs * self._taught, rate, _DECAY)
+        self._run.optimise(stage, model, loss, epochs * self._split, rate, _DECAY)
         with torch.no_grad():
             model.readout.weight.mul_(gain)
             for layer in model.inputs():
@@ -96,7 +88,7 @@ class Stages:
                 layer.bias.sub_(layer.weight @ centre)
 
     def _whitening(self) -> tuple[Tensor, Tensor]:
-        sample = torch.cat([self._window(index)[0] for index in range(0, self._taught, 1 + self._taught // 32)])
+        sample = torch.cat([self._window(index)[0] for index in range(0, self._split, 1 + self._split // 32)])
         variances, axes = torch.linalg.eigh(sample.T.cov(correction=0))
         scales = (variances + 0.1 * variances.mean() + 1e-8) ** -0.25
         scales /= (scales.square() * variances).mean().clamp(min=1e-8).sqrt()
@@ -109,27 +101,34 @@ class Stages:
         return float((share @ (rows - share @ rows).square()).mean().sqrt()) or 1.0
 
     def fit_controller(self, model: Workspace) -> None:
-        trials = []
-        for step in self._run.steps("trials", len(self._windows) - self._taught):
-            trials += try_actions(model, *self._window(self._taught + step), self._loss)
-        loss = ControllerLoss(trials)
-        steps = max(100, _CONTROLLER_EPOCHS * len(loss) // loss.batch)
-        self._run.optimise(
-            "controller", model.controller, lambda _: loss(model.controller), steps, _CONTROLLER_RATE, _CONTROLLER_DECAY
-        )
+        pieces = []
+        for step in self._run.steps("trials", len(self._windows) - self._split):
+            pieces += try_actions(model, *self._window(self._split + step), self._loss)
+        trials = Trials(*map(torch.cat, zip(*pieces, strict=True)))
+        steps = max(100, _CONTROLLER_EPOCHS * len(trials.gains) // _CONTROLLER_BATCH)
 
-    def train(self, shape: WorkspaceConfig, epochs: int, rate: float, adapter: bool) -> Trained:
-        self.cache_states()
+        def loss(_: int) -> Tensor:
+            return controller_loss(model.controller, trials, _CONTROLLER_BATCH)
+
+        self._run.optimise("controller", model.controller, loss, steps, _CONTROLLER_RATE, _CONTROLLER_DECAY)
+
+    def train(
+        self, config: WorkspaceConfig, epochs: int, rate: float, adapter: bool
+    ) -> tuple[dict[str, Floats], dict[str, Floats], list[list[int]]]:
+        """Return the workspace's weights, the plain adapter's, and the best fixed routes."""
+        for index in self._run.steps("states", len(self._windows)):
+            if not self._run.has(f"window-{index}"):
+                self._run.write(f"window-{index}", self._measure(self._windows[index]))
         self._run.seed("initial weights")
-        workspace, baseline = Workspace(shape), PlainAdapter(shape)
-        self.teach("workspace", workspace, epochs, rate)
+        workspace, baseline = Workspace(config), PlainAdapter(config)
+        self.fit("workspace", workspace, epochs, rate)
         self.fit_controller(workspace)
         if adapter:
-            self.teach("adapter", baseline, epochs, rate)
-        held = range(self._taught, len(self._windows))
+            self.fit("adapter", baseline, epochs, rate)
+        held = range(self._split, len(self._windows))
         sample = [self._window(index) for index in held[:: -(-len(held) // _ROUTE_WINDOWS)]]
         routes = best_fixed_routes(workspace, sample, self._loss)
-        return Trained(_arrays(workspace), _arrays(baseline) if adapter else {}, routes)
+        return _arrays(workspace), _arrays(baseline) if adapter else {}, routes
 
 
 def _arrays(model: Workspace | PlainAdapter) -> dict[str, Floats]:

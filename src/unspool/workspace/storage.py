@@ -16,7 +16,7 @@ from unspool.errors import InputError
 from unspool.files import write_whole
 from unspool.workspace.backbone import Identity, head_sample_size
 from unspool.workspace.bank import Floats
-from unspool.workspace.shape import ACTIONS, WorkspaceConfig
+from unspool.workspace.config import ACTIONS, WorkspaceConfig
 
 FILE = "workspace.safetensors"
 VERSION = 1
@@ -26,7 +26,7 @@ _PROBES = ("hidden", "logits")
 
 @dataclass(frozen=True)
 class Saved:
-    shape: WorkspaceConfig
+    config: WorkspaceConfig
     backbone: Identity
     weights: Mapping[str, Floats]
     adapter: Mapping[str, Floats]
@@ -39,7 +39,7 @@ class Saved:
 
 def save(folder: Path, saved: Saved) -> None:
     backbone = {name: value for name, value in vars(saved.backbone).items() if name not in _PROBES}
-    header = {"version": VERSION, "shape": asdict(saved.shape), "backbone": backbone, "training": saved.training}
+    header = {"version": VERSION, "shape": asdict(saved.config), "backbone": backbone, "training": saved.training}
     header["fixed_routes"] = [[ACTIONS[action] for action in route] for route in saved.fixed_routes]
     tensors = {**saved.weights, **{f"backbone.{name}": getattr(saved.backbone, name) for name in _PROBES}}
     tensors |= {f"adapter.{name}": value for name, value in saved.adapter.items()}
@@ -74,15 +74,15 @@ def load(folder: str | os.PathLike[str]) -> Saved:
 
 
 def _assemble(header: dict[str, Any], tensors: dict[str, Floats]) -> Saved:
-    shape = WorkspaceConfig(**header["shape"])
+    config = WorkspaceConfig(**header["shape"])
     backbone = Identity(**header["backbone"], hidden=tensors["backbone.hidden"], logits=tensors["backbone.logits"])
     if not backbone.tokens or not all(type(id_) is int and 0 <= id_ < backbone.vocab_size for id_ in backbone.tokens):
         raise ValueError("the backbone's probe holds tokens outside its vocabulary")
-    sizes = shape.weights() | {
-        "backbone.hidden": (len(backbone.tokens), shape.hidden),
+    sizes = config.weights() | {
+        "backbone.hidden": (len(backbone.tokens), config.hidden),
         "backbone.logits": head_sample_size(backbone.vocab_size, len(backbone.tokens)),
     }
-    adapter = shape.adapter_weights() if any(name.startswith("adapter.") for name in tensors) else {}
+    adapter = config.adapter_weights() if any(name.startswith("adapter.") for name in tensors) else {}
     for name, size in (sizes | {f"adapter.{name}": size for name, size in adapter.items()}).items():
         if tensors[name].shape != size or tensors[name].dtype != np.float32:
             raise ValueError(f"{name} is {tensors[name].dtype} {tensors[name].shape}, not float32 {size}")
@@ -91,12 +91,12 @@ def _assemble(header: dict[str, Any], tensors: dict[str, Floats]) -> Saved:
     if "checksum" in header and header["checksum"] != _checksum(tensors):
         raise ValueError("its weights do not match their checksum")
     routes = [[ACTIONS.index(name) for name in route] for route in header["fixed_routes"]]
-    if [len(route) for route in routes] != list(range(1, shape.r_max + 1)):
+    if [len(route) for route in routes] != list(range(1, config.r_max + 1)):
         raise ValueError("it needs one fixed route for each budget")
     return Saved(
-        shape,
+        config,
         backbone,
-        {name: tensors[name] for name in shape.weights()},
+        {name: tensors[name] for name in config.weights()},
         {name: tensors[f"adapter.{name}"] for name in adapter},
         routes,
         dict(header["training"]),

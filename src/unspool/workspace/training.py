@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from unspool.errors import InputError, require, whole_number
 from unspool.workspace import storage
-from unspool.workspace.backbone import PROBE_TEXT, Identity, identify
+from unspool.workspace.backbone import identify
 from unspool.workspace.backend import require_plain
-from unspool.workspace.shape import WorkspaceConfig
+from unspool.workspace.config import WorkspaceConfig
 from unspool.workspace.text import Text, digest, read_windows
 
 if TYPE_CHECKING:
@@ -42,9 +42,9 @@ def train(
     baseline that `evaluate` compares with. `name` is what the file calls the model. `progress(stage, done, total)` is
     called at every step.
     """
-    for setting, value in {"slots": slots, "width": width, "r_max": r_max, "epochs": epochs}.items():
-        whole_number(setting, value, 1)
-    whole_number("seed", seed, 0)
+    counts = {"slots": slots, "width": width, "r_max": r_max, "epochs": epochs}
+    counts = {setting: whole_number(setting, value, 1) for setting, value in counts.items()}
+    counts |= {"window": whole_number("window", window, 2), "seed": whole_number("seed", seed)}
     if not isinstance(learning_rate, int | float) or not 0 < learning_rate < math.inf:
         raise InputError(f"learning_rate must be a finite number above 0, not {learning_rate!r}")
     require_plain(engine)
@@ -55,47 +55,24 @@ def train(
     if len(windows) < 2 or len(windows[1]) < len(windows[0]):
         count = sum(len(tokens) - 1 for tokens in windows)
         raise InputError(f"the text has {count} tokens to predict, and training needs two windows of {window}")
-    backbone = _identify(engine, name)
-    shape = WorkspaceConfig(backbone.hidden.shape[1], int(slots), int(width), int(r_max))
-    counts = {"slots": slots, "width": width, "r_max": r_max, "epochs": epochs, "window": window, "seed": seed}
-    settings = {setting: int(value) for setting, value in counts.items()} | {
-        "learning_rate": learning_rate,
-        "adapter": bool(adapter),
-        "text": digest(windows),
-    }
+    backbone = identify(engine, name)
+    config = WorkspaceConfig(backbone.hidden.shape[1], counts["slots"], counts["width"], counts["r_max"])
+    settings = {**counts, "learning_rate": learning_rate, "adapter": bool(adapter), "text": digest(windows)}
 
     torch = require("torch", "torch", "training a workspace")
-    from unspool.workspace.run import TrainingRun, alone_in, refuse_other_settings
+    from unspool.workspace.run import TrainingRun, locking, refuse_other_settings
     from unspool.workspace.stages import Stages
 
-    run = TrainingRun(path, settings, progress)
-    with alone_in(path):
-        if (path / storage.FILE).exists() and not overwrite and not run.has("backbone"):
-            finished = storage.load(path)
-            refuse_other_settings(path, finished.training, settings)
-            _check(engine, finished.backbone)
-            return path
-        _check(engine, run.start(backbone, overwrite))
+    run = TrainingRun(path, settings, progress or (lambda *_: None))
+    if (path / storage.FILE).exists() and not overwrite and not run.has("backbone"):
+        finished = storage.load(path)
+        refuse_other_settings(path, finished.training, settings)
+        finished.backbone.check(engine)
+        return path
+    with locking(path):
+        run.start(backbone, overwrite).check(engine)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            trained = Stages(engine, run, windows).train(shape, epochs, learning_rate, adapter)
-        storage.save(path, storage.Saved(shape, backbone, *trained, settings | {"opening": digest(windows[:1])}))
+            trained = Stages(engine, run, windows).train(config, epochs, learning_rate, adapter)
+        storage.save(path, storage.Saved(config, backbone, *trained, settings | {"opening": digest(windows[:1])}))
         run.remove()
     return path
-
-
-def _identify(engine: "Engine", name: str | None) -> Identity:
-    with engine.borrow_backend() as backend:
-        if backend.encoder_decoder:
-            raise InputError("a workspace is trained on plain text, so it needs a decoder-only model")
-        tokens = [(7919 * place + 1) % backend.vocab_size for place in range(32)]
-        if engine.tokenizer is not None and engine.tokenizer.to_json() is not None:
-            tokens = engine.tokenizer.encode(PROBE_TEXT, framed=True)[:64]
-        name = (
-            name or backend.config.get("_name_or_path") or f"a {backend.config.get('model_type', backend.name)} model"
-        )
-        return identify(backend, name, tokens[: backend.context_length])
-
-
-def _check(engine: "Engine", backbone: Identity) -> None:
-    with engine.borrow_backend() as backend:
-        backbone.check(backend)
