@@ -1,16 +1,15 @@
 """The constraints that keep text, images and videos well formed."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from itertools import compress
 
 from unspool.constraints.protocol import Constraint, Setup
 from unspool.errors import BudgetError, InputError
 from unspool.media.blocks import Block
-from unspool.media.resume import KINDS, describe_mismatch, resume
-from unspool.media.state import BlockRules, MediaState
-from unspool.media.vocab import MediaVocab, bounded_number
-
-Then: TypeAlias = Literal["stop", "text"]
+from unspool.media.resume import describe_mismatch, resume
+from unspool.media.rules import KINDS, BlockRules, Then
+from unspool.media.state import MediaState
+from unspool.media.vocab import MediaVocab
 
 TEXT_ALLOWANCE = 256
 """What the default limit adds for text."""
@@ -20,15 +19,10 @@ class _MediaConstraint(Constraint):
     """The value is a list of blocks. One that began in the prompt is returned whole."""
 
     has_visual = True
-
-    def __init__(self, rules: BlockRules, codes_done: int | None = None) -> None:
-        if not isinstance(rules.vocab, MediaVocab):
-            raise InputError(f"vocab must be a MediaVocab, not {type(rules.vocab).__name__}")
-        self._rules = rules
-        self._codes_done = codes_done
+    _rules: BlockRules
 
     def start(self, setup: Setup) -> MediaState:
-        state = resume(self._rules, setup, self._codes_done).state
+        state = resume(self._rules, setup).state
         _check_model(self._rules.vocab, state.tags_ahead(), setup)
         if (needed := state.to_close()) > setup.budget:
             raise BudgetError(
@@ -43,24 +37,24 @@ class _MediaConstraint(Constraint):
         return self._read(MediaState(self._rules, self._rules.first, None), tokens)
 
     def parse_with(self, setup: Setup, tokens: Sequence[int]) -> list[Block]:
-        return self._read(resume(self._rules, setup, self._codes_done).state, tokens)
+        return self._read(resume(self._rules, setup).state, tokens)
 
     def default_max_tokens(self, setup: Setup) -> int | None:
         rules = self._rules
         if rules.first is None and not rules.openable:
             return None
-        open_block = resume(rules, setup, self._codes_done).state.to_close(longest=True)
+        open_block = resume(rules, setup).state.to_close(longest=True)
         new_block = max((rules.length(kind, longest=True) for kind in rules.openable), default=0)
-        if rules.first is None and not rules.then_text:
+        if rules.first is None and rules.then == "stop":
             return max(new_block, open_block) + TEXT_ALLOWANCE
         # Leave room for two blocks, so that after some text and one block the model can still open another.
-        return max(2 * new_block, open_block, 1) + (TEXT_ALLOWANCE if rules.then_text else 0)
+        return max(2 * new_block, open_block, 1) + (TEXT_ALLOWANCE if rules.then == "text" else 0)
 
     def text_tokens(self) -> Sequence[range]:
         return self._rules.vocab.text
 
     def negative_suffix(self, setup: Setup) -> Sequence[int]:
-        return resume(self._rules, setup, self._codes_done).tokens
+        return resume(self._rules, setup).tokens
 
     def _read(self, state: MediaState, tokens: Sequence[int]) -> list[Block]:
         for index, token in enumerate(map(int, tokens)):
@@ -81,9 +75,7 @@ class Image(_MediaConstraint):
     """
 
     def __init__(self, vocab: MediaVocab, codes_done: int | None = None, then: Then = "stop") -> None:
-        super().__init__(BlockRules(vocab, "image", _is_text(then)), _optional("codes_done", codes_done))
-        if codes_done is not None and codes_done > vocab.grid_size:
-            raise InputError(f"codes_done is {codes_done}, but an image has {vocab.grid_size} codes")
+        self._rules = BlockRules(vocab, "image", then, codes_done=codes_done)
 
 
 class Video(_MediaConstraint):
@@ -101,17 +93,14 @@ class Video(_MediaConstraint):
         max_timestamp: int | None = None,
         then: Then = "stop",
     ) -> None:
-        super().__init__(
-            BlockRules(vocab, "video", _is_text(then), (), *_timing(frames, first_timestamp, max_timestamp))
-        )
-        _check_timing(self._rules)
+        self._rules = BlockRules(vocab, "video", then, frames, first_timestamp, max_timestamp)
 
 
 class Text(_MediaConstraint):
     """Text only, such as a caption: no tag, timestamp or visual code."""
 
     def __init__(self, vocab: MediaVocab) -> None:
-        super().__init__(BlockRules(vocab))
+        self._rules = BlockRules(vocab)
         if not vocab.text:
             raise InputError("this vocabulary has no text ids")
 
@@ -134,41 +123,10 @@ class Interleaved(_MediaConstraint):
         max_timestamp: int | None = None,
         then: Then = "text",
     ) -> None:
-        super().__init__(BlockRules(vocab))
-        wanted = {"image": images, "video": videos}
-        openable = tuple(kind for kind in KINDS if wanted[kind] and self._rules.opener(kind))
-        if not openable:
+        openable = tuple(compress(KINDS, (images, videos)))
+        self._rules = BlockRules(vocab, None, then, frames, first_timestamp, max_timestamp, openable=openable)
+        if not self._rules.openable:
             raise InputError("Interleaved needs a block that is allowed and has an opener: image_start or video_start")
-        timing = _timing(frames, first_timestamp, max_timestamp)
-        self._rules = BlockRules(vocab, None, _is_text(then), openable, *timing)
-        if timing != (None, None, None):
-            _check_timing(self._rules)
-
-
-def _is_text(then: str) -> bool:
-    if then not in ("stop", "text"):
-        raise InputError(f'then must be "stop" or "text", not {then!r}')
-    return then == "text"
-
-
-def _optional(name: str, value: int | None, least: int = 0) -> int | None:
-    return None if value is None else bounded_number(name, value, least)
-
-
-def _timing(frames: int | None, first: int | None, largest: int | None) -> tuple[int | None, int | None, int | None]:
-    return _optional("frames", frames, 1), _optional("first_timestamp", first), _optional("max_timestamp", largest)
-
-
-def _check_timing(rules: BlockRules) -> None:
-    rules.vocab.require_video()
-    if rules.last_timestamp >= (count := len(rules.vocab.timestamp_ids)):
-        raise InputError(f"max_timestamp is {rules.last_timestamp}, but the vocabulary's largest is {count - 1}")
-    first, frames = rules.first_timestamp or 0, rules.frames or 1
-    if first + frames - 1 > rules.last_timestamp:
-        raise InputError(
-            f"frames={frames} from first_timestamp={first} reaches timestamp {first + frames - 1}, "
-            f"past max_timestamp={rules.last_timestamp}"
-        )
 
 
 def _check_model(vocab: MediaVocab, tags: set[int], setup: Setup) -> None:

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from unspool.constraints.protocol import Setup
 from unspool.errors import InputError
-from unspool.media.state import TEXT, BlockRules, Kind, MediaState
+from unspool.media.rules import KINDS, BlockRules
+from unspool.media.state import TEXT, MediaState
 from unspool.media.vocab import CODE, MediaVocab
-
-KINDS: tuple[Kind, ...] = ("image", "video")
 
 
 class Resumed(NamedTuple):
@@ -17,14 +16,14 @@ class Resumed(NamedTuple):
     """The part of the open block that is in the prompt."""
 
 
-def resume(rules: BlockRules, setup: Setup, codes_done: int | None) -> Resumed:
+def resume(rules: BlockRules, setup: Setup) -> Resumed:
     """The state in which the output starts."""
     if rules.first == "image" and not rules.vocab.image_start:
-        return _resume_by_count(rules, setup, codes_done)
-    resumed = _resume_by_tags(rules, setup, codes_done)
+        return _resume_by_count(rules, setup)
+    resumed = _resume_by_tags(rules, setup)
     found = 0 if resumed is None else resumed.state.codes_done
-    if codes_done not in (None, found):
-        raise InputError(f"codes_done is {codes_done}, but the prompt ends after {found} codes of an image")
+    if rules.codes_done not in (None, found):
+        raise InputError(f"codes_done is {rules.codes_done}, but the prompt ends after {found} codes of an image")
     return resumed or Resumed(MediaState(rules, rules.first, setup))
 
 
@@ -39,7 +38,7 @@ def describe_mismatch(state: MediaState, vocab: MediaVocab, token: int, index: i
     return f"it has {name(token)} at index {index}, where {expected} belongs"
 
 
-def _resume_by_tags(rules: BlockRules, setup: Setup, codes_done: int | None) -> Resumed | None:
+def _resume_by_tags(rules: BlockRules, setup: Setup) -> Resumed | None:
     prompt, vocab = setup.prompt, rules.vocab
     kind_of = {rules.opener(kind)[0]: kind for kind in KINDS if rules.opener(kind)}
     start = next((index for index in reversed(range(len(prompt))) if prompt[index] in kind_of), None)
@@ -53,7 +52,7 @@ def _resume_by_tags(rules: BlockRules, setup: Setup, codes_done: int | None) -> 
     if state.complete:
         _check_no_stray_codes(vocab, prompt[end:])
         # Without a closing tag, a prompt that ends with a block's last code asks for that block, not for a new one.
-        at_last_code = rules.first == kind and not closer and end == len(prompt) and codes_done != 0
+        at_last_code = rules.first == kind and not closer and end == len(prompt) and rules.codes_done != 0
         return Resumed(state, prompt[start:]) if at_last_code else None
     if end < len(prompt):
         later = range(max(end - len(closer) + 1, start), len(prompt))
@@ -77,8 +76,8 @@ def _check_no_stray_codes(vocab: MediaVocab, outside: Sequence[int]) -> None:
         )
 
 
-def _resume_by_count(rules: BlockRules, setup: Setup, codes_done: int | None) -> Resumed:
-    prompt, vocab = setup.prompt, rules.vocab
+def _resume_by_count(rules: BlockRules, setup: Setup) -> Resumed:
+    prompt, vocab, codes_done = setup.prompt, rules.vocab, rules.codes_done
     if codes_done is None and prompt and (prompt[-1] in vocab.code_of or prompt[-1:] == vocab.row_end[-1:]):
         raise InputError("the prompt may end inside an image, and there is no opener to tell: give codes_done")
     if not codes_done:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, Self, TypeAlias
 
@@ -12,45 +11,15 @@ from unspool.constraints.protocol import ConstraintState, Setup
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
 from unspool.media.blocks import Block, ImageBlock, TextBlock, VideoBlock
+from unspool.media.rules import BlockRules, Kind
 from unspool.media.vocab import CODE, TIMESTAMP, MediaVocab
 
-Kind: TypeAlias = Literal["image", "video"]
 Part: TypeAlias = Literal["text", "image", "frame", "between", "closer", "done"]
 """A video goes through "frame" and "between" in turn, and then "closer". Its opener belongs to the first frame."""
 
 TEXT = -3
 Choices: TypeAlias = tuple[int, ...]
 """Legal ids, where `CODE` stands for every visual code and `TEXT` for every text id."""
-
-
-@dataclass(frozen=True)
-class BlockRules:
-    """Which blocks a constraint asks for, and the timing of its videos."""
-
-    vocab: MediaVocab
-    first: Kind | None = None
-    """The block that the output starts with; None for text."""
-    then_text: bool = True
-    openable: tuple[Kind, ...] = ()
-    """The blocks that text may open."""
-    frames: int | None = None
-    first_timestamp: int | None = None
-    max_timestamp: int | None = None
-
-    @property
-    def last_timestamp(self) -> int:
-        return len(self.vocab.timestamp_ids) - 1 if self.max_timestamp is None else self.max_timestamp
-
-    def opener(self, kind: Kind) -> tuple[int, ...]:
-        return self.vocab.image_start if kind == "image" else self.vocab.video_start
-
-    def length(self, kind: Kind, *, longest: bool = False) -> int:
-        """The tokens in the shortest or the longest whole block."""
-        vocab = self.vocab
-        if kind == "image":
-            return len(vocab.image_layout)
-        frames = self.frames or (self.last_timestamp - (self.first_timestamp or 0) + 1 if longest else 1)
-        return len(vocab.video_start) + frames * len(vocab.frame_layout) + len(vocab.video_end)
 
 
 class Masks(dict[Choices, TokenSet]):
@@ -173,8 +142,7 @@ class MediaState(ConstraintState):
         rules, rest = self._rules, len(self._layout) - self._position
         if self._part not in ("frame", "between"):
             return rest
-        first = self._timestamps[0] if self._timestamps else rules.first_timestamp or 0
-        frames = rules.frames or (rules.last_timestamp - first + 1 if longest else 1)
+        frames = rules.frame_count(longest, self._timestamps)
         begun = len(self._timestamps) + (TIMESTAMP in self._layout[self._position :])
         return rest + max(frames - begun, 0) * len(rules.vocab.frame_layout) + len(rules.vocab.video_end)
 
@@ -245,4 +213,4 @@ class MediaState(ConstraintState):
         else:
             self._blocks += (VideoBlock(codes, list(self._timestamps), vocab.palette),)
         self._content = []
-        self._enter("text" if self._rules.then_text else "done")
+        self._enter("text" if self._rules.then == "text" else "done")

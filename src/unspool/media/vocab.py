@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from unspool.errors import InputError, whole_number
-from unspool.files import write_whole
+from unspool.files import blaming, write_whole
 
 Ids: TypeAlias = range | Sequence[int | range] | NDArray[Any]
 Tag: TypeAlias = int | Sequence[int] | None
@@ -117,7 +117,7 @@ class MediaVocab:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what `save` wrote, from the file or its folder."""
         file = _file_at(path)
-        try:
+        with blaming(f"cannot read the media vocabulary {file}", Exception):
             saved = json.loads(file.read_bytes(), parse_float=_read_float)
             if not isinstance(saved, dict) or "version" not in saved:
                 raise ValueError("it is not a JSON object with a version")
@@ -127,8 +127,6 @@ class MediaVocab:
                 if isinstance(saved.get(name), list):
                     saved[name] = [range(*run) if isinstance(run, list) else run for run in saved[name]]
             return cls(**saved)
-        except (OSError, ValueError, TypeError, OverflowError, RecursionError) as error:
-            raise InputError(f"cannot read the media vocabulary {file}: {error}") from error
 
     @property
     def grid_size(self) -> int:
@@ -136,15 +134,15 @@ class MediaVocab:
 
     @cached_property
     def text_ids(self) -> NDArray[np.int64]:
-        return _spell_out(self.text)
+        return _ids_in(self.text)
 
     @cached_property
     def code_ids(self) -> NDArray[np.int64]:
-        return _spell_out(self.codes)
+        return _ids_in(self.codes)
 
     @cached_property
     def timestamp_ids(self) -> NDArray[np.int64]:
-        return _spell_out(self.timestamps)
+        return _ids_in(self.timestamps)
 
     @cached_property
     def code_of(self) -> dict[int, int]:
@@ -220,10 +218,8 @@ def read_palette(palette: ArrayLike) -> NDArray[np.uint8]:
 
 
 def _whole_array(name: str, values: ArrayLike, largest: int) -> NDArray[np.int64]:
-    try:
+    with blaming(f"{name} must be an array of numbers", Exception):
         array = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"{name} must be an array of numbers: {error}") from error
     wrong = array[~((array >= 0) & (array <= largest) & (array == np.round(array)))]
     if wrong.size:
         raise InputError(f"{name} must hold whole numbers from 0 to {largest}, not {wrong[0]:g}")
@@ -250,7 +246,7 @@ def _read_ids(name: str, ids: Ids) -> tuple[range, ...]:
             parts.append(part)
     if (count := sum(map(len, parts))) > _MOST_IDS:
         raise InputError(f"{name} has {count} ids; the most is {_MOST_IDS}")
-    tokens = _spell_out(parts)
+    tokens = _ids_in(parts)
     if not tokens.size:
         return ()
     if (counts := np.bincount(tokens)).max() > 1:
@@ -259,7 +255,7 @@ def _read_ids(name: str, ids: Ids) -> tuple[range, ...]:
     return tuple(range(run[0], run[-1] + 1) if run[0] <= run[-1] else range(run[0], run[-1] - 1, -1) for run in runs)
 
 
-def _spell_out(runs: Sequence[range]) -> NDArray[np.int64]:
+def _ids_in(runs: Sequence[range]) -> NDArray[np.int64]:
     ids = np.concatenate([np.empty(0, np.int64), *(np.arange(run.start, run.stop, run.step) for run in runs)])
     ids.flags.writeable = False
     return ids
