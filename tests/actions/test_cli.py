@@ -112,6 +112,15 @@ def test_version_1_token_files_keep_their_meaning(run):
     assert np.allclose(np.load("back.npy"), [[1, 1], [1.1, 1], [1.2, 1], [1.2, 0], [1, 0]])
 
 
+def test_a_codec_of_version_2_and_its_tokens_keep_their_meaning(run):
+    run(f"decode {FIXTURES / 'codec_v2_tokens_v1.json'} --codec {FIXTURES / 'codec_v2.json'} -o back.npy")
+    frames = np.arange(12)
+    yaw = np.angle(np.exp(1j * (2.8 + 0.2 * frames)))
+    assert np.allclose(np.load("back.npy"), np.column_stack([yaw, 0.2 * (frames // 6)]), atol=0.005)
+    ActionCodec.load(FIXTURES / "codec_v2.json").save("again.json")
+    assert Path("again.json").read_bytes() == (FIXTURES / "codec_v2.json").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
