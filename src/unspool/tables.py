@@ -103,7 +103,8 @@ class DataFile:
                 return [replace(self, sheet=sheet.title) for sheet in book.worksheets if sheet.sheet_state == "visible"]
         if self.kind == "parquet":
             return [self]
-        unquoted = _QUOTED.sub("_", "".join(islice(self.lines(), 10 * _HEAD_ROWS)))
+        sample = "".join(islice(self.lines(1024), 10 * _HEAD_ROWS))
+        unquoted = _QUOTED.sub("_", sample + '"')  # The sample may end inside quotes.
         rows = [line for line in unquoted.split("\n") if line.strip(SEPARATORS + " ")][:_HEAD_ROWS]
         ranked = sorted(separators, key=lambda separator: _regularity(rows, separator), reverse=True)
         return [replace(self, separator=separator) for separator in ranked]

@@ -336,3 +336,8 @@ def test_plain_words_are_data_in_json_that_was_not_written_for_us(read, choice):
 def test_a_template_may_show_a_field_named_options(read):
     (row,) = read("a.jsonl", '{"question": "Which?", "options": {"A": "tea"}}', template="{question} {options}")
     assert (row.fault, row.prompt) == (None, 'Which? {"A": "tea"}')
+
+
+def test_the_commas_in_long_quoted_cells_do_not_hide_the_separator(read):
+    text = "one, two\n" * 1500
+    assert [row.prompt for row in read("a.csv", f'id;prompt\n1;"{text}"\n2;b\n')] == [text, "b"]

@@ -15,7 +15,7 @@ from unspool.workspace.backbone import to_host
 from unspool.workspace.bank import Bank, Floats, Pages
 from unspool.workspace.config import STOP
 from unspool.workspace.network import Network, Position, added, normalise, pick
-from unspool.workspace.routing import NAMES, Routing, plan
+from unspool.workspace.routing import NAMES, Routing, actions_at, budget_at
 
 if TYPE_CHECKING:
     from unspool.engine.engine import Engine
@@ -113,9 +113,9 @@ class WorkspaceBackend(Backend):
             feed.trace.clear()
             for visible in range(end - feed.rows + 1, end + 1):
                 feed.trace.append({"actions": [], "edits": 0})
-                chosen = plan(routing, max(0, visible - feed.prompt_length), self._network.config.r_max)
-                if chosen is not None:
-                    rows[place] = Position(chosen, bank, visible)
+                position = max(0, visible - feed.prompt_length)
+                if rounds := budget_at(routing, position, self._network.config.r_max):
+                    rows[place] = Position(routing, rounds, actions_at(routing, position), bank, visible)
                 place += 1
         return rows
 

@@ -12,13 +12,15 @@ import numpy as np
 
 from unspool.workspace.bank import Bank, Floats
 from unspool.workspace.config import ACTIONS, EPSILON, MIX, READ, STOP, WorkspaceConfig
-from unspool.workspace.routing import Route
+from unspool.workspace.routing import Routing, action_costs
 
 
 class Position(NamedTuple):
     """A position whose logits are wanted."""
 
-    plan: Route
+    routing: Routing
+    rounds: int
+    forced: tuple[int, ...] | None
     bank: Bank
     visible: int
     """How many of the bank's entries it may read: those up to its own."""
@@ -67,13 +69,13 @@ class Network:
         taken: list[list[int]] = [[] for _ in rows]
         live = list(range(len(rows)))
         for round_ in range(self.config.r_max):
-            live = [row for row in live if rows[row].plan.rounds > round_]
+            live = [row for row in live if rows[row].rounds > round_]
             if not live:
                 break
-            plans = [rows[row].plan for row in live]
-            after = [plan.rounds - round_ - 1 for plan in plans]
+            positions = [rows[row] for row in live]
+            after = [position.rounds - round_ - 1 for position in positions]
             seen = normalise(pick(slots, live))
-            actions = self._choose(pick(summary, live), seen, plans, round_, after)
+            actions = self._choose(pick(summary, live), seen, positions, round_, after)
             for action in set(actions) - {STOP}:
                 places = [place for place, chosen in enumerate(actions) if chosen == action]
                 acting = [live[place] for place in places]
@@ -89,10 +91,10 @@ class Network:
         return shift
 
     def _choose(
-        self, summary: Floats, slots: Floats, plans: Sequence[Route], round_: int, after: list[int]
+        self, summary: Floats, slots: Floats, rows: Sequence[Position], round_: int, after: list[int]
     ) -> list[int]:
-        actions = [plan.forced[round_] if plan.forced and round_ < len(plan.forced) else STOP for plan in plans]
-        free = [place for place, plan in enumerate(plans) if plan.forced is None]
+        actions = [row.forced[round_] if row.forced and round_ < len(row.forced) else STOP for row in rows]
+        free = [place for place, row in enumerate(rows) if row.forced is None]
         if not free:
             return actions
         seen = np.concatenate([summary, slots.reshape(len(slots), -1)], 1)
@@ -100,10 +102,11 @@ class Network:
         inner += self._controller_timing[round_].take([after[place] for place in free], 0)
         predicted = self._linear("controller.outer", np.maximum(inner, 0))
         for place, outputs in zip(free, predicted.tolist(), strict=True):
-            best = 0.0
-            for action, price in enumerate(plans[place].prices):
+            best, routing = 0.0, rows[place].routing
+            for action, cost in enumerate(action_costs(routing)):
                 gain, risk = outputs[action], _softplus(outputs[len(ACTIONS) + action])
-                if (worth := gain - plans[place].kappa_risk * risk - price) > best:
+                worth = gain - routing.kappa_risk * risk - routing.lambda_cost * cost
+                if worth > best:
                     best, actions[place] = worth, action
         return actions
 

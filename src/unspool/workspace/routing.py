@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,15 +13,6 @@ from unspool.errors import InputError, as_unspool_error, whole_number
 from unspool.workspace.config import ACTIONS
 
 NAMES = (*ACTIONS, "stop")
-
-
-class Route(NamedTuple):
-    """The routing of one position."""
-
-    rounds: int
-    forced: tuple[int, ...] | None
-    prices: tuple[float, ...]
-    kappa_risk: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,15 +53,13 @@ def action_costs(routing: Routing) -> tuple[float, ...]:
     return routing.cost
 
 
-def plan(routing: Routing, position: int, r_max: int) -> Route | None:
-    """None at budget 0."""
-    budget = _budget(_at(routing.budget, position, "budget")) if callable(routing.budget) else routing.budget
-    if budget == 0:
-        return None
-    rounds = r_max if budget is None else min(int(budget), r_max)
-    forced = _actions(_at(routing.actions, position, "actions"))
-    prices = tuple(routing.lambda_cost * cost for cost in action_costs(routing))
-    return Route(rounds, forced, prices, routing.kappa_risk)
+def budget_at(routing: Routing, position: int, r_max: int) -> int:
+    budget = _budget(_at(routing.budget, position, "budget"))
+    return r_max if budget is None else min(budget, r_max)
+
+
+def actions_at(routing: Routing, position: int) -> tuple[int, ...] | None:
+    return _actions(_at(routing.actions, position, "actions"))
 
 
 def _at(value: Any, position: int, name: str) -> Any:
