@@ -11,10 +11,10 @@ import pytest
 
 from tests.batch.jobs import shared_model, write_rows, write_tiny_llama
 from tests.support.models import GPT2, SMOL
-from unspool import Chunk, Engine, Result, UnspoolWarning
+from unspool import Chunk, Engine, InputError, Result
 from unspool.cli import main
 from unspool.cli.display import show_stream
-from unspool.cli.generate import _is_piped
+from unspool.cli.stdin import with_piped_text
 
 QUESTION = "What is the capital of France?"
 
@@ -118,19 +118,47 @@ def test_piped_text_comes_before_the_prompt(run, echo):
     assert asked == ["The code is 4471.\n\nWhat is it?", "What is it?", "What is it?"]
 
 
-@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="only Linux tells whose pipe it is")
-def test_only_a_pipe_that_was_made_for_the_command_is_awaited(monkeypatch):
-    monkeypatch.setattr("unspool.cli.generate._IDLE_SECONDS", 0)
+@pytest.fixture
+def pipe(monkeypatch):
+    """The other end of a standard input that has been silent for too long."""
+    monkeypatch.setattr("unspool.cli.stdin._IDLE_SECONDS", 0)
     reading, writing = os.pipe()
     with open(reading) as stdin, open(writing, "wb", buffering=0) as writer:
         monkeypatch.setattr(sys, "stdin", stdin)
-        assert _is_piped()
-        monkeypatch.setattr("os.path.samestat", lambda *_: True)
-        monkeypatch.setattr("os.getppid", os.getpid)
-        with pytest.warns(UnspoolWarning, match="left unread"):
-            assert not _is_piped()
-        writer.write(b"text")
-        assert _is_piped()
+        yield writer
+
+
+@pytest.fixture
+def inherited(pipe, monkeypatch):
+    """The same, where the command's parent has that input too, as a script or `uv run` does."""
+    if not Path("/proc/self/fd").exists():
+        pytest.skip("only Linux tells whose pipe it is")
+    with subprocess.Popen(["sleep", "60"], stdin=sys.stdin) as parent:
+        monkeypatch.setattr("os.getppid", lambda: parent.pid)
+        yield pipe
+        parent.kill()
+
+
+def test_a_slow_pipe_that_was_made_for_the_command_is_awaited_aloud(pipe, monkeypatch):
+    notes = []
+    monkeypatch.setattr("unspool.cli.stdin.say", lambda note: (notes.append(note), pipe.write(b"Late"), pipe.close()))
+    with with_piped_text("What?", None) as text:
+        assert text == "Late\n\nWhat?" and "waiting for standard input" in notes[0]
+
+
+def test_a_slow_pipeline_is_awaited_behind_a_script(inherited, monkeypatch):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=inherited) as producer:
+        inherited.close()
+        monkeypatch.setattr("unspool.cli.stdin.say", lambda note: producer.communicate(b"Late"))
+        with with_piped_text("What?", None) as text:
+            assert text == "Late\n\nWhat?"
+
+
+def test_an_input_that_was_only_left_open_is_not_awaited_and_late_text_is_an_error(inherited):
+    with with_piped_text("What?", None) as text:
+        assert text == "What?"
+    with pytest.raises(InputError, match="came too late"), with_piped_text("What?", None):
+        inherited.write(b"Late")
 
 
 @pytest.mark.parametrize("command", ["generate", "chat"])

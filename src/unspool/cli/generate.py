@@ -1,24 +1,19 @@
 """`unspool generate`: one prompt, one answer."""
 
 import json
-import os
-import select
-import sys
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 import typer
 
 from unspool.cli.display import check_generates, open_engine, show_figures, show_stream
 from unspool.cli.flags import Budget, Encoding, Workspace, model_flags, option_flags
-from unspool.encoding import decode_text
-from unspool.errors import InputError, warn
+from unspool.cli.stdin import with_piped_text
+from unspool.errors import InputError
 from unspool.results import to_json
 from unspool.text.chat import frame_prompt
 from unspool.text.images import Picture
 from unspool.text.messages import read_messages
-
-_IDLE_SECONDS = 3
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Images = Annotated[list[str] | None, typer.Option("--image", help="An image file, for a vision model. Repeatable.")]
@@ -46,16 +41,11 @@ def generate(
         raise InputError("--colour needs --workspace")
     if "hidden_states" in options and not as_json:
         raise InputError("--hidden-states needs --json, which prints them in the trace")
-    if prompt is None or prompt == "-":
-        text = _standard_input(encoding)
-        if not text:
-            raise InputError("the prompt is empty: give a PROMPT, or pipe one in")
-    else:
-        piped = _standard_input(encoding) if _is_piped() else ""
-        text = f"{piped}\n\n{prompt}" if piped.strip() else prompt
     raw = raw or "suffix" in options
-    message = user_message(text, images or [])
-    with open_engine(model, workspace, budget, options) as engine:
+    with ExitStack() as stack:
+        text = stack.enter_context(with_piped_text(prompt, encoding))
+        message = user_message(text, images or [])
+        engine = stack.enter_context(open_engine(model, workspace, budget, options))
         check_generates(engine)
         chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None
 
@@ -80,28 +70,6 @@ def user_message(text: str, images: list[str]) -> dict[str, Any]:
     (named,) = read_messages([{"role": "user", "content": [{"type": "image", "image": name} for name in images]}])
     parts = [{"type": "image", "image": Picture(image, at).decode()} for at, image in enumerate(named.images, 1)]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
-
-
-def _standard_input(encoding: str | None) -> str:
-    if sys.stdin is not None and sys.stdin.isatty():
-        print("Type the prompt, then Ctrl-D.", file=sys.stderr)
-    try:
-        data = sys.stdin.buffer.read()
-    except (AttributeError, OSError):  # It is closed, as under nohup.
-        return ""
-    return decode_text(data, "standard input", encoding).replace("\r\n", "\n").removesuffix("\n")
-
-
-def _is_piped() -> bool:
-    """A pipe that was made for this command is awaited. One that its parent has too may never be written or closed."""
-    if sys.stdin is None or sys.stdin.isatty():
-        return False
-    with suppress(OSError):  # Only Linux tells.
-        is_inherited = os.path.samestat(os.fstat(sys.stdin.fileno()), os.stat(f"/proc/{os.getppid()}/fd/0"))
-        if is_inherited and not select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
-            warn(f"standard input gave nothing in {_IDLE_SECONDS} s and is left unread; </dev/null skips the wait")
-            return False
-    return True
 
 
 def read_ids(text: str) -> list[int]:
