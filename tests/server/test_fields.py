@@ -145,6 +145,13 @@ def test_template_arguments(server, name):
     assert server.engine.decode(server.model.prompt).endswith("Hello\n")
 
 
+def test_documents_reach_a_template_that_has_a_place_for_them(start_server):
+    source = "{% for document in documents or [] %}{{ document.text }}{% endfor %}" + smol_tokenizer().template.source
+    with load_puppet(HubTokenizer(smol_tokenizer().to_json(), {}, source)) as engine:
+        answer(start_server(engine), CHAT, HELLO | {"max_tokens": 1, "seed": 0, "documents": [{"text": "Owls hunt."}]})
+        assert engine.decode(engine.backend.prompt).startswith("Owls hunt.")
+
+
 def test_a_chat_starts_with_a_single_start_token(start_server):
     spec = json.loads(smol_tokenizer().to_json())
     start, text = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}

@@ -66,10 +66,11 @@ def nested(depth):
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
         (CHAT, HELLO | {"functions": [{"name": "f"}], "tools": TOOLS}, "exclude tools"),
         (CHAT, HELLO | {"modalities": ["audio"]}, "modalities is not supported"),
+        (CHAT, HELLO | {"documents": [{"text": "Owls hunt."}]}, "no place for documents"),
         (CHAT, HELLO | {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, HELLO | {"tool_choice": "required"}, "needs tools"),
         (CHAT, HELLO | {"tools": TOOLS, "tool_choice": "always"}, "tool_choice"),
-        (CHAT, HELLO | {"response_format": {"type": "json_schema"}}, "needs json_schema"),
+        (CHAT, HELLO | {"response_format": {"type": "json_schema"}}, "json_schema.schema is required"),
         (CHAT, HELLO | {"response_format": {"type": "json_object"}, "regex": "a"}, "excludes"),
     ],
 )
@@ -87,12 +88,12 @@ def test_a_bad_field_gets_400(server, path, body, cause, stream):
         (b"", "not valid JSON"),
         (b'{"prompt": "a"', "not valid JSON"),
         (b'{"prompt": "\xff"}', "not valid JSON"),
-        (b'{"prompt": "\\ud800"}', "not valid JSON"),
-        (b'{"prompt": "a", "top_p": NaN}', "not valid JSON"),
+        (b'{"prompt": "\\ud800"}', "half of a UTF-16 surrogate pair"),
+        (b'{"prompt": "a", "top_p": NaN}', "not finite"),
         (b'{"prompt": "a", "top_p": 1e999}', "not finite"),
         (b'"a"', "JSON object"),
         (b"[" * 100_000, "nested more than 64 deep"),
-        (b"[" * 300 + b"]" * 300, "nested more than 64 deep"),
+        (b'{"prompt": ' + b"[" * 300 + b"]" * 300 + b"}", "nested more than 64 deep"),
         (b'{"prompt": "' + b"[" * 300, "not valid JSON"),
     ],
 )
@@ -101,8 +102,9 @@ def test_a_bad_body_gets_400(server, raw, cause):
     assert (status, cause in reply["error"]["message"]) == (400, True)
 
 
-def test_a_byte_order_mark_and_a_whole_number_with_a_point_are_fine(server):
-    status, reply = server.post(COMPLETIONS, b'\xef\xbb\xbf{"prompt": "a", "max_tokens": 2.0, "seed": 1}\r\n')
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_and_a_whole_number_with_a_point_are_fine(server, encoding):
+    status, reply = server.post(COMPLETIONS, '{"prompt": "a", "max_tokens": 2.0, "seed": 1}\r\n'.encode(encoding))
     assert (status, reply["usage"]["completion_tokens"]) == (200, 2)
 
 

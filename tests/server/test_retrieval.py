@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import shutil
 import threading
 
 import numpy as np
@@ -13,7 +14,7 @@ from openai.types import CreateEmbeddingResponse
 
 import unspool
 from examples import ask_documents
-from tests.backends.native.encoders import WORDS, states
+from tests.backends.native.encoders import WORDS, add_modules, states
 from tests.server.conftest import served
 from tests.server.test_lifetime import eventually, metrics
 from tests.support.models import SMOL
@@ -130,6 +131,16 @@ def test_documents_come_in_the_order_of_transformers_scores(reranker, folders, p
 def test_bad_bodies_are_refused_with_their_cause(embedder, reranker, path, body, cause):
     status, reply = (embedder if path == EMBEDDINGS else reranker).post(path, body)
     assert status == 400 and cause in reply["error"]["message"], reply
+
+
+def test_a_salt_is_refused_only_by_a_model_whose_cache_it_would_not_divide(embedder, folders, tmp_path):
+    body = {"input": "a", "cache_salt": "mine"}
+    assert embedder.post(EMBEDDINGS, body)[0] == 200
+    add_modules(shutil.copytree(folders["base"], tmp_path / "decoder"), {"pooling_mode_lasttoken": True})
+    with unspool.load(tmp_path / "decoder") as engine, served(engine) as server:
+        status, reply = server.post(EMBEDDINGS, body)
+        assert (status, reply["error"]["param"]) == (400, "cache_salt")
+        assert server.post(EMBEDDINGS, {"input": "a"})[0] == 200
 
 
 def test_the_wrong_kind_of_model_is_refused_before_it_is_loaded(serve_several):

@@ -4,9 +4,12 @@ import json
 import socket
 
 import pytest
+import typer
 
 from tests.server.puppet import Puppet
+from unspool.cli import build
 from unspool.errors import InputError
+from unspool.server import Limits
 from unspool.server.origins import Origins
 from unspool.wire import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES
 
@@ -166,3 +169,27 @@ def test_a_closed_value_can_be_reported_as_cut_off(serve):
     assert server.post(MESSAGES, body)[1]["stop_reason"] == "max_tokens"
     body["input"] = body.pop("messages")
     assert server.post(RESPONSES, body)[1]["status"] == "incomplete"
+
+
+def test_a_whole_server_can_report_a_closed_value_as_finished(serve, start_server):
+    for server in serve("--no-closed-as-length"), start_server(closed_as_length=False):
+        server.model.line = '"one two three four five six seven"'
+        [choice] = server.post(CHAT, HELLO | {"schema": {"type": "string"}})[1]["choices"]
+        assert (choice["finish_reason"], choice["closed"]) == ("stop", True)
+
+
+def test_the_key_may_come_from_a_variable_and_an_empty_one_stops_the_command(serve, monkeypatch):
+    monkeypatch.setenv("UNSPOOL_API_KEY", "secret")
+    server = serve()
+    assert [server.fetch(CHAT, HELLO, {"x-api-key": key})[0] for key in ("", "secret")] == [401, 200]
+    monkeypatch.setenv("UNSPOOL_API_KEY", "")
+    with pytest.raises(InputError, match="the API key is empty"):
+        serve()
+
+
+def test_the_flags_have_the_defaults_of_the_limits():
+    flags = {flag.name: flag.default for flag in typer.main.get_command(build()).commands["serve"].params}
+    limits = {
+        f"max_{name}": value for name, value in vars(Limits()).items() if name not in ("nesting", "stall_seconds")
+    }
+    assert limits.items() <= flags.items()

@@ -60,6 +60,12 @@ def model_flags(command: Command) -> Command:
     return _gathered(command, "model", {"Model": _MODEL}, dict)
 
 
+def models_flags(command: Command) -> Command:
+    """As `model_flags`, but `--model` may be repeated, and gives a list."""
+    repeated = _Flag(list[str], f"{_MODEL['model'].help} Repeat for more.", [DEFAULT_MODEL])
+    return _gathered(command, "model", {"Model": _MODEL | {"model": repeated}}, dict)
+
+
 def option_flags(command: Command) -> Command:
     """Give a command a request's options as flags, gathered in its parameter `options`."""
     return _gathered(command, "options", {"Decoding": _DECODING, "Constraints": _CONSTRAINT}, _options)

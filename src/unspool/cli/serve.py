@@ -1,23 +1,17 @@
 """`unspool serve`: OpenAI's and Anthropic's APIs and a playground, over HTTP."""
 
-import inspect
 import os
 import warnings
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from unspool.cli.display import open_engine
-from unspool.cli.flags import DEFAULT_MODEL, Command, Workspace, model_flags, option_flags
+from unspool.cli.flags import Workspace, models_flags, option_flags
 from unspool.errors import InputError, UnspoolWarning, require
-from unspool.machine import usable_memory
-
-if TYPE_CHECKING:
-    from unspool.server.models import Models
-    from unspool.wire.host import Host
+from unspool.options import settle
 
 _FOR_ONE_MODEL = (
     *("adapter", "draft_model", "tokenizer", "revision", "workspace"),
@@ -25,19 +19,7 @@ _FOR_ONE_MODEL = (
 )
 
 
-def _repeatable_model(command: Command) -> Command:
-    """Make `--model`, which the commands share, a list in this one."""
-    meaning = "A Hub id, a folder, a GGUF file, or owner/repo:Q4_K_M; repeat for more."
-    option = typer.Option([DEFAULT_MODEL], "--model", "-m", help=meaning, rich_help_panel="Model")
-    parameters = dict(inspect.signature(command).parameters)
-    parameters["model"] = parameters["model"].replace(default=option, annotation=list[str])
-    command.__dict__["__signature__"] = inspect.Signature(list(parameters.values()))
-    command.__annotations__["model"] = list[str]
-    return command
-
-
-@_repeatable_model
-@model_flags
+@models_flags
 @option_flags
 def serve(
     model: dict[str, Any],
@@ -47,9 +29,7 @@ def serve(
     name: Annotated[
         list[str] | None, typer.Option(help="Serve the model under this name, and refuse any other; one for each.")
     ] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="UNSPOOL_API_KEY", help="Require this key.", show_default=False)
-    ] = None,
+    api_key: Annotated[str | None, typer.Option(help="Require this key; UNSPOOL_API_KEY by default.")] = None,
     allow_origin: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="Let pages of this origin call the server; repeat for more.")
     ] = None,
@@ -75,7 +55,6 @@ def serve(
     The flags for decoding and constraints are defaults, for requests that leave them out.
     """
     require("uvicorn", "server", "unspool serve")
-    from unspool.options import settle
     from unspool.server.app import app_for
     from unspool.server.log import log_to_stderr
     from unspool.server.models import Models
@@ -88,6 +67,8 @@ def serve(
     # By default Python remembers every warning that it has shown, and clients can cause ever new ones.
     warnings.simplefilter("always", UnspoolWarning)
     log_to_stderr()
+    if api_key is None:  # Typer would take an empty variable for none, and the server would be open to all.
+        api_key = os.environ.get("UNSPOOL_API_KEY")
     limits = Limits(
         body_bytes=max_body_bytes,
         n=max_n,
@@ -110,11 +91,11 @@ def serve(
             engine = open_engine(model | {"model": sources[0]}, workspace, None, options)
             models = Models.one(host_for(engine, names[0]), takes_any_name=not name)
         else:
-            models = _several(dict(zip(names, sources, strict=True)), model, max_memory_bytes, host_for)
+            models = Models.several(dict(zip(names, sources, strict=True)), model, max_memory_bytes, host_for)
         with closing(models):
             ready = partial(typer.echo, f"Serving {', '.join(names)} at {url_of(listener)}", err=True)
             run(app_for(models, limits, api_key, origins), listener, drain_seconds, ready)
-    if any(each.is_loading for each in models.all):
+    if any(each.status == "loading" for each in models.all):
         os._exit(0)  # A load cannot be stopped, and may take minutes. The next one removes what it leaves.
 
 
@@ -131,23 +112,3 @@ def _check_flags(sources: list[str], names: list[str], given: dict[str, Any], mo
         if given.get(flag) is not None and (flag, given[flag]) != ("draft_model", "none"):
             advice = "; an adapter's folder or id can be a --model of its own" if flag == "adapter" else ""
             raise InputError(f"--{flag.replace('_', '-')} suits only one model, but there are {len(sources)}{advice}")
-
-
-def _several(
-    sources: dict[str, str], flags: dict[str, Any], most_bytes: int | None, host_for: Callable[..., "Host"]
-) -> "Models":
-    """By default the caches share half of the bound equally."""
-    from unspool.server.loader import Loader
-    from unspool.server.models import Model, Models
-
-    most_bytes = most_bytes or (usable_memory() or 0) * 3 // 4
-    if not most_bytes:
-        raise InputError("the size of this machine's memory is unknown, so several models need --max-memory-bytes")
-    flags = {"cache_bytes": max(1, most_bytes // (2 * len(sources)))} | flags
-    if flags["cache_bytes"] >= most_bytes:
-        raise InputError(f"--cache-bytes is for each model, and must be less than --max-memory-bytes, {most_bytes}")
-    pools: dict[int, Any] = {}
-    loaders = {name: Loader(source, flags, pools, partial(host_for, model=name)) for name, source in sources.items()}
-    models = Models([Model(name, loader) for name, loader in loaders.items()], most_bytes)
-    models.survey()
-    return models

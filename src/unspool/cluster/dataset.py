@@ -28,6 +28,7 @@ _BATCHES_A_CHUNK = 4
 """An engine runs short of rows at the end of each chunk, so a chunk holds several full batches."""
 _RETRIES = 8
 _CONNECT_SECONDS = 5
+_RESOURCES = {"num_cpus": "CPU", "num_gpus": "GPU"}
 
 
 class Worker:
@@ -83,7 +84,7 @@ def answer_on_ray(
             max_task_retries=_RETRIES,
             **reservation(job.model),
         )
-        instruction_sets = set()
+        instruction_sets: set[str | None] = set()
         numbers = compress(count(1), wanted)
         due = next(numbers)
         early: dict[int, bytes] = {}
@@ -91,14 +92,13 @@ def answer_on_ray(
             for failure, instruction_set, records in map(pickle.loads, batch["chunk"]):
                 if failure:
                     raise InputError(failure)
-                instruction_sets.add(str(instruction_set))
+                if instruction_sets and instruction_set not in instruction_sets:
+                    warn(f"some workers run {instruction_set} kernels and others do not, so a second run may differ")
+                instruction_sets.add(instruction_set)
                 early |= records
                 while due in early:
                     yield early.pop(due)
                     due = next(numbers, 0)
-        if len(instruction_sets) > 1:
-            kinds = ", ".join(sorted(instruction_sets))
-            warn(f"the workers' CPUs differ ({kinds}), so a second run may differ")
 
 
 @contextmanager
@@ -144,7 +144,7 @@ def _fit(job: BatchJob, workers: int | None) -> tuple[BatchJob, int]:
     engines_a_node = -(-(workers or 1) // len(nodes))
     threads = job.model.get("threads") or max(1, int(min(node["CPU"] for node in nodes)) // engines_a_node)
     job = replace(job, model=job.model | {"threads": threads})
-    needs = {name.removeprefix("num_")[:-1].upper(): amount for name, amount in reservation(job.model).items()}
+    needs = {_RESOURCES[option]: amount for option, amount in reservation(job.model).items()}
     room = sum(int(min(node.get(name, 0) // amount for name, amount in needs.items())) for node in nodes)
     if room < (workers or 1):
         each = " and ".join(f"{amount} {name}" for name, amount in needs.items())

@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from unspool import wire
+from unspool.engine.engine import Engine
 from unspool.errors import InputError
 from unspool.server.handler import Handler, Service, error_response, json_response
 from unspool.server.log import RequestLog, path_of
@@ -21,9 +22,6 @@ from unspool.wire.failures import WireError
 from unspool.wire.host import Host
 from unspool.wire.limits import Limits
 from unspool.wire.store import ResponseStore
-
-if TYPE_CHECKING:
-    from unspool import Engine
 
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
@@ -38,28 +36,30 @@ _PAGE_HEADERS = {
 
 
 def create_app(
-    engine: "Engine",
+    engine: Engine,
     *,
     model: str = "unspool",
     only_this_model: bool = False,
     api_key: str | None = None,
     limits: Limits | None = None,
     allow_origins: Iterable[str] = (),
+    closed_as_length: bool = True,
 ) -> FastAPI:
     """An ASGI application that serves `engine` under the name `model`. The caller closes the engine.
 
     With `only_this_model`, a request for another name gets 404. With `api_key`, everything but the playground's files
     and /health needs it, as a bearer token or as x-api-key. Web pages other than its own and `allow_origins` get 403.
+    `closed_as_length` is the default for the field of that name.
     """
     origins = Origins(allow_origins, None, has_key=api_key is not None)
     limits = limits or Limits()
-    host = Host(engine, model, limits, store=ResponseStore(limits.stored_bytes))
+    host = Host(engine, model, limits, closed_as_length=closed_as_length, store=ResponseStore(limits.stored_bytes))
     return app_for(Models.one(host, takes_any_name=not only_this_model), limits, api_key, origins)
 
 
 def app_for(models: Models, limits: Limits, api_key: str | None, origins: Origins) -> FastAPI:
     if api_key == "":
-        raise InputError("the API key is empty")
+        raise InputError("the API key is empty; to serve without one, give no key and unset UNSPOOL_API_KEY")
     service = Service(models, limits, Metrics(models))
     app = FastAPI(title="unspool", openapi_url=None)
     created = int(time.time())

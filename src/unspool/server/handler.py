@@ -3,12 +3,13 @@
 import asyncio
 import json
 import time
-from collections.abc import Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -16,12 +17,12 @@ from starlette.types import Message, Receive, Scope, Send
 
 from unspool import wire
 from unspool.errors import InputError
-from unspool.json_values import is_nested_beyond
 from unspool.server.log import CLIENT_LEFT, RECORD, log_failure
 from unspool.server.metrics import Metrics
 from unspool.server.models import Models
 from unspool.wire.exchange import Exchange, Generation
 from unspool.wire.failures import WireError
+from unspool.wire.items import Json
 from unspool.wire.limits import Limits
 
 SILENT_SECONDS = 3.0
@@ -136,10 +137,10 @@ class Handler(Response):
 
     def _parse(self, raw: bytearray) -> dict[str, Any]:
         try:
-            body = from_json(bytes(raw).removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
+            body = json.loads(raw)
+        except RecursionError:
+            raise WireError(f"the body is nested more than {self._limits.nesting} deep") from None
         except ValueError as error:
-            if _is_too_deep(raw, self._limits.nesting):
-                raise WireError(f"the body is nested more than {self._limits.nesting} deep") from None
             raise WireError(f"the body is not valid JSON: {error}") from None
         if not isinstance(body, dict):
             raise WireError("the body must be a JSON object")
@@ -160,9 +161,7 @@ class Handler(Response):
         self._streaming, self._last_sent = exchange, time.monotonic()
         keeping_alive = asyncio.create_task(self._keep_alive(exchange, send))
         try:
-            async with aclosing(exchange.events()) as events:
-                async for event in events:
-                    await self._send_text(exchange.frame(event), send)
+            await exchange.stream(partial(self._send_events, send))
         finally:
             keeping_alive.cancel()
         await self._send_text(exchange.stream_ending, send, last=True)
@@ -176,7 +175,11 @@ class Handler(Response):
                 if self._sending.locked():
                     self._last_sent = time.monotonic()
                 elif self._last_sent == last_sent:
-                    await self._send_text(exchange.frame(exchange.keep_alive()), send)
+                    await self._send_events(send, [exchange.keep_alive()])
+
+    async def _send_events(self, send: Send, events: Iterable[Json]) -> None:
+        if text := _framed(events):
+            await self._send_text(text, send)
 
     async def _send_text(self, text: bytes, send: Send, *, last: bool = False) -> None:
         message: Message = {"type": "http.response.body", "body": text, "more_body": not last}
@@ -196,16 +199,18 @@ class Handler(Response):
         if (exchange := self._streaming) is None:
             await response(scope, receive, send)
         else:
-            text = b"".join(map(exchange.frame, exchange.failure_events(error)))
+            text = _framed(exchange.failure_events(error))
             await send({"type": "http.response.body", "body": text + exchange.stream_ending})
 
 
-def _is_too_deep(raw: bytearray, nesting: int) -> bool:
-    """pydantic's parser raises ValueError for bad JSON and at its own limit on depth. Python's tells them apart."""
-    try:
-        return is_nested_beyond(json.loads(raw), nesting + 1)
-    except (ValueError, RecursionError) as error:
-        return isinstance(error, RecursionError)
+def _framed(events: Iterable[Json]) -> bytes:
+    """As server-sent events, each under its type if it has one."""
+    text = bytearray()
+    for event in events:
+        if "type" in event:
+            text += f"event: {event['type']}\n".encode()
+        text += b"data: %b\n\n" % to_json(event)
+    return bytes(text)
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -5,19 +5,17 @@ from collections.abc import Callable, Iterable
 from contextvars import Context
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import unspool
 from unspool.backends import native
 from unspool.checkpoint import open_checkpoint
 from unspool.checkpoint.locations import weight_files
 from unspool.checkpoint.safetensors_file import read_header
+from unspool.engine.engine import Engine
 from unspool.loading import pooling_of
 from unspool.machine import SHARED_POOLS
 from unspool.wire.host import Host
-
-if TYPE_CHECKING:
-    from unspool import Engine
 
 _ONLY_TO_GENERATE = ("backend", "device", "cache_dir", "cache_dir_bytes", "draft_model")
 """A model that embeds or reranks would refuse these, so it is loaded without them."""
@@ -31,7 +29,7 @@ class Loader:
     flags: dict[str, Any]
     """The arguments of `unspool.load`, with `cache_bytes`."""
     pools: dict[int, Any]
-    host_for: Callable[["Engine"], Host]
+    host_for: Callable[[Engine], Host]
 
     def survey(self) -> tuple[str, int]:
         """Fetch the model's files. Return its task, and an estimate of the memory that its weights take."""

@@ -11,21 +11,21 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, Literal
 
 from unspool.errors import InputError, UnspoolError, first_line
+from unspool.machine import usable_memory
+from unspool.server.loader import Loader
 from unspool.server.log import log_event, log_failure
 from unspool.wire.failures import WireError
 from unspool.wire.host import Host
-
-if TYPE_CHECKING:
-    from unspool.server.loader import Loader
 
 
 @dataclass(eq=False)
 class Model:
     name: str
-    loader: "Loader | None" = None
+    loader: Loader | None = None
     """None for an engine that the caller loaded, which stays."""
     host: Host | None = None
     task: str | None = None
@@ -34,24 +34,17 @@ class Model:
     cache_bytes: int = 0
     is_measured: bool = False
     """Whether the two sizes come from a load, and are no longer estimates."""
-    is_loading: bool = False
+    status: Literal["unloaded", "loading", "loaded", "failed"] = "unloaded"
     is_open: bool = False
     """Whether it has room for its whole cache, and takes new requests."""
-    has_failed: bool = False
     last_used: float = 0.0
     users: set[object] = field(default_factory=set)
     waiting: set[object] = field(default_factory=set)
     opening: asyncio.Task[WireError | None] | None = None
 
     @property
-    def status(self) -> str:
-        if self.host is not None:
-            return "loaded"
-        return "loading" if self.is_loading else "failed" if self.has_failed else "unloaded"
-
-    @property
     def is_busy(self) -> bool:
-        return self.is_loading or bool(self.users)
+        return self.status == "loading" or bool(self.users)
 
     def held_bytes(self) -> int:
         """What it counts against the bound. A cache that no request can reach counts only with what it holds."""
@@ -87,17 +80,29 @@ class Models:
 
     @classmethod
     def one(cls, host: Host, *, takes_any_name: bool) -> "Models":
-        model = Model(host.model, host=host, task=host.engine.info.task, is_open=True)
+        model = Model(host.model, host=host, task=host.engine.info.task, status="loaded", is_open=True)
         model.weight_bytes = getattr(host.engine.backend, "weight_bytes", 0)
         return cls([model], takes_any_name=takes_any_name)
 
-    def survey(self) -> None:
-        """Fetch each model's files and learn its task. One that fails is tried again at its first request."""
-        for model in self.all:
+    @classmethod
+    def several(
+        cls, sources: dict[str, str], flags: dict[str, Any], most_bytes: int | None, host_for: Callable[..., Host]
+    ) -> "Models":
+        """Fetch each model's files and learn its task. By default the caches share half of the bound equally."""
+        most_bytes = most_bytes or (usable_memory() or 0) * 3 // 4
+        if not most_bytes:
+            raise InputError("the size of this machine's memory is unknown, so several models need --max-memory-bytes")
+        flags = {"cache_bytes": max(1, most_bytes // (2 * len(sources)))} | flags
+        if flags["cache_bytes"] >= most_bytes:
+            raise InputError(f"--cache-bytes is for each model, and must be less than --max-memory-bytes, {most_bytes}")
+        pools: dict[int, Any] = {}
+        models = [Model(name, Loader(sources[name], flags, pools, partial(host_for, model=name))) for name in sources]
+        for model in models:
             try:
                 model.survey()
-            except Exception as error:
+            except Exception as error:  # It is tried again at its first request.
                 _failure(model, error)
+        return cls(models, most_bytes)
 
     def find(self, name: Any, task: str | None = None) -> Model:
         """Without a name, the first model that is made for the task."""
@@ -228,21 +233,19 @@ class Models:
 
     async def _load(self, model: Model) -> None:
         started = time.monotonic()
-        model.is_loading = True
+        model.status = "loading"
         try:
             model.host = await self._in_thread(model.load)
-        except Exception:  # If the server's end cancels this, the thread is still loading.
-            model.is_loading = False
-            raise
         finally:
             self._changed.set()
-        model.is_loading, model.has_failed, model.last_used = False, False, time.monotonic()
+        model.status, model.last_used = "loaded", time.monotonic()
         log_event(f"loaded {model.name} in {model.last_used - started:.1f} s")
 
     async def _unload(self, model: Model) -> None:
         if model.host is None:
             return
-        close, model.host, model.is_open = model.host.engine.close, None, False
+        close = model.host.engine.close
+        model.host, model.status, model.is_open = None, "unloaded", False
         await self._in_thread(close)
         del close
         gc.collect()  # The tokenizer and a torch model lie in cycles, and the next load needs their memory now.
@@ -255,7 +258,8 @@ class Models:
 
 def _failure(model: Model, error: Exception) -> WireError:
     """Log why a model did not load, and return what its clients are told."""
-    model.has_failed = True
+    if model.host is None:
+        model.status = "failed"
     reason = first_line(error) if isinstance(error, UnspoolError) else f"internal error ({type(error).__name__})"
     message = f"the model {model.name!r} could not be loaded: {reason}"
     if isinstance(error, UnspoolError):

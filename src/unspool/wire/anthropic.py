@@ -1,8 +1,7 @@
 """POST /v1/messages and its count of tokens: Anthropic's Messages API."""
 
 import json
-from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -11,8 +10,8 @@ from unspool.results import Result
 from unspool.wire.anthropic_input import mentions_cache, read_conversation, read_tool_choice, read_tools
 from unspool.wire.bodies import ConversationBody, Effort, Fields, ResponseFormat
 from unspool.wire.conversation import Conversation
-from unspool.wire.exchange import Usage
-from unspool.wire.failures import WireError, anthropic_error_body
+from unspool.wire.exchange import SendEvents, Usage
+from unspool.wire.failures import anthropic_error_body
 from unspool.wire.items import Json, items_of
 from unspool.wire.turn import PartEvent, TurnPart
 
@@ -30,20 +29,15 @@ class ThinkingFields(Fields):
     block_binding: dict[str, Any] | None = None
 
 
-class OutputFormat(Fields):
-    type: Literal["json_schema"]
-    json_schema: dict[str, Any] = Field(alias="schema")
-
-
 class OutputConfig(Fields):
-    format: OutputFormat | None = None
+    format: ResponseFormat | None = None
     effort: Effort | None = None
     task_budget: dict[str, Any] | None = None
     """Advice that only Anthropic's models were trained to follow."""
 
 
 class ContextEdit(Fields):
-    """Leave to clear old thoughts and results. None is used here, since each edit would cost the prefix cache."""
+    """It permits the server to drop old thoughts or results. We keep them, since an edit defeats the prefix cache."""
 
     model_config = ConfigDict(extra="ignore")
     type: str = Field(pattern="^clear_")
@@ -58,10 +52,13 @@ class MessagesBody(ConversationBody):
     system: str | list[dict[str, Any]] | None = None
     thinking: ThinkingFields | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None
+    output_format: ResponseFormat | None = None
     """The earlier name of `output_config.format`."""
     cache_control: dict[str, Any] | None = None
     context_management: ContextManagement | None = None
+
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        return super().formats() | {"output_config.format": self.output_config.format or self.output_format}
 
 
 class Messages(Conversation):
@@ -69,7 +66,6 @@ class Messages(Conversation):
     body: MessagesBody
 
     def read(self) -> None:
-        self._read_format()
         self._read_thinking()
         items, tools = items_of(self.body.messages, "messages"), read_tools(self.body.tools)
         messages = read_conversation(self.body.system, items, tools)
@@ -87,28 +83,16 @@ class Messages(Conversation):
         content = [self._block(part, finished=True) for part in self.new_turn().read(result)]
         return self._message(content, self.usage()) | self._outcome(result)
 
-    async def events(self) -> AsyncGenerator[Json]:
+    async def stream(self, send: SendEvents) -> None:
         # The engine reports its counts at the end, but clients read this one from the first event.
-        yield {"type": "message_start", "message": self._message([], Usage(prompt=len(self.prompt_tokens())))}
+        await send([{"type": "message_start", "message": self._message([], Usage(prompt=len(self.prompt_tokens())))}])
         turn = self.new_turn()
-        async with aclosing(self.stream()) as chunks:
-            async for _, chunk in chunks:
-                for event in self._spell(turn.add(chunk)):
-                    yield event
-        for event in self._spell(turn.end()):
-            yield event
-        yield {"type": "message_delta", "delta": self._outcome(self.results[0]), "usage": self._usage(self.usage())}
-        yield {"type": "message_stop"}
+        [result] = await self.generate(lambda _, chunk: send(self._spell(turn.add(chunk))))
+        outcome = {"type": "message_delta", "delta": self._outcome(result), "usage": self._usage(self.usage())}
+        await send([*self._spell(turn.end()), outcome, {"type": "message_stop"}])
 
     def keep_alive(self) -> Json:
         return {"type": "ping"}
-
-    def _read_format(self) -> None:
-        if (wanted := self.body.output_config.format or self.body.output_format) is None:
-            return
-        if self.body.response_format is not None:
-            raise WireError("output_config.format excludes response_format", param="output_config.format")
-        self.body.response_format = ResponseFormat(type="json_schema", schema=wanted.json_schema)
 
     def _read_thinking(self) -> None:
         if (thinking := self.body.thinking) is None:

@@ -42,17 +42,17 @@ class StreamOptions(Fields):
 
 
 class NamedSchema(Fields):
-    name: str | None = None
+    name: str | None = "response"
     description: str | None = None
     strict: bool | None = None
-    json_schema: dict[str, Any] = Field(alias="schema")
+    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(NamedSchema):
+    """Chat Completions puts the schema in an object of its own. The other APIs and llama.cpp put it beside the type."""
+
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    bare_schema: dict[str, Any] | None = Field(None, alias="schema")
-    """Where llama.cpp takes it."""
+    nested: NamedSchema | None = Field(default=None, alias="json_schema")
 
 
 class StructuredOutputs(Fields):
@@ -107,6 +107,10 @@ class Body(Addressed, EngineOptions):
     truncation_side: Literal["left", "right"] = "left"
     allowed_token_ids: list[int] | None = Field(None, min_length=1)
     repeat_last_n: int = Field(-1, ge=-1)
+
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        """By the names of the fields that can hold one in this API."""
+        return {"response_format": self.response_format}
 
     @field_validator("logit_bias", mode="before")
     @classmethod

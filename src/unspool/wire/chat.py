@@ -1,12 +1,13 @@
 """POST /v1/chat/completions: OpenAI's Chat Completions API."""
 
+from collections.abc import Iterator
 from typing import Any, cast
 
 from pydantic import Field
 
 from unspool.results import Chunk, Result
 from unspool.wire.bodies import MOST_LOGPROBS, ConversationBody
-from unspool.wire.choices import Choices, ChoicesBody, trace_entries
+from unspool.wire.choices import Choices, ChoicesBody, ChoiceWriter, trace_entries
 from unspool.wire.conversation import Conversation
 from unspool.wire.failures import WireError
 from unspool.wire.items import Item, Json, items_of
@@ -40,8 +41,8 @@ class ChatCompletion(Choices, Conversation):
         messages = read_chat(self.body.messages)
         self.converse(messages, tools, tool_choice, self._own_options(), continues=self.body.continue_final_message)
 
-    def choices(self, position: int) -> list["ChatChoice"]:
-        return [ChatChoice(self, index) for index in self.indices(position)]
+    def new_writer(self, position: int, index: int) -> "ChatChoice":
+        return ChatChoice(self, index)
 
     def preamble(self) -> Json:
         return self.prompt_ids(0)
@@ -74,6 +75,9 @@ class ChatCompletion(Choices, Conversation):
         elif body.logprobs is False:
             options["logprobs"] = None
 
+        if body.documents and not self.template_reads("documents"):
+            message = "this model's chat template has no place for documents; put their text in a message"
+            raise WireError(message, param="documents", code="unsupported_parameter")
         template_args: dict[str, Any] = {} if body.documents is None else {"documents": body.documents}
         # vLLM wants this off beside continue_final_message. Here the answer's opening is what the text follows.
         if body.add_generation_prompt is not None and not body.continue_final_message:
@@ -107,45 +111,41 @@ def _named(item: Item) -> ClientTool:
     return ClientTool(item.child(kind).need("name", str), kind)
 
 
-class ChatChoice:
+class ChatChoice(ChoiceWriter):
+    exchange: ChatCompletion
+
     def __init__(self, exchange: ChatCompletion, index: int) -> None:
-        self._exchange = exchange
-        self._index = index
+        super().__init__(exchange, index)
+        self.calls_reason = "function_call" if exchange.body.functions else "tool_calls"
         self._turn = exchange.new_turn()
         self._calls = 0
         self._tokens_seen = 0
         self._has_opened = False
-        self._as_functions = bool(exchange.body.functions)
 
     def whole(self, result: Result) -> Json:
         """The message is the delta of a single chunk that holds everything."""
         message: Json = {"role": "assistant", "content": "", "refusal": None} | self._delta(result)
         for call in message.get("tool_calls", ()):
             del call["index"]
-        message["content"] += self._exchange.stop_text(result)
+        message["content"] += self.stop_text(result)
         if self._calls and not message["content"]:
             message["content"] = None
-        return {"index": self._index, "message": message} | self._per_token(result) | self._outcome(result)
+        return {"index": self.index, "message": message} | self._per_token(result) | self.outcome(result)
 
-    def opening(self) -> Json | None:
-        return None if self._has_opened else self.nothing()
+    def opening(self) -> Iterator[Json]:
+        if not self._has_opened:
+            yield self.saying("")
 
-    def nothing(self) -> Json:
-        """Clients expect the role in the first delta, and would join it to one in a second."""
-        delta = {} if self._has_opened else {"role": "assistant", "content": ""}
-        self._has_opened = True
-        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
-
-    def piece(self, chunk: Chunk) -> Json | None:
+    def pieces(self, chunk: Chunk) -> Iterator[Json]:
         delta, per_token = self._delta(chunk), self._per_token(chunk)
-        if not delta and not (chunk.tokens and self._exchange.shows_tokens):
-            return None
-        return {"index": self._index, "delta": delta, "finish_reason": None} | per_token
+        if delta or (chunk.tokens and self.shows_tokens):
+            yield {"index": self.index, "delta": delta, "finish_reason": None} | per_token
 
-    def ending(self, result: Result) -> Json:
-        stop = self._exchange.stop_text(result)
-        delta = {"content": stop} if stop else {}
-        return {"index": self._index, "delta": delta, "logprobs": None} | self._outcome(result)
+    def saying(self, text: str) -> Json:
+        delta = {"content": text} if text else {}
+        if not self._has_opened:  # Clients expect the role in the first delta, and would join it to one in a second.
+            delta, self._has_opened = {"role": "assistant", "content": text}, True
+        return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _delta(self, news: Result | Chunk) -> Json:
         delta: Json = {}
@@ -153,7 +153,7 @@ class ChatChoice:
         for step, part, text in self._turn.add(news):
             kind, key = part.tool.kind, "input" if part.tool.kind == "custom" else "arguments"
             if part.kind == "call" and step == "begun":
-                call_id = "call_" + self._exchange.part_id(part, self._index)
+                call_id = "call_" + self.exchange.part_id(part, self.index)
                 calls[self._calls] = {"id": call_id, "type": kind, kind: {"name": part.tool.name, key: ""}}
                 self._calls += 1
             elif part.kind == "call" and step == "grown":
@@ -161,30 +161,27 @@ class ChatChoice:
             elif step == "grown":
                 name = "content" if part.kind == "content" else "reasoning_content"
                 delta[name] = delta.get(name, "") + text
-        if calls and self._as_functions:
+        if calls and self.exchange.body.functions:
             delta["function_call"] = calls[0]["function"]
         elif calls:
             delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         return delta
 
-    def _outcome(self, result: Result) -> Json:
-        return self._exchange.outcome(result, "function_call" if self._as_functions else "tool_calls")
-
     def _per_token(self, news: Result | Chunk) -> Json:
         """As in OpenAI's chat API, the end token has no entry. Nor has a prefilled answer."""
-        given = self._exchange.prefill.count_in(news.tokens, self._tokens_seen)
+        given = self.exchange.prefill.count_in(news.tokens, self._tokens_seen)
         self._tokens_seen += len(news.tokens)
-        ends = self._exchange.engine.info.eos_tokens
+        ends = self.exchange.engine.info.eos_tokens
         shown = [at for at, token in enumerate(news.tokens) if at >= given and token not in ends]
 
         fields: Json = {"logprobs": None}
-        if self._exchange.with_logprobs:
+        if self.exchange.with_logprobs:
             logprobs, best = news.logprobs or (), alternatives(news)
-            content = [self._exchange.spelling.chat_entry(news.tokens[at], logprobs[at], best[at]) for at in shown]
+            content = [self.exchange.spelling.chat_entry(news.tokens[at], logprobs[at], best[at]) for at in shown]
             fields["logprobs"] = {"content": content, "refusal": None}
-        if self._exchange.body.return_token_ids:
+        if self.exchange.body.return_token_ids:
             fields["token_ids"] = news.tokens[given:]
-        if self._exchange.body.trace:
+        if self.exchange.body.trace:
             trace = trace_entries(news)
             fields["trace"] = [trace[at] for at in shown]
         return fields

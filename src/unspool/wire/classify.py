@@ -3,7 +3,6 @@
 from unspool.engine.classify import read_labels
 from unspool.wire.bodies import Addressed
 from unspool.wire.exchange import Exchange
-from unspool.wire.failures import WireError
 from unspool.wire.items import Json
 
 
@@ -19,14 +18,9 @@ class Classify(Exchange):
 
     def read(self) -> None:
         self._texts = [self.body.input] if isinstance(self.body.input, str) else self.body.input
-        most = min(self.host.limits.prompts, self.host.limits.queue)
-        if not 1 <= len(self._texts) <= most:
-            raise WireError(f"input has {len(self._texts)} texts; it must have 1 to {most}", param="input")
+        self.places = len(self._texts)
+        self.check_count("input", self.places, min(self.host.limits.prompts, self.host.limits.queue))
         read_labels(self.body.labels)
-
-    @property
-    def places(self) -> int:
-        return len(self._texts)
 
     async def whole(self) -> Json:
         salt = self.host.defaults.get("cache_salt") if self.body.cache_salt is None else self.body.cache_salt

@@ -1,6 +1,6 @@
 """POST /v1/completions: OpenAI's API for continuing text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ from pydantic import Field
 from unspool.results import Chunk, Result
 from unspool.strategies.plan import Plan
 from unspool.wire.bodies import MOST_LOGPROBS
-from unspool.wire.choices import Choices, ChoicesBody, trace_entries
+from unspool.wire.choices import Choices, ChoicesBody, ChoiceWriter, trace_entries
+from unspool.wire.exchange import OnChunk
 from unspool.wire.failures import WireError
 from unspool.wire.host import Host
 from unspool.wire.items import Json
@@ -60,13 +61,15 @@ class TextCompletion(Choices):
         self._echoes = [self._plan_echo(prompt) for prompt in self.prompts if self.body.echo]
         return plans
 
-    def choices(self, position: int) -> list["TextChoice"]:
-        echo = self._echoes[position] if self.body.echo else None
-        return [TextChoice(self, index, echo, self.prompt_ids(position)) for index in self.indices(position)]
+    def new_writer(self, position: int, index: int) -> "TextChoice":
+        return TextChoice(self, index, self._echoes[position] if self.body.echo else None, self.prompt_ids(position))
 
-    async def before_answers(self) -> None:
-        if not (self.body.echo and self.with_logprobs):
-            return
+    async def generate(self, on_chunk: OnChunk | None = None) -> list[Result]:
+        if self.body.echo and self.with_logprobs:
+            await self._score_echoes()
+        return await super().generate(on_chunk)
+
+    async def _score_echoes(self) -> None:
         with self.engine.submission(plan for echo in self._echoes for plan in echo.scoring) as call:
             results = iter(await call.aresults())
         for echo in self._echoes:
@@ -112,53 +115,45 @@ class Echo:
     logprobs: Json | None = None
 
 
-@dataclass(eq=False)
-class TextChoice:
-    exchange: TextCompletion
-    index: int
-    echo: Echo | None
-    prompt_ids: Json
-    """Said once, beside the first tokens."""
-    offset: int = 0
+class TextChoice(ChoiceWriter):
+    def __init__(self, exchange: Choices, index: int, echo: Echo | None, prompt_ids: Json) -> None:
+        """The echo and the prompt's ids are said once, at the start."""
+        super().__init__(exchange, index)
+        self._echo, self._prompt_ids = echo, prompt_ids
+        self._offset = 0 if echo is None else len(echo.text)
 
     def whole(self, result: Result) -> Json:
-        """What a stream would say in its opening, one piece and its ending."""
-        opening, choice = self.opening(), self._choice(result)
-        if opening is not None:
-            choice["text"] = opening["text"] + choice["text"]
-            for name, entries in (opening["logprobs"] or {}).items():
+        choice = self._choice(result)
+        if self._echo is not None:
+            choice["text"] = self._echo.text + choice["text"]
+            for name, entries in (self._echo.logprobs or {}).items():
                 choice["logprobs"][name][:0] = entries
-        choice["text"] += self.exchange.stop_text(result)
-        return choice | self.exchange.outcome(result)
+        choice["text"] += self.stop_text(result)
+        return choice | self.outcome(result)
 
-    def opening(self) -> Json | None:
-        if self.echo is None:
-            return None
-        self.offset = len(self.echo.text)
-        return {"index": self.index, "text": self.echo.text, "logprobs": self.echo.logprobs, "finish_reason": None}
+    def opening(self) -> Iterator[Json]:
+        if self._echo is not None:
+            yield self.saying(self._echo.text) | {"logprobs": self._echo.logprobs}
+            self._echo = None
 
-    def piece(self, chunk: Chunk) -> Json | None:
-        shows_tokens = self.exchange.shows_tokens or chunk.text is None
-        return self._choice(chunk) if chunk.text or (chunk.tokens and shows_tokens) else None
+    def pieces(self, chunk: Chunk) -> Iterator[Json]:
+        if chunk.text or (chunk.tokens and (self.shows_tokens or chunk.text is None)):
+            yield self._choice(chunk)
 
-    def ending(self, result: Result) -> Json:
-        text = self.exchange.stop_text(result)
-        return {"index": self.index, "text": text, "logprobs": None} | self.exchange.outcome(result)
-
-    def nothing(self) -> Json:
-        return {"index": self.index, "text": "", "logprobs": None, "finish_reason": None}
+    def saying(self, text: str) -> Json:
+        return {"index": self.index, "text": text, "logprobs": None, "finish_reason": None}
 
     def _choice(self, part: Result | Chunk) -> Json:
-        choice: Json = {"index": self.index, "text": part.text or "", "logprobs": None, "finish_reason": None}
+        choice = self.saying(part.text or "")
         if self.exchange.with_logprobs:
-            offsets, self.offset = self.exchange.spelling.offsets_from(self.offset, part.tokens)
+            offsets, self._offset = self.exchange.spelling.offsets_from(self._offset, part.tokens)
             entries = self.exchange.spelling.completion_entries(part.tokens, part.logprobs or (), alternatives(part))
             choice["logprobs"] = entries | {"text_offset": offsets}
         if part.text is None:
             choice["tokens"] = part.tokens
         if self.exchange.body.return_token_ids:
-            choice |= {"token_ids": part.tokens, **self.prompt_ids}
-            self.prompt_ids = {}
+            choice |= {"token_ids": part.tokens, **self._prompt_ids}
+            self._prompt_ids = {}
         if self.exchange.body.trace:
             choice["trace"] = trace_entries(part)
         return choice

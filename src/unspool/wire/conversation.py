@@ -86,6 +86,10 @@ class Conversation(Generation):
             raise WireError("n must be 1 on this route", param="n")
         return {"n": 1}
 
+    def template_reads(self, variable: str) -> bool:
+        tokenizer = self.engine.tokenizer
+        return tokenizer is not None and tokenizer.template is not None and variable in tokenizer.template.source
+
     def update_effort(self, settings: Item, name: str) -> None:
         """A conversation may change the effort on its way, in the object of this name."""
         if settings.get(name, dict) and settings.child(name).get("effort", str):
@@ -104,8 +108,7 @@ class Conversation(Generation):
 
     def _effort_for_template(self) -> dict[str, Any]:
         """Some models were trained to read the effort in their prompt."""
-        template = self.engine.tokenizer and self.engine.tokenizer.template
-        if self._effort in (None, "none") or not template or "reasoning_effort" not in template.source:
+        if self._effort in (None, "none") or not self.template_reads("reasoning_effort"):
             return {}
         return {"reasoning_effort": self._effort}
 

@@ -4,13 +4,11 @@ import inspect
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
-from pydantic_core import to_json
-
-from unspool.engine.calls import ChunkReader, Submission, concluded
+from unspool.engine.calls import ChunkReader
 from unspool.engine.prompts import room
 from unspool.errors import UnfinishedError
 from unspool.results import Chunk, Result, Stats
@@ -18,10 +16,13 @@ from unspool.strategies.plan import Plan
 from unspool.text.tokenizer import MAX_CHARACTERS, Tokenizer
 from unspool.text.truncation import Clipper
 from unspool.wire.bodies import Addressed, Body, read_body
-from unspool.wire.failures import error_body
+from unspool.wire.failures import WireError, error_body
 from unspool.wire.host import Host
 from unspool.wire.items import Json
 from unspool.wire.options import read_options
+
+SendEvents = Callable[[Iterable[Json]], Awaitable[None]]
+OnChunk = Callable[[int, Chunk], Awaitable[None]]
 
 
 class Usage(NamedTuple):
@@ -46,6 +47,8 @@ class Exchange(ABC):
     """What the model must be made for, or None if any will do."""
     body: Addressed
     """Each route annotates it with its own model, against which the body is checked."""
+    places = 1
+    """How many places it takes in the server's queue."""
 
     def __init__(self, host: Host, body: Any) -> None:
         self.host = host
@@ -62,6 +65,10 @@ class Exchange(ABC):
     def read(self) -> None:  # noqa: B027
         """Check the body's fields against each other, and make the engine's request of them."""
 
+    def check_count(self, name: str, count: int, most: int) -> None:
+        if not 1 <= count <= most:
+            raise WireError(f"{name} has {count} texts; it must have 1 to {most}", param=name)
+
     def usage(self) -> Usage:
         return Usage(
             prompt=sum(result.stats.prompt_tokens for result in self.results),
@@ -75,18 +82,13 @@ class Exchange(ABC):
             return self.usage()
         return Usage(sum(each.prompt_tokens for each in self.stats), sum(each.cached_tokens for each in self.stats))
 
-    @property
-    def places(self) -> int:
-        """How many places it takes in the server's queue."""
-        return 1
-
     @abstractmethod
     async def whole(self) -> Json:
         """The body of an answer that is not streamed. Cancelling this cancels the work."""
 
 
 class Generation(Exchange):
-    """An exchange that runs the model, and can be streamed. Use `whole`, or `accept` and then `events`, once."""
+    """An exchange that runs the model, and can be streamed. Call `whole`, or `accept` and then `stream`, once."""
 
     text_max_tokens: ClassVar[int | None] = None
     stream_ending: ClassVar[bytes] = b""
@@ -94,13 +96,9 @@ class Generation(Exchange):
 
     def prepare(self, prompts: list[Any], own_options: dict[str, Any]) -> None:
         """Settle the options, with which every prompt runs."""
-        self.prompts = prompts
+        self.prompts, self.places = prompts, len(prompts)
         self.options = read_options(self.host, self.body, own_options, self.text_max_tokens)
         self.created = int(time.time())
-
-    @property
-    def places(self) -> int:
-        return len(self.prompts)
 
     async def accept(self, *, streams: bool) -> None:
         """Plan every prompt. Bad input raises here, before anything has run or been sent."""
@@ -110,8 +108,8 @@ class Generation(Exchange):
         return [self.engine.plan(prompt, self.options, streams) for prompt in self.prompts]
 
     @abstractmethod
-    def events(self) -> AsyncGenerator[Json]:
-        """The events of a streamed answer. Closing it cancels the work."""
+    async def stream(self, send: SendEvents) -> None:
+        """Send the events of the answer as they come. Cancelling this cancels the work."""
 
     @abstractmethod
     def keep_alive(self) -> Json:
@@ -125,58 +123,40 @@ class Generation(Exchange):
         limit = room(self.engine.backend, self.body.window or self.host.defaults.get("window"))
         return Clipper(tokenizer, limit or MAX_CHARACTERS, keep).text(name, text)
 
-    async def generate(self) -> list[Result]:
-        """The result of each prompt. The first failure cancels the rest."""
-        done: dict[int, Result] = {}
-        with self._submission() as call:
-            while call.jobs:
-                job, result = concluded(await call.areceive())
-                if isinstance(result.error, UnfinishedError) and result.error.result is not None:
-                    result = result.error.result
-                if result.error is not None:
-                    raise result.error
-                done[job.place] = self._keep(result)
-        return [done[place] for place in sorted(done)]
+    async def generate(self, on_chunk: OnChunk | None = None) -> list[Result]:
+        """The result of each prompt. The first failure cancels the rest.
 
-    async def stream(self) -> AsyncGenerator[tuple[int, Chunk]]:
-        """The chunks of each prompt's first `n` candidates, with the position of their prompt."""
-        with self._submission() as call:
-            readers = list(map(ChunkReader, call.jobs))
+        `on_chunk` gets each chunk with the position of its prompt. A prompt's last chunk holds its result.
+        """
+        done: dict[int, Result] = {}
+        # All prompts go in as one caller, which takes turns with the others.
+        with self.engine.submission(self.plans) as call:
+            self.stats = [job.stats for job in call.jobs]
+            readers = [ChunkReader(job) for job in call.jobs]
             while call.jobs:
                 job, news = await call.areceive()
                 try:
                     chunks = readers[job.place].chunks(news)
                 except UnfinishedError as error:
                     chunks = list(error.last_chunks)
-                for shown in filter(None, map(self._shown, chunks)):
-                    yield job.place, shown
+                for chunk in map(self._as_asked, chunks):
+                    if chunk.result is not None:
+                        done[job.place] = chunk.result
+                        self.results.append(chunk.result)
+                    if on_chunk is not None:
+                        await on_chunk(job.place, chunk)
+        return [done[place] for place in sorted(done)]
 
-    def _submission(self) -> Submission:
-        """All prompts go in as one caller, which takes turns with the others."""
-        call = self.engine.submission(self.plans)
-        self.stats = [job.stats for job in call.jobs]
-        return call
-
-    def _shown(self, chunk: Chunk) -> Chunk | None:
-        result = chunk.result and self._keep(chunk.result)
-        if chunk.index < self.options["n"]:
-            return replace(chunk, result=result) if result else chunk
-        return Chunk(text="", logprobs=[], result=result) if result else None
-
-    def _keep(self, result: Result) -> Result:
+    def _as_asked(self, chunk: Chunk) -> Chunk:
         """Particles are all candidates, but only the first `n` were asked for."""
-        self.results.append(replace(result, candidates=result.candidates[: self.options["n"]]))
-        return self.results[-1]
+        count = self.options["n"]
+        if chunk.result is not None:
+            chunk.result = replace(chunk.result, candidates=chunk.result.candidates[:count])
+        return chunk if chunk.index < count else Chunk(text="", logprobs=[], result=chunk.result)
 
     def failure_events(self, error: BaseException) -> list[Json]:
         """How a stream that has begun reports an error."""
         return [self.error_body(error)[1]]
-
-    @staticmethod
-    def frame(event: Json) -> bytes:
-        """An event as server-sent text, under its type if it has one."""
-        name = f"event: {event['type']}\n".encode() if "type" in event else b""
-        return b"%bdata: %b\n\n" % (name, to_json(event))
 
     def is_cut(self, result: Result) -> bool:
         """Whether the client is told that the output ran into its limit."""

@@ -2,18 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from unspool.engine.engine import Engine
 from unspool.wire.limits import Limits
 from unspool.wire.store import ResponseStore
-
-if TYPE_CHECKING:
-    from unspool import Engine
 
 
 @dataclass
 class Host:
-    engine: "Engine"
+    engine: Engine
     model: str
     """The name that answers give."""
     limits: Limits = field(default_factory=Limits)

@@ -1,13 +1,11 @@
 """Log-probabilities in the two shapes of OpenAI's API."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from unspool.results import LOWEST_LOGPROB, Chunk, Result
 from unspool.text import continues_character
-
-if TYPE_CHECKING:
-    from unspool.text.tokenizer import Tokenizer
+from unspool.text.tokenizer import Tokenizer
 
 
 def alternatives(news: Result | Chunk) -> Sequence[Mapping[int, float]]:
@@ -21,7 +19,7 @@ def floored(logprob: float) -> float:
 class Spelling:
     """Names tokens, also those that are part of a character or have no text."""
 
-    def __init__(self, tokenizer: "Tokenizer | None", *, as_ids: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, *, as_ids: bool = False) -> None:
         self._as_ids = as_ids
         self._tokenizer = tokenizer
         self._known: dict[int, bytes] = {}

@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from unspool.constraints import Constraint, from_fields
 from unspool.constraints.json_schema import with_description
+from unspool.engine.engine import Engine
 from unspool.engine.prompts import check_range, output_reserve, room
 from unspool.options import ANSWER_MAX_TOKENS, check_options, overlay
 from unspool.wire.bodies import ENGINE_FIELDS, Body, ResponseFormat
@@ -14,9 +15,6 @@ from unspool.wire.failures import WireError
 from unspool.wire.host import Host
 from unspool.wire.limits import Limits
 from unspool.wire.messages import read_chat
-
-if TYPE_CHECKING:
-    from unspool import Engine
 
 Processor = Callable[[list[int], Any], Any]
 NO_LIMIT = -1
@@ -89,7 +87,7 @@ def _shared(body: Body) -> dict[str, Any]:
         options["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
     if isinstance(body.negative_prompt, list) and any(isinstance(item, dict) for item in body.negative_prompt):
         options["negative_prompt"] = read_chat(body.negative_prompt, "negative_prompt")
-    if (constraint := _constraint(body)) is not None or body.response_format is not None:
+    if (constraint := _constraint(body)) is not None or any(body.formats().values()):
         options["constraint"] = constraint
     if body.routing is not None:
         from unspool.workspace.routing import Routing
@@ -106,7 +104,7 @@ def _check_limits(options: dict[str, Any], limits: Limits) -> None:
         raise WireError(f"stop has {len(options['stop'])} strings; the limit is {MOST_STOPS}", param="stop")
 
 
-def _bound_hidden_states(engine: "Engine", body: Body, options: dict[str, Any], asked: dict[str, Any]) -> None:
+def _bound_hidden_states(engine: Engine, body: Body, options: dict[str, Any], asked: dict[str, Any]) -> None:
     if not getattr(body, "trace", False):
         message = 'hidden_states come in the trace, so they need "trace": true, on a route for completions'
         raise WireError(message, param="hidden_states")
@@ -119,7 +117,7 @@ def _bound_hidden_states(engine: "Engine", body: Body, options: dict[str, Any], 
     options["max_tokens"] = min(most, options.get("max_tokens", ANSWER_MAX_TOKENS))
 
 
-def _spare_the_prompt(engine: "Engine", options: dict[str, Any]) -> None:
+def _spare_the_prompt(engine: Engine, options: dict[str, Any]) -> None:
     """The engine cuts a prompt to leave all of `max_tokens`. A limit that no client asked for is not worth that."""
     context = room(engine.backend, options.get("window") or None)
     if context is None or engine.backend.encoder_decoder or options.get("max_prompt_tokens"):
@@ -133,7 +131,7 @@ def _spare_the_prompt(engine: "Engine", options: dict[str, Any]) -> None:
         options["max_prompt_tokens"] = longest
 
 
-def _has_own_strategy(engine: "Engine") -> bool:
+def _has_own_strategy(engine: Engine) -> bool:
     """A model's own settings beat any default."""
     return "temperature" in engine.default_options or engine.default_options.get("beams", 1) > 1
 
@@ -144,26 +142,25 @@ def _constraint(body: Body) -> Constraint | None:
     spellings = {"schema, regex, choice, grammar and quote": fields | {"quote": body.quote or None}}
     if (outputs := body.structured_outputs) is not None:
         schema = {"type": "object"} if outputs.json_object and outputs.json_schema is None else outputs.json_schema
-        spellings["structured_outputs"] = {"schema": schema} | outputs.model_dump(
-            include={"regex", "choice", "grammar"}
-        )
-    if body.response_format is not None:
-        spellings["response_format"] = {"schema": _schema_of(body.response_format)}
+        others = outputs.model_dump(include={"regex", "choice", "grammar"})
+        spellings["structured_outputs"] = {"schema": schema} | others
+    for name, wanted in body.formats().items():
+        if wanted is not None and wanted.type != "text":
+            spellings[name] = {"schema": _schema_of(name, wanted)}
     used = [name for name, values in spellings.items() if any(value is not None for value in values.values())]
     if len(used) > 1:
         raise WireError(f"{used[-1]} excludes {used[0]}", param=used[-1])
     return from_fields(**spellings[used[0]]) if used else None
 
 
-def _schema_of(wanted: ResponseFormat) -> dict[str, Any] | None:
-    named, schema = wanted.json_schema, wanted.bare_schema
-    if named is not None:
-        schema = with_description(named.json_schema, named.description)
-    if wanted.type == "json_schema" and schema is None:
-        raise WireError('a format of the type "json_schema" needs json_schema', param="response_format")
-    if wanted.type == "text":
-        return None
-    return {"type": "object"} if wanted.type == "json_object" and not schema else schema
+def _schema_of(name: str, wanted: ResponseFormat) -> dict[str, Any]:
+    named = wanted.nested or wanted
+    if wanted.type == "json_object" and not named.json_schema:
+        return {"type": "object"}
+    if named.json_schema is None:
+        param = f"{name}.json_schema.schema" if name == "response_format" else f"{name}.schema"
+        raise WireError(f"{param} is required", param=param, code="missing_required_parameter")
+    return with_description(named.json_schema, named.description)
 
 
 def _narrow_penalties(options: dict[str, Any], last: int) -> None:

@@ -86,10 +86,10 @@ def read_tool_choice(choice: str | Json | None, tools: Toolbox) -> str | Json | 
         return choice
     item = Item(choice, "tool_choice")
     if choice.get("type") == "allowed_tools":
-        named, namespaces = [], []
+        named, namespaces = [], set()
         for tool in (tool for tool in item.children("tools") if not tools.leaves_out(tool)):
             if tool.one_of("type", _TOOL_TYPES) == "namespace":
-                namespaces.append(tool.need("name", str))
+                namespaces.add(tool.need("name", str))
             else:
                 named.append(_named(tool))
         return tools.allow(item.one_of("mode", ("auto", "required")), named, namespaces)

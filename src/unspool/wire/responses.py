@@ -1,20 +1,21 @@
 """POST /v1/responses: OpenAI's Responses API."""
 
+import asyncio
 import itertools
 import json
 import re
 import time
-from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any, Literal
 
 from pydantic import Field
 
-from unspool.constraints.json_schema import with_description
 from unspool.conversation.reader import is_whole
 from unspool.results import Chunk, Result
 from unspool.wire.bodies import MOST_LOGPROBS, ConversationBody, Fields, ReasoningFields, ResponseFormat
 from unspool.wire.conversation import Conversation
+from unspool.wire.exchange import SendEvents
 from unspool.wire.failures import WireError
 from unspool.wire.items import Item, Json, items_of
 from unspool.wire.logprobs import Spelling, alternatives
@@ -25,21 +26,18 @@ from unspool.wire.turn import PartEvent, TurnPart
 _ID_PREFIXES = {"thought": "rs", "content": "msg", "function": "fc", "custom": "ctc", "tool_search": "tsc"}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})[0-9a-f]+")
 """An item's id holds its response's, so that a reference to it needs no index of its own."""
-_TEXT_EVENTS = {"thought": "reasoning_text", "content": "output_text"}
+_TEXT_EVENTS = {
+    "content": ("content_part", "output_text"),
+    "thought": ("content_part", "reasoning_text"),
+    "summary": ("reasoning_summary_part", "reasoning_summary_text"),
+}
+"""For each kind of text, the names of the events about its part and about its text."""
 _CALL_EVENTS = {"function": ("function_call_arguments", "arguments"), "custom": ("custom_tool_call_input", "input")}
 _SUMMARIES = ("auto", "concise", "detailed")
 
 
-class TextFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str = "response"
-    description: str | None = None
-    strict: bool | None = None
-    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
-
-
 class TextFields(Fields):
-    format: TextFormat | None = None
+    format: ResponseFormat | None = None
     verbosity: str | None = None
 
 
@@ -54,12 +52,14 @@ class ResponsesBody(ConversationBody):
     include: list[str] = Field(default_factory=list)
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
 
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        return super().formats() | {"text.format": self.text.format}
+
 
 class Responses(Conversation):
     body: ResponsesBody
 
     def read(self) -> None:
-        self._read_format()
         self._salt = self.body.cache_salt or self.host.defaults.get("cache_salt")
         self._input = self._earlier_items() + self._new_items()
         if not self._input and not self.body.instructions:
@@ -71,9 +71,8 @@ class Responses(Conversation):
         self.converse(messages, tools, read_tool_choice(self.body.tool_choice, tools), self._own_options())
 
         asked = self.body.reasoning
-        self._summarises = (
-            isinstance(asked, ReasoningFields) and (asked.summary or asked.generate_summary) in _SUMMARIES
-        )
+        summary = (asked.summary or asked.generate_summary) if isinstance(asked, ReasoningFields) else None
+        self._summarises = summary in _SUMMARIES
         self._turn = self.new_turn()
         self._spelling = Spelling(self.engine.tokenizer)
         self._logprobs: list[Json] = []
@@ -85,20 +84,17 @@ class Responses(Conversation):
         [result] = await self.generate()
         self._keep_logprobs(result)
         self._turn.read(result)
-        return self._finish(result)
+        return await self._finish(result)
 
-    async def events(self) -> AsyncGenerator[Json]:
-        for name in "created", "in_progress":
-            yield self._event(name, response=self._response("in_progress", []))
-        async with aclosing(self.stream()) as chunks:
-            async for _, chunk in chunks:
-                self._keep_logprobs(chunk)
-                for event in self._spell(self._turn.add(chunk), "completed"):
-                    yield event
-        [result] = self.results
-        for event in self._spell(self._turn.end(), self._status(result)):
-            yield event
-        yield self._event(self._status(result), response=self._finish(result))
+    async def stream(self, send: SendEvents) -> None:
+        async def on_chunk(position: int, chunk: Chunk) -> None:
+            self._keep_logprobs(chunk)
+            await send(self._spell(self._turn.add(chunk), "completed"))
+
+        await send([self._event("created", response=self._response("in_progress", [])), self.keep_alive()])
+        [result] = await self.generate(on_chunk)
+        await send(self._spell(self._turn.end(), self._status(result)))
+        await send([self._event(self._status(result), response=await self._finish(result))])
 
     def keep_alive(self) -> Json:
         """Clients may replace all that they have gathered with this response, so it holds the output so far."""
@@ -113,16 +109,6 @@ class Responses(Conversation):
         return [flat | {"param": None} | body, self._event("failed", response=failed)]
 
     # The request
-
-    def _read_format(self) -> None:
-        if (wanted := self.body.text.format) is None:
-            return
-        if self.body.response_format is not None:
-            raise WireError("text.format excludes response_format", param="text.format")
-        if wanted.type == "json_schema" and wanted.json_schema is None:
-            raise WireError("text.format.schema is required", param="text.format.schema")
-        schema = wanted.json_schema and with_description(wanted.json_schema, wanted.description)
-        self.body.response_format = ResponseFormat(type=wanted.type, schema=schema)
 
     def _read_updates(self) -> None:
         for item in self._input:
@@ -142,26 +128,24 @@ class Responses(Conversation):
     def _new_items(self) -> list[Item]:
         given = self.body.input
         items = items_of([{"role": "user", "content": given}] if isinstance(given, str) else given, "input")
+
+        @cache
+        def stored(key: str) -> dict[str, Json]:
+            return {str(item.get("id")): item for item in self.host.store.get(f"resp_{key}", self._salt) or ()}
+
         # Each reference is a few bytes that stand for many, so together they get the limit of a body.
-        referred: dict[str, dict[str, Json]] = {}
         room = self.host.limits.body_bytes
         for item in items:
             if item.fields.get("type") == "item_reference" or item.fields.keys() == {"id"}:
-                item.fields = self._look_up(item, referred)
+                item_id = item.need("id", str)
+                match = _ITEM_ID.fullmatch(item_id)
+                if not match or item_id not in stored(match[1]):
+                    raise WireError(f"Item with id '{item_id[:80]}' not found.", param="input", status=404)
+                item.fields = stored(match[1])[item_id]
                 room -= len(str(item.fields))
                 if room < 0:
                     raise WireError("the items that input refers to are larger than a body may be", status=413)
         return items
-
-    def _look_up(self, reference: Item, referred: dict[str, dict[str, Json]]) -> Json:
-        item_id = reference.need("id", str)
-        response_id = "resp_" + (match[1] if (match := _ITEM_ID.fullmatch(item_id)) else "")
-        if response_id not in referred:
-            items = self.host.store.get(response_id, self._salt) or []
-            referred[response_id] = {item["id"]: item for item in items if _is_from(item, response_id)}
-        if item_id not in referred[response_id]:
-            raise WireError(f"Item with id '{item_id[:80]}' not found.", param="input", status=404)
-        return referred[response_id][item_id]
 
     def _own_options(self) -> dict[str, Any]:
         wants_logprobs = self.body.top_logprobs or "message.output_text.logprobs" in self.body.include
@@ -175,12 +159,13 @@ class Responses(Conversation):
     def _status(self, result: Result) -> str:
         return "incomplete" if self.is_cut(result) else "completed"
 
-    def _finish(self, result: Result) -> Json:
+    async def _finish(self, result: Result) -> Json:
         """The final response. It is stored first, since the client may refer to it the moment that it has it."""
         status, usage = self._status(result), self.usage()
         response = self._response(status, self._output(status))
         if self.body.store:
-            self.host.store.put(response["id"], self._salt, [item.fields for item in self._input] + response["output"])
+            items = [item.fields for item in self._input] + response["output"]
+            await asyncio.to_thread(self.host.store.put, response["id"], self._salt, items)
         if status == "incomplete":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
@@ -197,7 +182,7 @@ class Responses(Conversation):
 
     def _response(self, status: str, output: list[Json]) -> Json:
         body = self.body
-        wanted = body.text.format or TextFormat(type="text")
+        wanted = body.text.format or ResponseFormat(type="text")
         shown = None if wanted.type == "json_schema" else {"type"}
         return {
             "id": "resp_" + self.key,
@@ -277,35 +262,26 @@ class Responses(Conversation):
             if step == "begun":
                 yield self._event("output_item.added", output_index=part.position, item=self._item(part, "in_progress"))
             if part.kind == "thought" and self._summarises:
-                yield from self._spell_summary(event, place | {"summary_index": 0})
+                yield from self._spell_text(event, place | {"summary_index": 0}, is_summary=True)
             if part.kind != "call":
-                yield from self._spell_content(event, place | {"content_index": 0})
+                yield from self._spell_text(event, place | {"content_index": 0}, is_summary=False)
             elif part.tool.kind in _CALL_EVENTS:
                 yield from self._spell_call(event, place)
             if step == "ended":
                 yield self._event("output_item.done", output_index=part.position, item=self._item(part, status))
 
-    def _spell_content(self, event: PartEvent, place: Json) -> Iterator[Json]:
+    def _spell_text(self, event: PartEvent, place: Json, is_summary: bool) -> Iterator[Json]:
         step, part, text = event
-        name = _TEXT_EVENTS[part.kind]
+        part_name, text_name = _TEXT_EVENTS["summary" if is_summary else part.kind]
+        shaped = _summary if is_summary else self._content
         if step == "begun":
-            yield self._event("content_part.added", **place, part=self._content(part))
+            yield self._event(f"{part_name}.added", **place, part=shaped(part))
         elif step == "grown":
-            yield self._event(f"{name}.delta", **place, delta=text, **self._unsent_logprobs(part))
+            yield self._event(f"{text_name}.delta", **place, delta=text, **self._unsent_logprobs(part))
         else:
             logprobs = {"logprobs": list(self._logprobs)} if part.kind == "content" else {}
-            yield self._event(f"{name}.done", **place, text=part.text, **logprobs)
-            yield self._event("content_part.done", **place, part=self._content(part))
-
-    def _spell_summary(self, event: PartEvent, place: Json) -> Iterator[Json]:
-        step, part, text = event
-        if step == "begun":
-            yield self._event("reasoning_summary_part.added", **place, part=_summary(part))
-        elif step == "grown":
-            yield self._event("reasoning_summary_text.delta", **place, delta=text)
-        else:
-            yield self._event("reasoning_summary_text.done", **place, text=part.text)
-            yield self._event("reasoning_summary_part.done", **place, part=_summary(part))
+            yield self._event(f"{text_name}.done", **place, text=part.text, **logprobs)
+            yield self._event(f"{part_name}.done", **place, part=shaped(part))
 
     def _spell_call(self, event: PartEvent, place: Json) -> Iterator[Json]:
         step, part, text = event
@@ -325,7 +301,3 @@ class Responses(Conversation):
 def _summary(thought: TurnPart) -> Json:
     """The whole thought, since no model is at hand to shorten it. Codex shows only summaries."""
     return {"type": "summary_text", "text": thought.text}
-
-
-def _is_from(item: Json, response_id: str) -> bool:
-    return isinstance(item.get("id"), str) and response_id.removeprefix("resp_") in item["id"]

@@ -16,6 +16,7 @@ from unspool.wire.items import Json
 
 class RetrievalBody(Addressed):
     truncate: Literal["keep_start", "keep_end"] | None = None
+    cache_salt: str | None = None
 
 
 class EmbeddingsBody(RetrievalBody):
@@ -43,11 +44,10 @@ class Retrieval(Exchange):
 
     body: RetrievalBody
 
-    def check_count(self, name: str, count: int) -> None:
-        if not 1 <= count <= self.host.limits.texts:
-            raise WireError(f"{name} has {count} texts; it must have 1 to {self.host.limits.texts}", param=name)
-
     def engine_options(self) -> dict[str, Any]:
+        if self.body.cache_salt is not None and self.engine.backend.bytes_needed(1):  # An encoder keeps no cache.
+            message = "this model keeps its texts in one prefix cache, which a cache_salt cannot divide"
+            raise WireError(message, param="cache_salt", code="unsupported_parameter")
         self.stats = [Stats()]
         return {"truncate": self.body.truncate or self.host.defaults.get("truncate"), "stats": self.stats[0]}
 
@@ -65,7 +65,7 @@ class Embeddings(Retrieval):
         given = self.body.input
         is_single = isinstance(given, str) or (given and isinstance(given[0], int))
         self._texts: list[Any] = [given] if is_single else list(given)
-        self.check_count("input", len(self._texts))
+        self.check_count("input", len(self._texts), self.host.limits.texts)
         if self.body.check_tokens and not isinstance(self._texts[0], str):
             self._check_vocabulary()
 
@@ -102,14 +102,12 @@ class Rerank(Retrieval):
     task = "rerank"
     body: RerankBody
 
-    def read(self) -> None:
-        self._texts = [each if isinstance(each, str) else each.text for each in self.body.documents]
-        self.check_count("documents", len(self._texts))
-
     async def whole(self) -> Json:
-        scores = await self.engine.arerank(self.body.query, self._texts, **self.engine_options())
+        texts = [each if isinstance(each, str) else each.text for each in self.body.documents]
+        self.check_count("documents", len(texts), self.host.limits.texts)
+        scores = await self.engine.arerank(self.body.query, texts, **self.engine_options())
         results = []
         for index in np.argsort(-scores, kind="stable")[: self.body.top_n or None].tolist():
-            document = {"document": {"text": self._texts[index]}} if self.body.return_documents else {}
+            document = {"document": {"text": texts[index]}} if self.body.return_documents else {}
             results.append({"index": index, "relevance_score": float(scores[index]), **document})
         return self.answer(id="rerank-" + self.key, results=results)

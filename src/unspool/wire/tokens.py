@@ -1,16 +1,14 @@
 """POST /tokenize and /detokenize, in vLLM's spelling and in llama.cpp's."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from unspool.text.tokenizer import Tokenizer
 from unspool.wire.bodies import Addressed
 from unspool.wire.chat import ChatCompletion
 from unspool.wire.exchange import Exchange
 from unspool.wire.failures import WireError
 from unspool.wire.items import Json
 from unspool.wire.logprobs import Spelling
-
-if TYPE_CHECKING:
-    from unspool.text.tokenizer import Tokenizer
 
 _CHAT_FIELDS = {"messages", "tools", "template_args", "add_generation_prompt", "continue_final_message"}
 
@@ -40,11 +38,9 @@ class Tokenize(Exchange):
     task = None
     body: TokenizeBody
 
-    def read(self) -> None:
+    async def whole(self) -> Json:
         if [self.body.prompt, self.body.messages, self.body.content].count(None) != 2:
             raise WireError("give exactly one of prompt, messages and content", param="prompt")
-
-    async def whole(self) -> Json:
         if (tokenizer := self.engine.tokenizer) is None:
             raise WireError("this model has no tokenizer")
         return await self.engine.in_thread(lambda: self._spell(self._encode(tokenizer), Spelling(tokenizer)))
@@ -57,7 +53,7 @@ class Tokenize(Exchange):
             answer["tokens"] = [{"id": token, "piece": _piece(spelling.bytes_of(token))} for token in tokens]
         return answer
 
-    def _encode(self, tokenizer: "Tokenizer") -> list[int]:
+    def _encode(self, tokenizer: Tokenizer) -> list[int]:
         body = self.body
         if body.messages is not None:
             return ChatCompletion(self.host, body.model_dump(include=_CHAT_FIELDS)).encode()

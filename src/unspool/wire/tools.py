@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from unspool.text.messages import Call, to_json_text
@@ -35,7 +35,6 @@ class Toolbox:
         """Those of them that may no longer be called."""
         self._tools: dict[str, ClientTool] = {}
         self._namesakes: defaultdict[str, set[str]] = defaultdict(set)
-        self._members: defaultdict[str | None, list[ClientTool]] = defaultdict(list)
         self._left_out: dict[str, str] = {}
         """The types of the built-in tools, by their names."""
 
@@ -60,7 +59,6 @@ class Toolbox:
         self.definitions[name] = {"type": key, key: fields if "name" in fields else {"name": name} | fields}
         self._tools[name] = tool
         self._namesakes[tool.name].add(name)
-        self._members[tool.namespace].append(tool)
         self.withdrawn.discard(name)
         return name
 
@@ -75,13 +73,11 @@ class Toolbox:
             raise _not_served(self._left_out[tool.name])
         return {"type": "function", "function": {"name": name}}
 
-    def allow(self, mode: str, tools: list[ClientTool], namespaces: Iterable[str] = ()) -> Json | str:
+    def allow(self, mode: str, tools: list[ClientTool], namespaces: Collection[str] = ()) -> Json:
         """The engine's `tool_choice` for some of the tools."""
-        tools = tools + [tool for namespace in set(namespaces) for tool in self._members[namespace]]
+        tools = tools + [tool for tool in self._tools.values() if tool.namespace in namespaces]
         if not tools and self._left_out:
-            if mode == "required":
-                raise _not_served(min(self._left_out.values()))
-            return "none"
+            raise _not_served(min(self._left_out.values()))
         return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(self.demand, tools))}}
 
     def refuse_built_in(self, choice: Item) -> None:
@@ -90,12 +86,13 @@ class Toolbox:
 
     def options(self, choice: str | Json | None, parallel: bool) -> Json:
         """The engine's `tools` and `tool_choice`."""
+        # With no other tool, the request exists to use that one, and the model would make up its result.
+        if self._left_out and not self.definitions and choice != "none":
+            raise _not_served(min(self._left_out.values()))
         offered = [tool for name, tool in self.definitions.items() if name not in self.withdrawn]
         if not offered:
             if choice in (None, "none", "auto"):
                 return {}
-            if self._left_out:
-                raise _not_served(min(self._left_out.values()))
             raise WireError("tool_choice needs tools", param="tool_choice")
         if not parallel:
             choice = {**(choice if isinstance(choice, dict) else {"type": choice or "auto"}), "parallel": False}
@@ -131,5 +128,5 @@ def availability(names: list[str]) -> str:
 
 
 def _not_served(kind: str) -> WireError:
-    message = f"tool_choice demands a built-in tool, and {kind[:80]} is not supported"
-    return WireError(message, param="tool_choice", code="unsupported_value")
+    message = f"the request depends on a built-in tool, and {kind[:80]} is not supported; offer a function in its place"
+    return WireError(message, param="tools", code="unsupported_value")
