@@ -14,10 +14,12 @@ from tests.server.test_conversation import body_for
 from tests.server.test_fields import CITY, HELLO, TOOLS
 from tests.server.test_refusals import JUNK_CASES, places, replaced
 from unspool.errors import InputError
+from unspool.results import Chunk
 from unspool.text.tokenizer import HubTokenizer
 from unspool.wire import CHAT, MESSAGES, RESPONSES, ROUTES
 from unspool.wire.host import Host
-from unspool.wire.turn import _CustomInput
+from unspool.wire.tools import ClientTool, Toolbox
+from unspool.wire.turn import Prefill, Turn
 
 TEMPLATE = r"""
 {%- if tools %}
@@ -194,9 +196,13 @@ def test_a_custom_tool_is_held_to_its_format(server):
 def test_an_input_may_be_cut_anywhere(ensure_ascii):
     text = 'a: "é🦉" \\u0041 \\\n\t}'
     arguments = json.dumps({"input": text}, ensure_ascii=ensure_ascii, indent=1)
+    tools = Toolbox()
+    tools.add(ClientTool("patch", "custom"), {})
     for size in range(1, 14):
-        reader = _CustomInput()
-        assert "".join(reader.text(arguments[at : at + size]) for at in range(0, len(arguments), size)) == text
+        turn = Turn(Prefill(), tools, shows_thought=True)
+        calls = [{"id": "a", "function": {"name": "patch", "arguments": ""}}]
+        calls += [{"function": {"arguments": arguments[at : at + size]}} for at in range(0, len(arguments), size)]
+        assert "".join(event.text for call in calls for event in turn.add(Chunk(tool_calls=[call]))) == text
 
 
 def namespace(name, *members):

@@ -87,9 +87,9 @@ class Messages(Conversation):
         # The engine reports its counts at the end, but clients read this one from the first event.
         await send([{"type": "message_start", "message": self._message([], Usage(prompt=len(self.prompt_tokens())))}])
         turn = self.new_turn()
-        [result] = await self.generate(lambda _, chunk: send(self._spell(turn.add(chunk))))
+        [result] = await self.generate(lambda _, chunk: send(self._events(turn.add(chunk))))
         outcome = {"type": "message_delta", "delta": self._outcome(result), "usage": self._usage(self.usage())}
-        await send([*self._spell(turn.end()), outcome, {"type": "message_stop"}])
+        await send([*self._events(turn.end()), outcome, {"type": "message_stop"}])
 
     def keep_alive(self) -> Json:
         return {"type": "ping"}
@@ -140,7 +140,7 @@ class Messages(Conversation):
         arguments = json.loads(part.text) if finished else {}
         return {"type": "tool_use", "id": "toolu_" + self.part_id(part), "name": part.tool.name, "input": arguments}
 
-    def _spell(self, events: Iterable[PartEvent]) -> Iterator[Json]:
+    def _events(self, events: Iterable[PartEvent]) -> Iterator[Json]:
         for step, part, text in events:
             place = {"index": part.position}
             if step == "begun":

@@ -177,7 +177,7 @@ class ChatChoice(ChoiceWriter):
         fields: Json = {"logprobs": None}
         if self.exchange.with_logprobs:
             logprobs, best = news.logprobs or (), alternatives(news)
-            content = [self.exchange.spelling.chat_entry(news.tokens[at], logprobs[at], best[at]) for at in shown]
+            content = [self.exchange.names.chat_entry(news.tokens[at], logprobs[at], best[at]) for at in shown]
             fields["logprobs"] = {"content": content, "refusal": None}
         if self.exchange.body.return_token_ids:
             fields["token_ids"] = news.tokens[given:]

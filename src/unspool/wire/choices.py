@@ -13,7 +13,7 @@ from unspool.results import Chunk, Result, to_json
 from unspool.wire.bodies import MOST_LOGPROBS, Body
 from unspool.wire.exchange import Generation, SendEvents
 from unspool.wire.items import Json
-from unspool.wire.logprobs import Spelling
+from unspool.wire.logprobs import TokenNames
 
 
 class ChoicesBody(Body):
@@ -75,8 +75,8 @@ class Choices(Generation):
         return self.options.get("logprobs") is not None
 
     @cached_property
-    def spelling(self) -> Spelling:
-        return Spelling(self.engine.tokenizer, as_ids=self.body.return_tokens_as_token_ids)
+    def names(self) -> TokenNames:
+        return TokenNames(self.engine.tokenizer, as_ids=self.body.return_tokens_as_token_ids)
 
     def prompt_ids(self, position: int) -> Json:
         return {"prompt_token_ids": self.prompt_tokens(position)} if self.body.return_token_ids else {}
@@ -111,7 +111,7 @@ class Choices(Generation):
 
 
 class ChoiceWriter(ABC):
-    """Spells one candidate as a whole choice, or as the pieces of a stream."""
+    """Writes one candidate as a whole choice, or as the pieces of a stream."""
 
     calls_reason = "tool_calls"
 

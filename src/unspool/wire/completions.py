@@ -77,8 +77,8 @@ class TextCompletion(Choices):
             if scored.error is not None:
                 raise scored.error
             logprobs, best = [None, *(scored.logprobs or ())], [{}, *alternatives(scored)]  # The first token has none.
-            entries = self.spelling.completion_entries(echo.tokens, logprobs, best)
-            echo.logprobs = entries | {"text_offset": self.spelling.offsets(echo.tokens, echo.text)}
+            entries = self.names.completion_entries(echo.tokens, logprobs, best)
+            echo.logprobs = entries | {"text_offset": self.names.offsets(echo.tokens, echo.text)}
 
     def _plan_echo(self, prompt: str | list[int]) -> "Echo":
         echo = Echo(prompt if isinstance(prompt, str) else "", self.engine.encode(prompt))
@@ -146,8 +146,8 @@ class TextChoice(ChoiceWriter):
     def _choice(self, part: Result | Chunk) -> Json:
         choice = self.saying(part.text or "")
         if self.exchange.with_logprobs:
-            offsets, self._offset = self.exchange.spelling.offsets_from(self._offset, part.tokens)
-            entries = self.exchange.spelling.completion_entries(part.tokens, part.logprobs or (), alternatives(part))
+            offsets, self._offset = self.exchange.names.offsets_from(self._offset, part.tokens)
+            entries = self.exchange.names.completion_entries(part.tokens, part.logprobs or (), alternatives(part))
             choice["logprobs"] = entries | {"text_offset": offsets}
         if part.text is None:
             choice["tokens"] = part.tokens

@@ -1,4 +1,4 @@
-"""The exchange that Chat Completions, Responses and Messages each spell in their own way."""
+"""What Chat Completions, Responses and Messages share: a conversation, and the assistant's next turn."""
 
 import hashlib
 from dataclasses import replace
@@ -51,7 +51,7 @@ class Conversation(Generation):
             options["template_args"] = template_args | options.get("template_args", {})
         if self.prefill.text:
             # Text allows token healing. Ids are used where text would turn a client's words into control tokens.
-            options["prefix"] = list(self.prefill.tokens) if self.prefill.spells_control else self.prefill.text
+            options["prefix"] = list(self.prefill.tokens) if self.prefill.quotes_control_token else self.prefill.text
         self.prepare([messages], options)
         if self.options.get("max_tokens") == 0:
             raise WireError("max_tokens must be at least 1", param="max_tokens")
@@ -128,7 +128,7 @@ class Conversation(Generation):
         if not any(tokenizer.template.has_control_token(piece) for piece, is_markup in pieces if not is_markup):
             return Prefill(text, tokenizer.encode_continuation(text, control=True) if text else [], markers)
         encoded = (tokenizer.encode_continuation(piece, control=is_markup) for piece, is_markup in pieces if piece)
-        return Prefill(text, [token for tokens in encoded for token in tokens], markers, spells_control=True)
+        return Prefill(text, [token for tokens in encoded for token in tokens], markers, quotes_control_token=True)
 
 
 def _with_thought(message: Message, markers: Thought | None) -> list[tuple[str, bool]]:

@@ -1,4 +1,4 @@
-"""One request and its answer. Each route is a subclass, which reads its API's body and spells the answer."""
+"""One request and its answer. Each route is a subclass, which reads its API's body and writes the answer."""
 
 import inspect
 import secrets

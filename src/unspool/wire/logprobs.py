@@ -16,7 +16,7 @@ def floored(logprob: float) -> float:
     return float(logprob) if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
 
 
-class Spelling:
+class TokenNames:
     """Names tokens, also those that are part of a character or have no text."""
 
     def __init__(self, tokenizer: Tokenizer | None, *, as_ids: bool = False) -> None:

@@ -18,7 +18,7 @@ from unspool.wire.conversation import Conversation
 from unspool.wire.exchange import SendEvents
 from unspool.wire.failures import WireError
 from unspool.wire.items import Item, Json, items_of
-from unspool.wire.logprobs import Spelling, alternatives
+from unspool.wire.logprobs import TokenNames, alternatives
 from unspool.wire.response_input import add_tools, read_input, read_tool_choice
 from unspool.wire.tools import Toolbox
 from unspool.wire.turn import PartEvent, TurnPart
@@ -74,7 +74,7 @@ class Responses(Conversation):
         summary = (asked.summary or asked.generate_summary) if isinstance(asked, ReasoningFields) else None
         self._summarises = summary in _SUMMARIES
         self._turn = self.new_turn()
-        self._spelling = Spelling(self.engine.tokenizer)
+        self._names = TokenNames(self.engine.tokenizer)
         self._logprobs: list[Json] = []
         self._logprobs_sent = 0
         self._numbers = itertools.count()
@@ -89,11 +89,11 @@ class Responses(Conversation):
     async def stream(self, send: SendEvents) -> None:
         async def on_chunk(position: int, chunk: Chunk) -> None:
             self._keep_logprobs(chunk)
-            await send(self._spell(self._turn.add(chunk), "completed"))
+            await send(self._events(self._turn.add(chunk), "completed"))
 
         await send([self._event("created", response=self._response("in_progress", [])), self.keep_alive()])
         [result] = await self.generate(on_chunk)
-        await send(self._spell(self._turn.end(), self._status(result)))
+        await send(self._events(self._turn.end(), self._status(result)))
         await send([self._event(self._status(result), response=await self._finish(result))])
 
     def keep_alive(self) -> Json:
@@ -247,14 +247,14 @@ class Responses(Conversation):
     def _keep_logprobs(self, news: Chunk | Result) -> None:
         for token, logprob, best in zip(news.tokens, news.logprobs or (), alternatives(news), strict=False):
             if token not in self.engine.info.eos_tokens:
-                self._logprobs.append(self._spelling.chat_entry(token, logprob, best))
+                self._logprobs.append(self._names.chat_entry(token, logprob, best))
 
     # The stream
 
     def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-    def _spell(self, events: Iterable[PartEvent], status: str) -> Iterator[Json]:
+    def _events(self, events: Iterable[PartEvent], status: str) -> Iterator[Json]:
         """`status` is that of a part that ends among these events."""
         for event in events:
             step, part, _ = event
@@ -262,15 +262,15 @@ class Responses(Conversation):
             if step == "begun":
                 yield self._event("output_item.added", output_index=part.position, item=self._item(part, "in_progress"))
             if part.kind == "thought" and self._summarises:
-                yield from self._spell_text(event, place | {"summary_index": 0}, is_summary=True)
+                yield from self._text_events(event, place | {"summary_index": 0}, is_summary=True)
             if part.kind != "call":
-                yield from self._spell_text(event, place | {"content_index": 0}, is_summary=False)
+                yield from self._text_events(event, place | {"content_index": 0}, is_summary=False)
             elif part.tool.kind in _CALL_EVENTS:
-                yield from self._spell_call(event, place)
+                yield from self._call_events(event, place)
             if step == "ended":
                 yield self._event("output_item.done", output_index=part.position, item=self._item(part, status))
 
-    def _spell_text(self, event: PartEvent, place: Json, is_summary: bool) -> Iterator[Json]:
+    def _text_events(self, event: PartEvent, place: Json, is_summary: bool) -> Iterator[Json]:
         step, part, text = event
         part_name, text_name = _TEXT_EVENTS["summary" if is_summary else part.kind]
         shaped = _summary if is_summary else self._content
@@ -283,7 +283,7 @@ class Responses(Conversation):
             yield self._event(f"{text_name}.done", **place, text=part.text, **logprobs)
             yield self._event(f"{part_name}.done", **place, part=shaped(part))
 
-    def _spell_call(self, event: PartEvent, place: Json) -> Iterator[Json]:
+    def _call_events(self, event: PartEvent, place: Json) -> Iterator[Json]:
         step, part, text = event
         name, key = _CALL_EVENTS[part.tool.kind]
         if step == "grown":

@@ -8,7 +8,7 @@ from unspool.wire.chat import ChatCompletion
 from unspool.wire.exchange import Exchange
 from unspool.wire.failures import WireError
 from unspool.wire.items import Json
-from unspool.wire.logprobs import Spelling
+from unspool.wire.logprobs import TokenNames
 
 _CHAT_FIELDS = {"messages", "tools", "template_args", "add_generation_prompt", "continue_final_message"}
 
@@ -43,14 +43,14 @@ class Tokenize(Exchange):
             raise WireError("give exactly one of prompt, messages and content", param="prompt")
         if (tokenizer := self.engine.tokenizer) is None:
             raise WireError("this model has no tokenizer")
-        return await self.engine.in_thread(lambda: self._spell(self._encode(tokenizer), Spelling(tokenizer)))
+        return await self.engine.in_thread(lambda: self._answer(self._encode(tokenizer), TokenNames(tokenizer)))
 
-    def _spell(self, tokens: list[int], spelling: Spelling) -> Json:
+    def _answer(self, tokens: list[int], names: TokenNames) -> Json:
         answer: Json = {"tokens": tokens, "count": len(tokens), "max_model_len": self.engine.info.context_length}
         if self.body.return_token_strs:
-            answer["token_strs"] = [spelling.name(token) for token in tokens]
+            answer["token_strs"] = [names.name(token) for token in tokens]
         if self.body.with_pieces:
-            answer["tokens"] = [{"id": token, "piece": _piece(spelling.bytes_of(token))} for token in tokens]
+            answer["tokens"] = [{"id": token, "piece": _piece(names.bytes_of(token))} for token in tokens]
         return answer
 
     def _encode(self, tokenizer: Tokenizer) -> list[int]:

@@ -1,10 +1,10 @@
-"""An assistant's turn as parts that begin, grow and end. The APIs for conversations only spell these events."""
+"""An assistant's turn as parts that begin, grow and end. Each API gives these events its own shape."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from pydantic_core import from_json
 
 from unspool.conversation.dialect import Thought
 from unspool.engine.prompts import common_start
@@ -12,8 +12,6 @@ from unspool.results import Chunk, Result
 from unspool.wire.tools import ClientTool, Toolbox
 
 Kind = Literal["thought", "content", "call"]
-_BEFORE_STRING = re.compile(r'[^:]*:\s*"')
-_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\[^u]|\\u[dD][89abAB]..\\u.{4}|\\u(?![dD][89abAB]).{4})*+')
 
 
 @dataclass
@@ -40,7 +38,7 @@ class Prefill:
     text: str = ""
     tokens: Sequence[int] = field(default_factory=list)
     markers: Thought | None = None
-    spells_control: bool = False
+    quotes_control_token: bool = False
 
     def readings(self) -> tuple[list[str], list[str]]:
         """The texts in which the engine may repeat the prefill, as thought and as content.
@@ -76,29 +74,12 @@ class _Echo:
         return text[own:]
 
 
-class _CustomInput:
-    """Takes the string out of the arguments {"input": "..."}, which arrive in pieces."""
-
-    def __init__(self) -> None:
-        self._held = ""
-        self._has_begun = False
-
-    def text(self, piece: str) -> str:
-        self._held += piece
-        if not self._has_begun and (before := _BEFORE_STRING.match(self._held)):
-            self._held, self._has_begun = self._held[before.end() :], True
-        if not self._has_begun or not (whole := _WHOLE_CHARACTERS.match(self._held)):
-            return ""
-        self._held = self._held[whole.end() :]
-        return str(json.loads(f'"{whole[0]}"'))
-
-
 class Turn:
     """Follows one candidate. A whole result reads as a single chunk."""
 
     def __init__(self, prefill: Prefill, tools: Toolbox, *, shows_thought: bool) -> None:
         self._tools = tools
-        self._input: _CustomInput | None = None
+        self._arguments = ""
         self._shows_thought = shows_thought
         self.parts: list[TurnPart] = []
         self._thought, self._content = map(_Echo, prefill.readings())
@@ -110,10 +91,9 @@ class Turn:
         for call in news.tool_calls or ():
             if "id" in call:
                 tool = self._tools[call["function"]["name"]]
-                self._input = _CustomInput() if tool.kind == "custom" else None
+                self._arguments = ""
                 yield from self._begin(TurnPart("call", len(self.parts), tool=tool))
-            arguments = call["function"]["arguments"]
-            yield from self._write("call", self._input.text(arguments) if self._input else arguments)
+            yield from self._write("call", self._call_text(call["function"]["arguments"]))
 
     def end(self) -> Iterator[PartEvent]:
         if not self.parts:  # Clients index the first part without checking that there is one.
@@ -125,6 +105,15 @@ class Turn:
         for _ in (*self.add(result), *self.end()):
             pass
         return self.parts
+
+    def _call_text(self, piece: str) -> str:
+        """Of a custom tool's arguments, {"input": "..."}, the client gets only the string."""
+        call = self.parts[-1]
+        if call.tool.kind != "custom":
+            return piece
+        self._arguments += piece
+        so_far = from_json(self._arguments.lstrip() or "{}", allow_partial="trailing-strings", cache_strings=False)
+        return str(so_far.get("input", ""))[len(call.text) :]
 
     def _write(self, kind: Kind, text: str | None) -> Iterator[PartEvent]:
         if not text:
