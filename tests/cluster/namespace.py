@@ -1,4 +1,4 @@
-"""A two-node Ray cluster inside a network namespace with no route out.
+"""A network namespace with no route out, and a two-node Ray cluster inside one.
 
 Ray tries outside addresses even with usage reporting off, so every process that uses Ray starts through `Cluster`.
 """
@@ -85,6 +85,21 @@ class Cluster:
 
 @contextmanager
 def isolated_cluster():
+    with isolated_network() as cluster:
+        start = [TOOLS / "ray", "start", "--num-cpus=1", f"--object-store-memory={100 * 2**20}"]
+        cluster.run(*start, "--head", f"--node-ip-address={HEAD}", "--include-dashboard=false")
+        cluster.run(*start, f"--address={ADDRESS}", f"--node-ip-address={SECOND}")
+        yield cluster
+
+
+def is_isolated():
+    """Whether this process runs inside such a namespace."""
+    return f"{HEAD}/32" in ip("address") and not ip("route").strip()
+
+
+@contextmanager
+def isolated_network():
+    """A `Cluster` that has no node yet."""
     name = f"unspool-test-{uuid.uuid4().hex[:8]}"
     reason = "Ray tries outside addresses, and a network namespace with no route out cannot be made here"
     try:
@@ -99,9 +114,6 @@ def isolated_cluster():
                 _add_addresses(name)
             except subprocess.CalledProcessError:
                 pytest.skip(reason)
-            start = [TOOLS / "ray", "start", "--num-cpus=1", f"--object-store-memory={100 * 2**20}"]
-            cluster.run(*start, "--head", f"--node-ip-address={HEAD}", "--include-dashboard=false")
-            cluster.run(*start, f"--address={ADDRESS}", f"--node-ip-address={SECOND}")
             yield cluster
         finally:
             cluster.kill_all()

@@ -1,11 +1,7 @@
 import importlib.util
-import json
-import sys
-from pathlib import Path
 
 import pytest
 
-import unspool
 from tests.batch import jobs
 from tests.batch.jobs import COMMAND, count_lines, wait_for_lines, write_rows
 from tests.cluster.namespace import ADDRESS, HEAD, isolated_cluster
@@ -70,16 +66,3 @@ def test_a_job_that_cannot_run_says_why_instead_of_waiting(cluster, tiny, tmp_pa
     printed = cluster.run(*COMMAND, source, "-o", tmp_path / "out.jsonl", "-m", tiny, *flags, status=2)
     assert message in printed
     assert "Traceback" not in printed
-
-
-def test_replicas_answer_as_one_engine_does(cluster, tiny, tmp_path):
-    cluster.run(sys.executable, Path(__file__).with_name("serve_client.py"), tiny, tmp_path / "report.json")
-    with unspool.load(tiny) as engine:
-        messages = [{"role": "user", "content": "Hello"}]
-        answers = [engine.generate(messages, max_tokens=8, temperature=1, seed=seed).text for seed in range(32)]
-    assert json.loads((tmp_path / "report.json").read_text()) == {
-        "answers": answers,
-        "streamed": answers[0],
-        "statuses": [200, 400, 401],
-        "replicas": 2,
-    }

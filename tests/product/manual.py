@@ -20,9 +20,11 @@ import importlib
 import io
 import json
 import logging
+import os
 import re
 import shlex
 import subprocess
+import sys
 import threading
 import urllib.request
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -37,10 +39,12 @@ import pytest
 
 import unspool
 from benchmarks.server_client import serving
+from tests.cluster.namespace import is_isolated
 from unspool import cli, loading
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RAY_PAGE = ROOT / "docs/ray.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 ADDRESS = "127.0.0.1:8000"
 INSTALLERS = ("make ", "pip ", "git ")
@@ -90,6 +94,7 @@ def examples(page, language):
 
 def follow(page):
     """Runs the page in the current folder, which should be empty."""
+    assert page.name != RAY_PAGE.name or is_isolated(), "Ray starts only in a network with no route out"
     with ExitStack() as stack:
         reader = Reader(page, stack)
         unchecked = None
@@ -153,8 +158,8 @@ class Reader:
             self.server.stop()
         self.server = Server(example)
         self.stack.callback(self.server.stop)
-        with urllib.request.urlopen(f"http://{self.server.address}/v1/models") as response:
-            assert json.load(response)["data"]
+        with urllib.request.urlopen(f"http://{self.server.address}/health") as response:
+            assert json.load(response) == {"status": "ok"}
 
     def run(self, block):
         text = block.text.replace(ADDRESS, self.server.address) if self.server else block.text
@@ -215,3 +220,9 @@ def prelude(page):
     if not (Path(__file__).parent / "preludes" / f"{page.stem}.py").exists():
         return {}
     return importlib.import_module(f"tests.product.preludes.{page.stem}").prepare()
+
+
+if __name__ == "__main__":
+    page, folder = sys.argv[1:]
+    os.chdir(folder)
+    follow(Path(page))

@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import socket
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -114,6 +115,8 @@ def _connection(address: str) -> Iterator[None]:
         context.execution_options.preserve_order = True
         context.target_max_block_size = 1  # Each chunk is a block and a task of its own.
         context.enable_progress_bars = context.print_on_execution_start = False
+        # Ray means to drop `max_task_retries` in 2.64, but has no other bound for a chunk that kills its workers.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         yield
     except ray.exceptions.RayError as error:
