@@ -3,6 +3,7 @@
 import json
 import math
 import numbers
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -70,13 +71,13 @@ class Kind:
 
 def token_ids(name: str, value: Any) -> list[int]:
     """Read ids from a list, an array or a tensor, which may have a leading axis of one."""
-    ids = value.tolist() if hasattr(value, "tolist") else value
+    ids = _without_arrays(value)
     if hasattr(value, "shape") and len(value.shape) == 2 and len(ids) == 1:
         ids = ids[0]
     if isinstance(ids, list | tuple | range | set | frozenset):
         if set(map(type, ids)) <= {int}:
             return list(ids)
-        ids = [token.tolist() if hasattr(token, "tolist") else token for token in ids]
+        ids = list(map(_without_arrays, ids))
         if all(map(_is_integer, ids)):
             return ids
     raise _wrong(name, "one sequence of token ids", value)
@@ -107,17 +108,20 @@ def one_of(*choices: Any) -> Kind:
 
 
 def _wrong(name: str, expected: str, value: Any) -> InputError:
-    from reprlib import repr as short
-
     huge = isinstance(value, int) and value.bit_length() > 256
-    return InputError(f"{name} must be {expected}, not {'a huge integer' if huge else short(value)}")
+    return InputError(f"{name} must be {expected}, not {'a huge integer' if huge else reprlib.repr(value)}")
+
+
+def _without_arrays(value: Any) -> Any:
+    """An array or a tensor as Python's own lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _real(low: float, high: float) -> Kind:
+def real(low: float, high: float) -> Kind:
     def check(name: str, value: Any) -> float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < low or not value <= high:
             raise _wrong(name, f"a number from {low:g} to {high:g}", value)
@@ -126,31 +130,33 @@ def _real(low: float, high: float) -> Kind:
     return Kind(check, float, float)
 
 
-def _instance(kind: Any, expected: str) -> Check:
+def _such_that(fits: Callable[[Any], Any], expected: str) -> Check:
     def check(name: str, value: Any) -> Any:
-        if not isinstance(value, kind):
+        if not fits(value):
             raise _wrong(name, expected, value)
         return value
 
     return check
 
 
-def _several(fits: Callable[[Any], Any], expected: str) -> Check:
-    def check(name: str, value: Any) -> tuple[Any, ...]:
-        items = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
-        if not all(map(fits, items)):
-            raise _wrong(name, expected, value)
-        return items
+def _instance(kind: Any, expected: str) -> Check:
+    return _such_that(lambda value: isinstance(value, kind), expected)
 
-    return check
+
+def _several(name: str, value: Any, fits: Callable[[Any], Any], expected: str) -> tuple[Any, ...]:
+    """One item, or a collection of them."""
+    items = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+    if not all(map(fits, items)):
+        raise _wrong(name, expected, value)
+    return items
 
 
 def _strings(most: int) -> Kind:
     def check(name: str, value: Any) -> tuple[str, ...]:
         if isinstance(value, list | tuple | set | frozenset) and len(value) > most:
             raise InputError(f"{name} takes up to {most:,} strings, not {len(value):,}")
-        read = _several(lambda text: isinstance(text, str) and text, "one or more strings, none of them empty")
-        strings: tuple[str, ...] = read(name, value)
+        expected = "one or more strings, none of them empty"
+        strings = _several(name, value, lambda text: isinstance(text, str) and text, expected)
         if max(map(len, strings), default=0) > MAX_STRING_LENGTH or sum(map(len, strings)) > MAX_STRINGS_LENGTH:
             raise InputError(
                 f"{name} takes strings of up to {MAX_STRING_LENGTH:,} characters, and {MAX_STRINGS_LENGTH:,} in all"
@@ -166,13 +172,13 @@ def _bias(name: str, value: Any) -> dict[int, float]:
         is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 12  # JSON keys are strings.
         token = whole(0)(f"a key of {name}", int(key) if is_digits else key)
         is_ban = isinstance(amount, numbers.Real) and amount == -math.inf
-        bias[token] = -math.inf if is_ban else _real(-1e30, 1e30)(f"{name}[{token}]", amount)
+        bias[token] = -math.inf if is_ban else real(-1e30, 1e30)(f"{name}[{token}]", amount)
     return bias
 
 
 def _layers(name: str, value: Any) -> tuple[int, ...]:
-    layers = list(value) if isinstance(value, range) else value.tolist() if hasattr(value, "tolist") else value
-    return tuple(dict.fromkeys(map(int, _several(_is_integer, "a list of layers' numbers")(name, layers))))
+    listed = list(value) if isinstance(value, range) else _without_arrays(value)
+    return tuple(dict.fromkeys(map(int, _several(name, listed, _is_integer, "a list of layers' numbers"))))
 
 
 def _steer(name: str, value: Any) -> dict[int, Any]:
@@ -184,7 +190,7 @@ def _steer(name: str, value: Any) -> dict[int, Any]:
         layer = whole(-(2**31))(f"a key of {name}", int(key) if is_digits else key)
         try:
             with np.errstate(over="ignore"):
-                vector = np.array(given.tolist() if hasattr(given, "tolist") else given, np.float32)
+                vector = np.array(_without_arrays(given), np.float32)
         except (TypeError, ValueError, OverflowError):
             vector = np.empty((), np.float32)
         if not vector.ndim or vector.size != vector.shape[-1] or not np.isfinite(vector).all():
@@ -195,14 +201,8 @@ def _steer(name: str, value: Any) -> dict[int, Any]:
 
 def _processors(name: str, value: Any) -> tuple[Any, ...]:
     """transformers' `LogitsProcessorList` is a list, which may stand inside another."""
-    items = _several(callable, "callables (tokens, logits) -> logits")(name, value)
+    items = _several(name, value, callable, "callables (tokens, logits) -> logits")
     return tuple(each for item in items for each in (item if isinstance(item, list) else [item]))
-
-
-def _stop_when(name: str, value: Any) -> Any:
-    if not callable(value) or isinstance(value, list):
-        raise _wrong(name, "one callable (tokens) -> bool", value)
-    return value
 
 
 def _named_values(name: str, value: Any) -> dict[str, Any]:
@@ -279,6 +279,9 @@ _REASONING = Kind(_reasoning, flag=str, from_flag=_word_flag)
 _EARLY_STOPPING = replace(one_of(True, False, "never"), wire=bool | Literal["never"])
 _LOGPROBS = replace(whole(0), wire=None)
 _TEMPLATE_ARGS = Kind(_named_values, flag=str, from_flag=_json_flag)
+_STOP_WHEN = Kind(
+    _such_that(lambda test: callable(test) and not isinstance(test, list), "one callable (tokens) -> bool")
+)
 _LAYERS = Kind(_layers, wire=list[int], flag=list[int])
 _STEER = Kind(_steer, wire=dict[str, list[float]], flag=str, from_flag=_json_flag)
 
@@ -292,15 +295,15 @@ class Options:
 
     max_tokens: Annotated[int | None, whole(0), "The most new tokens; by default 8,192, or 256 for raw text."] = None
     min_tokens: Annotated[int, whole(0), "The fewest new tokens."] = 0
-    temperature: Annotated[float, _real(0, 1e6), "0 is greedy."] = 0.0
+    temperature: Annotated[float, real(0, 1e6), "0 is greedy."] = 0.0
     top_k: Annotated[int, whole(0), "Sample among the k likeliest tokens."] = 0
-    top_p: Annotated[float, _real(0, 1), "Sample among the likeliest tokens that hold this mass."] = 1.0
-    min_p: Annotated[float, _real(0, 1), "Drop tokens under this share of the best one's probability."] = 0.0
+    top_p: Annotated[float, real(0, 1), "Sample among the likeliest tokens that hold this mass."] = 1.0
+    min_p: Annotated[float, real(0, 1), "Drop tokens under this share of the best one's probability."] = 0.0
     seed: Annotated[int | None, whole(-(2**63), 2**64 - 1), "Makes sampling repeatable."] = None
     n: Annotated[int, whole(1, MAX_CANDIDATES), "How many candidates to return."] = 1
 
     beams: Annotated[int, whole(1, MAX_BEAMS), "The width of a beam search."] = 1
-    length_penalty: Annotated[float, _real(-20, 20), "The power of the length that divides a beam's score."] = 1.0
+    length_penalty: Annotated[float, real(-20, 20), "The power of the length that divides a beam's score."] = 1.0
     early_stopping: Annotated[
         bool | Literal["never"], _EARLY_STOPPING, "End a beam search once enough beams have finished."
     ] = False
@@ -309,10 +312,10 @@ class Options:
         int | None, whole(1, MAX_CANDIDATES), "Sample faithfully under a constraint, with this many particles."
     ] = None
 
-    repetition_penalty: Annotated[float, _real(1e-6, 1e9), "Above 1, discourages tokens already seen."] = 1.0
+    repetition_penalty: Annotated[float, real(1e-6, 1e9), "Above 1, discourages tokens already seen."] = 1.0
     no_repeat_ngram: Annotated[int, whole(0), "Never repeat an n-gram of this size."] = 0
-    frequency_penalty: Annotated[float, _real(-1e6, 1e6), "Taken off a token's logit each time it is written."] = 0.0
-    presence_penalty: Annotated[float, _real(-1e6, 1e6), "Taken off the logit of a token that was written."] = 0.0
+    frequency_penalty: Annotated[float, real(-1e6, 1e6), "Taken off a token's logit each time it is written."] = 0.0
+    presence_penalty: Annotated[float, real(-1e6, 1e6), "Taken off the logit of a token that was written."] = 0.0
     logit_bias: Annotated[Mapping[int, float], _BIAS, "A JSON object from token ids to amounts."] = field(
         default_factory=dict
     )
@@ -326,7 +329,7 @@ class Options:
 
     stop: Annotated[Sequence[str], _STOPS, r"Stop at this string; \n and \t are escapes. Repeat for more."] = ()
     stop_tokens: Annotated[Sequence[int], _IDS, "Stop at this id; repeat for more."] = ()
-    stop_when: Annotated[Callable[[list[int]], bool] | None, Kind(_stop_when)] = None
+    stop_when: Annotated[Callable[[list[int]], bool] | None, _STOP_WHEN] = None
     ignore_eos: Annotated[bool, _SWITCH, "Write on past end tokens."] = False
     prefix: Annotated[str | Sequence[int], _PREFIX, "Text that the output must start with."] = ()
     suffix: Annotated[str, _TEXT, "Fill in the text between the prompt and this."] = ""
@@ -347,7 +350,7 @@ class Options:
 
     negative_prompt: Annotated[Any, _PROMPT, "What guidance steers away from."] = None
     negative_context: Annotated[Mapping[str, Any] | None, Kind(_named_values)] = None
-    guidance_scale: Annotated[float, _real(-1e6, 1e6), "The strength of guidance; 1 is off."] = 1.0
+    guidance_scale: Annotated[float, real(-1e6, 1e6), "The strength of guidance; 1 is off."] = 1.0
     guidance_on: Annotated[Literal["all", "visual"], one_of("all", "visual"), "all, or visual codes only."] = "all"
 
     speculate: Annotated[Literal["auto"] | int, _SPECULATE, "auto, off, or a fixed draft length."] = "auto"

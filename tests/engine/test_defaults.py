@@ -54,9 +54,29 @@ def test_lengths_and_forced_tokens():
     assert (result.tokens[::3], result.finish_reason) == ([7, 0], "length")
 
 
-def test_a_key_that_is_not_applied_warns():
+def test_a_sampler_that_is_not_applied_warns():
     with pytest.warns(unspool.UnspoolWarning, match="typical_p"):
         engine_with(do_sample=True, typical_p=0.5)
+
+
+@pytest.mark.parametrize("config", [{"force_words_ids": [[3]]}, {"watermarking_config": {"bias": 2.0}}])
+def test_a_promise_that_would_not_be_kept_is_refused(config):
+    with pytest.raises(unspool.InputError, match=f"sets {next(iter(config))}.*defaults='none'"):
+        engine_with(**config)
+    assert tokens(engine_with("none", **config), max_tokens=3) == tokens(engine_with(force_words_ids=[]), max_tokens=3)
+
+
+def test_token_healing_heals_the_prompt():
+    def generate(engine, **options):
+        return engine.generate("dca", max_tokens=3, logit_bias={9: 99}, **options).tokens  # Id 9 is "ab".
+
+    assert generate(engine_with(token_healing=True)) == generate(engine_with(), heal=True)
+    assert engine_with(token_healing=True).encode("dca") != engine_with(token_healing=False).encode("dca")
+
+
+def test_a_length_decay_stays_finite_where_the_output_must_go_on():
+    engine = engine_with(exponential_decay_length_penalty=[1, 50.0])
+    assert len(tokens(engine, min_tokens=200, max_tokens=220)[0]) == 200
 
 
 @pytest.mark.parametrize("end", [0, 2, 5])
@@ -107,6 +127,11 @@ def test_the_models_opening_comes_before_a_prefix_a_constraint_and_a_score():
         {"bad_words_ids": [5]},
         {"forced_decoder_ids": [1]},
         {"forced_eos_token_id": 99},
+        {"sequence_bias": [[[1, 99], 2.0]]},
+        {"sequence_bias": [[[], 2.0]]},
+        {"sequence_bias": [[[1], "high"]]},
+        {"exponential_decay_length_penalty": [3]},
+        {"encoder_repetition_penalty": 0},
     ],
 )
 def test_a_broken_config_is_refused_at_load(config):

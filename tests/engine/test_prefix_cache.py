@@ -1,12 +1,13 @@
 """The prefix cache is bounded by bytes, finds the longest match, and keeps no state that another can stand in for."""
 
 import random
+from array import array
 
 import pytest
 
 from tests.support.models import ToyBackend
 from tests.support.toys import Letters, assert_no_leak, toy_engine
-from unspool.engine.prefix_cache import Node
+from unspool.engine.prefix_cache import SortedKeys
 from unspool.engine.prompts import common_start
 
 TURN = {"max_tokens": 4, "ignore_eos": True}
@@ -70,21 +71,22 @@ def test_reuse_is_that_of_a_cache_that_forgets_nothing(trims):
         assert {tuple(state.tokens) for state in engine.backend.states} == (longest if trims else runs)
 
 
-def test_the_tree_agrees_with_a_list():
-    rng, root, nodes = random.Random(2), Node(), {}
+def test_the_sorted_keys_agree_with_a_search_of_all():
+    rng, keys, runs = random.Random(2), SortedKeys(), set()
 
-    def count(node):
-        return 1 + sum(map(count, node.children.values()))
+    def packed(run):
+        return array("q", run).tobytes()
 
     for _ in range(3000):
-        run = tuple(rng.choices([1, 256, 65536], k=rng.randint(1, 7)))
-        node, shared = root.find(run)
-        assert shared == max((common_start(run, other) for other in nodes), default=0)
-        whole = [each.value for each in [node, *node.ancestors()] if each.value and each.length <= shared]
-        assert whole == sorted((other for other in nodes if run[: len(other)] == other), reverse=True)
-        if nodes and rng.random() < 0.45:
-            nodes.pop(rng.choice(list(nodes))).prune()
+        run = tuple(rng.choices([1, 256, 257, -1], k=rng.randint(1, 7)))
+        shared = max((common_start(run, other) for other in runs), default=0)
+        assert keys.shared_start(packed(run)) == packed(run[:shared])
+        prefixes = sorted((other for other in runs if run[: len(other)] == other != run), reverse=True)
+        assert list(keys.prefixes(packed(run))) == list(map(packed, prefixes))
+        extensions = [packed(other) for other in runs if other[: len(run)] == run != other]
+        assert keys.extension(packed(run)) in (extensions or [None])
+        if runs and rng.random() < 0.4:
+            runs.remove(rng.choice(sorted(runs)))
         else:
-            nodes[run] = root.insert(run)
-            nodes[run].value = run
-        assert count(root) <= 2 * len(nodes) + 1
+            runs.add(run)
+        keys[:] = sorted(map(packed, runs))

@@ -263,7 +263,7 @@ def test_any_mix_has_the_bits_of_each_request_alone(kind, tmp_path, monkeypatch)
 
     def noting_propose(*arguments):
         proposals = propose(*arguments)
-        guesses.extend((each.output, len(each.output), first.tokens[0]) for each, (first,) in proposals.items())
+        guesses.extend((each.output, len(each.output), tokens[0]) for each, tokens in proposals.items() if tokens)
         return proposals
 
     monkeypatch.setattr(PrefixCache, "adopt", counting_adopt)

@@ -2,15 +2,15 @@
 
 import queue
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self, TypeAlias, TypeVar
 
 from unspool.backends.images import ImageContext
 from unspool.conversation.answer import Answer
 from unspool.conversation.reader import AnswerReader, Said
-from unspool.engine.job import RESUMES_AT, Job, Outcome
+from unspool.engine.job import RESUMES_AT, Job, Outcome, Send
 from unspool.engine.loop import Loop
 from unspool.engine.runner import Runner
 from unspool.errors import InputError, UnfinishedError, UnspoolError, as_unspool_error, warn
@@ -18,35 +18,19 @@ from unspool.results import Chunk, Result
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.plan import Plan
 
-if TYPE_CHECKING:
-    import asyncio
-
+T = TypeVar("T")
+Rounds: TypeAlias = Generator[list[Plan] | None, list[Result], T]
+"""A call that serves both its blocking and its async form. It yields plans to run, and is sent their results."""
 Message = tuple[Job, list[Chunk] | Outcome]
 
 
 class Submission:
     """Some jobs in flight. Leaving the `with` block, for any reason, cancels those that have not finished."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        loop: Loop,
-        plans: Iterable[Plan],
-        events: "asyncio.AbstractEventLoop | None" = None,
-    ) -> None:
+    def __init__(self, runner: Runner, loop: Loop, plans: Iterable[Plan], *, is_async: bool = False) -> None:
         self._runner, self._loop = runner, loop
-        self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._arrived: asyncio.Event | None
-        self._arrived, ring = (None, None) if events is None else _doorbell(events)
-        put = self._messages.put  # Jobs must not refer to the call, or a dropped stream would live on.
-
-        def send(job: Job, news: list[Chunk] | Outcome) -> None:
-            put((job, news))
-            if ring is not None:
-                ring()
-
-        self._send = send
-        self.jobs = dict.fromkeys(Job(plan, place, send) for place, plan in enumerate(plans))
+        self._messages, self._send = _async_mailbox() if is_async else _mailbox()
+        self.jobs = dict.fromkeys(Job(plan, place, self._send) for place, plan in enumerate(plans))
         """Those whose outcome has not been received. A job holds its inputs, so it is let go after that."""
 
     def __enter__(self) -> Self:
@@ -73,14 +57,10 @@ class Submission:
                 return self._count(self._messages.get(timeout=0.5))
 
     async def areceive(self) -> Message:
-        assert self._arrived is not None
-        while self._messages.empty():
-            await self._arrived.wait()
-            self._arrived.clear()
-        return self._count(self._messages.get())
+        return self._count(await self._messages.get())
 
     def results(self, plans: Iterable[Plan]) -> list[Result]:
-        """Run these. One that holds pictures or a context is drawn only when there is about to be a place for it."""
+        """Run these. To bound memory, plans with pictures or a context are made only just before there is room."""
         done: dict[int, Result] = {}
         unsent: list[Job] = []
         with_inputs = 0
@@ -130,26 +110,27 @@ class ChunkReader:
     def chunks(self, news: list[Chunk] | Outcome) -> list[Chunk]:
         if not isinstance(news, Outcome):
             return [self._candidates[chunk.index].fill(chunk, final=False) for chunk in news]
-        result, readings = conclude(self._job, news)
+        result, readings = _conclude(self._job, news)
         if isinstance(result.error, UnfinishedError) and result.error.result is not None:
-            result.error.last_chunks = self._last_chunks(result.error.result, readings)
-        if result.error is not None:
-            raise result.error
-        return self._last_chunks(result, readings)
+            result.error.last_chunks = self._last_chunks(news, result.error.result, readings)
+        return self._last_chunks(news, successful(result), readings)
 
-    def _last_chunks(self, result: Result, readings: list[Any]) -> list[Chunk]:
-        finished = enumerate(zip(result.candidates, readings, strict=True))
-        rest = [self._candidates[index].rest(index, candidate, reading) for index, (candidate, reading) in finished]
+    def _last_chunks(self, outcome: Outcome, result: Result, readings: list[Any]) -> list[Chunk]:
+        rest = []
+        for index, (hypothesis, candidate) in enumerate(outcome.finished):
+            chunk = self._job.next_chunk(index, hypothesis, len(candidate.tokens), candidate.text)
+            chunk.value = readings[index]
+            rest.append(self._candidates[index].fill(chunk, final=True))
         chunks = [chunk for chunk in rest if _says_something(chunk)] or rest[:1]
         chunks[-1].result = result
         return chunks
 
 
 class _Candidate:
-    """How much of one candidate a stream has given out."""
+    """How much of one candidate's answer and value a stream has given out."""
 
     def __init__(self, plan: Plan) -> None:
-        self._tokens = self._characters = self._parts = 0
+        self._parts = 0
         self._answer = None
         parts = plan.first_partial
         if plan.guide is not None and isinstance(parts, Said):
@@ -159,8 +140,6 @@ class _Candidate:
 
     def fill(self, chunk: Chunk, *, final: bool) -> Chunk:
         """The chunk's `value` comes as all that the constraint has read. It leaves with only what is new."""
-        self._tokens += len(chunk.tokens)
-        self._characters += len(chunk.text or "")
         parts, chunk.value = chunk.value, None
         if self._answer is None:
             chunk.content = chunk.text
@@ -171,14 +150,6 @@ class _Candidate:
         if self._has_parts and parts is not None and len(parts) > self._parts:
             chunk.value, self._parts = parts[self._parts :], len(parts)
         return chunk
-
-    def rest(self, index: int, result: Result, reading: Any) -> Chunk:
-        new = slice(self._tokens, None)
-        chunk = Chunk(index, result.text and result.text[self._characters :], result.tokens[new], value=reading)
-        chunk.logprobs = result.logprobs and result.logprobs[new]
-        chunk.top_logprobs = result.top_logprobs and result.top_logprobs[new]
-        chunk.trace = result.trace[new]
-        return self.fill(chunk, final=True)
 
 
 class Stream(Iterator[Chunk]):
@@ -232,7 +203,13 @@ def failed(error: UnspoolError) -> Result:
     return result
 
 
-def conclude(job: Job, outcome: Outcome) -> tuple[Result, list[Any]]:
+def successful(result: Result) -> Result:
+    if result.error is not None:
+        raise result.error
+    return result
+
+
+def _conclude(job: Job, outcome: Outcome) -> tuple[Result, list[Any]]:
     """The result, and what the constraint has read of each candidate."""
     error, readings = outcome.error, []
     try:
@@ -295,17 +272,23 @@ def _fault(plan: Plan, hypotheses: list[Hypothesis], result: Result) -> UnspoolE
 def concluded(message: Message) -> tuple[Job, Result]:
     job, outcome = message
     assert isinstance(outcome, Outcome)
-    result, _ = conclude(job, outcome)
+    result, _ = _conclude(job, outcome)
     return job, result
 
 
-def _doorbell(events: "asyncio.AbstractEventLoop") -> tuple["asyncio.Event", Callable[[], None]]:
+def _mailbox() -> tuple[Any, Send]:
+    """A queue, and the function that adds to it. Jobs hold only that, or they would keep a dropped stream alive."""
+    messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    return messages, lambda job, news: messages.put((job, news))
+
+
+def _async_mailbox() -> tuple[Any, Send]:
     import asyncio
 
-    arrived = asyncio.Event()
+    events, messages = asyncio.get_running_loop(), asyncio.Queue[Message]()
 
-    def ring() -> None:
-        with suppress(RuntimeError):  # The caller's event loop has closed.
-            events.call_soon_threadsafe(arrived.set)
+    def send(job: Job, news: list[Chunk] | Outcome) -> None:
+        with suppress(RuntimeError):  # The caller's event loop may have closed.
+            events.call_soon_threadsafe(messages.put_nowait, (job, news))
 
-    return arrived, ring
+    return messages, send

@@ -1,7 +1,7 @@
 """Turns the texts of `embed` and `rerank` into plans, and their rows into the caller's array."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.pooled import SECOND_TYPE, UNPOOLED, PooledBackend
+from unspool.engine.calls import Rounds, successful
 from unspool.engine.prompts import PromptEncoder, check_range
 from unspool.errors import InputError, PromptTooLongError, stop_if_abandoned
 from unspool.options import Options, check_options, token_ids, whole
-from unspool.results import Result, Stats
+from unspool.results import Stats
 from unspool.strategies.plan import Branch, Plan
 from unspool.text import names_pattern
 from unspool.text.truncation import SHORT_TEXT, Clipper
@@ -36,9 +37,8 @@ class PooledCall:
         self._stats = stats or Stats()
         self._width = min(self._backend.vocab_size, self._pooling.dimensions or self._backend.vocab_size)
         self._inputs: list[tuple[NDArray[np.int32], dict[str, int]]] = []
-        self._rows: list[NDArray[np.float32]] = []
 
-    def add_texts(self, texts: Any, dimensions: Any, prompt_name: Any) -> "PooledCall":
+    def embed(self, texts: Any, dimensions: Any, prompt_name: Any) -> Rounds[NDArray[np.float32]]:
         """Token ids are taken as they are, with no prompt and no markers around them."""
         if dimensions is not None:
             self._width = whole(1, self._width)("dimensions", dimensions)
@@ -59,9 +59,9 @@ class PooledCall:
                 self._add(name, before + self._cut(name, next(encoded), len(before) + len(after)) + after, settings)
             else:
                 self._add(name, self._cut(name, token_ids(name, item), 0), {})
-        return self
+        return (yield from self._compute())
 
-    def add_pairs(self, query: Any, documents: Any) -> "PooledCall":
+    def rerank(self, query: Any, documents: Any) -> Rounds[NDArray[np.float32]]:
         """Under `truncate` the longer of the two gives way first, as in sentence-transformers."""
         items = _listed("documents", documents)
         if not all(isinstance(text, str) for text in (query, *items)):
@@ -79,29 +79,21 @@ class PooledCall:
             second = self._cut(name, document, markers + len(first))
             start = before + first + between
             self._add(name, start + second + after, {SECOND_TYPE: len(start)} if typed else {})
-        return self
+        rows = yield from self._compute()
+        return rows[:, 0]
 
-    def rounds(self) -> Iterator[list[Plan]]:
-        """Pass each round's results to `receive`."""
+    def _compute(self) -> Rounds[NDArray[np.float32]]:
         cuts = self._backend.cuts(None)
+        rows = np.empty((len(self._inputs), self._width), np.float32)
         for start in range(0, len(self._inputs), _AT_ONCE):
-            inputs = self._inputs[start : start + _AT_ONCE]
-            branches = (Branch(tokens.tolist(), None, None, cuts, settings) for tokens, settings in inputs)
-            yield [Plan(self._backend, None, _OPTIONS, branch, (), 0, [[]], 1, "logits") for branch in branches]
-
-    def receive(self, results: Sequence[Result]) -> None:
-        for result in results:
-            if result.error is not None:
-                raise result.error
-        rows = np.array([result.value[: self._width] for result in results])
-        if self._pooling.normalised:
-            rows /= np.maximum(np.sqrt(np.square(rows).sum(axis=1, keepdims=True)), 1e-12)
-        self._rows.append(rows)
-
-    def finish(self) -> NDArray[np.float32]:
+            part = slice(start, start + _AT_ONCE)
+            branches = (Branch(tokens.tolist(), None, None, cuts, settings) for tokens, settings in self._inputs[part])
+            results = yield [Plan(self._backend, None, _OPTIONS, branch, task="logits") for branch in branches]
+            rows[part] = [successful(result).value[: self._width] for result in results]
+            if self._pooling.normalised:
+                rows[part] /= np.maximum(np.linalg.norm(rows[part], axis=1, keepdims=True), 1e-12)
         self._stats.prompt_tokens += sum(len(tokens) for tokens, _ in self._inputs)
-        rows = np.concatenate([np.empty((0, self._width), np.float32), *self._rows])
-        return rows[:, 0] if self._pooling.task == "rerank" else rows
+        return rows
 
     def _prompt(self, name: Any) -> str:
         prompts = self._pooling.prompts

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.pooled import PooledBackend
 from unspool.backends.protocol import Backend
-from unspool.engine.calls import ChunkReader, Stream, Submission, failed
-from unspool.engine.classify import Classifier, Rounds, read_labels, read_texts
+from unspool.engine.calls import ChunkReader, Rounds, Stream, Submission, failed, successful
+from unspool.engine.classify import Classifier, read_labels, read_texts
 from unspool.engine.embedding import PooledCall
 from unspool.engine.loop import Loop
 from unspool.engine.planner import Planner
@@ -79,11 +79,11 @@ class Engine:
         self._close.atexit = False  # The runner ends its own thread at exit.
 
     def generate(self, prompt: Any, **options: Any) -> Result:
-        return _successful(self._run([self.plan(prompt, options)])[0])
+        return successful(self._run([self.plan(prompt, options)])[0])
 
     async def agenerate(self, prompt: Any, **options: Any) -> Result:
         with self.submission([await self.in_thread(lambda: self.plan(prompt, options))]) as call:
-            return _successful((await call.aresults())[0])
+            return successful((await call.aresults())[0])
 
     def generate_batch(self, prompts: Iterable[Any], **options: Any) -> list[Result]:
         """Results in input order. An item that fails has `finish_reason == "error"`, and the rest finish."""
@@ -122,14 +122,10 @@ class Engine:
         return self.score_batch(_pairs(prompt, continuations), **options)
 
     def score_batch(self, pairs: Iterable[tuple[Any, Any]], **options: Any) -> list[Result]:
-        plans, positions = self.scoring_plans(pairs, options)
-        return _in_input_order(positions, self._run(plans))
+        return self._run_rounds(self._scoring(pairs, options))
 
     async def ascore(self, prompt: Any, continuations: Iterable[Any], **options: Any) -> list[Result]:
-        pairs = _pairs(prompt, continuations)
-        plans, positions = await self.in_thread(lambda: self.scoring_plans(pairs, options))
-        with self.submission(plans) as call:
-            return _in_input_order(positions, await call.aresults())
+        return await self._arun_rounds(self._scoring(_pairs(prompt, continuations), options))
 
     def classify(
         self,
@@ -143,12 +139,7 @@ class Engine:
 
         `labels` may map each label to a description. A text that fails has an `error`, and the rest finish.
         """
-        results: list[Result] = []
-        rounds = self._classification(texts, labels, instruction, cache_salt, results)
-        plans = next(rounds)
-        while plans is not None:
-            plans = rounds.send(self._run(plans))
-        return results
+        return self._run_rounds(self._classification(texts, labels, instruction, cache_salt))
 
     async def aclassify(
         self,
@@ -158,13 +149,7 @@ class Engine:
         *,
         cache_salt: str | None = None,
     ) -> list[Result]:
-        results: list[Result] = []
-        rounds = self._classification(texts, labels, instruction, cache_salt, results)
-        plans = await self.in_thread(partial(next, rounds))
-        while plans is not None:
-            with self.submission(plans) as call:
-                plans = await self.in_thread(partial(rounds.send, await call.aresults()))
-        return results
+        return await self._arun_rounds(self._classification(texts, labels, instruction, cache_salt))
 
     def logits(
         self, prompts: Iterable[Any], *, context: Mapping[str, Any] | None = None, cache_salt: str | None = None
@@ -177,7 +162,7 @@ class Engine:
         given = check_options({"context": context, "cache_salt": cache_salt})
         items = _several(prompts, "logits takes a list of prompts; for one prompt pass [prompt]")
         results = self._run(self._planner.next_logits(prompt, given) for prompt in items)
-        rows = [_successful(result).value for result in results]
+        rows = [successful(result).value for result in results]
         return np.array(rows, dtype=np.float32).reshape(len(rows), self.info.vocab_size)
 
     def embed(
@@ -190,7 +175,7 @@ class Engine:
         stats: Stats | None = None,
     ) -> NDArray[np.float32]:
         """A vector for each text or list of ids, [texts, width]. The count of tokens is added to `stats`."""
-        return self._pooled(self._pooled_call("embed", truncate, stats).add_texts(texts, dimensions, prompt_name))
+        return self._run_rounds(self._pooled_call("embed", truncate, stats).embed(texts, dimensions, prompt_name))
 
     async def aembed(
         self,
@@ -201,20 +186,20 @@ class Engine:
         prompt_name: str | None = None,
         stats: Stats | None = None,
     ) -> NDArray[np.float32]:
-        call = self._pooled_call("embed", truncate, stats)
-        return await self._apooled(await self.in_thread(partial(call.add_texts, texts, dimensions, prompt_name)))
+        return await self._arun_rounds(
+            self._pooled_call("embed", truncate, stats).embed(texts, dimensions, prompt_name)
+        )
 
     def rerank(
         self, query: str, documents: Iterable[str], *, truncate: str | None = None, stats: Stats | None = None
     ) -> NDArray[np.float32]:
         """A score for each document, in their order. The higher it is, the better the document fits the query."""
-        return self._pooled(self._pooled_call("rerank", truncate, stats).add_pairs(query, documents))
+        return self._run_rounds(self._pooled_call("rerank", truncate, stats).rerank(query, documents))
 
     async def arerank(
         self, query: str, documents: Iterable[str], *, truncate: str | None = None, stats: Stats | None = None
     ) -> NDArray[np.float32]:
-        call = self._pooled_call("rerank", truncate, stats)
-        return await self._apooled(await self.in_thread(partial(call.add_pairs, query, documents)))
+        return await self._arun_rounds(self._pooled_call("rerank", truncate, stats).rerank(query, documents))
 
     def encode(self, prompt: Any, **options: Any) -> list[int]:
         """The ids that `generate` would feed. Without `truncate`, a prompt that is too long comes back whole."""
@@ -282,11 +267,10 @@ class Engine:
     def plan(self, prompt: Any, options: Mapping[str, Any], streams: bool = False) -> Plan:
         self._check_task("generate")
         stop_if_abandoned()
-        if isinstance(prompt, Request):
-            shared = {name: value for name, value in options.items() if name not in prompt.options}
-            given = overlay(check_options(shared), check_options(prompt.options))
-            return self._planner.generation(prompt.prompt, given, streams)
-        return self._planner.generation(prompt, check_options(options), streams)
+        request = prompt if isinstance(prompt, Request) else Request(prompt)
+        shared = {name: value for name, value in options.items() if name not in request.options}
+        given = overlay(check_options(shared), check_options(request.options))
+        return self._planner.generation(request.prompt, given, streams)
 
     def scoring_plans(self, pairs: Iterable[Any], options: Mapping[str, Any]) -> tuple[list[Plan], list[int]]:
         self._check_task("generate")
@@ -297,9 +281,7 @@ class Engine:
 
     def submission(self, plans: Iterable[Plan]) -> Submission:
         """For the running event loop. Entering it starts the requests."""
-        import asyncio
-
-        return Submission(self._runner, self._loop, plans, asyncio.get_running_loop())
+        return Submission(self._runner, self._loop, plans, is_async=True)
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """For tokenizing and compiling. If this is cancelled, the work ends at its next `stop_if_abandoned`."""
@@ -327,18 +309,14 @@ class Engine:
         self._check_task(task)
         return PooledCall(self._planner.encoder, self._planner.cache_bytes, truncate, stats)
 
-    def _pooled(self, call: PooledCall) -> NDArray[np.float32]:
-        for plans in call.rounds():
-            call.receive(self._run(plans))
-        return call.finish()
+    def _scoring(self, pairs: Iterable[Any], options: Mapping[str, Any]) -> Rounds[list[Result]]:
+        plans, positions = self.scoring_plans(pairs, options)
+        results = yield plans
+        candidates = [candidate for result in results for candidate in successful(result).candidates]
+        scored = dict(zip(positions, candidates, strict=True))
+        return [replace(scored[position], candidates=[scored[position]]) for position in sorted(scored)]
 
-    async def _apooled(self, call: PooledCall) -> NDArray[np.float32]:
-        for plans in call.rounds():
-            with self.submission(plans) as submission:
-                call.receive(await submission.aresults())
-        return call.finish()
-
-    def _classification(self, texts: Any, labels: Any, instruction: Any, salt: Any, results: list[Result]) -> Rounds:
+    def _classification(self, texts: Any, labels: Any, instruction: Any, salt: Any) -> Rounds[list[Result]]:
         self._check_task("generate")
         if not isinstance(instruction, str | None):
             raise InputError(f"the instruction must be a string, not {type(instruction).__name__}")
@@ -350,17 +328,34 @@ class Engine:
             classifier = Classifier(self._planner, labels, instruction, salt)
         else:
             classifier = self._classifier(version, labels, instruction, salt)
+        results: list[Result] = []
         yield from classifier.rounds(texts, results)
+        return results
 
     def _run(self, plans: Iterable[Plan]) -> list[Result]:
         with Submission(self._runner, self._loop, []) as call:
             return call.results(plans)
 
+    def _run_rounds(self, rounds: Rounds[T]) -> T:
+        plans, answer = _resume(rounds, None)
+        while plans is not None:
+            plans, answer = _resume(rounds, self._run(plans))
+        return cast(T, answer)
 
-def _successful(result: Result) -> Result:
-    if result.error is not None:
-        raise result.error
-    return result
+    async def _arun_rounds(self, rounds: Rounds[T]) -> T:
+        plans, answer = await self.in_thread(partial(_resume, rounds, None))
+        while plans is not None:
+            with self.submission(plans) as call:
+                plans, answer = await self.in_thread(partial(_resume, rounds, await call.aresults()))
+        return cast(T, answer)
+
+
+def _resume(rounds: Rounds[T], results: Any) -> tuple[list[Plan] | None, T | None]:
+    """The plans of the next round, or else the answer."""
+    try:
+        return rounds.send(results) or [], None
+    except StopIteration as end:
+        return None, end.value
 
 
 def _several(prompts: Any, complaint: str) -> Iterable[Any]:
@@ -369,23 +364,20 @@ def _several(prompts: Any, complaint: str) -> Iterable[Any]:
     return _unpadded(prompts) if isinstance(prompts, Mapping) else prompts
 
 
-def _warning_of_equal_samples(plans: Iterable[Plan]) -> Iterator[Plan]:
+def _warning_of_equal_samples(plans: Iterator[Plan]) -> Iterator[Plan]:
     """A draw depends on the seed and the prompt, and not on a request's place in its batch."""
     first: dict[Any, Options] = {}
-    has_warned = False
     for plan in plans:
-        if plan.options.temperature and not has_warned:
-            key, options = (
-                (plan.seed, plan.branch.context_key, *plan.branch.identified(list(plan.given_prompt))),
-                replace(plan.options, context=None),
-            )
-            if key in first and _same_options(first[key], options):
-                warn(
-                    "equal prompts with one seed give equal samples; pass the prompt once, with n=, for different ones"
-                )
-                has_warned = True
-            first.setdefault(key, options)
         yield plan
+        if not plan.options.temperature or plan.options.seed is None:
+            continue
+        key = (plan.seed, plan.branch.context_key, *plan.branch.identified(list(plan.given_prompt)))
+        options = replace(plan.options, context=None)
+        if key in first and _same_options(first[key], options):
+            warn("equal prompts with one seed give equal samples; pass the prompt once, with n=, for different ones")
+            break
+        first.setdefault(key, options)
+    yield from plans
 
 
 def _same_options(first: Options, second: Options) -> bool:
@@ -399,12 +391,6 @@ def _pairs(prompt: Any, continuations: Iterable[Any]) -> list[tuple[Any, Any]]:
     if isinstance(continuations, str | bytes) or not isinstance(continuations, Iterable):
         raise InputError("continuations must be a list, each item text or token ids")
     return [(prompt, continuation) for continuation in continuations]
-
-
-def _in_input_order(positions: list[int], results: list[Result]) -> list[Result]:
-    candidates = [candidate for result in results for candidate in _successful(result).candidates]
-    scored = dict(zip(positions, candidates, strict=True))
-    return [replace(scored[position], candidates=[scored[position]]) for position in sorted(scored)]
 
 
 def _unpadded(batch: Mapping[str, Any]) -> list[list[int]]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from unspool.engine.worker import Worker
 from unspool.errors import UnspoolError
@@ -35,12 +35,15 @@ class Outcome(NamedTuple):
     error: UnspoolError | None
 
 
+Send: TypeAlias = Callable[["Job", list[Chunk] | Outcome], None]
+
+
 class Job:
-    def __init__(self, plan: Plan, place: int, send: Callable[["Job", list[Chunk] | Outcome], None]) -> None:
+    def __init__(self, plan: Plan, place: int, send: Send) -> None:
         self.plan = plan
         self.place = place
         """Among the requests of its call."""
-        self.stats = Stats(prompt_tokens=plan.prompt_tokens)
+        self.stats = Stats(prompt_tokens=len(plan.given_prompt))
         self.cancelled = False
         self.finished = False
         self.suspect = False
@@ -56,7 +59,7 @@ class Job:
         self.cached_length: int | None = None
         """How much of its prompt the prefix cache held when the scheduler first looked."""
         self.sent = self.read = 0
-        """Each is written by one thread only."""
+        """How many messages the loop has sent, and the caller has read. Each is written by one thread only."""
         self._paused = False
         self._send = send
         self._strategy: Strategy | None = None
@@ -109,10 +112,20 @@ class Job:
                 self._send(self, chunks)
         return is_over
 
+    def next_chunk(self, index: int, hypothesis: Hypothesis, tokens: int, text: str | None) -> Chunk:
+        """What a stream has not yet been given of a candidate's first tokens and of their text."""
+        given_tokens, given_characters = self._given.get(index, (0, 0))
+        self._given[index] = max(given_tokens, tokens), max(given_characters, len(text or ""))
+        new = slice(given_tokens, tokens)
+        chunk = Chunk(index, text and text[given_characters:], hypothesis.output[new], trace=hypothesis.trace[new])
+        if hypothesis.logprobs is not None and self.plan.wants_logprobs:
+            chunk.logprobs = hypothesis.logprobs.values[new]
+            chunk.top_logprobs = hypothesis.logprobs.top[new] if self.plan.options.logprobs else None
+        return chunk
+
     def retire_leader(self) -> None:
         """Offer what it has computed to the prefix cache. One hypothesis is enough, since all share the prompt."""
-        hypotheses = [] if self._strategy is None else self._strategy.live
-        leader = next((each for each in hypotheses if each.sequence.state is not None), None)
+        leader = next((each for each in self._hypotheses if each.sequence.state is not None), None)
         for sequence in leader.sequences if leader else ():
             sequence.drop_drafts()
             self.retired.append(sequence)
@@ -123,9 +136,8 @@ class Job:
 
     def release(self) -> bool:
         """Free its states, which it can compute again. Return whether it had any."""
-        hypotheses = [] if self._strategy is None else self._strategy.live
-        had_states = any(sequence.state is not None for each in hypotheses for sequence in each.sequences)
-        for hypothesis in hypotheses:
+        had_states = any(sequence.state is not None for each in self._hypotheses for sequence in each.sequences)
+        for hypothesis in self._hypotheses:
             hypothesis.release()
         return had_states
 
@@ -139,6 +151,10 @@ class Job:
         self.stats.seconds = time.perf_counter() - self._created
         self._strategy = self._steps = self.task = None
         self._send(self, Outcome(finished, error))
+
+    @property
+    def _hypotheses(self) -> list[Hypothesis]:
+        return [] if self._strategy is None else self._strategy.live
 
     def _resume(self, steps: Steps[None], worker: Worker) -> bool:
         task, self.task = self.task, None
@@ -166,19 +182,11 @@ class Job:
         index, hypothesis, tokens, text = progress
         if hypothesis.rules.closed_at is not None or hypothesis.rules.broke_ban:
             return None  # The rest waits for the result, which says what of it counts.
-        first, given_characters = self._given.get(index, (0, 0))
-        characters = len(text or "")
-        if tokens <= first and characters <= given_characters:
+        chunk = self.next_chunk(index, hypothesis, tokens, text)
+        if not chunk.tokens and not chunk.text:
             return None
-        self._given[index] = max(first, tokens), max(given_characters, characters)
-
-        new = slice(first, tokens)
-        chunk = Chunk(index, text and text[given_characters:], hypothesis.output[new], trace=hypothesis.trace[new])
-        if hypothesis.logprobs is not None and self.plan.wants_logprobs:
-            chunk.logprobs = hypothesis.logprobs.values[new]
-            chunk.top_logprobs = hypothesis.logprobs.top[new] if self.plan.options.logprobs else None
         latest = hypothesis.partial
-        while latest is not None and (latest.tokens > tokens or latest.characters > characters):
+        while latest is not None and (latest.tokens > tokens or latest.characters > len(text or "")):
             latest = latest.previous
         if latest is not None:
             chunk.value = latest.value  # The caller's side takes from it what is new.

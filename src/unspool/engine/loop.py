@@ -67,11 +67,8 @@ class Loop:
         if batch or tiles:
             return True
         # The worker wakes the loop when a late task is done, and so do the disk's threads.
-        return (
-            bool(resumed)
-            or admitted
-            or (bool(active) and all(job.task is None and not job.awaits_disk for job in active))
-        )
+        will_be_woken = any(job.task is not None or job.awaits_disk for job in active)
+        return bool(resumed or admitted or (active and not will_be_woken))
 
     def stop(self, error: UnspoolError) -> None:
         """Fail every request, and free all states."""

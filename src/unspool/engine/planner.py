@@ -1,5 +1,6 @@
 """Turns a request into a plan, on the caller's thread. It refuses all that it can before any model call."""
 
+import math
 import secrets
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,7 +26,8 @@ from unspool.errors import BudgetError, InputError, PromptTooLongError, as_unspo
 from unspool.options import ANSWER_MAX_TOKENS, DEFAULT_MAX_TOKENS, Options, settle
 from unspool.strategies.ban import Ban, ban_for
 from unspool.strategies.healing import Healing, open_end, spanning_tokens, with_lead
-from unspool.strategies.plan import Branch, ModelTokens, Plan
+from unspool.strategies.model_rules import ModelRules, SequenceBias
+from unspool.strategies.plan import Branch, Plan
 from unspool.text.chat import is_chat
 from unspool.text.infill import Infill, infill_ends
 
@@ -72,8 +74,7 @@ class Planner:
             tokenizer=self.encoder.tokenizer,
             options=options,
             branch=branch,
-            given_prompt=prompt.tokens or branch.prompt,
-            prompt_tokens=len(prompt.tokens or ()),
+            given_prompt=prompt.tokens or (),
             prefixes=[prefix] * (1 if options.beams > 1 or options.particles else options.n),
             budget=self.output_room(branch, options),
             limit_is_default="max_tokens" not in given,
@@ -102,8 +103,7 @@ class Planner:
     def next_logits(self, given_prompt: Any, given: Mapping[str, Any]) -> Plan:
         options = Options(**given, max_tokens=0, speculate=0)
         prompt = self.encoder.fit(self.encoder.render(self.encoder.read(given_prompt, options), options), options)
-        branch = self.branch(prompt, options)
-        plan = Plan(self.backend, None, options, branch, branch.prompt, 0, [[]], budget=1, task="logits")
+        plan = Plan(self.backend, None, options, self.branch(prompt, options), task="logits")
         self.check_memory(plan, 1)
         return plan
 
@@ -306,7 +306,7 @@ class Planner:
             guide=guide,
             first_partial=guide.partial() if guide is not None and outline.streams else None,
             text_tokens=text_tokens,
-            model_tokens=self._model_tokens(outline, budget, is_constrained=guide is not None),
+            model_rules=self._model_rules(outline, budget, is_constrained=guide is not None),
             healing=healing,
             ban=self._ban(outline, constraint, text_tokens) if options.ban else None,
         )
@@ -353,7 +353,7 @@ class Planner:
             raise InputError(f"negative_prompt has {len(branch.prompt)} tokens, which fill the model's context")
         return content, branch
 
-    def _model_tokens(self, plan: Plan, budget: int, *, is_constrained: bool) -> ModelTokens:
+    def _model_rules(self, plan: Plan, budget: int, *, is_constrained: bool) -> ModelRules:
         defaults, forced = self.defaults, {}
         if not is_constrained:
             opening = defaults.opening[len(plan.branch.prompt) - 1 :]
@@ -361,8 +361,18 @@ class Planner:
             if defaults.last_token is not None and not plan.options.ignore_eos:
                 forced[budget - 1] = defaults.last_token
         tags = len(self.tags(plan.prefixes[0])) if self.backend.encoder_decoder else 0
-        unranked = max(tags, len(defaults.opening)) if tags else 0
-        return ModelTokens(forced, defaults.suppressed, defaults.suppressed_first, unranked)
+        source_ngrams = zip(*(plan.given_prompt[start:] for start in range(defaults.source_ngram)), strict=False)
+        bad_words = dict.fromkeys([*defaults.bad_words, *source_ngrams], -math.inf)
+        return ModelRules(
+            forced=forced,
+            unranked=max(tags, len(defaults.opening)) if tags else 0,
+            bad_words=SequenceBias(bad_words) if bad_words else None,
+            suppressed_first=defaults.suppressed_first,
+            bias=SequenceBias(defaults.sequence_bias) if defaults.sequence_bias else None,
+            source_penalty=defaults.source_penalty,
+            length_decay=defaults.length_decay,
+            renormalises=defaults.renormalises,
+        )
 
     def _with_open_prefix(self, plan: Plan, budget: int, text_tokens: TokenSet | None) -> Healing:
         """Heal a text prefix, unless it leaves no room for anything after it."""

@@ -101,16 +101,9 @@ class Runner:
 
     def call(self, action: Callable[[], None]) -> None:
         """Run an action between two steps, and wait for it."""
-        done = threading.Event()
-
-        def run() -> None:
-            try:
-                action()
-            finally:
-                done.set()
-
-        self._post(run)
-        done.wait()
+        self._post(action)
+        with self.standing_still():
+            pass
 
     @contextmanager
     def standing_still(self) -> Iterator[None]:

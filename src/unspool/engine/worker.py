@@ -1,56 +1,63 @@
-"""Runs masks and searches on another thread, so that a slow constraint delays no other request."""
+"""Threads for work that can take any time, such as masks, searches and files, so that it delays no other request."""
 
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeAlias
+from typing import Any
 
-_Tasks: TypeAlias = "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]"
+
+class TaskThread(threading.Thread):
+    """Runs tasks in turn. A `ThreadPoolExecutor` would refuse them once the main thread has ended."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name=f"unspool-{name}", daemon=True)
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self.start()
+
+    def submit(self, work: Callable[[], Any]) -> Future[Any]:
+        task: Future[Any] = Future()
+        self._tasks.put((work, task))
+        return task
+
+    def dismiss(self) -> None:
+        """Let it end after the tasks that it has."""
+        self._tasks.put(None)
+
+    def run(self) -> None:
+        for work, task in iter(self._tasks.get, None):
+            if task.set_running_or_notify_cancel():
+                try:
+                    task.set_result(work())
+                except BaseException as error:
+                    task.set_exception(error)
+            del work, task  # They hold a request, which must not live on until the next.
 
 
 class Worker:
-    """One thread that runs tasks in turn. A task that overruns keeps that thread, and the next gets a new one.
-
-    A `ThreadPoolExecutor` would not do, since it refuses tasks once the main thread has ended.
-    """
+    """Runs masks and searches. A task that overruns keeps its thread, and the next task gets a new one."""
 
     def __init__(self, on_late_result: Callable[[], None]) -> None:
-        self.threads: list[threading.Thread] = []
+        self.threads: list[TaskThread] = []
         self._on_late_result = on_late_result
-        self._tasks: _Tasks | None = None
+        self._needs_thread = True
 
     def run(self, work: Callable[[], Any], seconds: float) -> Future[Any]:
         """Start a task, and wait for it for at most `seconds`."""
-        if self._tasks is None:
-            self._tasks = queue.SimpleQueue()
-            thread = threading.Thread(target=self._serve, args=(self._tasks,), name="unspool-worker", daemon=True)
-            self.threads = [*filter(threading.Thread.is_alive, self.threads), thread]
-            thread.start()
-        task: Future[Any] = Future()
-        self._tasks.put((work, task))
+        if self._needs_thread:
+            self.threads = [*filter(TaskThread.is_alive, self.threads), TaskThread("worker")]
+            self._needs_thread = False
+        task = self.threads[-1].submit(work)
         try:
             task.exception(seconds)
         except TimeoutError:
-            self._dismiss()
+            self.threads[-1].dismiss()
+            self._needs_thread = True
+            task.add_done_callback(lambda _: self._on_late_result())
         return task
 
     def close(self) -> None:
         """Wait for all tasks, since a thread that is inside compiled code when the interpreter ends would crash it."""
-        self._dismiss()
         for thread in self.threads:
+            thread.dismiss()
             thread.join()
-
-    def _dismiss(self) -> None:
-        if self._tasks is not None:
-            self._tasks.put(None)
-            self._tasks = None
-
-    def _serve(self, tasks: _Tasks) -> None:
-        for work, task in iter(tasks.get, None):
-            try:
-                task.set_result(work())
-            except BaseException as error:
-                task.set_exception(error)
-            del work, task  # They hold a request, which must not live on until the next.
-        self._on_late_result()

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from unspool.constraints.protocol import Lookahead
@@ -10,9 +11,9 @@ from unspool.results import Result, Stats
 from unspool.strategies.choosing import COMPLETION, check_not_blanked, legal_scores, take_forced_run, unmasked_draw
 from unspool.strategies.hypothesis import Hypothesis, Steps
 from unspool.strategies.plan import Plan
-from unspool.strategies.processing import is_guided, nothing_left, request_rows
+from unspool.strategies.processing import is_guided, nothing_left, request_rows, wait_for_logits
 from unspool.strategies.sequence import not_finite
-from unspool.strategies.strategy import Progress, SharedStart, Strategy
+from unspool.strategies.strategy import Progress, Strategy
 
 _MOST_ENDINGS_A_BEAM = 8
 """Bounds a step's work where nearly every token would end its hypothesis."""
@@ -27,32 +28,23 @@ class _Child(NamedTuple):
 
 class BeamSearch(Strategy):
     def __init__(self, plan: Plan, stats: Stats) -> None:
-        self._plan = plan
-        self.live, self.retired = [Hypothesis(plan, stats)], []
+        super().__init__(plan, stats)
         self._totals: list[float] = []
         self._finished: list[tuple[float, Hypothesis]] = []
-        self._shared = SharedStart()
 
     def run(self) -> Steps[None]:
         yield from self._begin()
         while self.live:
-            if all(beam.has_logits for beam in self.live):
-                yield from self._step()
-                continue
-            for beam in self.live:
-                request_rows(beam)
-            yield None
+            yield from wait_for_logits(self.live)
+            yield from self._step()
 
     def progress(self) -> Iterator[Progress]:
         if self._totals:
-            yield from self._shared.progress(self.live + [hypothesis for _, hypothesis in self._finished])
+            yield from self._shared_start(self.live + [hypothesis for _, hypothesis in self._finished])
 
     def results(self) -> list[tuple[Hypothesis, Result]]:
-        results = []
-        for rank_score, hypothesis in self._finished[: self._plan.options.n]:
-            results.append((hypothesis, hypothesis.result()))
-            results[-1][1].rank_score = rank_score
-        return results
+        best = self._finished[: self.plan.options.n]
+        return [(beam, replace(beam.result(), rank_score=rank_score)) for rank_score, beam in best]
 
     def _begin(self) -> Steps[None]:
         """While there is one hypothesis, nothing competes with its forced tokens, so they go in one call."""
@@ -70,8 +62,8 @@ class BeamSearch(Strategy):
             self.live = []
 
     def _step(self) -> Steps[None]:
-        width, parents = self._plan.options.beams, self.live
-        at_limit = len(parents[0].output) + 1 >= self._plan.budget
+        width, parents = self.plan.options.beams, self.live
+        at_limit = len(parents[0].output) + 1 >= self.plan.budget
         children = _Children(parents, self._totals)
         survivors: list[_Child] = []
         for rank in range(width if at_limit else width * _MOST_ENDINGS_A_BEAM):
@@ -98,23 +90,23 @@ class BeamSearch(Strategy):
         self._totals = [child.total for child in survivors] or self._totals
 
     def _rank(self, total: float, length: int) -> float:
-        return float(total / max(1, length - self._plan.model_tokens.unranked) ** self._plan.options.length_penalty)
+        return float(total / max(1, length - self.plan.model_rules.unranked) ** self.plan.options.length_penalty)
 
     def _keep_finished(self, total: float, hypothesis: Hypothesis) -> None:
         rank_score = self._rank(total, len(hypothesis.output))
         finished = sorted([*self._finished, (rank_score, hypothesis)], key=lambda entry: -entry[0])
         best = {_meaning(entry[1]): entry for entry in reversed(finished)}
         finished = [entry for entry in finished if any(entry is kept for kept in best.values())]
-        self._finished = finished[: self._plan.options.beams]
+        self._finished = finished[: self.plan.options.beams]
 
     def _cannot_improve(self, best: _Child) -> bool:
-        options = self._plan.options
+        options = self.plan.options
         if len(self._finished) < options.beams:
             return False
         if options.early_stopping is True:
             return True
         looks_ahead = options.early_stopping == "never" and options.length_penalty > 0
-        length = self._plan.budget if looks_ahead else len(best.hypothesis.output)
+        length = self.plan.budget if looks_ahead else len(best.hypothesis.output)
         return self._rank(best.total, length) <= self._finished[-1][0]
 
 
@@ -175,10 +167,14 @@ def _next_tokens(beam: Hypothesis) -> Iterator[tuple[int, float]]:
         return
     row = legal_scores(beam, searching=True)
     assert row is not None
-    if is_guided(beam) or options.logits_processors:
+    # Under a constraint, a beam that the model resists must not look as good as any other.
+    renormalises = beam.plan.model_rules.renormalises and beam.rules.is_free
+    if renormalises or is_guided(beam) or options.logits_processors:
         normaliser = ops.log_normaliser(row)
         if math.isnan(normaliser) or normaliser == math.inf:
             raise not_finite(step)
+        if renormalises and normaliser > -math.inf:
+            row = row - normaliser
     given, count = 0, options.beams + 2
     while True:
         tokens, scores = ops.top(row, count)
@@ -194,8 +190,8 @@ def _next_tokens(beam: Hypothesis) -> Iterator[tuple[int, float]]:
 
 def _is_given(beam: Hypothesis, step: int) -> bool:
     """Tokens that the model's own defaults force count as certain, as in transformers."""
-    model_tokens = beam.plan.model_tokens
-    return step < model_tokens.unranked or (step >= len(beam.rules.prefix) and step in model_tokens.forced)
+    model_rules = beam.plan.model_rules
+    return step < model_rules.unranked or (step >= len(beam.rules.prefix) and step in model_rules.forced)
 
 
 def _meaning(beam: Hypothesis) -> Hashable:
@@ -210,11 +206,11 @@ def _meaning(beam: Hypothesis) -> Hashable:
 
 def _hand_down_states(children: list[_Child]) -> None:
     """A parent's first child takes its states, and the others fork them."""
-    heirs: dict[int, Hypothesis] = {}
+    heirs: dict[Hypothesis, Hypothesis] = {}
     for _, child, parent in children:
-        heir = heirs.setdefault(id(parent), child)
-        for sequence, parents, heirs_sequence in zip(child.sequences, parent.sequences, heir.sequences, strict=True):
-            if heir is child:
-                sequence.state, parents.state = parents.state, None
-            elif heirs_sequence.state is not None:
-                sequence.state = sequence.backend.fork(heirs_sequence.state, heirs_sequence.state.length)
+        if parent in heirs:
+            child.fork_states(heirs[parent])
+            continue
+        heirs[parent] = child
+        for sequence, parents in zip(child.sequences, parent.sequences, strict=True):
+            sequence.state, parents.state = parents.state, None

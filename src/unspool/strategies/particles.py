@@ -7,6 +7,7 @@ weight, and particles that the model would not have finished give way to copies 
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -21,7 +22,7 @@ from unspool.strategies.plan import Plan
 from unspool.strategies.processing import nothing_left, only_masks, process_logits, request_rows
 from unspool.strategies.rules import Refusal
 from unspool.strategies.sequence import not_finite
-from unspool.strategies.strategy import Progress, SharedStart, Strategy
+from unspool.strategies.strategy import Progress, Strategy
 
 _RESAMPLE_BELOW = 0.5
 """The effective sample size, as a share of the particles, under which they are resampled."""
@@ -34,12 +35,10 @@ class Particles(Strategy):
     """
 
     def __init__(self, plan: Plan, stats: Stats) -> None:
-        self._plan = plan
-        self.live, self.retired = [Hypothesis(plan, stats)], []
+        super().__init__(plan, stats)
         self._particles = self.live * plan.width
         self._log_weights = np.zeros(plan.width)
         self._round = 0
-        self._shared = SharedStart()
 
     def run(self) -> Steps[None]:
         while True:
@@ -58,7 +57,7 @@ class Particles(Strategy):
             yield None
 
     def progress(self) -> Iterator[Progress]:
-        return self._shared.progress(list(dict.fromkeys(self._particles)))
+        return self._shared_start(list(dict.fromkeys(self._particles)))
 
     def results(self) -> list[tuple[Hypothesis, Result]]:
         """In the order of weighted draws without replacement, by the Gumbel trick."""
@@ -67,9 +66,8 @@ class Particles(Strategy):
         noise = [-math.log(-math.log(self._uniform(f"order {number}"))) for number in range(len(weights))]
         results = []
         for number in np.argsort(-(self._log_weights + noise), kind="stable"):
-            result = self._particles[number].result()
-            result.weight = float(weights[number])
-            results.append((self._particles[number], result))
+            particle = self._particles[number]
+            results.append((particle, replace(particle.result(), weight=float(weights[number]))))
         return results
 
     def _step(self) -> Steps[None]:
@@ -132,7 +130,7 @@ class Particles(Strategy):
                 yield from child.follow_completion()
 
     def _uniform(self, purpose: str) -> float:
-        return ((self._plan.random_bits(purpose) >> 12) + 0.5) / 2**52
+        return ((self.plan.random_bits(purpose) >> 12) + 0.5) / 2**52
 
 
 class _NextToken:
@@ -145,7 +143,7 @@ class _NextToken:
         self._row = process_logits(hypothesis, hypothesis.rules.legal())
         self._refusals: dict[int, Refusal | None] = {}
         temperature = plan.options.temperature
-        self._log_sum = log_sum(plan.backend.row_ops, self._row, temperature)
+        self._log_sum = self._log_sum_without([])
         if self._log_sum == -math.inf:
             self.log_mass = -math.inf
         elif only_masks(hypothesis):
@@ -167,7 +165,7 @@ class _NextToken:
         if self._hypothesis.rules.guide is None:
             return token, 0.0
         check_not_blanked(self._hypothesis, token)
-        log_kept = self._log_mass_without(refused) - self._log_sum if refused else 0.0
+        log_kept = self._log_sum_without(refused) - self._log_sum if refused else 0.0
         yield from self._first_accepted(self._plan.random_bits(f"probe {particle}:{self._step}"), refused)
         return token, log_kept - math.log(len(refused) + 1)
 
@@ -196,5 +194,5 @@ class _NextToken:
         ops.put(row, np.array(tokens), -math.inf)
         return row
 
-    def _log_mass_without(self, tokens: list[int]) -> float:
+    def _log_sum_without(self, tokens: list[int]) -> float:
         return log_sum(self._plan.backend.row_ops, self._without(tokens), self._plan.options.temperature)

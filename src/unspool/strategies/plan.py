@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 from unspool.backends.images import Pictures
 from unspool.backends.protocol import Array, Backend, Context, Cuts, Sampling
@@ -14,6 +14,7 @@ from unspool.constraints.token_set import TokenSet
 from unspool.options import Options
 from unspool.strategies.ban import LOOKAHEAD, Ban
 from unspool.strategies.healing import Healing
+from unspool.strategies.model_rules import ModelRules
 from unspool.text.detokenizer import Detokenizer
 from unspool.text.tokenizer import Tokenizer
 
@@ -60,30 +61,18 @@ class Branch:
         return tokens if self.pictures is None else self.pictures.identified(tokens)
 
 
-class ModelTokens(NamedTuple):
-    """What the model's generation config demands of the output."""
-
-    forced: Mapping[int, int] = {}
-    """By their position in the output."""
-    suppressed: Mapping[tuple[int, ...], frozenset[int]] = {}
-    """By the tokens that they must not follow."""
-    suppressed_first: frozenset[int] = frozenset()
-    unranked: int = 0
-    """How many opening tokens are tags, such as a language, which beams treat as part of the prompt."""
-
-
 @dataclass(frozen=True)
 class Plan:
     backend: Backend
     tokenizer: Tokenizer | None
     options: Options
     branch: Branch
-    given_prompt: Sequence[int]
-    """The caller's tokens: the source, where the model has an encoder."""
-    prompt_tokens: int
-    prefixes: Sequence[list[int]]
+    given_prompt: Sequence[int] = ()
+    """The caller's tokens. Where the model has an encoder they are its source, unless all of that is in `context`."""
+    prefixes: Sequence[list[int]] = ([],)
     """What each candidate must start with; when scoring, the whole of it."""
-    budget: int
+    budget: int = 1
+    """The most tokens that an output may have."""
     task: Literal["generate", "score", "logits"] = "generate"
     limit_is_default: bool = False
     continues_text: bool = True
@@ -94,7 +83,7 @@ class Plan:
     guide: Guide | None = None
     """Before the first token. Each hypothesis advances a copy."""
     text_tokens: TokenSet | None = None
-    model_tokens: ModelTokens = field(default_factory=ModelTokens)
+    model_rules: ModelRules = field(default_factory=ModelRules)
     healing: Healing = field(default_factory=Healing)
     ban: Ban | None = None
     streams: bool = False
@@ -122,6 +111,17 @@ class Plan:
         if self.tokenizer is None:
             return None
         return Detokenizer(self.tokenizer, self.continues_text, self.options.stop, len(self.healing.lead.decode()))
+
+    @cached_property
+    def scales_logits(self) -> bool:
+        """Whether a penalty depends on a logit's own value, and not only on its gap to the others."""
+        rules = self.model_rules
+        return self.options.repetition_penalty != 1 or rules.source_penalty != 1 or bool(rules.length_decay)
+
+    @cached_property
+    def is_penalised(self) -> bool:
+        options = self.options
+        return self.scales_logits or any((options.frequency_penalty, options.presence_penalty, self.model_rules.bias))
 
     @cached_property
     def traces_legal_mass(self) -> bool:
@@ -164,7 +164,8 @@ class Plan:
 
     @cached_property
     def _randomness(self) -> bytes:
-        return hashlib.blake2b(f"{self.seed}:".encode() + array("q", self.given_prompt).tobytes()).digest()[:32]
+        prompt = array("q", self.given_prompt or self.branch.prompt)
+        return hashlib.blake2b(f"{self.seed}:".encode() + prompt.tobytes()).digest()[:32]
 
     def bytes_needed(self, output_length: int) -> int:
         """The most cache that the request holds, when its hypotheses have reached this length."""

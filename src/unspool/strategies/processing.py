@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +10,20 @@ from numpy.typing import NDArray
 from unspool.backends.protocol import Array
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError, UnspoolError
-from unspool.options import Options
-from unspool.strategies.hypothesis import Hypothesis
+from unspool.strategies.hypothesis import Hypothesis, Steps
 from unspool.strategies.plan import Plan
 
 _NARROW = 4
 """A mask is worth passing to the head when it leaves at most one id in this many."""
+_LARGEST_EXPONENT, _LARGEST_LOGIT = 40, 1e20
+"""They keep a length decay finite in float32, and off a token that the model has ruled out."""
+
+
+def wait_for_logits(hypotheses: list[Hypothesis]) -> Steps[None]:
+    while not all(hypothesis.has_logits for hypothesis in hypotheses):
+        for hypothesis in hypotheses:
+            request_rows(hypothesis)
+        yield None
 
 
 def request_rows(hypothesis: Hypothesis) -> None:
@@ -41,16 +49,15 @@ def process_logits(hypothesis: Hypothesis, legal: TokenSet | None) -> Array:
     row = _guided(hypothesis, logits)
     bans = _bans(hypothesis)
     skips_best = options.skip_best_first and hypothesis.at_first_choice
-    penalised = _is_penalised(options)
-    is_masked = legal is not None
     if row is logits:
-        if not (penalised or bans or skips_best or options.logit_bias or options.logits_processors or is_masked):
+        adjusts = plan.is_penalised or bans or skips_best or options.logit_bias or options.logits_processors
+        if not adjusts and legal is None:
             return row
         row = ops.adopt(row, row)
-    if penalised:
+    if plan.is_penalised:
         _penalise(hypothesis, row)
-    if bias := {token: amount for token, amount in options.logit_bias.items() if amount > -math.inf}:
-        _add(plan, row, bias.keys(), list(bias.values()))
+    if options.logit_bias:
+        _add(plan, row, {token: amount for token, amount in options.logit_bias.items() if amount > -math.inf})
     if skips_best:
         bans.update(ops.top(row, 1)[0])
     # Processors run once a step, so what they get must not depend on whether this call has a mask.
@@ -70,7 +77,7 @@ def only_masks(hypothesis: Hypothesis) -> bool:
     """Whether `process_logits` leaves the logits of all legal tokens as they are."""
     options = hypothesis.plan.options
     adjusts = options.logit_bias or options.logits_processors or options.skip_best_first
-    return not (adjusts or _is_penalised(options) or is_guided(hypothesis) or _bans(hypothesis))
+    return not (adjusts or hypothesis.plan.is_penalised or is_guided(hypothesis) or _bans(hypothesis))
 
 
 def nothing_left(step: int) -> UnspoolError:
@@ -85,9 +92,9 @@ def is_guided(hypothesis: Hypothesis) -> bool:
 
 
 def _normalises(hypothesis: Hypothesis) -> bool:
-    """Raw logits serve wherever a shift changes nothing, so that a part of the row gives the same bits as all."""
+    """Whether scores must be log-probabilities. Otherwise logits serve, which need only the row's legal columns."""
     options = hypothesis.plan.options
-    reads_values = options.repetition_penalty != 1 or bool(options.logits_processors)
+    reads_values = hypothesis.plan.scales_logits or bool(options.logits_processors)
     return options.beams > 1 or (reads_values and is_guided(hypothesis))
 
 
@@ -115,31 +122,48 @@ def _guided(hypothesis: Hypothesis, logits: Array) -> Array:
     return mixed
 
 
-def _is_penalised(options: Options) -> bool:
-    return bool(options.repetition_penalty != 1 or options.frequency_penalty or options.presence_penalty)
-
-
 def _penalise(hypothesis: Hypothesis, row: Array) -> None:
-    plan, options, ops = hypothesis.plan, hypothesis.plan.options, hypothesis.plan.backend.row_ops
+    """In the order of transformers."""
+    plan, options, rules = hypothesis.plan, hypothesis.plan.options, hypothesis.plan.model_rules
+    if rules.bias is not None:
+        _add(plan, row, rules.bias.after(plan.branch.prompt, hypothesis.output))
+    if rules.source_penalty != 1:
+        _discourage(plan, row, plan.given_prompt, 1 / rules.source_penalty)
     if options.repetition_penalty != 1:
-        seen = _columns(set(hypothesis.history()))
-        seen = seen[seen < len(row)]
-        if plan.text_tokens is not None:
-            seen = seen[plan.text_tokens.mask[seen]]
-        values, penalty = ops.take(row, seen), np.float32(options.repetition_penalty)
-        with np.errstate(over="ignore"):
-            ops.put(row, seen, np.where(values < 0, values * penalty, values / penalty))
-    if (options.frequency_penalty or options.presence_penalty) and hypothesis.output:
-        counts = Counter(hypothesis.output)
-        amounts = [-options.frequency_penalty * count - options.presence_penalty for count in counts.values()]
-        _add(plan, row, counts.keys(), amounts)
+        _discourage(plan, row, hypothesis.history(), options.repetition_penalty)
+    if rules.length_decay and not options.ignore_eos:
+        _favour_ending(plan, row, len(hypothesis.output))
+    if options.frequency_penalty or options.presence_penalty:
+        counts = Counter(hypothesis.output).items()
+        _add(plan, row, {token: -options.frequency_penalty * n - options.presence_penalty for token, n in counts})
+
+
+def _discourage(plan: Plan, row: Array, tokens: Iterable[int], penalty: float) -> None:
+    """Divide the positive logits of these tokens by a penalty, and multiply the negative ones."""
+    ops, columns = plan.backend.row_ops, _columns(set(tokens))
+    columns = columns[columns < len(row)]
+    if plan.text_tokens is not None:
+        columns = columns[plan.text_tokens.mask[columns]]
+    values, factor = ops.take(row, columns), np.float32(penalty)
+    with np.errstate(over="ignore"):
+        ops.put(row, columns, np.where(values < 0, values * factor, values / factor))
+
+
+def _favour_ending(plan: Plan, row: Array, step: int) -> None:
+    start, factor = plan.model_rules.length_decay
+    growth = math.expm1(min(max(0, step - start) * math.log(factor), _LARGEST_EXPONENT))
+    values = plan.backend.row_ops.take(row, _columns(plan.eos_tokens)).tolist()
+    ends = zip(plan.eos_tokens, values, strict=True)
+    _add(plan, row, {token: abs(value) * growth for token, value in ends if abs(value) < _LARGEST_LOGIT})
 
 
 def _bans(hypothesis: Hypothesis) -> set[int]:
-    plan, options = hypothesis.plan, hypothesis.plan.options
-    bans = _suppressed(hypothesis)
-    if plan.model_tokens.suppressed_first and len(hypothesis.output) == _first_free_position(hypothesis):
-        bans |= plan.model_tokens.suppressed_first
+    plan, options, rules = hypothesis.plan, hypothesis.plan.options, hypothesis.plan.model_rules
+    bans: set[int] = set()
+    if rules.bad_words is not None:
+        bans.update(rules.bad_words.after(plan.branch.prompt, hypothesis.output))
+    if rules.suppressed_first and len(hypothesis.output) == _first_free_position(hypothesis):
+        bans |= rules.suppressed_first
     if options.logit_bias:
         bans.update(token for token, amount in options.logit_bias.items() if amount == -math.inf)
     if not hypothesis.rules.may_end_after_next and hypothesis.rules.guide is None:
@@ -151,21 +175,10 @@ def _bans(hypothesis: Hypothesis) -> set[int]:
     return bans
 
 
-def _suppressed(hypothesis: Hypothesis) -> set[int]:
-    """The tokens that the model's generation config rules out here. A bad word may begin in the prompt."""
-    suppressed, prompt = hypothesis.plan.model_tokens.suppressed, hypothesis.plan.branch.prompt
-    bans = set(suppressed.get((), ()))
-    if longest := max(map(len, suppressed), default=0):
-        recent = (*prompt[-longest:], *hypothesis.output[-longest:])
-        for length in range(1, longest + 1):
-            bans.update(suppressed.get(recent[-length:], ()))
-    return bans
-
-
 def _first_free_position(hypothesis: Hypothesis) -> int:
     """The first position after the prefix and the model's own opening tokens."""
     plan = hypothesis.plan
-    openers = (position + 1 for position in plan.model_tokens.forced if position < plan.budget - 1)
+    openers = (position + 1 for position in plan.model_rules.forced if position < plan.budget - 1)
     return max([len(hypothesis.rules.prefix), *openers])
 
 
@@ -179,9 +192,10 @@ def _ngram_endings(history: NDArray[np.int64], size: int) -> list[int]:
     return [int(token) for token in history[ends]]
 
 
-def _add(plan: Plan, row: Array, tokens: Collection[int], amounts: list[float]) -> None:
-    ops, columns = plan.backend.row_ops, _columns(tokens)
-    ops.put(row, columns, ops.take(row, columns) + np.array(amounts, dtype=np.float32))
+def _add(plan: Plan, row: Array, amounts: Mapping[int, float]) -> None:
+    if amounts:
+        ops, columns = plan.backend.row_ops, _columns(amounts)
+        ops.put(row, columns, ops.take(row, columns) + np.array(list(amounts.values()), dtype=np.float32))
 
 
 def _columns(tokens: Collection[int]) -> NDArray[np.int64]:

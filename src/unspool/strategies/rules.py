@@ -57,7 +57,7 @@ class TokenRules:
             is_open = self.step in self.plan.healing.spanning and len(self.legal() or ()) > 1
             return None if is_open else self.prefix[self.step]
         if self.guide is None:
-            return self.plan.model_tokens.forced.get(self.step)
+            return self.plan.model_rules.forced.get(self.step)
         forced = self.guide.forced()
         return int(forced[0]) if len(forced) else None
 

@@ -17,9 +17,8 @@ from unspool.strategies.strategy import Progress, Strategy
 
 class Sampler(Strategy):
     def __init__(self, plan: Plan, stats: Stats) -> None:
-        self._candidates = [Hypothesis(plan, stats, index) for index in range(len(plan.prefixes))]
-        self.live = self._candidates.copy()
-        self.retired = []
+        super().__init__(plan, stats)
+        self._candidates = self.live.copy()
 
     def run(self) -> Steps[None]:
         waiting = [self._decode(index) for index in range(len(self._candidates))]

@@ -21,33 +21,28 @@ class Progress(NamedTuple):
 
 
 class Strategy(ABC):
-    live: list[Hypothesis]
-    """The hypotheses that hold or need states of the model."""
-    retired: list[Sequence]
-    """Finished sequences whose states are worth caching. The loop takes them out."""
-
-    @abstractmethod
-    def __init__(self, plan: Plan, stats: Stats) -> None: ...
+    def __init__(self, plan: Plan, stats: Stats) -> None:
+        self.plan = plan
+        self.live = [Hypothesis(plan, stats, index) for index in range(len(plan.prefixes))]
+        """The hypotheses that hold or need states of the model. A search starts with one."""
+        self.retired: list[Sequence] = []
+        """Finished sequences whose states are worth caching. The loop takes them out."""
+        self._settled = 0
 
     @abstractmethod
     def run(self) -> Steps[None]:
         """Decode the whole request. Before each wait for the model, the live hypotheses request their rows."""
 
     @abstractmethod
-    def progress(self) -> Iterator[Progress]: ...
-
-    @abstractmethod
     def results(self) -> list[tuple[Hypothesis, Result]]:
         """The finished candidates, in order."""
 
+    def progress(self) -> Iterator[Progress]:
+        """What a stream may give out."""
+        return iter(())
 
-class SharedStart:
-    """The progress of a search: what all its hypotheses start with. It goes to candidate 0, which is sure to exist."""
-
-    def __init__(self) -> None:
-        self._settled = 0
-
-    def progress(self, everyone: list[Hypothesis]) -> Iterator[Progress]:
+    def _shared_start(self, everyone: list[Hypothesis]) -> Iterator[Progress]:
+        """A search's progress is what all hypotheses start with. It goes to candidate 0, which is sure to exist."""
         shortest = min(len(hypothesis.output) for hypothesis in everyone)
         while self._settled < shortest and len({hypothesis.output[self._settled] for hypothesis in everyone}) == 1:
             self._settled += 1

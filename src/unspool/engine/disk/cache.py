@@ -1,8 +1,6 @@
 """Moves states between the prefix cache and the disk, so that the loop's thread never waits for a file."""
 
 import os
-import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
@@ -15,6 +13,7 @@ from unspool.engine.disk.folder import CacheFolder
 from unspool.engine.disk.store import StateStore
 from unspool.engine.job import Job
 from unspool.engine.snapshots import LEAST_GAIN
+from unspool.engine.worker import TaskThread
 from unspool.errors import InputError, warn
 from unspool.strategies.sequence import Sequence
 
@@ -33,39 +32,6 @@ _ATTEMPTS = 2
 
 _Waiting: TypeAlias = Generator[None, None, Any]
 """It runs on the loop's thread, and yields until the next step."""
-
-
-class _TaskThread:
-    """Runs tasks in turn. A `ThreadPoolExecutor` would refuse them once the main thread has ended."""
-
-    def __init__(self, name: str, on_error: Callable[[Exception], None], on_result: Callable[[], None]) -> None:
-        self._on_error, self._on_result = on_error, on_result
-        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
-        self._tasks = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=f"unspool-disk-{name}", daemon=True)
-        self._thread.start()
-
-    def submit(self, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        """The result is None if the work raises."""
-        task: Future[Any] = Future()
-        self._tasks.put((task, work, arguments))
-        return task
-
-    def close(self) -> None:
-        self._tasks.put(None)
-        self._thread.join()
-
-    def _serve(self) -> None:
-        for task, work, arguments in iter(self._tasks.get, None):
-            if not task.set_running_or_notify_cancel():
-                continue
-            result = None
-            try:
-                result = work(*arguments)
-            except Exception as error:
-                self._on_error(error)
-            task.set_result(result)
-            self._on_result()
 
 
 class DiskCache:
@@ -87,9 +53,7 @@ class DiskCache:
     def start(self, loop: "Loop") -> None:
         self._loop = loop
         # With a thread each, a long read or write does not delay the search of a request that has nothing on disk.
-        self._finder, self._reader, self._writer = (
-            _TaskThread(name, self._warn_once, lambda: loop.wake()) for name in ("finder", "reader", "writer")
-        )
+        self._finder, self._reader, self._writer = map(TaskThread, ("disk-finder", "disk-reader", "disk-writer"))
 
     def admit(self, job: Job) -> None:
         """Keep a new request out of the steps until what the disk has of its prompt is in the prefix cache."""
@@ -148,7 +112,8 @@ class DiskCache:
         while self._restores:
             self._restores.popitem()[1].close()
         for thread in self._finder, self._reader, self._writer:
-            thread.close()
+            thread.dismiss()
+            thread.join()
         self.close_written()
 
     def _save(self, sequence: Sequence, state: Any) -> None:
@@ -156,7 +121,7 @@ class DiskCache:
             return
         if (transfer := self._codec.saving(state)) is not None:
             tokens = sequence.tokens[: transfer.length]
-            task = self._writer.submit(self._store.write, sequence.branch.context_key, tokens, transfer)
+            task = self._submit(self._writer, self._store.write, sequence.branch.context_key, tokens, transfer)
             self._writes.append(task)
             self._saving[task] = transfer
 
@@ -186,7 +151,7 @@ class DiskCache:
         for _ in range(_ATTEMPTS):
             if (least := self._least_length(sequence)) > len(tokens):
                 return
-            length = yield from _result(self._finder.submit(self._store.longest, key, tokens, least))
+            length = yield from self._result(self._finder, self._store.longest, key, tokens, least)
             if not length:
                 return
             # Reads take turns, so that requests with one beginning read it once.
@@ -199,7 +164,7 @@ class DiskCache:
                 try:
                     if not (yield from self._allocate(transfer)):
                         return
-                    is_whole = yield from _result(self._reader.submit(self._store.read, key, tokens[:length], transfer))
+                    is_whole = yield from self._result(self._reader, self._store.read, key, tokens[:length], transfer)
                 finally:
                     if self._reading is transfer:
                         self._reading = None
@@ -226,6 +191,25 @@ class DiskCache:
             self._backend.close(state)
         return max(_SHORTEST, held + max(LEAST_GAIN, held // _READ_SPEEDUP))
 
+    def _submit(self, thread: TaskThread, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        """The result is None if the work raises. That costs only time, since the state can be computed again."""
+
+        def attempt() -> Any:
+            try:
+                return work(*arguments)
+            except Exception as error:
+                self._warn_once(error)
+
+        task = thread.submit(attempt)
+        task.add_done_callback(lambda _: self._loop.wake())
+        return task
+
+    def _result(self, thread: TaskThread, work: Callable[..., Any], *arguments: Any) -> _Waiting:
+        task = self._submit(thread, work, *arguments)
+        while not task.done():
+            yield
+        return task.result()
+
     def _warn_once(self, error: Exception) -> None:
         if type(error) not in self._warned:
             self._warned.add(type(error))
@@ -236,9 +220,3 @@ class DiskCache:
 def _is_savable(sequence: Sequence) -> bool:
     """A request with a context runs on another back end, and a file's name does not say which tower saw a picture."""
     return sequence.cacheable and sequence.branch.context is None and sequence.branch.pictures is None
-
-
-def _result(task: Future[Any]) -> _Waiting:
-    while not task.done():
-        yield
-    return task.result()

@@ -4,10 +4,10 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache
@@ -15,14 +15,14 @@ from cachetools import LRUCache
 from unspool.backends.protocol import Backend
 from unspool.strategies.drafts.cost import StepCost
 from unspool.strategies.drafts.head import HeadDrafter
-from unspool.strategies.drafts.model import CHANCE, DraftModel
-from unspool.strategies.drafts.ngram import NgramDrafter
-from unspool.strategies.drafts.source import DraftRequest, DraftSource, Proposal
+from unspool.strategies.drafts.model import DraftModel
+from unspool.strategies.drafts.ngram import DraftRequest, NgramDrafter, Proposal
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.processing import request_rows
 
 _LONGEST_DRAFT = 11
-_HINT_CHANCE = 0.75
+_PRIOR_CHANCE = 0.75
+"""That of a token from a constraint's hint or from a draft model, until its source has a record."""
 _SUREST = 0.85
 _PRIOR_WEIGHT = 2.0
 _MEMORY = 0.97
@@ -30,6 +30,7 @@ _RETRY_MODEL_EVERY = 32
 _INHERITED_TRIALS = 6
 """A request takes over this much of the draft model's record in the one before, so its own text soon outweighs it."""
 _MOST_SALTS = 32
+_Source = Literal["n-grams", "constraint", "model"]
 
 
 @dataclass
@@ -58,7 +59,7 @@ class _Tally:
 
 
 class _Rated(NamedTuple):
-    source: DraftSource
+    source: _Source
     proposal: Proposal
     reach: list[float]
     """The chance that each token is reached and accepted."""
@@ -71,7 +72,7 @@ class _Record:
     rated: list[_Rated] = field(default_factory=list)
     proposed_at: int = 0
     model_asked_at: int = -_RETRY_MODEL_EVERY
-    tallies: defaultdict[DraftSource, _Tally] = field(default_factory=lambda: defaultdict(_Tally))
+    tallies: defaultdict[_Source, _Tally] = field(default_factory=lambda: defaultdict(_Tally))
 
     def learn(self, output: list[int]) -> None:
         for source, proposal, _ in self.rated:
@@ -81,22 +82,14 @@ class _Record:
                     break
         self.rated, self.proposed_at = [], len(output)
 
-    def appraise(self, source: DraftSource, proposal: Proposal) -> _Rated:
+    def appraise(self, source: _Source, proposal: Proposal) -> _Rated:
         chances = map(self.tallies[source].chance, proposal.chances)
         return _Rated(source, proposal, list(itertools.accumulate(chances, operator.mul)))
 
-
-class _Hints:
-    """What a constraint expects to come next."""
-
-    def propose(self, requests: Mapping[Hypothesis, DraftRequest]) -> dict[Hypothesis, list[Proposal]]:
-        proposals = {}
-        for hypothesis, request in requests.items():
-            guide = hypothesis.rules.guide
-            hint = [] if guide is None else [int(token) for token in guide.likely()[: request.longest]]
-            if hint:
-                proposals[hypothesis] = [Proposal(hint, [_HINT_CHANCE] * len(hint))]
-        return proposals
+    def add(self, source: _Source, tokens: list[int]) -> None:
+        """Note the proposal of a source that gives no chances of its own."""
+        if tokens:
+            self.rated.append(self.appraise(source, Proposal(tokens, [_PRIOR_CHANCE] * len(tokens))))
 
 
 class Drafter:
@@ -105,7 +98,6 @@ class Drafter:
         self.cost = StepCost(backend.relative_reads)
         self.ngrams = NgramDrafter()
         self._backend, self._fits = backend, fits
-        self._free_sources: list[DraftSource] = [self.ngrams, _Hints()]
         self._model: DraftModel | None = None
         if draft_backend is not None:
             self._model = DraftModel(draft_backend, fits)
@@ -122,11 +114,16 @@ class Drafter:
         requests = {hypothesis: request for hypothesis in hypotheses if (request := _request(hypothesis, price))}
         for hypothesis in requests:
             self._record(hypothesis).learn(hypothesis.output)
-        for source in self._free_sources:
-            self._ask(source, requests)
+        for hypothesis, proposals in self.ngrams.propose(requests).items():
+            record, guide = self._records[hypothesis], hypothesis.rules.guide
+            record.rated += [record.appraise("n-grams", proposal) for proposal in proposals]
+            if guide is not None:
+                record.add("constraint", [int(token) for token in guide.likely()[: requests[hypothesis].longest]])
         if self._model is not None:
             lengths = {each: self._model_length(each, request, len(hypotheses)) for each, request in requests.items()}
-            self._ask(self._model, {each: DraftRequest(length, 0.0) for each, length in lengths.items() if length})
+            wanted = {hypothesis: length for hypothesis, length in lengths.items() if length}
+            for hypothesis, tokens in self._model.propose(wanted).items():
+                self._records[hypothesis].add("model", tokens)
         for hypothesis in requests:
             self._draft(hypothesis, break_even, len(requests))
             self.ngrams.follow(hypothesis)
@@ -137,13 +134,8 @@ class Drafter:
             if self._model is not None:
                 salt = hypothesis.plan.options.cache_salt
                 tally = self._model_tallies.get(salt, _Tally()).inherited()
-                record.tallies[self._model] = self._model_tallies[salt] = tally
+                record.tallies["model"] = self._model_tallies[salt] = tally
         return self._records[hypothesis]
-
-    def _ask(self, source: DraftSource, requests: dict[Hypothesis, DraftRequest]) -> None:
-        for hypothesis, proposals in source.propose(requests).items():
-            record = self._records[hypothesis]
-            record.rated += [record.appraise(source, proposal) for proposal in proposals]
 
     def _model_length(self, hypothesis: Hypothesis, request: DraftRequest, sequences: int) -> int:
         """How many tokens to ask the draft model for, given what the other sources offer at no cost."""
@@ -154,13 +146,13 @@ class Drafter:
             return request.longest
         free_price = partial(self.cost.break_even, sequences)
         price = partial(free_price, drafting_seconds=self._model.seconds_a_call)
-        reach = record.appraise(self._model, Proposal([], [CHANCE] * request.longest)).reach
+        reach = record.appraise("model", Proposal([], [_PRIOR_CHANCE] * request.longest)).reach
         length = _worthwhile(reach, price)
         free_gain = max((max(_gains(each.reach, free_price)) for each in record.rated), default=0.0)
         if _gains(reach, price)[length] <= free_gain:
             # Acceptance can be measured only by drafting, so the model is tried now and then, until it misses.
             waited = len(hypothesis.output) - record.model_asked_at
-            is_due = waited >= _RETRY_MODEL_EVERY or record.tallies[self._model].last_hit
+            is_due = waited >= _RETRY_MODEL_EVERY or record.tallies["model"].last_hit
             length = int(is_due and free_gain < reach[0])
         if length:
             record.model_asked_at = len(hypothesis.output)
@@ -168,10 +160,10 @@ class Drafter:
 
     def _draft(self, hypothesis: Hypothesis, break_even: Callable[[int], float], drafting: int) -> None:
         # A draft model's proposal comes first and goes in whole, since its cost has been paid already.
-        rated = sorted(self._records[hypothesis].rated, key=lambda o: (o.source is not self._model, -sum(o.reach)))
+        rated = sorted(self._records[hypothesis].rated, key=lambda each: (each.source != "model", -sum(each.reach)))
         if not rated:
             return
-        is_whole = hypothesis.plan.options.speculate != "auto" or rated[0].source is self._model
+        is_whole = hypothesis.plan.options.speculate != "auto" or rated[0].source == "model"
         draft = self._known(rated[0].proposal.tokens[: None if is_whole else _worthwhile(rated[0].reach, break_even)])
         if not draft or not self._has_memory(hypothesis, len(draft), drafting):
             return

@@ -8,12 +8,11 @@ from numpy.typing import NDArray
 from unspool.backends.protocol import Feed
 from unspool.constraints.guide import Guide
 from unspool.strategies.drafts.model import DraftModel
-from unspool.strategies.drafts.source import DraftRequest, Proposal
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.sequence import Sequence
 
 _MOST_UNSEEN = 4
-"""Tokens that the model has not computed, such as forced ones. The head takes a call for each, and loses its aim."""
+"""Tokens that the model has not computed, such as forced ones. Each costs the head a call, and worsens its guesses."""
 _COMMON_IDS = 2**15
 _BLOCK_IDS = 2**12
 _RECENT_TOKENS, _REMEMBERED_TOKENS = 256, 2048
@@ -28,9 +27,9 @@ class HeadDrafter(DraftModel):
         is_ready = sequence.computed >= sequence.base and len(sequence.tokens) - sequence.computed <= _MOST_UNSEEN
         return is_ready and super().serves(hypothesis)
 
-    def propose(self, requests: Mapping[Hypothesis, DraftRequest]) -> dict[Hypothesis, list[Proposal]]:
-        proposals = super().propose(requests)
-        for hypothesis in requests:
+    def propose(self, lengths: Mapping[Hypothesis, int]) -> dict[Hypothesis, list[int]]:
+        proposals = super().propose(lengths)
+        for hypothesis in lengths:
             hypothesis.release_draft_sequence()
         return proposals
 

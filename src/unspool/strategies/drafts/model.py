@@ -1,17 +1,16 @@
 """Drafts from a second, smaller model."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from weakref import WeakSet
 
 from unspool.backends.protocol import NOT_FINITE, Array, Backend, Feed
 from unspool.constraints.guide import Guide
 from unspool.options import MAX_DRAFT
-from unspool.strategies.drafts.source import DraftRequest, Proposal
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.sequence import Sequence
-
-CHANCE = 0.75
 
 
 class DraftModel:
@@ -28,9 +27,8 @@ class DraftModel:
         fits = room is None or len(plan.branch.prompt) + min(plan.budget, len(hypothesis.output) + MAX_DRAFT) <= room
         return fits and plan.branch.context is None and hypothesis not in self._failed
 
-    def propose(self, requests: Mapping[Hypothesis, DraftRequest]) -> dict[Hypothesis, list[Proposal]]:
-        """Draft for all hypotheses together, one batched call a token."""
-        lengths = {hypothesis: request.longest for hypothesis, request in requests.items()}
+    def propose(self, lengths: Mapping[Hypothesis, int]) -> dict[Hypothesis, list[int]]:
+        """Draft up to so many tokens for each hypothesis. They share one batched call for each token."""
         proposals: dict[Hypothesis, list[int]] = {hypothesis: [] for hypothesis in lengths}
         try:
             self._extend(proposals, lengths)
@@ -39,7 +37,7 @@ class DraftModel:
                 self._failed.add(hypothesis)
                 hypothesis.release_draft_sequence()
             return {}
-        return {each: [Proposal(tokens, [CHANCE] * len(tokens))] for each, tokens in proposals.items() if tokens}
+        return proposals
 
     def _extend(self, proposals: dict[Hypothesis, list[int]], lengths: Mapping[Hypothesis, int]) -> None:
         started = time.perf_counter()
@@ -59,11 +57,7 @@ class DraftModel:
                     token = self._draw(hypothesis, guide, row.logits, step)
                     if token == NOT_FINITE:
                         self._failed.add(hypothesis)
-                    while (
-                        token >= 0 and len(proposal) < lengths[hypothesis] and (not guide or guide.try_advance(token))
-                    ):
-                        proposal.append(token)
-                        token = int(next(iter(guide.forced()), -1)) if guide else -1
+                    proposal += islice(_with_forced_tokens(token, guide), lengths[hypothesis] - before)
                 sequence.draft(proposal[before:])
                 step = len(hypothesis.output) + len(proposal)
                 sequence.want(step, step + 1)
@@ -71,12 +65,9 @@ class DraftModel:
                     del sequences[hypothesis]
             ended = time.perf_counter()
             if all(len(feed.tokens) <= 2 for feed in feeds):
-                self._observe(ended - started)
+                # The estimate rises slowly, since after one stall no drafts would run that could correct it.
+                self.seconds_a_call = min(ended - started, 1.25 * self.seconds_a_call or math.inf)
             started = ended
-
-    def _observe(self, seconds: float) -> None:
-        # A stall says nothing about the model, and would stop the drafts that could correct it.
-        self.seconds_a_call = min(seconds, 1.25 * self.seconds_a_call or seconds)
 
     def _feed(self, sequence: Sequence, guide: Guide | None) -> Feed:
         return sequence.feed(self.backend.step_tokens)
@@ -100,3 +91,10 @@ class DraftModel:
             logits = ops.adopt(logits, logits)
             ops.keep(logits, guide.allowed().bits)
         return ops.draw(logits, plan.sampling, plan.key(hypothesis.index, step))
+
+
+def _with_forced_tokens(token: int, guide: Guide | None) -> Iterator[int]:
+    """A drawn token and those that the guide then forces, for as long as it accepts them. Below 0 there is none."""
+    while token >= 0 and (guide is None or guide.try_advance(token)):
+        yield token
+        token = int(next(iter(guide.forced()), -1)) if guide else -1

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from unspool import _choose
 from unspool.backends.protocol import Array
-from unspool.strategies.drafts.source import DraftRequest, Proposal
 from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.sequence import Sequence
 
@@ -34,6 +33,18 @@ _ODDS, _UNSEEN_CHANCE, _CHANCE_POWER, _REPEAT_ODDS = 38.0, 0.002, 0.75, 0.12
 _LATEST_SLOPE, _NEAR_MISS_SLOPE = 0.13, 0.22
 _USUAL_GAP, _WIDEST_GAP = 7.5, 11.0
 _Logits = NDArray[np.float32]
+
+
+class Proposal(NamedTuple):
+    tokens: list[int]
+    chances: list[float]
+    """Of each token, once those before it are right. The drafter corrects them by how their source has fared."""
+
+
+class DraftRequest(NamedTuple):
+    longest: int
+    least_chance: float
+    """A token that is less likely to be reached and accepted will not be drafted."""
 
 
 class _Rows(NamedTuple):
@@ -79,6 +90,7 @@ class NgramDrafter:
             self._observed[sequence] = _Rows(end, tokens, np.ascontiguousarray(logits, np.float32))
 
     def propose(self, requests: Mapping[Hypothesis, DraftRequest]) -> dict[Hypothesis, list[Proposal]]:
+        """For each hypothesis, proposals that differ in their first token, the likeliest first."""
         proposals = {hypothesis: self._proposals(hypothesis, request) for hypothesis, request in requests.items()}
         self._observed.clear()
         return proposals
@@ -101,7 +113,7 @@ class NgramDrafter:
         return self._salted[salt]
 
     def _text(self, hypothesis: Hypothesis) -> _History:
-        prompt = hypothesis.plan.given_prompt
+        prompt = hypothesis.plan.given_prompt or hypothesis.plan.branch.prompt
         if (text := self._texts.get(hypothesis)) is None:
             memory = self._memory_for(hypothesis.plan.options.cache_salt)
             text = self._texts[hypothesis] = _History(_as_text(prompt), memory, [hypothesis.sequence])
