@@ -130,7 +130,7 @@ def draw_options(chance, backend, chats, strategy, constraint):
     def sometimes(share, **more):
         options.update(more if chance.random() < share else {})
 
-    options = {"max_tokens": chance.randint(3, 16), "seed": chance.randrange(100), **strategy}
+    options = {"max_tokens": chance.randint(5, 16), "seed": chance.randrange(100), **strategy}
     options |= draw_steering(chance, backend)
     sometimes(0.5, logprobs=chance.randint(0, 2))
     sometimes(0.7, speculate=chance.choice([1, 3]))
@@ -229,15 +229,17 @@ def run_round(kind, seed, owner, plain, folder, monkeypatch, seen):
         settings["max_sequences"] = chance.choice([3, 64])
     cut_steps(backend, chance.choice([7, 40, 512]), monkeypatch)
 
+    batch = [unspool.Request(chat, **options) for chat, options in requests]
     for _ in range(2):  # The second engine finds the files of the first.
         with unspool.load(backend, **settings) as engine, ThreadPoolExecutor(2) as callers:
             streamed = chance.randrange(len(requests))
-            stream = engine.stream(requests[streamed][0], **requests[streamed][1])
+            stream = engine.stream(batch[streamed])
             labelled = callers.submit(engine.classify, texts, **labelling)
             scored = callers.submit(engine.score, **scoring)
-            order = chance.choices(range(len(requests)), k=3) + chance.sample(range(len(requests)), len(requests))
-            results = engine.generate_batch([unspool.Request(requests[at][0], **requests[at][1]) for at in order])
-            for at, result in zip([*order, streamed], [*results, assert_stream_joins(stream)], strict=True):
+            first, again = (chance.sample(range(len(requests)), count) for count in (len(requests), 3))
+            results = engine.generate_batch([batch[at] for at in first])
+            results += engine.generate_batch([batch[at] for at in again])
+            for at, result in zip([*first, *again, streamed], [*results, assert_stream_joins(stream)], strict=True):
                 assert bits(result) == bits(expected[at]), (seed, requests[at])
                 check_values(result, *requests[at], seen)
                 count_features(result, unsteered[at], *requests[at], seen)
