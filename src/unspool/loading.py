@@ -346,5 +346,4 @@ def _check_draft(target: Backend, draft: Backend, *, same_words: bool) -> None:
 def _default_cache_bytes(backend: Backend) -> int:
     """Room for two full contexts, within half of the memory that this process may use."""
     wanted = max(_SMALLEST_DEFAULT_CACHE, 2 * backend.bytes_needed(backend.context_length or 0))
-    memory = usable_memory()
-    return wanted if memory is None else min(wanted, memory // 2)
+    return min(wanted, usable_memory() // 2)

@@ -49,7 +49,7 @@ def weight_files(folder: Path) -> list[Path]:
         raise InputError(f"{index} must have a weight_map from tensor names to file names")
     names = sorted(set(shards.values()))
     for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts or not os.path.isfile(folder / name):
+        if Path(name).anchor or ".." in Path(name).parts or not os.path.isfile(folder / name):
             raise InputError(f"{index} names {name!r}, which is not a file in {folder}")
     return [folder / name for name in names]
 
@@ -63,7 +63,7 @@ def module_folders(folder: Path) -> list[tuple[str, Path]]:
         return []
     except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise InputError(f"{path} must list each module's type and path: {error}") from error
-    if any(place.is_absolute() or ".." in place.parts for _, place in modules):
+    if any(place.anchor or ".." in place.parts for _, place in modules):
         raise InputError(f"{path} names a module outside {folder}")
     return [(kind, folder / place) for kind, place in modules]
 

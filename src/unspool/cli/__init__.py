@@ -42,9 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     notes = logging.getLogger("unspool.loading")
     notes.setLevel(logging.INFO)
     notes.handlers, notes.propagate = [_Notes()], False
+    encoding = "utf-8" if os.name == "nt" else None  # Windows would write to a file or pipe in a lossy code page.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A model may write any character, whatever the terminal can show.
-            stream.reconfigure(errors="replace")
+            stream.reconfigure(encoding=encoding, errors="replace")
     app = build([name for name in _COMMANDS if name in arguments[:1]] or _COMMANDS)
     try:
         status = app(arguments or ["--help"], prog_name="unspool", standalone_mode=False)

@@ -43,7 +43,7 @@ def _after_input(prompt: str, encoding: str | None) -> str:
 
 def _read(encoding: str | None) -> str:
     if sys.stdin is not None and sys.stdin.isatty():
-        say("Type the prompt, then Ctrl-D.")
+        say("Type the prompt, then Ctrl-D, or on Windows Ctrl-Z and Enter.")
     try:
         data = sys.stdin.buffer.read()
     except (AttributeError, OSError):  # It is closed, as under nohup.

@@ -89,9 +89,7 @@ class Models:
         cls, sources: dict[str, str], flags: dict[str, Any], most_bytes: int | None, host_for: Callable[..., Host]
     ) -> "Models":
         """Fetch each model's files and learn its task. By default the caches share half of the bound equally."""
-        most_bytes = most_bytes or (usable_memory() or 0) * 3 // 4
-        if not most_bytes:
-            raise InputError("the size of this machine's memory is unknown, so several models need --max-memory-bytes")
+        most_bytes = most_bytes or usable_memory() * 3 // 4
         flags = {"cache_bytes": max(1, most_bytes // (2 * len(sources)))} | flags
         if flags["cache_bytes"] >= most_bytes:
             raise InputError(f"--cache-bytes is for each model, and must be less than --max-memory-bytes, {most_bytes}")

@@ -45,7 +45,7 @@ class ContextBackend(NativeBackend):
         self.refuse_changed()
         size, memory = 4 * self._cost.weights, usable_memory()  # The copy is in float32.
         need = f"this request's pictures or context need a second copy of {self.checkpoint.name} on torch"
-        if memory is not None and size + self.weight_bytes > memory:  # The process would die with all its requests.
+        if size + self.weight_bytes > memory:  # The process would die with all its requests.
             raise InputError(f"{need}, but its {size / 1e9:.1f} GB do not fit; use a smaller model, or a GPU")
         self._other = self._load_other()
         self.weight_bytes += size
