@@ -95,9 +95,9 @@ def compiled(model):
     `generate()` compiles neither beam search nor on the CPU, so here `forward` does, and beams are reordered in place.
     """
     torch.compiler.reset()  # Each case gets code for its own shapes.
-    twin = copy.copy(model)
-    twin.generation_config = copy.deepcopy(model.generation_config)
-    twin.generation_config.update(cache_implementation="static", disable_compile=True)
+    clone = copy.copy(model)
+    clone.generation_config = copy.deepcopy(model.generation_config)
+    clone.generation_config.update(cache_implementation="static", disable_compile=True)
     step = torch.compile(model.forward, **transformers.CompileConfig().to_dict())
 
     @functools.wraps(model.forward)
@@ -110,8 +110,8 @@ def compiled(model):
             layer.values.copy_(layer.values[order])
         return cache
 
-    twin.forward, twin._reorder_cache = forward, reorder
-    return twin
+    clone.forward, clone._reorder_cache = forward, reorder
+    return clone
 
 
 def with_transformers(model, prompts, limits, beams, vocabulary):

@@ -1,5 +1,7 @@
 """The manual's decoding methods, as they are printed, against references on transformers' models."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ import unspool
 from tests.backends.native.checkpoints import random_tensors, write
 from tests.backends.native.configs import LLAMA
 from tests.backends.torch.compare import PROMPTS, generated, plain_greedy
-from tests.product.test_docs import ROOT, blocks
+from tests.product.manual import ROOT, examples
 
 
 @torch.no_grad()
@@ -46,13 +48,19 @@ def test_a_recipe_equals_its_reference_alone_and_in_a_batch(name, backend, tmp_p
         reference = {"dola": dola, "contrast": contrast}[name]
         expected = [plain_greedy(lambda tokens: reference(model, other, tokens), prompt, 20) for prompt in PROMPTS]
 
-    [block] = [block.strip() for block in blocks(ROOT / "docs" / "own_models.md", "python") if f"def {name}(" in block]
-    assert len(block.splitlines()) < 15
+    [example] = [each for each in examples(ROOT / "docs" / "own_methods.md", "python") if f"def {name}(" in each]
+    assert len(example.splitlines()) < 15
     engine, amateur = (unspool.load(folder, backend=backend, precision="exact") for folder in folders)
+    results = []
+
+    def generate(self, prompts, **options):
+        """The example's own call, for more prompts and tokens. These models have no tokenizer, and so no text."""
+        results[:] = self.generate_batch(prompts, **options | {"max_tokens": 20})
+        return SimpleNamespace(text="")
+
+    monkeypatch.setattr(type(engine), "generate", generate)
     with engine, amateur:
         assert expected != [result.tokens for result in engine.generate_batch(PROMPTS, max_tokens=20)]
         for part in slice(None), slice(1), slice(2, 3):
-            names = {"unspool": unspool, "np": np, "torch": torch, "engine": engine, "amateur": amateur}
-            names["prompts"] = PROMPTS[part]
-            exec(block, names)
-            assert [result.tokens for result in names["results"]] == expected[part]
+            exec(example, {"unspool": unspool, "np": np, "engine": engine, "amateur": amateur, "prompt": PROMPTS[part]})
+            assert [result.tokens for result in results] == expected[part]

@@ -27,7 +27,7 @@ def private_copy(value: Any) -> Any:
 def content_key(value: Any) -> bytes | None:
     """Equal only for equal content; None for an object whose content cannot be read."""
     digest = hashlib.blake2b(digest_size=24)
-    return digest.digest() if _absorb(value, digest) else None
+    return digest.digest() if _hash_into(value, digest) else None
 
 
 def salted(key: bytes | None, salt: str | None) -> bytes | None:
@@ -37,7 +37,7 @@ def salted(key: bytes | None, salt: str | None) -> bytes | None:
     return hashlib.blake2b(ascii((key, salt)).encode()).digest() + key
 
 
-def _absorb(value: Any, digest: "hashlib.blake2b") -> bool:
+def _hash_into(value: Any, digest: "hashlib.blake2b") -> bool:
     if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
         digest.update(f"class {id(type(value))};".encode())
         value = vars(value)
@@ -46,7 +46,7 @@ def _absorb(value: Any, digest: "hashlib.blake2b") -> bool:
         value = sorted(value.items(), key=lambda item: repr(item[0]))
     if isinstance(value, list | tuple):
         digest.update(f"{type(value).__name__} {len(value)};".encode())
-        return all(_absorb(item, digest) for item in value)
+        return all(_hash_into(item, digest) for item in value)
     if is_tensor(value):
         digest.update(f"{value.dtype} {tuple(value.shape)};".encode())
         value = raw_bytes(value).cpu().numpy()

@@ -18,16 +18,16 @@ from unspool.backends.protocol import Array, Backend, Context, Feed, check_field
 from unspool.errors import InputError, warn, whole_number
 
 WHOLE_PROMPTS = 2**24
-"""As `step_tokens`. Prompts that the loop fed in different steps would never have one length again."""
+"""A `step_tokens` that cuts no prompt. Prompts that were fed in different steps could never share a call again."""
 _MOST_LOGITS = 2**28
-"""In one call. More prompts than that are computed in several calls, and joined afterwards."""
+"""The most logits in one call. Further prompts are computed in other calls, and joined afterwards."""
 _LEARNING_ROWS = 3
 _MEASURE_EVERY = 16
 
 
 class Adapter(RowBatcher[Work], Backend):
     traces_tokens = True
-    """Until a call shows that the step returns no traces."""
+    """It stays true until a call shows that the step returns no traces."""
     _starts_alone = False
     """Whether `_new_cache` makes only one row, so that new sequences are joined like any others."""
 

@@ -108,7 +108,8 @@ class CachedBackend(Adapter):
     def forward(self, feeds: Sequence[Feed]) -> list[Array]:
         starting = [feed for feed in feeds if feed.state.length < feed.prompt_length]
         if len(set(map(self._start_key, starting))) > 1:
-            for feed in starting:  # What the prefix cache saves them once, running apart would cost in every step.
+            # The prefix cache would save these prompts one call, but then they would run apart in every step.
+            for feed in starting:
                 self._restart(feed)
         # The cuts are tried only when a state from the prefix cache comes, which spares most users those calls.
         resuming = list(filter(_resumes, feeds)) if self._watch else []

@@ -50,11 +50,12 @@ def check_batching(adapter: Adapter, feed: Feed, advice: str, *, has_cache: bool
                 if has_cache and learns:
                     adapter.learn_axes(own)
         finally:
-            # Between the batch's calls, it disturbs any state outside the cache. Its own error is the better one.
+            # Running this between the batch's calls disturbs any state that lies outside the cache. If the model
+            # fails even alone, that error says more than the batch's.
             expected = alone(single)
         if has_cache:
             with _blamed(advice, "selecting rows of the cache"):
-                # The batch grows, which shows a size that the cache has noted where it cannot be kept up.
+                # The batch grows to three, which fails if the cache keeps its batch size where we cannot update it.
                 forks = [adapter.fork(own, own.length) for _ in range(2)]
                 states += forks
                 given.append(last_logits(adapter, (own, [token]), *((fork, [other_token]) for fork in forks)))

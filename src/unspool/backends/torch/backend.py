@@ -204,7 +204,8 @@ class TorchBackend(Backend):
         self._watch = Watch()
         self.row_ops = type(self.row_ops)()  # It holds the last logits.
         for driver in self._drivers():
-            driver.use(None)
+            # These hold the weights. The drivers themselves stay, since states may still be closed.
+            vars(driver).update(view=None, graphs=None)
 
     def used_bytes(self) -> int:
         return sum(driver.used_bytes() for driver in self._drivers())

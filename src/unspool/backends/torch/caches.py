@@ -1,7 +1,7 @@
 """Take rows out of transformers' cache objects and join them into a new batch."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from unspool.backends.adapters.arrays import duplicate
+from unspool.backends.adapters.rows import CacheRows
 
 _JOINABLE_LAYERS = (
     cache_utils.DynamicLayer,
@@ -62,27 +63,17 @@ def is_recurrent(cache: Any) -> bool:
 
 def recurrent_states(cache: Any) -> list[Tensor]:
     stored = [getattr(layer, "recurrent_states", {}) for layer in getattr(cache, "layers", ())]
-    return [tensor for tensor in _tensors(stored, set()) if tensor.is_floating_point()]
+    return [tensor for tensor in CacheRows().own_arrays(stored) if tensor.is_floating_point()]
 
 
 def size_of(cache: Any) -> int:
-    return sum(tensor.nbytes for tensor in _tensors(cache, set()))
+    return sum(array.nbytes for array in CacheRows().own_arrays(cache))
 
 
 def token_bytes(cache: Any) -> int:
     """How much one more token adds to one row."""
     stored = (getattr(layer, name, None) for layer in getattr(_own(cache), "layers", ()) for name in ("keys", "values"))
     return sum(each[0].nbytes // each.shape[-2] for each in stored if isinstance(each, Tensor) and each.numel())
-
-
-def _tensors(value: Any, seen: set[int]) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif value is not None and not isinstance(value, int | type) and id(value) not in seen:
-        seen.add(id(value))
-        members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        for item in value if isinstance(value, list | tuple) else members.values():
-            yield from _tensors(item, seen)
 
 
 def join(rows: Sequence[CacheRow], cross_attention: Any = None) -> Any:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import transformers
@@ -69,7 +68,7 @@ def rope_switch(model: Any) -> RopeSwitch | None:
 
 
 def _limit(config: Any, names: tuple[str, ...]) -> int | None:
-    values = (getattr(config, name, None) for name in names)
+    values = (config.get(name) if isinstance(config, Mapping) else getattr(config, name, None) for name in names)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
@@ -91,7 +90,7 @@ def module_config(module: Any) -> dict[str, Any]:
 
 
 def module_context_length(config: Mapping[str, Any]) -> int | None:
-    return _limit(SimpleNamespace(**{name: config.get(name) for name in _MODULE_LIMITS}), _MODULE_LIMITS)
+    return _limit(config, _MODULE_LIMITS)
 
 
 def source_length(model: Any) -> int | None:

@@ -38,7 +38,7 @@ class Graphs:
         self._recorded: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         with torch.cuda.device(view.device):
             for size in _SIZES:
-                _rehearse(call, self._table[:size])
+                _warm_up(call, self._table[:size])
             stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
             # cuBLAS keeps scratch memory for each stream. Ours must lie in the graphs' pool, as torch.compile frees it.
             torch._C._cuda_clearCublasWorkspaces()
@@ -69,7 +69,7 @@ class Graphs:
         return kept.to(torch.float32, copy=True)
 
 
-def _rehearse(call: Callable[[Tensor, int], Tensor], table: Tensor) -> None:
+def _warm_up(call: Callable[[Tensor, int], Tensor], table: Tensor) -> None:
     """Compile the kernels, and refuse a model that waits for the GPU: a failed recording harms torch's generator."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:

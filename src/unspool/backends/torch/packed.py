@@ -34,13 +34,9 @@ class PackedDriver:
         self._rope = rope_switch(view.model)
         self._token_bytes = 0
 
-    def use(self, view: View | None) -> None:
+    def use(self, view: View) -> None:
         """Forget what was learnt from the last view, and go on with this one."""
-        self.graphs, self._layout = None, []
-        if view is None:
-            vars(self).pop("view", None)
-            return
-        self.view = view
+        self.view, self.graphs, self._layout = view, None, []
         if self.fused and self._rope is None and graphs.is_plain(view.model):
             with suppress(Exception):  # A model that cannot be recorded is called in the usual way.
                 self._record()

@@ -101,11 +101,8 @@ class ResidentDriver(RowBatcher[_Work]):
         self._fixed_bytes = 0
         self._token_bytes = 0
 
-    def use(self, view: View | None) -> None:
-        if view is None:
-            vars(self).pop("view", None)
-        else:
-            self.view = view
+    def use(self, view: View) -> None:
+        self.view = view
 
     def open(self, context: Context | None) -> ResidentState:
         return self._fresh(context, EncoderOutput(context or {}) if self._encoder_decoder else None)
