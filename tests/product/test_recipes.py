@@ -62,5 +62,5 @@ def test_a_recipe_equals_its_reference_alone_and_in_a_batch(name, backend, tmp_p
     with engine, amateur:
         assert expected != [result.tokens for result in engine.generate_batch(PROMPTS, max_tokens=20)]
         for part in slice(None), slice(1), slice(2, 3):
-            exec(example, {"unspool": unspool, "np": np, "engine": engine, "amateur": amateur, "prompt": PROMPTS[part]})
+            exec(example, {"unspool": unspool, "np": np, "engine": engine, "amateur": amateur, "france": PROMPTS[part]})
             assert [result.tokens for result in results] == expected[part]
