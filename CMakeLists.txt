@@ -1,9 +1,11 @@
 # Builds the native back end (unspool._native) and the sampler (unspool._choose).
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.26)
 project(unspool LANGUAGES CXX)
 
 option(UNSPOOL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(UNSPOOL_SELF_TEST "Build only the kernels' self-test, which needs no Python" OFF)
+set(UNSPOOL_FAMILIES portable avx2 avx_vnni avx512 avx512_vnni neon_dot
+  CACHE STRING "The CPU families to build kernels for, where the target has them")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -16,14 +18,21 @@ endif()
 # The same bits in any batch: the compiler must not fuse a product and a sum in one tile and not in another.
 if(MSVC)
   add_compile_options(/fp:precise)
-  add_compile_definitions(NOMINMAX)
 else()
   add_compile_options(-ffp-contract=off)
+endif()
+if(MSVC)
+  # The kernels use constants inside generic lambdas, as the standard allows, and make very many functions of them.
+  add_compile_options(/permissive- /bigobj)
+  add_compile_definitions(NOMINMAX)
 endif()
 if(UNSPOOL_SANITIZE)
   add_compile_options(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -g1)
   add_compile_definitions(UNSPOOL_SANITIZE _GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=address,undefined)
+  # The kernels run several times as fast if their vectors stay in registers, which checks of local variables' lifetimes
+  # prevent. Null pointers and the sizes of objects are still checked, by AddressSanitizer.
+  set(kernel_options -O2 -fno-sanitize-address-use-after-scope -fno-sanitize=null,object-size)
 endif()
 
 find_package(Threads REQUIRED)
@@ -42,11 +51,14 @@ endif()
 
 # One kernel source, compiled once for each CPU family. Only these objects may use the family's instructions.
 function(add_kernels family)
+  if(NOT family IN_LIST UNSPOOL_FAMILIES)
+    return()
+  endif()
   string(TOUPPER ${family} upper)
   add_library(kernels_${family} OBJECT csrc/kernels/kernels.cpp)
   target_include_directories(kernels_${family} PRIVATE csrc)
   target_compile_definitions(kernels_${family} PRIVATE UNSPOOL_${upper} UNSPOOL_FAMILY=${family})
-  target_compile_options(kernels_${family} PRIVATE ${ARGN})
+  target_compile_options(kernels_${family} PRIVATE ${ARGN} ${kernel_options})
   target_sources(unspool_core PRIVATE $<TARGET_OBJECTS:kernels_${family}>)
   target_compile_definitions(unspool_core PRIVATE UNSPOOL_HAS_${upper})
 endfunction()
@@ -83,13 +95,20 @@ if(UNSPOOL_SELF_TEST)
   return()
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native csrc/bindings.cpp csrc/encoder_bindings.cpp)
+# The stable ABI takes effect from Python 3.12. With a domain of its own, a module shares no types and no translation
+# of exceptions with any other that nanobind has made.
+nanobind_add_module(_native STABLE_ABI NB_DOMAIN unspool_native csrc/bindings.cpp csrc/encoder_bindings.cpp)
 target_link_libraries(_native PRIVATE unspool_core)
-install(TARGETS _native LIBRARY DESTINATION unspool)
 
-add_subdirectory(csrc/choose)
+nanobind_add_module(_choose STABLE_ABI NB_DOMAIN unspool_choose NOMINSIZE
+  csrc/choose/bindings.cpp csrc/choose/choose.cpp csrc/choose/predictions.cpp)
+if(NOT MSVC)
+  target_compile_options(_choose PRIVATE -fno-trapping-math) # So that loops with selects vectorise.
+endif()
+
+install(TARGETS _native _choose LIBRARY DESTINATION unspool)

@@ -69,12 +69,16 @@ void add_tuned(std::vector<Family>& families) {
   const Leaf features = cpuid(7, 0);
   if (!all(features.b, {5})) return;
   // AVX-512 F, DQ, BW and VL; the mask and ZMM state; VNNI.
-  const bool wide = all(features.b, {16, 17, 30, 31}) && all(saved_state(), {5, 6, 7});
+  [[maybe_unused]] const bool wide = all(features.b, {16, 17, 30, 31}) && all(saved_state(), {5, 6, 7});
+#ifdef UNSPOOL_HAS_AVX512_VNNI
   if (wide && all(features.c, {11})) families.push_back({"avx512_vnni", &avx512_vnni::kKernels});
+#endif
 #ifdef UNSPOOL_HAS_AVX_VNNI
   if (features.a >= 1 && all(cpuid(7, 1).a, {4})) families.push_back({"avx_vnni", &avx_vnni::kKernels});
 #endif
+#ifdef UNSPOOL_HAS_AVX512
   if (wide) families.push_back({"avx512", &avx512::kKernels});
+#endif
   families.push_back({"avx2", &avx2::kKernels});
 }
 #elif defined(UNSPOOL_HAS_NEON_DOT)
