@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 # Without bytecode, every worker and every test that starts a process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint sanitize arm gpu
+.PHONY: demo check test lint sanitize arm cross wheel gpu
 
 demo: $(VENV)/.core
 	$(BIN)/unspool generate --schema examples/person.schema.json \
@@ -34,6 +34,13 @@ sanitize: $(VENV)/.dev
 
 arm: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" bash tests/backends/native/arm.sh
+
+cross: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet ziglang
+	PATH="$(abspath $(BIN)):$$PATH" .ci/cross
+
+wheel:
+	.ci/wheel
 
 gpu: export HF_HUB_OFFLINE = 1
 gpu: $(VENV)/.dev
