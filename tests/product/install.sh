@@ -3,6 +3,7 @@
 # Usage: tests/product/install.sh [FOLDER]. It compiles twice and needs a package index, so CI does not run it.
 # Everything goes into FOLDER, which is kept, or else into a temporary folder, which is removed.
 # GGUF names another file to answer from. With CORE=1 it stops before the extras.
+# WHEEL is the absolute path of a wheel that is already built, such as one from `make wheel`, and PYTHON must fit it.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
@@ -32,6 +33,19 @@ main_job() {
   "$1/bin/python" -c 'import json; person = json.load(open("person.json")); assert person["age"] == 34, person'
 }
 
+# Each environment packs the model itself. Only its own programs are on the PATH, so there is no compiler.
+label() {
+  PATH=$work/$1/bin UNSPOOL_CACHE=$work/cache-$1 unspool batch tickets.xlsx -o "$1.xlsx" --model "$small" \
+    --template "{text}" --label animals --label cooking
+  "$1/bin/python" - "$1.xlsx" <<'EOF' | tee "$1.rows"
+import sys, openpyxl
+
+header, *rows = openpyxl.load_workbook(sys.argv[1]).active.values
+print(header, *rows, sep="\n")
+assert [(row[0], row[header.index("label")]) for row in rows] == [(1, "animals"), (2, "cooking"), (3, "animals")]
+EOF
+}
+
 names_extra() {
   local status=0
   wheel/bin/unspool "${@:2}" >/dev/null 2>error.txt || status=$?
@@ -45,8 +59,8 @@ follow_advice() { xargs wheel/bin/python -m pip install --quiet --no-compile "${
 step "the source archive, and a wheel built from it"
 git clone --quiet "$checkout" tree
 environment tools build
-tools/bin/python -m build --outdir dist tree >build.log 2>&1 || { tail -40 build.log && fail "the build"; }
-wheel=$(echo "$work"/dist/*.whl)
+tools/bin/python -m build ${WHEEL:+--sdist} --outdir dist tree >build.log 2>&1 || { tail -40 build.log && fail "the build"; }
+wheel=${WHEEL:-$(echo "$work"/dist/*.whl)}
 tools/bin/python - dist/*.tar.gz "$wheel" <<'EOF'
 import subprocess, sys, tarfile, zipfile
 
@@ -60,14 +74,29 @@ assert sorted(name.split(".")[0] for name in wheel - package) == ["unspool/_choo
 print(len(archive), "files in the archive and", len(wheel), "in the wheel")
 EOF
 
-step "a GGUF file, from the wheel"
-environment wheel "$wheel"
+step "a GGUF file and a spreadsheet, from the wheel and without a compiler"
+"${PYTHON:-python3}" -m venv wheel
+PATH=$work/wheel/bin install wheel --only-binary :all: "$wheel"
 wheel/bin/python tree/tests/product/smoke.py
 main_job wheel --model "$gguf"
+wheel/bin/python - <<'EOF'
+import openpyxl
 
-step "a GGUF file, from a git URL"
+book = openpyxl.Workbook()
+book.active.append(["id", "text"])
+book.active.append([1, "Lions, zebras and elephants live on the savanna."])
+book.active.append([2, "Fry the onions in butter, then add salt and bake for an hour."])
+book.active.append([3, "The zoo has monkeys, tigers and a young giraffe."])
+book.save("tickets.xlsx")
+EOF
+label wheel
+
+step "the same, from a git URL"
 environment git "git+file://$work/tree"
 main_job git --model "$gguf"
+label git
+cmp wheel.rows git.rows || fail "the two builds give other probabilities"
+diff --recursive cache-wheel/packed cache-git/packed || fail "the two builds pack other bytes"
 
 step "commands that need a missing extra"
 echo "Name a colour." >prompts.txt
@@ -82,11 +111,6 @@ names_extra torch "${translate[@]}"
 names_extra torch "${train[@]}"
 names_extra ray batch prompts.txt -o answers.jsonl --model "$small" --ray auto
 names_extra parquet batch prompts.txt -o answers.parquet --model "$small"
-
-step "a workbook, with no extra"
-wheel/bin/unspool batch prompts.txt -o labels.xlsx --model "$small" --label colours --label animals
-wheel/bin/unspool batch labels.xlsx -o answers.csv --model "$small" --max-tokens 4
-grep -q '^Name a colour.,' answers.csv
 
 [[ -z ${CORE:-} ]] || exit 0
 

@@ -10,7 +10,7 @@ trap 'rm -rf "$work"' EXIT
 extras=()
 for extra in ${EXTRAS:-torch server ray parquet plot}; do extras+=(--extra "$extra"); done
 uv pip compile --quiet --resolution lowest-direct "${extras[@]}" pyproject.toml >"$work/lowest.txt"
-tools=(pytest pytest-timeout hypothesis psutil scipy openai anthropic)
+tools=(pytest pytest-timeout hypothesis scipy openai anthropic)
 [[ -n ${EXTRAS:-} ]] || tools+=(peft scikit-learn playwright openai-agents pydantic-ai-slim)
 uv venv --quiet "$work/venv"
 uv pip install --quiet --python "$work/venv" --requirements "$work/lowest.txt" . "${tools[@]}"
