@@ -111,7 +111,7 @@ def test_damage_is_named_by_its_line():
     ("encoding", "words"),
     [
         ("cp1250", "Kovač Petrović Dvořák Počet Gdańsk Błąd Odstęp doteků Betűcsalád żeby liczbę zajęty alapvetően"),
-        ("mac_roman", "Zähler tamaño vídeo Núm CARÁCTER TAMAÑO Árabe Mayús anónimo funcionó Enseña sí groß"),
+        ("mac_roman", "Zähler tamaño vídeo Núm CARÁCTER TAMAÑO Árabe Mayús anónimo funcionó Enseña sí Índice groß"),
     ],
 )
 def test_a_stray_word_from_another_code_page_does_not_pass_for_cp1252(encoding, words):

@@ -16,7 +16,7 @@ _LEGACY = (
 _SAMPLE_BYTES = 2**16
 _NOT_WESTERN = re.compile(
     r"[ŽŸˆ‡†ƒ‰˜¤¦¨¯¸ðýþÐÝÞ\ufffd]|ì[a-z]|ø[áí]|õ[^e]|[a-z][À-ÖØ-Þ]|[A-Za-z][‚„‹›š¡-¬¯-³¹-¿][a-z]|\b[À-ÿ]{2,}\b"
-    r"|[A-Za-z][§¡¼]|(?<!\w)…[a-z]|(?<![\w‘])[sS]’(?!\w)|¿(?![^\n]*\?)[a-z]"
+    r"|[A-Za-z][§¡¼]|(?<!\w)…[a-z]|(?<![\w‘])[sS]’(?!\w)|¿(?![^\n]*\?)[a-z]|\bê(?![tx]|nf)"
 )
 """What other encodings look like as cp1252: rare letters, a capital or a sign inside a word, or a word of accents."""
 _AMBIGUOUS = re.compile(r"[èÈêÊìÌòÒùÙûÛñÑïÏæÆøØœŒŠšžãÃõÕÇ³¹¿£¥‘’“”„•–—™€…]|[A-Z][à-öø-ÿ][A-Z]|\b[çî]")

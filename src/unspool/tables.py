@@ -103,7 +103,7 @@ class DataFile:
                 return [replace(self, sheet=sheet.title) for sheet in book.worksheets if sheet.sheet_state == "visible"]
         if self.kind == "parquet":
             return [self]
-        sample = "".join(islice(self.lines(1024), 10 * _HEAD_ROWS))
+        sample = "".join(islice(self.lines(256), 10 * _HEAD_ROWS))
         unquoted = _QUOTED.sub("_", sample + '"')  # The sample may end inside quotes.
         rows = [line for line in unquoted.split("\n") if line.strip(SEPARATORS + " ")][:_HEAD_ROWS]
         ranked = sorted(separators, key=lambda separator: _regularity(rows, separator), reverse=True)
@@ -197,9 +197,10 @@ class DataFile:
             raise InputError(f"{self.name}, line {line}: a quote is out of place ({error}); {advice}") from error
 
     def _quotes_cells(self) -> bool:
-        """Whether some cell needs its quotes. Then a CSV writer made the file, and it leaves no stray ones."""
+        """Whether the header has quotes, or a cell needs them. A CSV writer made such a file, and left no stray one."""
         cells = (cell for row in self.head() if not _swallows_rows(row.cells, self.separator) for cell in row.cells)
-        return any(self.separator in cell or "\n" in cell for cell in cells)
+        needs_quotes = any(self.separator in cell or "\n" in cell for cell in cells)
+        return needs_quotes or _QUOTED.match(next(self.lines(), "")) is not None
 
     def _has_a_row_a_line(self) -> bool:
         """Then no quote hides a tab or a line end. Databases write such files, and leave quotes in text as they are."""

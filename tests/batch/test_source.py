@@ -294,6 +294,8 @@ def test_a_named_column_means_a_table(read, name):
         ("prompt\nprompt,late\nFine\n", ["prompt,late", "Fine"]),
         ('id,prompt,note\n1,"a;b"\n2,"c;d",x\n3,"e;f"\n4,"g;h",y\n5,"i;j"\n', ["a;b", "c;d", "e;f", "g;h", "i;j"]),
         ('id,prompt\n1,"Sales\n2019,5\n2020,6"\n2,"Yes, all"\n', ["Sales\n2019,5\n2020,6", "Yes, all"]),
+        ('"id";"prompt"\n"1";"1;2\n3;4"\n', ["1;2\n3;4"]),
+        ("id,prompt,note\n" + "1,a; b\n2,a; b,x\n" * 4, ["a; b"] * 8),
         ("note,Note,prompt\nx,y,a\n", ["a"]),
     ],
 )

@@ -82,9 +82,8 @@ def read_tables(file: DataFile) -> list[Table]:
         elif table.names in head[:-1]:
             tables.append(_read_table(sheet))
         elif head:
-            table.notes.append(
-                f"left out the sheet {sheet.sheet}, which has no frames under the header of {best.sheet}"
-            )
+            reason = f"which has no frames under the header of {best.sheet}"
+            table.notes.append(f"left out the sheet {sheet.sheet}, {reason}")
     return tables
 
 

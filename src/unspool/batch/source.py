@@ -102,7 +102,9 @@ def _guess_format(file: DataFile, columns: Columns) -> str:
 
 
 def _find_table(file: DataFile, columns: Columns, sheet: str) -> InputFile:
-    readings = file.readings()[: 1 if file.kind == "text" else None]
+    readings = file.readings()
+    if file.kind == "text":  # A less regular separator counts only if it finds the columns in the very first row.
+        readings[1:] = [other for other in readings[1:] if any(columns.are_in(row.cells) for row in other.head()[:1])]
     sheets = [reading.sheet for reading in readings]
     if sheet and sheet not in sheets:
         raise InputError(f"{file.name} has no visible sheet named {sheet!r}, only {', '.join(map(repr, sheets))}")
@@ -119,7 +121,7 @@ def _find_table(file: DataFile, columns: Columns, sheet: str) -> InputFile:
         tops = (record.cells for head in heads.values() for record in head[:5])
         raise columns.refusal(file.name, max(tops, key=_filled, default=[]))
     filled = [reading for reading, header in found.items() if header != heads[reading][-1]]
-    if len(filled) > 1:
+    if file.kind == "xlsx" and len(filled) > 1:
         names = ", ".join(repr(reading.sheet) for reading in filled)
         raise InputError(f"{file.name} has the columns on the sheets {names}; choose one with --sheet")
     file = (filled or list(found))[0]
