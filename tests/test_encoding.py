@@ -120,11 +120,11 @@ def test_a_stray_word_from_another_code_page_does_not_pass_for_cp1252(encoding, 
             decode_text(("An ordinary English line.\n" * 50 + f"Ask {word} about it.\n").encode(encoding), "it")
 
 
-@pytest.mark.parametrize(
-    "word",
-    ["José", "jalapeño", "crème", "crêpe", "São", "naïve", "Müller", "Søren", "l’arrêt", "cœur", "più", "cost–benefit"]
-    + ["œsophage", "você", "opções", "it’s fine—really", "¿verdad?", "§ 5"],
-)
+STRAY_WESTERN = ["José", "jalapeño", "crème", "crêpe", "São", "naïve", "Müller", "Søren", "l’arrêt", "cœur", "più"]
+STRAY_WESTERN += ["cost–benefit", "œsophage", "você", "opções", "it’s fine—really", "¿verdad?", "§ 5"]
+
+
+@pytest.mark.parametrize("word", STRAY_WESTERN)
 def test_a_stray_western_word_is_read(word):
     text = "An ordinary English line.\n" * 50 + f"Ask {word} about it.\n"
     with pytest.warns(UnspoolWarning, match="cp1252"):

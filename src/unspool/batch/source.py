@@ -103,8 +103,9 @@ def _guess_format(file: DataFile, columns: Columns) -> str:
 
 def _find_table(file: DataFile, columns: Columns, sheet: str) -> InputFile:
     readings = file.readings()
-    if file.kind == "text":  # A less regular separator counts only if it finds the columns in the very first row.
-        readings[1:] = [other for other in readings[1:] if any(columns.are_in(row.cells) for row in other.head()[:1])]
+    if file.kind == "text":  # A less regular separator counts only if it cuts the very first row into the columns.
+        firsts = {other: row.cells for other in readings[1:] for row in other.head()[:1]}
+        readings[1:] = [other for other, cells in firsts.items() if len(cells) > 1 and columns.are_in(cells)]
     sheets = [reading.sheet for reading in readings]
     if sheet and sheet not in sheets:
         raise InputError(f"{file.name} has no visible sheet named {sheet!r}, only {', '.join(map(repr, sheets))}")
