@@ -76,7 +76,7 @@ class Job:
 
     @property
     def sequences(self) -> int:
-        """How many count towards `max_sequences`. A search has only one until it makes its first choice."""
+        """How many count towards `max_sequences`. Before its first choice, a search counts as its full width."""
         if self._strategy is None or self.stats.seconds_to_first_token is None:
             return self.plan.sequences
         return min(self.plan.sequences, len(self._strategy.live) * len(self.plan.branches))

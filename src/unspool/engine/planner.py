@@ -66,7 +66,7 @@ class Planner:
         if open_tokens:
             prefix, healing = with_lead(open_tokens, prefix, self._vocabulary())
 
-        # A constraint knows tokens by their bytes, so under one a first space is always part of the output.
+        # A constraint judges the tokens' bytes, so under a constraint the text must keep a leading space too.
         starts_afresh = isinstance(content, Chat) or prompt.tokens == [self.encoder.bos_token]
         keeps_first_space = prompt.constraint is not None or not starts_afresh or bool(open_tokens)
         outline = Plan(
@@ -206,7 +206,7 @@ class Planner:
         return vectors or None
 
     def _settled(self, given_prompt: Any, given: Mapping[str, Any]) -> Options:
-        """A model's own length is for plain text. It would cut an answer, which has an end of its own."""
+        """The model's own length limit applies only to plain text, since an answer or a value ends by itself."""
         options = settle(given, self.defaults.options)
         if is_chat(given_prompt) or options.constraint is not None:
             return replace(options, max_tokens=given.get("max_tokens"))
@@ -391,7 +391,8 @@ class Planner:
         if isinstance(constraint, Answer):  # The markers of thought and calls are none of the model's words.
             text_tokens = (text_tokens or TokenSet.of(range(size), size)).excluding(tokenizer.markers.values())
         ban = ban_for(plan.options.ban, tokenizer, self._vocabulary(), text_tokens)
-        ban.check_prefix(plan.prefixes[0], plan.healing)
+        if not ban.passes(b"", plan.prefixes[0], plan.healing):
+            raise InputError("the prefix holds a string that ban rules out")
         return ban
 
     def _vocabulary(self) -> Vocabulary:

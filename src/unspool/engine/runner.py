@@ -15,14 +15,14 @@ from unspool.errors import UnspoolError, as_unspool_error
 
 
 class Runner:
-    _by_backend: ClassVar[dict[int, tuple["Runner", Backend]]] = {}
-    """By id, as a user's back end need not be hashable. Holding the back end keeps its id its own."""
     _running: ClassVar[set["Runner"]] = set()
     _registry = threading.RLock()
 
     def __init__(self) -> None:
         self._loops: list[Loop] = []
         self._engines = 0
+        self._backends: dict[int, Backend] = {}
+        """By id, as a user's back end need not be hashable. While it is held here, no other object gets that id."""
         self._owned: list[Backend] = []
         # SimpleQueue.put takes no lock, so a finaliser may call it from any thread at any moment.
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -38,10 +38,8 @@ class Runner:
     def join(cls, loop: Loop, beside: Backend, owned: list[Backend]) -> "Runner":
         """Put a loop on the thread that runs `beside`. Back ends in `owned` are shut down when the thread ends."""
         with cls._registry:
-            runner, _ = cls._by_backend.get(id(beside), (None, None))
-            if runner is None or runner._failure is not None or runner._pid != os.getpid():
-                runner = cls()
-            cls._by_backend |= {id(backend): (runner, backend) for backend in (beside, loop.backend)}
+            runner = next((each for each in list(cls._running) if each._runs(beside)), None) or cls()
+            runner._backends |= {id(backend): backend for backend in (beside, loop.backend)}
             runner._engines += 1
             runner._owned += owned
             loop.wake = runner.wake
@@ -101,9 +99,10 @@ class Runner:
 
     def call(self, action: Callable[[], None]) -> None:
         """Run an action between two steps, and wait for it."""
+        done = threading.Event()
         self._post(action)
-        with self.standing_still():
-            pass
+        self._post(done.set)
+        done.wait()
 
     @contextmanager
     def standing_still(self) -> Iterator[None]:
@@ -135,15 +134,13 @@ class Runner:
         with self._registry:
             self._engines -= 1
             if not self._engines:
-                self._unregister()
                 self._inbox.put(None)
         self._loops.remove(loop)
         loop.stop(UnspoolError("the engine was closed"))
 
-    def _unregister(self) -> None:
-        with self._registry:
-            for key in [key for key, (runner, _) in self._by_backend.items() if runner is self]:
-                del self._by_backend[key]
+    def _runs(self, backend: Backend) -> bool:
+        """Whether it has this back end, and can take another loop."""
+        return id(backend) in self._backends and self._engines > 0 and self.alive and self._pid == os.getpid()
 
     def _run(self) -> None:
         failure = UnspoolError("the engine was closed")
@@ -154,7 +151,6 @@ class Runner:
             failure.__cause__ = error
         with self._gate:
             self._failure = failure
-        self._unregister()
         loops, self._loops = self._loops, []
         for loop in loops:
             with suppress(BaseException):

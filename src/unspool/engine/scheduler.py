@@ -228,7 +228,7 @@ def share_out(needs: Mapping[Job, int], budget: int) -> tuple[dict[Job, int], in
 
     unmet = [job for job in needs if job not in shares]
     oldest = unmet[0]
-    # Another caller's tokens come one a step, so its wait is cut only by making the step itself short.
+    # Another caller's output gains one token a step, so only shorter steps keep it flowing beside a long prompt.
     backlog = sum(needs[job] for job in unmet)
     if backlog > budget and any(share and job.caller is not oldest.caller for job, share in shares.items()):
         left = min(left, max(reserve, _LEAST_CHUNK))

@@ -63,13 +63,14 @@ class Ban:
         ends = range(len(tail) + 1, len(text) + 1)
         return any(text[start:end] in self._whole for end in ends for start in range(end))
 
-    def check_prefix(self, prefix: Sequence[int], healing: Healing) -> None:
-        tail = b""
-        for position, token in enumerate(prefix):
-            hidden = len(healing.hidden_at(position))
+    def passes(self, tail: bytes, tokens: Iterable[int], healing: Healing | None = None) -> bool:
+        """Whether no banned string ends inside these tokens. With `healing`, they are a prefix that it has opened."""
+        for position, token in enumerate(tokens):
+            hidden = 0 if healing is None else len(healing.hidden_at(position))
             if self.completes(tail, token, hidden):
-                raise InputError("the prefix holds a string that ban rules out")
+                return False
             tail = self.after(tail, token, hidden)
+        return True
 
     def leads_into(self, tail: bytes, guide: Guide, token: int, hidden: int = 0) -> bool:
         """Whether the constraint would force a banned string after this token, while it is known not to without."""
@@ -93,7 +94,7 @@ class Ban:
 
     def _escapes(self, tail: bytes, guide: Guide, effort: Iterator[int], *, any_width: bool = False) -> bool | None:
         """Whether the value can be completed without a banned string; None if a short search cannot tell."""
-        if guide.complete or (guide.completion is not None and self._passes(tail, guide.completion)):
+        if guide.complete or (guide.completion is not None and self.passes(tail, guide.completion)):
             return True
         options = guide.forced()[:1]
         if not len(options):
@@ -110,13 +111,6 @@ class Ban:
                 return True
             verdict = None if found is None else verdict
         return verdict
-
-    def _passes(self, tail: bytes, tokens: Iterable[int]) -> bool:
-        for token in tokens:
-            if self.completes(tail, token):
-                return False
-            tail = self.after(tail, token)
-        return True
 
     def _text_of(self, token: int, hidden: int) -> bytes:
         return b"" if self._silent[token] else self._pieces[token][hidden:]

@@ -94,10 +94,10 @@ class BeamSearch(Strategy):
 
     def _keep_finished(self, total: float, hypothesis: Hypothesis) -> None:
         rank_score = self._rank(total, len(hypothesis.output))
-        finished = sorted([*self._finished, (rank_score, hypothesis)], key=lambda entry: -entry[0])
-        best = {_meaning(entry[1]): entry for entry in reversed(finished)}
-        finished = [entry for entry in finished if any(entry is kept for kept in best.values())]
-        self._finished = finished[: self.plan.options.beams]
+        best: dict[Hashable, tuple[float, Hypothesis]] = {}
+        for entry in sorted([*self._finished, (rank_score, hypothesis)], key=lambda entry: -entry[0]):
+            best.setdefault(_meaning(entry[1]), entry)
+        self._finished = list(best.values())[: self.plan.options.beams]
 
     def _cannot_improve(self, best: _Child) -> bool:
         options = self.plan.options

@@ -53,7 +53,7 @@ def check_not_blanked(hypothesis: Hypothesis, token: int) -> None:
 def draws(hypothesis: Hypothesis) -> Iterator[int]:
     """The legal token that is drawn, then each one that would be if those before it were masked too.
 
-    There is none where the value is complete, and better left as it is.
+    It yields nothing if the value is complete, and only poor substitutes for the model's choice could follow.
     """
     plan, step = hypothesis.plan, len(hypothesis.output)
     ops = plan.backend.row_ops
@@ -73,7 +73,7 @@ def draws(hypothesis: Hypothesis) -> Iterator[int]:
             if is_first:
                 raise nothing_left(step)
             return
-        # Only a first choice is worth a scout.
+        # A token that would need confirming is tried only as the model's first choice.
         if is_first or hypothesis.rules.lookahead(token) is not Lookahead.CONFIRM:
             yield token
 

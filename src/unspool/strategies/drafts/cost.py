@@ -16,7 +16,7 @@ _PROMPT_TOKENS = 32
 """A step with this many tokens is taken for a part of a prompt."""
 _LEAST_GAIN = 0.05
 _LARGEST_ERROR = math.log(1.5)
-"""A stall says nothing about the model, so one reading counts as this much at most."""
+"""The machine may stall in any step, so one reading corrects a cost by at most this much."""
 _PLAIN_STEP_EVERY = 48
 _FIRST_PLAIN_STEPS = 3
 _REMEMBERED_STEPS = 1024
@@ -112,5 +112,5 @@ class StepCost:
 
 
 def _blend(average: float | None, value: float) -> float:
-    # A stall says nothing about the model, so one reading counts as at most twice the average.
+    # The machine may stall in any step, so one reading counts as at most twice the average.
     return value if average is None else 0.8 * average + 0.2 * min(value, 2 * average)

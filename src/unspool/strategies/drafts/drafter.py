@@ -23,9 +23,10 @@ from unspool.strategies.processing import request_rows
 _LONGEST_DRAFT = 11
 _PRIOR_CHANCE = 0.75
 """That of a token from a constraint's hint or from a draft model, until its source has a record."""
-_SUREST = 0.85
-_PRIOR_WEIGHT = 2.0
-_MEMORY = 0.97
+_HIGHEST_CHANCE = 0.85
+_PRIOR_TRIALS = 2.0
+_DECAY = 0.97
+_MOST_UNCOMPUTED = 32
 _RETRY_MODEL_EVERY = 32
 _INHERITED_TRIALS = 6
 """A request takes over this much of the draft model's record in the one before, so its own text soon outweighs it."""
@@ -44,17 +45,17 @@ class _Tally:
 
     def add(self, hit: bool, prior: float) -> None:
         self.last_hit = hit
-        self.trials = self.trials * _MEMORY + 1
-        self.hits = self.hits * _MEMORY + hit
-        self.promised = self.promised * _MEMORY + prior
+        self.trials = self.trials * _DECAY + 1
+        self.hits = self.hits * _DECAY + hit
+        self.promised = self.promised * _DECAY + prior
 
     def inherited(self) -> "_Tally":
         share = _INHERITED_TRIALS / max(self.trials, _INHERITED_TRIALS)
         return _Tally(self.trials * share, self.hits * share, self.promised * share)
 
     def chance(self, prior: float) -> float:
-        right = prior * (self.hits + _PRIOR_WEIGHT) / (self.promised + _PRIOR_WEIGHT)
-        wrong = (1 - prior) * (self.trials - self.hits + _PRIOR_WEIGHT) / (self.trials - self.promised + _PRIOR_WEIGHT)
+        right = prior * (self.hits + _PRIOR_TRIALS) / (self.promised + _PRIOR_TRIALS)
+        wrong = (1 - prior) * (self.trials - self.hits + _PRIOR_TRIALS) / (self.trials - self.promised + _PRIOR_TRIALS)
         return right / (right + wrong)
 
 
@@ -104,7 +105,7 @@ class Drafter:
         elif backend.prediction_head is not None:
             self._model = HeadDrafter(backend.prediction_head, fits)
         self._model_tallies: LRUCache[str | None, _Tally] = LRUCache(_MOST_SALTS)
-        """By salt, that of the latest request. Without it, each request would pay anew to find a poor model out."""
+        """By salt, that of the latest request. Without it, each request would pay to learn that the model is poor."""
         self._records: WeakKeyDictionary[Hypothesis, _Record] = WeakKeyDictionary()
 
     def propose(self, hypotheses: list[Hypothesis]) -> None:
@@ -217,7 +218,7 @@ class Drafter:
 
 def _request(hypothesis: Hypothesis, break_even: float) -> DraftRequest | None:
     setting = hypothesis.plan.options.speculate
-    if not hypothesis.plan.speculates or (setting == "auto" and break_even > _SUREST):
+    if not hypothesis.plan.speculates or (setting == "auto" and break_even > _HIGHEST_CHANCE):
         return None
     if not (room := _room(hypothesis)):
         return None
@@ -232,7 +233,8 @@ def _room(hypothesis: Hypothesis) -> int:
     if hypothesis.finish_reason is not None:
         return 0
     for sequence in hypothesis.sequences:
-        if sequence.drafts or sequence.rows or sequence.state is None or len(sequence.tokens) - sequence.computed > 32:
+        is_in_prompt = sequence.state is None or len(sequence.tokens) - sequence.computed > _MOST_UNCOMPUTED
+        if is_in_prompt or sequence.drafts or sequence.rows:
             return 0
     return max(0, hypothesis.plan.budget - len(hypothesis.output) - 1)
 
