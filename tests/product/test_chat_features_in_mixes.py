@@ -223,7 +223,8 @@ def run_round(kind, seed, owner, plain, folder, monkeypatch, seen):
         settings["cache_dir"] = folder / str(seed)
     if seed % 2 == 0:  # The largest request fits only by itself.
         plans = [owner.plan(chat, options) for chat, options in requests]
-        sizes = [result.stats.cache_bytes for result in expected_labels + expected_scores]
+        sizes = [result.stats.cache_bytes for result in owner.classify(texts, **labelling) + owner.score(**scoring)]
+        owner.clear_cache()
         settings["cache_bytes"] = max(*sizes, *(plan.bytes_needed(plan.budget) for plan in plans))
     else:
         settings["max_sequences"] = chance.choice([3, 64])
