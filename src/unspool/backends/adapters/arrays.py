@@ -117,8 +117,9 @@ def digest(tensor: Any) -> Any:
 
 
 def has_values(tensor: Any) -> bool:
-    """Whether `raw_bytes` can read it."""
-    return tensor.layout == _torch().strided and not (tensor.is_meta or tensor.is_quantized)
+    """Whether `raw_bytes` can read it. An expanded tensor, such as a mask, may be far too large to write out."""
+    is_dense = tensor.layout == _torch().strided and 0 not in tensor.stride()
+    return is_dense and not (tensor.is_meta or tensor.is_quantized)
 
 
 def checksum(value: Any) -> int | str:
