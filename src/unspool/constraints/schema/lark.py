@@ -46,6 +46,7 @@ class _GrammarWriter:
         self._effort = Effort() if simple else effort
         self._simple = simple
         self._every_escape = every_escape
+        self._has_gaps = layout.whitespace > 0
         gap = rf"[ \t\n\r]{{0,{layout.whitespace}}}" if layout.whitespace else ""
         if layout.indent:
             gap = rf"(?:{gap}|\r?\n[ \t]{{0,{layout.indent}}})"
@@ -162,7 +163,11 @@ class _GrammarWriter:
         if not options:
             return self._enclosed("{}", None, True)
         ending = f'"" %if {_all_of(demands)}' if demands else '""'
-        self._lines += [f"{members}::_ : {' | '.join(options)}", f"{after}::_ : COMMA {members}::_ | {ending}"]
+        more = f"COMMA {members}::_"
+        if len(options) == len(ranks) and not self._has_gaps:
+            # No comma may follow the last field. That forces the closing brace, in one token with what follows it.
+            more += f" %if ne({counter}, {len(ranks)})"
+        self._lines += [f"{members}::_ : {' | '.join(options)}", f"{after}::_ : {more} | {ending}"]
         return self._enclosed("{}", f"{members}::0x0", shape.least == 0 and not shape.required)
 
     def _enclosed(self, marks: str, members: str | None, may_be_empty: bool) -> str:
