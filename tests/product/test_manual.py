@@ -9,11 +9,11 @@ import pytest
 from tests.cluster.namespace import TOOLS, isolated_network
 from tests.product.manual import PAGES, RAY_PAGE, ROOT, blocks, follow
 
-WITH_OUTPUT = [page for page in PAGES if any(block.is_output for block in blocks(page))]
+WITH_EXAMPLES = [page for page in PAGES if any(block.is_example for block in blocks(page))]
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("page", [page for page in WITH_OUTPUT if page != RAY_PAGE], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in WITH_EXAMPLES if page != RAY_PAGE], ids=lambda page: page.name)
 def test_the_page_gives_what_it_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     follow(page)
