@@ -35,7 +35,7 @@ TEMPLATE = (
 )
 PICTURE_MARKERS = ["<|image_pad|>", "<start_of_image>", "<image_soft_token>", "<end_of_image>"]
 PICTURES = [picture(31, 20), picture(31, 20, seed=1), picture(9, 14, seed=2)]
-"""Two have one size, so that their prompts have the same ids."""
+ANSWER = "It is sunny."
 WORDS = ["Oslo", "sunny", "think", "weather", "café", "42", "the", 'a "note"', "now."]
 RECORD = {
     "type": "object",
@@ -102,19 +102,20 @@ def draw_text(chance, low, high):
 
 def draw_chats(chance, has_tower):
     """Chats that share a system message which is worth a file, and that often go on from one another."""
-    chats = [[{"role": "system", "content": draw_text(chance, 40, 45)}]]
-    for _ in range(6):
-        earlier = chance.choice(chats[:3])
-        answer = [turn("It is sunny.", role="assistant")] * (len(earlier) > 1)
-        pictures = [chance.choice(PICTURES)] * (has_tower and chance.random() < 0.35)
+    system, question = {"role": "system", "content": draw_text(chance, 40, 45)}, draw_text(chance, 2, 6)
+    # The first two have the same ids, so that only their pictures, if any, tell them apart.
+    chats = [[system, turn(*[shown] * has_tower, question)] for shown in PICTURES[:2]]
+    for earlier in [system], chats[0], chats[1], chance.choice([[system], *chats]):
+        answer = [turn(ANSWER, role="assistant")] * (len(earlier) > 1)
+        pictures = [chance.choice(PICTURES)] * (has_tower and chance.random() < 0.3)
         chats.append([*earlier, *answer, turn(*pictures, draw_text(chance, 2, 6))])
-    return chats[1:]
+    return chats
 
 
 def draw_steering(chance, backend):
-    if not backend.supports_field("steer") or chance.random() > 0.35:
+    if not backend.supports_field("steer") or chance.random() > 0.5:
         return {}
-    layer = chance.randrange(-1, backend.block_count)
+    layer = chance.choice([0, 0, -2, -1])
     vector = np.random.default_rng(chance.randrange(2)).normal(0, 3, backend.hidden_size)
     return {"steer": {layer: vector}, "hidden_states": [-1] * (chance.random() < 0.3)}
 
@@ -233,6 +234,9 @@ def run_round(kind, seed, owner, plain, folder, monkeypatch, seen):
     batch = [unspool.Request(chat, **options) for chat, options in requests]
     for _ in range(2):  # The second engine finds the files of the first.
         with unspool.load(backend, **settings) as engine, ThreadPoolExecutor(2) as callers:
+            if backend.supports_field("steer"):  # A later chat holds these very tokens, and must not get their state.
+                steer = {0: np.ones(backend.hidden_size)}
+                engine.generate(chats[0], prefix=ANSWER, max_tokens=8, steer=steer)
             streamed = chance.randrange(len(requests))
             stream = engine.stream(batch[streamed])
             labelled = callers.submit(engine.classify, texts, **labelling)
