@@ -29,6 +29,12 @@ def test_levels_go_down_through_mappings_and_sequences():
 
 
 def test_a_reference_is_followed_only_within_the_document():
-    root = {"$defs": {"a/b~ c": 1}}
+    root = {"$defs": {"a/b~ c": {"const": 1}}}
     references = ["#/$defs/a~1b~0%20c", "#", "#/$defs/gone/more", "other.json#/$defs", None]
-    assert [referenced(root, reference) for reference in references] == [1, root, None, None, None]
+    assert [referenced(root, reference) for reference in references] == [{"const": 1}, root, None, None, None]
+
+
+def test_a_reference_may_lead_into_a_list_or_to_an_anchor():
+    town = {"$anchor": "town", "type": "string"}
+    root = {"anyOf": [town]}
+    assert [referenced(root, reference) for reference in ("#/anyOf/0", "#town", "#gone")] == [town, town, None]

@@ -1,9 +1,9 @@
 """Look through decoded JSON from outside, which may be nested too deep for recursion."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
-from urllib.parse import unquote
 
 CONTAINERS = (dict, list, tuple, Mapping)
 _SCALARS = (str, int, float)
@@ -30,12 +30,13 @@ def is_nested_beyond(value: Any, depth: int) -> bool:
 
 def referenced(root: Any, reference: Any) -> Any:
     """What a `$ref` such as "#/$defs/Town" points to within `root`, or None."""
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    for step in reference.split("/")[1:]:
-        key = unquote(step).replace("~1", "/").replace("~0", "~")
-        root = root.get(key) if isinstance(root, dict) else None
-    return root
+    from referencing import Registry
+    from referencing.jsonschema import DRAFT202012
+
+    if isinstance(reference, str):
+        with suppress(Exception):  # A faulty reference is refused with its cause when the schema is compiled.
+            return Registry().resolver_with_root(DRAFT202012.create_resource(root)).lookup(reference).contents
+    return None
 
 
 def whole_as_int(value: Any) -> Any:

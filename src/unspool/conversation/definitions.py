@@ -4,14 +4,13 @@ import json
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from cachetools import LRUCache, cached
 
 from unspool.conversation.tools import Tool
 from unspool.errors import stop_if_abandoned
-from unspool.json_values import levels
+from unspool.json_values import levels, referenced
 from unspool.text.chat import ChatTemplate
 from unspool.text.messages import to_json_text
 
@@ -104,25 +103,17 @@ class _Inliner:
         for reference in (part.get("$ref") for part in parts):
             if isinstance(reference, str) and reference not in self._written and reference != "#":
                 self._written.add(reference)
-                texts.append(f"{reference} is {to_json_text(self._target(reference))}")
+                texts.append(f"{reference} is {to_json_text(referenced(self._root, reference))}")
         return "; ".join(texts)
 
     def _followed(self, reference: str, within: tuple[str, ...], depth: int) -> Schema:
         """A definition is written out at most twice in one parameter."""
-        target = self._target(reference)
+        target = referenced(self._root, reference)
         uses = sum(part is target for part in self.parts[self._name]) if self._characters_left > 0 else 2
         if reference in within or uses >= 2:
             return {"type": "object", "description": f"Another {reference.rpartition('/')[2]}."}
         self._characters_left -= len(json.dumps(target))
         return self.inline(target, (*within, reference), depth)
-
-    def _target(self, reference: str) -> Any:
-        from referencing import Registry
-        from referencing.jsonschema import DRAFT202012
-
-        with suppress(Exception):  # A faulty reference is refused with its cause when the schema is compiled.
-            return Registry().resolver_with_root(DRAFT202012.create_resource(self._root)).lookup(reference).contents
-        return None
 
 
 def _union(options: list[Schema]) -> Schema:
