@@ -116,7 +116,7 @@ class Classifier:
 
     def rounds(self, texts: list[str], results: list[Result]) -> Rounds:
         """Append each text's result to `results`. The last round is None."""
-        size = max(1, _LABELS_A_ROUND // len(self._groups[0].labels))
+        size = max(1, _LABELS_A_ROUND // max(len(group.labels) for group in self._groups))
         for start in range(0, len(texts), size):
             rankings = yield from self._rank(self._groups, texts[start : start + size])
             results += [ranking.failure or self._result(ranking) for ranking in rankings]
