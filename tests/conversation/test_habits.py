@@ -11,7 +11,7 @@ from tests.conversation.support import HELLO, Stage, calls_of, tool
 from tests.conversation.test_dialects import ANY, OURS, SAMPLES, assistant, stages, written  # noqa: F401
 from tests.conversation.test_messages import said
 from unspool.conversation import tools as toolsets
-from unspool.errors import InputError
+from unspool.errors import InputError, UnspoolError
 
 GET = [tool("get", city={"type": "string"}, more=ANY), tool("get_all")]
 OSLO = [("get", {"city": "Oslo"})]
@@ -274,6 +274,14 @@ def test_a_custom_tool_s_input_is_held_to_its_grammar(stage, name, grammar):
         stage.model.line = tokens  # The limit has closed that call, so it counts only once the model means it.
         [(_, arguments)] = calls_of(stage.engine.generate(HELLO, **options))
         assert re.fullmatch(PATCH_PATTERN, arguments["input"])
+
+
+def test_a_json_block_in_a_custom_tool_s_grammar_never_gives_an_invalid_value():
+    stage, tools = Stage(OURS["tagged"]), [custom("lark", 'start: "on " %json {"type": "string", "format": "date"}')]
+    line = r'<call>{"name": "note", "arguments": {"input": "on \"YEAR-02-29\""}}</call>'
+    assert calls_of(stage.say(line.replace("YEAR", "2024"), tools=tools)) == [("note", {"input": 'on "2024-02-29"'})]
+    with pytest.raises(UnspoolError, match="does not validate"):
+        stage.say(line.replace("YEAR", "2023"), tools=tools)
 
 
 def test_a_custom_tool_may_take_any_text_and_a_faulty_format_is_refused():

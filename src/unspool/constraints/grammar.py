@@ -51,6 +51,12 @@ class Grammar(TextConstraint):
     def start(self, setup: Setup) -> TextState:
         return _LimitedState(self, setup) if self._limited else _GrammarState(self, setup)
 
+    def validate_blocks(self, tokens: Sequence[int], setup: Setup) -> None:
+        """Raise an error if a %json block has an invalid value in these tokens, which match the grammar."""
+        if self._json_blocks is not None:
+            with suppress(OutOfWorkError):
+                self._json_blocks.validate(tokens, setup)
+
     def _read_lark(self, text: str) -> None:
         self._lark = text
         words = list(split_words(text))
@@ -79,8 +85,7 @@ class Grammar(TextConstraint):
         with suppress(OutOfWorkError):
             if not self.start(setup).completed_by(tokens, setup):
                 return False
-            if self._json_blocks is not None:
-                self._json_blocks.validate(tokens, setup)
+        self.validate_blocks(tokens, setup)
         return True
 
     def _value(self, text: str, setup: Setup) -> str:

@@ -14,7 +14,7 @@ from unspool.constraints.regex import Regex
 from unspool.constraints.token_set import TokenSet
 from unspool.errors import InputError
 
-SYNTAXES: dict[str, type[Grammar | Regex]] = {"lark": Grammar, "regex": Regex}
+_SYNTAXES: dict[str, type[Grammar | Regex]] = {"lark": Grammar, "regex": Regex}
 _HEAD = re.compile(rb'(?:[^"]*"){3}')
 """Up to the quotation mark that opens the value, past the two around the key."""
 _ESCAPE = rb"\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])...."
@@ -48,12 +48,20 @@ class InputState(ConstraintState):
 
     loose = True
 
-    def __init__(self, arguments: TextState, text: TextState) -> None:
+    def __init__(self, arguments: TextState, syntax: str, definition: str) -> None:
         self.setup, self.vocabulary = arguments.setup, arguments.vocabulary
+        self._format = _SYNTAXES[syntax](definition)
+        text = self._format.start(self.setup)
+        assert isinstance(text, TextState)
         self._arguments, self._text = arguments, text
         self._unread = b""
         """All before the string, until that opens. Then the start of an escape, or the string's end and the rest."""
         self._is_open = False
+
+    def validate(self, text: str) -> None:
+        """The last check of a finished input, for what the grammar's masks cannot enforce."""
+        if isinstance(self._format, Grammar):
+            self._format.validate_blocks(self.vocabulary.tokenize_shortest(text.encode()) or (), self.setup)
 
     def copy(self) -> Self:
         clone = copy.copy(self)

@@ -15,7 +15,7 @@ from unspool.constraints.matcher import TextState
 from unspool.constraints.protocol import Setup
 from unspool.conversation.alphabet import Alphabet
 from unspool.conversation.calls import CallRules, Calls
-from unspool.conversation.custom_tools import SYNTAXES, InputState, read_custom_tool
+from unspool.conversation.custom_tools import InputState, read_custom_tool
 from unspool.conversation.dialect import GAP, CallFormat, Json, Keyed
 from unspool.conversation.syntax import call_syntax
 from unspool.conversation.transducer import ArgumentsState, Reading, Transducer, Written
@@ -63,6 +63,12 @@ class _Started(NamedTuple):
     shortest: bytes
     cache_slots: int
 
+    def value(self, text: bytes, setup: Setup) -> Any:
+        arguments = self.schema._value(text.decode(), setup)
+        if isinstance(self.state, InputState):
+            self.state.validate(arguments["input"])
+        return arguments
+
 
 class Toolset:
     """The tools that one request may call."""
@@ -71,13 +77,13 @@ class Toolset:
         self.required = choice.required
         self._tools = {tool.name: tool for tool in choice.callable}
         self._form = form if choice.parallel else form.single()
-        self._schemas: dict[str, JsonSchema] = {}
+        self._arguments: dict[str, _Started] = {}
 
     def start(self, alphabet: Alphabet, setup: Setup, spaces: Sequence[str]) -> Calls:
         """The state before the first call, which one of `spaces` may precede."""
         # Every schema starts here, so that a faulty one is refused at once and the loop compiles nothing.
         started = {name: self._started(tool, alphabet, setup) for name, tool in self._tools.items()}
-        self._schemas = {name: each.schema for name, each in started.items()}
+        self._arguments = started
         shortest = {name: each.shortest for name, each in started.items()}
         by_cost = sorted(shortest, key=lambda tool: len(tool) + len(shortest[tool]))
 
@@ -97,7 +103,7 @@ class Toolset:
 
     def value(self, calls: Sequence[tuple[str, bytes]], setup: Setup) -> list[dict[str, Any]]:
         """The validator has the last word, as for any schema."""
-        return [{"name": tool, "arguments": self._schemas[tool]._value(text.decode(), setup)} for tool, text in calls]
+        return [{"name": tool, "arguments": self._arguments[tool].value(text, setup)} for tool, text in calls]
 
     def _started(self, tool: Tool, alphabet: Alphabet, setup: Setup) -> _Started:
         stop_if_abandoned()
@@ -126,10 +132,7 @@ def _start(tool: Tool, notation: Json | Keyed, setup: Setup) -> _Started:
     state = schema.start(setup)
     assert isinstance(state, TextState)
     if tool.grammar is not None:
-        syntax, definition = tool.grammar
-        text = SYNTAXES[syntax](definition).start(setup)
-        assert isinstance(text, TextState)
-        state = InputState(state, text)
+        state = InputState(state, *tool.grammar)
     if (tokens := state.shortest_completion(setup, 0, ())) is None:
         raise InputError("found no arguments that satisfy them")
     return _Started(schema, state, state.vocabulary.join(tokens), 2 + len(tool.text) // _CHARACTERS_A_SLOT)
