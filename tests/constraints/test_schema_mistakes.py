@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 from benchmarks.random_constraints import SCALARS
 from benchmarks.schemas import read_rows
 from tests.constraints.drive import BYTES, reaches, setup_for
-from unspool import InputError, JsonSchema, UnspoolError, UnspoolWarning
+from unspool import Grammar, InputError, JsonSchema, UnspoolError, UnspoolWarning
 from unspool.constraints.schema.effort import Effort
 from unspool.constraints.schema.reader import read
 
@@ -31,6 +31,8 @@ INTEGER = {"type": "integer"}
         ({"type": "string", "format": "emial"}, "a@b.org", "nobody"),
         ({"type": "string", "fromat": "E-Mail"}, "a@b.org", "nobody"),
         ({"type": "string", "format": "url"}, "https://example.org/a", "a page"),
+        ({"type": "string", "format": "url"}, "https://example.org/Köln", "Köln"),
+        ({"type": "object", "example": INTEGER, "required": ["example"]}, {"example": 1}, {"example": "a"}),
         ({"type": "string", "format": "UUID"}, "6ba7b811-9dad-11d1-80b4-00c04fd430c8", "7"),
         ({"type": "string", "format": "datetime"}, "2024-05-03 14:30", "tomorrow"),
         ({"type": "string", "format": "date_time"}, "2024-05-03T14:30:00Z", "2024-05-03"),
@@ -70,6 +72,10 @@ def test_a_mistake_that_cannot_be_read_safely_is_refused(schema, message):
         ({"type": "object", "multiple": False, "propertyName": "a", "pbj": {"type": "message"}}, {"pbj": 1}),
         ({"type": "object", "additionalProperties": INTEGER, "pbj": {"type": "string"}}, {"pbj": 1}),
         ({"properties": {"a": INTEGER}, "Other": {"type": "string"}}, {"Other": 1}),
+        ({"type": "string", "x-quota": True, "x-quotes": ["a"], "Properties": "none", "patterns": "*.txt"}, "b"),
+        ({"type": "object", "requires": ["numpy"], "allow": [False], "formal": "Sie"}, {}),
+        ({"type": "object", "example": {"type": "string"}, "externalDocs": {"description": "More."}}, {"example": 1}),
+        ({"type": "object", "form": {"description": "A pet.", "required": True}}, {"form": 1}),
     ],
 )
 def test_the_keys_of_other_tools_are_ignored_in_silence(schema, value):
@@ -80,7 +86,7 @@ def test_the_keys_of_other_tools_are_ignored_in_silence(schema, value):
 @pytest.mark.parametrize(
     "schema",
     [
-        *({"format": name} for name in ("data", "uid", "uuid2", "duration-ms", "regexp", "partial-date")),
+        *({"format": name} for name in ("data", "uid", "uuid2", "duration-ms", "regexp", "partial-date", "emails")),
         {"format": "datetime", "pattern": "^soon"},
     ],
 )
@@ -97,6 +103,28 @@ def test_under_a_negation_the_output_also_passes_the_schema_as_it_is_written(key
         constraint = JsonSchema(schema)
     reached = [value for value in SCALARS if reaches(constraint, json.dumps(value), BYTES)]
     assert reached and all(map(Draft202012Validator(schema).is_valid, reached))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"additional_properties": INTEGER, "unevaluatedProperties": False}, {}, {"a": 1}),
+        ({"type": "array", "item": INTEGER, "unevaluatedItems": False}, [], [1]),
+        ({"type": "array", "contains": INTEGER, "min_contains": 0}, [1], []),
+    ],
+)
+def test_a_correction_allows_nothing_that_the_written_schema_rejects(schema, good, bad):
+    with pytest.warns(UnspoolWarning, match="read as"):
+        constraint = JsonSchema(schema)
+    for value, is_valid in (good, True), (bad, False):
+        assert reaches(constraint, json.dumps(value), BYTES) == Draft202012Validator(schema).is_valid(value) == is_valid
+
+
+def test_a_mistake_in_a_json_block_is_named_before_it_can_fail_a_request():
+    with pytest.warns(UnspoolWarning, match="%json block, 'maxLenght' .* read as 'maxLength'"):
+        grammar = Grammar('start: %json {"type": "string", "maxLenght": 2}')
+    with pytest.raises(UnspoolError, match="does not validate"):
+        grammar.parse_with(setup_for(BYTES), list(b'"abc"'))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from unspool.constraints.schema.effort import Effort
 from unspool.constraints.schema.reader import read
 from unspool.constraints.schema.rules import Rule
 from unspool.constraints.schema.validator import read_valid
-from unspool.errors import InputError
+from unspool.errors import InputError, warn
 
 
 class JsonBlocks:
@@ -34,6 +34,8 @@ class JsonBlocks:
             lark = f"{head} {name}{lark[end:]}\n{name}[capture]: %json {text}\n"
         if effort.met_quote:
             raise InputError("a %json block cannot enforce x-quote; use JsonSchema")
+        if effort.notes:
+            warn(f"in a %json block, {next(iter(effort.notes))}; unspool checks a block only once it is finished")
         self._lark = lark
 
     def validate(self, tokens: Sequence[int], setup: Setup) -> None:

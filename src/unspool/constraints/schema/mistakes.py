@@ -19,14 +19,19 @@ _KEYWORDS = {name for uri in REGISTRY for name in REGISTRY.contents(uri).get("pr
 _EXTENSION = re.compile(r"\$.*|x-.*|nullable")
 _TEXT_KEYWORDS = ("id", "title", "description")
 """These are also common names of fields."""
+_OPENAPI_NOTES = ("example", "externalDocs")
+"""Their values can look like the schema of a field."""
 _META_SCHEMA = Draft202012Validator(Draft202012Validator.META_SCHEMA)
 
-_NEVER_CORRECTED = ("properties", "patternProperties", "prefixItems", QUOTE)
-"""The first three could allow a value that the schema rejects as it is written. Tools look for the last by name."""
+_NEVER_CORRECTED = {"properties": dict, "patternProperties": dict, "prefixItems": list, QUOTE: bool}
+"""Each with the type of its value. The first three could allow a value that the schema rejects as it is written, and
+tools look for the last by name."""
 _CORRECTED = (
     *("type", "enum", "required", "items", "additionalProperties", "uniqueItems", "pattern", "format", "multipleOf"),
     *("allOf", "anyOf", "oneOf", *BOUNDS, *COUNTS),
 )
+_OTHER_WORDS = ("allow", "formal", "formats", "patterns", "requires", "xquota", "durations", "emails", "hostnames")
+"""Each is one letter away from a keyword or a format, but has a meaning of its own."""
 
 
 def _letters(word: str) -> str:
@@ -37,7 +42,7 @@ def _letters(word: str) -> str:
 _KEYWORD_SPELLINGS = {_letters(name): name for name in (*_NEVER_CORRECTED, *_CORRECTED)}
 # Only simple regexes can be written, and only the exact name "date-time" is taken to demand a time zone.
 _FORMAT_SPELLINGS = {_letters(name): name for name in FORMATS if name != "regex"}
-_FORMAT_SPELLINGS |= {"datetime": "iso-date-time", "time": "iso-time", "url": "uri", "guid": "uuid"}
+_FORMAT_SPELLINGS |= {"datetime": "iso-date-time", "time": "iso-time", "url": "iri", "guid": "uuid"}
 
 
 def respelt(source: dict[str, Any], rule: Rule, effort: Effort) -> dict[str, Any]:
@@ -51,9 +56,9 @@ def respelt(source: dict[str, Any], rule: Rule, effort: Effort) -> dict[str, Any
         if name is None or name in source or (name == "items" and source.get("type") != "array"):
             continue
         if name in _NEVER_CORRECTED:
-            raise rule.refusal(key, f"there is no such keyword; write {name!r}")
-        effort.spend(len(json.dumps(value)) // 8)
-        if _META_SCHEMA.is_valid({name: value}):
+            if isinstance(value, _NEVER_CORRECTED[name]):
+                raise rule.refusal(key, f"there is no such keyword; write {name!r}")
+        elif _is_schema({name: value}, effort):
             effort.note(key, rule.path, f"there is no such keyword, so it is read as {name!r}")
             meant[name] = value
 
@@ -67,8 +72,15 @@ def respelt(source: dict[str, Any], rule: Rule, effort: Effort) -> dict[str, Any
     return meant
 
 
+def _is_schema(value: dict[str, Any], effort: Effort) -> bool:
+    effort.spend(len(json.dumps(value)) // 8)
+    return _META_SCHEMA.is_valid(value)
+
+
 def _correct_spelling(word: str, spellings: dict[str, str]) -> str | None:
     word = _letters(word)
+    if word in _OTHER_WORDS:
+        return None
     return next((name for spelling, name in spellings.items() if _is_typo(word, spelling)), None)
 
 
@@ -83,13 +95,14 @@ def _is_typo(word: str, name: str) -> bool:
     return is_swapped or (is_long and (word[1:] in (name, name[1:]) or word == name[1:]))
 
 
-def misplaced_fields(source: dict[str, Any], rule: Rule) -> dict[str, Any]:
+def misplaced_fields(source: dict[str, Any], rule: Rule, effort: Effort) -> dict[str, Any]:
     """The schemas of the fields that stand outside "properties". `rule` holds the keywords that were read."""
     if not rule.allows("object"):
         return {}
     unknown = [key for key in source if key not in _KEYWORDS and not _EXTENSION.fullmatch(key)]
     misused = [key for key in _TEXT_KEYWORDS if isinstance(source.get(key), dict)]
-    names = [key for key in unknown + misused if _looks_like_field(source[key])]
+    notes = [key for key in _OPENAPI_NOTES if key not in rule.get("required", ())]
+    names = [key for key in unknown + misused if key not in notes and _looks_like_field(source[key])]
     is_bare = rule.keys() <= {"type", "required", "additionalProperties"}
     if rule.path == "#" and not rule:
         names += unknown + [key for key in _TEXT_KEYWORDS if source.get(key) in TYPES and len(source) > 1]
@@ -102,11 +115,11 @@ def misplaced_fields(source: dict[str, Any], rule: Rule) -> dict[str, Any]:
             f"{names[0]!r} is no keyword of JSON Schema as it stands at {rule.path}, so it would enforce nothing; "
             f"declare fields as in {example}"
         )
-    # Beside a schema for further keys, or with a type of its own, such a key is some tool's note.
+    # Beside a schema for further keys, or with a value that is no schema, such a key is some tool's note.
     if isinstance(source.get("additionalProperties"), dict):
         return {}
     fields = {key: source[key] if isinstance(source[key], dict) else {"type": source[key]} for key in names}
-    return {key: field for key, field in fields.items() if _META_SCHEMA.is_valid({"type": field.get("type", "null")})}
+    return {key: field for key, field in fields.items() if _is_schema(field, effort)}
 
 
 def _looks_like_field(value: Any) -> bool:

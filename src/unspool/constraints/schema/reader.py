@@ -24,6 +24,9 @@ _FIRST_DRAFT |= dict.fromkeys(["dependentRequired", "dependentSchemas", "minCont
 _FIRST_DRAFT |= dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], 2019)
 _SINGLE = {"additionalProperties", "propertyNames", "contains", "unevaluatedProperties", "unevaluatedItems", "not"}
 _REFUSED = {"$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy"}
+_NEGATING = {"not", "oneOf", "if", "maxContains"}
+"""Under these, a stricter subschema lets more values pass."""
+_LOOSENED_BY_CORRECTIONS = {"unevaluatedProperties", "unevaluatedItems", "minContains"}
 _PLAIN_FORMATS = {"int32", "int64", "float", "double", "password", "path", "file-path", "directory-path", "binary"}
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][+-]?\d{1,2})?")
 
@@ -37,8 +40,9 @@ def read(schema: Any, effort: Effort, dialects: Dialects = SCHEMA_DIALECTS, quot
         raise Rule("#").refusal("$schema", "draft 3 is not supported; drafts 4 to 2020-12 are")
     reader = _SchemaReader(draft, effort, dialects, quoted, literal=False)
     root = reader.read(schema)
-    if reader.enforces_more and reader.met_negation:
-        # Under a negation, a validator that enforces less could reject a value that we allow. So it must pass both.
+    is_negated = (reader.met_newer_keyword or reader.met_mistake) and reader.keywords & _NEGATING
+    if is_negated or (reader.met_mistake and reader.keywords & _LOOSENED_BY_CORRECTIONS):
+        # A validator that skips such keys could reject a value that we allow. So a value must pass both readings.
         return Rule("#", allOf=[root, _SchemaReader(draft, effort, dialects, quoted, literal=True).read(schema)])
     return root
 
@@ -57,7 +61,8 @@ class _SchemaReader:
         self._rules: dict[int, Rule] = {}
         self._queue: list[tuple[Rule, dict[str, Any], Any]] = []
         """It also keeps each subschema alive, so that its id is not reused."""
-        self.enforces_more = self.met_negation = False
+        self.keywords: set[str] = set()
+        self.met_newer_keyword = self.met_mistake = False
 
     def read(self, schema: Any) -> Rule:
         resolver = None
@@ -105,22 +110,22 @@ class _SchemaReader:
             source = {keyword: source[keyword] for keyword in ("$ref", QUOTE) if keyword in source}
         if not self._literal and (meant := mistakes.respelt(source, rule, self._effort)):
             source = source | meant
-            self.enforces_more = True
+            self.met_mistake = True
+        self.keywords.update(source)
         for keyword, value in source.items():
             if _FIRST_DRAFT.get(keyword, 0) > self._draft or keyword in PYDANTIC_BOUNDS:
-                self.enforces_more = True
+                self.met_newer_keyword = True
                 if self._literal:
                     continue
-            self.met_negation |= keyword in ("not", "oneOf", "if", "maxContains")
             try:
                 self._structure(rule, keyword, value, source, resolver)
                 self._assertion(rule, keyword, value, source)
             except _MalformedError as error:
                 raise rule.refusal(keyword, f"it must be {error}, not {value!r:.60}") from None
-        for name, field in () if self._literal else mistakes.misplaced_fields(source, rule).items():
+        for name, field in () if self._literal else mistakes.misplaced_fields(source, rule, self._effort).items():
             self._effort.note(name, rule.path, 'it stands outside "properties", and is read as one of them')
             rule.setdefault("properties", {})[name] = self._rule(field, f"{rule.path}/{name}", resolver)
-            self.enforces_more = True
+            self.met_mistake = True
 
     def _structure(self, rule: Rule, keyword: str, value: Any, source: dict[str, Any], resolver: Any) -> None:
         """The keywords that hold subschemas."""
