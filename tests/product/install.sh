@@ -2,7 +2,8 @@
 # Install the committed tree as a user would, in new environments outside the checkout, and run it.
 # Usage: tests/product/install.sh [FOLDER]. It compiles twice and needs a package index, so CI does not run it.
 # Everything goes into FOLDER, which is kept, or else into a temporary folder, which is removed.
-# GGUF names another file to answer from. With CORE=1 it stops before the extras.
+# GGUF names a file to extract the record with, in place of the small model.
+# With CORE=1 it stops before the extras.
 # WHEEL is the absolute path of a wheel that is already built, such as one from `make wheel`, and PYTHON must fit it.
 set -euo pipefail
 
@@ -19,7 +20,7 @@ cd "$work"
 unset PYTHONPATH
 export UNSPOOL_CACHE=$work/cache
 small=HuggingFaceTB/SmolLM2-135M-Instruct
-gguf=${GGUF:-HuggingFaceTB/SmolLM2-360M-Instruct-GGUF:Q8_0}
+extractor=${GGUF:-$small}
 
 step() { echo "== ${SECONDS}s: $*"; }
 fail() { echo "FAILED: $*" >&2 && exit 1; }
@@ -74,11 +75,11 @@ assert sorted(name.split(".")[0] for name in wheel - package) == ["unspool/_choo
 print(len(archive), "files in the archive and", len(wheel), "in the wheel")
 EOF
 
-step "a GGUF file and a spreadsheet, from the wheel and without a compiler"
+step "a record and a spreadsheet, from the wheel and without a compiler"
 "${PYTHON:-python3}" -m venv wheel
 PATH=$work/wheel/bin install wheel --only-binary :all: "$wheel"
 wheel/bin/python tree/tests/product/smoke.py
-main_job wheel --model "$gguf"
+main_job wheel --model "$extractor"
 wheel/bin/python - <<'EOF'
 import openpyxl
 
@@ -93,7 +94,7 @@ label wheel
 
 step "the same, from a git URL"
 environment git "git+file://$work/tree"
-main_job git --model "$gguf"
+main_job git --model "$extractor"
 label git
 cmp wheel.rows git.rows || fail "the two builds give other probabilities"
 diff --recursive cache-wheel/packed cache-git/packed || fail "the two builds pack other bytes"
