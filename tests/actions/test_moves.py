@@ -12,7 +12,7 @@ from tests.actions.support import START, TOLERANCE, fit_small, make_episodes
 from unspool.actions import ActionCodec
 from unspool.actions.merges import ShortestEncoder
 from unspool.actions.storage import checksum
-from unspool.errors import InputError
+from unspool.errors import InputError, UnspoolWarning
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "codec_v1.json"
 STILL = np.tile(START, (6, 1))
@@ -180,8 +180,8 @@ def test_a_wrong_file_with_a_right_checksum_is_refused(tmp_path, change):
 
 
 def test_a_later_version_is_named(tmp_path):
-    (tmp_path / "codec.json").write_text(json.dumps(json.loads(FIXTURE.read_text()) | {"version": 3}))
-    with pytest.raises(InputError, match="version 3"):
+    (tmp_path / "codec.json").write_text(json.dumps(json.loads(FIXTURE.read_text()) | {"version": 4}))
+    with pytest.raises(InputError, match="version 4"):
         ActionCodec.load(tmp_path / "codec.json")
 
 
@@ -291,11 +291,23 @@ def test_an_angle_that_wraps_moves_the_short_way_round(tmp_path, rate, bound):
         assert np.abs(back - actions)[:, 1].max() <= bound and np.abs(back[:, 0]).max() <= np.pi
 
 
-def test_an_angle_that_is_seen_to_wrap_never_swings_through_zero():
+@pytest.mark.parametrize(("fitted_fps", "fps"), [(15, 20), (15, 10), (20, 20)])
+def test_an_angle_that_is_seen_to_wrap_never_swings_through_zero(tmp_path, fitted_fps, fps):
     episode = spinning(0)
-    codec = ActionCodec.fit([episode], fps=15, tolerance=0.01)
-    back = round_trip(codec, episode[1:], episode[0], fps=20)
-    assert np.abs(np.angle(np.exp(1j * (back - episode[1:])[:, 0]))).max() < 0.2
+    with pytest.warns(UnspoolWarning, match="axis 0 jumps"):
+        ActionCodec.fit([episode], fps=fitted_fps, rate=15, tolerance=0.01).save(tmp_path)
+    assert json.loads((tmp_path / "action_codec.json").read_text())["version"] == 3
+    back = round_trip(ActionCodec.load(tmp_path), episode[1:], episode[0], fps=fps)
+    assert np.abs(np.angle(np.exp(1j * (back - episode[1:])[:, 0]))).max() < 0.3  # One frame moves up to that far.
+
+
+def test_an_axis_that_is_not_named_in_wrap_keeps_its_tolerance_without_a_turn_to_spare():
+    episode = spinning(0)
+    gripper = np.where(np.arange(len(episode)) // 7 % 2, 3.0, -3.0)
+    recording = np.column_stack([episode[:, 0], gripper])
+    with pytest.warns(UnspoolWarning, match="jumps between"):
+        codec = ActionCodec.fit([recording], fps=15, tolerance=[0.1, 0.5])
+    assert (np.abs(round_trip(codec, recording[1:], recording[0]) - recording[1:]) <= [0.1, 0.5]).all()
     by_value = ActionCodec.fit([episode], fps=15, tolerance=0.01, absolute=[0])
     assert np.abs(round_trip(by_value, episode[1:], episode[0]) - episode[1:]).max() <= 0.01
 

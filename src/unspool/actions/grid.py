@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unspool.actions.checks import Floats, Ints
 from unspool.errors import InputError
+
+AxisMask: TypeAlias = NDArray[np.bool_]
 
 _SHRINK = 1 - 1e-9
 """Keeps a value midway between two levels within the tolerance, whichever way the arithmetic rounds."""
@@ -27,11 +29,13 @@ class Axis:
     low: float | None
     wraps: bool = False
     """Whether it is an angle in radians, which moves the short way round and is given within ±π."""
+    jumps: bool = False
+    """Whether it was seen to jump between -π and π, though it was not named as an angle."""
 
     @classmethod
-    def of_moves(cls, name: str | None, tolerance: float, max_move: float, wraps: bool) -> Self:
+    def of_moves(cls, name: str | None, tolerance: float, max_move: float, wraps: bool, jumps: bool) -> Self:
         spacing = 2 * tolerance * _SHRINK
-        return cls(name, tolerance, spacing, 2 * max(1, _spaces(max_move, spacing)) + 1, None, wraps)
+        return cls(name, tolerance, spacing, 2 * max(1, _spaces(max_move, spacing)) + 1, None, wraps, jumps)
 
     @classmethod
     def of_values(cls, name: str | None, tolerance: float, low: float, high: float) -> Self:
@@ -52,6 +56,7 @@ class Grid:
         self.axes = tuple(axes)
         self.absolute = np.array([axis.low is not None for axis in axes])
         self.wraps = np.array([axis.wraps for axis in axes])
+        self.jumps = np.array([axis.jumps for axis in axes])
         self.tolerance = np.array([axis.tolerance for axis in axes])
         self.levels = np.array([axis.levels for axis in axes])
         self.size = int(self.levels.sum())
@@ -109,16 +114,20 @@ def wrapped(values: Floats, wraps: NDArray[np.bool_]) -> Floats:
     return np.where(is_outside, (values + math.pi) % math.tau - math.pi, values)
 
 
-def resample(known: Floats, start: Floats, absolute: NDArray[np.bool_], total: int, wanted: int) -> Floats:
+def resample(known: Floats, start: Floats, absolute: AxisMask, jumps: AxisMask, total: int, wanted: int) -> Floats:
     """Turn `total` frames into `wanted` over the same time, as far as the first few, `known`, settle them.
 
     `start` is one frame before the first, and the last frames coincide. Absolute axes take the nearest frame, since
-    half-way between open and closed is not a gripper command.
+    half-way between open and closed is not a gripper command. Axes in `jumps` do so across a jump, or an angle would
+    swing through zero.
     """
     if total == wanted:
         return known
     path = np.vstack([start, known])
     before, rest = np.divmod(np.arange(1, len(known) * wanted // total + 1) * total, wanted)
     after = before + (rest > 0)
-    between = path[before] + (path[after] - path[before]) * (rest / wanted)[:, None]
-    return np.where(absolute, path[np.maximum(np.where(2 * rest > wanted, after, before), 1)], between)
+    nearest = np.where(2 * rest > wanted, after, before)
+    moves = path[after] - path[before]
+    between = path[before] + moves * (rest / wanted)[:, None]
+    between = np.where(jumps & (np.abs(moves) > math.pi), path[nearest], between)
+    return np.where(absolute, path[np.maximum(nearest, 1)], between)

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,11 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from unspool.actions import checks
 from unspool.actions.checks import Floats, Ints
 from unspool.actions.codec import ChunkShape, Codec
-from unspool.actions.grid import Axis, Grid, resample, unwrapped, wrapped
+from unspool.actions.grid import Axis, AxisMask, Grid, resample, unwrapped, wrapped
 from unspool.actions.merges import MAX_BASE_TOKENS, ShortestEncoder, learn_merges
 from unspool.actions.storage import read_document, write_document
 from unspool.actions.tiling import Tiling
-from unspool.errors import InputError, whole_number
+from unspool.errors import InputError, warn, whole_number
 from unspool.files import blaming
 
 _FORMAT = "unspool action codec"
@@ -65,8 +64,8 @@ class ActionCodec(Codec):
         """Return a new codec for (frames, axes) episodes recorded at `fps`.
 
         `tolerance` and `max_move` (for one step) are numbers, or one number for each axis. Axes in `absolute` are coded
-        by value, over the range seen. Those in `wrap`, and those seen to jump between -π and π, are angles that wrap.
-        `rate` is the codec's own, by default `fps`. `vocab_size` is an upper bound.
+        by value, over the range seen. Those in `wrap` are angles that wrap at ±π. `rate` is the codec's own, by default
+        `fps`. `vocab_size` is an upper bound.
         """
         fps = checks.frame_rate(fps)
         rate = fps if rate is None else checks.frame_rate(rate, "rate")
@@ -79,12 +78,16 @@ class ActionCodec(Codec):
         if names is not None and (len(names) != dims or len({str(name) for name in names}) != dims):
             raise InputError(f"names must be {dims} different names, one for each axis")
         is_absolute = _chosen_axes(absolute, "absolute", names, dims)
-        wraps = _angles(sources, _chosen_axes(wrap, "wrap", names, dims), is_absolute)
+        wraps = _chosen_axes(wrap, "wrap", names, dims)
+        _check_angles(sources, wraps, is_absolute)
+        jumps = _jumps_by_a_turn(sources) & ~wraps & ~is_absolute
+        for index in np.flatnonzero(jumps):
+            warn(f"axis {index} jumps between -π and π, which wastes ids; if it is an angle, name it in wrap")
         sources = [unwrapped(source, wraps) for source in sources]
         paths = []
         for source in sources:
             if (frames := len(source) - 1) > 0:
-                steps = resample(source[1:], source[0], is_absolute, frames, _step_count(frames, fps, rate))
+                steps = resample(source[1:], source[0], is_absolute, jumps, frames, _step_count(frames, fps, rate))
                 paths.append(np.vstack([source[0], steps]))
         if not paths:
             raise InputError("fitting needs an episode of at least two frames")
@@ -98,7 +101,7 @@ class ActionCodec(Codec):
             if is_absolute[index]:
                 axes.append(Axis.of_values(name, error, float(column.min()), float(column.max())))
             else:
-                axes.append(Axis.of_moves(name, error, float(limits[index]), bool(wraps[index])))
+                axes.append(Axis.of_moves(name, error, float(limits[index]), bool(wraps[index]), bool(jumps[index])))
         grid = Grid(axes)
         if grid.size > min(vocab_size, MAX_BASE_TOKENS):
             worst = int(grid.levels.argmax())
@@ -113,7 +116,7 @@ class ActionCodec(Codec):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         file = _file(path)
-        content = read_document(file, _FORMAT, newest=2)
+        content = read_document(file, _FORMAT, newest=3)
         # The checksum shows accidents. These checks catch a file that some other program wrote wrongly.
         with blaming(f"{file} is damaged", Exception):
             grid = _stored_grid([Axis(**fields) for fields in content["axes"]])
@@ -125,16 +128,15 @@ class ActionCodec(Codec):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON file; into a folder that exists or ends in a slash, as `action_codec.json`."""
-        write_document(_file(path), _FORMAT, self._content(), version=2 if self._grid.wraps.any() else 1)
+        version = 3 if self._grid.jumps.any() else 2 if self._grid.wraps.any() else 1
+        write_document(_file(path), _FORMAT, self._content(), version=version)
 
     def __repr__(self) -> str:
         return f"<ActionCodec of {self.dims} axes at {self.rate:g} Hz, {self.vocab_size} ids>"
 
     def _content(self) -> dict[str, Any]:
-        axes = [asdict(axis) for axis in self._grid.axes]
-        for axis in axes:
-            if not axis["wraps"]:
-                del axis["wraps"]  # As in version 1, so that a codec keeps the fingerprint that its token files hold.
+        # Version 1 has no flags. Leaving out those that are off keeps the fingerprint that older token files hold.
+        axes = [{key: value for key, value in vars(axis).items() if value is not False} for axis in self._grid.axes]
         return {"rate": self.rate, "axes": axes, "merges": self._cells[self._grid.size :]}
 
     def _steps(self, horizon: int, fps: float | None) -> int:
@@ -157,13 +159,14 @@ class ActionCodec(Codec):
 
     def _encode(self, actions: Floats, shape: ChunkShape, start: Floats) -> list[int]:
         actions = unwrapped(np.vstack([start, actions]), self._grid.wraps)[1:]
-        steps = resample(actions, start, self._grid.absolute, shape.horizon, shape.steps)
+        steps = resample(actions, start, self._grid.absolute, self._grid.jumps, shape.horizon, shape.steps)
         return self._encoder.encode(self._grid.quantise(steps, start, shape.horizon))
 
     def _decode(self, tokens: list[int], shape: ChunkShape, start: Floats) -> Floats:
         cells = [cell for token in tokens for cell in self._cells[token]]
         ids = np.array(cells[: len(cells) - len(cells) % shape.dims], dtype=np.int64).reshape(-1, shape.dims)
-        frames = resample(self._grid.values(ids, start), start, self._grid.absolute, shape.steps, shape.horizon)
+        steps = self._grid.values(ids, start)
+        frames = resample(steps, start, self._grid.absolute, self._grid.jumps, shape.steps, shape.horizon)
         return wrapped(frames, self._grid.wraps)
 
     def _errors(self, decoded: Floats, original: Floats) -> Floats:
@@ -215,16 +218,19 @@ def _chosen_axes(axes: Any, argument: str, names: Sequence[str] | None, dims: in
     return np.isin(np.arange(dims), numbers)
 
 
-def _angles(episodes: list[Floats], wraps: NDArray[np.bool_], is_absolute: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """The axes that wrap. Any that jumps by a turn is one, or resampling would swing it through zero."""
-    largest = np.max([np.abs(episode).max(axis=0) for episode in episodes], axis=0)
-    jumps = np.max([np.abs(np.diff(episode, axis=0)).max(axis=0, initial=0) for episode in episodes], axis=0)
+def _check_angles(episodes: list[Floats], wraps: AxisMask, is_absolute: AxisMask) -> None:
+    largest = np.abs(np.concatenate(episodes)).max(axis=0)
     if len(both := np.flatnonzero(wraps & is_absolute)):
         raise InputError(f"axis {both[0]} is in both absolute and wrap, but only moves can wrap")
     if len(wide := np.flatnonzero(wraps & (largest > math.tau + _ANGLE_SLACK))):
         raise InputError(f"wrap is for angles in radians, but axis {wide[0]} reaches {largest[wide[0]]:g}")
-    looks_wrapped: NDArray[np.bool_] = (largest < math.pi + _ANGLE_SLACK) & (jumps > math.tau - 10 * _ANGLE_SLACK)
-    return wraps | (looks_wrapped & ~is_absolute)
+
+
+def _jumps_by_a_turn(episodes: list[Floats]) -> AxisMask:
+    """Such an axis may be an angle, but also a gripper or a clipped speed, which wrapping would falsify."""
+    largest = np.abs(np.concatenate(episodes)).max(axis=0)
+    moves = np.concatenate([np.abs(np.diff(episode, axis=0)) for episode in episodes]).max(axis=0, initial=0)
+    return np.asarray((largest < math.pi + _ANGLE_SLACK) & (moves > math.tau - 10 * _ANGLE_SLACK))
 
 
 def _windows(paths: list[Floats], grid: Grid) -> Iterator[Ints]:
@@ -241,7 +247,8 @@ def _stored_grid(axes: list[Axis]) -> Grid:
         has_spacing = 0 < axis.spacing <= 2 * axis.tolerance * (1 + 1e-9) < math.inf
         has_origin = axis.levels % 2 if axis.low is None else math.isfinite(axis.low)
         wraps_rightly = axis.wraps is False or (axis.wraps is True and axis.low is None)
-        if not (has_spacing and has_origin and wraps_rightly and isinstance(axis.name, str | None)):
+        has_types = isinstance(axis.name, str | None) and isinstance(axis.jumps, bool)
+        if not (has_spacing and has_origin and wraps_rightly and has_types):
             raise InputError(f"an axis is impossible: {axis}")
     if not 0 < sum(axis.levels for axis in axes) <= MAX_BASE_TOKENS:
         raise InputError("it has no axes, or too many levels")
