@@ -277,3 +277,15 @@ def test_options_that_a_row_cannot_use_are_refused_by_name(run):
     rows = [{"prompt": "a", "stop_when": "done"}, {"prompt": "a", "suffix": "Jr."}, "a"]
     stopping, suffixed, _ = run(rows, "--max-tokens", 1)
     assert "stop_when" in stopping["error"] and "suffix fills in plain text" in suffixed["error"]
+
+
+def test_a_json_field_that_may_be_an_option_or_data_is_not_guessed_at(tiny, tmp_path, capsys):
+    source = write_rows(tmp_path / "in.jsonl", [{"question": "Which?", "choice": ["tea"]}])
+    job = [source, "-m", tiny, "--max-tokens", 4, "-o"]
+    assert batch(*job, tmp_path / "a.jsonl", "--column", "question") == 2
+    assert "options or data: 'choice'" in capsys.readouterr().err and not (tmp_path / "a.jsonl").exists()
+    assert batch(*job, tmp_path / "a.jsonl", "--column", "question", "--option-column", "choice") == 0
+    assert read_records(tmp_path / "a.jsonl")[0]["value"] == "tea"
+    with pytest.warns(unspool.UnspoolWarning):
+        assert batch(*job, tmp_path / "b.jsonl", "--template", "{question}") == 0
+    assert read_records(tmp_path / "b.jsonl")[0]["extra"]["choice"] == ["tea"]

@@ -111,6 +111,14 @@ def _survey(job: BatchJob, source: InputFile, is_table: bool) -> int:
             raise InputError(f"{name} is in OpenAI's batch format, whose results are JSON Lines; write .jsonl")
     if total and not usable:
         raise InputError(f"no row of {name} can run; {first_fault} (see --column and --format)")
+    # Such a field may as well be meant as an option, and a constraint that is ignored would spoil every answer.
+    is_unsaid = source.columns.template is None and not source.columns.options and "labels" not in job.options
+    if source.header is None and is_unsaid and (unclear := [field for field in data if field in OPTION_FIELDS]):
+        template = f'--template "{{{source.columns.column}}}"'
+        raise InputError(
+            f"{name} has fields that may be options or data: {_listed(unclear)}. Name each option with "
+            f"--option-column, or give {template} in place of --column to keep them all as data"
+        )
     if data and not is_table:
         warn(f"copied to each result's 'extra', and not shown to the model: {_listed(list(data))}")
     if like_options := [field for field in data if plain_name(field) in OPTION_FIELDS]:
