@@ -459,3 +459,28 @@ def test_the_workspace_example_equals_its_loop_by_hand_in_as_many_calls(capsys, 
             calls.clear()
             results = engine.generate_batch(EIGHT, max_tokens=10, context=settings)
             assert list(map(own_workspace.as_by_hand, results)) == expected and len(calls) == 10
+
+
+def test_without_a_context_length_a_long_chat_costs_no_more_than_without_the_prefix_cache():
+    fed, logits = [], np.eye(10, dtype=np.float32)
+
+    def step(ids, cache):
+        fed.append(ids.size)
+        sums = cache["sum"] + ids.cumsum(1)
+        cache["sum"] = sums[:, -1:]
+        return logits[sums % 10]
+
+    def chat(engine, first):
+        prompt, costs = [first] * 300, []
+        for _ in range(5):
+            fed.clear()
+            tokens = engine.generate(prompt, max_tokens=1).tokens
+            assert tokens == [sum(prompt) % 10]
+            costs.append(sum(fed))
+            fed.clear()
+            prompt = [*prompt, *tokens, *[1] * 9]
+        return costs
+
+    with unspool.load(from_cached(step, lambda rows: {"sum": np.zeros((rows, 1), int)}, 10)) as engine:
+        assert chat(engine, 1)[2:] == [320, 330, 340]
+        assert chat(engine, 2)[2:] == [10, 10, 10]  # One trial serves every chat that is no longer.

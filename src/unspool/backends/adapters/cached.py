@@ -22,6 +22,8 @@ _TOKENS_A_CALL = 16
 _MOST_SINGLE_STEPS = 16
 """Where the cache takes only single tokens, a longer run is computed from the start, in one call."""
 _TRIAL_TOKENS = 6
+_CHEAP_TRIAL_TOKENS = 256
+"""A trial up to this length costs about as much as a short answer."""
 _BFLOAT16_STEP = 2**-7
 
 
@@ -91,6 +93,8 @@ class CachedBackend(Adapter):
         """By context, since a setting may decide whether the step depends on its cuts."""
         self._untried_steps = 0
         """How often one token was fed in place of several, because the cuts had not been tried at that length."""
+        self._longest_untried = 0
+        """The longest prompt that was computed from the start in place of a trial."""
         self._example: Any = None
 
     def cuts(self, context: Context | None) -> Cuts:
@@ -115,9 +119,22 @@ class CachedBackend(Adapter):
         resuming = list(filter(_resumes, feeds)) if self._watch else []
         for feed in sorted(resuming, key=lambda feed: feed.prompt_length, reverse=True):
             with self._computing():
-                if self._has_traced or not self._find_cutting(feed, [*feed.state.tokens, *feed.tokens]).any_chunk:
+                if not self._may_resume(feed):
                     self._restart(feed)
         return super().forward(feeds)
+
+    def _may_resume(self, feed: Feed) -> bool:
+        if self._has_traced:
+            return False
+        tokens = [*feed.state.tokens, *feed.tokens]
+        length = self._with_next_token(feed, len(tokens))
+        # Without a known limit, no trial may go past the lengths in use. A chat that keeps growing would need one in
+        # every turn, at twice the cost of its whole prompt.
+        is_longest = length > max(self._longest_untried, _CHEAP_TRIAL_TOKENS)
+        if is_longest and not self.context_length and self._needs_longer_trial(feed, len(tokens)):
+            self._longest_untried = length
+            return False
+        return self._find_cutting(feed, tokens).any_chunk
 
     def _start_key(self, feed: Feed) -> Hashable:
         """Prompts that differ in it could never share a call again."""
@@ -219,6 +236,7 @@ class CachedBackend(Adapter):
         state, length = feed.state, self._with_next_token(feed, len(tokens))
         if self.context_length:  # Twice the length is then safe to try, and spares a chat a trial in each turn.
             length = min(2 * length, self.context_length)
+        length = max(length, self._longest_untried)
         tokens = np.resize(tokens, length).tolist()
         try:
             expected = self._trial(state, tokens, [0, length - 1, length])
