@@ -106,14 +106,16 @@ def raw_bytes(tensor: Any) -> Any:
 
 
 def digest(tensor: Any) -> Any:
-    """A much smaller uint8 tensor that changes with any value. Its blocks are summed as integers, which is exact."""
+    """A small uint8 tensor that changes with any value. It is computed on the device, in integers, which is exact."""
     data = raw_bytes(tensor)
     start = min(-data.storage_offset() % 8, len(data))
     end = len(data) - (len(data) - start) % (8 * _DIGEST_WORDS)
     if start == end:
         return data
     sums = data[start:end].view(_torch().int64).view(-1, _DIGEST_WORDS).sum(1)
-    return _torch().cat([data[:start], sums.view(data.dtype), data[end:]])
+    # Each block has an odd weight of its own, so that rows which trade places change the total.
+    total = (sums * _torch().arange(1, 2 * len(sums), 2, device=data.device)).sum(0, keepdim=True)
+    return _torch().cat([data[:start], total.view(data.dtype), data[end:]])
 
 
 def has_values(tensor: Any) -> bool:
