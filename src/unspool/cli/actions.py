@@ -53,7 +53,6 @@ def fit(
     encoding: Encoding = None,
 ) -> None:
     """Learn a codec from episodes, and report its error and compression."""
-
     _check_outputs(output, plot, data)
     recording = _read(data, columns, encoding)
     fps = _fps(fps, recording.fps)
@@ -99,7 +98,6 @@ def encode(
     encoding: Encoding = None,
 ) -> None:
     """Turn episodes into tokens, and report the error and compression."""
-
     _check_outputs(output, plot, data, codec_name)
     if output.suffix.lower() in (".npy", ".npz", ".csv"):
         raise InputError(f"tokens are written as JSON, with their chunks' starts and horizons: rename {output}")
@@ -129,7 +127,6 @@ def decode(
     encoding: Encoding = None,
 ) -> None:
     """Turn tokens back into actions."""
-
     _check_outputs(output, plot, [tokens, *([reference] if reference else [])], codec_name)
     codec = _load_codec(codec_name, low, high)
     content = read_tokens(tokens, encoding)
@@ -150,7 +147,6 @@ def decode(
 
 
 def _read(paths: list[Path], columns: str | None, encoding: str | None, names: list[str] | None = None) -> Recording:
-
     recording = read_recording(paths, _items(columns), encoding).ordered_as(names)
     say(*recording.notes)
     return recording
@@ -172,7 +168,6 @@ def _within_limits(codec: Codec, held_out: dict[int, Any], fps: float | None) ->
 
 
 def _load_codec(name: str, low: str | None, high: str | None) -> Codec:
-
     if (low is None) != (high is None):
         raise InputError("--low and --high go together")
     bounds = {} if low is None else {"low": _numbers(low, "--low"), "high": _numbers(high, "--high")}
@@ -186,7 +181,6 @@ def _load_codec(name: str, low: str | None, high: str | None) -> Codec:
 
 
 def _fps(given: float | None, stored: float | None, *, required: bool = True) -> float | None:
-
     if given is None:
         if stored is None and required:
             raise InputError("--fps is missing: give the data's frames per second, which is never guessed")
@@ -213,7 +207,6 @@ def _numbers(text: str | None, flag: str) -> Any:
 
 
 def _check_outputs(output: Path, plot: Path | None, data: list[Path], codec_name: str | None = None) -> None:
-
     if plot is not None:
         check_plot(plot)
     inputs = [file for path in data for file in data_files(path)]

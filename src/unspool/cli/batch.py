@@ -7,12 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from unspool.batch.answers import answer_here
 from unspool.batch.columns import Columns, plain_name
-from unspool.batch.job import plan_job
 from unspool.batch.rows import OPTION_FIELDS, check_label_options
-from unspool.batch.run import Answerer, run_job
-from unspool.batch.source import open_source
 from unspool.cli.display import say
 from unspool.cli.flags import Budget, Encoding, Workspace, model_flags, option_flags
 from unspool.cli.progress import progress_bars
@@ -60,6 +56,11 @@ def batch(
     workers: Annotated[int | None, typer.Option(min=1, help="Engines on Ray; by default, as many as fit.")] = None,
 ) -> None:
     """Answer every row of a file. Run the same command again to resume."""
+    from unspool.batch.answers import answer_here
+    from unspool.batch.job import plan_job
+    from unspool.batch.run import Answerer, run_job
+    from unspool.batch.source import open_source
+
     one_of("jsonl", "csv", "lines")("--format", format or "lines")
     if budget is not None and workspace is None:
         raise InputError("--budget needs --workspace")
