@@ -81,8 +81,8 @@ class ActionCodec(Codec):
         wraps = _chosen_axes(wrap, "wrap", names, dims)
         _check_angles(sources, wraps, is_absolute)
         jumps = _jumps_by_a_turn(sources) & ~wraps & ~is_absolute
-        for index in np.flatnonzero(jumps):
-            warn(f"axis {index} jumps between -π and π, which wastes ids; if it is an angle, name it in wrap")
+        for unnamed in np.flatnonzero(jumps):
+            warn(f"axis {unnamed} jumps between -π and π, which wastes ids; if it is an angle, name it in wrap")
         sources = [unwrapped(source, wraps) for source in sources]
         paths = []
         for source in sources:
