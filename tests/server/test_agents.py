@@ -249,16 +249,23 @@ def test_a_namespaces_tool_can_be_demanded(server, choice):
         (MESSAGES, {"name": "a", "input_schema": CITY}, {"type": "web_fetch_20250910", "name": "get"}, "get"),
     ],
 )
-def test_a_built_in_tool_is_left_out_unless_it_is_demanded_or_alone(server, path, own, built_in, choice):
-    for others, fields in ([own], {}), ([], {"tool_choice": {"type": "none"} if path == MESSAGES else "none"}):
-        with_it, without = (body_for(path, tools=tools, **fields) for tools in ([built_in, *others], others))
+def test_a_built_in_tool_is_left_out_unless_it_is_demanded(server, path, own, built_in, choice):
+    for others in [own], []:
+        with_it, without = (body_for(path, tools=tools) for tools in ([built_in, *others], others))
         assert prompt_of(server, path, with_it) == prompt_of(server, path, without)
     demands = [([built_in, own], {"type": "tool", "name": choice} if path == MESSAGES else choice)]
     demands.append(([built_in], {"type": "any"} if path == MESSAGES else "required"))
-    demands.append(([built_in], None))
     for tools, tool_choice in demands:
         status, reply = server.post(path, body_for(path, tools=tools, tool_choice=tool_choice))
-        assert (status, "depends on a built-in tool" in reply["error"]["message"]) == (400, True)
+        assert (status, "demands a built-in tool" in reply["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize(("mode", "status"), [("auto", 200), ("required", 400)])
+def test_a_built_in_tool_that_is_only_allowed_is_not_demanded(server, mode, status):
+    search = {"type": "web_search"}
+    choice = {"type": "allowed_tools", "mode": mode, "tools": [search]}
+    body = body_for(RESPONSES, tools=[search, {"type": "function", "name": "a"}], tool_choice=choice)
+    assert server.post(RESPONSES, body)[0] == status
 
 
 def test_tools_that_a_client_searches_for_or_adds_can_be_called(server):

@@ -89,6 +89,7 @@ def test_a_bad_field_gets_400(server, path, body, cause, stream):
         (b'{"prompt": "a"', "not valid JSON"),
         (b'{"prompt": "\xff"}', "not valid JSON"),
         (b'{"prompt": "\\ud800"}', "half of a UTF-16 surrogate pair"),
+        (b'{"prompt": "a", "schema": {"\\ud800": 1}}', "half of a UTF-16 surrogate pair"),
         (b'{"prompt": "a", "top_p": NaN}', "not finite"),
         (b'{"prompt": "a", "top_p": 1e999}', "not finite"),
         (b'"a"', "JSON object"),

@@ -73,11 +73,13 @@ class Toolbox:
             raise _not_served(self._left_out[tool.name])
         return {"type": "function", "function": {"name": name}}
 
-    def allow(self, mode: str, tools: list[ClientTool], namespaces: Collection[str] = ()) -> Json:
+    def allow(self, mode: str, tools: list[ClientTool], namespaces: Collection[str] = ()) -> Json | str:
         """The engine's `tool_choice` for some of the tools."""
         tools = tools + [tool for tool in self._tools.values() if tool.namespace in namespaces]
         if not tools and self._left_out:
-            raise _not_served(min(self._left_out.values()))
+            if mode == "required":
+                raise _not_served(min(self._left_out.values()))
+            return "none"
         return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(self.demand, tools))}}
 
     def refuse_built_in(self, choice: Item) -> None:
@@ -86,13 +88,12 @@ class Toolbox:
 
     def options(self, choice: str | Json | None, parallel: bool) -> Json:
         """The engine's `tools` and `tool_choice`."""
-        # With no other tool, the request exists to use that one, and the model would make up its result.
-        if self._left_out and not self.definitions and choice != "none":
-            raise _not_served(min(self._left_out.values()))
         offered = [tool for name, tool in self.definitions.items() if name not in self.withdrawn]
         if not offered:
             if choice in (None, "none", "auto"):
                 return {}
+            if self._left_out:
+                raise _not_served(min(self._left_out.values()))
             raise WireError("tool_choice needs tools", param="tool_choice")
         if not parallel:
             choice = {**(choice if isinstance(choice, dict) else {"type": choice or "auto"}), "parallel": False}
@@ -128,5 +129,5 @@ def availability(names: list[str]) -> str:
 
 
 def _not_served(kind: str) -> WireError:
-    message = f"the request depends on a built-in tool, and {kind[:80]} is not supported; offer a function in its place"
-    return WireError(message, param="tools", code="unsupported_value")
+    message = f"tool_choice demands a built-in tool, and {kind[:80]} is not supported"
+    return WireError(message, param="tool_choice", code="unsupported_value")
