@@ -11,7 +11,7 @@ import pytest
 
 from tests.batch.jobs import shared_model, write_rows, write_tiny_llama
 from tests.support.models import GPT2, SMOL
-from unspool import Chunk, Engine, InputError, Result
+from unspool import Chunk, Engine, Result
 from unspool.cli import main
 from unspool.cli.display import show_stream
 from unspool.cli.stdin import with_piped_text
@@ -142,23 +142,21 @@ def inherited(pipe, monkeypatch):
 def test_a_slow_pipe_that_was_made_for_the_command_is_awaited_aloud(pipe, monkeypatch):
     notes = []
     monkeypatch.setattr("unspool.cli.stdin.say", lambda note: (notes.append(note), pipe.write(b"Late"), pipe.close()))
-    with with_piped_text("What?", None) as text:
-        assert text == "Late\n\nWhat?" and "waiting for standard input" in notes[0]
+    assert with_piped_text("What?", None) == "Late\n\nWhat?" and "waiting for standard input" in notes[0]
 
 
 def test_a_slow_pipeline_is_awaited_behind_a_script(inherited, monkeypatch):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=inherited) as producer:
         inherited.close()
         monkeypatch.setattr("unspool.cli.stdin.say", lambda note: producer.communicate(b"Late"))
-        with with_piped_text("What?", None) as text:
-            assert text == "Late\n\nWhat?"
+        assert with_piped_text("What?", None) == "Late\n\nWhat?"
 
 
-def test_an_input_that_was_only_left_open_is_not_awaited_and_late_text_is_an_error(inherited):
-    with with_piped_text("What?", None) as text:
-        assert text == "What?"
-    with pytest.raises(InputError, match="came too late"), with_piped_text("What?", None):
-        inherited.write(b"Late")
+def test_an_input_that_was_only_left_open_is_skipped_aloud(inherited, capsys):
+    assert with_piped_text("What?", None) == "What?" and "stays unread" in capsys.readouterr().err
+    inherited.write(b"Early")
+    inherited.close()
+    assert with_piped_text("What?", None) == "Early\n\nWhat?"
 
 
 @pytest.mark.parametrize("command", ["generate", "chat"])

@@ -1,7 +1,6 @@
 """`unspool generate`: one prompt, one answer."""
 
 import json
-from contextlib import ExitStack
 from typing import Annotated, Any
 
 import typer
@@ -42,10 +41,9 @@ def generate(
     if "hidden_states" in options and not as_json:
         raise InputError("--hidden-states needs --json, which prints them in the trace")
     raw = raw or "suffix" in options
-    with ExitStack() as stack:
-        text = stack.enter_context(with_piped_text(prompt, encoding))
-        message = user_message(text, images or [])
-        engine = stack.enter_context(open_engine(model, workspace, budget, options))
+    text = with_piped_text(prompt, encoding)
+    message = user_message(text, images or [])
+    with open_engine(model, workspace, budget, options) as engine:
         check_generates(engine)
         chats = not raw and engine.tokenizer is not None and engine.tokenizer.template is not None
 

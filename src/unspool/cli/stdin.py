@@ -5,8 +5,6 @@ import os
 import select
 import stat
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from unspool.cli.display import say
 from unspool.encoding import decode_text
@@ -15,28 +13,19 @@ from unspool.errors import InputError
 _IDLE_SECONDS = 3
 
 
-@contextmanager
-def with_piped_text(prompt: str | None, encoding: str | None) -> Iterator[str]:
-    """Yields the whole prompt. If text arrives after it was left out, the block ends in an error."""
+def with_piped_text(prompt: str | None, encoding: str | None) -> str:
+    """The whole prompt. Standard input is read to its end, however long that takes, unless it was only left open."""
     if prompt is None or prompt == "-":
         if not (text := _read(encoding)):
             raise InputError("the prompt is empty: give a PROMPT, or pipe one in")
-        yield text
-    elif sys.stdin is None or sys.stdin.isatty():
-        yield prompt
-    elif not _is_silent(_IDLE_SECONDS):
-        yield _after_input(prompt, encoding)
-    elif _is_left_open():
-        say(f"note: nothing is piped into standard input; </dev/null saves {_IDLE_SECONDS} s of waiting for it")
-        yield prompt
-        if not _is_silent(0) and os.read(sys.stdin.fileno(), 1):
-            raise InputError("standard input came too late for this answer; write `cat | unspool ...` to wait for it")
-    else:
-        say("note: waiting for standard input to end; </dev/null leaves it out")
-        yield _after_input(prompt, encoding)
-
-
-def _after_input(prompt: str, encoding: str | None) -> str:
+        return text
+    if sys.stdin is None or sys.stdin.isatty():
+        return prompt
+    if _is_silent():
+        if _is_left_open():
+            say("note: standard input is silent and stays unread; `cat | unspool` waits for it, </dev/null skips it")
+            return prompt
+        say("note: waiting for standard input to end; </dev/null skips it")
     piped = _read(encoding)
     return f"{piped}\n\n{prompt}" if piped.strip() else prompt
 
@@ -51,9 +40,9 @@ def _read(encoding: str | None) -> str:
     return decode_text(data, "standard input", encoding).replace("\r\n", "\n").removesuffix("\n")
 
 
-def _is_silent(seconds: float) -> bool:
+def _is_silent() -> bool:
     try:
-        return not select.select([sys.stdin], [], [], seconds)[0]
+        return not select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]
     except OSError:  # Windows cannot poll a pipe.
         return False
 
