@@ -1,4 +1,5 @@
 import importlib.util
+import sys
 
 import pytest
 
@@ -46,9 +47,9 @@ def test_a_table_is_labelled_and_retried_as_on_one_machine(cluster, tiny, tmp_pa
     )
     assert jobs.batch(*command, "-o", tmp_path / "ray.csv") == 0
     source.write_text("text;question\n" + "".join(lines * 2))
-    assert "80 rows, 0 failed; 54 in" in cluster.run(
-        *COMMAND, *command, "-o", tmp_path / "ray.csv", "--retry", "--ray", ADDRESS
-    )
+    printed = cluster.run(*COMMAND, *command, "-o", tmp_path / "ray.csv", "--retry", "--ray", ADDRESS)
+    assert "80 rows, 0 failed; 54 in" in printed
+    assert "deprecated" not in printed
     assert jobs.batch(*command, "-o", tmp_path / "local.csv") == 0
     assert (tmp_path / "ray.csv").read_bytes() == (tmp_path / "local.csv").read_bytes()
 
@@ -66,3 +67,29 @@ def test_a_job_that_cannot_run_says_why_instead_of_waiting(cluster, tiny, tmp_pa
     printed = cluster.run(*COMMAND, source, "-o", tmp_path / "out.jsonl", "-m", tiny, *flags, status=2)
     assert message in printed
     assert "Traceback" not in printed
+
+
+DEADLY = """
+import os
+from unspool.cli import main
+from unspool.cluster import dataset
+
+class DeadlyEngine:
+    def __getattr__(self, name):
+        os._exit(1)
+
+class DeadlyWorker(dataset.Worker):
+    def __call__(self, batch):
+        self._engine = DeadlyEngine()
+        return super().__call__(batch)
+
+dataset.Worker, dataset._RETRIES = DeadlyWorker, 0
+main()
+"""
+
+
+def test_a_chunk_that_kills_its_workers_ends_the_job(cluster, tiny, tmp_path):
+    flags = [write_rows(tmp_path / "in.jsonl", ["a"]), "-o", tmp_path / "out.jsonl", "-m", tiny, "--ray", ADDRESS]
+    with cluster.start(sys.executable, "-c", DEADLY, "batch", *flags) as process:
+        assert process.wait() != 0
+        assert "workers keep dying on the chunk with row 1" in process.output()

@@ -8,15 +8,14 @@ import logging
 import os
 import pickle
 import socket
-import warnings
-from collections.abc import Generator, Iterator
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import compress, count, islice
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unspool.batch.answers import answer_rows
 from unspool.batch.job import BatchJob
@@ -30,13 +29,27 @@ _BATCHES_A_CHUNK = 4
 _RETRIES = 8
 _CONNECT_SECONDS = 5
 _RESOURCES = {"num_cpus": "CPU", "num_gpus": "GPU"}
+_Answer = tuple[str | None, dict[int, bytes]] | UnspoolError
+"""A worker's instruction set and its records by the numbers of their rows, or else why the job must stop."""
+
+
+class Attempts:
+    """An actor that outlives the workers. Ray Data would retry for ever a chunk that kills them."""
+
+    def __init__(self, retries: int) -> None:
+        self._retries = retries
+        self._starts: Counter[int] = Counter()
+
+    def may_start(self, first_row: int) -> bool:
+        self._starts[first_row] += 1
+        return self._starts[first_row] <= 1 + self._retries
 
 
 class Worker:
     """An actor. Chunks travel pickled, since rows of any shape fit no table's schema."""
 
-    def __init__(self, job: BatchJob) -> None:
-        self._job = job
+    def __init__(self, job: BatchJob, attempts: Any) -> None:
+        self._job, self._attempts = job, attempts
         self._failure = None
         self._resources = ExitStack()
         try:
@@ -46,10 +59,13 @@ class Worker:
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         if self._failure:
-            return {"chunk": _packed((self._failure, None, {}))}
+            return {"chunk": _packed(InputError(self._failure))}
         rows = [row for chunk in batch["chunk"] for row in pickle.loads(chunk)]
+        if not ray.get(self._attempts.may_start.remote(rows[0].number)):
+            message = f"workers keep dying on the chunk with row {rows[0].number}, perhaps for lack of memory"
+            return {"chunk": _packed(UnspoolError(f"{message}; run the job again to resume"))}
         records = dict(zip((row.number for row in rows), answer_rows(self._engine, self._job, rows), strict=True))
-        return {"chunk": _packed((None, self._engine.info.instruction_set, records))}
+        return {"chunk": _packed((self._engine.info.instruction_set, records))}
 
 
 def _packed(value: Any) -> list[bytes]:
@@ -72,34 +88,38 @@ def answer_on_ray(
         total = wanted.count(1)
         size = max(1, min(job.concurrency * _BATCHES_A_CHUNK, total // (2 * workers)))
         reading = (source, wanted, job.concurrency * LOOKAHEAD, size)
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        attempts = ray.remote(Attempts).options(num_cpus=0, label_selector=here).remote(_RETRIES)
         chunks = ray.data.from_items([0]).map_batches(
-            _read_chunks, fn_args=reading, batch_size=None, num_cpus=0, scheduling_strategy=here
+            _read_chunks, fn_args=reading, batch_size=None, num_cpus=0, label_selector=here
         )
         answers = chunks.map_batches(
             Worker,
-            fn_constructor_args=(job,),
+            fn_constructor_args=(job, attempts),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=min(workers, total), max_tasks_in_flight_per_actor=2),
-            max_restarts=-1,
-            max_task_retries=_RETRIES,
             **reservation(job.model),
         )
-        instruction_sets: set[str | None] = set()
-        numbers = compress(count(1), wanted)
-        due = next(numbers)
-        early: dict[int, bytes] = {}
-        for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
-            for failure, instruction_set, records in map(pickle.loads, batch["chunk"]):
-                if failure:
-                    raise InputError(failure)
-                if instruction_sets and instruction_set not in instruction_sets:
-                    warn(f"some workers run {instruction_set} kernels and others do not, so a second run may differ")
-                instruction_sets.add(instruction_set)
-                early |= records
-                while due in early:
-                    yield early.pop(due)
-                    due = next(numbers, 0)
+        batches = answers.iter_batches(batch_size=None, prefetch_batches=0)
+        yield from _in_order((pickle.loads(chunk) for batch in batches for chunk in batch["chunk"]), wanted)
+
+
+def _in_order(answers: Iterable[_Answer], wanted: bytes) -> Iterator[bytes]:
+    instruction_sets: set[str | None] = set()
+    numbers = compress(count(1), wanted)
+    due = next(numbers)
+    early: dict[int, bytes] = {}
+    for answer in answers:
+        if isinstance(answer, UnspoolError):
+            raise answer
+        instruction_set, records = answer
+        if instruction_sets and instruction_set not in instruction_sets:
+            warn(f"some workers run {instruction_set} kernels and others do not, so a second run may differ")
+        instruction_sets.add(instruction_set)
+        early |= records
+        while due in early:
+            yield early.pop(due)
+            due = next(numbers, 0)
 
 
 @contextmanager
@@ -115,8 +135,6 @@ def _connection(address: str) -> Iterator[None]:
         context.execution_options.preserve_order = True
         context.target_max_block_size = 1  # Each chunk is a block and a task of its own.
         context.enable_progress_bars = context.print_on_execution_start = False
-        # Ray means to drop `max_task_retries` in 2.64, but has no other bound for a chunk that kills its workers.
-        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         yield
     except ray.exceptions.RayError as error:
