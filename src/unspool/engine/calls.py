@@ -19,7 +19,7 @@ from unspool.strategies.hypothesis import Hypothesis
 from unspool.strategies.plan import Plan
 
 T = TypeVar("T")
-Rounds: TypeAlias = Generator[list[Plan] | None, list[Result], T]
+Rounds: TypeAlias = Generator[list[Plan], list[Result], T]
 """A call that serves both its blocking and its async form. It yields plans to run, and is sent their results."""
 Message = tuple[Job, list[Chunk] | Outcome]
 

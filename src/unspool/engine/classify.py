@@ -6,16 +6,16 @@ removes that preference (Zhao et al., 2021), and keeps each text's result indepe
 Labels that do not fit into one prompt are ranked in groups, and then the winners of the groups are ranked in a final.
 """
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from heapq import nlargest
 from itertools import islice, pairwise
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unspool.engine.calls import failed
+from unspool.engine.calls import Rounds, failed
 from unspool.engine.planner import Planner
 from unspool.engine.prompts import Prompt, common_start, prompt_limit
 from unspool.engine.scoring import plan_scores
@@ -34,10 +34,6 @@ _WITHOUT_CONTENT = ("N/A", "", "[MASK]")
 _LABELS_A_ROUND = 4096
 """How many pairs of a text and a label are in the engine at once, which bounds the memory of a large job."""
 
-Rounds: TypeAlias = Generator[list[Plan] | None, list[Result], None]
-"""Yields plans to run, and is sent their results."""
-_T = TypeVar("_T")
-_Steps: TypeAlias = Generator[list[Plan], list[Result], _T]
 Labels: TypeAlias = tuple[tuple[str, str | None], ...]
 """Each label with its description."""
 Scores: TypeAlias = NDArray[np.float64]
@@ -114,13 +110,13 @@ class Classifier:
             )
         self._groups = self._split(listed)
 
-    def rounds(self, texts: list[str], results: list[Result]) -> Rounds:
-        """Append each text's result to `results`. The last round is None."""
+    def rounds(self, texts: list[str]) -> Rounds[list[Result]]:
+        results: list[Result] = []
         size = max(1, _LABELS_A_ROUND // max(len(group.labels) for group in self._groups))
         for start in range(0, len(texts), size):
             rankings = yield from self._rank(self._groups, texts[start : start + size])
             results += [ranking.failure or self._result(ranking) for ranking in rankings]
-        yield None
+        return results
 
     def _split(self, labels: list[_Label]) -> list[_Group]:
         """The groups depend on no text, so neither does one text's result on another."""
@@ -133,7 +129,7 @@ class Classifier:
         """Whether a quarter of the context is left for the text."""
         return self._context is None or len(self._tokenizer.encode(self._head(labels))) <= 0.75 * self._context
 
-    def _rank(self, groups: list[_Group], texts: list[str]) -> _Steps[list[_Ranking]]:
+    def _rank(self, groups: list[_Group], texts: list[str]) -> Rounds[list[_Ranking]]:
         by_group = []
         for group in groups:
             by_group.append((yield from self._score(group, texts)))
@@ -144,7 +140,7 @@ class Classifier:
             rankings.append((yield from self._final(groups, text, heats)))
         return rankings
 
-    def _final(self, groups: list[_Group], text: str, heats: list[_Ranking]) -> _Steps[_Ranking]:
+    def _final(self, groups: list[_Group], text: str, heats: list[_Ranking]) -> Rounds[_Ranking]:
         """Rank the groups' winners. Every other label stays as far behind its winner as it was within its group."""
         if spoilt := [heat for heat in heats if heat.failure]:
             return spoilt[0]
@@ -155,7 +151,7 @@ class Classifier:
         scores = [heat.scores - heat.scores.max() + score for heat, score in zip(heats, final.scores, strict=True)]
         return _Ranking(np.concatenate(scores), [stats for each in (*heats, final) for stats in each.stats])
 
-    def _score(self, group: _Group, texts: list[str]) -> _Steps[list[_Ranking]]:
+    def _score(self, group: _Group, texts: list[str]) -> Rounds[list[_Ranking]]:
         if group.log_prior is None:
             group.log_prior = yield from self._calibrate(group)
         planned = [self._plan_or_refuse(group, text) for text in texts]
@@ -169,7 +165,7 @@ class Classifier:
                 rankings.append(_Ranking(_scores(own) - group.log_prior, [result.stats for result in own]))
         return rankings
 
-    def _calibrate(self, group: _Group) -> _Steps[Scores]:
+    def _calibrate(self, group: _Group) -> Rounds[Scores]:
         # The instruction and the labels go first and alone, so that every text finds them in the prefix cache.
         if not self._planner.backend.encoder_decoder:
             # A word may share its token with the space before it.

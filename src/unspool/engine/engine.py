@@ -328,9 +328,7 @@ class Engine:
             classifier = Classifier(self._planner, labels, instruction, salt)
         else:
             classifier = self._classifier(version, labels, instruction, salt)
-        results: list[Result] = []
-        yield from classifier.rounds(texts, results)
-        return results
+        return (yield from classifier.rounds(texts))
 
     def _run(self, plans: Iterable[Plan]) -> list[Result]:
         with Submission(self._runner, self._loop, []) as call:
@@ -353,7 +351,7 @@ class Engine:
 def _resume(rounds: Rounds[T], results: Any) -> tuple[list[Plan] | None, T | None]:
     """The plans of the next round, or else the answer."""
     try:
-        return rounds.send(results) or [], None
+        return rounds.send(results), None
     except StopIteration as end:
         return None, end.value
 
