@@ -116,7 +116,10 @@ def test_yarn_extends_the_context(tmp_path, backend, config, length):
         assert engine.generate(prompt, max_tokens=8, ignore_eos=True).tokens == generated(folder, prompt, 8)
 
 
-@pytest.mark.parametrize("keys", [{"repetition_penalty": 5.0}, {"no_repeat_ngram_size": 1, "max_length": 20}])
+@pytest.mark.parametrize(
+    "keys",
+    [{"repetition_penalty": 5.0}, {"no_repeat_ngram_size": 1, "max_length": 20}, {"encoder_no_repeat_ngram_size": 1}],
+)
 def test_generation_keys_in_the_models_config(tmp_path, keys):
     folder = write(tmp_path / "model", LLAMA | keys | {"tie_word_embeddings": True})
 

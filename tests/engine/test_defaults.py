@@ -66,6 +66,14 @@ def test_a_promise_that_would_not_be_kept_is_refused(config):
     assert tokens(engine_with("none", **config), max_tokens=3) == tokens(engine_with(force_words_ids=[]), max_tokens=3)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_config_that_was_saved_with_every_key_unset_changes_nothing():
+    unset = dict.fromkeys(["constraints", "force_words_ids", "watermarking_config", "sequence_bias", "token_healing"])
+    neutral = {"encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1.0, "remove_invalid_values": False}
+    engine = engine_with(**unset, **neutral, exponential_decay_length_penalty=None)
+    assert tokens(engine, max_tokens=5) == tokens(engine_with("none"), max_tokens=5)
+
+
 def test_token_healing_heals_the_prompt():
     def generate(engine, **options):
         return engine.generate("dca", max_tokens=3, logit_bias={9: 99}, **options).tokens  # Id 9 is "ab".

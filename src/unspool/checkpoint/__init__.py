@@ -20,6 +20,7 @@ _GENERATION_KEYS = (
     *("num_beams", "num_beam_groups", "diversity_penalty", "length_penalty", "early_stopping", "penalty_alpha"),
     *("repetition_penalty", "no_repeat_ngram_size", "exponential_decay_length_penalty", "sequence_bias"),
     *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+    *("encoder_no_repeat_ngram_size", "encoder_repetition_penalty"),
 )
 
 
