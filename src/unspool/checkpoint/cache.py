@@ -1,9 +1,11 @@
 """Small results that are slow to derive from a model's files, kept so that later starts are quick."""
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import os
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -24,7 +26,16 @@ def cache_folder() -> Path:
 def file_stamp(path: Path) -> list[int]:
     """The change time catches a file that was replaced at the same size and modification time."""
     status = path.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    changed = status.st_ctime_ns
+    if sys.platform == "win32":  # There, st_ctime is the time of creation.
+        import msvcrt
+
+        basic_info = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO, whose class is 0 and whose fourth field is ChangeTime.
+        with path.open("rb") as file:
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+            ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, basic_info, ctypes.sizeof(basic_info))
+        changed = basic_info[3]
+    return [status.st_size, status.st_mtime_ns, changed]
 
 
 class CacheEntry:

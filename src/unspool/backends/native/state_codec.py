@@ -18,7 +18,8 @@ def identity(model: Model, packed: Packed, *settings: object) -> bytes:
     end = max(offset + size for offset, size, _ in packed.tensors.values())  # What follows names the checkpoint's path.
     weights = _native.checksum(packed.data[:end]), sorted(packed.tensors.items())
     # Another build may lay its pages out differently, and another C library may round differently.
-    code = checksums([Path(_native.__file__)]), platform.libc_ver()
+    # Only glibc tells its version. On macOS and Windows, the library comes with the system.
+    code = checksums([Path(_native.__file__)]), platform.libc_ver()[1] or platform.version()
     return hashlib.blake2b(ascii((describe(model), model.long_rope, weights, code, settings)).encode()).digest()
 
 
