@@ -238,6 +238,14 @@ def run_round(kind, seed, checkpoint, seen):
         for stream, result in zip(streams, results, strict=False):
             with pytest.raises(unspool.InputError) if result.error else nullcontext():
                 assert_stream_joins(stream, result)
+        # A random model seldom repeats itself. On a request that it has answered before, drafts are sure to be right.
+        drafting = [request for request in requests if not request[1].keys() & {"beams", "window", "constraint"}]
+        if drafting:
+            prompt, options, _ = max(drafting, key=lambda request: request[1]["max_tokens"])
+            for _ in range(2):
+                result = engine.generate(prompt, **options | {"speculate": 4})
+                check(result, model, prompt, options, None)
+                seen.update(accepted_tokens=result.stats.accepted_tokens, drafted_tokens=result.stats.drafted_tokens)
         assert_no_leak(engine)
         assert not getattr(settings.get("draft_model"), "states", None)
     if owner:
