@@ -301,6 +301,14 @@ def test_an_angle_that_is_seen_to_wrap_never_swings_through_zero(tmp_path, fitte
     assert np.abs(np.angle(np.exp(1j * (back - episode[1:])[:, 0]))).max() < 0.3  # One frame moves up to that far.
 
 
+def test_a_codec_of_version_3_keeps_the_meaning_of_its_tokens():
+    path = Path(__file__).parents[1] / "fixtures" / "codec_v3.json"
+    assert json.loads(path.read_text())["version"] == 3
+    yaw = np.angle(np.exp(1j * (2.8 + 0.2 * np.arange(12))))[:, None]
+    back = ActionCodec.load(path).decode([94, 31, 186, 186, 94], fps=10, start=yaw[0], horizon=11)
+    assert np.abs(back - yaw[1:]).max() <= 0.05
+
+
 def test_an_axis_that_is_not_named_in_wrap_keeps_its_tolerance_without_a_turn_to_spare():
     episode = spinning(0)
     gripper = np.where(np.arange(len(episode)) // 7 % 2, 3.0, -3.0)
