@@ -1,5 +1,6 @@
 """Answers a question with a verbatim quote from your UTF-8 text files, using three models on one server.
 
+pip install openai
 unspool serve --name embed --model sentence-transformers/all-MiniLM-L6-v2 \
     --name rerank --model cross-encoder/ms-marco-MiniLM-L6-v2 --name chat --model HuggingFaceTB/SmolLM2-135M-Instruct
 python examples/ask_documents.py "Which port does the server listen on?" docs/*.md
@@ -11,7 +12,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
-from openai import OpenAI
+from openai import APIConnectionError, OpenAI
 
 # A passage may still have more tokens than the two small models take, as in Chinese. They then rank it by its start.
 TRUNCATE = {"truncate": "keep_start"}
@@ -59,5 +60,8 @@ def ask(question: str, files: list[str], url: str = "http://127.0.0.1:8000/v1") 
 if __name__ == "__main__":
     if len(sys.argv) < 3:
         sys.exit(__doc__)
-    quote, file = ask(sys.argv[1], sys.argv[2:])
+    try:
+        quote, file = ask(sys.argv[1], sys.argv[2:])
+    except APIConnectionError as error:
+        sys.exit(f"No server answers at {error.request.url}. Start it in another terminal.\n\n{__doc__}")
     print(f'"{quote}" ({file})')
