@@ -43,6 +43,16 @@ def values(constraint, model=BYTES, extras=(0, 1, 4, 40), seeds=2):
         ({"anyOf": [{"type": "integer"}, {"type": "number"}], "ge": 1, "le": 5}, "4.5", "40"),
         ({"type": "integer", "gt": 2, "lt": 9, "multiple_of": 2, "maximum": 20}, "4", "2"),
         ({"prefixItems": [{"type": "string"}], "items": True, "unevaluatedItems": False}, '["a", 1]', "[1]"),
+        ({"patternProperties": {"^a": {}}, "unevaluatedProperties": False}, '{"ab": 1}', '{"b": 1}'),
+        (
+            {
+                "anyOf": [{"patternProperties": {"^a": {}}}],
+                "unevaluatedProperties": False,
+                "enum": [{"a": 1}, {"b": 1}],
+            },
+            '{"a": 1}',
+            '{"b": 1}',
+        ),
         ({"allOf": [{"unevaluatedItems": {"type": "null"}}], "unevaluatedItems": False}, "[null]", "[1]"),
         ({"type": "string", "format": "ipv6"}, '"::ffff:192.168.0.1"', '"::ffff:192.168.0.256"'),
         ({"type": "string", "format": "iri"}, '"http://é.example/日本"', '"http://é.example/ "'),

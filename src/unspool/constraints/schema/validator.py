@@ -136,10 +136,30 @@ def _patterned(validator: Any, patterns: dict[Pattern, Rule], value: Any, rule: 
                 yield from validator.descend(value[key], sub, path=key)
 
 
+def _declares(rule: Rule, key: str) -> bool:
+    patterns = rule.get("patternProperties", ())
+    return key in rule.get("properties", ()) or any(found_in(pattern, key) for pattern in patterns)
+
+
 def _additional(validator: Any, sub: Rule, value: Any, rule: Rule) -> Iterator[ValidationError]:
-    declared, patterns = rule.get("properties", ()), rule.get("patternProperties", ())
     for key in value if isinstance(value, dict) else ():
-        if key not in declared and not any(found_in(pattern, key) for pattern in patterns):
+        if not _declares(rule, key):
+            yield from validator.descend(value[key], sub, path=key)
+
+
+def _unevaluated(validator: Any, sub: Rule, value: Any, rule: Rule) -> Iterator[ValidationError]:
+    """jsonschema would match the keys with `re`, which reads some patterns differently and can backtrack."""
+    if not isinstance(value, dict) or "additionalProperties" in rule:
+        return
+    applied = [rule]
+    for outer in applied:
+        for inner in (*outer.get("allOf", ()), *outer.get("anyOf", ()), *outer.get("oneOf", ())):
+            if inner not in applied and not any(_all_of(validator, [inner], value, rule)):
+                applied.append(inner)
+    if any("additionalProperties" in inner or "unevaluatedProperties" in inner for inner in applied[1:]):
+        return
+    for key in value:
+        if not any(_declares(each, key) for each in applied):
             yield from validator.descend(value[key], sub, path=key)
 
 
@@ -152,6 +172,7 @@ _KEYWORDS = {
     "pattern": _pattern,
     "patternProperties": _patterned,
     "additionalProperties": _additional,
+    "unevaluatedProperties": _unevaluated,
     **{keyword: partial(_text_bound, keyword) for keyword in ("ge", "gt", "le", "lt")},
 }
 _validator = extend(Draft202012Validator, _KEYWORDS)({}, format_checker=Draft202012Validator.FORMAT_CHECKER)  # type: ignore[no-untyped-call]
