@@ -51,9 +51,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.core: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Compiling the kernels, which takes a few minutes."
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Compiling the kernels and installing the tests' packages, which takes a few minutes."
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ $(VENV)/.core

@@ -128,7 +128,8 @@ class Output:
         return record
 
     def _refusal(self, reason: str) -> InputError:
-        return InputError(f"cannot resume onto {self._name}: {reason}; choose another output, or delete this one")
+        files = "this file and its table" if self._name.endswith(".progress") else "this one"
+        return InputError(f"cannot resume onto {self._name}: {reason}; choose another output, or delete {files}")
 
     def _write(self, line: bytes) -> None:
         with naming(self._name):
@@ -156,7 +157,8 @@ class Output:
         if self.first_failure is not None:
             lines.append(f"The first failure is {self.first_failure}")
         if self._stored and (self.cut or self.failed):
-            lines.append("--retry runs those rows again, also after an edit or with a larger --max-tokens.")
+            limit = " or with a larger --max-tokens" if self.cut else ""
+            lines.append(f"--retry runs those rows again, also after an edit{limit}.")
         return lines
 
     def _count(self, record: dict[str, Any]) -> None:

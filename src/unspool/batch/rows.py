@@ -66,6 +66,8 @@ def row_from_fields(number: int, line: int, given: Any, columns: Columns, *, is_
         return Row(number, line, row_id if isinstance(row_id, str | int) else number, fault=reason)
     column = columns.wanted[0]
     empty = f"the row's {column!r} is missing or empty"
+    if columns.template is not None and len(columns.wanted) > 1:
+        empty = "every column that the template names is missing or empty"
     if isinstance(given, str | list) and columns.template is None:
         return Row(number, line, number, given, fault=empty if _is_blank(given) else None)
     if not isinstance(given, dict):
