@@ -69,6 +69,9 @@ def answer_rows(engine: "Engine", job: BatchJob, rows: Iterable[Row]) -> Generat
         finally:
             for task in pending:
                 task.cancel()  # This also keeps asyncio from logging a failure that all rows share, once a row.
+            # Ctrl-C can leave a call of `stop` queued, which would break the runner's cleanup. One turn uses it up.
+            runner.get_loop().stop()
+            runner.get_loop().run_forever()
 
 
 async def _answer_ours(engine: "Engine", job: BatchJob, row: Row) -> dict[str, Any]:
