@@ -159,7 +159,7 @@ def draw(path: Path, title: str, results: Results) -> None:
         points = [
             ("llama-server", fastest_peer(outcomes), "#6b7078", "#6b7078", 9),
             ("unspool, same requests", outcomes[OURS], "#1f6fb2", "white", -17),
-            (f"unspool with {work.feature}", outcomes[FEATURED], "#1f6fb2", "#1f6fb2", 9),
+            (f"unspool\nwith {work.feature}", outcomes[FEATURED], "#1f6fb2", "#1f6fb2", 9),
         ]
         longest = max(outcome.seconds for _, outcome, *_ in points)
         for name, outcome, colour, fill, rise in points:
